@@ -1,0 +1,77 @@
+"""A pinhole camera."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    pose: np.ndarray  # [3, 4] camera to world
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    width: int
+    height: int
+
+    @classmethod
+    def with_fov(cls, pose: np.ndarray, fov_x: float, width: int, height: int) -> "Camera":
+        """A centred camera with square pixels. `fov_x` is in degrees."""
+        focal = focal_length(fov_x, width)
+        return cls(pose, focal, focal, width / 2, height / 2, width, height)
+
+    @classmethod
+    def from_row(cls, row: np.ndarray) -> "Camera":
+        fx, fy, cx, cy, width, height = row[12:].tolist()
+        return cls(row[:12].reshape(3, 4), fx, fy, cx, cy, round(width), round(height))
+
+    def row(self) -> np.ndarray:
+        """18 numbers: the pose by rows, then fx, fy, cx, cy, width and height."""
+        return np.array([*self.pose.ravel(), self.fx, self.fy, self.cx, self.cy, self.width, self.height])
+
+    @property
+    def position(self) -> np.ndarray:
+        return self.pose[:, 3]
+
+    @property
+    def forward(self) -> np.ndarray:
+        return -self.pose[:, 2]
+
+    @property
+    def fov_x(self) -> float:
+        return math.degrees(2 * math.atan(self.width / 2 / self.fx))
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height
+
+    def resized(self, width: int, height: int) -> "Camera":
+        """The same view on another grid of pixels."""
+        sx, sy = width / self.width, height / self.height
+        return Camera(self.pose, self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy, width, height)
+
+    def shrunk(self, factor: float) -> "Camera":
+        """Smaller by `factor`, rounded down. A factor of 1 or less changes nothing."""
+        if factor <= 1:
+            return self
+        return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
+
+    def zoomed(self, scale: float) -> "Camera":
+        return replace(self, fx=self.fx * scale, fy=self.fy * scale)
+
+    def shifted(self, pixels: float) -> "Camera":
+        """With the principal point moved right and down."""
+        return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)
+
+    def projection(self) -> np.ndarray:
+        """[3, 4]: takes a homogeneous world point to (x * depth, y * depth, depth), in pixels."""
+        lens = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
+        to_camera = np.linalg.inv(self.pose[:, :3])
+        return lens @ np.column_stack([to_camera, -to_camera @ self.position])
+
+
+def focal_length(fov: float, size: float) -> float:
+    """In pixels, for `size` pixels that span `fov` degrees."""
+    return size / 2 / math.tan(math.radians(fov) / 2)

@@ -1,0 +1,54 @@
+"""What a set of cameras says about the scene that they look at."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import unit
+
+# Axes within about five degrees of parallel cross too far away to say where the subject is.
+_LEAST_SPREAD = 0.004
+
+
+def crossing(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The point nearest all the cameras' axes and its depth in each, or None if they do not cross."""
+    positions = np.array([camera.position for camera in cameras])
+    forward = np.array([camera.forward for camera in cameras])
+    across = np.eye(3) - forward[:, :, None] * forward[:, None, :]  # projects out each axis
+    if np.linalg.eigvalsh(across.mean(axis=0))[0] < _LEAST_SPREAD or not np.ptp(positions, axis=0).any():
+        return None
+    point = np.linalg.solve(across.sum(axis=0), np.einsum("nij,nj->i", across, positions))
+    return point, np.einsum("ni,ni->n", point - positions, forward)
+
+
+def subject(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
+    """`crossing`, if it lies in front of nearly every camera."""
+    found = crossing(cameras)
+    return found if found is not None and (found[1] > 0).mean() >= 0.9 else None
+
+
+def depth_range(cameras: Sequence[Camera]) -> tuple[float, float] | None:
+    """Near and far for cameras around a subject, to two digits. None for other captures.
+
+    The subject is taken to be a ball of half the usual camera distance, or larger if a larger one
+    fits in the frame. That gives the customary 2 and 6 for the Blender scenes.
+    """
+    if (found := subject(cameras)) is None:
+        return None
+    depths = found[1][found[1] > 0]
+    half_angle = math.radians(float(np.median([camera.fov_x for camera in cameras]))) / 2
+    radius = float(np.median(depths)) * max(0.5, math.sin(half_angle))
+    near = max(depths.min() - radius, 0.1 * depths.min())
+    return float(f"{near:.2g}"), float(f"{depths.max() + radius:.2g}")
+
+
+def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
+    """The world's up. Cameras held level have their x axes at right angles to it."""
+    right = np.array([camera.pose[:, 0] for camera in cameras])
+    mean_up = np.mean([camera.pose[:, 1] for camera in cameras], axis=0)
+    spread, directions = np.linalg.eigh(right.T @ right / len(right))
+    if spread[0] < 0.1 * spread[1] - 1e-6:
+        return directions[:, 0] * math.copysign(1, directions[:, 0] @ mean_up)
+    return unit(mean_up) if np.linalg.norm(mean_up) > 0.05 else cameras[0].pose[:, 1]

@@ -1,0 +1,47 @@
+"""The `nerfkit` command. Each subcommand is a module that parses, calls and prints.
+
+A subcommand imports torch only inside `run`, so that help and usage errors come at once.
+"""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from nerfkit import __version__
+from nerfkit.cli import bench, data, evaluate, train
+from nerfkit.cli.console import messages_to
+from nerfkit.config.files import suggestion
+from nerfkit.config.options import ConfigError
+from nerfkit.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+
+_COMMANDS = {"train": train, "eval": evaluate, "bench": bench, "data": data}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("nerfkit", description="Train and render neural radiance fields.")
+    parser.add_argument("--version", action="version", version=f"nerfkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    arguments, unknown = parser.parse_known_args(argv)
+
+    with messages_to(sys.stderr if getattr(arguments, "json", False) else sys.stdout):
+        try:
+            if unknown:
+                key = unknown[0].lstrip("-").partition("=")[0]
+                nearest = suggestion(key, "--") if arguments.command == "train" else ""
+                raise InputError(f"unknown argument {unknown[0]!r}.{nearest}")
+            _COMMANDS[arguments.command].run(arguments)
+        except (InputError, ConfigError) as error:
+            log.error("%s", error)
+            return 2
+        except (RunError, OSError) as error:
+            log.error("%s", error)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+    return 0

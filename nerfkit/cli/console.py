@@ -1,0 +1,37 @@
+"""Messages on the terminal, around the progress bar."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+from tqdm import tqdm
+
+
+class _Console(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        urgent = record.levelno >= logging.WARNING
+        stream = sys.stderr if urgent else self._stream
+        text = f"{record.levelname.lower()}: {record.getMessage()}" if urgent else record.getMessage()
+        encoding = stream.encoding or "utf-8"
+        # A reader that has gone, as `head` or `tee` does on Ctrl-C, must not cost a checkpoint.
+        with contextlib.suppress(OSError):
+            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+            stream.flush()
+
+
+@contextlib.contextmanager
+def messages_to(stream: TextIO) -> Iterator[None]:
+    """Send the package's messages to `stream`, and its warnings and errors to stderr."""
+    logger, handler = logging.getLogger("nerfkit"), _Console(stream)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)

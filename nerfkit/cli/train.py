@@ -1,0 +1,23 @@
+"""Train a NeRF, or resume training it."""
+
+import argparse
+
+from nerfkit.config.flags import add_flags, flag_values
+from nerfkit.config.resolve import resolve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "nerfkit train (--config FILE | --datadir FOLDER) [--KEY VALUE ...]"
+    parser.epilog = "The defaults shown apply with --config. With --datadir alone, the full model is trained on white."
+    parser.add_argument("--config", metavar="FILE", help="a file of `key = value` lines, or a shipped config's name")
+    add_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = resolve(arguments.config, flag_values(arguments))
+
+    from nerfkit.host.process import tune_process
+    from nerfkit.train.run import train
+
+    tune_process()
+    train(settings)

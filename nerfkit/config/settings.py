@@ -1,0 +1,160 @@
+"""Every training setting, in groups. The names and defaults are those of nerf-pytorch and jrender."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nerfkit.config.options import POSITIVE, Option, Rule, at_least, between, one_of, option
+
+
+def _names_axes(text: str) -> bool:
+    pairs = ("RL", "UD", "FB")
+    return text == "auto" or (len(text) == 3 and all(set(pair) & set(text.upper()) for pair in pairs))
+
+
+_AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
+_ANGLE = Rule(lambda degrees: 0 < degrees < 180, "between 0 and 180 degrees")
+_SHARE = Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The scene"""
+
+    datadir: str = option("", "the scene's folder, or builtin:ship or builtin:tiny")
+    dataset_type: str | None = option(None, "the format, which is detected if this is left out")
+    white_bkgd: bool = option(False, "put white behind transparent pixels and empty space, not black")
+    half_res: bool = option(False, "train at half the images' width and height")
+    blender_factor: int | None = option(None, "shrink the images by this; above 1, overrides half_res", POSITIVE)
+    testskip: int = option(8, "use every n-th val and test view in a run's renders", at_least(0))
+    camera_axes: str = option("auto", "where the poses' x, y and z point, such as RUB, LUF or RDF", _AXES)
+    fov_x: float | None = option(None, "horizontal field of view in degrees, overriding the files", _ANGLE)
+    calibrate: str = option("auto", "off trusts the files, and detects no axes", one_of("auto", "off"))
+    do_intrinsic: bool = option(False, "read the JSON's intrinsic_matrix; the axes are then RDF")
+    do_pose_normalization: bool = option(False, "centre the cameras and scale them to target_radius")
+    target_radius: float = option(1.0, "distance of the farthest camera after normalisation", POSITIVE)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The networks"""
+
+    model: str = option("nerf", "the kind of model", one_of("nerf"))
+    netdepth: int = option(8, "layers in the coarse network", between(1, 64))
+    netwidth: int = option(256, "units in each of them", between(2, 4096))
+    netdepth_fine: int = option(8, "layers in the fine network", between(1, 64))
+    netwidth_fine: int = option(256, "units in each of them", between(2, 4096))
+    multires: int = option(10, "octaves in the encoding of position", between(0, 24))
+    multires_views: int = option(4, "octaves in the encoding of direction", between(0, 24))
+    i_embed: int = option(0, "-1 turns both encodings off", one_of(0, -1))
+    use_viewdirs: bool = option(False, "let colour depend on the view direction")
+    embed_depth: bool = option(False, "encode a sample's depth along its ray as a fourth coordinate")
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    """Samples along a ray"""
+
+    N_samples: int = option(64, "stratified samples, for the coarse network", between(3, 4096))
+    N_importance: int = option(0, "further samples for a fine network; 0 means none", between(0, 4096))
+    near: float | None = option(None, "depth of the first sample; from the cameras if left out", at_least(0))
+    far: float | None = option(None, "depth of the last sample; from the cameras if left out", POSITIVE)
+    lindisp: bool = option(False, "space the samples evenly in inverse depth")
+    perturb: float = option(1.0, "0 turns off the jitter of samples in training", at_least(0))
+    raw_noise_std: float = option(0.0, "noise added to the density in training", at_least(0))
+    skip_empty: bool = option(True, "skip empty space; `--skip_empty off` evaluates it")
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """Optimisation"""
+
+    N_iters: int = option(200_000, "steps to train for", at_least(0))
+    max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
+    N_rand: int = option(4096, "rays in a step", POSITIVE)
+    lrate: float = option(5e-4, "Adam's learning rate", POSITIVE)
+    lrate_decay: float = option(250.0, "thousands of steps in which it falls tenfold; 0 is never", at_least(0))
+    no_batching: bool = option(False, "draw each step's rays from one image")
+    precrop_iters: int = option(0, "with no_batching, first steps that see only the centre", at_least(0))
+    precrop_frac: float = option(0.5, "the centre's share of the width and height", _SHARE)
+    valid_ratio: float = option(
+        -1.0,
+        "with no_batching, the share of rays from pixels with alpha above 0; negative is off",
+        Rule(lambda share: share <= 1, "at most 1"),
+    )
+    seed: int = option(0, "seed of the weights and of every random draw", at_least(0))
+
+
+@dataclass(frozen=True)
+class ComputeSettings:
+    """Hardware"""
+
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes CUDA where there is a card")
+    backend: str = option("auto", "reference is plain torch on every sample", one_of("auto", "reference"))
+    precision: str = option("auto", "of the networks' products", one_of("auto", "fp32", "bf16", "fp16"))
+    chunk: int = option(32_768, "rays in flight at most", POSITIVE)
+    netchunk: int = option(65_536, "network samples in flight at most, or one ray's if that is more", POSITIVE)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The run and what it writes (an interval of 0 means never)"""
+
+    expname: str = option("", "the run's name; <scene>-<model> if left out")
+    basedir: str = option("./logs", "the folder that holds runs")
+    no_reload: bool = option(False, "start afresh, setting the run's earlier files aside")
+    ft_path: str | None = option(None, "start from this checkpoint, ours or nerf-pytorch's .tar")
+    render_only: bool = option(False, "render an orbit from the checkpoint, and do not train")
+    render_test: bool = option(False, "with render_only, render the test views instead")
+    render_factor: int = option(0, "shrink test renders and videos by this; 0 is full size", at_least(0))
+    i_print: int = option(100, "steps between log lines", at_least(0))
+    i_img: int = option(500, "steps between validation images", at_least(0))
+    i_weights: int = option(10_000, "steps between checkpoints", at_least(0))
+    i_testset: int = option(50_000, "steps between test renders", at_least(0))
+    faketestskip: int = option(1, "those render every n-th test view", POSITIVE)
+    i_tottest: int = option(400_000, "steps between renders of all the test views", at_least(0))
+    i_video: int = option(50_000, "steps between videos", at_least(0))
+
+
+@dataclass(frozen=True)
+class OtherFormatSettings:
+    """For LLFF and DeepVoxels data: accepted, and without effect on a Blender scene"""
+
+    factor: int = option(8, "shrink LLFF images by this", at_least(0))
+    llffhold: int = option(8, "hold out every n-th LLFF image", at_least(0))
+    no_ndc: bool = option(False, "do not use normalised device coordinates")
+    spherify: bool = option(False, "the LLFF capture goes all the way round")
+    shape: str = option("greek", "the DeepVoxels object")
+
+
+@dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    data: DataSettings
+    model: ModelSettings
+    sampling: SamplingSettings
+    train: TrainSettings
+    compute: ComputeSettings
+    other_formats: OtherFormatSettings
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Settings":
+        """Settings from values under their config keys; the rest take their defaults."""
+        members: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+        for key, value in values.items():
+            members[OPTIONS[key].group][key] = value
+        return cls(**{group: kind(**members[group]) for group, kind in GROUPS.items()})
+
+    def values(self) -> dict[str, Any]:
+        return {key: getattr(getattr(self, known.group), key) for key, known in OPTIONS.items()}
+
+    def changed(self, **values: Any) -> "Settings":
+        return Settings.of(self.values() | values)
+
+
+GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
+OPTIONS = {
+    field.name: Option.of(group, field) for group, kind in GROUPS.items() for field in dataclasses.fields(kind)
+}
+ALIASES = {"random_seed": "seed"}

@@ -1,0 +1,1 @@
+"""Readers, each of which returns a Scene, and the built-in scenes."""

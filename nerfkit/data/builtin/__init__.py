@@ -1,0 +1,54 @@
+"""Scenes that need no download. They are ray-traced, and share nothing with the volume renderer."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import look_at
+from nerfkit.data.builtin.models import ship, tiny
+from nerfkit.data.builtin.shapes import Shape, tabulate
+from nerfkit.data.builtin.tracer import trace
+from nerfkit.data.scene import SPLITS, Frame, Scene
+from nerfkit.errors import InputError
+
+_DISTANCE, _FOV = 4.0, 40.0
+_GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
+
+
+class _Recipe(NamedTuple):
+    shapes: Callable[[], list[Shape]]
+    side: int  # of the square images
+    views: tuple[int, int, int]  # in each split
+
+
+_RECIPES = {"ship": _Recipe(ship, 400, (100, 10, 20)), "tiny": _Recipe(tiny, 32, (24, 4, 4))}
+
+
+def builtin_scene(name: str) -> Scene:
+    if name not in _RECIPES:
+        raise InputError(f"builtin:{name}: no such scene. There are builtin:{' and builtin:'.join(_RECIPES)}")
+    recipe = _RECIPES[name]
+    tables = tabulate(recipe.shapes())
+    splits = {}
+    for number, (split, count) in enumerate(zip(SPLITS, recipe.views, strict=True)):
+        # A spiral over the upper half of a sphere. Held-out views keep within the training views' band.
+        low, high = (-0.1, 0.95) if split == "train" else (0.25, 0.7)
+        frames = []
+        for index, rise in enumerate(np.linspace(low, high, count)):
+            angle, level = index * _GOLDEN_ANGLE + 0.95 * number, math.sqrt(1 - rise**2)
+            position = _DISTANCE * np.array([level * math.cos(angle), level * math.sin(angle), rise])
+            pose = look_at(position, np.zeros(3), np.array([0.0, 0.0, 1.0]))
+            camera = Camera.with_fov(pose, _FOV, recipe.side, recipe.side)
+            frames.append(Frame(f"r_{index}", camera, functools.partial(_picture, tables, camera)))
+        splits[split] = frames
+    return Scene("built-in", splits)
+
+
+def _picture(tables: tuple[np.ndarray, ...], camera: Camera, width: int, height: int) -> np.ndarray:
+    rgba = np.zeros((height, width, 4), np.uint8)
+    trace(tables, camera.resized(width, height).row(), 2 if width > 100 else 4, rgba)
+    return rgba

@@ -1,0 +1,80 @@
+"""The tracer's shapes: unit solids under an affine map, cut by a box in their own coordinates."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.poses import unit
+
+Point = Sequence[float] | np.ndarray
+
+SPHERE, TUBE, CUBE, DISC, TRIANGLE = range(5)
+PLAIN, STRIPES, PLANKS, CHECKS, WAVES = range(5)
+
+
+class Paint(NamedTuple):
+    colour: Point
+    gloss: float = 0.0  # strength of the highlight and of the sky's reflection
+    pattern: int = PLAIN
+    second: Point = (0, 0, 0)  # the pattern's other colour
+    pitch: Point = (0, 0, 0)  # the pattern's repeats per unit, along the world's axes
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: int
+    centre: Point
+    axes: np.ndarray  # [3, 3], whose columns are the images of the unit axes
+    paint: Paint
+    low: Point = (-1, -1, -1)
+    high: Point = (1, 1, 1)
+
+
+def ellipsoid(centre: Point, radii: Point, paint: Paint, low: Point = (-1,) * 3, high: Point = (1,) * 3) -> Shape:
+    return Shape(SPHERE, centre, np.diag(np.array(radii)), paint, low, high)
+
+
+def ball(centre: Point, radius: float, paint: Paint) -> Shape:
+    return ellipsoid(centre, (radius,) * 3, paint)
+
+
+def box(centre: Point, half_sides: Point, paint: Paint) -> Shape:
+    return Shape(CUBE, centre, np.diag(np.array(half_sides)), paint)
+
+
+def disc(centre: Point, radius_x: float, radius_y: float, paint: Paint) -> Shape:
+    """A level ellipse."""
+    return Shape(DISC, centre, np.diag([radius_x, radius_y, 1e-3]), paint)
+
+
+def rod(start: Point, end: Point, radius: float, paint: Paint) -> Shape:
+    along = np.subtract(end, start) / 2
+    across = unit(np.cross(along, np.eye(3)[np.abs(along).argmin()]))
+    axes = np.column_stack([across * radius, np.cross(unit(along), across) * radius, along])
+    return Shape(TUBE, np.add(start, along), axes, paint)
+
+
+def triangle(a: Point, b: Point, c: Point, paint: Paint) -> Shape:
+    first, second = np.subtract(b, a), np.subtract(c, a)
+    axes = np.column_stack([first, second, 1e-3 * unit(np.cross(first, second))])
+    return Shape(TRIANGLE, a, axes, paint, low=(0, 0, -1))
+
+
+def tabulate(shapes: Sequence[Shape]) -> tuple[np.ndarray, ...]:
+    """Kinds, world-to-shape maps [n, 3, 4], cuts and world bounds [n, 2, 3], and paints [n, 11]."""
+    maps, bounds = [], []
+    for shape in shapes:
+        inverse = np.linalg.inv(shape.axes)
+        maps.append(np.column_stack([inverse, -inverse @ np.array(shape.centre)]))
+        corners = np.array(list(itertools.product(*zip(shape.low, shape.high, strict=True)))) @ shape.axes.T
+        bounds.append(np.array([corners.min(axis=0), corners.max(axis=0)]) + np.array(shape.centre))
+    return (
+        np.array([shape.kind for shape in shapes], np.int64),
+        np.array(maps),
+        np.array([(shape.low, shape.high) for shape in shapes], float),
+        np.array(bounds),
+        np.array([np.hstack(shape.paint) for shape in shapes], float),
+    )

@@ -1,0 +1,1 @@
+"""Radiance fields: the trainable weights."""

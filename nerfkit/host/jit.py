@@ -1,0 +1,60 @@
+"""Numba compilation, cached on disk."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import event
+
+from nerfkit.host.cache import cache_dir
+
+log = logging.getLogger(__name__)
+
+# Reordering lets sums vectorise. The other fast-math flags stay off, so a NaN stays visible.
+_OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use, to run without the GIL.
+
+    Numba notices edits only to the function's own file, and not to what it calls, so the cache
+    folder is named after all the source beside it.
+    """
+    usual = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(cache_dir() / f"numba-{_digest(Path(function.__code__.co_filename).parent)}")
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = usual
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@functools.cache
+def _digest(package: Path) -> str:
+    source = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(package.glob("*.py"))])
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+class _Announcer(event.Listener):
+    """Explains the pause, once, when one of our functions is not in the cache."""
+
+    said = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.said and started.data["dispatcher"].py_func.__module__.startswith("nerfkit."):
+            self.said = True
+            log.info("Compiling for this CPU. Later starts reuse the result.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

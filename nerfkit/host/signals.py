@@ -1,0 +1,36 @@
+"""Turning Ctrl-C into a request that the program meets at a safe moment."""
+
+import signal
+import threading
+import time
+from types import FrameType, TracebackType
+from typing import Any
+
+
+class StopRequest:
+    """While open, SIGINT and SIGTERM only set `requested`. A second Ctrl-C interrupts at once."""
+
+    def __init__(self) -> None:
+        self.requested, self._asked_at = False, 0.0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopRequest":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {kind: signal.signal(kind, self._handle) for kind in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def check(self) -> None:
+        """Raise KeyboardInterrupt if a stop has been asked for."""
+        if self.requested:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # Launchers pass a terminal's signal on, so one key press can arrive twice in quick succession.
+        if self.requested and number == signal.SIGINT and time.monotonic() > self._asked_at + 1:
+            raise KeyboardInterrupt
+        if not self.requested:
+            self.requested, self._asked_at = True, time.monotonic()

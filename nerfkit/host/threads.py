@@ -1,0 +1,38 @@
+"""Threads for work that releases the GIL: Numba kernels and image decoding."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def thread_count() -> int:
+    """Torch's count, so that `OMP_NUM_THREADS` and `torch.set_num_threads` govern everything."""
+    return torch.get_num_threads()
+
+
+def on_every_thread(work: Callable[[int], T], threads: int) -> list[T]:
+    """Run `work(0)` to `work(threads - 1)` at once, the first on the calling thread."""
+    others = [_pool(threads, os.getpid()).submit(work, index) for index in range(1, threads)]
+    try:
+        first = work(0)
+    finally:
+        rest = [other.result() for other in others]  # they write to the caller's buffers
+    return [first, *rest]
+
+
+def parallel_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`map` on all threads, in order."""
+    return _pool(thread_count(), os.getpid()).map(work, items)
+
+
+@functools.cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    # Keyed by process, because a forked child inherits the pool and not its threads.
+    return ThreadPoolExecutor(threads, thread_name_prefix="nerfkit")

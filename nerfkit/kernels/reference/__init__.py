@@ -1,0 +1,1 @@
+"""Plain torch: the definition of each operation, and the benchmark's baseline."""

@@ -1,0 +1,50 @@
+"""The classic NeRF network, on every sample it is given."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerfkit.kernels.reference.encoding import encode
+from nerfkit.kernels.types import REJOIN_LAYER, Network, Samples, Shaded, Work
+
+
+def shade(
+    network: Network, samples: Samples, work: Work, opaque: float = math.inf, dtype: torch.dtype = torch.float32
+) -> Shaded:
+    """Density and colour of each sample. One behind an optical thickness above `opaque` is hidden."""
+    with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):
+        raw_density, logits = _evaluate(network, samples)
+    density = F.relu(raw_density.to(samples.noise.dtype) + samples.noise)
+    if opaque < math.inf:
+        density = density * (_thickness_before(density.detach(), samples) <= opaque)
+    colour = torch.sigmoid(logits.to(density.dtype)) * (density != 0)[:, None]
+
+    count, flops = len(density), network.flops
+    work.forward(count, flops)
+    if density.requires_grad:
+        density.register_hook(lambda _: work.backward(count, flops))
+    return Shaded(density, colour)
+
+
+def _evaluate(network: Network, samples: Samples) -> tuple[Tensor, Tensor]:
+    position = encode(samples.points, network.position_octaves)
+    hidden = position
+    for index, layer in enumerate(network.trunk):
+        if index == REJOIN_LAYER:
+            hidden = torch.cat([position, hidden], dim=1)
+        hidden = F.linear(hidden, *layer).relu_()  # [N, W]
+    raw_density = F.linear(hidden, *network.density)[:, 0]
+    if network.feature is not None and network.view is not None:
+        views = encode(samples.views, network.view_octaves).repeat_interleave(samples.counts, dim=0)
+        hidden = torch.cat([F.linear(hidden, *network.feature), views], dim=1)
+        hidden = F.linear(hidden, *network.view).relu_()  # [N, W / 2]
+    return raw_density, F.linear(hidden, *network.colour)
+
+
+def _thickness_before(density: Tensor, samples: Samples) -> Tensor:
+    longest = int(samples.counts.max()) if len(density) else 0
+    present = torch.arange(longest, device=density.device) < samples.counts[:, None]  # [R, longest]
+    thickness = density.new_zeros(present.shape).masked_scatter(present, density * samples.lengths)
+    return F.pad(thickness.cumsum(dim=1), (1, 0))[:, :-1][present]

@@ -1,0 +1,34 @@
+"""PSNR and SSIM of 8-bit pictures, by the protocol of the NeRF papers."""
+
+import math
+
+import cv2
+import numpy as np
+
+_WINDOW, _SIGMA, _K1, _K2 = 11, 1.5, 0.01, 0.03
+
+
+def decibels(mean_squared_error: float) -> float:
+    # Identical pictures score 100 dB, because JSON has no infinity.
+    return -10 * math.log10(max(mean_squared_error, 1e-10))
+
+
+def psnr(render: np.ndarray, truth: np.ndarray) -> float:
+    return decibels(float(np.mean((render / 255 - truth / 255) ** 2)))
+
+
+def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:
+    """The mean over channels and over whole 11 x 11 Gaussian windows. None if no window fits."""
+    if min(render.shape[:2]) < _WINDOW:
+        return None
+    edge = _WINDOW // 2
+
+    def mean(image: np.ndarray) -> np.ndarray:
+        return cv2.GaussianBlur(image, (_WINDOW, _WINDOW), _SIGMA)[edge:-edge, edge:-edge]
+
+    x, y = render / 255, truth / 255
+    mean_x, mean_y = mean(x), mean(y)
+    squares = mean_x**2 + mean_y**2
+    luminance = (2 * mean_x * mean_y + _K1**2) / (squares + _K1**2)
+    structure = (2 * (mean(x * y) - mean_x * mean_y) + _K2**2) / (mean(x * x + y * y) - squares + _K2**2)
+    return float(np.mean(luminance * structure))

@@ -1,0 +1,148 @@
+"""The classic model: a coarse and a fine network, and the way that rays sample them.
+
+R  rays      S  samples on each
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.config.settings import Settings
+from nerfkit.fields.classic import ClassicField, FieldShape
+from nerfkit.kernels import Backend, Samples, composite, sample_weights
+from nerfkit.render.occupancy import Occupancy
+from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered
+
+# Past this many, the [R, S] tables of a chunk outgrow the cache and gain nothing.
+_MOST_CPU_RAYS = 4096
+
+
+class Draws(NamedTuple):
+    """A training batch's random choices, made before it is cut up so that chunk sizes change nothing."""
+
+    jitter: Tensor | None = None  # [R, coarse samples] uniform
+    importance: Tensor | None = None  # [R, added samples] uniform
+    noise: Tensor | None = None  # [R, all samples of both levels]
+    scouts: Tensor | None = None  # [R] bool: rays that ignore the occupancy grid
+
+    def take(self, which: Tensor) -> "Draws":
+        return Draws(*(None if draw is None else draw[which] for draw in self))
+
+
+class Piece(NamedTuple):
+    """Some of the rays, as one network renders them."""
+
+    level: int  # the network's index in `ClassicModel.fields`
+    rays: Tensor  # [R] indices
+    colour: Tensor  # [R, 3]
+    weights: Tensor  # [R, S]
+    depths: Tensor  # [R, S]
+    density: Tensor  # [R, S]
+
+
+class ClassicModel(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        """Fresh networks. `near` and `far` must have been settled."""
+        super().__init__()
+        model, sampling = settings.model, settings.sampling
+        assert sampling.near is not None and sampling.far is not None
+        self.near, self.far, self.sampling = sampling.near, sampling.far, sampling
+        self.background = float(settings.data.white_bkgd)
+        self.occupancy: Occupancy | None = None
+
+        generator = torch.Generator().manual_seed(settings.train.seed)
+        octaves = (0, 0) if model.i_embed == -1 else (model.multires, model.multires_views)
+        sizes = [(model.netdepth, model.netwidth), (model.netdepth_fine, model.netwidth_fine)]
+        self.fields = [
+            ClassicField(FieldShape(*size, *octaves, model.use_viewdirs, 3 + model.embed_depth), generator)
+            for size in sizes[: 2 if sampling.N_importance else 1]
+        ]
+        for name, field in zip(("coarse", "fine"), self.fields, strict=False):
+            self.add_module(name, field)
+
+    def prepare(self, backend: Backend) -> None:
+        """Move to the backend's device, and have its kernels ready."""
+        self.to(backend.device)
+        self.occupancy = self.occupancy and self.occupancy.to(backend.device)
+        backend.warm_up(self.fields[0].network(), self.fields[0].shape.coordinates)
+
+    def draw(self, count: int, generator: torch.Generator) -> Draws:
+        """The jitter and noise for `count` training rays."""
+        sampling, device = self.sampling, generator.device
+        coarse, added, draws = sampling.N_samples, sampling.N_importance, Draws()
+        if sampling.perturb > 0:
+            uniform = torch.rand(count, coarse + added, generator=generator, device=device)
+            draws = Draws(uniform[:, :coarse], uniform[:, coarse:])
+        if sampling.raw_noise_std > 0:
+            noise = torch.randn(count, 2 * coarse + added, generator=generator, device=device)
+            draws = draws._replace(noise=noise * sampling.raw_noise_std)
+        return draws
+
+    def pieces(self, rays: Rays, backend: Backend, draws: Draws) -> Iterator[Piece]:
+        """Render with each network, a bounded number of samples at a time.
+
+        No gradient passes between pieces, so the caller can run each one's backward pass before
+        asking for the next. A ray that a level leaves out shows the background.
+        """
+        sampling, device = self.sampling, backend.device
+        even = even_depths(self.near, self.far, sampling.N_samples, sampling.lindisp).to(device)
+        size = min(backend.rays_in_flight, _MOST_CPU_RAYS) if device.type == "cpu" else backend.rays_in_flight
+        for chunk in self._worth_tracing(rays, draws).split(size):
+            mine, drawn = rays.take(chunk), draws.take(chunk)
+            depths = even.expand(len(chunk), -1) if drawn.jitter is None else jittered(even, drawn.jitter)
+            weights = torch.zeros(depths.shape, device=device)
+            for piece in self._level(0, mine, depths, drawn, backend):
+                weights[piece.rays] = piece.weights.detach()
+                yield piece._replace(rays=chunk[piece.rays])
+            if sampling.N_importance:
+                uniform = drawn.importance
+                if uniform is None:
+                    uniform = torch.linspace(0, 1, sampling.N_importance, device=device).expand(len(chunk), -1)
+                depths = torch.cat([depths, importance_depths(depths, weights, uniform)], dim=1).sort().values
+                for piece in self._level(1, mine, depths, drawn, backend):
+                    yield piece._replace(rays=chunk[piece.rays])
+
+    def _worth_tracing(self, rays: Rays, draws: Draws) -> Tensor:
+        if self.occupancy is None or draws.scouts is not None:
+            return torch.arange(len(rays.origins), device=rays.origins.device)
+        enter, leave = self.occupancy.box_depths(rays)
+        return (enter <= leave).nonzero()[:, 0]
+
+    def _level(self, level: int, rays: Rays, depths: Tensor, draws: Draws, backend: Backend) -> Iterator[Piece]:
+        field, first_noise = self.fields[level], level * self.sampling.N_samples
+        if self.occupancy is None:
+            kept = torch.ones_like(depths, dtype=torch.bool)
+        else:
+            kept = self.occupancy.holds(rays, depths)
+            if draws.scouts is not None:
+                kept |= draws.scouts[:, None]
+        counts = kept.sum(dim=1)
+
+        for group in _groups(counts, backend.samples_in_flight):
+            mine, z = rays.take(group), depths[group]
+            slots = kept[group].view(-1).nonzero()[:, 0]  # the packed samples' places in [R * S]
+            lengths = interval_lengths(z, mine.directions)
+            points = mine.at(z) if field.shape.coordinates == 3 else torch.cat([mine.at(z), z[..., None]], dim=2)
+            noise = torch.zeros_like(z) if draws.noise is None else draws.noise[group, first_noise:][:, : z.shape[1]]
+            packed = [table.flatten(0, 1).index_select(0, slots) for table in (points, lengths, noise)]
+            views = nn.functional.normalize(mine.directions, dim=1)
+            shaded = backend.shade(field.network(), Samples._make([*packed, counts[group], views]))
+
+            density = z.new_zeros(z.numel()).index_copy(0, slots, shaded.density).view(z.shape)
+            colour = z.new_zeros(z.numel(), 3).index_copy(0, slots, shaded.colour).view(*z.shape, 3)
+            weights = sample_weights(density, lengths)
+            yield Piece(level, group, composite(weights, colour, self.background), weights, z, density)
+
+
+def _groups(counts: Tensor, most: int) -> Iterator[Tensor]:
+    """Indices of the rays that have samples, in runs of at most `most` samples or else one ray."""
+    rays = counts.nonzero()[:, 0]
+    totals, start = counts[rays].cumsum(0).cpu(), 0
+    while start < len(rays):
+        before = int(totals[start - 1]) if start else 0
+        end = max(start + 1, int(torch.searchsorted(totals, before + most, right=True)))
+        yield rays[start:end]
+        start = end

@@ -1,0 +1,119 @@
+"""The visual hull: the space that no view shows to be background."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import camera_rays
+from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import spread
+from nerfkit.host.threads import parallel_map
+from nerfkit.render.occupancy import Occupancy
+
+_MOST_VIEWS = 100
+_MASK_SIDE = 512  # larger silhouettes are shrunk to about this
+_FIRST_RESOLUTION = 32
+_MOST_CELLS, _MOST_TESTS = 1 << 25, 1_500_000  # in the grid, and tested at one level
+_PIXEL_SLACK = math.sqrt(2)  # a point is up to half a diagonal from its pixel's centre, at either end
+_CHECK_VIEWS, _CHECK_PIXELS = 32, 256
+
+
+class Hull(NamedTuple):
+    grid: Occupancy
+    share: float  # of the space that the cameras sample
+    agreement: float  # the share of the object's pixels whose rays meet it; 1 when the cameras are right
+
+
+class _View(NamedTuple):
+    camera: Camera
+    clearance: Tensor  # [pixels] the distance to the nearest pixel that is not background
+
+
+def carve(store: PixelStore, near: float, far: float) -> Hull | None:
+    """Carve cells, halving the survivors until they are about two pixels wide.
+
+    A cell goes only if one view sees background all over it, so with the right cameras nothing of
+    the object is lost. None if the pictures have no transparent background.
+    """
+    chosen = spread(len(store.cameras), _MOST_VIEWS)
+    if all(store.silhouette(index).all() for index in chosen):
+        return None
+    views = list(parallel_map(lambda index: _view(store, index), chosen))
+    # Neighbours in a capture carve the same cells, so a shuffled order leaves fewer to test.
+    views = [views[index] for index in np.random.default_rng(0).permutation(len(views))]
+    pixel = (near + far) / 2 / float(np.median([view.camera.fx for view in views]))
+
+    grid = Occupancy.around(store.cameras, near, far, _FIRST_RESOLUTION)
+    low, side, cells = grid.low, grid.side, grid.cells.nonzero()  # [cells, 3]
+    sampled = int(_judge(low + side * (cells + 0.5), side, views, near, far, carving=False).sum()) * side**3
+    octants = torch.cartesian_prod(*[torch.arange(2)] * 3)
+    while True:
+        cells = cells[_judge(low + side * (cells + 0.5), side, views, near, far, carving=True)]
+        if len(cells) == 0:
+            return Hull(grid, 0.0, 0.0)
+        corner = cells.amin(dim=0) - 1  # leaves an empty layer all round
+        low, cells = low + side * corner, cells - corner
+        shape = cells.amax(dim=0) + 2
+        if side < 3 * pixel or 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
+            break
+        side, cells = side / 2, (2 * cells[:, None] + octants).flatten(0, 1)
+
+    occupied = torch.zeros(shape.tolist(), dtype=torch.bool)
+    occupied[cells.unbind(dim=1)] = True
+    grid = Occupancy(occupied, low, side)
+    return Hull(grid, grid.volume / sampled, _agreement(grid, store, near, far))
+
+
+def _view(store: PixelStore, index: int) -> _View:
+    camera = store.cameras[index]
+    camera = camera.shrunk(math.ceil(max(camera.width, camera.height) / _MASK_SIDE))
+    solid = (store.silhouette(index) > 0).astype(np.float32)
+    clear = cv2.resize(solid, (camera.width, camera.height), interpolation=cv2.INTER_AREA) == 0
+    clearance = cv2.distanceTransform(clear.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    # Nothing is known beyond the frame, so the clear space ends there too.
+    rows, columns = np.arange(camera.height, dtype=np.float32), np.arange(camera.width, dtype=np.float32)
+    to_edge = np.minimum(np.minimum(rows, rows[::-1])[:, None], np.minimum(columns, columns[::-1]))
+    return _View(camera, torch.from_numpy(np.minimum(clearance, to_edge).ravel()))
+
+
+def _judge(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float, carving: bool) -> Tensor:
+    """[cells] bool: some view samples the cell, and, if `carving`, none sees through it."""
+    radius = side * math.sqrt(3) / 2
+    index, points = torch.arange(len(centres)), centres.T.contiguous()
+    alive, sampled = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)
+    for number, (camera, clearance) in enumerate(views):
+        projection = torch.from_numpy(camera.projection()).float()
+        x, y, depth = torch.addmm(projection[:, 3:], projection[:, :3], points)
+        x, y = x / depth.clamp(min=1e-12), y / depth.clamp(min=1e-12)
+        # A ball looks larger away from the axis, and largest in the frame's corner.
+        stretch = math.hypot(1, camera.width / 2 / camera.fx, camera.height / 2 / camera.fy)
+        reach = max(camera.fx, camera.fy) * radius * stretch / (depth - radius).clamp_(min=1e-12)
+        column, row = x.clamp(0, camera.width - 1), y.clamp(0, camera.height - 1)
+        if carving:
+            alive &= clearance.index_select(0, row.int() * camera.width + column.int()) <= reach + _PIXEL_SLACK
+        if not sampled.all():
+            in_frame = torch.maximum((x - column).abs_(), (y - row).abs_()) <= reach + 1
+            sampled |= in_frame & (depth > near - radius) & (depth < far + radius)
+        if number in (3, 15):  # most of what will go has gone
+            index, points, sampled, alive = index[alive], points[:, alive], sampled[alive], alive[alive]
+    kept = torch.zeros(len(centres), dtype=torch.bool)
+    kept[index[alive & sampled]] = True
+    return kept
+
+
+def _agreement(grid: Occupancy, store: PixelStore, near: float, far: float) -> float:
+    met = []
+    for index in spread(len(store.cameras), _CHECK_VIEWS):
+        solid = np.flatnonzero(store.silhouette(index) > 32)
+        rays = camera_rays(store.cameras[index], torch.from_numpy(solid[spread(len(solid), _CHECK_PIXELS)]))
+        enter, leave = (depth.clamp(near, far)[:, None] for depth in grid.box_depths(rays))
+        depths = enter + (leave - enter) * torch.linspace(0, 1, 2 * max(grid.cells.shape))
+        met.append(grid.holds(rays, depths).any(dim=1))
+    hits = torch.cat(met)
+    return float(hits.float().mean()) if len(hits) else 0.0

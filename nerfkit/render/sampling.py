@@ -1,0 +1,45 @@
+"""Where along a ray the networks are asked.
+
+R  rays      S  stratified samples      K  importance samples
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_FLOOR = 1e-5  # added to every weight, so that an empty ray samples evenly
+_ENDLESS = 1e10  # the last sample stands for all that lies behind it
+
+
+def even_depths(near: float, far: float, count: int, in_disparity: bool) -> Tensor:
+    """[S] depths from `near` to `far`."""
+    t = torch.linspace(0, 1, count)
+    return 1 / ((1 - t) / near + t / far) if in_disparity else near * (1 - t) + far * t
+
+
+def jittered(depths: Tensor, uniform: Tensor) -> Tensor:
+    """[S], [R, S] in [0, 1) -> [R, S]: each depth moved within the stretch that is nearest to it."""
+    edges = torch.cat([depths[:1], _midpoints(depths), depths[-1:]])
+    return edges[:-1] + edges.diff() * uniform
+
+
+def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
+    """[R, S], [R, S], [R, K] in [0, 1] -> [R, K]: depths distributed as the weights of the inner samples."""
+    edges = _midpoints(depths)  # [R, S - 1]
+    mass = weights[:, 1:-1] + _FLOOR
+    cdf = F.pad((mass / mass.sum(dim=1, keepdim=True)).cumsum(dim=1), (1, 0))  # [R, S - 1]
+    above = torch.searchsorted(cdf, uniform.contiguous(), right=True)
+    below, above = above - 1, above.clamp(max=cdf.shape[1] - 1)
+    start, low = cdf.gather(1, below), edges.gather(1, below)
+    span = cdf.gather(1, above) - start
+    # A bin with next to no mass would divide by rounding error, so its samples sit at its edge.
+    return low + (uniform - start) / torch.where(span < _FLOOR, 1, span) * (edges.gather(1, above) - low)
+
+
+def interval_lengths(depths: Tensor, directions: Tensor) -> Tensor:
+    """[R, S], [R, 3] -> [R, S]: the distance from each sample to the next."""
+    return F.pad(depths.diff(dim=1), (0, 1), value=_ENDLESS) * directions.norm(dim=1, keepdim=True)
+
+
+def _midpoints(depths: Tensor) -> Tensor:
+    return 0.5 * (depths[..., 1:] + depths[..., :-1])

@@ -1,0 +1,103 @@
+"""Our checkpoints: one safetensors file, enough to render without the data, and to resume."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from nerfkit import __version__
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import camera_table
+from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.files import replacing
+from nerfkit.render.classic import ClassicModel
+from nerfkit.render.occupancy import Occupancy
+
+VERSION = 1
+_HEADER_KEY = "nerfkit"
+
+
+@dataclass
+class Checkpoint:
+    settings: Settings  # resolved
+    model: ClassicModel
+    cameras: dict[str, list[Camera]]  # by split, at the training size, with `pixel_shift` applied
+    step: int = 0
+    elapsed_s: float = 0.0
+    pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for the peers' weights
+    training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    model = checkpoint.model
+    groups = {
+        "model": model.state_dict(),
+        "occupancy": model.occupancy.state() if model.occupancy else {},
+        "cameras": {split: camera_table(cameras) for split, cameras in checkpoint.cameras.items()},
+        "training": checkpoint.training,
+    }
+    tensors = {
+        f"{group}.{name}": tensor.detach().cpu().contiguous()
+        for group, members in groups.items()
+        for name, tensor in members.items()
+    }
+    header = {
+        "version": VERSION,
+        "written_by": __version__,
+        "step": checkpoint.step,
+        "elapsed_s": checkpoint.elapsed_s,
+        "pixel_shift": checkpoint.pixel_shift,
+        "settings": checkpoint.settings.values(),
+    }
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
+    except OSError as error:
+        raise RunError(f"{path}: cannot be written ({error.strerror}). Earlier checkpoints are intact") from None
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    """Read to the CPU."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_HEADER_KEY)
+            if text is None:
+                raise InputError(f"{path}: a safetensors file, but not a nerfkit checkpoint")
+            header = json.loads(text)
+            if header["version"] > VERSION:
+                raise InputError(f"{path}: checkpoint format {header['version']} needs a newer nerfkit")
+            groups: dict[str, dict[str, Tensor]] = {}
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                group, _, name = key.partition(".")
+                groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+        return _assemble(header, groups, path)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise InputError(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
+
+
+def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path: Path) -> Checkpoint:
+    if unknown := sorted(set(header["settings"]) - set(OPTIONS)):
+        raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
+    settings = Settings.of(header["settings"])
+    with torch.device("meta"):  # takes no memory, whatever sizes the header claims
+        model = ClassicModel(settings)
+    model.load_state_dict(groups["model"], assign=True)
+    if "occupancy" in groups:
+        model.occupancy = Occupancy.from_state(groups["occupancy"])
+    cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
+    progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
+    return Checkpoint(settings, model, cameras, *progress, groups.get("training", {}))
+
+
+def is_safetensors(path: Path) -> bool:
+    """By its name or its first bytes: eight of length, then a JSON object."""
+    with path.open("rb") as file:
+        return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'

@@ -1,0 +1,124 @@
+"""The run folder, `basedir/expname/`."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nerfkit.config.files import config_text
+from nerfkit.config.settings import Settings
+from nerfkit.errors import InputError
+from nerfkit.host.files import replacing
+
+VERSION = 1
+_MARKER = "run.json"
+_CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
+# What a run writes. Anything else in its folder is the user's, and stays where it is.
+_OURS = re.compile(
+    r"args\.txt|metrics\.jsonl|checkpoints|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RunFolder":
+        """The folder that `settings` name. It need not exist, but may not be another program's."""
+        folder = cls(Path(settings.run.basedir, settings.run.expname))
+        if folder.path.exists() and not folder.is_run():
+            if not folder.path.is_dir():
+                raise InputError(f"{folder.path}: a file is in the way of the run's folder. Choose another --expname")
+            names = [entry.name for entry in folder.path.iterdir()]
+            if any(name not in _LITTER and not name.startswith(".partial-") for name in names):
+                weights = sorted(folder.path.glob("*.tar"))
+                hint = f", and add --ft_path {weights[-1]} to start from its weights" if weights else ""
+                raise InputError(
+                    f"{folder.path}: nerfkit did not write this folder, and leaves it alone. "
+                    f"Choose another --expname or --basedir{hint}"
+                )
+        return folder
+
+    def is_run(self) -> bool:
+        try:
+            marker = json.loads((self.path / _MARKER).read_bytes())
+        except (OSError, ValueError):
+            return False
+        if not isinstance(marker, dict) or marker.get("format") != "nerfkit-run":
+            return False
+        if marker.get("version") not in range(1, VERSION + 1):
+            raise InputError(f"{self.path}: run folder format {marker.get('version')} needs a newer nerfkit")
+        return True
+
+    def create(self) -> None:
+        if not self.is_run():
+            try:
+                self._write(_MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n")
+            except OSError as error:
+                raise InputError(f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir") from None
+
+    def write_settings(self, settings: Settings) -> None:
+        # Used as a --config, the file should continue the run, whatever this one command did.
+        self._write("args.txt", config_text(settings.changed(no_reload=False, render_only=False)))
+
+    def set_aside(self) -> Path | None:
+        """Move what the run has written to a run folder of its own inside this one, and return that."""
+        entries = [entry for entry in self.path.iterdir() if _OURS.fullmatch(entry.name)]
+        if not entries:
+            return None
+        earlier = next(path for n in itertools.count(1) if not (path := self.path / f"earlier_{n}").exists())
+        RunFolder(earlier).create()
+        for entry in entries:
+            entry.rename(earlier / entry.name)
+        return earlier
+
+    def numbered(self, kind: str, step: int, suffix: str = "") -> Path:
+        return self.path / f"{kind}_{step:06d}{suffix}"
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:06d}.safetensors"
+
+    def newest_checkpoint(self) -> Path | None:
+        paths = (self.path / "checkpoints").glob("*")
+        steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
+        return steps[max(steps)] if steps else None
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the lines of steps that a crash lost, which are about to be taken again."""
+        path = self.path / "metrics.jsonl"
+        if path.exists():
+            lines = path.read_text("utf-8", "replace").splitlines()
+            self._write(path.name, "".join(f"{line}\n" for line in lines if _reached(line, step)))
+
+    def _write(self, name: str, text: str) -> None:
+        with replacing(self.path / name) as partial:
+            partial.write_text(text, "utf-8")
+
+
+def _reached(line: str, step: int) -> bool:
+    try:
+        return bool(json.loads(line)["step"] <= step)
+    except (ValueError, LookupError, TypeError):  # cut short by the crash
+        return False
+
+
+def find_checkpoint(path: Path) -> Path:
+    """`path` if it is a file, or the newest checkpoint of the run folder that it names."""
+    if path.is_file():
+        return path
+    if not path.exists():
+        raise InputError(f"{path}: no such run folder or checkpoint")
+    if not RunFolder(path).is_run():
+        raise InputError(f"{path}: not a nerfkit run folder")
+    if (newest := RunFolder(path).newest_checkpoint()) is None:
+        raise InputError(f"{path}: the run has no checkpoint yet")
+    return newest

@@ -1,0 +1,116 @@
+"""The pictures that a run writes: the preview, the periodic renders, and the closing score."""
+
+import logging
+import math
+import statistics
+import time
+
+import numpy as np
+import torch
+
+from nerfkit.config.settings import Settings
+from nerfkit.data.scene import Frame, Scene, spread
+from nerfkit.errors import InputError
+from nerfkit.outputs.media import write_png, write_video
+from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.views import orbit_frames, render_frames
+from nerfkit.render.images import Renderer
+from nerfkit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_FIRST_PREVIEW_S, _PREVIEW_EVERY_S = 20, 60
+_PREVIEW_BUDGET_S, _FINAL_BUDGET_S, _SCORE_BUDGET_S = 1.5, 12, 6
+_PREVIEW_PIXELS, _LEAST_PIXELS = 200 * 200, 24 * 24
+_SCORED_VIEWS = 3
+
+
+def due(step: int, interval: int) -> bool:
+    return step > 0 and interval > 0 and step % interval == 0
+
+
+class Pictures:
+    def __init__(self, renderer: Renderer, scene: Scene, folder: RunFolder, settings: Settings) -> None:
+        self._renderer, self._scene, self._folder, self._run = renderer, scene, folder, settings.run
+        self._white = settings.data.white_bkgd
+        self._split, self._held_out = scene.held_out(settings.data.testskip)
+        self._tests = scene.splits["test"][:: max(1, settings.data.testskip)]
+        self._next_preview = time.monotonic() + _FIRST_PREVIEW_S
+        self._rays_per_s: float | None = None
+
+    def preview_if_due(self) -> None:
+        if time.monotonic() >= self._next_preview:
+            path, first = self._folder.path / "preview.png", self._rays_per_s is None
+            frame = self._affordable(self._held_out[0], _PREVIEW_BUDGET_S, _PREVIEW_PIXELS)
+            write_png(path, self._beside_truth(frame)[0])
+            self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
+            if first:
+                log.info("Preview, renewed every minute: %s", path)
+
+    def periodic(self, step: int) -> None:
+        run = self._run
+        if due(step, run.i_img):
+            frame = self._held_out[(step // run.i_img - 1) % len(self._held_out)]
+            picture, score = self._beside_truth(frame)
+            write_png(path := self._folder.numbered("val", step, ".png"), picture)
+            log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
+        if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
+            frames = self._tests or self._held_out
+            self._render(list(frames[:: 1 if due(step, run.i_tottest) else run.faketestskip]), "testset", step)
+        if due(step, run.i_video):
+            self._render(orbit_frames(self._scene.cameras("train")), "video", step, video=True)
+
+    def render_only(self, step: int) -> None:
+        if not self._run.render_test:
+            self._render(orbit_frames(self._scene.cameras("train")), "renderonly_path", step, video=True)
+        elif self._tests:
+            self._render(list(self._tests[:: self._run.faketestskip]), "renderonly_test", step, video=True)
+        else:
+            raise InputError("render_test: the scene has no test views")
+
+    def closing(self) -> None:
+        """Score a few views and leave a picture, in about 20 seconds whatever the speed."""
+        frames = self._scene.held_out()[1]
+        frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
+        path = self._folder.path / "final.png"
+        write_png(path, self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))[0])
+
+        most = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0])
+        scores = []
+        for frame in frames:
+            # Pixels drawn at full size estimate the real score, which a smaller picture would flatter.
+            count = frame.camera.pixels
+            chosen = np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
+            truth = frame.pixels(self._white).reshape(-1, 4)[chosen, :3]
+            scores.append(psnr(self._renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
+        views = "training views (none is held out)" if self._split == "train" else f"{self._split} views"
+        sampled = f", from {most:,} random pixels of each" if most < frames[0].camera.pixels else ""
+        log.info("PSNR %.2f dB on %d %s%s.", statistics.fmean(scores), len(frames), views, sampled)
+        log.info("Picture, beside the truth: %s", path)
+
+    def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
+        folder = self._folder.numbered(kind, step)
+        rendered = render_frames(self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder)
+        log.info("%s: %s", folder, rendered.summary())
+        if video and write_video(folder / "video.mp4", rendered.files):
+            log.info("Video: %s", folder / "video.mp4")
+
+    def _beside_truth(self, frame: Frame) -> tuple[np.ndarray, float]:
+        start = time.perf_counter()
+        image = self._renderer.image(frame.camera)
+        self._rays_per_s = frame.camera.pixels / (time.perf_counter() - start)
+        truth = frame.pixels(self._white)[..., :3]
+        return np.hstack([image, truth]), psnr(image, truth)
+
+    def _affordable(self, frame: Frame, seconds: float, most: float) -> Frame:
+        return _with_pixels(frame, min(self._pixels_in(seconds, frame), most))
+
+    def _pixels_in(self, seconds: float, frame: Frame) -> int:
+        if self._rays_per_s is None:
+            self._beside_truth(_with_pixels(frame, _LEAST_PIXELS))
+        assert self._rays_per_s is not None
+        return max(_LEAST_PIXELS, int(seconds * self._rays_per_s))
+
+
+def _with_pixels(frame: Frame, pixels: float) -> Frame:
+    return frame.shrunk(math.sqrt(frame.camera.pixels / pixels))

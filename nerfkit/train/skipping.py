@@ -1,0 +1,62 @@
+"""Deciding how a run skips empty space, and saying why."""
+
+import logging
+
+from torch import Tensor
+
+from nerfkit.data.pixels import PixelStore
+from nerfkit.kernels import Backend
+from nerfkit.render import pruning
+from nerfkit.render.classic import ClassicModel
+from nerfkit.render.hull import carve
+from nerfkit.render.occupancy import Occupancy
+
+log = logging.getLogger(__name__)
+
+_LEAST_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
+_LARGEST_USEFUL = 0.25  # of the sampled space; the density says more than a hull larger than this
+
+
+def wants_grid(model: ClassicModel, backend: Backend) -> bool:
+    return model.occupancy is None and model.sampling.skip_empty and not backend.is_reference
+
+
+def set_up_skipping(
+    model: ClassicModel, store: PixelStore, backend: Backend, quiet: Tensor | None
+) -> pruning.Pruner | None:
+    """Give the model a grid if it should have one. Returns the Pruner that keeps it, unless it is fixed.
+
+    `quiet` is the state of the Pruner of a run that is being resumed.
+    """
+    if model.occupancy is not None:
+        if backend.is_reference or not model.sampling.skip_empty:
+            log.info("The checkpoint's empty space was never trained, so it is still skipped.")
+        return None if quiet is None else pruning.Pruner(model, quiet)
+    if not wants_grid(model, backend):
+        log.info("Empty-space skipping is off.")
+        return None
+    if apply_hull(model, store, backend):
+        return None
+    log.info("Empty space will be found from the density as training goes on.")
+    model.occupancy = Occupancy.around(store.cameras, model.near, model.far, pruning.RESOLUTION).to(backend.device)
+    return pruning.Pruner(model)
+
+
+def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool:
+    """Confine the model to the pictures' hull, if they have a good one."""
+    hull = carve(store, model.near, model.far)
+    if hull is None:
+        log.info("No hull is carved: the pictures have no transparent background.")
+    elif hull.agreement < _LEAST_AGREEMENT:
+        log.warning(
+            "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
+            "is carved. If the result is blurred, check --fov_x, --camera_axes, --near and --far.",
+            100 * (1 - hull.agreement),
+        )
+    elif hull.share > _LARGEST_USEFUL:
+        log.info("No hull is carved: the outlines leave %.0f%% of the space.", 100 * hull.share)
+    else:
+        log.info("Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share)
+        model.occupancy = hull.grid.to(backend.device)
+        return True
+    return False
