@@ -8,8 +8,12 @@ from nerfkit.config.resolve import resolve
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "nerfkit train (--config FILE | --datadir FOLDER) [--KEY VALUE ...]"
-    parser.epilog = "The defaults shown apply with --config. With --datadir alone, the full model is trained on white."
-    parser.add_argument("--config", metavar="FILE", help="a file of `key = value` lines, or a shipped config's name")
+    parser.epilog = (
+        "The defaults shown apply with --config. With --datadir alone, the full model is trained on white."
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="a file of `key = value` lines, or a shipped config's name"
+    )
     add_flags(parser)
 
 

@@ -30,7 +30,11 @@ def find_config(name: str) -> Path:
     if path.exists() and not path.is_dir():
         return path
     shipped = shipped_configs()
-    if path.parent in (Path(), Path("configs")) and path.suffix in ("", ".txt") and path.stem.lower() in shipped:
+    if (
+        path.parent in (Path(), Path("configs"))
+        and path.suffix in ("", ".txt")
+        and path.stem.lower() in shipped
+    ):
         return shipped[path.stem.lower()]
     raise ConfigError(f"{name}: no such config file. The shipped configs are: {', '.join(shipped)}")
 

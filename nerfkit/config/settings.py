@@ -26,7 +26,9 @@ class DataSettings:
     dataset_type: str | None = option(None, "the format, which is detected if this is left out")
     white_bkgd: bool = option(False, "put white behind transparent pixels and empty space, not black")
     half_res: bool = option(False, "train at half the images' width and height")
-    blender_factor: int | None = option(None, "shrink the images by this; above 1, overrides half_res", POSITIVE)
+    blender_factor: int | None = option(
+        None, "shrink the images by this; above 1, overrides half_res", POSITIVE
+    )
     testskip: int = option(8, "use every n-th val and test view in a run's renders", at_least(0))
     camera_axes: str = option("auto", "where the poses' x, y and z point, such as RUB, LUF or RDF", _AXES)
     fov_x: float | None = option(None, "horizontal field of view in degrees, overriding the files", _ANGLE)
@@ -74,7 +76,9 @@ class TrainSettings:
     max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
     N_rand: int = option(4096, "rays in a step", POSITIVE)
     lrate: float = option(5e-4, "Adam's learning rate", POSITIVE)
-    lrate_decay: float = option(250.0, "thousands of steps in which it falls tenfold; 0 is never", at_least(0))
+    lrate_decay: float = option(
+        250.0, "thousands of steps in which it falls tenfold; 0 is never", at_least(0)
+    )
     no_batching: bool = option(False, "draw each step's rays from one image")
     precrop_iters: int = option(0, "with no_batching, first steps that see only the centre", at_least(0))
     precrop_frac: float = option(0.5, "the centre's share of the width and height", _SHARE)
@@ -94,7 +98,9 @@ class ComputeSettings:
     backend: str = option("auto", "reference is plain torch on every sample", one_of("auto", "reference"))
     precision: str = option("auto", "of the networks' products", one_of("auto", "fp32", "bf16", "fp16"))
     chunk: int = option(32_768, "rays in flight at most", POSITIVE)
-    netchunk: int = option(65_536, "network samples in flight at most, or one ray's if that is more", POSITIVE)
+    netchunk: int = option(
+        65_536, "network samples in flight at most, or one ray's if that is more", POSITIVE
+    )
 
 
 @dataclass(frozen=True)
@@ -155,6 +161,8 @@ class Settings:
 
 GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
 OPTIONS = {
-    field.name: Option.of(group, field) for group, kind in GROUPS.items() for field in dataclasses.fields(kind)
+    field.name: Option.of(group, field)
+    for group, kind in GROUPS.items()
+    for field in dataclasses.fields(kind)
 }
 ALIASES = {"random_seed": "seed"}

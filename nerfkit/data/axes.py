@@ -60,7 +60,9 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     positions = np.array([camera.position for camera in cameras])
     forward = np.array([camera.forward for camera in cameras])
     found = crossing(cameras)
-    distance = max(float(np.median(np.abs(found[1]))) if found else 0, float(positions.std(axis=0).max()), 1e-9)
+    distance = max(
+        float(np.median(np.abs(found[1]))) if found else 0, float(positions.std(axis=0).max()), 1e-9
+    )
     depths = distance * torch.logspace(-0.4, 0.5, _DEPTHS).expand(_PIXELS, -1)
 
     groups = []

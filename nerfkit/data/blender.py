@@ -36,7 +36,9 @@ def read_blender(folder: Path, use_matrix: bool, fov_x: float | None) -> Scene:
             reader.missing[0],
         )
     if reader.rescaled:
-        log.info("The images are not of the size that the JSON states, so the intrinsics were scaled to them.")
+        log.info(
+            "The images are not of the size that the JSON states, so the intrinsics were scaled to them."
+        )
     return Scene("blender", splits)
 
 
@@ -70,7 +72,9 @@ class _Reader:
             camera = self._camera(pose, ChainMap(entry, document), where)
             frames.append(Frame(name, camera, image and functools.partial(_read, image), image))
         if split == "train" and not frames:
-            first = f"none of its {len(missing)} images exists; the first is {missing[0]}" if missing else None
+            first = (
+                f"none of its {len(missing)} images exists; the first is {missing[0]}" if missing else None
+            )
             raise InputError(f"{path}: {first or 'it lists no frames'}")
         if any(frame.read for frame in frames):  # a split of poses alone is not a fault
             self.missing += missing
@@ -135,7 +139,9 @@ def _array(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
     except (TypeError, ValueError, OverflowError):
         array = None
     if value is None or array is None or array.shape not in shapes:
-        wanted = " or ".join("x".join(map(str, shape)) + " numbers" if shape else "a number" for shape in shapes)
+        wanted = " or ".join(
+            "x".join(map(str, shape)) + " numbers" if shape else "a number" for shape in shapes
+        )
         raise InputError(f"{what} is missing" if value is None else f"{what} must be {wanted}")
     if not (np.abs(array) < 1e30).all():
         raise InputError(f"{what} holds a NaN or an infinite number")

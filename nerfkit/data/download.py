@@ -70,15 +70,29 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
             try:
                 _unpack(scene, _fetch(source, Path(scratch, "archive.zip")), staged)
                 _check(scene, staged)
-            except (OSError, ValueError, EOFError, http.client.HTTPException, zipfile.BadZipFile, zlib.error) as error:
+            except (
+                OSError,
+                ValueError,
+                EOFError,
+                http.client.HTTPException,
+                zipfile.BadZipFile,
+                zlib.error,
+            ) as error:
                 log.warning("%s: %s", source, error)
                 continue
             if folder.exists():
                 folder.rmdir()
             staged.rename(folder)
-        log.info("%s is in %s, and its pixels and cameras are the expected ones. %s", scene.name, folder, scene.credit)
+        log.info(
+            "%s is in %s, and its pixels and cameras are the expected ones. %s",
+            scene.name,
+            folder,
+            scene.credit,
+        )
         return
-    raise RunError(f"could not get {scene.name}. If you have a zip file of it, pass its path or address as --url")
+    raise RunError(
+        f"could not get {scene.name}. If you have a zip file of it, pass its path or address as --url"
+    )
 
 
 def scene_digest(folder: Path) -> str:
@@ -90,7 +104,9 @@ def scene_digest(folder: Path) -> str:
         return hashlib.sha256(frame.name.encode() + camera + pixels).digest()
 
     splits = read_blender(folder, use_matrix=False, fov_x=None).splits
-    return hashlib.sha256(b"".join(parallel_map(digest, [f for split in SPLITS for f in splits[split]]))).hexdigest()
+    return hashlib.sha256(
+        b"".join(parallel_map(digest, [f for split in SPLITS for f in splits[split]]))
+    ).hexdigest()
 
 
 def _check(scene: PublicScene, folder: Path) -> None:

@@ -38,7 +38,9 @@ def load_scene(data: DataSettings) -> tuple[Scene, DataSettings]:
     if data.datadir.startswith(BUILTIN_PREFIX):
         scene = builtin_scene(data.datadir.removeprefix(BUILTIN_PREFIX))
         if data.fov_x or data.do_intrinsic or data.camera_axes.upper() not in ("AUTO", scene.axes):
-            log.info("A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored.")
+            log.info(
+                "A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored."
+            )
     else:
         scene = _with_axes(read_blender(_scene_folder(data.datadir), data.do_intrinsic, data.fov_x), data)
     if data.do_pose_normalization:

@@ -1,5 +1,6 @@
 """The network of the NeRF paper."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 from nerfkit.kernels import REJOIN_LAYER, Linear, Network, encoded_width
 
-# A ReLU density that starts below zero everywhere never gets a gradient, so it starts as thin fog.
+# A ReLU density that is below zero everywhere never gets a gradient, so its bias starts above zero.
 _FOG = 0.1
 
 
@@ -33,11 +34,13 @@ class ClassicField(nn.Module):
         view = encoded_width(3, shape.view_octaves)
         self.view = nn.Linear(width + view, width // 2) if shape.use_views else None
         self.colour = nn.Linear(width // 2 if shape.use_views else width, 3)
-        for layer in self.modules():
+        for name, layer in self.named_modules():
             if isinstance(layer, nn.Linear):
-                nn.init.xavier_uniform_(layer.weight, generator=generator)
+                # With ReLU's gain the position still varies the last layer's input, and learning starts sooner.
+                gain = math.sqrt(2) if name.startswith("trunk") else 1.0
+                nn.init.xavier_uniform_(layer.weight, gain, generator)
                 nn.init.zeros_(layer.bias)
-        self.reset_density()
+        nn.init.constant_(self.density.bias, _FOG)
 
     def reset_density(self) -> None:
         """Fill space with thin fog, so that every sample has a gradient."""

@@ -19,7 +19,9 @@ def cache_dir() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError) as error:
-        log.warning("Cannot use %s as a cache (%s), so every start compiles. Set NERFKIT_CACHE.", folder, error)
+        log.warning(
+            "Cannot use %s as a cache (%s), so every start compiles. Set NERFKIT_CACHE.", folder, error
+        )
         return Path(_scratch().name)
     return folder
 

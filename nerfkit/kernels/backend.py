@@ -68,6 +68,9 @@ def choose_backend(compute: ComputeSettings) -> Backend:
         name, kernel = "Numba kernels", functools.partial(cpu.shade, opaque=OPAQUE)
     else:
         blocking = blocked.Blocking(DTYPES[precision], _CPU_BLOCK if on_cpu else _GPU_BLOCK, not native)
-        name, kernel = "blocked torch products", functools.partial(blocked.shade, opaque=OPAQUE, blocking=blocking)
+        name, kernel = (
+            "blocked torch products",
+            functools.partial(blocked.shade, opaque=OPAQUE, blocking=blocking),
+        )
     description = f"{place}, {name}, {precision}{note}"
     return Backend(device, precision, is_reference, description, compute.chunk, samples, kernel)

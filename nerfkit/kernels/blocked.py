@@ -45,7 +45,9 @@ class _Store(NamedTuple):
 
     def rows(self, start: int, count: int) -> "_Store":
         part = slice(start, start + count)
-        return _Store({kind: side[part] for kind, side in self.sides.items()}, [y[part] for y in self.outputs])
+        return _Store(
+            {kind: side[part] for kind, side in self.sides.items()}, [y[part] for y in self.outputs]
+        )
 
     def matrices(self) -> list[Tensor]:
         return [*self.sides.values(), *self.outputs]
@@ -164,7 +166,10 @@ class _Shade(torch.autograd.Function):
         for part, padded in run.blocks(len(live)):
             rows, upstream = row_of_sample[live[part]], gradient[part]
             # Padding repeats row 0, which is finite, under a gradient of 0.
-            rows, upstream = F.pad(rows, (0, padded - len(rows))), F.pad(upstream, (0, 0, 0, padded - len(rows)))
+            rows, upstream = (
+                F.pad(rows, (0, padded - len(rows))),
+                F.pad(upstream, (0, 0, 0, padded - len(rows))),
+            )
             block = scratch.rows(0, padded)
             for source, target in zip(store.matrices()[:-1], block.matrices(), strict=False):
                 torch.index_select(source, 0, rows, out=target)

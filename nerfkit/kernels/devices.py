@@ -9,7 +9,10 @@ from nerfkit.host.threads import thread_count
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # The names are those of `torch.cpu.get_capabilities`, on x86 and on Arm.
-_CPU_FEATURES = {"bf16": ("avx512_bf16", "amx_bf16", "bf16"), "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
+_CPU_FEATURES = {
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 
 
 def choose_device(name: str) -> tuple[torch.device, str]:

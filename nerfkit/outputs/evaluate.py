@@ -40,12 +40,20 @@ def evaluate(
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: --out must be a folder, and this is a file")
     # Renders take the names of the source images.
-    sources = {frame.source.parent.resolve() for frames in scene.splits.values() for frame in frames if frame.source}
+    sources = {
+        frame.source.parent.resolve() for frames in scene.splits.values() for frame in frames if frame.source
+    }
     if out.resolve() in sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
 
     backend = choose_backend(compute)
-    log.info("Rendering %d %s views at step %d on %s.", len(scene.splits[split]), split, checkpoint.step, backend.description)
+    log.info(
+        "Rendering %d %s views at step %d on %s.",
+        len(scene.splits[split]),
+        split,
+        checkpoint.step,
+        backend.description,
+    )
     checkpoint.model.prepare(backend)
     rendered = render_frames(Renderer(checkpoint.model, backend), scene.splits[split], out)
     return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}

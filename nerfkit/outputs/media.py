@@ -34,7 +34,9 @@ def write_video(path: Path, frames: Sequence[Path]) -> bool:
 
 def _encode(path: Path, frames: Sequence[Path]) -> None:
     # H.264 needs even sides, and one size throughout.
-    height, width = (side + side % 2 for side in np.max([iio.improps(frame).shape[:2] for frame in frames], 0))
+    height, width = (
+        side + side % 2 for side in np.max([iio.improps(frame).shape[:2] for frame in frames], 0)
+    )
     writer = imageio_ffmpeg.write_frames(
         str(path), (width, height), fps=_FPS, quality=8, macro_block_size=2, ffmpeg_log_level="error"
     )
@@ -42,7 +44,9 @@ def _encode(path: Path, frames: Sequence[Path]) -> None:
         writer.send(None)
         for frame in frames:
             image = iio.imread(frame)
-            writer.send(np.pad(image, ((0, height - image.shape[0]), (0, width - image.shape[1]), (0, 0)), "edge"))
+            writer.send(
+                np.pad(image, ((0, height - image.shape[0]), (0, width - image.shape[1]), (0, 0)), "edge")
+            )
     finally:
         writer.close()
     if not path.exists() or path.stat().st_size == 0:  # ffmpeg's exit status is not passed on

@@ -100,7 +100,9 @@ class ClassicModel(nn.Module):
             if sampling.N_importance:
                 uniform = drawn.importance
                 if uniform is None:
-                    uniform = torch.linspace(0, 1, sampling.N_importance, device=device).expand(len(chunk), -1)
+                    uniform = torch.linspace(0, 1, sampling.N_importance, device=device).expand(
+                        len(chunk), -1
+                    )
                 depths = torch.cat([depths, importance_depths(depths, weights, uniform)], dim=1).sort().values
                 for piece in self._level(1, mine, depths, drawn, backend):
                     yield piece._replace(rays=chunk[piece.rays])
@@ -111,7 +113,9 @@ class ClassicModel(nn.Module):
         enter, leave = self.occupancy.box_depths(rays)
         return (enter <= leave).nonzero()[:, 0]
 
-    def _level(self, level: int, rays: Rays, depths: Tensor, draws: Draws, backend: Backend) -> Iterator[Piece]:
+    def _level(
+        self, level: int, rays: Rays, depths: Tensor, draws: Draws, backend: Backend
+    ) -> Iterator[Piece]:
         field, first_noise = self.fields[level], level * self.sampling.N_samples
         if self.occupancy is None:
             kept = torch.ones_like(depths, dtype=torch.bool)
@@ -125,8 +129,14 @@ class ClassicModel(nn.Module):
             mine, z = rays.take(group), depths[group]
             slots = kept[group].view(-1).nonzero()[:, 0]  # the packed samples' places in [R * S]
             lengths = interval_lengths(z, mine.directions)
-            points = mine.at(z) if field.shape.coordinates == 3 else torch.cat([mine.at(z), z[..., None]], dim=2)
-            noise = torch.zeros_like(z) if draws.noise is None else draws.noise[group, first_noise:][:, : z.shape[1]]
+            points = (
+                mine.at(z) if field.shape.coordinates == 3 else torch.cat([mine.at(z), z[..., None]], dim=2)
+            )
+            noise = (
+                torch.zeros_like(z)
+                if draws.noise is None
+                else draws.noise[group, first_noise:][:, : z.shape[1]]
+            )
             packed = [table.flatten(0, 1).index_select(0, slots) for table in (points, lengths, noise)]
             views = nn.functional.normalize(mine.directions, dim=1)
             shaded = backend.shade(field.network(), Samples._make([*packed, counts[group], views]))

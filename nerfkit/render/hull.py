@@ -82,7 +82,9 @@ def _view(store: PixelStore, index: int) -> _View:
     return _View(camera, torch.from_numpy(np.minimum(clearance, to_edge).ravel()))
 
 
-def _judge(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float, carving: bool) -> Tensor:
+def _judge(
+    centres: Tensor, side: float, views: Iterable[_View], near: float, far: float, carving: bool
+) -> Tensor:
     """[cells] bool: some view samples the cell, and, if `carving`, none sees through it."""
     radius = side * math.sqrt(3) / 2
     index, points = torch.arange(len(centres)), centres.T.contiguous()
@@ -96,7 +98,9 @@ def _judge(centres: Tensor, side: float, views: Iterable[_View], near: float, fa
         reach = max(camera.fx, camera.fy) * radius * stretch / (depth - radius).clamp_(min=1e-12)
         column, row = x.clamp(0, camera.width - 1), y.clamp(0, camera.height - 1)
         if carving:
-            alive &= clearance.index_select(0, row.int() * camera.width + column.int()) <= reach + _PIXEL_SLACK
+            alive &= (
+                clearance.index_select(0, row.int() * camera.width + column.int()) <= reach + _PIXEL_SLACK
+            )
         if not sampled.all():
             in_frame = torch.maximum((x - column).abs_(), (y - row).abs_()) <= reach + 1
             sampled |= in_frame & (depth > near - radius) & (depth < far + radius)

@@ -59,7 +59,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         with replacing(path) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
     except OSError as error:
-        raise RunError(f"{path}: cannot be written ({error.strerror}). Earlier checkpoints are intact") from None
+        raise RunError(
+            f"{path}: cannot be written ({error.strerror}). Earlier checkpoints are intact"
+        ) from None
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

@@ -33,7 +33,9 @@ class RunFolder:
         folder = cls(Path(settings.run.basedir, settings.run.expname))
         if folder.path.exists() and not folder.is_run():
             if not folder.path.is_dir():
-                raise InputError(f"{folder.path}: a file is in the way of the run's folder. Choose another --expname")
+                raise InputError(
+                    f"{folder.path}: a file is in the way of the run's folder. Choose another --expname"
+                )
             names = [entry.name for entry in folder.path.iterdir()]
             if any(name not in _LITTER and not name.startswith(".partial-") for name in names):
                 weights = sorted(folder.path.glob("*.tar"))
@@ -60,7 +62,9 @@ class RunFolder:
             try:
                 self._write(_MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n")
             except OSError as error:
-                raise InputError(f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir") from None
+                raise InputError(
+                    f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir"
+                ) from None
 
     def write_settings(self, settings: Settings) -> None:
         # Used as a --config, the file should continue the run, whatever this one command did.

@@ -25,7 +25,9 @@ _NAMES = {
     "rgb_linear": "colour",
 }
 _ZIP, _NPY = b"PK\x03\x04", b"\x93NUMPY"
-_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # the pickled number that opens torch's first format
+_OLD_TORCH = (
+    b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # the pickled number that opens torch's first format
+)
 
 
 def import_weights(path: Path, model: ClassicModel) -> int:
@@ -36,7 +38,9 @@ def import_weights(path: Path, model: ClassicModel) -> int:
         needs = "above 0" if len(networks) == 2 else "0"
         raise InputError(f"{path}: it holds {len(networks)} networks, so N_importance must be {needs}")
     for field, network, suffix in zip(model.fields, networks, ("", "_fine"), strict=False):
-        if not isinstance(network, Mapping) or not all(isinstance(value, Tensor) for value in network.values()):
+        if not isinstance(network, Mapping) or not all(
+            isinstance(value, Tensor) for value in network.values()
+        ):
             raise InputError(f"{path}: its networks are not tables of tensors")
         state = _renamed(network)
         if difference := _difference(state, field, suffix):
@@ -56,7 +60,9 @@ def _read(path: Path) -> Mapping[str, Any]:
     if start.startswith(_NPY):
         raise InputError(f"{path}: a bmild/nerf weights file, which is a pickle, and is not opened")
     if start.startswith(pickle.PROTO) and _OLD_TORCH not in start:
-        raise InputError(f"{path}: a plain pickle, as jrender (Jittor) saves its weights, which is not opened")
+        raise InputError(
+            f"{path}: a plain pickle, as jrender (Jittor) saves its weights, which is not opened"
+        )
     if not start.startswith((_ZIP, pickle.PROTO)):
         raise InputError(f"{path}: neither a nerfkit checkpoint nor a nerf-pytorch .tar")
     try:
@@ -64,7 +70,9 @@ def _read(path: Path) -> Mapping[str, Any]:
             warnings.simplefilter("ignore")
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise InputError(f"{path}: it is damaged, or holds objects other than tensors, which are not loaded") from None
+        raise InputError(
+            f"{path}: it is damaged, or holds objects other than tensors, which are not loaded"
+        ) from None
     except Exception as error:  # what torch raises for a damaged file depends on where the damage is
         raise InputError(f"{path}: it is damaged or cut short ({type(error).__name__})") from None
     if not isinstance(saved, Mapping) or saved.get(_NETWORKS[0]) is None:
@@ -78,7 +86,9 @@ def _renamed(network: Mapping[str, Tensor]) -> dict[str, Tensor]:
         layer, _, part = str(key).rpartition(".")
         if layer == "output_linear":  # without view directions: colour, density, and perhaps a spare
             state |= {f"colour.{part}": tensor[:3], f"density.{part}": tensor[3:4]}
-        elif layer != "views_linears.0" or "output_linear.weight" not in network:  # else built, and never used
+        elif (
+            layer != "views_linears.0" or "output_linear.weight" not in network
+        ):  # else built, and never used
             for theirs, ours in _NAMES.items():
                 layer = layer.replace(theirs, ours)
             state[f"{layer}.{part}"] = tensor

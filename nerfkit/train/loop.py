@@ -33,7 +33,9 @@ def timed_step(stepper: Stepper, schedule: Schedule, step: int, elapsed: float) 
 class Loop:
     """Moves `state` on until the schedule ends or the user stops it, saving it either way."""
 
-    def __init__(self, state: Checkpoint, scene: Scene, store: PixelStore, backend: Backend, folder: RunFolder) -> None:
+    def __init__(
+        self, state: Checkpoint, scene: Scene, store: PixelStore, backend: Backend, folder: RunFolder
+    ) -> None:
         self._state, self._scene, self._folder = state, scene, folder
         self._stepper = Stepper(state.model, backend, store, state.settings.train)
         self._meter = Meter(state.settings.train.N_rand)
@@ -42,7 +44,9 @@ class Loop:
     def run(self) -> None:
         state, backend = self._state, self._stepper.backend
         with StopRequest() as stop:
-            pictures = Pictures(Renderer(state.model, backend, stop.check), self._scene, self._folder, state.settings)
+            pictures = Pictures(
+                Renderer(state.model, backend, stop.check), self._scene, self._folder, state.settings
+            )
             self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
             self._stepper.start(state.training)
             self._train(pictures, stop)
@@ -56,7 +60,9 @@ class Loop:
 
     def _train(self, pictures: Pictures, stop: StopRequest) -> None:
         state, run, schedule = self._state, self._state.settings.run, Schedule(self._state.settings.train)
-        progress = Progress(schedule, state.step, quicker_ways(self._stepper.backend, bool(state.model.occupancy)))
+        progress = Progress(
+            schedule, state.step, quicker_ways(self._stepper.backend, bool(state.model.occupancy))
+        )
         try:
             # The clock is first asked after a step, so that even a tiny `max_time` leaves a model.
             while not stop.requested and not schedule.finished(state.step, state.elapsed_s):
@@ -87,7 +93,9 @@ class Loop:
     def _log(self) -> None:
         state, figures = self._state, self._meter.take()
         log.info("%s", log_line(state.step, figures))
-        self._folder.append_metrics({"step": state.step, "elapsed_s": state.elapsed_s, **figures, "world_size": 1})
+        self._folder.append_metrics(
+            {"step": state.step, "elapsed_s": state.elapsed_s, **figures, "world_size": 1}
+        )
 
     def _save(self) -> None:
         state = self._state

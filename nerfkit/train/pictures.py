@@ -56,7 +56,9 @@ class Pictures:
             log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
         if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
             frames = self._tests or self._held_out
-            self._render(list(frames[:: 1 if due(step, run.i_tottest) else run.faketestskip]), "testset", step)
+            self._render(
+                list(frames[:: 1 if due(step, run.i_tottest) else run.faketestskip]), "testset", step
+            )
         if due(step, run.i_video):
             self._render(orbit_frames(self._scene.cameras("train")), "video", step, video=True)
 
@@ -90,7 +92,9 @@ class Pictures:
 
     def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
         folder = self._folder.numbered(kind, step)
-        rendered = render_frames(self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder)
+        rendered = render_frames(
+            self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder
+        )
         log.info("%s: %s", folder, rendered.summary())
         if video and write_video(folder / "video.mp4", rendered.files):
             log.info("Video: %s", folder / "video.mp4")

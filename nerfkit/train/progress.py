@@ -51,7 +51,11 @@ class Progress:
         self._bar.update(0)
         if not self._advised and self._stepping > _SETTLED_S and left > _LONG_S:
             self._advised = True
-            log.info("At this speed the run needs %.1f more hours. For a quicker result, %s.", left / 3600, self._quicker)
+            log.info(
+                "At this speed the run needs %.1f more hours. For a quicker result, %s.",
+                left / 3600,
+                self._quicker,
+            )
 
     def close(self) -> None:
         self._bar.close()

@@ -27,14 +27,20 @@ def train(settings: Settings) -> RunFolder:
     if run.render_only and not (own or run.ft_path):
         raise InputError(f"{folder.path}: there is no checkpoint to render. Train first, or pass --ft_path")
     if own and run.ft_path:
-        log.info("The run has a checkpoint of its own, which comes before ft_path unless --no_reload is given.")
+        log.info(
+            "The run has a checkpoint of its own, which comes before ft_path unless --no_reload is given."
+        )
 
     state, scene = starting_point(settings, own)
     settings, model = state.settings, state.model
     finished = Schedule(settings.train).finished(state.step, state.elapsed_s)
     if own and finished and not run.render_only:
         limit = "--N_iters" if state.step >= settings.train.N_iters else "--max_time"
-        log.info("%s is already finished. Raise %s to go on, or pass --no_reload to start afresh.", folder.path, limit)
+        log.info(
+            "%s is already finished. Raise %s to go on, or pass --no_reload to start afresh.",
+            folder.path,
+            limit,
+        )
         return folder
 
     log.info("Running on %s.", backend.description)
@@ -50,7 +56,11 @@ def train(settings: Settings) -> RunFolder:
         return folder
 
     if finished:
-        log.info("N_iters is %d and the model is at step %d, so no step is taken.", settings.train.N_iters, state.step)
+        log.info(
+            "N_iters is %d and the model is at step %d, so no step is taken.",
+            settings.train.N_iters,
+            state.step,
+        )
     store = PixelStore(scene.splits["train"], settings.data.white_bkgd)
     _note_idle_keys(settings)
     folder.create()

@@ -38,7 +38,9 @@ def set_up_skipping(
     if apply_hull(model, store, backend):
         return None
     log.info("Empty space will be found from the density as training goes on.")
-    model.occupancy = Occupancy.around(store.cameras, model.near, model.far, pruning.RESOLUTION).to(backend.device)
+    model.occupancy = Occupancy.around(store.cameras, model.near, model.far, pruning.RESOLUTION).to(
+        backend.device
+    )
     return pruning.Pruner(model)
 
 
@@ -56,7 +58,9 @@ def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool
     elif hull.share > _LARGEST_USEFUL:
         log.info("No hull is carved: the outlines leave %.0f%% of the space.", 100 * hull.share)
     else:
-        log.info("Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share)
+        log.info(
+            "Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share
+        )
         model.occupancy = hull.grid.to(backend.device)
         return True
     return False

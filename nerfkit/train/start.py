@@ -42,7 +42,9 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
     if earlier:
         start.model.load_state_dict(earlier.model.state_dict())
         start.model.occupancy = earlier.model.occupancy
-        start = replace(earlier, settings=settings, model=start.model, elapsed_s=earlier.elapsed_s if own else 0.0)
+        start = replace(
+            earlier, settings=settings, model=start.model, elapsed_s=earlier.elapsed_s if own else 0.0
+        )
         if other_cameras:
             log.info("%s was trained on other cameras, so only its weights are used.", source)
             start.model.occupancy, start.training = None, {}

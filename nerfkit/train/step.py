@@ -28,7 +28,9 @@ class Errors(NamedTuple):
 class Stepper:
     """The optimiser, the batches and the occupancy of a model that is being trained."""
 
-    def __init__(self, model: ClassicModel, backend: Backend, store: PixelStore, train: TrainSettings) -> None:
+    def __init__(
+        self, model: ClassicModel, backend: Backend, store: PixelStore, train: TrainSettings
+    ) -> None:
         """`model` must have been prepared for `backend`. Call `start` before the first step."""
         self.model, self.backend = model, backend
         self._store, self._train, self._batches = store, train, Batches(store, train)
@@ -46,7 +48,9 @@ class Stepper:
             for index, (name, _) in enumerate(self.model.named_parameters())
             if f"adam.{name}.step" in state
         }
-        self._adam.load_state_dict({"state": moments, "param_groups": self._adam.state_dict()["param_groups"]})
+        self._adam.load_state_dict(
+            {"state": moments, "param_groups": self._adam.state_dict()["param_groups"]}
+        )
         if "loss_scale" in state and self._scaler.is_enabled():
             self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": float(state["loss_scale"])})
         if "dead_for" in state:
@@ -85,7 +89,6 @@ class Stepper:
             if self._pruner:
                 self._pruner.observe(rays, piece)
 
-
         errors = squares.mean(dim=(1, 2)).tolist()
         if not math.isfinite(sum(errors)):
             raise RunError(f"the loss at step {step + 1} is not finite. Try a lower --lrate")
@@ -104,6 +107,8 @@ class Stepper:
         self._dead_for[level] = 0 if has_density else self._dead_for[level] + 1
         if self._dead_for[level] >= _DEAD_STEPS:
             name = ("coarse", "fine")[level]
-            log.warning("By step %d the %s network had lost all its density, so it gets fresh fog.", step, name)
+            log.warning(
+                "By step %d the %s network had lost all its density, so it gets fresh fog.", step, name
+            )
             self.model.fields[level].reset_density()
             self._dead_for[level] = 0

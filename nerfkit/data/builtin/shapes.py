@@ -33,7 +33,9 @@ class Shape:
     high: Point = (1, 1, 1)
 
 
-def ellipsoid(centre: Point, radii: Point, paint: Paint, low: Point = (-1,) * 3, high: Point = (1,) * 3) -> Shape:
+def ellipsoid(
+    centre: Point, radii: Point, paint: Paint, low: Point = (-1,) * 3, high: Point = (1,) * 3
+) -> Shape:
     return Shape(SPHERE, centre, np.diag(np.array(radii)), paint, low, high)
 
 

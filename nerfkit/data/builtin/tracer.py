@@ -28,7 +28,12 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
         for column in range(rgba.shape[1]):
             left, top, count = (column - cx) / fx, (row - cy) / fy, 0
             for shape in everything:
-                x0, x1, y0, y1 = outlines[shape, 0], outlines[shape, 1], outlines[shape, 2], outlines[shape, 3]
+                x0, x1, y0, y1 = (
+                    outlines[shape, 0],
+                    outlines[shape, 1],
+                    outlines[shape, 2],
+                    outlines[shape, 3],
+                )
                 if x0 < left + 1 / fx and left < x1 and y0 < top + 1 / fy and top < y1:
                     nearby[count] = shape
                     count += 1
@@ -36,7 +41,9 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
             for sub in range(grid * grid if count else 0):
                 x, y = left + (sub % grid + 0.5) / grid / fx, top + (sub // grid + 0.5) / grid / fy
                 direction = _unit(_apply(pose, (x, -y, -1.0), 0.0))
-                distance, shape, normal = _nearest(kinds, maps, cuts, bounds, nearby, count, origin, direction)
+                distance, shape, normal = _nearest(
+                    kinds, maps, cuts, bounds, nearby, count, origin, direction
+                )
                 if shape >= 0:
                     point = _along(origin, direction, distance)
                     lit = _dot(normal, _SUN) > 0 and (
@@ -57,7 +64,11 @@ def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
     for shape in range(len(bounds)):
         x0, x1, y0, y1 = _MISS, -_MISS, _MISS, -_MISS
         for corner in range(8):
-            point = (bounds[shape, corner & 1, 0], bounds[shape, corner >> 1 & 1, 1], bounds[shape, corner >> 2, 2])
+            point = (
+                bounds[shape, corner & 1, 0],
+                bounds[shape, corner >> 1 & 1, 1],
+                bounds[shape, corner >> 2, 2],
+            )
             x, y, z = _apply_transposed(pose, _along(point, origin, -1.0))
             x0, x1, y0, y1 = min(x0, x / -z), max(x1, x / -z), min(y0, y / z), max(y1, y / z)
         outlines[shape, 0], outlines[shape, 1], outlines[shape, 2], outlines[shape, 3] = x0, x1, y0, y1
@@ -75,10 +86,15 @@ def _nearest(
         shape = shapes[index]
         enter, leave = 0.0, best
         for axis in range(3):
-            a, b = (bounds[shape, 0, axis] - o[axis]) * inverse[axis], (bounds[shape, 1, axis] - o[axis]) * inverse[axis]
+            a, b = (
+                (bounds[shape, 0, axis] - o[axis]) * inverse[axis],
+                (bounds[shape, 1, axis] - o[axis]) * inverse[axis],
+            )
             enter, leave = max(enter, min(a, b)), min(leave, max(a, b))
         if enter <= leave:
-            distance, local = _hit(kinds[shape], cuts[shape], _apply(maps[shape], o, 1.0), _apply(maps[shape], d, 0.0))
+            distance, local = _hit(
+                kinds[shape], cuts[shape], _apply(maps[shape], o, 1.0), _apply(maps[shape], d, 0.0)
+            )
             if distance < best:
                 best, found, normal = distance, shape, _unit(_apply_transposed(maps[shape], local))
     return best, found, _along((0.0, 0.0, 0.0), normal, -math.copysign(1.0, _dot(normal, d)))
@@ -134,7 +150,9 @@ def _colour(paint: Array, point: Vector, normal: Vector, direction: Vector, lit:
     light = 0.5 + 0.12 * normal[2] + (0.5 * max(0.0, _dot(normal, _SUN)) if lit else 0.0)
     glint = gloss * max(0.0, _dot(mirrored, _SUN)) ** 30 if lit else 0.0
     sheen = gloss * (0.08 + 0.6 * (1 - abs(facing)) ** 3) * (0.5 + 0.5 * mirrored[2])
-    base = _along((paint[0], paint[1], paint[2]), (paint[5] - paint[0], paint[6] - paint[1], paint[7] - paint[2]), mix)
+    base = _along(
+        (paint[0], paint[1], paint[2]), (paint[5] - paint[0], paint[6] - paint[1], paint[7] - paint[2]), mix
+    )
     r, g, b = _along(_along((glint, glint, glint), base, light), _SKY, sheen)
     return min(r, 1.0), min(g, 1.0), min(b, 1.0)
 

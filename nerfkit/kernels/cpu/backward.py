@@ -11,7 +11,9 @@ Array = np.ndarray
 
 
 @kernel
-def backward(table: Array, transposed: Array, rows: Array, tiles: Array, upstream: Array, grads: Array) -> None:
+def backward(
+    table: Array, transposed: Array, rows: Array, tiles: Array, upstream: Array, grads: Array
+) -> None:
     """Write the gradient of the packed weights, summed over `tiles`, to `grads`.
 
     `upstream` is [tiles, ROWS, 4]: the gradients of the three logits and of the density.
@@ -43,7 +45,9 @@ def backward(table: Array, transposed: Array, rows: Array, tiles: Array, upstrea
                 for i in range(len(block)):
                     fetch_ahead(panel + 4 * PANEL * inputs, PANEL * inputs, i, len(block))
                     tile, gradient = x + block[i] * tile_bytes, dy_at + i * d_tile_bytes + 4 * column
-                    weight_tile(tile, stride, lists + i * list_bytes, counts[i], gradient, d_stride, panel, bias)
+                    weight_tile(
+                        tile, stride, lists + i * list_bytes, counts[i], gradient, d_stride, panel, bias
+                    )
 
             for i in range(len(block)):
                 counts[i] = list_units(dy_at + i * d_tile_bytes, d_stride, outputs, lists + i * list_bytes)
@@ -56,7 +60,9 @@ def backward(table: Array, transposed: Array, rows: Array, tiles: Array, upstrea
                         for line in range(0, PANEL, 16):
                             prefetch(tile + 4 * (lane * stride + line - layer[HIDDEN]))
                     source, target = dy_at + i * d_tile_bytes, dx_at + i * d_tile_bytes + 4 * column
-                    backward_tile(source, d_stride, lists + i * list_bytes, counts[i], panel, tile, stride, target)
+                    backward_tile(
+                        source, d_stride, lists + i * list_bytes, counts[i], panel, tile, stride, target
+                    )
 
             if index == last:  # the density is unit 0 of the head
                 for i in range(len(block)):

@@ -85,7 +85,9 @@ class _Shade(torch.autograd.Function):
         on_every_thread(share, threads)
         work.backward(len(live), chain.flops)
         views = unpacked(partial.sum(dim=0), layout)
-        return (None,) * 5 + tuple(view.reshape(like.shape) for view, like in zip(views, tensors, strict=True))
+        return (None,) * 5 + tuple(
+            view.reshape(like.shape) for view, like in zip(views, tensors, strict=True)
+        )
 
 
 def _threads_for(tiles: int) -> int:

@@ -156,7 +156,9 @@ def list_units(context: Any, x: Any, stride: Any, width: Any, units: Any) -> Any
             merged = none = ir.Constant(bits, None)
             for row in e.rows(e.at(x, (first, 1)), stride):
                 merged = builder.or_(merged, e.load(row, bits))
-            mask = builder.zext(builder.bitcast(builder.icmp_signed("!=", merged, none), ir.IntType(PANEL)), _I64)
+            mask = builder.zext(
+                builder.bitcast(builder.icmp_signed("!=", merged, none), ir.IntType(PANEL)), _I64
+            )
             found = builder.load(count)
             for lane in range(PANEL):  # without branches: always write, and move on only past a hit
                 e.store(builder.trunc(builder.add(first, _I64(lane)), _I32), e.at(units, (found, 1)))
@@ -185,6 +187,8 @@ def take_ticket(context: Any, counter: Any) -> Any:
     """Add 1 to the int64 at `counter`, atomically, and return what it was."""
 
     def emit(e: _Emitter, counter: Any) -> Any:
-        return e.builder.atomic_rmw("add", e.builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "monotonic")
+        return e.builder.atomic_rmw(
+            "add", e.builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "monotonic"
+        )
 
     return _lowered(emit, 1, types.int64)

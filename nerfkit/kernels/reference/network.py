@@ -11,7 +11,11 @@ from nerfkit.kernels.types import REJOIN_LAYER, Network, Samples, Shaded, Work
 
 
 def shade(
-    network: Network, samples: Samples, work: Work, opaque: float = math.inf, dtype: torch.dtype = torch.float32
+    network: Network,
+    samples: Samples,
+    work: Work,
+    opaque: float = math.inf,
+    dtype: torch.dtype = torch.float32,
 ) -> Shaded:
     """Density and colour of each sample. One behind an optical thickness above `opaque` is hidden."""
     with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):

@@ -1,0 +1,1 @@
+"""The timed workloads behind `nerfkit bench`."""

@@ -1,0 +1,47 @@
+"""How fast this machine multiplies dense matrices, which is what bounds a plain NeRF."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from nerfkit.kernels import DTYPES, has_precision, synchronize, tile_product
+
+_SECONDS = 0.4
+
+
+def ceilings(device: torch.device) -> dict[str, float]:
+    """GFLOP/s of torch's product in each native precision, and on a CPU of our own float32 tile."""
+    shapes = (
+        [(4096, 256, 256), (2048, 2048, 2048)] if device.type == "cpu" else [(65_536, 256, 256), (8192,) * 3]
+    )
+    results = {
+        f"torch_{precision}": max(_torch_rate(device, dtype, *shape) for shape in shapes)
+        for precision, dtype in DTYPES.items()
+        if has_precision(device, precision)
+    }
+    if device.type == "cpu":
+        results["numba_fp32"] = _best_rate(tile_product)
+    return results
+
+
+def _torch_rate(device: torch.device, dtype: torch.dtype, rows: int, inner: int, columns: int) -> float:
+    a, b = (torch.randn(shape, device=device).to(dtype) for shape in ((rows, inner), (inner, columns)))
+    out = a.new_empty(rows, columns)
+
+    def product() -> int:
+        torch.mm(a, b, out=out)
+        synchronize(device)
+        return 2 * rows * inner * columns
+
+    return _best_rate(product)
+
+
+def _best_rate(work: Callable[[], int]) -> float:
+    """`work` returns its count of operations. The first call, which may compile, is not timed."""
+    work()
+    best, end = 0.0, time.perf_counter() + _SECONDS
+    while (start := time.perf_counter()) < end:
+        flops = work()
+        best = max(best, flops / (time.perf_counter() - start) / 1e9)
+    return best

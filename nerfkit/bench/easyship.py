@@ -1,0 +1,107 @@
+"""The Easyship workload, timed on the reference backend and on the default path."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from nerfkit import __version__
+from nerfkit.bench.ceiling import ceilings
+from nerfkit.config.files import shipped_configs
+from nerfkit.config.resolve import resolve
+from nerfkit.data.pixels import PixelStore
+from nerfkit.host.process import peak_memory_bytes
+from nerfkit.kernels import Work, choose_backend
+from nerfkit.render.classic import ClassicModel
+from nerfkit.train.loop import timed_step
+from nerfkit.train.meter import Meter
+from nerfkit.train.schedule import Schedule
+from nerfkit.train.start import starting_point
+from nerfkit.train.step import Errors, Stepper
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    changes: Mapping[str, Any]  # to the workload's settings
+    after: int  # steps taken before the timing begins
+    steps: int  # steps timed
+    crop: bool = True  # False leaves out the run's first phase, in which every ray is near the centre
+
+
+_REFERENCE = {"backend": "reference", "precision": "fp32"}
+
+QUICK = (
+    Case("reference", _REFERENCE, 1, 2, crop=False),
+    Case("skipping_off", {"skip_empty": False}, 3, 3, crop=False),
+    Case("default", {}, 20, 20, crop=False),
+)
+FULL = (
+    Case("reference", _REFERENCE, 1, 5),
+    Case("skipping_off", {"skip_empty": False}, 20, 20),
+    Case("default", {}, 600, 100),
+)
+
+
+class Workload:
+    """The shipped Easyship config, changed by `flags`, with its images loaded."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        start, scene = starting_point(resolve(str(shipped_configs()["easyship"]), flags), None)
+        self.settings = start.settings
+        self._store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
+
+    def steps(self, changes: Mapping[str, Any]) -> tuple[str, Iterator[tuple[Errors, float, Work]]]:
+        """A fresh model's backend, and its training steps as `timed_step` gives them."""
+        settings = self.settings.changed(**changes)
+        model, backend = ClassicModel(settings), choose_backend(settings.compute)
+        model.prepare(backend)
+        stepper, schedule = Stepper(model, backend, self._store, settings.train), Schedule(settings.train)
+        stepper.start({})
+        return backend.description, (
+            timed_step(stepper, schedule, step, 0) for step in range(settings.train.N_iters)
+        )
+
+
+def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, Any]:
+    """The document that `nerfkit bench --json` prints."""
+    workload = Workload(flags)
+    device = choose_backend(workload.settings.compute).device
+    ceiling = ceilings(device)
+    runs = {case.name: _time(workload, case) for case in cases}
+    for run in runs.values():
+        run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
+    return {
+        "version": VERSION,
+        "nerfkit": __version__,
+        "torch": torch.__version__,
+        "date": time.strftime("%Y-%m-%d"),
+        "scene": workload.settings.data.datadir,
+        "rays_per_step": workload.settings.train.N_rand,
+        "ceiling_gflops": ceiling,
+        "runs": runs,
+        "peak_memory_mib": peak_memory_bytes() / 2**20,
+    }
+
+
+def _time(workload: Workload, case: Case) -> dict[str, Any]:
+    log.info("Timing %s.", case.name.replace("_", " "))
+    total = case.after + case.steps
+    description, steps = workload.steps(
+        {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
+    )
+    meter = Meter(workload.settings.train.N_rand)
+    for index, timed in enumerate(tqdm(steps, case.name, total, leave=False, unit="step", disable=None)):
+        if index >= case.after:
+            meter.add(*timed)
+    figures = meter.take()
+    timed_steps = {"first_step": case.after + 1, "last_step": total}
+    return {"backend": description, **timed_steps, "step_s": 1 / figures["iters_per_s"], **figures}

@@ -1,0 +1,77 @@
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from nerfkit.cli import main
+from tests.helpers import SMALL, write_scene
+
+REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+    missing = [
+        f"the package {mark.args[0]}" for mark in item.iter_markers("extra") if not _installed(mark.args[0])
+    ]
+    if item.get_closest_marker("real_data") and not REAL_DATA.is_dir():
+        missing.append("the public data; set NERFKIT_TEST_DATA")
+    if missing:
+        pytest.skip("needs " + " and ".join(missing))
+
+
+def _installed(module):
+    return importlib.util.find_spec(module) is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("NERFKIT_NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under NERFKIT_NO_SKIPS: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "nerfkit")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return REAL_DATA
+
+
+@pytest.fixture
+def scene_folder(tmp_path):
+    """The tiny scene as Blender-format files."""
+    return write_scene(tmp_path / "scene")
+
+
+@pytest.fixture
+def nerfkit(capsys):
+    """Runs the command in this process, checks its exit status, and returns stdout and stderr."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        assert returned == status, captured.out + captured.err
+        return captured
+
+    return run
+
+
+@pytest.fixture
+def train(nerfkit):
+    """Trains a small model on the tiny scene into `logs/run`, and returns all that was printed."""
+
+    def run(*arguments, status=0):
+        return "".join(nerfkit("train", *SMALL, *arguments, status=status))
+
+    return run

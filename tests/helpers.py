@@ -1,0 +1,84 @@
+import functools
+import json
+import math
+from pathlib import Path
+
+import imageio.v3 as iio
+import numpy as np
+import torch
+
+from nerfkit.cameras.poses import from_axes
+from nerfkit.config.resolve import WITHOUT_CONFIG
+from nerfkit.config.settings import Settings
+from nerfkit.data.builtin import builtin_scene
+
+SMALL_VALUES = {
+    "datadir": "builtin:tiny",
+    "expname": "run",
+    "device": "cpu",
+    "precision": "fp32",
+    "netdepth": 2,
+    "netwidth": 32,
+    "netdepth_fine": 3,
+    "netwidth_fine": 64,
+    "multires": 4,
+    "multires_views": 1,
+    "N_samples": 24,
+    "N_importance": 16,
+    "N_rand": 256,
+    "lrate": 5e-3,
+    "precrop_iters": 0,
+    "N_iters": 4,
+}
+SMALL = [word for key, value in SMALL_VALUES.items() for word in (f"--{key}", str(value))]
+
+
+def small_settings(**changes):
+    return Settings.of(WITHOUT_CONFIG | SMALL_VALUES | {"near": 2.0, "far": 6.0} | changes)
+
+
+@functools.cache
+def tiny():
+    return builtin_scene("tiny")
+
+
+def to_axes(pose, axes):
+    """The inverse of `from_axes`."""
+    basis = from_axes(np.eye(4)[:3], axes)[:, :3]
+    return np.column_stack([pose[:, :3] @ basis.T, pose[:, 3]])
+
+
+def write_scene(folder, axes="RUB", world=None, side=32):
+    for split, frames in tiny().splits.items():
+        (folder / split).mkdir(parents=True)
+        entries = []
+        for frame in frames:
+            iio.imwrite(folder / split / f"{frame.name}.png", frame.read(side, side))
+            pose = (np.eye(3) if world is None else world) @ to_axes(frame.camera.pose, axes)
+            entries.append(
+                {"file_path": f"./{split}/{frame.name}", "transform_matrix": [*pose.tolist(), [0, 0, 0, 1]]}
+            )
+        document = {"camera_angle_x": math.radians(frames[0].camera.fov_x), "frames": entries}
+        (folder / f"transforms_{split}.json").write_text(json.dumps(document))
+    return folder
+
+
+def edit_json(folder, change, splits=("train", "val", "test")):
+    for split in splits:
+        path = folder / f"transforms_{split}.json"
+        document = json.loads(path.read_text())
+        change(document)
+        path.write_text(json.dumps(document))
+
+
+def metrics(run="logs/run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def relative_error(actual, expected):
+    actual, expected = torch.as_tensor(actual).detach(), torch.as_tensor(expected).detach()
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-20))
+
+
+def same_weights(first, second):
+    return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))

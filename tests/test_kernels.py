@@ -1,0 +1,212 @@
+"""Each tuned network against its plain twin, forward and backward."""
+
+import functools
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.errors import InputError
+from nerfkit.fields.classic import ClassicField, FieldShape
+from nerfkit.kernels import Samples, Work, blocked, choose_backend
+from nerfkit.kernels.buffers import BufferPool
+from nerfkit.kernels.cpu import network as cpu
+from nerfkit.kernels.reference import network as reference
+from tests.helpers import relative_error
+
+
+def blocks(dtype, emulate=False):
+    return functools.partial(blocked.shade, blocking=blocked.Blocking(dtype, 256, emulate))
+
+
+FLOAT32 = {"numba": cpu.shade, "blocked": blocks(torch.float32)}
+SHAPES = {
+    "paper": FieldShape(),
+    "odd widths": FieldShape(depth=7, width=50, position_octaves=3, view_octaves=2),
+    "no views": FieldShape(depth=3, width=40, use_views=False),
+    "one layer, no encoding": FieldShape(depth=1, width=16, position_octaves=0, view_octaves=0),
+    "depth input": FieldShape(depth=6, width=32, coordinates=4),
+}
+
+
+def case(shape, seed=0, rays=70, device="cpu"):
+    """A field, and ragged rays of which some are empty and some samples have no density."""
+    torch.manual_seed(seed)
+    field = ClassicField(shape)
+    with torch.no_grad():
+        for parameter in field.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    counts = torch.randint(45, (rays,)) * (torch.rand(rays) > 0.2)
+    total = int(counts.sum())
+    views = torch.nn.functional.normalize(torch.randn(rays, 3))
+    samples = Samples(
+        torch.randn(total, shape.coordinates), torch.rand(total), torch.randn(total), counts, views
+    )
+    return field.to(device), Samples(*(tensor.to(device) for tensor in samples))
+
+
+def run(kernel, field, samples, opaque=4.0):
+    """Outputs and gradients under a random upstream gradient, which is zero for some samples."""
+    work = Work()
+    shaded = kernel(field.network(), samples, work, opaque)
+    generator = torch.Generator().manual_seed(1)
+    upstream = torch.randn(len(shaded.density), 4, generator=generator)
+    upstream *= torch.rand(len(upstream), 1, generator=generator) > 0.3
+    loss = (torch.column_stack(shaded) * upstream.to(shaded.density.device)).sum()
+    names, parameters = zip(*field.named_parameters(), strict=True)
+    return shaded._asdict() | dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)), work
+
+
+def assert_twins(kernel, field, samples, opaque, values, gradients):
+    actual, expected = (run(each, field, samples, opaque)[0] for each in (kernel, reference.shade))
+    for name, tensor in expected.items():
+        assert tensor.abs().sum() > 0, name
+        assert relative_error(actual[name], tensor) < (
+            values if name in ("density", "colour") else gradients
+        ), name
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("opaque", [4.0, math.inf])
+def test_float32_kernels_match_the_reference(kernel, shape, opaque):
+    # One ReLU that rounds to the other side of zero moves a gradient by about 1e-3.
+    assert_twins(FLOAT32[kernel], *case(SHAPES[shape]), opaque, values=1e-5, gradients=3e-3)
+
+
+@pytest.mark.parametrize("emulate", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "values", "gradients"), [(torch.bfloat16, 0.06, 0.25), (torch.float16, 0.02, 0.08)]
+)
+def test_half_precision_stays_near_the_reference(dtype, emulate, values, gradients):
+    assert_twins(blocks(dtype, emulate), *case(SHAPES["odd widths"]), math.inf, values, gradients)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_blocked_network_on_a_card(shape):
+    assert_twins(FLOAT32["blocked"], *case(SHAPES[shape], device="cuda"), 4.0, values=1e-4, gradients=1e-2)
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+@pytest.mark.parametrize("rays", [0, 3])
+def test_no_samples_at_all(kernel, rays):
+    field, _ = case(SHAPES["odd widths"])
+    empty = Samples(
+        torch.zeros(0, 3), torch.zeros(0), torch.zeros(0), torch.zeros(rays).long(), torch.ones(rays, 3)
+    )
+    results, work = run(FLOAT32[kernel], field, empty)
+    assert not any(tensor.any() for tensor in results.values())
+    assert work == Work(0, 0)
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+def test_rendering_gives_what_training_gives(kernel):
+    field, samples = case(SHAPES["odd widths"], rays=300)
+    trained = FLOAT32[kernel](field.network(), samples, Work(), 4.0)
+    with torch.no_grad():
+        torch.testing.assert_close(FLOAT32[kernel](field.network(), samples, Work(), 4.0), trained)
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+def test_a_second_forward_pass_does_not_spoil_the_first_ones_gradient(kernel):
+    field, samples = case(SHAPES["odd widths"])
+    weight = field.trunk[0].weight
+    first = FLOAT32[kernel](field.network(), samples, Work(), 4.0).colour.sum()
+    (alone,) = torch.autograd.grad(first, weight, retain_graph=True)
+    FLOAT32[kernel](field.network(), samples._replace(points=-samples.points), Work(), 4.0)
+    assert torch.equal(torch.autograd.grad(first, weight)[0], alone)
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+def test_work_counts_what_was_evaluated(kernel):
+    field, samples = case(SHAPES["paper"], rays=200)
+    flops, total = field.network().flops, len(samples.points)
+    assert flops == 1_186_816
+    assert run(reference.shade, field, samples)[1] == Work(total, 3 * total * flops)
+
+    nothing = run(FLOAT32[kernel], field, samples._replace(noise=samples.noise - 100))[1]
+    assert nothing == Work(total, total * flops)
+    wall = run(FLOAT32[kernel], field, samples._replace(noise=samples.noise + 1e4))[1]
+    assert wall.samples < 0.7 * total
+    assert wall.samples * flops < wall.flops <= (wall.samples + 2 * 200) * flops
+
+
+@pytest.mark.parametrize("kernel", FLOAT32)
+def test_a_nan_weight_is_not_hidden(kernel):
+    field, samples = case(SHAPES["odd widths"])
+    with torch.no_grad():
+        field.trunk[0].bias[3] = math.nan
+        assert FLOAT32[kernel](field.network(), samples, Work(), 4.0).density.isnan().all()
+
+
+def test_any_number_of_threads_gives_the_same_answer_every_time():
+    field, samples = case(SHAPES["odd widths"], rays=300)
+    usual, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 5, 5):
+            torch.set_num_threads(threads)
+            results.append(run(cpu.shade, field, samples)[0])
+    finally:
+        torch.set_num_threads(usual)
+    for name, tensor in results[0].items():
+        assert torch.equal(results[1][name], results[2][name])
+        assert relative_error(results[1][name], tensor) < 1e-5
+
+
+def test_the_tile_width_of_other_processors(tmp_path):
+    """LLVM splits a vector that is too wide, so the AVX-512 layout runs anywhere, as does the narrow one."""
+    script = (
+        "from nerfkit.kernels.cpu import tiles; from tests.test_kernels import *\n"
+        "assert_twins(cpu.shade, *case(SHAPES['odd widths']), 4.0, 1e-5, 3e-3); print(tiles.PANEL)"
+    )
+    other = str(48 - cpu.PANEL)
+    package = tmp_path / "nerfkit"
+    shutil.copytree(Path(cpu.__file__).parents[2], package)
+    source = package / "kernels" / "cpu" / "tiles.py"
+    source.write_text(re.sub(r"(?m)^PANEL = .*", f"PANEL = {other}", source.read_text()))
+    environment = os.environ | {
+        "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}",
+        "NERFKIT_CACHE": str(tmp_path),
+    }
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == other, done.stderr
+
+
+def test_a_buffer_is_reused_only_once_its_lease_has_ended():
+    pool, arguments = BufferPool(), (1000, torch.float32, torch.device("cpu"))
+    first, second = pool.lease(*arguments), pool.lease(*arguments)
+    address = first.tensor.data_ptr()
+    assert address != second.tensor.data_ptr()
+    assert address % 64 == 0
+    del first
+    assert pool.lease(*arguments).tensor.data_ptr() == address
+
+
+@pytest.mark.parametrize(
+    ("features", "settings", "expected"),
+    [
+        ({}, {}, "Numba kernels, fp32 (this hardware has no bfloat16)"),
+        ({"avx512_bf16": True}, {}, "blocked torch products, bf16"),
+        ({"amx_bf16": True}, {"precision": "fp32"}, "Numba kernels, fp32"),
+        ({"amx_bf16": True}, {"backend": "reference"}, "reference backend, fp32"),
+        ({}, {"precision": "bf16"}, "bf16 (emulated on this hardware, which is slower than fp32)"),
+    ],
+)
+def test_the_choice_of_backend_is_stated(monkeypatch, features, settings, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    assert choose_backend(ComputeSettings(device="cpu", **settings)).description.endswith(expected)
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
+def test_a_device_that_is_not_there_is_an_error(device):
+    with pytest.raises(InputError, match=f"device {device}"):
+        choose_backend(ComputeSettings(device=device))

@@ -1,0 +1,146 @@
+"""The step, the batches and the schedules."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from nerfkit.cameras.rays import Rays, camera_rays
+from nerfkit.config.settings import TrainSettings
+from nerfkit.data.pixels import PixelStore
+from nerfkit.errors import RunError
+from nerfkit.kernels import choose_backend
+from nerfkit.render.classic import ClassicModel
+from nerfkit.render.images import Renderer
+from nerfkit.train.batches import Batches, shuffled
+from nerfkit.train.schedule import Schedule
+from nerfkit.train.step import Stepper
+from tests.helpers import relative_error, small_settings, tiny
+
+
+@pytest.fixture(scope="module")
+def store():
+    return PixelStore(tiny().splits["train"], white=True)
+
+
+def stepper(store, **changes):
+    settings = small_settings(**changes)
+    made = Stepper(ClassicModel(settings), choose_backend(settings.compute), store, settings.train)
+    made.start({})
+    return made
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (),
+        ("--backend", "reference"),
+        ("--precision", "bf16"),
+        ("--precision", "fp16"),
+        ("--no_batching", "off", "--use_viewdirs", "off", "--N_importance", 0, "--netwidth", 64, "--lindisp"),
+        (
+            "--embed_depth",
+            "--valid_ratio",
+            0.5,
+            "--do_pose_normalization",
+            "--target_radius",
+            4,
+            "--white_bkgd",
+            "off",
+        ),
+        pytest.param(("--device", "cuda", "--precision", "auto"), marks=pytest.mark.gpu),
+    ],
+    ids=lambda arguments: " ".join(map(str, arguments[:2])),
+)
+def test_the_tiny_scene_trains_to_a_real_psnr(train, nerfkit, arguments):
+    train("--N_iters", 300, "--lrate_decay", 0.5, *arguments)
+    # An empty picture scores about 11 dB.
+    assert json.loads(nerfkit("eval", "logs/run", "--json").out)["psnr"] > 23
+
+
+@pytest.mark.parametrize(
+    "changes", [{"chunk": 37}, {"netchunk": 500}, {"netchunk": 1}, {"backend": "reference"}], ids=str
+)
+def test_chunks_and_backends_do_not_change_a_step(store, changes):
+    results = []
+    for each in ({}, changes):
+        made = stepper(store, skip_empty=False, raw_noise_std=1.0, N_rand=96, **each)
+        results.append(
+            (made.step(0, 0.0, False), torch.cat([p.grad.ravel() for p in made.model.parameters()]))
+        )
+    assert results[1][0] == pytest.approx(results[0][0], rel=1e-4)
+    assert relative_error(results[1][1], results[0][1]) < 2e-3
+
+
+def test_a_batch_in_which_every_ray_misses(store):
+    made = stepper(store)
+    made.model.occupancy.cells.zero_()
+    targets = Batches(store, small_settings().train).batch(0, False)[1]
+    assert made.step(0, 1e-3, False).final == pytest.approx(float(((1 - targets) ** 2).mean()))
+    away = Rays(torch.full((2, 3), 9.0), torch.tensor([[1.0, 0, 0], [0, 0, 1]]))
+    assert Renderer(made.model, made.backend).colours(away).tolist() == [[1, 1, 1]] * 2
+
+
+def test_a_network_that_loses_all_its_density_gets_it_back(store, caplog):
+    made = stepper(store)
+    torch.nn.init.constant_(made.model.fields[1].density.bias, -50)
+    errors = [made.step(step, 5e-3, False).final for step in range(120)]
+    assert "fine network had lost all its density" in caplog.text
+    assert np.mean(errors[-20:]) < 0.3 * np.mean(errors[:20])
+
+
+def test_a_loss_that_is_not_finite_is_an_error(store):
+    made = stepper(store)
+    torch.nn.init.constant_(made.model.fields[0].trunk[0].bias, torch.nan)
+    with pytest.raises(RunError, match="step 8 is not finite"):
+        made.step(7, 1e-3, False)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 64, 1000, 4097])
+def test_each_epoch_is_a_new_permutation(size):
+    first, second = shuffled(np.arange(2 * size), size, seed=3).reshape(2, size)
+    assert sorted(first) == sorted(second) == list(range(size))
+    if size >= 1000:
+        assert abs(np.corrcoef([first, second, np.arange(size)])[np.triu_indices(3, 1)]).max() < 0.1
+
+
+@pytest.mark.parametrize("no_batching", [False, True])
+def test_a_ray_comes_with_its_own_pixel_when_sizes_differ(no_batching):
+    frames = [frame.shrunk(factor) for frame, factor in zip(tiny().splits["train"], (1, 2, 3), strict=False)]
+    mixed = PixelStore(frames, white=True)
+    directions = torch.cat([camera_rays(camera).directions for camera in mixed.cameras])
+    for step in range(4):
+        rays, colours = Batches(mixed, TrainSettings(N_rand=200, no_batching=no_batching)).batch(step, False)
+        places = (rays.directions[:, None] - directions).norm(dim=2).argmin(dim=1)
+        np.testing.assert_allclose(colours * 255, mixed.rgba[places, :3], atol=1e-3)
+        assert (len(rays.origins.unique(dim=0)) == 1) == no_batching
+
+
+def test_precrop_draws_the_centre_only():
+    one = PixelStore(tiny().splits["train"][:1], white=True)
+    rays, _ = Batches(one, TrainSettings(N_rand=256, no_batching=True)).batch(0, cropped=True)
+    centre = camera_rays(one.cameras[0]).directions.view(32, 32, 3)[8:24, 8:24].reshape(-1, 3)
+    assert torch.equal(rays.directions.unique(dim=0), centre.unique(dim=0))
+
+
+def test_valid_ratio_unless_the_object_is_most_of_the_image():
+    one = PixelStore(tiny().splits["train"][:1], white=True)
+    one.rgba[:] = 0
+    one.rgba[:200] = 255
+    batches = Batches(one, TrainSettings(N_rand=100, no_batching=True, valid_ratio=0.75))
+    assert batches.batch(0, False)[1][:, 0].sum() == 75
+    one.rgba[:1000] = 255
+    assert batches.batch(0, False)[1][:, 0].sum() > 90
+
+
+def test_schedules_fit_whichever_limit_comes_first():
+    settings = TrainSettings(
+        N_iters=2000, lrate=1.0, lrate_decay=1, no_batching=True, precrop_iters=50, max_time=100
+    )
+    schedule = Schedule(settings)
+    assert schedule.learning_rate(1000, 1) == schedule.learning_rate(3, 50) == pytest.approx(0.1)
+    assert [schedule.cropped(*at) for at in ((49, 1), (50, 1), (3, 30))] == [True, False, False]
+    assert [schedule.finished(*at) for at in ((1999, 99), (2000, 1), (3, 100))] == [False, True, True]
+    assert [schedule.seconds_left(1000, 40, pace) for pace in (0.01, 1)] == [10, 60]
+    assert Schedule(TrainSettings(lrate=1.0, lrate_decay=0)).learning_rate(10**6, 0) == 1
