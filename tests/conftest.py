@@ -1,6 +1,7 @@
 import importlib.util
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,13 @@ def pytest_runtest_setup(item):
     ]
     if item.get_closest_marker("real_data") and not REAL_DATA.is_dir():
         missing.append("the public data; set NERFKIT_TEST_DATA")
+    missing += [
+        f"{mark.args[0]} on the PATH"
+        for mark in item.iter_markers("program")
+        if not shutil.which(mark.args[0])
+    ]
+    if item.get_closest_marker("slow") and not os.environ.get("NERFKIT_ALL_TESTS"):
+        missing.append("NERFKIT_ALL_TESTS=1, because it is slow")
     if missing:
         pytest.skip("needs " + " and ".join(missing))
 
@@ -31,14 +39,15 @@ def _installed(module):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if report.skipped and os.environ.get("NERFKIT_NO_SKIPS") and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"skipped under NERFKIT_NO_SKIPS: {report.longrepr}"
+    if report.skipped and os.environ.get("NERFKIT_ALL_TESTS") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped under NERFKIT_ALL_TESTS: {report.longrepr}"
     return report
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NERFKIT_STATE", str(tmp_path / "state"))
     caplog.set_level(logging.INFO, "nerfkit")
 
 

@@ -38,7 +38,14 @@ def contents(folder):
 
 def test_a_run_logs_real_figures_and_ends_with_a_score_and_a_picture(train):
     printed = train("--N_iters", 5, "--i_print", 2)
-    assert names(RUN) == ["args.txt", "checkpoints", "final.png", "metrics.jsonl", "run.json"]
+    assert names(RUN) == [
+        "args.txt",
+        "checkpoints",
+        "final.png",
+        "metrics.jsonl",
+        "run.json",
+        "telemetry.jsonl",
+    ]
     assert [line["step"] for line in metrics()] == [2, 4, 5]
     for line in metrics():
         keys = "elapsed_s loss psnr iters_per_s rays_per_s samples_per_s tflops world_size"

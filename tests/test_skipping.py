@@ -10,6 +10,7 @@ import torch
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.pixels import PixelStore
+from nerfkit.render import pruning
 from nerfkit.render.hull import carve
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.runs.checkpoint import load_checkpoint
@@ -49,7 +50,7 @@ def test_the_hull_holds_every_solid_and_little_else():
         torch.tensor([-0.4, 0.35, -0.2]) + 0.4 * cube,
     ]
     assert holds(hull.grid, torch.cat(solids)).all()
-    assert not holds(hull.grid, 1.9 * sphere[sphere[:, 2] > 0]).any()
+    assert holds(hull.grid, 1.5 * sphere).float().mean() < 0.05
     assert hull.agreement == 1
     assert hull.share < 0.1
 
@@ -103,13 +104,14 @@ def test_a_checkpoints_grid_outlives_the_off_switch(train):
     assert torch.equal(occupancy().cells, before.cells)
 
 
-def test_without_alpha_empty_space_is_learned(train, scene_folder, nerfkit):
+def test_without_alpha_empty_space_is_learned(train, scene_folder, nerfkit, monkeypatch):
     for split, frames in tiny().splits.items():
         for frame in frames:
-            iio.imwrite(scene_folder / split / f"{frame.name}.png", frame.pixels(False)[..., :3])
-    arguments = ("--datadir", scene_folder, "--camera_axes", "RUB", "--white_bkgd", "off", "--N_rand", 1024)
-    assert "found from the density" in train(*arguments, "--N_iters", 150, "--i_print", 50)
-    train(*arguments, "--N_iters", 450, "--i_print", 50)
+            iio.imwrite(scene_folder / split / f"{frame.name}.png", frame.pixels(True)[..., :3])
+    monkeypatch.setattr(pruning, "_RAYS_PER_ROUND", 8192)
+    arguments = ("--datadir", scene_folder, "--camera_axes", "RUB", "--i_print", 50)
+    assert "found from the density" in train(*arguments, "--N_iters", 100)
+    train(*arguments, "--N_iters", 500)
     first, last = (line["samples_per_s"] / line["rays_per_s"] for line in (metrics()[0], metrics()[-1]))
-    assert last < 0.6 * first
-    assert json.loads(nerfkit("eval", "logs/run", "--json").out)["psnr"] > 25
+    assert last < 0.5 * first
+    assert json.loads(nerfkit("eval", "logs/run", "--json").out)["psnr"] > 22

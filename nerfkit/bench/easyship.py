@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from nerfkit.train.meter import Meter
 from nerfkit.train.schedule import Schedule
 from nerfkit.train.start import starting_point
 from nerfkit.train.step import Errors, Stepper
+from nerfkit.train.watching import baseline_key
+from nerfkit.watch.records import Pace
+from nerfkit.watch.saved import save_paces
 
 log = logging.getLogger(__name__)
 
@@ -59,16 +63,14 @@ class Workload:
         self.settings = start.settings
         self._store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
-    def steps(self, changes: Mapping[str, Any]) -> tuple[str, Iterator[tuple[Errors, float, Work]]]:
-        """A fresh model's backend, and its training steps as `timed_step` gives them."""
+    def steps(self, changes: Mapping[str, Any]) -> tuple[Stepper, Iterator[tuple[Errors, float, Work]]]:
+        """A fresh model's stepper, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
         model, backend = ClassicModel(settings), choose_backend(settings.compute)
         model.prepare(backend)
         stepper, schedule = Stepper(model, backend, self._store, settings.train), Schedule(settings.train)
         stepper.start({})
-        return backend.description, (
-            timed_step(stepper, schedule, step, 0) for step in range(settings.train.N_iters)
-        )
+        return stepper, (timed_step(stepper, schedule, step, 0) for step in range(settings.train.N_iters))
 
 
 def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, Any]:
@@ -95,13 +97,28 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, An
 def _time(workload: Workload, case: Case) -> dict[str, Any]:
     log.info("Timing %s.", case.name.replace("_", " "))
     total = case.after + case.steps
-    description, steps = workload.steps(
+    stepper, steps = workload.steps(
         {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
     )
+    timings = list(tqdm(steps, case.name, total, leave=False, unit="step", disable=None))
     meter = Meter(workload.settings.train.N_rand)
-    for index, timed in enumerate(tqdm(steps, case.name, total, leave=False, unit="step", disable=None)):
-        if index >= case.after:
-            meter.add(*timed)
+    for timing in timings[case.after :]:
+        meter.add(*timing)
     figures = meter.take()
     timed_steps = {"first_step": case.after + 1, "last_step": total}
-    return {"backend": description, **timed_steps, "step_s": 1 / figures["iters_per_s"], **figures}
+    return {
+        "backend": stepper.backend.description,
+        "key": baseline_key(stepper.backend, stepper.model.occupancy is not None),
+        **timed_steps,
+        "step_s": 1 / figures["iters_per_s"],
+        **figures,
+    }
+
+
+def save(result: Mapping[str, Any]) -> Path:
+    """Keep a QUICK result as this machine's baseline."""
+    paces = {
+        run["key"]: Pace(run["step_s"], run["tflops"] * 1e12 * run["step_s"])
+        for run in result["runs"].values()
+    }
+    return save_paces(paces, result["date"])

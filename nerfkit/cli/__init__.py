@@ -9,15 +9,23 @@ import sys
 from collections.abc import Sequence
 
 from nerfkit import __version__
-from nerfkit.cli import bench, data, evaluate, train
+from nerfkit.cli import bench, data, doctor, evaluate, report, train
 from nerfkit.cli.console import messages_to
 from nerfkit.config.files import suggestion
 from nerfkit.config.options import ConfigError
 from nerfkit.errors import InputError, RunError
+from nerfkit.watch.records import WatchError
 
 log = logging.getLogger(__name__)
 
-_COMMANDS = {"train": train, "eval": evaluate, "bench": bench, "data": data}
+_COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "doctor": doctor,
+    "report": report,
+    "bench": bench,
+    "data": data,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 key = unknown[0].lstrip("-").partition("=")[0]
                 nearest = suggestion(key, "--") if arguments.command == "train" else ""
                 raise InputError(f"unknown argument {unknown[0]!r}.{nearest}")
-            _COMMANDS[arguments.command].run(arguments)
-        except (InputError, ConfigError) as error:
+            return _COMMANDS[arguments.command].run(arguments) or 0
+        except (InputError, ConfigError, WatchError) as error:
             log.error("%s", error)
             return 2
         except (RunError, OSError) as error:
@@ -44,4 +52,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return 130
-    return 0

@@ -9,6 +9,14 @@ from typing import TextIO
 from tqdm import tqdm
 
 
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print above the progress bar, in whatever encoding the terminal has."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+    stream.flush()
+
+
 class _Console(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
@@ -18,11 +26,9 @@ class _Console(logging.Handler):
         urgent = record.levelno >= logging.WARNING
         stream = sys.stderr if urgent else self._stream
         text = f"{record.levelname.lower()}: {record.getMessage()}" if urgent else record.getMessage()
-        encoding = stream.encoding or "utf-8"
         # A reader that has gone, as `head` or `tee` does on Ctrl-C, must not cost a checkpoint.
         with contextlib.suppress(OSError):
-            tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
-            stream.flush()
+            show(text, stream)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from nerfkit.cli.console import show
 from nerfkit.config.flags import add_flags, flag_values
 from nerfkit.config.settings import ComputeSettings
 
@@ -30,8 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
     tune_process()
     rendered, used = evaluate(arguments.run, arguments.split, arguments.out, compute, arguments.moved_to)
     if arguments.json:
-        print(
-            json.dumps({"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files), **used})
-        )
+        show(json.dumps({"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files), **used}))
     else:
-        print(f"{used['out']}: {rendered.summary()}")
+        show(f"{used['out']}: {rendered.summary()}")

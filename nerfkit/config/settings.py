@@ -97,6 +97,9 @@ class ComputeSettings:
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes CUDA where there is a card")
     backend: str = option("auto", "reference is plain torch on every sample", one_of("auto", "reference"))
     precision: str = option("auto", "of the networks' products", one_of("auto", "fp32", "bf16", "fp16"))
+    pause_above: float | None = option(
+        None, "save and wait while the GPU is over this many degrees C", between(30, 120)
+    )
     chunk: int = option(32_768, "rays in flight at most", POSITIVE)
     netchunk: int = option(
         65_536, "network samples in flight at most, or one ray's if that is more", POSITIVE
@@ -121,6 +124,7 @@ class RunSettings:
     faketestskip: int = option(1, "those render every n-th test view", POSITIVE)
     i_tottest: int = option(400_000, "steps between renders of all the test views", at_least(0))
     i_video: int = option(50_000, "steps between videos", at_least(0))
+    tensorboard: bool = option(False, "also log scalars and pictures for TensorBoard")
 
 
 @dataclass(frozen=True)

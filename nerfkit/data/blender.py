@@ -70,7 +70,7 @@ class _Reader:
                 name += f"_{index}"
             names.add(name.casefold())
             camera = self._camera(pose, ChainMap(entry, document), where)
-            frames.append(Frame(name, camera, image and functools.partial(_read, image), image))
+            frames.append(Frame(name, camera, functools.partial(_read, image) if image else None, image))
         if split == "train" and not frames:
             first = (
                 f"none of its {len(missing)} images exists; the first is {missing[0]}" if missing else None

@@ -8,7 +8,8 @@ from torch import nn
 
 from nerfkit.kernels import REJOIN_LAYER, Linear, Network, encoded_width
 
-# A ReLU density that is below zero everywhere never gets a gradient, so its bias starts above zero.
+# A ReLU density that falls below zero everywhere never gets a gradient again. From random weights
+# the first few steps can do that, so the density starts as an even fog.
 _FOG = 0.1
 
 
@@ -40,7 +41,7 @@ class ClassicField(nn.Module):
                 gain = math.sqrt(2) if name.startswith("trunk") else 1.0
                 nn.init.xavier_uniform_(layer.weight, gain, generator)
                 nn.init.zeros_(layer.bias)
-        nn.init.constant_(self.density.bias, _FOG)
+        self.reset_density()
 
     def reset_density(self) -> None:
         """Fill space with thin fog, so that every sample has a gradient."""

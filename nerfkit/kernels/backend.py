@@ -10,14 +10,14 @@ import torch
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.kernels import blocked
 from nerfkit.kernels.cpu import network as cpu
-from nerfkit.kernels.devices import DTYPES, choose_device, has_precision, synchronize
+from nerfkit.kernels.devices import DTYPES, choose_device, hardware_name, has_precision, synchronize
 from nerfkit.kernels.reference import network as reference
 from nerfkit.kernels.types import Network, Samples, Shaded, Work
 
 OPAQUE = -math.log(1e-4)
 """The tuned path leaves a ray at this optical thickness, where 1e-4 of its light is left."""
 
-_CPU_BLOCK, _GPU_BLOCK = 2048, 65_536
+_CPU_BLOCK, _GPU_BLOCK = 4096, 65_536
 # Plain torch is fastest on a CPU in pieces whose buffers the allocator reuses.
 _CPU_REFERENCE_SAMPLES = 8192
 
@@ -33,6 +33,10 @@ class Backend:
     kernel: Callable[[Network, Samples, Work], Shaded]
     work: Work = field(default_factory=Work)
 
+    @property
+    def hardware(self) -> str:
+        return f"{self.device.type} ({hardware_name(self.device)})"
+
     def shade(self, network: Network, samples: Samples) -> Shaded:
         """Density and colour, differentiable in the network's weights. Adds to `work`."""
         return self.kernel(network, samples, self.work)
@@ -43,9 +47,6 @@ class Backend:
         samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
         shaded = self.kernel(network, samples, Work())
         torch.autograd.grad(shaded.density.sum() + shaded.colour.sum(), network.density.bias)
-        self.synchronize()
-
-    def synchronize(self) -> None:
         synchronize(self.device)
 
 

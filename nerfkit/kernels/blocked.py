@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.kernels.buffers import BufferPool, Lease
+from nerfkit.kernels.buffers import BufferPool
 from nerfkit.kernels.chain import NO_SIDE, POSITION, VIEW, Chain, as_chain, chain_gradient
 from nerfkit.kernels.reference.encoding import encode
 from nerfkit.kernels.types import Network, Samples, Shaded, Work
@@ -63,13 +63,16 @@ class _Pass:
         self.hidden_weights = [weight[:, : link.hidden].contiguous() for weight, link in pairs]
         self.side_weights = [weight[:, link.hidden :].contiguous() for weight, link in pairs]
         self.biases = cast[1::2]
+        self._sides = {link.side_kind: link.side for link in chain.links if link.side_kind != NO_SIDE}
+        self._widths = [*self._sides.values(), *(link.outputs for link in chain.links)]
 
-    def store(self, pool: BufferPool, rows: int) -> tuple[Lease, _Store]:
-        sides = {link.side_kind: link.side for link in self.chain.links if link.side_kind != NO_SIDE}
-        sizes = [rows * width for width in (*sides.values(), *(link.outputs for link in self.chain.links))]
-        lease = pool.lease(sum(sizes), self.blocking.dtype, self.device)
-        parts = [part.view(rows, -1) for part in lease.tensor.split(sizes)]
-        return lease, _Store(dict(zip(sides, parts, strict=False)), parts[len(sides) :])
+    def lease(self, pool: BufferPool, rows: int) -> Tensor:
+        return pool.lease(rows * sum(self._widths), self.blocking.dtype, self.device)
+
+    def store(self, memory: Tensor) -> _Store:
+        rows = len(memory) // sum(self._widths)
+        parts = [part.view(rows, -1) for part in memory.split([rows * width for width in self._widths])]
+        return _Store(dict(zip(self._sides, parts, strict=False)), parts[len(self._sides) :])
 
     def blocks(self, count: int) -> Iterator[tuple[slice, int]]:
         """Stretches of `range(count)`, each with the padded size of its block."""
@@ -118,7 +121,8 @@ class _Shade(torch.autograd.Function):
         points, lengths, noise, counts, views = samples
         total, block_rows = len(points), run.blocking.rows
         # A block's padding lies over rows that the next block fills.
-        lease, store = run.store(_activations, total + _GRAIN if keep else block_rows)
+        memory = run.lease(_activations, total + _GRAIN if keep else block_rows)
+        store = run.store(memory)
         density, colour = points.new_zeros(total), points.new_zeros(total, 3)
         row_of_sample = counts.new_zeros(total)
         ray_of_sample = torch.repeat_interleave(counts)
@@ -151,18 +155,18 @@ class _Shade(torch.autograd.Function):
         colour *= (density != 0)[:, None]
         run.work.forward(evaluated, run.chain.flops)
         if keep:
-            ctx.save_for_backward(density, colour, *tensors)
-            ctx.state = run, lease, store, row_of_sample
+            ctx.save_for_backward(density, colour, memory, *tensors)
+            ctx.state = run, row_of_sample
         return density, colour
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
-        density, colour, *tensors = ctx.saved_tensors
-        run, _, store, row_of_sample = ctx.state
+        density, colour, memory, *tensors = ctx.saved_tensors
+        run, row_of_sample = ctx.state
         live, gradient = chain_gradient(Shaded(density, colour), d_density, d_colour)
         grads = [torch.zeros_like(tensor) for tensor in tensors]
-        _lease, scratch = run.store(_scratch, run.blocking.rows)
+        store, scratch = run.store(memory), run.store(run.lease(_scratch, run.blocking.rows))
         for part, padded in run.blocks(len(live)):
             rows, upstream = row_of_sample[live[part]], gradient[part]
             # Padding repeats row 0, which is finite, under a gradient of 0.

@@ -25,17 +25,23 @@ def choose_device(name: str) -> tuple[torch.device, str]:
     except RuntimeError:
         device = torch.device("meta")
     if device.type == "cpu":
-        return torch.device("cpu"), f"cpu ({cpu_name()}, {thread_count()} threads{reason})"
+        return torch.device("cpu"), f"cpu ({hardware_name(device)}{reason})"
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise InputError(f"device {name}: {_why_no_cuda()}")
         if (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"device {name}: torch sees only {torch.cuda.device_count()} CUDA cards")
         device = torch.device("cuda", device.index or 0)
-        return device, f"{device} ({torch.cuda.get_device_name(device)})"
+        return device, f"{device} ({hardware_name(device)})"
     if device.type == "mps" and torch.backends.mps.is_available():
         return device, "mps"
     raise InputError(f"device {name}: not available here. Use auto, cpu, cuda, cuda:N or mps")
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{cpu_name()}, {thread_count()} threads"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
 
 
 def has_precision(device: torch.device, precision: str) -> bool:

@@ -35,7 +35,7 @@ def write_video(path: Path, frames: Sequence[Path]) -> bool:
 def _encode(path: Path, frames: Sequence[Path]) -> None:
     # H.264 needs even sides, and one size throughout.
     height, width = (
-        side + side % 2 for side in np.max([iio.improps(frame).shape[:2] for frame in frames], 0)
+        side + side % 2 for side in np.max([iio.improps(frame).shape[:2] for frame in frames], 0).tolist()
     )
     writer = imageio_ffmpeg.write_frames(
         str(path), (width, height), fps=_FPS, quality=8, macro_block_size=2, ffmpeg_log_level="error"

@@ -3,7 +3,7 @@
 R  rays      S  samples on each
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from nerfkit.config.settings import Settings
 from nerfkit.fields.classic import ClassicField, FieldShape
 from nerfkit.kernels import Backend, Samples, composite, sample_weights
 from nerfkit.render.occupancy import Occupancy
-from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered
+from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered, strata
 
 # Past this many, the [R, S] tables of a chunk outgrow the cache and gain nothing.
 _MOST_CPU_RAYS = 4096
@@ -90,41 +90,52 @@ class ClassicModel(nn.Module):
         sampling, device = self.sampling, backend.device
         even = even_depths(self.near, self.far, sampling.N_samples, sampling.lindisp).to(device)
         size = min(backend.rays_in_flight, _MOST_CPU_RAYS) if device.type == "cpu" else backend.rays_in_flight
-        for chunk in self._worth_tracing(rays, draws).split(size):
+        for chunk in self._near_the_grid(rays, draws).split(size):
+            # A coarse sample is kept if any of its stratum is occupied. Otherwise a part thinner than the
+            # spacing could not be found, and the coarse network could not widen it to guide the fine one.
+            kept = self._kept(Occupancy.touches, rays.take(chunk), strata(even), draws.take(chunk), len(even))
+            chunk, kept = chunk[kept.any(dim=1)], kept[kept.any(dim=1)]
             mine, drawn = rays.take(chunk), draws.take(chunk)
             depths = even.expand(len(chunk), -1) if drawn.jitter is None else jittered(even, drawn.jitter)
             weights = torch.zeros(depths.shape, device=device)
-            for piece in self._level(0, mine, depths, drawn, backend):
+            for piece in self._level(0, mine, depths, kept, drawn, backend):
                 weights[piece.rays] = piece.weights.detach()
                 yield piece._replace(rays=chunk[piece.rays])
-            if sampling.N_importance:
+            if sampling.N_importance and len(chunk):
                 uniform = drawn.importance
                 if uniform is None:
                     uniform = torch.linspace(0, 1, sampling.N_importance, device=device).expand(
                         len(chunk), -1
                     )
                 depths = torch.cat([depths, importance_depths(depths, weights, uniform)], dim=1).sort().values
-                for piece in self._level(1, mine, depths, drawn, backend):
+                kept = self._kept(Occupancy.holds, mine, depths, drawn, depths.shape[1])
+                for piece in self._level(1, mine, depths, kept, drawn, backend):
                     yield piece._replace(rays=chunk[piece.rays])
 
-    def _worth_tracing(self, rays: Rays, draws: Draws) -> Tensor:
+    def _near_the_grid(self, rays: Rays, draws: Draws) -> Tensor:
         if self.occupancy is None or draws.scouts is not None:
             return torch.arange(len(rays.origins), device=rays.origins.device)
         enter, leave = self.occupancy.box_depths(rays)
         return (enter <= leave).nonzero()[:, 0]
 
-    def _level(
-        self, level: int, rays: Rays, depths: Tensor, draws: Draws, backend: Backend
-    ) -> Iterator[Piece]:
-        field, first_noise = self.fields[level], level * self.sampling.N_samples
+    def _kept(
+        self,
+        test: Callable[[Occupancy, Rays, Tensor], Tensor],
+        rays: Rays,
+        depths: Tensor,
+        draws: Draws,
+        count: int,
+    ) -> Tensor:
+        """[R, count] bool: the samples to evaluate."""
         if self.occupancy is None:
-            kept = torch.ones_like(depths, dtype=torch.bool)
-        else:
-            kept = self.occupancy.holds(rays, depths)
-            if draws.scouts is not None:
-                kept |= draws.scouts[:, None]
-        counts = kept.sum(dim=1)
+            return torch.ones(len(rays.origins), count, dtype=torch.bool, device=depths.device)
+        kept = test(self.occupancy, rays, depths)
+        return kept if draws.scouts is None else kept | draws.scouts[:, None]
 
+    def _level(
+        self, level: int, rays: Rays, depths: Tensor, kept: Tensor, draws: Draws, backend: Backend
+    ) -> Iterator[Piece]:
+        field, first_noise, counts = self.fields[level], level * self.sampling.N_samples, kept.sum(dim=1)
         for group in _groups(counts, backend.samples_in_flight):
             mine, z = rays.take(group), depths[group]
             slots = kept[group].view(-1).nonzero()[:, 0]  # the packed samples' places in [R * S]

@@ -36,7 +36,7 @@ class _View(NamedTuple):
 
 
 def carve(store: PixelStore, near: float, far: float) -> Hull | None:
-    """Carve cells, halving the survivors until they are about two pixels wide.
+    """Carve cells, halving the survivors until they are one or two pixels wide.
 
     A cell goes only if one view sees background all over it, so with the right cameras nothing of
     the object is lost. None if the pictures have no transparent background.
@@ -51,16 +51,17 @@ def carve(store: PixelStore, near: float, far: float) -> Hull | None:
 
     grid = Occupancy.around(store.cameras, near, far, _FIRST_RESOLUTION)
     low, side, cells = grid.low, grid.side, grid.cells.nonzero()  # [cells, 3]
-    sampled = int(_judge(low + side * (cells + 0.5), side, views, near, far, carving=False).sum()) * side**3
+    blind = [view._replace(clearance=torch.zeros_like(view.clearance)) for view in views]
+    sampled = len(_surviving(low + side * (cells + 0.5), side, blind, near, far)) * side**3
     octants = torch.cartesian_prod(*[torch.arange(2)] * 3)
     while True:
-        cells = cells[_judge(low + side * (cells + 0.5), side, views, near, far, carving=True)]
+        cells = cells[_surviving(low + side * (cells + 0.5), side, views, near, far)]
         if len(cells) == 0:
             return Hull(grid, 0.0, 0.0)
         corner = cells.amin(dim=0) - 1  # leaves an empty layer all round
         low, cells = low + side * corner, cells - corner
         shape = cells.amax(dim=0) + 2
-        if side < 3 * pixel or 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
+        if side < 2 * pixel or 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
             break
         side, cells = side / 2, (2 * cells[:, None] + octants).flatten(0, 1)
 
@@ -76,19 +77,14 @@ def _view(store: PixelStore, index: int) -> _View:
     solid = (store.silhouette(index) > 0).astype(np.float32)
     clear = cv2.resize(solid, (camera.width, camera.height), interpolation=cv2.INTER_AREA) == 0
     clearance = cv2.distanceTransform(clear.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    # Nothing is known beyond the frame, so the clear space ends there too.
-    rows, columns = np.arange(camera.height, dtype=np.float32), np.arange(camera.width, dtype=np.float32)
-    to_edge = np.minimum(np.minimum(rows, rows[::-1])[:, None], np.minimum(columns, columns[::-1]))
-    return _View(camera, torch.from_numpy(np.minimum(clearance, to_edge).ravel()))
+    return _View(camera, torch.from_numpy(clearance.ravel()))
 
 
-def _judge(
-    centres: Tensor, side: float, views: Iterable[_View], near: float, far: float, carving: bool
-) -> Tensor:
-    """[cells] bool: some view samples the cell, and, if `carving`, none sees through it."""
+def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float) -> Tensor:
+    """Indices of the cells in which some view may see the object, and which no view sees through."""
     radius = side * math.sqrt(3) / 2
     index, points = torch.arange(len(centres)), centres.T.contiguous()
-    alive, sampled = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)
+    alive, seen = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)
     for number, (camera, clearance) in enumerate(views):
         projection = torch.from_numpy(camera.projection()).float()
         x, y, depth = torch.addmm(projection[:, 3:], projection[:, :3], points)
@@ -96,19 +92,14 @@ def _judge(
         # A ball looks larger away from the axis, and largest in the frame's corner.
         stretch = math.hypot(1, camera.width / 2 / camera.fx, camera.height / 2 / camera.fy)
         reach = max(camera.fx, camera.fy) * radius * stretch / (depth - radius).clamp_(min=1e-12)
-        column, row = x.clamp(0, camera.width - 1), y.clamp(0, camera.height - 1)
-        if carving:
-            alive &= (
-                clearance.index_select(0, row.int() * camera.width + column.int()) <= reach + _PIXEL_SLACK
-            )
-        if not sampled.all():
-            in_frame = torch.maximum((x - column).abs_(), (y - row).abs_()) <= reach + 1
-            sampled |= in_frame & (depth > near - radius) & (depth < far + radius)
+        inside = torch.minimum(torch.minimum(x, camera.width - x), torch.minimum(y, camera.height - y))
+        pixel = y.clamp_(0, camera.height - 1).int() * camera.width + x.clamp_(0, camera.width - 1).int()
+        touches = clearance.index_select(0, pixel) <= reach + _PIXEL_SLACK
+        alive &= touches | (inside < reach)  # nothing is known beyond the frame
+        seen |= touches & (inside > -reach) & ((depth - (near + far) / 2).abs_() < (far - near) / 2 + radius)
         if number in (3, 15):  # most of what will go has gone
-            index, points, sampled, alive = index[alive], points[:, alive], sampled[alive], alive[alive]
-    kept = torch.zeros(len(centres), dtype=torch.bool)
-    kept[index[alive & sampled]] = True
-    return kept
+            index, points, seen, alive = index[alive], points[:, alive], seen[alive], alive[alive]
+    return index[alive & seen]
 
 
 def _agreement(grid: Occupancy, store: PixelStore, near: float, far: float) -> float:

@@ -1,5 +1,6 @@
 """The grid that says where a model may have density. Space outside it is empty."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import Rays, camera_rays
+
+_MOST_PROBES = 8  # in one stretch
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Occupancy:
     def cell_of(self, rays: Rays, depths: Tensor) -> Tensor:
         """[R, S] flat indices. A sample outside the grid falls in its empty outer layer."""
         origins, steps = (rays.origins - self.low) / self.side, rays.directions / self.side
-        index = torch.zeros_like(depths, dtype=torch.int32)
+        index = torch.zeros(depths.shape, dtype=torch.int32, device=depths.device)
         for axis, size in enumerate(self.cells.shape):
             along = torch.addcmul(origins[:, axis, None], steps[:, axis, None], depths)
             index.mul_(size).add_(along.nan_to_num_().clamp_(0, size - 1).int())
@@ -50,6 +53,14 @@ class Occupancy:
     def holds(self, rays: Rays, depths: Tensor) -> Tensor:
         """[R, S] bool: whether each sample lies in an occupied cell."""
         return self.cells.view(-1).index_select(0, self.cell_of(rays, depths).view(-1)).view(depths.shape)
+
+    def touches(self, rays: Rays, edges: Tensor) -> Tensor:
+        """[R, S] bool: whether each stretch between [S + 1] depths meets an occupied cell."""
+        lengths = edges.diff()
+        count = min(_MOST_PROBES, math.ceil(float(lengths.max()) / self.side))
+        probes = edges[:-1] + lengths * (torch.arange(count, device=edges.device)[:, None] + 0.5) / count
+        held = self.holds(rays, probes.view(1, -1).expand(len(rays.origins), -1))
+        return held.view(-1, *probes.shape).amax(dim=1)
 
     def box_depths(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """[R] depths at which each ray enters and leaves the grid. A ray that misses leaves first."""

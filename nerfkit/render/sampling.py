@@ -17,9 +17,14 @@ def even_depths(near: float, far: float, count: int, in_disparity: bool) -> Tens
     return 1 / ((1 - t) / near + t / far) if in_disparity else near * (1 - t) + far * t
 
 
+def strata(depths: Tensor) -> Tensor:
+    """[S] -> [S + 1]: the edges of the stretch that is nearest to each depth."""
+    return torch.cat([depths[:1], _midpoints(depths), depths[-1:]])
+
+
 def jittered(depths: Tensor, uniform: Tensor) -> Tensor:
-    """[S], [R, S] in [0, 1) -> [R, S]: each depth moved within the stretch that is nearest to it."""
-    edges = torch.cat([depths[:1], _midpoints(depths), depths[-1:]])
+    """[S], [R, S] in [0, 1) -> [R, S]: each depth moved within its stratum."""
+    edges = strata(depths)
     return edges[:-1] + edges.diff() * uniform
 
 

@@ -1,5 +1,6 @@
 """The run folder, `basedir/expname/`."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -12,6 +13,7 @@ from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
+from nerfkit.watch import telemetry
 
 VERSION = 1
 _MARKER = "run.json"
@@ -19,7 +21,8 @@ _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 # What a run writes. Anything else in its folder is the user's, and stays where it is.
 _OURS = re.compile(
-    r"args\.txt|metrics\.jsonl|checkpoints|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
+    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|checkpoints|tensorboard"
+    r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
 
 
@@ -81,6 +84,10 @@ class RunFolder:
             entry.rename(earlier / entry.name)
         return earlier
 
+    @property
+    def telemetry(self) -> Path:
+        return self.path / telemetry.FILE_NAME
+
     def numbered(self, kind: str, step: int, suffix: str = "") -> Path:
         return self.path / f"{kind}_{step:06d}{suffix}"
 
@@ -96,23 +103,22 @@ class RunFolder:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Less any line that a crash cut short."""
+        path, lines = self.path / "metrics.jsonl", []
+        for text in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(text))
+        return [line for line in lines if isinstance(line, dict) and {"step", "psnr"} <= line.keys()]
+
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines of steps that a crash lost, which are about to be taken again."""
-        path = self.path / "metrics.jsonl"
-        if path.exists():
-            lines = path.read_text("utf-8", "replace").splitlines()
-            self._write(path.name, "".join(f"{line}\n" for line in lines if _reached(line, step)))
+        kept = [line for line in self.read_metrics() if line["step"] <= step]
+        self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
 
     def _write(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:
             partial.write_text(text, "utf-8")
-
-
-def _reached(line: str, step: int) -> bool:
-    try:
-        return bool(json.loads(line)["step"] <= step)
-    except (ValueError, LookupError, TypeError):  # cut short by the crash
-        return False
 
 
 def find_checkpoint(path: Path) -> Path:

@@ -81,7 +81,7 @@ def _read(path: Path) -> Mapping[str, Any]:
 
 
 def _renamed(network: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    state = {}
+    state: dict[str, Tensor] = {}
     for key, tensor in network.items():
         layer, _, part = str(key).rpartition(".")
         if layer == "output_linear":  # without view directions: colour, density, and perhaps a spare

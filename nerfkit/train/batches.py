@@ -81,4 +81,4 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=2)
 def _keys(seed: int, epoch: int) -> np.ndarray:
-    return step_random(seed, _ORDER, epoch).integers(1 << 64, size=4, dtype=np.uint64) | np.uint64(1)
+    return step_random(seed, _ORDER, epoch).integers(1 << 64, size=8, dtype=np.uint64) | np.uint64(1)

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 import copy
 import logging
 import time
@@ -8,6 +9,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.host.signals import StopRequest
 from nerfkit.kernels import Backend, Work
+from nerfkit.outputs.board import Board
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
@@ -16,18 +18,17 @@ from nerfkit.train.pictures import Pictures, due
 from nerfkit.train.progress import Progress, quicker_ways
 from nerfkit.train.schedule import Schedule
 from nerfkit.train.step import Errors, Stepper
+from nerfkit.train.watching import Thermostat, start_monitor
 
 log = logging.getLogger(__name__)
 
 
 def timed_step(stepper: Stepper, schedule: Schedule, step: int, elapsed: float) -> tuple[Errors, float, Work]:
     """Take a step, and return its errors, its seconds, and the work that the networks did in it."""
-    backend = stepper.backend
-    before, start = copy.copy(backend.work), time.perf_counter()
+    work = stepper.backend.work
+    before, start = copy.copy(work), time.perf_counter()
     errors = stepper.step(step, schedule.learning_rate(step, elapsed), schedule.cropped(step, elapsed))
-    backend.synchronize()
-    seconds = time.perf_counter() - start
-    return errors, seconds, Work(backend.work.samples - before.samples, backend.work.flops - before.flops)
+    return errors, time.perf_counter() - start, Work(work.samples - before.samples, work.flops - before.flops)
 
 
 class Loop:
@@ -38,53 +39,81 @@ class Loop:
     ) -> None:
         self._state, self._scene, self._folder = state, scene, folder
         self._stepper = Stepper(state.model, backend, store, state.settings.train)
-        self._meter = Meter(state.settings.train.N_rand)
+        self._schedule, self._meter = Schedule(state.settings.train), Meter(state.settings.train.N_rand)
         self._saved_step: int | None = None
 
     def run(self) -> None:
-        state, backend = self._state, self._stepper.backend
-        with StopRequest() as stop:
-            pictures = Pictures(
-                Renderer(state.model, backend, stop.check), self._scene, self._folder, state.settings
+        state, backend, folder = self._state, self._stepper.backend, self._folder
+        with contextlib.ExitStack() as stack:
+            self._stop = stack.enter_context(StopRequest())
+            self._board = Board(
+                folder.path / "tensorboard" if state.settings.run.tensorboard else None, state.step
             )
+            stack.callback(self._board.close)
             self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
             self._stepper.start(state.training)
-            self._train(pictures, stop)
-            self._save()
-            path = self._folder.checkpoint_path(state.step)
-            if stop.requested:
-                log.info("Stopped at step %d and saved %s. The same command resumes.", state.step, path)
-                raise KeyboardInterrupt
-            log.info("Finished %d steps in %.0f s. Checkpoint: %s", state.step, state.elapsed_s, path)
-            pictures.closing()
 
-    def _train(self, pictures: Pictures, stop: StopRequest) -> None:
-        state, run, schedule = self._state, self._state.settings.run, Schedule(self._state.settings.train)
-        progress = Progress(
-            schedule, state.step, quicker_ways(self._stepper.backend, bool(state.model.occupancy))
-        )
-        try:
-            # The clock is first asked after a step, so that even a tiny `max_time` leaves a model.
-            while not stop.requested and not schedule.finished(state.step, state.elapsed_s):
-                errors, seconds, work = timed_step(self._stepper, schedule, state.step, state.elapsed_s)
-                state.step, state.elapsed_s = state.step + 1, time.perf_counter() - self._zero
-                self._meter.add(errors, seconds, work)
-                progress.update(state.step, state.elapsed_s, seconds, errors.final)
-                if due(state.step, run.i_print):
-                    self._log()
-                if due(state.step, run.i_weights):
-                    self._save()
-                self._draw(pictures, preview=not schedule.finished(state.step, state.elapsed_s))
-        finally:
-            progress.close()
+            skipping = state.model.occupancy is not None
+            self._monitor = start_monitor(
+                state.settings, backend, skipping, state.step, self._clock(), folder.telemetry
+            )
+            stack.callback(self._monitor.close)
+            self._stepper.phase = self._monitor.tally.phase
+            renderer = Renderer(state.model, backend, self._stop.check)
+            self._pictures = Pictures(renderer, self._scene, folder, state.settings, self._board)
+            with contextlib.closing(
+                Progress(self._schedule, state.step, quicker_ways(backend, skipping))
+            ) as progress:
+                self._train(progress)
+            self._finish()
+
+    def _train(self, progress: Progress) -> None:
+        state, run, schedule = self._state, self._state.settings.run, self._schedule
+        thermostat = Thermostat(self._monitor, state.settings.compute.pause_above)
+        # The clock is first read after a step, so that even a tiny `max_time` leaves a model.
+        while not self._stop.requested and not schedule.finished(state.step, state.elapsed_s):
+            errors, seconds, work = timed_step(self._stepper, schedule, state.step, state.elapsed_s)
+            state.step, state.elapsed_s = state.step + 1, self._clock()
+            self._monitor.tally.step(work.samples, work.flops)
+            self._meter.add(errors, seconds, work)
+            progress.update(state.step, state.elapsed_s, seconds, errors.final)
+            if due(state.step, run.i_print):
+                self._log()
+            if due(state.step, run.i_weights):
+                self._save()
+            if self._pictures.any_due(state.step):
+                self._draw()
+            if thermostat.too_hot():
+                self._save()
+                thermostat.wait(lambda: self._stop.requested or schedule.finished(state.step, self._clock()))
+
+    def _finish(self) -> None:
+        state = self._state
+        self._save()
         if self._meter.steps:
             self._log()
+        path = self._folder.checkpoint_path(state.step)
+        if self._stop.requested:
+            log.info("Stopped at step %d and saved %s. The same command resumes.", state.step, path)
+            raise KeyboardInterrupt
+        log.info("Finished at step %d, after %.0f s. Checkpoint: %s", state.step, state.elapsed_s, path)
+        with self._monitor.tally.pause("render"):
+            score, picture = self._pictures.closing(state.step)
+        self._monitor.close()
+        for line in self._monitor.summary():
+            log.info("%s", line)
+        log.info("%s\nPicture, beside the truth: %s", score, picture)
 
-    def _draw(self, pictures: Pictures, preview: bool) -> None:
+    def _clock(self) -> float:
+        return time.perf_counter() - self._zero
+
+    def _draw(self) -> None:
+        state = self._state
         try:
-            if preview:
-                pictures.preview_if_due()
-            pictures.periodic(self._state.step)
+            with self._monitor.tally.pause("render"):
+                if not self._schedule.finished(state.step, state.elapsed_s):
+                    self._pictures.preview_if_due(state.step)
+                self._pictures.periodic(state.step)
         except KeyboardInterrupt:
             pass  # the stop request ends the loop, which saves
         except OSError as error:
@@ -96,10 +125,13 @@ class Loop:
         self._folder.append_metrics(
             {"step": state.step, "elapsed_s": state.elapsed_s, **figures, "world_size": 1}
         )
+        self._board.scalars("train", figures, state.step)
+        self._board.sensors(self._monitor.latest, state.step)
 
     def _save(self) -> None:
         state = self._state
         if self._saved_step != state.step:
-            state.training = self._stepper.state()
-            save_checkpoint(state, self._folder.checkpoint_path(state.step))
+            with self._monitor.tally.pause("checkpoint"):
+                state.training = self._stepper.state()
+                save_checkpoint(state, self._folder.checkpoint_path(state.step))
             self._saved_step = state.step

@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import Frame, Scene, spread
 from nerfkit.errors import InputError
+from nerfkit.outputs.board import Board
 from nerfkit.outputs.media import write_png, write_video
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.views import orbit_frames, render_frames
@@ -30,7 +32,10 @@ def due(step: int, interval: int) -> bool:
 
 
 class Pictures:
-    def __init__(self, renderer: Renderer, scene: Scene, folder: RunFolder, settings: Settings) -> None:
+    def __init__(
+        self, renderer: Renderer, scene: Scene, folder: RunFolder, settings: Settings, board: Board
+    ) -> None:
+        self._board = board
         self._renderer, self._scene, self._folder, self._run = renderer, scene, folder, settings.run
         self._white = settings.data.white_bkgd
         self._split, self._held_out = scene.held_out(settings.data.testskip)
@@ -38,11 +43,16 @@ class Pictures:
         self._next_preview = time.monotonic() + _FIRST_PREVIEW_S
         self._rays_per_s: float | None = None
 
-    def preview_if_due(self) -> None:
+    def any_due(self, step: int) -> bool:
+        run = self._run
+        intervals = run.i_img, run.i_testset, run.i_tottest, run.i_video
+        return time.monotonic() >= self._next_preview or any(due(step, interval) for interval in intervals)
+
+    def preview_if_due(self, step: int) -> None:
         if time.monotonic() >= self._next_preview:
             path, first = self._folder.path / "preview.png", self._rays_per_s is None
             frame = self._affordable(self._held_out[0], _PREVIEW_BUDGET_S, _PREVIEW_PIXELS)
-            write_png(path, self._beside_truth(frame)[0])
+            self._write(path, "preview", self._beside_truth(frame)[0], step)
             self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
             if first:
                 log.info("Preview, renewed every minute: %s", path)
@@ -52,7 +62,8 @@ class Pictures:
         if due(step, run.i_img):
             frame = self._held_out[(step // run.i_img - 1) % len(self._held_out)]
             picture, score = self._beside_truth(frame)
-            write_png(path := self._folder.numbered("val", step, ".png"), picture)
+            self._write(path := self._folder.numbered("val", step, ".png"), "val", picture, step)
+            self._board.scalars("val", {"psnr": score}, step)
             log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
         if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
             frames = self._tests or self._held_out
@@ -70,12 +81,13 @@ class Pictures:
         else:
             raise InputError("render_test: the scene has no test views")
 
-    def closing(self) -> None:
-        """Score a few views and leave a picture, in about 20 seconds whatever the speed."""
+    def closing(self, step: int) -> tuple[str, Path]:
+        """A sentence with the score of a few views, and a picture. It takes about 20 s whatever the speed."""
         frames = self._scene.held_out()[1]
         frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
         path = self._folder.path / "final.png"
-        write_png(path, self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))[0])
+        picture, _ = self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))
+        self._write(path, "final", picture, step)
 
         most = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0])
         scores = []
@@ -87,8 +99,11 @@ class Pictures:
             scores.append(psnr(self._renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
         views = "training views (none is held out)" if self._split == "train" else f"{self._split} views"
         sampled = f", from {most:,} random pixels of each" if most < frames[0].camera.pixels else ""
-        log.info("PSNR %.2f dB on %d %s%s.", statistics.fmean(scores), len(frames), views, sampled)
-        log.info("Picture, beside the truth: %s", path)
+        return f"PSNR {statistics.fmean(scores):.2f} dB on {len(frames)} {views}{sampled}.", path
+
+    def _write(self, path: Path, name: str, picture: np.ndarray, step: int) -> None:
+        write_png(path, picture)
+        self._board.image(name, picture, step)
 
     def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
         folder = self._folder.numbered(kind, step)

@@ -6,6 +6,7 @@ from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError
 from nerfkit.kernels import choose_backend
+from nerfkit.outputs.board import Board, require_tensorboard
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.folder import RunFolder
@@ -22,6 +23,8 @@ def train(settings: Settings) -> RunFolder:
     """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read."""
     folder, run = RunFolder.of(settings), settings.run
     backend = choose_backend(settings.compute)
+    if run.tensorboard:
+        require_tensorboard()
     newest = folder.newest_checkpoint()
     own = None if (run.ft_path if run.render_only else run.no_reload) else newest
     if run.render_only and not (own or run.ft_path):
@@ -52,7 +55,7 @@ def train(settings: Settings) -> RunFolder:
         if newest is None:  # keeps imported weights, so that `nerfkit eval` can score them
             folder.write_settings(settings)
             save_checkpoint(state, folder.checkpoint_path(state.step))
-        Pictures(Renderer(model, backend), scene, folder, settings).render_only(state.step)
+        Pictures(Renderer(model, backend), scene, folder, settings, Board()).render_only(state.step)
         return folder
 
     if finished:

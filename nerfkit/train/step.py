@@ -2,16 +2,19 @@
 
 import logging
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.kernels import Backend
-from nerfkit.render.classic import ClassicModel
+from nerfkit.render.classic import ClassicModel, Draws
 from nerfkit.train.batches import SAMPLES, Batches, step_random
 from nerfkit.train.skipping import set_up_skipping
 
@@ -40,6 +43,7 @@ class Stepper:
         self._scaler = torch.amp.GradScaler(backend.device.type, enabled=backend.precision == "fp16")
         self._generator = torch.Generator(backend.device)
         self._dead_for = [0] * len(model.fields)
+        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext  # times a part of the step
 
     def start(self, state: dict[str, Tensor]) -> None:
         """Take up an earlier `state()`, which may be empty, and carve if that is still to do."""
@@ -70,37 +74,49 @@ class Stepper:
 
     def step(self, step: int, learning_rate: float, cropped: bool) -> Errors:
         """Take the step that follows `step` earlier ones."""
-        model, device, count = self.model, self.backend.device, self._train.N_rand
-        rays, targets = self._batches.batch(step, cropped)
-        rays, targets = rays.to(device), targets.to(device)
-        self._generator.manual_seed(int(step_random(self._train.seed, SAMPLES, step).integers(1 << 63)))
-        draws = model.draw(count, self._generator)
-        if self._pruner:
-            draws = draws._replace(scouts=self._pruner.scouts(count, step))
+        device, count = self.backend.device, self._train.N_rand
+        with self.phase("input"):
+            rays, targets = self._batches.batch(step, cropped)
+            rays, targets = rays.to(device), targets.to(device)
+            self._generator.manual_seed(int(step_random(self._train.seed, SAMPLES, step).integers(1 << 63)))
+            draws = self.model.draw(count, self._generator)
+            if self._pruner:
+                draws = draws._replace(scouts=self._pruner.scouts(count, step))
 
+        errors, alive = self._gradients(rays, targets, draws)
+        if not math.isfinite(sum(errors)):
+            raise RunError(f"the loss at step {step + 1} is not finite. Try a lower --lrate")
+
+        with self.phase("optimiser"):
+            if alive:  # else every ray missed, and there is no gradient
+                self._adam.param_groups[0]["lr"] = learning_rate
+                self._scaler.step(self._adam)
+                self._scaler.update()
+            for level, has_density in alive.items():
+                self._revive(level, bool(has_density), step + 1)
+            if self._pruner and not cropped:
+                self._pruner.finish_step(step + 1, count)
+        return Errors(sum(errors), errors[-1])
+
+    def _gradients(self, rays: Rays, targets: Tensor, draws: Draws) -> tuple[list[float], dict[int, Tensor]]:
+        """Each network's mean squared error, and whether each that was asked had any density."""
+        model = self.model
         self._adam.zero_grad()
         squares = ((model.background - targets) ** 2).repeat(len(model.fields), 1, 1)  # [levels, R, 3]
-        alive: dict[int, Tensor | bool] = {}
-        for piece in model.pieces(rays, self.backend, draws):
-            square = (piece.colour - targets[piece.rays]) ** 2
-            self._scaler.scale(square.sum() / targets.numel()).backward()
+        alive: dict[int, Tensor] = {}
+        pieces = model.pieces(rays, self.backend, draws)
+        while True:
+            with self.phase("forward"):
+                piece = next(pieces, None)
+            if piece is None:
+                return squares.mean(dim=(1, 2)).tolist(), alive
+            with self.phase("backward"):
+                square = (piece.colour - targets[piece.rays]) ** 2
+                self._scaler.scale(square.sum() / targets.numel()).backward()
             squares[piece.level, piece.rays] = square.detach()
             alive[piece.level] = piece.density.any() | alive.get(piece.level, False)
             if self._pruner:
                 self._pruner.observe(rays, piece)
-
-        errors = squares.mean(dim=(1, 2)).tolist()
-        if not math.isfinite(sum(errors)):
-            raise RunError(f"the loss at step {step + 1} is not finite. Try a lower --lrate")
-        if alive:  # else every ray missed, and there is no gradient
-            self._adam.param_groups[0]["lr"] = learning_rate
-            self._scaler.step(self._adam)
-            self._scaler.update()
-        for level, has_density in alive.items():
-            self._revive(level, bool(has_density), step + 1)
-        if self._pruner and not cropped:
-            self._pruner.finish_step(step + 1, count)
-        return Errors(sum(errors), errors[-1])
 
     def _revive(self, level: int, has_density: bool, step: int) -> None:
         """A ReLU density that is zero everywhere has no gradient, and would stay so for ever."""

@@ -37,7 +37,7 @@ class _Shade(torch.autograd.Function):
         threads = _threads_for(int(first_tile[-1]))
         tiles = int(first_tile[-1]) if keep else threads * BLOCK
         lease = _activations.lease(tiles * ROWS * layout.row, torch.float32, samples.points.device)
-        rows = lease.tensor.view(-1, layout.row).numpy()
+        rows = lease.view(-1, layout.row).numpy()
         density, colour = torch.zeros(len(samples.points)), torch.zeros(len(samples.points), 3)
 
         weights = pack(tensors, layout).numpy()
@@ -52,18 +52,18 @@ class _Shade(torch.autograd.Function):
 
         work.forward(sum(on_every_thread(share, threads)), chain.flops)
         if keep:
-            ctx.save_for_backward(density, colour, *tensors)
+            ctx.save_for_backward(density, colour, lease, *tensors)
             padding = (first_tile * ROWS - first_sample)[:-1].repeat_interleave(samples.counts)
-            ctx.state = chain, work, lease, torch.arange(len(density)) + padding
+            ctx.state = chain, work, torch.arange(len(density)) + padding
         return density, colour
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
-        density, colour, *tensors = ctx.saved_tensors
-        chain, work, lease, row_of_sample = ctx.state
+        density, colour, lease, *tensors = ctx.saved_tensors
+        chain, work, row_of_sample = ctx.state
         layout = plan(chain)
-        rows = lease.tensor.view(-1, layout.row).numpy()
+        rows = lease.view(-1, layout.row).numpy()
 
         live, gradient = chain_gradient(Shaded(density, colour), d_density, d_colour)
         live_rows = row_of_sample[live]
@@ -73,7 +73,7 @@ class _Shade(torch.autograd.Function):
 
         threads = _threads_for(len(tiles))
         scratch = _gradients.lease(threads * layout.size, torch.float32, density.device)
-        partial = scratch.tensor.view(threads, -1)
+        partial = scratch.view(threads, -1)
         transposed = pack_transposed(tensors, layout).numpy()
 
         def share(thread: int) -> None:

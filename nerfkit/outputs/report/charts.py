@@ -1,0 +1,74 @@
+"""Line charts that share one time axis, as a single inline SVG."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
+
+import numpy as np
+
+from nerfkit.outputs.report.timeline import Panel
+from nerfkit.watch.findings import Finding, title
+
+_WIDTH, _LEFT, _RIGHT = 960, 64, 944
+_TOP, _TITLE, _PLOT, _GAP = 22, 26, 84, 10  # heights
+
+
+def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: float) -> str:
+    end_s = max(end_s, 1.0)
+
+    def x_of(seconds: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * seconds / end_s, 1)
+
+    parts, y = [], _TOP
+    for panel in panels:
+        note = "" if panel.lines else '<tspan class="faint">: no readings</tspan>'
+        parts.append(f'<text class="title" x="{_LEFT}" y="{y + 17}">{escape(panel.title)}{note}</text>')
+        y += _TITLE
+        if panel.lines:
+            parts += _plot(panel, y, x_of)
+            y += _PLOT + _GAP
+
+    unit, name = (1, "s") if end_s < 300 else (60, "min") if end_s < 18_000 else (3600, "h")
+    for tick in _ticks(0, end_s / unit, 9):
+        if (x := x_of(tick * unit)) <= _RIGHT:
+            parts.append(
+                f'<text class="faint" x="{x}" y="{y + 12}" text-anchor="middle">{tick:g} {name}</text>'
+            )
+    bands = []
+    for number, found in enumerate(findings, start=1):
+        left, right = x_of(found.since_s or 0), x_of(end_s if found.until_s is None else found.until_s)
+        label = f"{number}. {title(found)}" if right - left > 190 else str(number)
+        bands.append(
+            f'<g class="finding {found.severity}"><title>{escape(found.evidence)}</title>'
+            f'<rect x="{left}" y="0" width="{max(2, right - left):.1f}" height="{y - _GAP / 2}"/>'
+            f'<text x="{left + 4}" y="{15 if number % 2 else 30}">{escape(label)}</text></g>'
+        )
+    return f'<svg viewBox="0 0 {_WIDTH} {y + 20}" role="img" aria-label="The run over time">{"".join(bands + parts)}</svg>'
+
+
+def _plot(panel: Panel, top: float, x_of: Callable[[float], float]) -> Iterator[str]:
+    values = np.concatenate([line[:, 1] for line in panel.lines.values()])
+    ticks = _ticks(0 if panel.from_zero else values.min(), values.max(), 3)
+
+    def y_of(value: float) -> float:
+        return round(top + _PLOT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
+
+    for tick in ticks:
+        yield f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y_of(tick)}" y2="{y_of(tick)}"/>'
+        yield f'<text class="faint" x="{_LEFT - 6}" y="{y_of(tick) + 4}" text-anchor="end">{tick:,.6g}</text>'
+    legend = ""
+    for index, (label, line) in enumerate(panel.lines.items()):
+        points = [f"{x_of(seconds)},{y_of(value)}" for seconds, value in line]
+        # The first point is given twice, so that a lone one still shows as a dot.
+        yield f'<polyline class="c{index % 4}" points="{" ".join(points[:1] + points)}"/>'
+        legend += f'<tspan class="c{index % 4}" dx="14">{escape(label)}</tspan>'
+    yield f'<text x="{_RIGHT}" y="{top - 9}" text-anchor="end">{legend}</text>'
+
+
+def _ticks(low: float, high: float, about: int) -> list[float]:
+    """At least two round numbers, which enclose the range."""
+    rough = (high - low) / about or 1
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= rough)
+    first = math.floor(low / step)
+    return [index * step for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]

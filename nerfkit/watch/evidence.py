@@ -1,0 +1,127 @@
+"""Summaries of sensor readings over a stretch of samples, and the words for them."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from nerfkit.watch.records import Gpu, Sample
+
+THERMAL = ("sw_thermal_slowdown", "hw_thermal_slowdown")
+BRAKE, CAP, SLOWDOWN = ("hw_power_brake_slowdown",), ("sw_power_cap",), ("hw_slowdown",)
+
+_BUSY_PERCENT = 30
+
+
+def typical(records: Iterable[object], name: str) -> float | None:
+    """The median of a sensor's readings, or None if it gave none."""
+    values = [value for record in records if (value := getattr(record, name, None)) is not None]
+    return statistics.median(values) if values else None
+
+
+def is_busy(gpu: Gpu) -> bool:
+    """A card that does not report its utilisation counts as busy unless it says that it is idle."""
+    if gpu.utilization_percent is None:
+        return "gpu_idle" not in (gpu.throttle_reasons or ())
+    return gpu.utilization_percent >= _BUSY_PERCENT
+
+
+def free_share(gpu: Gpu) -> float | None:
+    """Judged by what is free, because old drivers count their own reservation as used."""
+    total, free = gpu.memory_total_mib, gpu.memory_free_mib
+    if free is None and total and gpu.memory_used_mib is not None:
+        free = total - gpu.memory_used_mib
+    return free / total if total and free is not None else None
+
+
+def nearly_full(gpu: Gpu) -> bool:
+    free = free_share(gpu)
+    return free is not None and free < 0.01
+
+
+class History:
+    """One card over some samples."""
+
+    def __init__(self, samples: Sequence[Sample], index: int) -> None:
+        having = [sample for sample in samples if index < len(sample.gpus)]
+        self.readings = [sample.gpus[index] for sample in having]
+        self._times = [sample.t for sample in having]
+
+    def typical(self, name: str) -> float | None:
+        return typical(self.readings, name)
+
+    def showing(self, reasons: tuple[str, ...]) -> list[Gpu]:
+        return [
+            gpu
+            for gpu in self.readings
+            if gpu.throttle_reasons and any(r in gpu.throttle_reasons for r in reasons)
+        ]
+
+    def held(self, reasons: tuple[str, ...], counter: str | None = None) -> float:
+        """The share of the time that the card was held back. A counter sees what falls between samples."""
+        share = len(self.showing(reasons)) / max(1, len(self.readings))
+        if counter and len(self.readings) > 1 and self._times[-1] > self._times[0]:
+            first, last = getattr(self.readings[0], counter), getattr(self.readings[-1], counter)
+            if first is not None and last is not None:
+                share = max(share, (last - first) / (self._times[-1] - self._times[0]))
+        return share
+
+    def example(self, reasons: tuple[str, ...]) -> Gpu:
+        """The latest reading that shows one of `reasons`, or else the latest."""
+        return (self.showing(reasons) or self.readings)[-1]
+
+
+def _listed(*parts: str | bool | None) -> str:
+    known = [part for part in parts if isinstance(part, str)]
+    return f": {', '.join(known)}." if known else "."
+
+
+def _clock(gpu: Gpu, usual: float | None) -> str | None:
+    if gpu.sm_clock_mhz is None:
+        return None
+    top = usual if usual and usual > gpu.sm_clock_mhz else gpu.max_sm_clock_mhz
+    return f"clock {gpu.sm_clock_mhz:,.0f}{f' of {top:,.0f}' if top else ''} MHz"
+
+
+def _power(gpu: Gpu) -> str | None:
+    if gpu.power_w is None:
+        return None
+    return f"{gpu.power_w:.0f}{f' of {gpu.power_limit_w:.0f}' if gpu.power_limit_w else ''} W"
+
+
+def _temperature(gpu: Gpu) -> str | None:
+    return None if gpu.temperature_c is None else f"{gpu.temperature_c:.0f} °C"
+
+
+def thermal_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
+    memory = gpu.memory_temperature_c is not None and f"memory {gpu.memory_temperature_c:.0f} °C"
+    fan = gpu.fan_percent is not None and f"fan {gpu.fan_percent:.0f}%"
+    text = f"GPU {index} is thermally throttled" + _listed(
+        _temperature(gpu), memory, fan, _clock(gpu, usual_clock)
+    )
+    if gpu.headroom_c is not None and gpu.headroom_c > 10 and not memory:
+        text += f" The core is {gpu.headroom_c:.0f} °C below its limit, so the memory may be what is hot."
+    return text
+
+
+def brake_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
+    return f"GPU {index} is held by an external power brake" + _listed(
+        _clock(gpu, usual_clock), _power(gpu), _temperature(gpu)
+    )
+
+
+def slowdown_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
+    return f"GPU {index}'s hardware has cut its clock" + _listed(
+        _clock(gpu, usual_clock), _power(gpu), _temperature(gpu)
+    )
+
+
+def cap_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
+    return f"GPU {index} is held to its power limit" + _listed(_power(gpu), _clock(gpu, usual_clock))
+
+
+def memory_text(index: int, gpu: Gpu) -> str:
+    total = gpu.memory_total_mib or 0
+    return f"GPU {index} has {(free_share(gpu) or 0) * total:,.0f} of {total:,.0f} MiB free."
+
+
+def lost_text(index: int) -> str:
+    return f"GPU {index} no longer answers the driver."

@@ -1,0 +1,149 @@
+"""What `nerfkit doctor` examines: this machine, a run's telemetry, or saved `nvidia-smi` output."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from nerfkit.watch.diagnosis import Diagnosis
+from nerfkit.watch.findings import SEVERITIES, Finding
+from nerfkit.watch.guard import Guard
+from nerfkit.watch.install import install_findings, torch_build
+from nerfkit.watch.monitor import Monitor
+from nerfkit.watch.published import Comparison, not_comparable
+from nerfkit.watch.records import Gpu, Host, Sample, Session, WatchError
+from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.smi import read_smi
+from nerfkit.watch.snapshot import snapshot_findings
+from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
+
+_GLANCE_S, _PATIENCE_S = 0.2, 5.0
+_SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
+
+
+@dataclass(frozen=True)
+class Examination:
+    source: str
+    devices: tuple[Gpu, ...]
+    findings: list[Finding]
+    host: Host | None = None
+    comparison: Comparison | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def severity(self) -> str | None:
+        return max((found.severity for found in self.findings), key=SEVERITIES.index, default=None)
+
+
+def examine_machine(sensors: Sensors) -> Examination:
+    driver = sensors.wait_for_driver()
+    sensors.read(_PATIENCE_S)
+    time.sleep(_GLANCE_S)
+    sample = Sample(0.0, **sensors.read(_PATIENCE_S)._asdict())
+    asking: Guard[list[tuple[int, int] | None]] = Guard(
+        lambda: [card.capability() for card in driver.cards], lambda _: []
+    )
+    asking.ask()
+    build = torch_build()
+    findings = [*install_findings(driver, build, asking.answer(_PATIENCE_S)), *snapshot_findings(sample)]
+    notes = [
+        f"No GPU can be read: {driver.problem}." if driver.problem else f"NVIDIA driver {driver.version}."
+    ]
+    if build:
+        notes.append(
+            f"torch {build.version}, {f'built for CUDA {build.cuda}' if build.cuda else 'without CUDA'}."
+        )
+    return Examination("this machine", sample.gpus, findings, sample.host, notes=notes)
+
+
+def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
+    """An examination of this machine, brought up to date with what a watchdog has seen since."""
+    if (latest := monitor.latest) is None:
+        return machine
+    watched = {index: gpu for index, gpu in enumerate(latest.gpus) if gpu != Gpu()}
+    devices = tuple(watched.get(index, gpu) for index, gpu in enumerate(machine.devices))
+    findings = [found for found in machine.findings if found.cause == "install"] + list(
+        monitor.diagnosis.findings
+    )
+    findings = _with_latest(findings, replace(latest, gpus=devices))
+    return replace(
+        machine,
+        devices=devices,
+        host=latest.host,
+        findings=findings,
+        comparison=monitor.diagnosis.comparison(),
+    )
+
+
+def examine_path(path: Path) -> Examination:
+    try:
+        if path.is_dir() and not (path / FILE_NAME).is_file():
+            raise WatchError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
+        file = path / FILE_NAME if path.is_dir() else path
+        with file.open("rb") as opened:
+            recorded = file != path or (file.is_file() and opened.read(9) == b'{"type":"')
+        return replay(str(path), read_telemetry(file)) if recorded else _examine_smi(path)
+    except OSError as error:
+        raise WatchError(f"{path}: {error.strerror}") from None
+
+
+def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
+    """The findings that the sessions printed. Their times run on from one session to the next."""
+    sessions: list[tuple[float, Diagnosis]] = []
+    session, last, count, devices = Session(), Sample(0.0), 0, tuple[Gpu, ...]()
+    for record in records:
+        if isinstance(record, Session):
+            session = record
+            sessions.append((sessions[-1][0] + last.t if sessions else 0.0, Diagnosis(record)))
+            last = replace(last, t=0.0)
+        else:
+            sessions[-1][1].add(record)
+            last, count, devices = record, count + 1, record.gpus or devices
+
+    findings = []
+    for (start, diagnosis), following in zip(
+        sessions, [*(start for start, _ in sessions[1:]), None], strict=True
+    ):
+        for found in diagnosis.findings:
+            until = following if found.until_s is None else found.until_s + start
+            findings.append(replace(found, since_s=(found.since_s or 0) + start, until_s=until))
+    notes = [f"{count:,} samples{'' if last.step is None else f', up to step {last.step:,}'}."]
+    if last.step is not None and not any(diagnosis.settled for _, diagnosis in sessions):
+        notes.append("That is too few steps to judge the speed.")
+    if session.differences:
+        notes.append(not_comparable(session.differences))
+    return Examination(source, devices, findings, last.host, sessions[-1][1].comparison(), notes)
+
+
+def _with_snapshots(findings: list[Finding], samples: Iterable[Sample]) -> list[Finding]:
+    """`findings`, and what single moments add to them: the gravest for each cause and device."""
+    told = {(found.cause, found.device) for found in findings}
+    seen = [found for sample in samples for found in snapshot_findings(sample)]
+    seen.sort(key=lambda found: SEVERITIES.index(found.severity))
+    return findings + [
+        found for key, found in {(f.cause, f.device): f for f in seen}.items() if key not in told
+    ]
+
+
+def _with_latest(lasting: list[Finding], latest: Sample) -> list[Finding]:
+    # With a history to go by, one moment of the general slowdown flag is just a change of clock.
+    return [
+        found
+        for found in _with_snapshots(lasting, [latest])
+        if found in lasting or found.cause != "hw_slowdown"
+    ]
+
+
+def _examine_smi(path: Path) -> Examination:
+    samples = read_smi(path)
+    last = samples[-1]
+    if len(samples) < _SHORTEST_LOG:
+        findings = _with_snapshots([], samples)
+    else:
+        findings = _with_latest(replay(str(path), [Session(), *samples]).findings, last)
+    notes = [
+        "One snapshot." if len(samples) == 1 else f"{len(samples):,} moments; the readings are the last."
+    ]
+    if any(gpu.throttle_reasons is None for gpu in last.gpus):
+        notes.append("It has no throttle reasons for some cards, so throttling cannot be ruled out.")
+    return Examination(str(path), last.gpus, findings, notes=notes)

@@ -1,0 +1,80 @@
+"""A finding, and the advice for each cause."""
+
+from dataclasses import dataclass
+
+INFO, WARNING, CRITICAL = SEVERITIES = ("info", "warning", "critical")
+
+ADVICE = {
+    "thermal": "Check the cooling or lower the power limit.",
+    "power_brake": "Check the power supply and the card's power cables, and any power policy of the server.",
+    "power_cap": "Raise the power limit if the supply and the cooling allow it, and keep a laptop on mains power.",
+    "hw_slowdown": "Check the card's power cables and its cooling.",
+    "memory_pressure": "Close other programs that hold memory, or use smaller chunks or batches.",
+    "memory_leak": "Look for tensors or records that are kept from every step. Restarting frees the memory.",
+    "gpu_contention": "Stop the other job, or move one of the two to another card.",
+    "gpu_lost": "Look for Xid errors in the kernel log. In a container, restart it; otherwise reboot.",
+    "cpu_contention": "Stop the other programs, or give each its own cores.",
+    "cpu_quota": "Raise the container's CPU limit, or set OMP_NUM_THREADS to fit within it.",
+    "input_stall": "Look at the data loading, the disk, and any work that the host does between steps.",
+    "more_work": "Nothing is wrong with the machine.",
+    "below_reference": "Run `nerfkit doctor --load 60` on an otherwise idle machine, to test it under load.",
+    "unknown": "Look for what changed at that step: another tenant of the machine, a power plan, or the program.",
+}
+
+_TITLES = {
+    "thermal": "thermal throttling",
+    "power_brake": "a power brake",
+    "power_cap": "the power limit",
+    "hw_slowdown": "a hardware slowdown",
+    "memory_pressure": "memory pressure",
+    "memory_leak": "a memory leak",
+    "gpu_contention": "sharing with other processes",
+    "gpu_lost": "a lost card",
+    "cpu_contention": "competition for the CPU",
+    "cpu_quota": "the CPU quota",
+    "input_stall": "waiting for input",
+    "more_work": "more work in each step",
+    "below_reference": "a speed below the reference",
+    "unknown": "a slowdown of unknown cause",
+    "install": "a fault in the installation",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    severity: str  # "info", "warning" or "critical"
+    device: int | None  # an index into the GPUs watched, or None for the host
+    evidence: str
+    advice: str
+    since_step: int | None = None
+    until_step: int | None = None
+    since_s: float | None = None  # on the clock of the samples
+    until_s: float | None = None  # None while it lasts
+    slowest_iters_per_s: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.advice}"
+
+
+def finding(
+    cause: str, severity: str, device: int | None, evidence: str, advice: str | None = None
+) -> Finding:
+    return Finding(cause, severity, device, evidence, advice or ADVICE[cause])
+
+
+def title(*alike: Finding) -> str:
+    """A few words for one or more findings of the same cause."""
+    cards = sorted({found.device for found in alike if found.device is not None})
+    where = f" on GPU{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}" if cards else ""
+    return _TITLES[alike[0].cause] + where
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h".replace(".0 ", " ")
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"

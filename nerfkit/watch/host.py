@@ -1,0 +1,153 @@
+"""The host's sensors: CPU shares, steal, quota, pressure, heat and memory. Most exist only on Linux."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nerfkit.watch.records import Host
+
+_MIB = 2**20
+_LIST_CHILDREN_EVERY_S = 5  # it walks every process of the machine
+
+
+class HostSensors:
+    """Each `read` gives rates since the one before, so the first has none."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root, self._process = root, psutil.Process()
+        self._cgroups = {
+            controller: list(self._cgroup_folders(controller)) for controller in ("cpu", "memory")
+        }
+        self._before: dict[str, float] = {}
+        self._children: list[psutil.Process] = []
+        self._listed = -float("inf")
+
+    def read(self) -> Host:
+        counters, levels, failed = {"time": time.monotonic()}, dict[str, float](), []
+        sensors: list[tuple[Callable[[], dict[str, float]], dict[str, float]]] = [
+            (self._cpu, counters),
+            (self._waiting, counters),
+            (self._throttling, counters),
+            (self._heat, counters),
+            (self._pressure, counters),
+            (self._quota, levels),
+            (self._memory, levels),
+        ]
+        for sensor, values in sensors:
+            try:
+                values.update(sensor())
+            except (FileNotFoundError, PermissionError):
+                pass  # not supported
+            except (OSError, ValueError, LookupError, psutil.Error):
+                failed.append(sensor.__name__.lstrip("_"))
+
+        # A thread or a child that ends takes its share of a counter with it.
+        change = {
+            key: max(0.0, value - self._before[key]) for key, value in counters.items() if key in self._before
+        }
+        self._before = counters
+        seconds = change.pop("time", 0)
+        rates = {key: value / seconds for key, value in change.items()} if seconds else {}
+        if "busy" in rates:
+            rates["other_cores"] = max(0.0, rates.pop("busy") - rates["own_cores"])
+        if "periods" in rates:
+            periods, throttled = rates.pop("periods"), rates.pop("throttled")
+            rates["quota_share"] = throttled / periods if periods else 0.0
+        rounded: dict[str, Any] = {key: round(value, 3) for key, value in (rates | levels).items()}
+        return Host(len(self._cores()), **rounded, failed=tuple(failed))
+
+    def _cores(self) -> list[int]:
+        pinned = getattr(self._process, "cpu_affinity", None)  # absent on macOS
+        return pinned() if pinned else list(range(psutil.cpu_count() or 1))
+
+    def _cpu(self) -> dict[str, float]:
+        every = psutil.cpu_times(percpu=True)
+        ours = [every[core]._asdict() for core in self._cores() if core < len(every)]
+        busy = sum(
+            times.get(kind, 0) for times in ours for kind in ("user", "nice", "system", "irq", "softirq")
+        )
+        if time.monotonic() > self._listed + _LIST_CHILDREN_EVERY_S:
+            self._children, self._listed = self._process.children(recursive=True), time.monotonic()
+        own = sum(self._process.cpu_times()[:4])
+        for child in self._children:  # such as a data loader's workers
+            with contextlib.suppress(psutil.Error):
+                own += sum(child.cpu_times()[:4])
+        steal = {"steal_cores": sum(times["steal"] for times in ours)} if ours and "steal" in ours[0] else {}
+        return {"busy": busy, "own_cores": own, **steal}
+
+    def _waiting(self) -> dict[str, float]:
+        waits = []
+        for task in (self._root / "proc/self/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                waits.append(int((task / "schedstat").read_text().split()[1]))
+        return {"waiting_cores": sum(waits) / 1e9} if waits else {}
+
+    def _throttling(self) -> dict[str, float]:
+        tables = [_table(folder / "cpu.stat") for folder in self._cgroups["cpu"]]
+        if not (tables := [table for table in tables if "nr_periods" in table]):
+            return {}
+        tightest = max(tables, key=lambda table: table["nr_throttled"])
+        return {"periods": tightest["nr_periods"], "throttled": tightest["nr_throttled"]}
+
+    def _quota(self) -> dict[str, float]:
+        limits = []
+        for folder in self._cgroups["cpu"]:
+            words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+                folder / "cpu.cfs_period_us"
+            )
+            if words and words[0] not in ("max", "-1"):
+                limits.append(int(words[0]) / int(words[1]))
+        return {"quota_cores": min(limits)} if limits else {}
+
+    def _heat(self) -> dict[str, float]:
+        folder = self._root / f"sys/devices/system/cpu/cpu{self._cores()[0]}/thermal_throttle"
+        times = [int((folder / f"{part}_throttle_total_time_ms").read_text()) for part in ("core", "package")]
+        return {"thermal_share": max(times) / 1e3}
+
+    def _pressure(self) -> dict[str, float]:
+        if not (folder := self._root / "proc/pressure").is_dir():
+            return {}
+        try:
+            lines = {kind: (folder / kind).read_text().splitlines()[0] for kind in ("cpu", "memory", "io")}
+        except OSError:  # the files exist, and refuse, when the kernel has pressure switched off
+            return {}
+        return {f"{kind}_pressure": int(line.rpartition("total=")[2]) / 1e6 for kind, line in lines.items()}
+
+    def _memory(self) -> dict[str, float]:
+        machine, own = psutil.virtual_memory(), self._process.memory_info()
+        available, total = float(machine.available), float(machine.total)
+        for folder in self._cgroups["memory"]:
+            limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+            if limit and limit[0] != "max" and int(limit[0]) < total:
+                used = _table(
+                    folder / "memory.stat"
+                )  # the page cache can be given back, so it is not counted
+                total = int(limit[0])
+                available = min(available, total - used.get("anon", used.get("total_rss", 0)))
+        sizes = {"own": own.rss - getattr(own, "shared", 0), "available": available, "total": total}
+        return {f"memory_{name}_mib": size // _MIB for name, size in sizes.items()}
+
+    def _cgroup_folders(self, controller: str) -> Iterator[Path]:
+        """This process's group and its ancestors, whose limits all apply, in cgroups v1 or v2."""
+        with contextlib.suppress(OSError, ValueError):
+            for line in (self._root / "proc/self/cgroup").read_text().splitlines():
+                _, controllers, group = line.split(":", 2)
+                if not controllers or controller in controllers.split(","):
+                    mount, path = self._root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+                    yield from (mount / part for part in (path, *path.parents) if (mount / part).is_dir())
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except FileNotFoundError:
+        return []
+
+
+def _table(path: Path) -> dict[str, float]:
+    words = _words(path)
+    return dict(zip(words[::2], map(float, words[1::2]), strict=True))

@@ -1,0 +1,116 @@
+"""The background sampler: it reads the sensors, writes the telemetry, and tells of findings."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from nerfkit.watch.diagnosis import Diagnosis
+from nerfkit.watch.findings import INFO, title
+from nerfkit.watch.records import Sample, Session
+from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.steps import StepTally
+from nerfkit.watch.telemetry import encode
+
+INTERVAL_S = 1.0
+_SUSPENDED_S = 2.0  # a sampler that wakes this late was not running, and so neither was the trainer
+
+
+class Monitor:
+    """Whatever goes wrong in here is reported once, and never reaches the trainer."""
+
+    def __init__(
+        self,
+        session: Session,
+        sensors: Sensors,
+        first_step: int | None,
+        telemetry: Path | None,
+        say: Callable[[int, str], None],
+    ) -> None:
+        """`first_step` is the count of steps already done, or None if none will be reported.
+
+        `say` takes a logging level and a message, on the background thread.
+        """
+        self.session = replace(session, started=round(time.time(), 3))
+        self.sensors, self.tally, self.diagnosis = sensors, StepTally(first_step), Diagnosis(self.session)
+        self.latest: Sample | None = None
+        self._telemetry, self._say = telemetry, say
+        self._zero, self._said, self._stop = time.monotonic(), set[str](), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="nerfkit-watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Take a last sample and stop."""
+        self._stop.set()
+        self._thread.join(timeout=3 * INTERVAL_S)
+
+    def summary(self) -> list[str]:
+        """What is worth saying at the end of a run."""
+        comparison, serious = (
+            self.diagnosis.comparison(),
+            [f for f in self.diagnosis.findings if f.severity != INFO],
+        )
+        causes = "; ".join(dict.fromkeys(map(title, serious)))
+        lines = (
+            [f"The watchdog found: {causes}. Run `nerfkit doctor` on the run's folder."] if serious else []
+        )
+        return lines + ([str(comparison)] if comparison else [])
+
+    def _run(self) -> None:
+        self._write(self.session)
+        self.sensors.read(INTERVAL_S / 2)  # rates need a reading before them
+        before, stopping = time.monotonic(), False
+        while not stopping:
+            stopping = self._stop.wait(max(0.0, before + INTERVAL_S - time.monotonic()))
+            now = time.monotonic()
+            late, before = now - before - INTERVAL_S, now
+            try:
+                self._sample(now - self._zero, late if late > _SUSPENDED_S else 0.0)
+            except Exception as error:
+                self._say_once(
+                    "error", logging.WARNING, f"The watchdog failed, and training goes on: {error!r}"
+                )
+
+    def _sample(self, t: float, suspended_s: float) -> None:
+        steps = self.tally.take(suspended_s)
+        sample = Sample(round(t, 3), **steps, **self.sensors.read(INTERVAL_S / 2)._asdict())
+        if self.latest is None or not self._stop.is_set():  # by the last sample the load has gone
+            self.latest = sample
+        self._write(sample)
+        if self.sensors.driver and self.sensors.driver.problem:
+            self._say_once(
+                "nvml", logging.INFO, f"The watchdog watches only the host: {self.sensors.driver.problem}."
+            )
+        for index, gpu in enumerate(sample.gpus):
+            if gpu.failed and not gpu.lost:
+                self._say_once(
+                    f"gpu {index}", logging.INFO, f"Sensors of GPU {index} failed: {', '.join(gpu.failed)}."
+                )
+        for event in self.diagnosis.add(sample):
+            self._say(
+                logging.INFO if event.cleared or event.finding.severity == INFO else logging.WARNING,
+                event.text,
+            )
+        if self.diagnosis.settled and not self._stop.is_set() and (comparison := self.diagnosis.comparison()):
+            self._say_once("published", logging.INFO, str(comparison))
+
+    def _write(self, record: Session | Sample) -> None:
+        if self._telemetry is None:
+            return
+        try:
+            self._telemetry.parent.mkdir(parents=True, exist_ok=True)
+            with self._telemetry.open("ab+") as file:
+                file.seek(max(0, file.tell() - 1))
+                unfinished = file.read(1) not in (b"", b"\n")  # left by a crash or a full disk
+                file.write(b"\n" * unfinished + encode(record).encode())
+        except OSError as error:
+            self._say_once(
+                "write", logging.WARNING, f"{self._telemetry} cannot be written ({error.strerror})."
+            )
+
+    def _say_once(self, topic: str, level: int, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._say(level, message)

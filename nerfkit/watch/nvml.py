@@ -1,0 +1,188 @@
+"""NVIDIA cards, read through NVML. Nothing here changes a setting or touches CUDA.
+
+A driver that lacks a call says so only when it is made, so each sensor lists its calls, newest first.
+"""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nerfkit.watch.records import Gpu, reason_names
+
+_MIB = 2**20
+_GPU_MAX, _SLOWDOWN = 3, 1  # temperature thresholds
+_POWER, _THERMAL = 0, 1  # violation policies
+_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS = 82, 74, 75  # fields
+# The SW thermal, HW thermal and power brake counters moved, and their old numbers now mean other things.
+# The driver that moved them is not known, so those between these two are not asked.
+_OLD_COUNTERS, _OLD_DRIVERS = (251, 252, 253), range(575, 581)
+_NEW_COUNTERS, _FIRST_NEW_DRIVER = (269, 270, 271), 595
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
+
+
+@dataclass(frozen=True)
+class Driver:
+    cards: tuple["Card", ...] = ()
+    version: str | None = None
+    cuda_major: int | None = None  # the newest CUDA that it runs
+    problem: str | None = None  # why NVML cannot be used
+    broken: bool = False  # there is a driver, and it does not work
+    first_index: int = 0  # of the first card, as nvidia-smi numbers them
+
+
+def open_driver(uuid: str | None = None) -> Driver:
+    """Every card, or the one with this UUID. NVML's indices need not be CUDA's, so they are never used to match."""
+    try:
+        import pynvml
+    except ImportError:
+        return Driver(problem="the package nvidia-ml-py is not installed")
+    try:
+        pynvml.nvmlInit()
+        version = pynvml.nvmlSystemGetDriverVersion()
+        keys = [uuid] if uuid else range(pynvml.nvmlDeviceGetCount())
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return Driver(problem="no NVIDIA driver is loaded")
+    except pynvml.NVMLError as error:
+        return Driver(problem=f"NVML fails to start: {error}", broken=True)
+    cuda_major, first_index = None, 0
+    with contextlib.suppress(pynvml.NVMLError):
+        cuda_major = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+    with contextlib.suppress(pynvml.NVMLError):
+        first_index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) if uuid else 0
+    major = version.partition(".")[0]
+    cards = tuple(Card(pynvml, key, int(major) if major.isdecimal() else 0) for key in keys)
+    return Driver(cards, version, cuda_major, first_index=first_index)
+
+
+class Card:
+    def __init__(self, nvml: Any, key: str | int, driver: int) -> None:
+        self._nvml, self._key = nvml, key
+        self._handle: Any = None
+        self._fixed: dict[str, Any] = {}
+        self._counters = (
+            _OLD_COUNTERS if driver in _OLD_DRIVERS else _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
+        )
+        self._worked = False
+
+    def unreadable(self, reason: str) -> Gpu:
+        return Gpu(self._fixed.get("name"), self._fixed.get("uuid"), failed=(f"all ({reason})",))
+
+    def read(self) -> Gpu:
+        nvml = self._nvml
+        self._failed: list[str] = []
+        self._lost = self._answered = False
+        if self._handle is None:
+            find = (
+                nvml.nvmlDeviceGetHandleByUUID
+                if isinstance(self._key, str)
+                else nvml.nvmlDeviceGetHandleByIndex
+            )
+            self._handle = self._sensor("handle", lambda: find(self._key))
+            if self._handle is None:
+                return Gpu(lost=self._lost, failed=("handle",))
+
+        def get(name: str, *arguments: Any) -> Callable[[], Any]:
+            return lambda: getattr(nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
+
+        for key, calls in {
+            "name": [get("Name")],
+            "uuid": [get("UUID")],
+            "max_sm_clock_mhz": [get("MaxClockInfo", nvml.NVML_CLOCK_SM)],
+            "hottest": [get("TemperatureThreshold", _GPU_MAX), get("TemperatureThreshold", _SLOWDOWN)],
+        }.items():
+            if self._fixed.get(key) is None:
+                self._fixed[key] = self._sensor(key, *calls)
+
+        # A virtual GPU answers 0 for what it does not know.
+        temperature = self._sensor("temperature_c", get("TemperatureV", 0), get("Temperature", 0)) or None
+        headroom, hottest = self._sensor("headroom_c", get("MarginTemperature")), self._fixed["hottest"]
+        if headroom is None and temperature and hottest and 40 < hottest < 150:  # else a margin, not degrees
+            headroom = hottest - temperature
+        top = self._fixed["max_sm_clock_mhz"]
+        clock = self._sensor("sm_clock_mhz", get("ClockInfo", nvml.NVML_CLOCK_SM))
+        mask = self._sensor(
+            "throttle_reasons", get("CurrentClocksEventReasons"), get("CurrentClocksThrottleReasons")
+        )
+        memory = self._sensor("memory", get("MemoryInfo", nvml.nvmlMemory_v2), get("MemoryInfo"))
+        busy = self._sensor("utilization_percent", get("UtilizationRates"))
+        processes = self._sensor("processes", get("ComputeRunningProcesses"))
+        fields = self._fields(
+            get("FieldValues", [_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS, *self._counters])
+        )
+        software, hardware, brake = (fields.get(key) for key in self._counters or (None, None, None))
+
+        def held_ns(name: str, policy: int, field: int) -> int | None:
+            status = None if field in fields else self._sensor(name, get("ViolationStatus", policy))
+            return fields.get(field) if status is None else status.violationTime
+
+        thermal = (
+            held_ns("thermal_s", _THERMAL, _THERMAL_NS) if software is None else software + (hardware or 0)
+        )
+        values = {
+            "temperature_c": temperature,
+            "headroom_c": headroom,
+            "memory_temperature_c": fields.get(_MEMORY_TEMPERATURE) or None,
+            "sm_clock_mhz": None if top == 0 else clock,
+            "max_sm_clock_mhz": top or None,
+            "throttle_reasons": None if mask is None else reason_names(mask),
+            "thermal_s": _scaled(thermal, 1e9),
+            "power_cap_s": _scaled(held_ns("power_cap_s", _POWER, _POWER_CAP_NS), 1e9),
+            "power_brake_s": _scaled(brake, 1e9),
+            "fan_percent": self._sensor("fan_percent", get("FanSpeed")),
+            "power_w": _scaled(self._sensor("power_w", get("PowerUsage")), 1e3),
+            "power_limit_w": _scaled(self._sensor("power_limit_w", get("EnforcedPowerLimit")), 1e3),
+            "utilization_percent": None if busy is None else busy.gpu,
+            "processes": None if processes is None else len(processes),
+        }
+        if memory is not None:
+            values |= {
+                f"memory_{part}_mib": getattr(memory, part) // _MIB for part in ("used", "free", "total")
+            }
+        # A container that loses its card gets "Unknown Error" from every call, not "GPU is lost".
+        lost = self._lost or (self._worked and not self._answered)
+        self._worked |= self._answered
+        return Gpu(self._fixed["name"], self._fixed["uuid"], **values, lost=lost, failed=tuple(self._failed))
+
+    def capability(self) -> tuple[int, int] | None:
+        """The CUDA compute capability. Call after `read`."""
+        nvml = self._nvml
+        return self._handle and self._sensor(
+            "capability", lambda: nvml.nvmlDeviceGetCudaComputeCapability(self._handle)
+        )
+
+    def _sensor(self, name: str, *calls: Callable[[], Any]) -> Any:
+        nvml = self._nvml
+        absent = (
+            nvml.NVML_ERROR_NOT_SUPPORTED,
+            nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            nvml.NVML_ERROR_NO_PERMISSION,
+            nvml.NVML_ERROR_INVALID_ARGUMENT,
+            nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+        )
+        failed = False
+        for call in calls:
+            try:
+                value = call()
+            except nvml.NVMLError as error:
+                self._lost |= error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
+                failed |= error.value not in absent
+            else:
+                self._answered = True
+                return value
+        if failed:
+            self._failed.append(name)
+        return None
+
+    def _fields(self, call: Callable[[], Any]) -> dict[int | None, int]:
+        # The call succeeds even where single fields fail.
+        good = [field for field in self._sensor("fields", call) or () if field.nvmlReturn == 0]
+        return {
+            f.fieldId: getattr(f.value, _VALUE_MEMBERS[f.valueType])
+            for f in good
+            if f.valueType < len(_VALUE_MEMBERS)
+        }
+
+
+def _scaled(value: float | None, unit: float) -> float | None:
+    return None if value is None else round(value / unit, 3)

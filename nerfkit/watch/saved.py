@@ -1,0 +1,59 @@
+"""This machine's saved Easyship benchmark: a pace for each kind of hardware and backend."""
+
+import json
+import os
+import platform
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nerfkit.watch.records import Pace, WatchError
+
+VERSION = 1
+
+
+def saved_path() -> Path:
+    """Not in the cache, because it cannot be measured again once the machine has gone slow."""
+    base = os.environ.get("XDG_STATE_HOME") or os.environ.get("APPDATA") or "~/.local/state"
+    return Path(os.environ.get("NERFKIT_STATE") or Path(base, "nerfkit")).expanduser() / "baselines.json"
+
+
+def saved_pace(key: str) -> Pace | None:
+    entry = _read().get(_on_this_machine(key))
+    return entry and Pace(entry["step_s"], entry["flops_per_step"])
+
+
+def save_paces(paces: Mapping[str, Pace], date: str) -> Path:
+    """Replace these keys' entries, and keep the others."""
+    entries = _read() | {
+        _on_this_machine(key): {"step_s": pace.step_s, "flops_per_step": pace.work, "date": date}
+        for key, pace in paces.items()
+    }
+    path = saved_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".partial-{os.getpid()}")
+    partial.write_text(json.dumps({"version": VERSION, "baselines": entries}, indent=2) + "\n", "utf-8")
+    partial.replace(path)
+    return path
+
+
+def _on_this_machine(key: str) -> str:
+    # A cluster's nodes share one home folder.
+    return f"{platform.node()}: {key}"
+
+
+def _read() -> dict[str, Any]:
+    path = saved_path()
+    try:
+        document = json.loads(path.read_bytes())
+        if document["version"] > VERSION:
+            raise WatchError(f"{path}: baseline format {document['version']} needs a newer nerfkit")
+        if not all(entry["step_s"] > 0 < entry["flops_per_step"] for entry in document["baselines"].values()):
+            raise ValueError("a figure is not above 0")
+    except FileNotFoundError:
+        return {}
+    except WatchError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise WatchError(f"{path}: the saved benchmark cannot be read ({error}). Mend or delete it") from None
+    return dict(document["baselines"])

@@ -1,0 +1,140 @@
+"""A run's speed against its three baselines, and the finding that follows if it is low."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from nerfkit.watch import published
+from nerfkit.watch.causes import explain
+from nerfkit.watch.evidence import History
+from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding, rate
+from nerfkit.watch.records import Pace, Sample, Session
+from nerfkit.watch.speed import Baseline, Fall, Healthy, pace_of, seconds_allowed, work_of
+
+# Another day, scene and stage of training differ more than one run does from itself.
+_BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
+_WORTH_TELLING = 0.95
+_SIGMAS = 5
+
+
+class Slowdown:
+    def __init__(self, session: Session) -> None:
+        self._session, self._baseline = session, Baseline()
+        self._slower, self._heavier = Fall(), Fall()
+        self._below_saved = Fall(_BELOW_SAVED, _BACK_TO_SAVED)
+        self._first: Sample | None = None
+        self.pace: Pace | None = None  # of the latest window, once there is a baseline
+        self.healthy: Healthy | None = None  # the baseline that says most about this pace
+        self._quickest: Healthy | None = None
+
+    def add(self, sample: Sample) -> None:
+        """Take a sample that has a step."""
+        self._first = self._first or sample
+        self._baseline.add(sample)
+        if not (known := self._baseline.known()):
+            return
+        self.pace = pace = pace_of(self._baseline.window)
+        alone_s = sample.busy_s / work_of(sample) * pace.work  # a usual step, at this sample's speed
+        self.healthy = min(known, key=lambda each: seconds_allowed(each.pace, pace.work))
+        allowed = seconds_allowed(self.healthy.pace, pace.work)
+        self._slower.update(sample, allowed / pace.step_s, allowed / alone_s)
+        if saved := self._session.saved:
+            expected = seconds_allowed(saved, pace.work)
+            self._below_saved.update(sample, expected / pace.step_s, expected / alone_s)
+
+        # The part of a fall that the added work accounts for.
+        self._quickest = min(known, key=lambda each: each.pace.step_s)
+        lightest = self._quickest.pace
+        share = max(lightest.work / pace.work, lightest.step_s / pace.step_s)
+        chance = _SIGMAS * self._quickest.scatter / math.sqrt(len(self._baseline.window))
+        if pace.work < (1 + chance) * lightest.work and not self._heavier.low:
+            share = 1.0  # a few heavy steps in a row
+        self._heavier.update(sample, share, lightest.work * sample.steps / work_of(sample))
+
+    def findings(self, cards: Sequence[int], otherwise: Finding | None) -> Iterator[Finding]:
+        """`otherwise` is the cause to give for a fall that no sensor explains, if one is suspected."""
+        if self.pace is None or self.healthy is None or self._quickest is None:
+            return
+        if self._heavier.low:
+            before, now = self._quickest.pace, self._since(self._heavier)[1]
+            text = f"Each step does {now.work / before.work:.1f} times the work."
+            yield self._told(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)
+
+        if self._slower.low:
+            samples, now = self._since(self._slower)
+            allowed = seconds_allowed(self.healthy.pace, now.work)
+            unknown = otherwise or finding("unknown", WARNING, None, "No sensor shows why.")
+            cause = next(explain(samples, self.healthy.samples, cards, now.step_s - allowed), unknown)
+            yield self._told(cause, self._slower, allowed, now)
+        elif shortfall := self._shortfall(cards):
+            text, added_s, device = shortfall
+            below = finding("below_reference", WARNING, device, "No sensor shows why.")
+            cause = next(explain(list(self._baseline.window), (), cards, added_s), below)
+            yield _dated(
+                replace(cause, evidence=f"{text} {cause.evidence}"), self._below_saved.onset or self._first
+            )
+
+    def with_speed(self, fault: Finding) -> Finding:
+        """A finding from the sensors alone, with what it has cost so far."""
+        if self.pace is None or self.healthy is None:
+            return fault
+        now = self._since(self._slower)[1]
+        allowed = seconds_allowed(self.healthy.pace, now.work)
+        if allowed > _WORTH_TELLING * now.step_s:
+            return fault
+        told = self._told(fault, self._slower, allowed, now)
+        return (
+            replace(told, since_step=fault.since_step, since_s=fault.since_s)
+            if told.since_s is None
+            else told
+        )
+
+    def _shortfall(self, cards: Sequence[int]) -> tuple[str, float, int | None] | None:
+        """Against the saved or the published benchmark: the evidence, the time lost in a step, and the card."""
+        pace, window, saved = self.pace, list(self._baseline.window), self._session.saved
+        assert pace is not None
+        device = cards[0] if len(cards) == 1 else None
+        if saved and self._below_saved.low:
+            expected = seconds_allowed(saved, pace.work)
+            text = f"Speed is {rate(1 / pace.step_s)} it/s, where this machine's saved benchmark promises {rate(1 / expected)}."
+            return text, pace.step_s - expected, device
+        if self._session.differences == () and device is not None:
+            card = History(window, device)
+            comparison = published.Comparison(1 / pace.step_s, pace.work / pace.step_s / 1e12)
+            name = card.readings[-1].name if card.readings else None
+            utilization = card.typical("utilization_percent")
+            if published.of_that_class(name) and published.falls_short(
+                comparison.iters_per_s, comparison.tflops, utilization
+            ):
+                return f"{comparison} This {name} should do at least as well.", pace.step_s / 2, device
+        return None
+
+    def _since(self, fall: Fall) -> tuple[list[Sample], Pace]:
+        """The window's samples since the fall began, and their pace."""
+        window = list(self._baseline.window)
+        recent = [sample for sample in window if fall.onset and sample.t >= fall.onset.t]
+        samples = recent if len(recent) >= 3 else window
+        return samples, pace_of(samples)
+
+    def _told(self, cause: Finding, fall: Fall, healthy_s: float, now: Pace) -> Finding:
+        cause, session, latest = _dated(cause, fall.onset), self._session, self._baseline.window[-1]
+        since = "" if cause.since_step is None else f" from step {cause.since_step:,}"
+        text = (
+            f"Speed fell from {rate(1 / healthy_s)} to {rate(1 / now.step_s)} it/s{since}. {cause.evidence}"
+        )
+        left = (
+            None if session.total_steps is None or latest.step is None else session.total_steps - latest.step
+        )
+        if session.seconds_allowed and (
+            left is None or latest.t + left * now.step_s > session.seconds_allowed
+        ):
+            text += f" The time left will fit {1 - healthy_s / now.step_s:.0%} fewer steps."
+        elif left:
+            text += f" The run will take {duration(left * (now.step_s - healthy_s))} longer."
+        return replace(cause, evidence=text)
+
+
+def _dated(found: Finding, onset: Sample | None) -> Finding:
+    if onset is None or onset.step is None:
+        return found
+    return replace(found, since_step=onset.step - onset.steps + 1, since_s=max(0.0, onset.t - onset.busy_s))

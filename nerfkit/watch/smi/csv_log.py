@@ -1,0 +1,99 @@
+"""The output of `nvidia-smi --query-gpu=... --format=csv`, once or in a loop."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+from nerfkit.watch.records import Gpu, Sample
+from nerfkit.watch.smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
+
+_COUNTER = "clocks_event_reasons_counters."
+_COLUMNS = {
+    **{name: name for name in ("timestamp", "index", "name", "uuid", "pci.bus_id")},
+    "gpu_name": "name",
+    "temperature.gpu": "temperature_c",
+    "temperature.gpu.tlimit": "headroom_c",
+    "temperature.memory": "memory_temperature_c",
+    **dict.fromkeys(("clocks.current.sm", "clocks.sm"), "sm_clock_mhz"),
+    **dict.fromkeys(("clocks.current.graphics", "clocks.gr"), "graphics_clock"),
+    "clocks.max.sm": "max_sm_clock_mhz",
+    "clocks.max.graphics": "max_graphics_clock",
+    "fan.speed": "fan_percent",
+    "utilization.gpu": "utilization_percent",
+    **{f"memory.{part}": f"memory_{part}_mib" for part in ("used", "free", "total")},
+    **dict.fromkeys(("power.draw", "power.draw.average", "power.draw.instant"), "power_w"),
+    **dict.fromkeys(("power.limit", "enforced.power.limit"), "power_limit_w"),
+    "clocks_event_reasons.active": "reason_mask",
+    f"{_COUNTER}sw_power_cap": "power_cap_us",
+    f"{_COUNTER}sw_thermal_slowdown": "sw_thermal_us",
+    f"{_COUNTER}hw_thermal_slowdown": "hw_thermal_us",
+    f"{_COUNTER}hw_power_brake_slowdown": "power_brake_us",
+}
+_SAME_MOMENT_S = 0.05  # rows of one query are stamped milliseconds apart
+
+
+def read_csv(text: str) -> list[Sample]:
+    moments: list[tuple[float | None, dict[str, Gpu]]] = []
+    cards: dict[str, None] = {}
+    for row in _rows(text):
+        time = seconds(row.get("timestamp", ""))
+        card = row.get("index") or row.get("pci.bus_id") or row.get("uuid")
+        began, latest = moments[-1] if moments else (None, {})
+        if card is None:  # then only the time tells the cards of one moment from the next moment
+            together = time is not None and began is not None and abs(time - began) < _SAME_MOMENT_S
+            card = str(len(latest) if together else 0)
+        if not moments or card in latest:
+            moments.append((time, {}))
+        moments[-1][1][card] = as_gpu(row, bare_numbers=True)
+        cards[card] = None
+    if len(moments) > 1 and len(moments[-1][1]) < len(moments[-2][1]):  # cut short between two cards
+        moments.pop()
+    order = sorted(cards, key=lambda card: int(card) if card.isdecimal() and len(card) < 9 else 0)
+    return as_samples((time, [gpus.get(card, Gpu()) for card in order]) for time, gpus in moments)
+
+
+def _rows(text: str) -> Iterator[dict[str, str]]:
+    header: list[str | None] = []
+    delimiter, lines = ",", text.splitlines()
+    for number, line in enumerate(lines, start=1):
+        if found := _header(line):
+            header, delimiter = found
+        elif header and line.strip():
+            cells = _cells(line, delimiter)
+            cut = number == len(lines) and text.endswith(line)
+            if cut and (len(cells) < len(header) or not _looks_whole(cells[-1], line)):
+                cells.pop()
+            if len(cells) >= len(header) or (cut and len(cells) > 1):
+                yield {
+                    key: cell for key, cell in zip(header, cells, strict=False) if key and not is_absent(cell)
+                }
+
+
+def _looks_whole(cell: str, line: str) -> bool:
+    """A last number without a unit has been cut if the others on its line have theirs."""
+    return not cell.replace(".", "").isdecimal() or not re.search(r"\d (W|MHz|MiB|%)", line)
+
+
+def _header(line: str) -> tuple[list[str | None], str] | None:
+    if "nvidia-smi" in line or not any(
+        word in line for word in ("temperature.", "clocks", "utilization.", "memory.", "power.", "fan.")
+    ):
+        return None
+    delimiter = max(",;\t", key=line.count)
+    columns = [_column(cell) for cell in _cells(line, delimiter)]
+    return (columns, delimiter) if has_readings({key: "" for key in columns if key}) else None
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    except csv.Error:
+        return []
+
+
+def _column(heading: str) -> str | None:
+    name = (
+        heading.partition("[")[0].strip().lower().replace("clocks_throttle_reasons", "clocks_event_reasons")
+    )
+    group, _, reason = name.partition(".")
+    return _COLUMNS.get(name) or (REASON + reason if group == "clocks_event_reasons" else None)

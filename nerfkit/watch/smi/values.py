@@ -1,0 +1,104 @@
+"""From nvidia-smi's words to readings. Each format first gathers a card's texts under these names."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from nerfkit.watch.records import REASON_BITS, Gpu, Sample, reason_names
+
+REASON = "reason."  # the prefix of a single throttle reason's name
+
+_UNITS = {
+    **dict.fromkeys(("temperature_c", "headroom_c", "memory_temperature_c", "hottest", "slowdown_at"), "C"),
+    **dict.fromkeys(("sm_clock_mhz", "graphics_clock", "max_sm_clock_mhz", "max_graphics_clock"), "MHz"),
+    **dict.fromkeys(("sw_thermal_us", "hw_thermal_us", "power_cap_us", "power_brake_us"), "us"),
+    **dict.fromkeys(("memory_used_mib", "memory_free_mib", "memory_total_mib"), "MiB"),
+    **dict.fromkeys(("fan_percent", "utilization_percent"), "%"),
+    **dict.fromkeys(("power_w", "power_limit_w"), "W"),
+}
+_SPELLINGS = {"idle": "gpu_idle", "display_clocks_setting": "display_clock_setting"}
+_NUMBER = re.compile(r"(-?\d{1,20}(?:\.\d+)?) *(\S*)")
+
+
+def is_absent(text: str) -> bool:
+    return text.strip("[] ").lower() in ("", "n/a", "not supported") or "deprecated" in text
+
+
+def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers: bool = False) -> Gpu:
+    """Unless `bare_numbers`, a number needs its unit: without one it may be the start of a longer number."""
+    numbers: dict[str, Any] = dict.fromkeys(_UNITS)
+    failed = []
+    for key, unit in _UNITS.items():
+        match = _NUMBER.fullmatch(text := texts.get(key, ""))
+        if match and (match[2] == unit or (bare_numbers and not match[2])):
+            numbers[key] = float(match[1]) if "." in match[1] else int(match[1])
+        elif "Error" in text or "lost" in text:
+            failed.append(key)
+
+    # A virtual GPU answers 0 for what it does not know.
+    temperature = numbers["temperature_c"] = numbers["temperature_c"] or None
+    hottest = numbers.pop("hottest") or numbers["slowdown_at"]
+    if numbers["headroom_c"] is None and temperature and hottest:
+        numbers["headroom_c"] = hottest - temperature
+    clock, top = numbers.pop("graphics_clock"), numbers.pop("max_graphics_clock")
+    clock = clock if numbers["sm_clock_mhz"] is None else numbers["sm_clock_mhz"]
+    top = top if numbers["max_sm_clock_mhz"] is None else numbers["max_sm_clock_mhz"]
+    numbers |= {"sm_clock_mhz": None if top == 0 else clock, "max_sm_clock_mhz": top or None}
+    del numbers["slowdown_at"]
+    for total, parts in {
+        "thermal_s": ("sw_thermal", "hw_thermal"),
+        "power_cap_s": ("power_cap",),
+        "power_brake_s": ("power_brake",),
+    }.items():
+        known = [value for part in parts if (value := numbers.pop(f"{part}_us")) is not None]
+        numbers[total] = sum(known) / 1e6 if known else None
+
+    name, uuid = (None if is_absent(text := texts.get(key, "")) else text for key in ("name", "uuid"))
+    lost = any("GPU is lost" in text or "GPU requires reset" in text for text in texts.values())
+    return Gpu(
+        name,
+        uuid,
+        **numbers,
+        throttle_reasons=_reasons(texts),
+        processes=processes,
+        lost=lost,
+        failed=tuple(failed),
+    )
+
+
+def _reasons(texts: Mapping[str, str]) -> tuple[str, ...] | None:
+    if re.fullmatch(r"0x[0-9a-fA-F]{16}", mask := texts.get("reason_mask", "")):
+        return reason_names(int(mask, 16))
+    states = {
+        _SPELLINGS.get(name := key.removeprefix(REASON), name): text == "Active"
+        for key, text in texts.items()
+        if key.startswith(REASON) and text in ("Active", "Not Active")
+    }
+    order = [*REASON_BITS.values(), *states]
+    return tuple(name for name in dict.fromkeys(order) if states.get(name)) if states else None
+
+
+def has_readings(texts: Mapping[str, str]) -> bool:
+    return any(key in _UNITS or key.startswith("reason") or key == "name" for key in texts)
+
+
+def seconds(stamp: str) -> float | None:
+    for layout in ("%Y/%m/%d %H:%M:%S.%f", "%Y/%m/%d %H:%M:%S", "%a %b %d %H:%M:%S %Y"):
+        try:
+            return (datetime.strptime(stamp.strip(), layout) - datetime(2000, 1, 1)).total_seconds()
+        except ValueError:
+            continue
+    return None
+
+
+def as_samples(moments: Iterable[tuple[float | None, Sequence[Gpu]]]) -> list[Sample]:
+    """Times count from the first moment. Moments without a usable time are taken to be a second apart."""
+    samples: list[Sample] = []
+    before = None
+    for time, gpus in moments:
+        if gpus:
+            gap = time - before if time is not None and before is not None and time > before else 1.0
+            samples.append(Sample(round(samples[-1].t + gap, 3) if samples else 0.0, gpus=tuple(gpus)))
+            before = time
+    return samples

@@ -1,0 +1,115 @@
+"""An examination as `nerfkit doctor` prints it: the verdict, then the evidence, then the advice."""
+
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from nerfkit.watch.examine import Examination
+from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate, title
+from nerfkit.watch.records import Gpu, Host
+
+VERSION = 1
+
+
+def as_json(examination: Examination) -> dict[str, Any]:
+    comparison = examination.comparison
+    return {
+        "version": VERSION,
+        "source": examination.source,
+        "verdict": verdict(examination),
+        "devices": [asdict(gpu) for gpu in examination.devices],
+        "host": examination.host and asdict(examination.host),
+        "findings": [asdict(found) for found in examination.findings],
+        "reference": comparison
+        and asdict(comparison) | {"iters_ratio": comparison.iters_ratio, "work_ratio": comparison.work_ratio},
+        "notes": examination.notes,
+    }
+
+
+def verdict(examination: Examination) -> str:
+    serious = [found for found in _gravest_first(examination.findings) if found.severity != INFO]
+    if not serious:
+        return "OK: nothing wrong was found."
+    causes: dict[str, list[Finding]] = {}
+    for found in serious:
+        causes.setdefault(found.cause, []).append(found)
+    over = " All of it has cleared." if all(found.until_s is not None for found in serious) else ""
+    return f"{serious[0].severity.upper()}: {'; '.join(title(*each) for each in causes.values())}.{over}"
+
+
+def as_text(examination: Examination, width: int) -> str:
+    findings = _gravest_first(examination.findings)
+    advised = [found for found in findings if found.severity != INFO]
+    sections = {
+        "Evidence": [
+            evidence_text(found) + f" {found.advice}" * (found.severity == INFO) for found in findings
+        ],
+        f"Readings ({examination.source})": readings(examination),
+        "Advice": list(dict.fromkeys(found.advice for found in advised)),
+    }
+    lines = textwrap.wrap(verdict(examination), width)
+    for heading, entries in sections.items():
+        if entries:
+            lines += ["", heading]
+            lines += [
+                textwrap.fill(entry, width, initial_indent="  - ", subsequent_indent="    ")
+                for entry in entries
+            ]
+    # Names and paths come from files, and must not steer the terminal.
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in "\n".join(lines))
+
+
+def readings(examination: Examination) -> list[str]:
+    lines = [gpu_line(index, gpu) for index, gpu in enumerate(examination.devices) if gpu != Gpu()]
+    lines += [host_line(examination.host)] if examination.host else []
+    lines += [str(examination.comparison)] if examination.comparison else []
+    return lines + examination.notes
+
+
+def gpu_line(index: int, gpu: Gpu) -> str:
+    reasons = gpu.throttle_reasons
+    parts = [
+        "lost" if gpu.lost else None,
+        _of(gpu.temperature_c, None, " °C"),
+        _of(gpu.headroom_c, None, " °C of headroom"),
+        _of(gpu.sm_clock_mhz, gpu.max_sm_clock_mhz, " MHz"),
+        _of(gpu.power_w, gpu.power_limit_w, " W"),
+        _of(gpu.fan_percent, None, "% fan"),
+        _of(gpu.utilization_percent, None, "% busy"),
+        _of(gpu.memory_used_mib, gpu.memory_total_mib, " MiB"),
+        None if reasons is None else f"throttle reasons: {' '.join(reasons) or 'none'}",
+        f"failed: {' '.join(gpu.failed)}" if gpu.failed and not gpu.lost else None,
+    ]
+    name = f" ({gpu.name})" if gpu.name else ""
+    return f"GPU {index}{name}: {', '.join(filter(None, parts)) or 'no sensor is supported'}"
+
+
+def host_line(host: Host) -> str:
+    parts = [
+        _of(host.cores, None, " cores"),
+        None if host.other_cores is None else f"{host.other_cores:.1f} used by other processes",
+        f"{host.steal_cores:.2f} stolen" if host.steal_cores else None,
+        None if host.quota_cores is None else f"a quota of {host.quota_cores:.3g}",
+        _of(host.memory_available_mib, host.memory_total_mib, " MiB available"),
+        f"failed: {' '.join(host.failed)}" if host.failed else None,
+    ]
+    return f"Host: {', '.join(filter(None, parts)) or 'no readings'}"
+
+
+def evidence_text(found: Finding) -> str:
+    text = f"[{found.severity}] {found.evidence}"
+    if found.slowest_iters_per_s:
+        text += f" At its slowest: {rate(found.slowest_iters_per_s)} it/s."
+    if found.since_step is None and found.since_s is not None:
+        text += f" It began {duration(found.since_s)} in."
+    if found.until_s is not None:
+        text += f" It ended after {duration(found.until_s - (found.since_s or 0))}."
+    return text
+
+
+def _of(value: float | None, most: float | None, unit: str) -> str | None:
+    return None if value is None else f"{value:,.0f}{f' of {most:,.0f}' if most else ''}{unit}"
+
+
+def _gravest_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: -SEVERITIES.index(found.severity))

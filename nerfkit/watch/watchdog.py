@@ -1,0 +1,73 @@
+"""The watchdog for anyone's training loop."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from nerfkit.watch import cuda
+from nerfkit.watch.findings import Finding
+from nerfkit.watch.monitor import Monitor
+from nerfkit.watch.records import Session
+from nerfkit.watch.sensors import Sensors
+
+
+class Watchdog:
+    """Watches a training loop from a background thread, and says why when it slows down.
+
+        with Watchdog() as dog:
+            for batch in batches:
+                ...
+                dog.step()
+
+    Args:
+        total_steps: The length of the run, so that a finding can say what it will cost.
+        telemetry: A file to append the samples to, which `nerfkit doctor` can read.
+        gpu_uuid: The card to watch, as `nvidia-smi -L` gives it. By default that is torch's current card
+            if torch has started CUDA, and otherwise every card.
+        on_message: Takes each message, on the background thread. By default they go to stderr.
+    """
+
+    def __init__(
+        self,
+        *,
+        total_steps: int | None = None,
+        telemetry: str | os.PathLike[str] | None = None,
+        gpu_uuid: str | None = None,
+        on_message: Callable[[str], None] | None = None,
+    ) -> None:
+        say = on_message or (lambda text: print(f"watchdog: {text}", file=sys.stderr))
+        torch, allocator = sys.modules.get("torch"), None
+        if gpu_uuid is None and torch is not None and torch.cuda.is_initialized():
+            device = torch.cuda.current_device()
+            gpu_uuid, allocator = cuda.gpu_uuid(torch, device), cuda.allocator_reader(torch, device)
+        session = Session(total_steps=total_steps, on_gpu=True if gpu_uuid else None)
+        path = None if telemetry is None else Path(telemetry)
+        self._monitor = Monitor(session, Sensors(gpu_uuid, allocator), 0, path, lambda level, text: say(text))
+
+    def step(self, samples: float = 0) -> None:
+        """Call at the end of every step. If steps differ in size, `samples` is this one's, in any unit."""
+        self._monitor.tally.step(float(samples), 0.0)
+
+    def pause(self, reason: str = "pause") -> AbstractContextManager[None]:
+        """A `with` block that is not training, such as validation or saving."""
+        return self._monitor.tally.pause(reason)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """A `with` block that is one part of a step. A fall in the one named "input" is an `input_stall`."""
+        return self._monitor.tally.phase(name)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """All so far, those that have cleared included."""
+        return list(self._monitor.diagnosis.findings)
+
+    def close(self) -> None:
+        self._monitor.close()
+
+    def __enter__(self) -> "Watchdog":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,194 @@
+"""The diagnosis, on simulated samples."""
+
+import re
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+
+from nerfkit.watch.diagnosis import Diagnosis
+from nerfkit.watch.published import of_that_class
+from nerfkit.watch.records import Gpu, Host, Pace, Sample, Session
+from tests.watch.simulation import CAUSES, events, healthy_warnings, simulate, trial
+
+
+def steady(seconds, start=0, per_second=10, flops=1e12, **fields):
+    """Samples without noise. Their step counts assume 10 a second before `start`."""
+    return [
+        Sample(start + t, 10 * start + per_second * t, per_second, 1.0, 0, per_second * flops, **fields)
+        for t in range(1, seconds + 1)
+    ]
+
+
+def causes(samples, **session):
+    return [(found.cause, found.device) for found in events(samples, **session)[1].findings]
+
+
+def test_a_fall_of_a_quarter_is_flagged_in_time_with_its_cause():
+    outcomes = {cause: [trial(seed, cause)[1] for seed in range(20)] for cause in CAUSES}
+    assert sum(map(sum, outcomes.values())) >= 0.95 * 20 * len(CAUSES)
+    assert min(map(sum, outcomes.values())) >= 17, outcomes
+
+
+@pytest.mark.parametrize("runs", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_healthy_hours_raise_no_warning(runs):
+    assert [found for seed in range(runs) for found in healthy_warnings(seed, hours=5)] == []
+
+
+def test_the_heat_story():
+    """Over 10 it/s for 300 steps, then down to 2.6 by step 1,000, at 90 degrees with the fan at 100%."""
+
+    def speed(t, step):
+        return 1.0 if step < 300 or t > 900 else max(0.25, 1 - 0.75 * (step - 299) / 700)
+
+    samples = list(simulate(3, 1000, "thermal", speed, step_s=1 / 10.4))
+    (began, start), (_, end) = events(samples, total_steps=51_000)[0]
+    assert began.t - next(sample.t for sample in samples if sample.step >= 300) < 60
+    assert (start.finding.cause, start.finding.device, start.finding.severity) == ("thermal", 0, "warning")
+    assert 300 <= start.finding.since_step < 450
+    assert "GPU 0 is thermally throttled: 90 °C, fan 100%" in start.text
+    assert end.text.startswith("Cleared: thermal throttling on GPU 0.")
+    assert end.finding.slowest_iters_per_s == pytest.approx(2.5, abs=0.3)
+
+
+def test_the_wording_and_the_arithmetic_of_a_finding():
+    cool = Gpu(temperature_c=70, sm_clock_mhz=1905, max_sm_clock_mhz=2100, throttle_reasons=())
+    hot = replace(
+        cool, temperature_c=90, fan_percent=100, sm_clock_mhz=420, throttle_reasons=("sw_thermal_slowdown",)
+    )
+    samples = steady(100, gpus=(cool,)) + steady(60, 100, per_second=2, gpus=(hot,))
+    ((_, event),) = events(samples, total_steps=37_000)[0]
+    assert event.text == (
+        "Speed fell from 10.0 to 2.0 it/s from step 1,001. GPU 0 is thermally throttled: 90 °C, fan 100%, "
+        "clock 420 of 1,905 MHz. The run will take 4 h longer. Check the cooling or lower the power limit."
+    )
+    assert "80% fewer steps" in events(samples, total_steps=37_000, seconds_allowed=300)[0][0][1].text
+    assert causes(samples, on_gpu=False) == [("unknown", None)]
+
+
+def test_a_slow_slide_does_not_drag_the_baseline_down():
+    ((sample, event),) = events(simulate(0, 7200, speed=lambda t, step: 1 - t / 24_000, step_s=0.1))[0]
+    assert sample.t < 4500
+    assert float(re.search(r"from ([\d.]+) to", event.text)[1]) > 9.5
+
+
+def test_what_is_not_a_slowdown():
+    compiling = [Sample(40.0, 1, 1, 40.0, 0, 1e12)]
+    suspended = [
+        Sample(100 + n * 100.0, 1000 + n, 1, 100.0, 0, 1e12, pauses={"suspended": 99.0}) for n in range(1, 9)
+    ]
+    rendering = [Sample(900.0 + t, 1008, pauses={"render": 1.0}) for t in range(1, 101)]
+    # Less work in a step lowers the work done in a second, because the overhead stays.
+    lighter = steady(100, 1000, per_second=15, flops=1e11)
+    assert causes(compiling + steady(60, 40) + suspended + rendering + lighter) == []
+
+
+def test_more_work_and_slower_hardware_are_told_apart_when_both_come():
+    samples = steady(100) + steady(100, 100, 5, flops=2e12) + steady(100, 200, 3, flops=2e12)
+    heavier, slower = events(samples)[1].findings
+    assert (heavier.cause, heavier.severity, slower.cause) == ("more_work", "info", "unknown")
+    assert "from 10.0 to 5.0 it/s" in heavier.evidence
+    assert "from 5.0 to 3.0 it/s" in slower.evidence
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ({"phases": {"input": 0.01}}, {"phases": {"input": 0.5}}, ("input_stall", None)),
+        ({}, {"host": Host(2, io_pressure=0.5)}, ("input_stall", None)),
+        ({}, {"host": Host(2, steal_cores=0.9)}, ("cpu_contention", None)),
+        ({}, {"host": Host(2, thermal_share=0.6)}, ("thermal", None)),
+        ({}, {"host": Host(2, memory_pressure=0.4)}, ("memory_pressure", None)),
+        # What was there all along explains nothing.
+        ({"host": Host(2, 1, 1)}, {"host": Host(2, 1, 1)}, ("unknown", None)),
+        *[({"gpus": (gpu,)}, {"gpus": (gpu,)}, ("unknown", None)) for gpu in (
+            Gpu(sm_clock_mhz=1800, throttle_reasons=("sw_power_cap",)),
+            Gpu(processes=3, memory_free_mib=10, memory_total_mib=9000),
+        )],
+        ({"gpus": (Gpu(sm_clock_mhz=1800),)}, {"gpus": (Gpu(sm_clock_mhz=900, headroom_c=0),)}, ("thermal", 0)),
+    ],
+)  # fmt: skip
+def test_evidence_beyond_the_simulation(before, after, expected):
+    assert causes(steady(60, **before) + steady(60, 60, 5, **after)) == [expected]
+
+
+def test_a_counter_shows_throttling_that_falls_between_samples():
+    def with_counter(samples, rate):
+        return [
+            replace(s, gpus=(Gpu(throttle_reasons=(), thermal_s=9000 + rate * (s.t - 60)),)) for s in samples
+        ]
+
+    assert causes(with_counter(steady(60), 0) + with_counter(steady(60, 60, 7), 0.3)) == [("thermal", 0)]
+
+
+def test_a_card_throttled_from_the_first_step_needs_no_fall():
+    hot = Gpu(throttle_reasons=("hw_slowdown", "hw_thermal_slowdown"))
+    (found,) = events(steady(40, gpus=(Gpu(), hot)))[1].findings
+    assert (found.cause, found.severity, found.device) == ("thermal", "critical", 1)
+
+
+def test_the_saved_benchmark_catches_a_run_that_was_slow_from_its_first_step():
+    saved = Pace(0.1, 1e12)
+    assert causes(steady(60, per_second=9), saved=saved) == []
+    assert causes(steady(60, per_second=3, flops=3e12), saved=saved) == []
+    assert causes(steady(60, per_second=5), saved=saved) == [("below_reference", None)]
+    assert causes(steady(60, per_second=5, host=Host(2, 1, 1)), saved=saved) == [("cpu_contention", None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "per_second", "flops", "busy", "differences", "warns"),
+    [
+        ("NVIDIA GeForce RTX 3090", 3, 9.3e11, 99, (), True),
+        ("NVIDIA GeForce RTX 3090", 20, 1e11, 99, (), True),  # beats 7.4 it/s, and does little work
+        ("NVIDIA GeForce RTX 3090", 40, 1e11, 40, (), False),  # waits for the host
+        ("NVIDIA GeForce RTX 3090", 10, 9.3e11, 99, (), False),
+        ("NVIDIA GeForce RTX 3090", 3, 9.3e11, 99, ("N_rand = 4096 (not 1024)",), False),
+        ("NVIDIA GeForce GTX 1060", 3, 9.3e11, 99, (), False),
+    ],
+)
+def test_the_published_reference(name, per_second, flops, busy, differences, warns):
+    samples = steady(60, 0, per_second, flops, gpus=(Gpu(name, utilization_percent=busy),))
+    diagnosis = events(samples, differences=differences)[1]
+    assert [found.cause for found in diagnosis.findings] == ["below_reference"] * warns
+    if not differences:
+        assert diagnosis.comparison().iters_ratio == pytest.approx(per_second / 7.4)
+        assert diagnosis.comparison().work_ratio == pytest.approx(per_second * flops / 6.9e12)
+
+
+def test_which_cards_are_held_to_it():
+    held = ["TITAN RTX", "GeForce RTX 4080 SUPER", "A100-SXM4-80GB", "H100 80GB HBM3", "RTX A6000", "L40S"]
+    free = [
+        "GeForce RTX 3080 Laptop GPU",
+        "Tesla T4",
+        "L4",
+        "RTX A4000",
+        "RTX A1000",
+        "A100 MIG 1g.5gb",
+        "A40-4Q",
+    ]
+    assert [name for name in held + free if of_that_class(f"NVIDIA {name}")] == held
+
+
+@pytest.mark.parametrize(
+    ("memory", "leaks"),
+    [
+        (lambda t: 2000 + t, True),
+        (lambda t: 2000 + t / 20, True),
+        (lambda t: 4000 - 2000 * 0.97**t, False),
+        (lambda t: 2000 + 900 * (t > 500), False),
+    ],
+)
+def test_a_leak_is_steady_growth_and_not_a_cache_filling(memory, leaks):
+    samples = [replace(sample, host=Host(memory_own_mib=memory(sample.t))) for sample in steady(5000)]
+    assert causes(samples) == [("memory_leak", None)] * leaks
+
+
+def test_memory_stays_bounded():
+    diagnosis, sizes = Diagnosis(Session()), []
+    tracemalloc.start()
+    for sample in simulate(0, 6000, step_s=0.3):
+        diagnosis.add(sample)
+        if sample.t % 3000 == 0:
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 100_000
