@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +16,11 @@ import torch
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
 from nerfkit.fields.classic import ClassicField, FieldShape
-from nerfkit.kernels import Samples, Work, blocked, choose_backend
+from nerfkit.kernels import REJOIN_LAYER, Samples, Work, blocked, choose_backend, race
 from nerfkit.kernels.buffers import BufferPool
 from nerfkit.kernels.cpu import network as cpu
 from nerfkit.kernels.reference import network as reference
+from nerfkit.kernels.reference.encoding import encode
 from tests.helpers import relative_error
 
 
@@ -89,10 +91,13 @@ def test_float32_kernels_match_the_reference(kernel, shape, opaque):
 
 @pytest.mark.parametrize("emulate", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "values", "gradients"), [(torch.bfloat16, 0.06, 0.25), (torch.float16, 0.02, 0.08)]
+    ("dtype", "values", "gradients"), [(torch.bfloat16, 0.01, 0.25), (torch.float16, 0.002, 0.08)]
 )
 def test_half_precision_stays_near_the_reference(dtype, emulate, values, gradients):
-    assert_twins(blocks(dtype, emulate), *case(SHAPES["odd widths"]), math.inf, values, gradients)
+    field, samples = case(SHAPES["odd widths"])
+    # Clear of zero density, where rounding would switch a sample's colour on or off.
+    samples = samples._replace(noise=samples.noise + 3 * samples.noise.sign())
+    assert_twins(blocks(dtype, emulate), field, samples, math.inf, values, gradients)
 
 
 @pytest.mark.gpu
@@ -215,7 +220,44 @@ def test_the_choice_of_backend_is_stated(monkeypatch, features, settings, expect
     assert choose_backend(ComputeSettings(device="cpu", **settings)).description.endswith(expected)
 
 
+@pytest.mark.parametrize(("slowed", "winner"), [(blocked, "fp32"), (cpu, "bf16")])
+def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
+    monkeypatch, tmp_path, slowed, winner
+):
+    clock, shade = [0.0], slowed.shade
+
+    def ticking():
+        clock[0] += 1
+        return clock[0]
+
+    def slow(*arguments, **keywords):
+        clock[0] += 2
+        return shade(*arguments, **keywords)
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(race, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=ticking))
+    network = case(SHAPES["one layer, no encoding"])[0].network()
+    with monkeypatch.context() as patch:
+        patch.setattr(slowed, "shade", slow)
+        first = choose_backend(ComputeSettings(device="cpu"), network)
+    assert first.precision == winner
+    assert ("measured 3.0 times" in first.description) == (winner == "fp32")
+    assert choose_backend(ComputeSettings(device="cpu"), network).description == first.description
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
 def test_a_device_that_is_not_there_is_an_error(device):
     with pytest.raises(InputError, match=f"device {device}"):
         choose_backend(ComputeSettings(device=device))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fresh_trunk_is_sparse_and_alive_in_every_layer(seed):
+    field = ClassicField(FieldShape(), torch.Generator().manual_seed(seed))
+    hidden = position = encode(torch.rand(2000, 3, generator=torch.Generator().manual_seed(seed)) * 2 - 1, 10)
+    for index, layer in enumerate(field.trunk):
+        hidden = layer(torch.cat([position, hidden], dim=1) if index == REJOIN_LAYER else hidden).relu()
+        assert 0.1 < (hidden > 0).float().mean() < 0.35
+        assert (hidden > 0).any(dim=0).float().mean() > 0.6

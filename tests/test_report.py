@@ -65,7 +65,8 @@ def test_sessions_share_one_clock_and_speed_is_steps_over_time():
 
 @pytest.mark.program("chromium")
 def test_chromium_draws_the_finding_over_the_second_half_of_the_charts(page, tmp_path):
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
+    quiet += " disable-component-update"
     flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
     flags += [
         f"--user-data-dir={tmp_path / 'profile'}",

@@ -36,6 +36,14 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def endless_run():
+    """In a process of its own, once it has logged a few steps."""
+    command = [sys.executable, "-m", "nerfkit.train", *SMALL, "--N_iters", "1000000", "--i_print", "3"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    next(line for line in process.stdout if "TFLOP/s" in line)
+    return process
+
+
 def test_a_run_logs_real_figures_and_ends_with_a_score_and_a_picture(train):
     printed = train("--N_iters", 5, "--i_print", 2)
     assert names(RUN) == [
@@ -153,12 +161,9 @@ def test_steps_lost_in_a_crash_are_not_logged_twice(train):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_the_run_resumes(train, stop):
-    command = [sys.executable, "-m", "nerfkit.train", *SMALL, "--N_iters", "1000000", "--i_print", "3"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        next(line for line in process.stdout if "TFLOP/s" in line)
-        process.send_signal(stop)
+def test_a_signal_saves_and_the_run_resumes(train):
+    with endless_run() as process:
+        process.send_signal(signal.SIGTERM)
         printed = process.communicate(timeout=60)[0]
     assert process.returncode == 130
     assert "Traceback" not in printed
@@ -166,6 +171,22 @@ def test_a_signal_saves_and_the_run_resumes(train, stop):
     assert step == metrics()[-1]["step"] >= 3
     train("--N_iters", step + 1)
     assert metrics()[-1]["step"] == step + 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output():
+    with endless_run() as process:
+        process.stdout.close()
+        process.send_signal(signal.SIGINT)
+    assert newest().step >= 3
+
+
+def test_a_damaged_held_out_image_does_not_cost_the_training(train, scene_folder):
+    image = scene_folder / "val" / "r_0.png"
+    image.write_bytes(image.read_bytes()[:200])
+    printed = train("--datadir", scene_folder, "--camera_axes", "RUB", "--i_img", 1, status=2)
+    assert "Training goes on" in printed
+    assert newest().step == 4
 
 
 def test_no_reload_destroys_nothing(train):

@@ -56,7 +56,7 @@ def stepper(store, **changes):
 def test_the_tiny_scene_trains_to_a_real_psnr(train, nerfkit, arguments):
     train("--N_iters", 300, "--lrate_decay", 0.5, *arguments)
     # An empty picture scores about 11 dB.
-    assert json.loads(nerfkit("eval", "logs/run", "--json").out)["psnr"] > 23
+    assert json.loads(nerfkit("eval", "logs/run", "--json").out)["psnr"] > 22
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 from nerfkit.kernels import DTYPES, has_precision, synchronize, tile_product
 
-_SECONDS = 0.4
+_SECONDS = 1.0
 
 
 def ceilings(device: torch.device) -> dict[str, float]:

@@ -49,9 +49,10 @@ QUICK = (
     Case("default", {}, 20, 20, crop=False),
 )
 FULL = (
-    Case("reference", _REFERENCE, 1, 5),
-    Case("skipping_off", {"skip_empty": False}, 20, 20),
+    # In this order the three timed stretches lie side by side, so a machine that drifts treats them alike.
     Case("default", {}, 600, 100),
+    Case("reference", _REFERENCE, 1, 5),
+    Case("skipping_off", {"skip_empty": False}, 5, 10),
 )
 
 
@@ -66,8 +67,8 @@ class Workload:
     def steps(self, changes: Mapping[str, Any]) -> tuple[Stepper, Iterator[tuple[Errors, float, Work]]]:
         """A fresh model's stepper, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
-        model, backend = ClassicModel(settings), choose_backend(settings.compute)
-        model.prepare(backend)
+        model = ClassicModel(settings)
+        backend = model.prepare(settings.compute)
         stepper, schedule = Stepper(model, backend, self._store, settings.train), Schedule(settings.train)
         stepper.start({})
         return stepper, (timed_step(stepper, schedule, step, 0) for step in range(settings.train.N_iters))
@@ -76,9 +77,8 @@ class Workload:
 def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, Any]:
     """The document that `nerfkit bench --json` prints."""
     workload = Workload(flags)
-    device = choose_backend(workload.settings.compute).device
-    ceiling = ceilings(device)
     runs = {case.name: _time(workload, case) for case in cases}
+    ceiling = ceilings(choose_backend(workload.settings.compute).device)
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
     return {

@@ -1,11 +1,11 @@
 """The network of the NeRF paper."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from nerfkit.fields.init import initialise_trunk
 from nerfkit.kernels import REJOIN_LAYER, Linear, Network, encoded_width
 
 # A ReLU density that falls below zero everywhere never gets a gradient again. From random weights
@@ -29,18 +29,17 @@ class ClassicField(nn.Module):
         self.shape = shape
         width, position = shape.width, encoded_width(shape.coordinates, shape.position_octaves)
         inputs = [position] + [width + position * (index == REJOIN_LAYER) for index in range(1, shape.depth)]
-        self.trunk = nn.ModuleList(nn.Linear(count, width) for count in inputs)
+        trunk = [nn.Linear(count, width) for count in inputs]
+        self.trunk = nn.ModuleList(trunk)
         self.density = nn.Linear(width, 1)
         self.feature = nn.Linear(width, width) if shape.use_views else None
         view = encoded_width(3, shape.view_octaves)
         self.view = nn.Linear(width + view, width // 2) if shape.use_views else None
         self.colour = nn.Linear(width // 2 if shape.use_views else width, 3)
-        for name, layer in self.named_modules():
-            if isinstance(layer, nn.Linear):
-                # With ReLU's gain the position still varies the last layer's input, and learning starts sooner.
-                gain = math.sqrt(2) if name.startswith("trunk") else 1.0
-                nn.init.xavier_uniform_(layer.weight, gain, generator)
-                nn.init.zeros_(layer.bias)
+        initialise_trunk(trunk, shape.coordinates, generator)
+        for layer in filter(None, (self.feature, self.view, self.colour)):
+            nn.init.xavier_uniform_(layer.weight, generator=generator)
+            nn.init.zeros_(layer.bias)
         self.reset_density()
 
     def reset_density(self) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -11,8 +10,9 @@ from nerfkit.config.settings import ComputeSettings
 from nerfkit.kernels import blocked
 from nerfkit.kernels.cpu import network as cpu
 from nerfkit.kernels.devices import DTYPES, choose_device, hardware_name, has_precision, synchronize
+from nerfkit.kernels.race import exercise, speed_ratio
 from nerfkit.kernels.reference import network as reference
-from nerfkit.kernels.types import Network, Samples, Shaded, Work
+from nerfkit.kernels.types import Kernel, Network, Samples, Shaded, Work
 
 OPAQUE = -math.log(1e-4)
 """The tuned path leaves a ray at this optical thickness, where 1e-4 of its light is left."""
@@ -20,6 +20,7 @@ OPAQUE = -math.log(1e-4)
 _CPU_BLOCK, _GPU_BLOCK = 4096, 65_536
 # Plain torch is fastest on a CPU in pieces whose buffers the allocator reuses.
 _CPU_REFERENCE_SAMPLES = 8192
+_CLEARLY_FASTER = 1.1
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Backend:
     description: str
     rays_in_flight: int
     samples_in_flight: int
-    kernel: Callable[[Network, Samples, Work], Shaded]
+    kernel: Kernel
     work: Work = field(default_factory=Work)
 
     @property
@@ -41,37 +42,46 @@ class Backend:
         """Density and colour, differentiable in the network's weights. Adds to `work`."""
         return self.kernel(network, samples, self.work)
 
-    def warm_up(self, network: Network, coordinates: int) -> None:
-        """Compile or load the kernels now, so that no clock counts it. Gradients are left alone."""
-        ones = torch.ones(1, coordinates, device=self.device)
-        samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
-        shaded = self.kernel(network, samples, Work())
-        torch.autograd.grad(shaded.density.sum() + shaded.colour.sum(), network.density.bias)
+    def warm_up(self, network: Network) -> None:
+        """Compile or load the kernels now, so that no clock counts it."""
+        ones = torch.ones(1, network.coordinates, device=self.device)
+        exercise(self.kernel, network, Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3]))
         synchronize(self.device)
 
 
-def choose_backend(compute: ComputeSettings) -> Backend:
+def choose_backend(compute: ComputeSettings, network: Network | None = None) -> Backend:
+    """`network`, on the CPU, is the one that will run. With it, `auto` can measure which precision is faster."""
     device, place = choose_device(compute.device)
-    on_cpu, is_reference, samples = device.type == "cpu", compute.backend == "reference", compute.netchunk
+    is_reference, samples = compute.backend == "reference", compute.netchunk
     precision, note = compute.precision, ""
     if precision == "auto":
-        precision = "bf16" if not is_reference and has_precision(device, "bf16") else "fp32"
-        note = " (this hardware has no bfloat16)" if precision == "fp32" and not is_reference else ""
-    native = has_precision(device, precision)
-    if not native:
+        precision, note = ("fp32", "") if is_reference else _best_precision(device, network)
+    if not has_precision(device, precision):
         note = " (emulated on this hardware, which is slower than fp32)"
 
-    kernel: Callable[[Network, Samples, Work], Shaded]
+    kernel: Kernel
     if is_reference:
         name, kernel = "reference backend", functools.partial(reference.shade, dtype=DTYPES[precision])
-        samples = min(samples, _CPU_REFERENCE_SAMPLES) if on_cpu else samples
-    elif on_cpu and precision == "fp32":
-        name, kernel = "Numba kernels", functools.partial(cpu.shade, opaque=OPAQUE)
+        samples = min(samples, _CPU_REFERENCE_SAMPLES) if device.type == "cpu" else samples
     else:
-        blocking = blocked.Blocking(DTYPES[precision], _CPU_BLOCK if on_cpu else _GPU_BLOCK, not native)
-        name, kernel = (
-            "blocked torch products",
-            functools.partial(blocked.shade, opaque=OPAQUE, blocking=blocking),
-        )
+        name, kernel = _tuned(device, precision)
     description = f"{place}, {name}, {precision}{note}"
     return Backend(device, precision, is_reference, description, compute.chunk, samples, kernel)
+
+
+def _tuned(device: torch.device, precision: str) -> tuple[str, Kernel]:
+    if device.type == "cpu" and precision == "fp32":
+        return "Numba kernels", functools.partial(cpu.shade, opaque=OPAQUE)
+    rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
+    blocking = blocked.Blocking(DTYPES[precision], rows, emulate=not has_precision(device, precision))
+    return "blocked torch products", functools.partial(blocked.shade, opaque=OPAQUE, blocking=blocking)
+
+
+def _best_precision(device: torch.device, network: Network | None) -> tuple[str, str]:
+    if not has_precision(device, "bf16"):
+        return "fp32", " (this hardware has no bfloat16)"
+    if device.type == "cpu" and network is not None:
+        ratio = speed_ratio(_tuned(device, "fp32")[1], _tuned(device, "bf16")[1], network)
+        if ratio > _CLEARLY_FASTER:
+            return "fp32", f" (measured {ratio:.1f} times as fast as bf16 on this CPU)"
+    return "bf16", ""

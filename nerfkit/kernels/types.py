@@ -4,6 +4,7 @@ N  samples, packed ray after ray and near to far      R  rays
 C  coordinates of a sample: 3, or 4 with its depth    W  width of the network
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,10 @@ class Network:
     colour: Linear  # -> 3
     position_octaves: int
     view_octaves: int
+
+    @property
+    def coordinates(self) -> int:
+        return self.trunk[0].weight.shape[1] // (1 + 2 * self.position_octaves)
 
     @property
     def flops(self) -> int:
@@ -67,3 +72,6 @@ class Work:
 
     def backward(self, samples: int, flops_each: int) -> None:
         self.flops += 2 * samples * flops_each
+
+
+Kernel = Callable[[Network, Samples, Work], Shaded]

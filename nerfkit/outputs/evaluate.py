@@ -7,7 +7,6 @@ from pathlib import Path
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.load import load_scene
 from nerfkit.errors import InputError
-from nerfkit.kernels import choose_backend
 from nerfkit.outputs.views import Rendered, render_frames
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import load_checkpoint
@@ -46,7 +45,7 @@ def evaluate(
     if out.resolve() in sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
 
-    backend = choose_backend(compute)
+    backend = checkpoint.model.prepare(compute)
     log.info(
         "Rendering %d %s views at step %d on %s.",
         len(scene.splits[split]),
@@ -54,6 +53,5 @@ def evaluate(
         checkpoint.step,
         backend.description,
     )
-    checkpoint.model.prepare(backend)
     rendered = render_frames(Renderer(checkpoint.model, backend), scene.splits[split], out)
     return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}

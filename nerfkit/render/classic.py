@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
-from nerfkit.config.settings import Settings
+from nerfkit.config.settings import ComputeSettings, Settings
 from nerfkit.fields.classic import ClassicField, FieldShape
-from nerfkit.kernels import Backend, Samples, composite, sample_weights
+from nerfkit.kernels import Backend, Samples, choose_backend, composite, sample_weights
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered, strata
 
@@ -63,11 +63,13 @@ class ClassicModel(nn.Module):
         for name, field in zip(("coarse", "fine"), self.fields, strict=False):
             self.add_module(name, field)
 
-    def prepare(self, backend: Backend) -> None:
-        """Move to the backend's device, and have its kernels ready."""
+    def prepare(self, compute: ComputeSettings) -> Backend:
+        """Choose a backend, move to its device, and have its kernels ready."""
+        backend = choose_backend(compute, self.fields[-1].network())
         self.to(backend.device)
         self.occupancy = self.occupancy and self.occupancy.to(backend.device)
-        backend.warm_up(self.fields[0].network(), self.fields[0].shape.coordinates)
+        backend.warm_up(self.fields[0].network())
+        return backend
 
     def draw(self, count: int, generator: torch.Generator) -> Draws:
         """The jitter and noise for `count` training rays."""

@@ -7,6 +7,7 @@ import time
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
+from nerfkit.errors import InputError
 from nerfkit.host.signals import StopRequest
 from nerfkit.kernels import Backend, Work
 from nerfkit.outputs.board import Board
@@ -116,8 +117,8 @@ class Loop:
                 self._pictures.periodic(state.step)
         except KeyboardInterrupt:
             pass  # the stop request ends the loop, which saves
-        except OSError as error:
-            log.warning("A picture could not be written (%s). Training goes on.", error)
+        except (OSError, InputError) as error:  # a full disk, or a damaged held-out image
+            log.warning("A picture could not be made (%s). Training goes on.", error)
 
     def _log(self) -> None:
         state, figures = self._state, self._meter.take()

@@ -22,7 +22,7 @@ from nerfkit.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _FIRST_PREVIEW_S, _PREVIEW_EVERY_S = 20, 60
-_PREVIEW_BUDGET_S, _FINAL_BUDGET_S, _SCORE_BUDGET_S = 1.5, 12, 6
+_PREVIEW_BUDGET_S, _FINAL_BUDGET_S, _SCORE_BUDGET_S = 2.5, 12, 6
 _PREVIEW_PIXELS, _LEAST_PIXELS = 200 * 200, 24 * 24
 _SCORED_VIEWS = 3
 
@@ -40,7 +40,7 @@ class Pictures:
         self._white = settings.data.white_bkgd
         self._split, self._held_out = scene.held_out(settings.data.testskip)
         self._tests = scene.splits["test"][:: max(1, settings.data.testskip)]
-        self._next_preview = time.monotonic() + _FIRST_PREVIEW_S
+        self._next_preview, self._previewed = time.monotonic() + _FIRST_PREVIEW_S, False
         self._rays_per_s: float | None = None
 
     def any_due(self, step: int) -> bool:
@@ -50,11 +50,12 @@ class Pictures:
 
     def preview_if_due(self, step: int) -> None:
         if time.monotonic() >= self._next_preview:
-            path, first = self._folder.path / "preview.png", self._rays_per_s is None
+            self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
+            path = self._folder.path / "preview.png"
             frame = self._affordable(self._held_out[0], _PREVIEW_BUDGET_S, _PREVIEW_PIXELS)
             self._write(path, "preview", self._beside_truth(frame)[0], step)
-            self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
-            if first:
+            if not self._previewed:
+                self._previewed = True
                 log.info("Preview, renewed every minute: %s", path)
 
     def periodic(self, step: int) -> None:

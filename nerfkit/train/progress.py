@@ -1,5 +1,6 @@
 """The progress bar, its ETA, and advice when that is long."""
 
+import contextlib
 import logging
 import sys
 
@@ -46,9 +47,11 @@ class Progress:
         self._bar.n = elapsed / (elapsed + left) if left else 1.0
         speed = f"{figure(1 / self.seconds_per_step)} it/s"
         self._bar.desc = f"step {step}, {speed}, {decibels(error):.1f} dB, ETA {tqdm.format_interval(left)}"
-        if step == self._first + 1:
-            self._bar.refresh()
-        self._bar.update(0)
+        # Ctrl-C also ends a `tee` that reads the bar, and the run must still reach its save.
+        with contextlib.suppress(OSError):
+            if step == self._first + 1:
+                self._bar.refresh()
+            self._bar.update(0)
         if not self._advised and self._stepping > _SETTLED_S and left > _LONG_S:
             self._advised = True
             log.info(
@@ -58,7 +61,8 @@ class Progress:
             )
 
     def close(self) -> None:
-        self._bar.close()
+        with contextlib.suppress(OSError):
+            self._bar.close()
 
 
 def quicker_ways(backend: Backend, skipping: bool) -> str:

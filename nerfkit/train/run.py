@@ -5,7 +5,6 @@ import logging
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError
-from nerfkit.kernels import choose_backend
 from nerfkit.outputs.board import Board, require_tensorboard
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import save_checkpoint
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 def train(settings: Settings) -> RunFolder:
     """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read."""
     folder, run = RunFolder.of(settings), settings.run
-    backend = choose_backend(settings.compute)
     if run.tensorboard:
         require_tensorboard()
     newest = folder.newest_checkpoint()
@@ -46,8 +44,8 @@ def train(settings: Settings) -> RunFolder:
         )
         return folder
 
+    backend = model.prepare(settings.compute)
     log.info("Running on %s.", backend.description)
-    model.prepare(backend)
     if run.render_only:
         if not own and wants_grid(model, backend):
             apply_hull(model, PixelStore(scene.splits["train"], settings.data.white_bkgd), backend)

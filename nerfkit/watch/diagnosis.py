@@ -15,7 +15,7 @@ from nerfkit.watch.slowdown import Slowdown
 Key = tuple[str, int | None]  # a cause and its device
 
 _RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a card's flags are judged
-_CONFIRM = 3  # samples in a row that must agree before a finding starts
+_SLOW_STEP_S = 3.0
 _CLEAR_S = 15.0
 # A fault waits this long for the speed to show its cost, so that one message can tell both.
 _PATIENCE_S = 18.0
@@ -35,6 +35,11 @@ class _Track:
     last: Sample
     count: int = 0
     place: int | None = None  # in `Diagnosis.findings`, once it has started
+
+    @property
+    def confirmed(self) -> bool:
+        """Three samples in a row agree, or two where steps are so slow that a third is long in coming."""
+        return self.count >= 3 or (self.count == 2 and self.last.t - self.first.t >= _SLOW_STEP_S)
 
 
 class Diagnosis:
@@ -61,8 +66,8 @@ class Diagnosis:
             self._totals = [
                 a + b for a, b in zip(self._totals, (sample.steps, sample.busy_s, sample.flops), strict=True)
             ]
-        if sample.allocator and sample.allocator.allocated_mib is not None:
-            testing, used = "render" in sample.pauses, sample.allocator.allocated_mib * 2**20 / 1e9
+        if sample.allocator and sample.allocator.reserved_mib is not None:
+            testing, used = "render" in sample.pauses, sample.allocator.reserved_mib * 2**20 / 1e9
             self._peak_gb[testing] = max(used, self._peak_gb.get(testing, 0))
 
         cards = self._session.cards(sample)
@@ -161,7 +166,7 @@ class Diagnosis:
                         self.findings[track.place], slowest_iters_per_s=1 / pace.step_s
                     )
                 continue
-            if track.count < _CONFIRM or (key not in by_sensors and self._explained(key[0])):
+            if not track.confirmed or (key not in by_sensors and self._explained(key[0])):
                 continue
             if key not in by_speed:
                 found = replace(found, since_step=track.first.step, since_s=track.first.t)

@@ -58,7 +58,7 @@ def install_findings(
         )
     for index, capability in enumerate(capabilities):
         if major >= 13 and capability and capability < _OLDEST_FOR_CUDA_13:
-            text = f"GPU {index} has compute capability {capability[0]}.{capability[1]}, which CUDA {build.cuda} has dropped."
+            text = f"CUDA 13 has dropped GPU {index}'s compute capability {capability[0]}.{capability[1]}."
             yield finding("install", WARNING, index, text, "Install a torch built for CUDA 12.6.")
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         yield finding(

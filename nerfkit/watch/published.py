@@ -61,4 +61,6 @@ class Comparison:
 
 
 def not_comparable(differences: tuple[str, ...]) -> str:
-    return f"The Easyship speed figures do not apply, because these change the cost of a step: {', '.join(differences)}."
+    return (
+        f"The Easyship speeds do not apply, since these change the cost of a step: {', '.join(differences)}."
+    )

@@ -96,7 +96,7 @@ class Slowdown:
         device = cards[0] if len(cards) == 1 else None
         if saved and self._below_saved.low:
             expected = seconds_allowed(saved, pace.work)
-            text = f"Speed is {rate(1 / pace.step_s)} it/s, where this machine's saved benchmark promises {rate(1 / expected)}."
+            text = f"Speed is {rate(1 / pace.step_s)} it/s, where the saved benchmark promises {rate(1 / expected)}."
             return text, pace.step_s - expected, device
         if self._session.differences == () and device is not None:
             card = History(window, device)

@@ -117,7 +117,10 @@ def test_a_card_lost_mid_run(driver, quick_samples, until, nerfkit, error):
 
 def test_doctor_sees_every_card_without_importing_torch(driver):
     driver.set(1, reasons=0x20, temperature=90, clock1=420)
-    script = "import sys, nerfkit.cli as c; status = c.main(['doctor', '--json']); assert not {'torch', 'numpy'} & set(sys.modules); sys.exit(status)"
+    script = (
+        "import sys, nerfkit.cli; status = nerfkit.cli.main(['doctor', '--json'])\n"
+        "assert not {'torch', 'numpy'} & set(sys.modules); sys.exit(status)"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
     result = json.loads(done.stdout)

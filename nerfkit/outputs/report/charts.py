@@ -43,7 +43,8 @@ def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: flo
             f'<rect x="{left}" y="0" width="{max(2, right - left):.1f}" height="{y - _GAP / 2}"/>'
             f'<text x="{left + 4}" y="{15 if number % 2 else 30}">{escape(label)}</text></g>'
         )
-    return f'<svg viewBox="0 0 {_WIDTH} {y + 20}" role="img" aria-label="The run over time">{"".join(bands + parts)}</svg>'
+    drawing = "".join(bands + parts)
+    return f'<svg viewBox="0 0 {_WIDTH} {y + 20}" role="img" aria-label="The run over time">{drawing}</svg>'
 
 
 def _plot(panel: Panel, top: float, x_of: Callable[[float], float]) -> Iterator[str]:
