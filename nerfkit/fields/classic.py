@@ -42,10 +42,15 @@ class ClassicField(nn.Module):
             nn.init.zeros_(layer.bias)
         self.reset_density()
 
-    def reset_density(self) -> None:
-        """Fill space with thin fog, so that every sample has a gradient."""
+    @property
+    def is_fog(self) -> bool:
+        """Whether the density is still the same everywhere."""
+        return not self.density.weight.any()
+
+    def reset_density(self, fog: float = _FOG) -> None:
+        """Fill space with even fog, so that every sample has a gradient."""
         nn.init.zeros_(self.density.weight)
-        nn.init.constant_(self.density.bias, _FOG)
+        nn.init.constant_(self.density.bias, fog)
 
     def network(self) -> Network:
         """The live parameters, as the kernels take them."""

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
 _LARGEST_USEFUL = 0.25  # of the sampled space; the density says more than a hull larger than this
+_HULL_THICKNESS = 4.0  # optical, across a cube of the hull's volume, before the first step
 
 
 def wants_grid(model: ClassicModel, backend: Backend) -> bool:
@@ -62,5 +63,8 @@ def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool
             "Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share
         )
         model.occupancy = hull.grid.to(backend.device)
+        for field in model.fields:
+            if field.is_fog:  # most of a hull is the object, and density is slow to grow from nothing
+                field.reset_density(_HULL_THICKNESS / hull.grid.volume ** (1 / 3))
         return True
     return False

@@ -9,7 +9,7 @@ from nerfkit.watch.causes import explain
 from nerfkit.watch.evidence import History
 from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding, rate
 from nerfkit.watch.records import Pace, Sample, Session
-from nerfkit.watch.speed import Baseline, Fall, Healthy, pace_of, seconds_allowed, work_of
+from nerfkit.watch.speed import Baseline, Fall, Healthy, Wander, pace_of, seconds_allowed, work_of
 
 # Another day, scene and stage of training differ more than one run does from itself.
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
@@ -22,6 +22,7 @@ class Slowdown:
         self._session, self._baseline = session, Baseline()
         self._slower, self._heavier = Fall(), Fall()
         self._below_saved = Fall(_BELOW_SAVED, _BACK_TO_SAVED)
+        self._wander = Wander()
         self._first: Sample | None = None
         self.pace: Pace | None = None  # of the latest window, once there is a baseline
         self.healthy: Healthy | None = None  # the baseline that says most about this pace
@@ -38,6 +39,8 @@ class Slowdown:
         self.healthy = min(known, key=lambda each: seconds_allowed(each.pace, pace.work))
         allowed = seconds_allowed(self.healthy.pace, pace.work)
         self._slower.update(sample, allowed / pace.step_s, allowed / alone_s)
+        if not self._slower.low:
+            self._wander.recovered()
         if saved := self._session.saved:
             expected = seconds_allowed(saved, pace.work)
             self._below_saved.update(sample, expected / pace.step_s, expected / alone_s)
@@ -63,9 +66,10 @@ class Slowdown:
         if self._slower.low:
             samples, now = self._since(self._slower)
             allowed = seconds_allowed(self.healthy.pace, now.work)
-            unknown = otherwise or finding("unknown", WARNING, None, "No sensor shows why.")
-            cause = next(explain(samples, self.healthy.samples, cards, now.step_s - allowed), unknown)
-            yield self._told(cause, self._slower, allowed, now)
+            cause = next(explain(samples, self.healthy.samples, cards, now.step_s - allowed), otherwise)
+            if self._wander.worth_telling(allowed / now.step_s, explained=cause is not None):
+                cause = cause or finding("unknown", WARNING, None, "No sensor shows why.")
+                yield self._told(cause, self._slower, allowed, now)
         elif shortfall := self._shortfall(cards):
             text, added_s, device = shortfall
             below = finding("below_reference", WARNING, device, "No sensor shows why.")

@@ -18,7 +18,7 @@ _WARM_UP_S, _WARM_UP_STEPS = 2.0, 2
 _OUTLIERS, _FAR_TOO_SLOW = 2, 1.6
 _BUCKETS_PER_DOUBLING = 2
 
-FALLEN, RECOVERED = 0.81, 0.9
+FALLEN, RECOVERED, _ALWAYS_TOLD = 0.81, 0.9, 0.6
 """Shares of the healthy speed."""
 
 
@@ -127,3 +127,23 @@ class Fall:
             self.onset = None
         elif self.onset is None:
             self.onset = sample
+
+
+class Wander:
+    """A shared machine's speed comes and goes for reasons that no sensor shows. That is told once, not each time."""
+
+    def __init__(self) -> None:
+        self._limit = FALLEN
+        self._deepest: float | None = None  # of the fall under way, once it has been told
+        self._explained = False
+
+    def worth_telling(self, share: float, explained: bool) -> bool:
+        self._explained |= explained
+        if self._deepest is not None or share < self._limit:
+            self._deepest = min(share, self._deepest or 1.0)
+        return explained or self._deepest is not None
+
+    def recovered(self) -> None:
+        if self._deepest is not None and not self._explained:
+            self._limit = max(_ALWAYS_TOLD, RECOVERED * self._deepest)
+        self._deepest, self._explained = None, False

@@ -72,6 +72,17 @@ def test_a_slow_slide_does_not_drag_the_baseline_down():
     assert float(re.search(r"from ([\d.]+) to", event.text)[1]) > 9.5
 
 
+def test_a_wandering_speed_is_told_once_unless_it_gets_worse_or_has_a_cause():
+    def run(last_dip, **fields):
+        rates = [20, 15, 20, 15, 20]
+        samples = [sample for n, rate in enumerate(rates) for sample in steady(100, 100 * n, rate)]
+        return [cause for cause, _ in causes(samples + steady(100, 500, last_dip, **fields))]
+
+    assert run(15) == ["unknown"]
+    assert run(12) == ["unknown", "unknown"]
+    assert run(15, host=Host(2, 1, 1)) == ["unknown", "cpu_contention"]
+
+
 def test_what_is_not_a_slowdown():
     compiling = [Sample(40.0, 1, 1, 40.0, 0, 1e12)]
     suspended = [

@@ -58,7 +58,7 @@ NVIDIA GeForce RTX 3090, 100 %, 0x0000000000000020, 24576 MiB, 6300 MiB, 17960 M
 FORMATS = {"text": TEXT, "xml": XML, "csv": CSV}
 PASTES = {
     "as it is": str.encode,
-    "after a prompt": lambda text: f"~$ nvidia-smi --query-gpu=fan.speed,name\n{text}~$ ".encode(),
+    "after a prompt": lambda text: f"$ nvidia-smi --query-gpu=fan.speed,name\n{text}$ ".encode(),
     "from PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "with a UTF-8 mark": lambda text: text.encode("utf-8-sig"),
