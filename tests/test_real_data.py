@@ -14,7 +14,7 @@ from nerfkit.outputs.scores import psnr
 from nerfkit.render.classic import Draws
 from nerfkit.render.hull import carve
 from nerfkit.render.images import Renderer
-from nerfkit.train.skipping import apply_hull
+from nerfkit.train.classic.skipping import apply_hull
 from nerfkit.train.start import starting_point
 from tests.helpers import relative_error
 

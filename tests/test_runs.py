@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from nerfkit.bench.hashgrid import Plan
 from nerfkit.kernels import choose_backend
 from nerfkit.render.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
@@ -306,10 +307,19 @@ def test_the_shipped_config_trains_the_built_in_ship_when_easyship_is_absent(ner
     assert names("logs") == ["builtin-ship"]
 
 
-def test_bench_prints_one_json_document(nerfkit):
+def test_bench_prints_one_json_document(nerfkit, monkeypatch):
+    monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", Plan(20, 2, 0.05))
     result = json.loads(nerfkit("bench", "--datadir", "builtin:tiny", "--N_rand", 4, "--json").out)
     runs = result["runs"]
     assert list(runs) == ["reference", "skipping_off", "default"]
     assert runs["reference"]["samples_per_s"] / runs["reference"]["rays_per_s"] == pytest.approx(256)
     assert runs["default"]["speedup"] == runs["reference"]["step_s"] / runs["default"]["step_s"]
     assert result["ceiling_gflops"]["torch_fp32"] > 0
+    hashed = result["hash"]["runs"]
+    assert "reference backend" in hashed["reference"]["backend"]
+    assert (
+        hashed["default"]["speedup"]
+        == hashed["default"]["samples_per_s"] / hashed["reference"]["samples_per_s"]
+    )
+    table = nerfkit("bench", "--datadir", "builtin:tiny", "--model", "hash").out
+    assert "A view of 16x16" in table and "Classic" not in table

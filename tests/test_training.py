@@ -13,9 +13,9 @@ from nerfkit.errors import RunError
 from nerfkit.kernels import choose_backend
 from nerfkit.render.classic import ClassicModel
 from nerfkit.render.images import Renderer
-from nerfkit.train.batches import Batches, shuffled
+from nerfkit.train.classic.batches import Batches, shuffled
+from nerfkit.train.classic.step import ClassicStepper
 from nerfkit.train.schedule import Schedule
-from nerfkit.train.step import Stepper
 from tests.helpers import relative_error, small_settings, tiny
 
 
@@ -26,7 +26,7 @@ def store():
 
 def stepper(store, **changes):
     settings = small_settings(**changes)
-    made = Stepper(ClassicModel(settings), choose_backend(settings.compute), store, settings.train)
+    made = ClassicStepper(ClassicModel(settings), choose_backend(settings.compute), store, settings.train)
     made.start({})
     return made
 
@@ -67,7 +67,7 @@ def test_chunks_and_backends_do_not_change_a_step(store, changes):
     for each in ({}, changes):
         made = stepper(store, skip_empty=False, raw_noise_std=1.0, N_rand=96, **each)
         results.append(
-            (made.step(0, 0.0, False), torch.cat([p.grad.ravel() for p in made.model.parameters()]))
+            (made.descend(0, 0.0, False), torch.cat([p.grad.ravel() for p in made.model.parameters()]))
         )
     assert results[1][0] == pytest.approx(results[0][0], rel=1e-4)
     assert relative_error(results[1][1], results[0][1]) < 2e-3
@@ -77,7 +77,7 @@ def test_a_batch_in_which_every_ray_misses(store):
     made = stepper(store)
     made.model.occupancy.cells.zero_()
     targets = Batches(store, small_settings().train).batch(0, False)[1]
-    assert made.step(0, 1e-3, False).final == pytest.approx(float(((1 - targets) ** 2).mean()))
+    assert made.descend(0, 1e-3, False).final == pytest.approx(float(((1 - targets) ** 2).mean()))
     away = Rays(torch.full((2, 3), 9.0), torch.tensor([[1.0, 0, 0], [0, 0, 1]]))
     assert Renderer(made.model, made.backend).colours(away).tolist() == [[1, 1, 1]] * 2
 
@@ -85,7 +85,7 @@ def test_a_batch_in_which_every_ray_misses(store):
 def test_a_network_that_loses_all_its_density_gets_it_back(store, caplog):
     made = stepper(store)
     torch.nn.init.constant_(made.model.fields[1].density.bias, -50)
-    errors = [made.step(step, 5e-3, False).final for step in range(120)]
+    errors = [made.descend(step, 5e-3, False).final for step in range(120)]
     assert "fine network had lost all its density" in caplog.text
     assert np.mean(errors[-20:]) < 0.3 * np.mean(errors[:20])
 
@@ -94,7 +94,7 @@ def test_a_loss_that_is_not_finite_is_an_error(store):
     made = stepper(store)
     torch.nn.init.constant_(made.model.fields[0].trunk[0].bias, torch.nan)
     with pytest.raises(RunError, match="step 8 is not finite"):
-        made.step(7, 1e-3, False)
+        made.descend(7, 1e-3, False)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 1000, 4097])

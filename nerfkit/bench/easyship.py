@@ -12,17 +12,17 @@ from tqdm import tqdm
 
 from nerfkit import __version__
 from nerfkit.bench.ceiling import ceilings
+from nerfkit.bench.hashgrid import Plan, time_hash
 from nerfkit.config.files import shipped_configs
 from nerfkit.config.resolve import resolve
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes
 from nerfkit.kernels import Work, choose_backend
 from nerfkit.render.classic import ClassicModel
-from nerfkit.train.loop import timed_step
+from nerfkit.train.classic.step import ClassicStepper
 from nerfkit.train.meter import Meter
-from nerfkit.train.schedule import Schedule
 from nerfkit.train.start import starting_point
-from nerfkit.train.step import Errors, Stepper
+from nerfkit.train.step import Errors, timed_step
 from nerfkit.train.watching import baseline_key
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import save_paces
@@ -62,22 +62,25 @@ class Workload:
     def __init__(self, flags: Mapping[str, Any]) -> None:
         start, scene = starting_point(resolve(str(shipped_configs()["easyship"]), flags), None)
         self.settings = start.settings
-        self._store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
+        self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
-    def steps(self, changes: Mapping[str, Any]) -> tuple[Stepper, Iterator[tuple[Errors, float, Work]]]:
+    def steps(
+        self, changes: Mapping[str, Any]
+    ) -> tuple[ClassicStepper, Iterator[tuple[Errors, float, Work]]]:
         """A fresh model's stepper, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
         model = ClassicModel(settings)
         backend = model.prepare(settings.compute)
-        stepper, schedule = Stepper(model, backend, self._store, settings.train), Schedule(settings.train)
+        stepper = ClassicStepper(model, backend, self.store, settings.train)
         stepper.start({})
-        return stepper, (timed_step(stepper, schedule, step, 0) for step in range(settings.train.N_iters))
+        return stepper, (timed_step(stepper, step, 0) for step in range(settings.train.N_iters))
 
 
-def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, Any]:
-    """The document that `nerfkit bench --json` prints."""
+def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | None) -> dict[str, Any]:
+    """The document that `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
     workload = Workload(flags)
     runs = {case.name: _time(workload, case) for case in cases}
+    hashed = plan and time_hash(workload.settings, workload.store, plan)
     ceiling = ceilings(choose_backend(workload.settings.compute).device)
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
@@ -90,6 +93,7 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...]) -> dict[str, An
         "rays_per_step": workload.settings.train.N_rand,
         "ceiling_gflops": ceiling,
         "runs": runs,
+        "hash": hashed,
         "peak_memory_mib": peak_memory_bytes() / 2**20,
     }
 
@@ -101,7 +105,7 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
         {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
     )
     timings = list(tqdm(steps, case.name, total, leave=False, unit="step", disable=None))
-    meter = Meter(workload.settings.train.N_rand)
+    meter = Meter()
     for timing in timings[case.after :]:
         meter.add(*timing)
     figures = meter.take()

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--full", action="store_true", help="time steps 600 to 700 of the real schedule")
+    parser.add_argument("--full", action="store_true", help="time later steps, for longer")
+    parser.add_argument("--model", dest="only", choices=("nerf", "hash"), help="time only this one")
     parser.add_argument(
         "--save", action="store_true", help="keep the result, so that later runs are held to it"
     )
@@ -24,41 +25,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     flags = flag_values(arguments)
-    if arguments.save and (arguments.full or "N_rand" in flags):
+    if arguments.save and (arguments.full or "N_rand" in flags or arguments.only == "hash"):
         raise InputError(
-            "--save keeps the first steps of the unchanged workload, so it takes no --full or --N_rand"
+            "--save keeps the classic model's first steps on the unchanged workload, so it takes no --full, "
+            "--N_rand or --model hash"
         )
 
-    from nerfkit.bench import easyship
+    from nerfkit.bench import easyship, hashgrid
     from nerfkit.host.process import tune_process
 
     tune_process()
-    result = easyship.benchmark(flags, easyship.FULL if arguments.full else easyship.QUICK)
+    cases, plan = (easyship.FULL, hashgrid.FULL) if arguments.full else (easyship.QUICK, hashgrid.QUICK)
+    result = easyship.benchmark(
+        flags, () if arguments.only == "hash" else cases, None if arguments.only == "nerf" else plan
+    )
     show(json.dumps(result) if arguments.json else _table(result))
     if arguments.save:
         log.info("Saved as this machine's baseline: %s", easyship.save(result))
 
 
 def _table(result: dict[str, Any]) -> str:
-    lines = [
-        "",
-        f"Easyship workload on {result['scene']}, {result['rays_per_step']} rays a step",
-        result["runs"]["default"]["backend"],
-        "",
-        f"{'':14}{'steps':>9}{'s/step':>9}{'it/s':>8}{'samples/s':>12}{'TFLOP/s':>9}{'speed-up':>10}",
-    ]
-    for name, run in result["runs"].items():
-        steps = f"{run['first_step']}-{run['last_step']}"
-        lines.append(
-            f"{name.replace('_', ' '):14}{steps:>9}{run['step_s']:9.3g}{run['iters_per_s']:8.3g}"
-            f"{run['samples_per_s']:12,.0f}{run['tflops']:9.3g}{run['speedup']:9.1f}x"
-        )
+    lines = ["", f"Easyship workload on {result['scene']}"]
+    if runs := result["runs"]:
+        lines += _rows(f"Classic model, {result['rays_per_step']} rays a step", runs)
+        if result["rays_per_step"] == 1024:
+            lines.append(str(Comparison(runs["default"]["iters_per_s"], runs["default"]["tflops"])))
+    if hashed := result["hash"]:
+        lines += _rows("Hash model, whose speed-up is in samples/s", hashed["runs"])
+        lines.append("A view of {width}x{height} takes {seconds:.2g} s.".format(**hashed["render"]))
     ceiling = ", ".join(
         f"{name.replace('_', ' ')} {rate:,.0f}" for name, rate in result["ceiling_gflops"].items()
     )
-    lines += ["", f"Matrix-product ceiling, GFLOP/s: {ceiling}"]
-    if result["rays_per_step"] == 1024:
+    return "\n".join([*lines, "", f"Matrix-product ceiling, GFLOP/s: {ceiling}"])
+
+
+def _rows(title: str, runs: dict[str, Any]) -> list[str]:
+    heading = f"{'':14}{'steps':>12}{'s/step':>9}{'it/s':>8}{'samples/s':>12}{'TFLOP/s':>9}{'speed-up':>10}"
+    lines = ["", f"{title}: {runs['default']['backend']}", heading]
+    for name, run in runs.items():
+        steps = f"{run['first_step']}-{run['last_step']}"
         lines.append(
-            str(Comparison(result["runs"]["default"]["iters_per_s"], result["runs"]["default"]["tflops"]))
+            f"{name.replace('_', ' '):14}{steps:>12}{run['step_s']:9.3g}{run['iters_per_s']:8.3g}"
+            f"{run['samples_per_s']:12,.0f}{run['tflops']:9.3g}{run['speedup']:9.1f}x"
         )
-    return "\n".join(lines)
+    return lines

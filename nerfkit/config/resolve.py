@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.config.files import find_config, read_config, shipped_configs
+from nerfkit.config.models import hash_values, note_idle_keys
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import Settings
 
@@ -32,15 +33,22 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults. Paths come back absolute."""
     path = None if config is None else find_config(config)
     # Left unset, `blender_factor` lets the reader shrink huge images, which the peers never do.
-    values = dict(WITHOUT_CONFIG) if path is None else {"blender_factor": 1} | read_config(path)
-    if path is not None and "datadir" not in flags and _lacks_easyship(values):
-        values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": "builtin-ship"}
+    values: dict[str, Any] | None = None if path is None else {"blender_factor": 1} | read_config(path)
+    if values is not None and "datadir" not in flags and _lacks_easyship(values):
+        name = values["expname"].replace("Easyship", "builtin-ship")
+        values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name}
         log.warning(
             "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene. "
             "To get the real one, run `nerfkit data get easyship`.",
             EASYSHIP_FOLDER,
         )
-    settings = Settings.of({key: value for key, value in (values | dict(flags)).items() if value is not None})
+    if ((values or {}) | dict(flags)).get("model") == "hash":
+        values = hash_values(values, flags)
+    given = {
+        key: value for key, value in ((values or WITHOUT_CONFIG) | dict(flags)).items() if value is not None
+    }
+    note_idle_keys(given)
+    settings = Settings.of(given)
 
     datadir, run = settings.data.datadir, settings.run
     if not datadir:
@@ -64,4 +72,4 @@ def absolute(path: str) -> str:
 def _lacks_easyship(values: Mapping[str, Any]) -> bool:
     if Path(values.get("datadir", "")) != EASYSHIP_FOLDER or EASYSHIP_FOLDER.exists():
         return False
-    return values == {"blender_factor": 1} | read_config(shipped_configs()["easyship"])
+    return any(values == {"blender_factor": 1} | read_config(path) for path in shipped_configs().values())

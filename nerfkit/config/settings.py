@@ -40,9 +40,9 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The networks"""
+    """The model, and the classic model's networks"""
 
-    model: str = option("nerf", "the kind of model", one_of("nerf"))
+    model: str = option("nerf", "nerf is the paper's, and hash is far quicker", one_of("nerf", "hash"))
     netdepth: int = option(8, "layers in the coarse network", between(1, 64))
     netwidth: int = option(256, "units in each of them", between(2, 4096))
     netdepth_fine: int = option(8, "layers in the fine network", between(1, 64))
@@ -52,6 +52,16 @@ class ModelSettings:
     i_embed: int = option(0, "-1 turns both encodings off", one_of(0, -1))
     use_viewdirs: bool = option(False, "let colour depend on the view direction")
     embed_depth: bool = option(False, "encode a sample's depth along its ray as a fourth coordinate")
+
+
+@dataclass(frozen=True)
+class HashSettings:
+    """The hash model"""
+
+    hash_bits: int = option(18, "each level has at most 2 to the power of this many entries", between(8, 24))
+    batch_samples: int | None = option(
+        None, "samples that get a gradient in a step; grows during the run if left out", between(64, 1 << 22)
+    )
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ class TrainSettings:
     N_iters: int = option(200_000, "steps to train for", at_least(0))
     max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
     N_rand: int = option(4096, "rays in a step", POSITIVE)
-    lrate: float = option(5e-4, "Adam's learning rate", POSITIVE)
+    lrate: float = option(5e-4, "Adam's learning rate; 0.03 for the hash model", POSITIVE)
     lrate_decay: float = option(
         250.0, "thousands of steps in which it falls tenfold; 0 is never", at_least(0)
     )
@@ -143,6 +153,7 @@ class Settings:
     run: RunSettings
     data: DataSettings
     model: ModelSettings
+    hash: HashSettings
     sampling: SamplingSettings
     train: TrainSettings
     compute: ComputeSettings

@@ -18,18 +18,23 @@ log = logging.getLogger(__name__)
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use, to run without the GIL.
 
     Numba notices edits only to the function's own file, and not to what it calls, so the cache
-    folder is named after all the source beside it.
+    folder is named after all the source beside it and in the packages above it.
     """
     usual = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(cache_dir() / f"numba-{_digest(Path(function.__code__.co_filename).parent)}")
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
     finally:
         numba.config.CACHE_DIR = usual
+
+
+def stage(function: Callable[..., Any]) -> Any:
+    """A kernel that allocates nothing. It counts no references, which threads would fight over."""
+    return kernel(function, _nrt=False)
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -39,8 +44,15 @@ def helper(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def _digest(package: Path) -> str:
-    source = b"".join(path.read_bytes() for path in [Path(__file__), *sorted(package.glob("*.py"))])
-    return hashlib.sha256(source).hexdigest()[:16]
+    root = Path(__file__).parents[1]
+    folders = [package, *(folder for folder in package.parents if root in folder.parents)]
+    paths = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    import os
+
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in paths)
+        + repr([os.environ.get(k) for k in ("SHAPE", "SURF")]).encode()
+    ).hexdigest()[:16]
 
 
 class _Announcer(event.Listener):

@@ -9,9 +9,12 @@ import torch
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.kernels import blocked
 from nerfkit.kernels.cpu import network as cpu
+from nerfkit.kernels.cpu.hashgrid.tracer import CpuTracer
 from nerfkit.kernels.devices import DTYPES, choose_device, hardware_name, has_precision, synchronize
+from nerfkit.kernels.hash_types import HashNet, Tracer
 from nerfkit.kernels.race import exercise, speed_ratio
 from nerfkit.kernels.reference import network as reference
+from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
 from nerfkit.kernels.types import Kernel, Network, Samples, Shaded, Work
 
 OPAQUE = -math.log(1e-4)
@@ -19,7 +22,7 @@ OPAQUE = -math.log(1e-4)
 
 _CPU_BLOCK, _GPU_BLOCK = 4096, 65_536
 # Plain torch is fastest on a CPU in pieces whose buffers the allocator reuses.
-_CPU_REFERENCE_SAMPLES = 8192
+_CPU_REFERENCE_SAMPLES, _CPU_REFERENCE_RAYS = 8192, 4096
 _CLEARLY_FASTER = 1.1
 
 
@@ -41,6 +44,14 @@ class Backend:
     def shade(self, network: Network, samples: Samples) -> Shaded:
         """Density and colour, differentiable in the network's weights. Adds to `work`."""
         return self.kernel(network, samples, self.work)
+
+    def tracer(self, net: HashNet) -> Tracer:
+        """The hash model's kernels, for this network."""
+        if self.device.type != "cpu":
+            return TorchTracer(net, self.rays_in_flight, self.samples_in_flight)
+        if self.is_reference:
+            return TorchTracer(net, min(self.rays_in_flight, _CPU_REFERENCE_RAYS), self.samples_in_flight)
+        return CpuTracer(net)
 
     def warm_up(self, network: Network) -> None:
         """Compile or load the kernels now, so that no clock counts it."""

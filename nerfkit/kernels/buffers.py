@@ -1,5 +1,6 @@
 """Large buffers that outlive a step, so that their pages are touched for the first time only once."""
 
+import math
 import weakref
 
 import numpy as np
@@ -28,6 +29,18 @@ class BufferPool:
         loan = raw[: max(size, _LINE)]  # a new array, which the tensor's storage keeps alive
         weakref.finalize(loan, self._free.append, raw)
         return torch.from_numpy(loan).view(dtype)[:count]
+
+
+def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Zeros that start on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _LINE, np.uint8)  # on huge pages, and not touched until it is used
+    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
+
+
+def huge_zeros(*shape: int) -> Tensor:
+    """Float32 on huge pages, for tables that are read all over."""
+    return torch.from_numpy(aligned(shape, np.float32))
 
 
 def _allocate(size: int) -> np.ndarray:

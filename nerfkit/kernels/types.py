@@ -65,6 +65,7 @@ class Work:
 
     samples: int = 0
     flops: int = 0
+    rays: int = 0  # trained on
 
     def forward(self, samples: int, flops_each: int) -> None:
         self.samples += samples

@@ -63,8 +63,8 @@ class ClassicModel(nn.Module):
         for name, field in zip(("coarse", "fine"), self.fields, strict=False):
             self.add_module(name, field)
 
-    def prepare(self, compute: ComputeSettings) -> Backend:
-        """Choose a backend, move to its device, and have its kernels ready."""
+    def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
+        """Choose a backend, move to its device, and have its kernels ready, which serve for `training` too."""
         backend = choose_backend(compute, self.fields[-1].network())
         self.to(backend.device)
         self.occupancy = self.occupancy and self.occupancy.to(backend.device)
@@ -82,6 +82,15 @@ class ClassicModel(nn.Module):
             noise = torch.randn(count, 2 * coarse + added, generator=generator, device=device)
             draws = draws._replace(noise=noise * sampling.raw_noise_std)
         return draws
+
+    def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
+        """[R, 3], by the last network. `between` is called between pieces, and may raise to abandon them."""
+        colours = torch.full_like(rays.directions, self.background)
+        for piece in self.pieces(rays, backend, Draws()):
+            if piece.level == len(self.fields) - 1:
+                colours[piece.rays] = piece.colour
+            between()
+        return colours
 
     def pieces(self, rays: Rays, backend: Backend, draws: Draws) -> Iterator[Piece]:
         """Render with each network, a bounded number of samples at a time.

@@ -1,5 +1,6 @@
 """The visual hull: the space that no view shows to be background."""
 
+import logging
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from nerfkit.data.scene import spread
 from nerfkit.host.threads import parallel_map
 from nerfkit.render.occupancy import Occupancy
 
+log = logging.getLogger(__name__)
+
+_LEAST_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
 _MOST_VIEWS = 100
 _MASK_SIDE = 512  # larger silhouettes are shrunk to about this
 _FIRST_RESOLUTION = 32
@@ -35,8 +39,23 @@ class _View(NamedTuple):
     clearance: Tensor  # [pixels] the distance to the nearest pixel that is not background
 
 
-def carve(store: PixelStore, near: float, far: float) -> Hull | None:
-    """Carve cells, halving the survivors until they are one or two pixels wide.
+def trusted_hull(store: PixelStore, near: float, far: float, resolution: float = math.inf) -> Hull | None:
+    """`carve`, if the pictures have outlines that agree. Otherwise this says why not."""
+    hull = carve(store, near, far, resolution)
+    if hull is None:
+        log.info("No hull is carved: the pictures have no transparent background.")
+    elif hull.agreement < _LEAST_AGREEMENT:
+        log.warning(
+            "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
+            "is carved. If the result is blurred, check --fov_x, --camera_axes, --near and --far.",
+            100 * (1 - hull.agreement),
+        )
+        return None
+    return hull
+
+
+def carve(store: PixelStore, near: float, far: float, resolution: float = math.inf) -> Hull | None:
+    """Carve cells, halving the survivors until they are one or two pixels wide, or `resolution` of them span the hull.
 
     A cell goes only if one view sees background all over it, so with the right cameras nothing of
     the object is lost. None if the pictures have no transparent background.
@@ -61,7 +80,9 @@ def carve(store: PixelStore, near: float, far: float) -> Hull | None:
         corner = cells.amin(dim=0) - 1  # leaves an empty layer all round
         low, cells = low + side * corner, cells - corner
         shape = cells.amax(dim=0) + 2
-        if side < 2 * pixel or 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
+        if side < 2 * pixel or int(shape.max()) >= resolution:
+            break
+        if 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
             break
         side, cells = side / 2, (2 * cells[:, None] + octants).flatten(0, 1)
 

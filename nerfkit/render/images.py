@@ -11,14 +11,14 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.errors import RunError
 from nerfkit.kernels import Backend
-from nerfkit.render.classic import ClassicModel, Draws
+from nerfkit.render.models import Model
 
 _PIXELS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
 class Renderer:
-    model: ClassicModel
+    model: Model
     backend: Backend
     # Called between pieces. It may raise to abandon a long render.
     between: Callable[[], None] = lambda: None
@@ -26,12 +26,7 @@ class Renderer:
     @torch.no_grad()
     def colours(self, rays: Rays) -> Tensor:
         """[R, 3] on the CPU."""
-        rays = rays.to(self.backend.device)
-        colours = torch.full_like(rays.directions, self.model.background)
-        for piece in self.model.pieces(rays, self.backend, Draws()):
-            if piece.level == len(self.model.fields) - 1:
-                colours[piece.rays] = piece.colour
-            self.between()
+        colours = self.model.colours(rays.to(self.backend.device), self.backend, self.between)
         if not colours.isfinite().all():
             raise RunError("the model renders colours that are not finite, so its weights have diverged")
         return colours.cpu()

@@ -72,7 +72,7 @@ class Occupancy:
     def state(self) -> dict[str, Tensor]:
         bits = torch.from_numpy(np.packbits(self.cells.cpu().numpy()))
         side = torch.tensor([self.side], dtype=torch.float64)
-        return {"bits": bits, "shape": torch.tensor(self.cells.shape), "low": self.low, "side": side}
+        return {"bits": bits, "shape": torch.tensor(self.cells.shape), "low": self.low.clone(), "side": side}
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor]) -> "Occupancy":

@@ -16,7 +16,7 @@ from nerfkit.cameras.rays import camera_table
 from nerfkit.config.settings import OPTIONS, Settings
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.files import replacing
-from nerfkit.render.classic import ClassicModel
+from nerfkit.render.models import Model, new_model
 from nerfkit.render.occupancy import Occupancy
 
 VERSION = 1
@@ -26,7 +26,7 @@ _HEADER_KEY = "nerfkit"
 @dataclass
 class Checkpoint:
     settings: Settings  # resolved
-    model: ClassicModel
+    model: Model
     cameras: dict[str, list[Camera]]  # by split, at the training size, with `pixel_shift` applied
     step: int = 0
     elapsed_s: float = 0.0
@@ -90,7 +90,7 @@ def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path
         raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
     settings = Settings.of(header["settings"])
     with torch.device("meta"):  # takes no memory, whatever sizes the header claims
-        model = ClassicModel(settings)
+        model = new_model(settings)
     model.load_state_dict(groups["model"], assign=True)
     if "occupancy" in groups:
         model.occupancy = Occupancy.from_state(groups["occupancy"])

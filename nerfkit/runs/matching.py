@@ -12,8 +12,10 @@ from nerfkit.runs.checkpoint import Checkpoint
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """The settings under which the checkpoint's weights would not fit or would mean something else."""
     before, now = checkpoint.settings.values(), settings.values()
-    keys = [key for key in (*dataclasses.asdict(settings.model), "white_bkgd") if before[key] != now[key]]
-    if bool(before["N_importance"]) != bool(now["N_importance"]):
+    is_classic = before["model"] == now["model"] == "nerf"
+    shape = dataclasses.asdict(settings.model) if is_classic else ("model", "hash_bits")
+    keys = [key for key in (*shape, "white_bkgd") if before[key] != now[key]]
+    if is_classic and bool(before["N_importance"]) != bool(now["N_importance"]):
         keys.append("N_importance")
     return ", ".join(f"{key} = {before[key]}, not {now[key]}" for key in keys) or None
 

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import copy
 import logging
 import time
 
@@ -9,7 +8,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
 from nerfkit.host.signals import StopRequest
-from nerfkit.kernels import Backend, Work
+from nerfkit.kernels import Backend
 from nerfkit.outputs.board import Board
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
@@ -18,18 +17,11 @@ from nerfkit.train.meter import Meter, log_line
 from nerfkit.train.pictures import Pictures, due
 from nerfkit.train.progress import Progress, quicker_ways
 from nerfkit.train.schedule import Schedule
-from nerfkit.train.step import Errors, Stepper
+from nerfkit.train.step import timed_step
+from nerfkit.train.steppers import new_stepper
 from nerfkit.train.watching import Thermostat, start_monitor
 
 log = logging.getLogger(__name__)
-
-
-def timed_step(stepper: Stepper, schedule: Schedule, step: int, elapsed: float) -> tuple[Errors, float, Work]:
-    """Take a step, and return its errors, its seconds, and the work that the networks did in it."""
-    work = stepper.backend.work
-    before, start = copy.copy(work), time.perf_counter()
-    errors = stepper.step(step, schedule.learning_rate(step, elapsed), schedule.cropped(step, elapsed))
-    return errors, time.perf_counter() - start, Work(work.samples - before.samples, work.flops - before.flops)
 
 
 class Loop:
@@ -39,8 +31,8 @@ class Loop:
         self, state: Checkpoint, scene: Scene, store: PixelStore, backend: Backend, folder: RunFolder
     ) -> None:
         self._state, self._scene, self._folder = state, scene, folder
-        self._stepper = Stepper(state.model, backend, store, state.settings.train)
-        self._schedule, self._meter = Schedule(state.settings.train), Meter(state.settings.train.N_rand)
+        self._stepper = new_stepper(state.model, backend, store, state.settings)
+        self._schedule, self._meter = Schedule(state.settings.train), Meter()
         self._saved_step: int | None = None
 
     def run(self) -> None:
@@ -53,6 +45,7 @@ class Loop:
             stack.callback(self._board.close)
             self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
             self._stepper.start(state.training)
+            state.training = {}  # the stepper has its own copy
 
             skipping = state.model.occupancy is not None
             self._monitor = start_monitor(
@@ -63,7 +56,7 @@ class Loop:
             renderer = Renderer(state.model, backend, self._stop.check)
             self._pictures = Pictures(renderer, self._scene, folder, state.settings, self._board)
             with contextlib.closing(
-                Progress(self._schedule, state.step, quicker_ways(backend, skipping))
+                Progress(self._schedule, state.step, quicker_ways(state.settings, backend, skipping))
             ) as progress:
                 self._train(progress)
             self._finish()
@@ -73,7 +66,7 @@ class Loop:
         thermostat = Thermostat(self._monitor, state.settings.compute.pause_above)
         # The clock is first read after a step, so that even a tiny `max_time` leaves a model.
         while not self._stop.requested and not schedule.finished(state.step, state.elapsed_s):
-            errors, seconds, work = timed_step(self._stepper, schedule, state.step, state.elapsed_s)
+            errors, seconds, work = timed_step(self._stepper, state.step, state.elapsed_s)
             state.step, state.elapsed_s = state.step + 1, self._clock()
             self._monitor.tally.step(work.samples, work.flops)
             self._meter.add(errors, seconds, work)

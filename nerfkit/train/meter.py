@@ -10,8 +10,7 @@ from nerfkit.train.step import Errors
 class Meter:
     """Sums over the steps since the last line. Time and work between steps, such as renders, are left out."""
 
-    def __init__(self, rays_per_step: int) -> None:
-        self._rays_per_step = rays_per_step
+    def __init__(self) -> None:
         self._reset()
 
     def add(self, errors: Errors, seconds: float, work: Work) -> None:
@@ -19,17 +18,17 @@ class Meter:
         self._seconds += seconds
         self._loss += errors.loss
         self._error += errors.final
+        self._rays += work.rays
         self._samples += work.samples
         self._flops += work.flops
 
     def take(self) -> dict[str, float]:
         """The means and rates, after which the sums start again."""
-        rate = self.steps / self._seconds
         figures = {
             "loss": self._loss / self.steps,
             "psnr": decibels(self._error / self.steps),
-            "iters_per_s": rate,
-            "rays_per_s": rate * self._rays_per_step,
+            "iters_per_s": self.steps / self._seconds,
+            "rays_per_s": self._rays / self._seconds,
             "samples_per_s": self._samples / self._seconds,
             "tflops": self._flops / self._seconds / 1e12,
         }
@@ -37,7 +36,7 @@ class Meter:
         return figures
 
     def _reset(self) -> None:
-        self.steps = self._samples = self._flops = 0
+        self.steps = self._rays = self._samples = self._flops = 0
         self._seconds = self._loss = self._error = 0.0
 
 

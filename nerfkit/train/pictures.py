@@ -89,6 +89,11 @@ class Pictures:
         path = self._folder.path / "final.png"
         picture, _ = self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))
         self._write(path, "final", picture, step)
+        render, truth = (half.reshape(-1, 3) / 255 for half in np.hsplit(picture, 2))
+        if np.mean((render - truth) ** 2) > truth.var(axis=0).mean() > 0:
+            log.warning(
+                "The final picture is no better than a blank one. Train for longer, or check --lrate and the cameras."
+            )
 
         most = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0])
         scores = []

@@ -6,6 +6,7 @@ import sys
 
 from tqdm import tqdm
 
+from nerfkit.config.settings import Settings
 from nerfkit.kernels import Backend
 from nerfkit.outputs.scores import decibels
 from nerfkit.train.meter import figure
@@ -65,8 +66,10 @@ class Progress:
             self._bar.close()
 
 
-def quicker_ways(backend: Backend, skipping: bool) -> str:
+def quicker_ways(settings: Settings, backend: Backend, skipping: bool) -> str:
     ways = ["add --max_time 600, which fits the run into ten minutes"]
+    if settings.model.model != "hash":
+        ways.append("add --model hash, which takes two")
     if backend.is_reference:
         ways.append("drop --backend reference")
     elif not skipping:

@@ -6,13 +6,14 @@ from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError
 from nerfkit.outputs.board import Board, require_tensorboard
+from nerfkit.render.classic import ClassicModel
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.folder import RunFolder
+from nerfkit.train.classic.skipping import apply_hull, wants_grid
 from nerfkit.train.loop import Loop
 from nerfkit.train.pictures import Pictures
 from nerfkit.train.schedule import Schedule
-from nerfkit.train.skipping import apply_hull, wants_grid
 from nerfkit.train.start import starting_point
 
 log = logging.getLogger(__name__)
@@ -44,10 +45,10 @@ def train(settings: Settings) -> RunFolder:
         )
         return folder
 
-    backend = model.prepare(settings.compute)
+    backend = model.prepare(settings.compute, training=not run.render_only)
     log.info("Running on %s.", backend.description)
     if run.render_only:
-        if not own and wants_grid(model, backend):
+        if not own and isinstance(model, ClassicModel) and wants_grid(model, backend):
             apply_hull(model, PixelStore(scene.splits["train"], settings.data.white_bkgd), backend)
         folder.create()
         if newest is None:  # keeps imported weights, so that `nerfkit eval` can score them
@@ -77,5 +78,9 @@ def train(settings: Settings) -> RunFolder:
 
 def _note_idle_keys(settings: Settings) -> None:
     train = settings.train
-    if not train.no_batching and (train.precrop_iters or train.valid_ratio >= 0):
+    if (
+        settings.model.model == "nerf"
+        and not train.no_batching
+        and (train.precrop_iters or train.valid_ratio >= 0)
+    ):
         log.info("precrop_iters and valid_ratio have no effect without no_batching.")

@@ -16,7 +16,12 @@ class Schedule:
     def finished(self, step: int, elapsed: float) -> bool:
         return step >= self.train.N_iters or self._time_used(elapsed) >= 1
 
+    def progress(self, step: int, elapsed: float) -> float:
+        """From 0 to 1."""
+        return min(1.0, max(step / max(1, self.train.N_iters), self._time_used(elapsed)))
+
     def learning_rate(self, step: int, elapsed: float) -> float:
+        """The classic model's."""
         train = self.train
         # A run that ends by the clock ends at the rate that `N_iters` steps would have reached.
         reached = max(step, train.N_iters * self._time_used(elapsed))

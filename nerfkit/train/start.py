@@ -10,6 +10,7 @@ from nerfkit.data.load import describe, load_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
 from nerfkit.render.classic import ClassicModel
+from nerfkit.render.models import new_model
 from nerfkit.runs import peer_weights
 from nerfkit.runs.checkpoint import Checkpoint, is_safetensors, load_checkpoint
 from nerfkit.runs.folder import find_checkpoint
@@ -38,17 +39,23 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
     settings = settings.changed(**asdict(data), near=near, far=far)
     log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
 
-    start = Checkpoint(settings, ClassicModel(settings), {})
+    start = Checkpoint(settings, new_model(settings), {})
     if earlier:
         start.model.load_state_dict(earlier.model.state_dict())
         start.model.occupancy = earlier.model.occupancy
         start = replace(
             earlier, settings=settings, model=start.model, elapsed_s=earlier.elapsed_s if own else 0.0
         )
-        if other_cameras:
+        if other_cameras and not isinstance(start.model, ClassicModel):
+            log.info("%s was trained on other cameras. Its bounds are kept.", source)
+        elif other_cameras:
             log.info("%s was trained on other cameras, so only its weights are used.", source)
             start.model.occupancy, start.training = None, {}
     elif source:
+        if not isinstance(start.model, ClassicModel):
+            raise InputError(
+                f"{source}: not a nerfkit checkpoint, which is all that the hash model can start from"
+            )
         start.step = peer_weights.import_weights(source, start.model)
         start.pixel_shift = peer_weights.PIXEL_SHIFT
         log.info("nerf-pytorch casts rays through pixel corners, so this run's cameras move by half a pixel.")

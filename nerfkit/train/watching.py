@@ -26,6 +26,8 @@ _POLL_S = 0.2
 
 def cost_differences(settings: Settings) -> tuple[str, ...]:
     """The settings that make a step cost other than one of the Easyship workload."""
+    if settings.model.model != "nerf":
+        return (f"model = {settings.model.model} (not nerf)",)
     ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
     keys = ("N_rand", "N_samples", "N_importance", *asdict(settings.model))
     return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
@@ -55,7 +57,7 @@ def start_monitor(
         else Sensors()
     )
     allowed = train.max_time and train.max_time - elapsed_s
-    session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved)
+    session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved, settings.model.model == "hash")
     return Monitor(session, sensors, step, telemetry, lambda level, text: log.log(level, "%s", text))
 
 

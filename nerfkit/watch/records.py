@@ -122,6 +122,7 @@ class Session:
     # The settings that make a step cost other than the Easyship workload's. None for another trainer.
     differences: tuple[str, ...] | None = None
     saved: Pace | None = None  # this machine's saved benchmark, if it is of the same workload
+    grows: bool = False  # its steps get heavier by design, which is therefore no finding
 
     def cards(self, sample: Sample) -> list[int]:
         """Which of a sample's GPUs can slow this run. A known card comes last, at its own index."""

@@ -58,7 +58,7 @@ class Slowdown:
         """`otherwise` is the cause to give for a fall that no sensor explains, if one is suspected."""
         if self.pace is None or self.healthy is None or self._quickest is None:
             return
-        if self._heavier.low:
+        if self._heavier.low and not self._session.grows:
             before, now = self._quickest.pace, self._since(self._heavier)[1]
             text = f"Each step does {now.work / before.work:.1f} times the work."
             yield self._told(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)

@@ -105,9 +105,9 @@ def test_the_saved_benchmark_reaches_the_next_easyship_run(nerfkit, monkeypatch)
     from nerfkit.bench import easyship
 
     monkeypatch.setattr(easyship, "QUICK", (easyship.Case("reference", {}, 0, 1, crop=False),))
-    run = json.loads(nerfkit("bench", "--datadir", "builtin:tiny", "--save", "--json").out)["runs"][
-        "reference"
-    ]
+    run = json.loads(
+        nerfkit("bench", "--datadir", "builtin:tiny", "--model", "nerf", "--save", "--json").out
+    )["runs"]["reference"]
     printed = nerfkit("train", "--config", "easyship", "--datadir", "builtin:tiny", "--N_iters", 1).out
     assert "x its 7.4" in printed
     assert next(read_telemetry(Path("logs/Easyship/telemetry.jsonl"))).saved.step_s == run["step_s"]

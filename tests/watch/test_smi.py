@@ -51,8 +51,8 @@ XML = """<?xml version="1.0" ?>
 <clocks><sm_clock>420 MHz</sm_clock></clocks><max_clocks><sm_clock>2100 MHz</sm_clock></max_clocks>
 </gpu></nvidia_smi_log>
 """
-CSV = """name, fan.speed [%], clocks_throttle_reasons.active, memory.total [MiB], memory.used [MiB], memory.free [MiB], \
-utilization.gpu [%], temperature.gpu, clocks.current.sm [MHz], clocks.max.sm [MHz]
+CSV = """name, fan.speed [%], clocks_throttle_reasons.active, memory.total [MiB], memory.used [MiB], \
+memory.free [MiB], utilization.gpu [%], temperature.gpu, clocks.current.sm [MHz], clocks.max.sm [MHz]
 NVIDIA GeForce RTX 3090, 100 %, 0x0000000000000020, 24576 MiB, 6300 MiB, 17960 MiB, 99 %, 90, 420 MHz, 2100 MHz
 """
 FORMATS = {"text": TEXT, "xml": XML, "csv": CSV}

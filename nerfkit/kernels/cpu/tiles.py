@@ -15,11 +15,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from nerfkit.kernels.cpu.vectors import NATIVE, keep_rolled
+
 ROWS = 6
-PANEL = 32 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 16
+PANEL = 32 if NATIVE == 16 else 16
 
 _FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, PANEL)
@@ -49,16 +50,12 @@ class _Emitter:
 
     @contextlib.contextmanager
     def each_unit(self, units: Any, count: Any) -> Iterator[Any]:
-        """A loop over a list of units. It is never unrolled: LLVM would spill the accumulators."""
-        builder, module = self.builder, self.builder.module
+        """A loop over a list of units."""
+        builder = self.builder
         with cgutils.for_range(builder, count) as loop:
             yield builder.zext(self.load(self.at(units, (loop.index, 1)), _I32), _I64)
             latch = builder.block
-        # LLVM identifies a loop by a node that lists itself first, which llvmlite cannot make directly.
-        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-        node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
-        node.operands = (node, hint)
-        latch.terminator.set_metadata("llvm.loop", node)
+        keep_rolled(latch)
 
     def multiply_add(self, row: Any, unit: Any, vector: Any, total: Any) -> Any:
         """`row[unit] * vector + total`."""

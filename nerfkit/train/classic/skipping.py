@@ -8,12 +8,11 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.kernels import Backend
 from nerfkit.render import pruning
 from nerfkit.render.classic import ClassicModel
-from nerfkit.render.hull import carve
+from nerfkit.render.hull import trusted_hull
 from nerfkit.render.occupancy import Occupancy
 
 log = logging.getLogger(__name__)
 
-_LEAST_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
 _LARGEST_USEFUL = 0.25  # of the sampled space; the density says more than a hull larger than this
 _HULL_THICKNESS = 4.0  # optical, across a cube of the hull's volume, before the first step
 
@@ -47,24 +46,15 @@ def set_up_skipping(
 
 def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool:
     """Confine the model to the pictures' hull, if they have a good one."""
-    hull = carve(store, model.near, model.far)
+    hull = trusted_hull(store, model.near, model.far)
     if hull is None:
-        log.info("No hull is carved: the pictures have no transparent background.")
-    elif hull.agreement < _LEAST_AGREEMENT:
-        log.warning(
-            "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
-            "is carved. If the result is blurred, check --fov_x, --camera_axes, --near and --far.",
-            100 * (1 - hull.agreement),
-        )
-    elif hull.share > _LARGEST_USEFUL:
+        return False
+    if hull.share > _LARGEST_USEFUL:
         log.info("No hull is carved: the outlines leave %.0f%% of the space.", 100 * hull.share)
-    else:
-        log.info(
-            "Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share
-        )
-        model.occupancy = hull.grid.to(backend.device)
-        for field in model.fields:
-            if field.is_fog:  # most of a hull is the object, and density is slow to grow from nothing
-                field.reset_density(_HULL_THICKNESS / hull.grid.volume ** (1 / 3))
-        return True
-    return False
+        return False
+    log.info("Skipping empty space: the outlines leave %.1f%% of what the cameras sample.", 100 * hull.share)
+    model.occupancy = hull.grid.to(backend.device)
+    for field in model.fields:
+        if field.is_fog:  # most of a hull is the object, and density is slow to grow from nothing
+            field.reset_density(_HULL_THICKNESS / hull.grid.volume ** (1 / 3))
+    return True

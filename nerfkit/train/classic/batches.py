@@ -9,12 +9,7 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays, camera_table, pixel_rays
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
-
-_PIXELS, _ORDER, SAMPLES = range(3)  # separate streams of random numbers
-
-
-def step_random(seed: int, stream: int, step: int) -> np.random.Generator:
-    return np.random.default_rng([seed, stream, step])
+from nerfkit.train.step import ORDER, PIXELS, step_random
 
 
 class Batches:
@@ -26,7 +21,7 @@ class Batches:
         """`N_rand` rays and their [N_rand, 3] colours."""
         store, train = self._store, self._train
         if train.no_batching:
-            random = step_random(train.seed, _PIXELS, step)
+            random = step_random(train.seed, PIXELS, step)
             image = int(random.integers(len(store.cameras)))
             places = store.starts[image] + self._from_image(image, cropped, random)
         else:
@@ -81,4 +76,4 @@ def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=2)
 def _keys(seed: int, epoch: int) -> np.ndarray:
-    return step_random(seed, _ORDER, epoch).integers(1 << 64, size=8, dtype=np.uint64) | np.uint64(1)
+    return step_random(seed, ORDER, epoch).integers(1 << 64, size=8, dtype=np.uint64) | np.uint64(1)

@@ -1,0 +1,117 @@
+"""The hash encoding, forward and backward."""
+
+from nerfkit.host.jit import stage
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, ROW, Lists, Scratch, Trail
+from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
+from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet
+
+
+@emitted
+def _locate(
+    code: Code,
+    xs: Memory,
+    ys: Memory,
+    zs: Memory,
+    count: Value,
+    scale: Value,
+    hashing: Memory,
+    corners: Memory,
+    shares: Memory,
+) -> None:
+    """The corners of each point's tetrahedron in one level, counted from that level's first entry."""
+    multipliers = [hashing[axis].spread(NATIVE) for axis in range(3)]
+    shift = hashing[3].spread(NATIVE)
+    with code.loop(count, NATIVE) as first:
+        x, y, z = (axis.vector(first, NATIVE) * scale for axis in (xs, ys, zs))
+        skewed = [y + z, x + z, x + y]
+        whole = [value.floor() for value in skewed]
+        a, b, c = (value - floor for value, floor in zip(skewed, whole, strict=True))
+        i, j, k = (floor.integers() * factor for floor, factor in zip(whole, multipliers, strict=True))
+        base, (along_a, along_b, along_c) = i + j + k, multipliers
+        opposite = base + (along_a + along_b + along_c)
+        upper, lower = a.at_least(b), a.at_most(b)
+        high, low, middle = upper.at_least(c), lower.at_most(c), c.at_most(upper).at_least(lower)
+        along_high = (c > upper).choose(along_c, (a < b).choose(along_b, along_a))
+        along_low = (c > lower).choose((a < b).choose(along_a, along_b), along_c)
+        hashes = [base, base + along_high, opposite - along_low, opposite]
+        weights = [1 - high, high - middle, middle - low, low]
+        for corner in range(CORNERS):
+            corners[first + corner * BLOCK] = hashes[corner] >> shift
+            shares[first + corner * BLOCK] = weights[corner]
+
+
+@emitted
+def _fetch(code: Code, table: Memory, corners: Memory, count: Value) -> None:
+    with code.loop(count) as sample:
+        for corner in range(CORNERS):
+            table.prefetch(corners[sample + corner * BLOCK] * FEATURES)
+
+
+@emitted
+def _blend(
+    code: Code, table: Memory, corners: Memory, shares: Memory, count: Value, features: Memory
+) -> None:
+    with code.loop(count) as sample:
+        places = [sample + corner * BLOCK for corner in range(CORNERS)]
+        first, *rest = (table.vector(corners[place] * FEATURES, FEATURES) * shares[place] for place in places)
+        features[sample * ROW] = sum(rest, first)
+
+
+@stage
+def encode(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
+    """Fill in the features of at most BLOCK rows from their points."""
+    xs, ys, zs = scratch.points[0, first:], scratch.points[1, first:], scratch.points[2, first:]
+    # The finest levels miss the cache most, so they are asked for first and read last.
+    for level in range(LEVELS - 1, -1, -1):
+        corners = scratch.corners[level]
+        _locate(xs, ys, zs, count, net.scales[level], net.hashing[level], corners, scratch.shares[level])
+        if level >= LEVELS // 2:
+            _fetch(net.table[net.hashing[level, 4]], corners, count)
+    for level in range(LEVELS):
+        table, features = net.table[net.hashing[level, 4]], scratch.rows[first, level * FEATURES :]
+        _blend(table, scratch.corners[level], scratch.shares[level], count, features)
+
+
+@emitted
+def _share_out(
+    code: Code,
+    corners: Memory,
+    shares: Memory,
+    count: Value,
+    upstream: Memory,
+    slots: Memory,
+    entries: Memory,
+    sums: Memory,
+    used: Value,
+) -> Value:
+    filled = Variable(used)
+    with code.loop(count) as sample:
+        gradient = upstream.vector(sample * FEATURES, FEATURES)
+        for corner in range(CORNERS):
+            # Without a branch, which would be a coin toss: always write, and move on only past a new entry.
+            entry, end = corners[sample + corner * BLOCK], filled.get()
+            known = slots[entry]
+            slot = (known < 0).choose(end, known)
+            slots[entry], entries[end] = slot, entry
+            filled.set(end + (known >> 63))
+            sums[slot * FEATURES] = (
+                sums.vector(slot * FEATURES, FEATURES) + gradient * shares[sample + corner * BLOCK]
+            )
+    return filled.get()
+
+
+@stage
+def scatter(net: HashNet, level: int, trail: Trail, scratch: Scratch, lists: Lists) -> int:
+    """List the entries of one level that the trail touched, with their gradients, and return their count."""
+    slots, entries, sums = lists
+    used, corners, shares, points = 0, scratch.corners[0], scratch.shares[0], trail.points
+    for task in range(len(trail.counts)):
+        end = trail.starts[task] + trail.counts[task, 0]
+        for first in range(trail.starts[task], end, BLOCK):
+            count = min(BLOCK, end - first)
+            xs, ys, zs = points[0, first:], points[1, first:], points[2, first:]
+            _locate(xs, ys, zs, count, net.scales[level], net.hashing[level], corners, shares)
+            used = _share_out(
+                corners, shares, count, trail.features[level, first], slots, entries, sums, used
+            )
+    return used

@@ -1,0 +1,178 @@
+"""Stepping along rays, past empty space.
+
+A ray is tested a span of 16 steps at a time. A coarse grid, tested 16 spans at a time, says which spans
+may meet anything. It only saves work: the samples are those of the fine grid.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.host.jit import helper, stage
+from nerfkit.kernels.buffers import aligned
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, Scratch
+from nerfkit.kernels.cpu.hashgrid.network import encode_view
+from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, lowest_bit
+from nerfkit.kernels.hash_types import Marching, Shots
+
+_SPAN = 16
+_MOST_STEPS = 1 << 20
+_MOST_AT_ONCE = 8  # samples of one ray in a block. Those behind the place where it stops are wasted.
+_F = np.float32
+
+
+class Bits(NamedTuple):
+    """A grid of booleans in bricks of 8 x 8 x 8, each of which is one cache line."""
+
+    words: np.ndarray  # int32
+    shape: np.ndarray  # [5] int32: the last cell on each axis, and the bricks along y and z
+    scale: float  # cells in a unit of length
+
+
+class Grids(NamedTuple):
+    fine: Bits
+    coarse: Bits
+
+
+def pack_grids(cells: np.ndarray, marching: Marching) -> Grids:
+    factor = math.ceil(
+        _SPAN / 2 * marching.spacing / marching.side
+    )  # a span reaches one coarse cell each way
+    pooled = np.zeros([math.ceil(size / factor) + 2 for size in cells.shape], bool)
+    fine, coarse = (
+        _empty(cells.shape, marching.side),
+        _empty([n - 2 for n in pooled.shape], marching.side * factor),
+    )
+    _pack(cells, fine, factor, pooled)
+    grown = pooled[:-2] | pooled[1:-1] | pooled[2:]
+    grown = grown[:, :-2] | grown[:, 1:-1] | grown[:, 2:]
+    _pack(grown[..., :-2] | grown[..., 1:-1] | grown[..., 2:], coarse, 1, pooled)
+    return Grids(fine, coarse)
+
+
+def _empty(shape: list[int] | tuple[int, ...], side: float) -> Bits:
+    bricks = [math.ceil(size / 8) for size in shape]
+    sizes = np.array([*(size - 1 for size in shape), *bricks[1:]], np.int32)
+    return Bits(aligned((16 * math.prod(bricks),), np.int32), sizes, 1 / side)
+
+
+@stage
+def _pack(cells: np.ndarray, bits: Bits, factor: int, pooled: np.ndarray) -> None:
+    """Set `bits`, and the cells of a grid `factor` times coarser that has a border."""
+    for x in range(cells.shape[0]):
+        for y in range(cells.shape[1]):
+            line, coarse = cells[x, y], pooled[x // factor + 1, y // factor + 1]
+            first = ((x >> 3) * bits.shape[3] + (y >> 3)) * bits.shape[4] * 16 + (x & 7) * 2 + (y >> 2 & 1)
+            for z in range(cells.shape[2]):
+                if line[z]:
+                    bits.words[first + (z >> 3) * 16] |= 1 << ((y & 3) * 8 + (z & 7))
+                    coarse[np.uint32(z) // np.uint32(factor) + 1] = True
+
+
+@emitted
+def _probe(
+    code: Code, words: Memory, shape: Memory, scale: Value, line: Memory, first: Value, stride: Value
+) -> Value:
+    """A bit for each of 16 steps along `line`: whether its cell is set. Beyond the grid, the nearest counts."""
+    steps = code.floats(list(range(_SPAN))) * stride + first
+    x, y, z = (
+        ((steps * line[3 + axis] + line[axis]) * scale)
+        .integers()
+        .at_least(0)
+        .at_most(shape[axis].spread(_SPAN))
+        for axis in range(3)
+    )
+    brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
+    found = words.gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1) >> ((y & 3) << 3 | z & 7)
+    return ((found & 1) > 0).bits()
+
+
+@stage
+def launch(shots: Shots, first: int, count: int, grids: Grids, marching: Marching, scratch: Scratch) -> int:
+    """Start a group of rays. Returns how many are `live`: those that cross the grid's box."""
+    live = 0
+    for ray in range(count):
+        origin, direction, line = (
+            shots.origins[first + ray],
+            shots.directions[first + ray],
+            scratch.lines[ray],
+        )
+        enter, leave = marching.near, marching.far
+        for axis in range(3):
+            start = origin[axis] - marching.low[axis]
+            inverse = 1 / (direction[axis] if direction[axis] != 0 else 1e-20)  # avoids 0 / 0 on a face
+            one, other = -start * inverse, ((grids.fine.shape[axis] + 1) * marching.side - start) * inverse
+            enter, leave = max(enter, min(one, other)), min(leave, max(one, other))
+        if not enter < leave:
+            continue
+        shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
+        step = marching.spacing * shrink
+        enter += shots.dice[first + ray, 0] * step
+        for axis in range(3):
+            line[axis] = origin[axis] - marching.low[axis] + enter * direction[axis]
+            line[3 + axis] = step * direction[axis]
+        line[6] = min(np.ceil((leave - enter) / step), _MOST_STEPS)
+        encode_view(direction[0] * shrink, direction[1] * shrink, direction[2] * shrink, scratch.views[ray])
+        cursor = scratch.cursors[ray]
+        cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
+        scratch.light[ray], scratch.faint[ray] = 1, shots.dice[first + ray, 1]
+        scratch.live[live] = ray
+        live += 1
+    return live
+
+
+@helper
+def _lowest(count: int) -> int:
+    return (1 << min(count, _SPAN)) - 1
+
+
+@stage
+def advance(grids: Grids, least_light: float, scratch: Scratch, live: int, first: int) -> tuple[int, int]:
+    """Put the next few samples of each live ray in `points` and `owners`, from `first` on.
+
+    Returns the count of rays that may have more, and of samples, which is at most BLOCK.
+    """
+    fine, coarse, points = grids.fine, grids.coarse, scratch.points
+    lit = 0
+    for index in range(live):
+        ray = scratch.live[index]
+        scratch.live[lit] = ray
+        lit += scratch.light[ray] > least_light
+    each, end, live = min(BLOCK // max(lit, 1), _MOST_AT_ONCE), first, 0
+    for index in range(lit):
+        ray = scratch.live[index]
+        line, cursor = scratch.lines[ray], scratch.cursors[ray]
+        # The first step of the 16 spans in hand and those still to try; likewise for the 16 steps in hand.
+        stretch, spans, span, steps = (
+            np.int64(cursor[0]),
+            np.int64(cursor[1]),
+            np.int64(cursor[2]),
+            np.int64(cursor[3]),
+        )
+        total, full = np.int64(line[6]), end + each
+        while end < full:
+            if steps:
+                step = _F(span + lowest_bit(steps))
+                steps &= steps - 1
+                for axis in range(3):
+                    points[axis, end] = line[axis] + step * line[3 + axis]
+                scratch.owners[end] = ray
+                end += 1
+            elif spans:
+                span = stretch + _SPAN * lowest_bit(spans)
+                spans &= spans - 1
+                steps = _probe(fine.words, fine.shape, fine.scale, line, _F(span), 1.0) & _lowest(
+                    total - span
+                )
+            elif stretch + _SPAN * _SPAN < total:
+                stretch += _SPAN * _SPAN
+                middle = stretch + (_SPAN - 1) / 2
+                spans = _probe(coarse.words, coarse.shape, coarse.scale, line, middle, _F(_SPAN))
+                spans &= _lowest((total - stretch + _SPAN - 1) >> 4)
+            else:
+                break
+        cursor[0], cursor[1], cursor[2], cursor[3] = stretch, spans, span, steps
+        scratch.live[live] = ray
+        live += end == full
+    return live, end - first

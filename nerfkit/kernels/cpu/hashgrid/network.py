@@ -1,0 +1,148 @@
+"""The density and colour networks, fused: a block's activations never leave the cache."""
+
+from typing import Any
+
+import numpy as np
+
+from nerfkit.host.jit import helper, stage
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, GEOMETRY_AT, HIDDEN_AT, ROW, Scratch
+from nerfkit.kernels.cpu.hashgrid.products import Matrix, multiply
+from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
+from nerfkit.kernels.hash_types import GEOMETRY, LAYER_STARTS, LAYERS, LOGIT_LIMIT, WIDTH
+
+_LAST = len(LAYERS) - 1
+# Each layer's input is at this column of a row, and its output at the next layer's.
+_INPUT_AT = (0, HIDDEN_AT, GEOMETRY_AT, *range(COLOUR_AT, COLOUR_AT + WIDTH * (_LAST - 2), WIDTH))
+_HAS_RELU = tuple(layer not in (1, _LAST) for layer in range(len(LAYERS)))
+
+
+def _output(layer: int, rows: Memory, colours: Memory) -> Matrix:
+    return Matrix(colours, 4) if layer == _LAST else Matrix(rows + _INPUT_AT[layer + 1], ROW)
+
+
+def _forward(code: Code, layer: int, weights: Memory, rows: Memory, count: Value, out: Matrix) -> None:
+    def finish(row: Value, column: Any, total: Value) -> None:
+        out.memory[row * out.down + column] = total.at_least(0) if _HAS_RELU[layer] else total
+
+    inputs, outputs = LAYERS[layer]
+    matrix = Matrix(weights + LAYER_STARTS[layer], outputs)
+    multiply(code, Matrix(rows + _INPUT_AT[layer], ROW), matrix, count, inputs, outputs, finish)
+
+
+def _weight_gradient(
+    code: Code, layer: int, rows: Memory, upstream: Matrix, count: Value, sums: Memory
+) -> None:
+    """The last layer's is kept transposed, because its four outputs would not fill a register."""
+    (height, width), a, b = LAYERS[layer], Matrix(rows + _INPUT_AT[layer], ROW), upstream
+    if layer == _LAST:
+        height, width, a, b = width, height, b, a
+
+    def finish(row: Value, column: Any, total: Value) -> None:
+        place = row * width + column + LAYER_STARTS[layer]
+        sums[place] = sums.vector(place, total.lanes) + total
+
+    multiply(code, a.transposed, b, height, count, width, finish)
+
+
+def _input_gradient(
+    code: Code,
+    layer: int,
+    transposed: Memory,
+    rows: Memory,
+    upstream: Matrix,
+    count: Value,
+    gradients: Memory,
+) -> None:
+    def finish(row: Value, column: Any, total: Value) -> None:
+        place = row * ROW + column + _INPUT_AT[layer]
+        gated = layer > 0 and _HAS_RELU[layer - 1]
+        gradients[place] = (rows.vector(place, total.lanes) > 0).choose(total, 0) if gated else total
+
+    inputs, outputs = LAYERS[layer]
+    wanted = GEOMETRY if layer == 2 else inputs  # the view needs none
+    multiply(code, upstream, Matrix(transposed + LAYER_STARTS[layer], inputs), count, outputs, wanted, finish)
+
+
+@emitted
+def _density(code: Code, weights: Memory, rows: Memory, count: Value, logits: Memory) -> None:
+    for layer in (0, 1):
+        _forward(code, layer, weights, rows, count, _output(layer, rows, rows))
+    with code.loop(count) as sample:
+        logits[sample] = rows[sample * ROW + GEOMETRY_AT].at_least(-LOGIT_LIMIT).at_most(LOGIT_LIMIT)
+
+
+@emitted
+def _colour(code: Code, weights: Memory, rows: Memory, count: Value, colours: Memory) -> None:
+    for layer in range(2, len(LAYERS)):
+        _forward(code, layer, weights, rows, count, _output(layer, rows, colours))
+    with code.loop(count * 4, NATIVE) as place:
+        colours[place] = 1 / (1 + (0 - colours.vector(place, NATIVE)).exp())
+
+
+@emitted
+def _backward(
+    code: Code,
+    transposed: Memory,
+    rows: Memory,
+    count: Value,
+    colours: Memory,
+    logits: Memory,
+    gradients: Memory,
+    sums: Memory,
+) -> None:
+    for layer in reversed(range(len(LAYERS))):
+        if layer == 1:
+            with code.loop(count) as sample:
+                place = sample * ROW + GEOMETRY_AT
+                gradients[place] = gradients[place] + logits[sample]
+        upstream = _output(layer, gradients, colours)
+        _weight_gradient(code, layer, rows, upstream, count, sums)
+        _input_gradient(code, layer, transposed, rows, upstream, count, gradients)
+
+
+@stage
+def density(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
+    """From the features of at most BLOCK rows, to their geometry, and their logits in `thickness`."""
+    _density(weights, scratch.rows[first], count, scratch.thickness[first:])
+
+
+@stage
+def colour(weights: np.ndarray, scratch: Scratch, count: int) -> None:
+    """From the geometry and view of the first `count` rows to their `colours`."""
+    for first in range(0, count, BLOCK):
+        _colour(weights, scratch.rows[first], min(BLOCK, count - first), scratch.colours[first])
+
+
+@stage
+def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, sums: np.ndarray) -> None:
+    """From the gradients in `colours` and `thickness` for at most BLOCK rows, to the features' in `gradients`.
+
+    Adds the weights' gradient to `sums`.
+    """
+    upstream = scratch.colours[first], scratch.thickness[first:]
+    _backward(transposed, scratch.rows[first], count, upstream[0], upstream[1], scratch.gradients, sums)
+
+
+def _transposing(layers: range) -> np.ndarray:
+    order = np.arange(LAYER_STARTS[-1], dtype=np.int32)
+    for layer in layers:
+        part = order[LAYER_STARTS[layer] : LAYER_STARTS[layer + 1]]
+        part[:] = part.reshape(LAYERS[layer]).T.ravel()
+    return order
+
+
+TRANSPOSING = _transposing(range(len(LAYERS)))
+"""`weights[TRANSPOSING]` has every layer transposed."""
+SUM_OF = np.argsort(_transposing(range(_LAST, _LAST + 1))).astype(np.int32)
+"""`sums[SUM_OF]` is in the order of the weights."""
+
+
+@helper
+def encode_view(x: float, y: float, z: float, out: np.ndarray) -> None:
+    """Real spherical harmonics of degrees 0 to 3, each scaled to a largest value of about 1."""
+    xx, yy, zz = x * x, y * y, z * z
+    out[0], out[1], out[2], out[3] = 1, x, y, z
+    out[4], out[5], out[6], out[7], out[8] = 2 * x * y, 2 * y * z, 2 * x * z, xx - yy, 1.5 * zz - 0.5
+    out[9], out[10], out[11] = x * (xx - 3 * yy), y * (3 * xx - yy), 5 * x * y * z
+    out[12], out[13] = 2.5 * z * (xx - yy), z * (2.5 * zz - 1.5)
+    out[14], out[15] = x * (3.75 * zz - 0.75), y * (3.75 * zz - 0.75)

@@ -1,0 +1,71 @@
+"""Drawing a training batch, and the rays of pixels."""
+
+import numpy as np
+
+from nerfkit.host.jit import helper, stage
+from nerfkit.kernels.hash_types import TILE, TILE_MEMORY, Deck, Draw, Shots, Source, Targets
+
+_F = np.float32
+
+
+@helper
+def _uniform(key: int, ray: int, which: int) -> np.float32:
+    mixed = (key + (8 * ray + which) * 0x61C88647) & 0xFFFFFFFF
+    for _ in range(2):
+        mixed = ((mixed ^ mixed >> 16) * 0x45D9F3B) & 0xFFFFFFFF
+    return _F((mixed ^ mixed >> 16) >> 8) * _F(2.0**-24)
+
+
+@helper
+def aim(camera: np.ndarray, column: int, row: int, shots: Shots, ray: int) -> None:
+    x, y = (column + 0.5 - camera[14]) / camera[12], (row + 0.5 - camera[15]) / camera[13]
+    for axis in range(3):
+        shots.origins[ray, axis] = camera[4 * axis + 3]
+        shots.directions[ray, axis] = camera[4 * axis] * x - camera[4 * axis + 1] * y - camera[4 * axis + 2]
+
+
+@stage
+def draw_rays(source: Source, draw: Draw, first: int, end: int, shots: Shots, targets: Targets) -> None:
+    """Fill in the batch's rays from `first` to `end`."""
+    pictures, deck = source
+    # Each loop waits for memory once a ray. Kept short, they let many of those waits overlap.
+    for ray in range(first, end):
+        place = (ray + np.float64(_uniform(draw.key, ray, 0))) * (len(deck.cards) / draw.rays)
+        targets.tiles[ray] = deck.cards[min(int(place), len(deck.cards) - 1)]
+    for ray in range(first, end):
+        for part in range(3):  # float32 holds these exactly
+            targets.colours[ray, part] = pictures.tiles[targets.tiles[ray], part]
+    for ray in range(first, end):
+        image, column, row = (
+            int(targets.colours[ray, 0]),
+            int(targets.colours[ray, 1]),
+            int(targets.colours[ray, 2]),
+        )
+        camera = pictures.cameras[image]
+        column += int(_uniform(draw.key, ray, 1) * _F(min(TILE, int(camera[16]) - column)))
+        row += int(_uniform(draw.key, ray, 2) * _F(min(TILE, int(camera[17]) - row)))
+        aim(camera, column, row, shots, ray)
+        targets.pixels[ray] = pictures.starts[image] + row * int(camera[16]) + column
+    for ray in range(first, end):
+        for channel in range(3):
+            targets.colours[ray, channel] = pictures.rgba[targets.pixels[ray], channel]
+    for ray in range(first, end):
+        colour, alpha = targets.colours[ray], _F(pictures.rgba[targets.pixels[ray], 3])
+        if pictures.background == 0:
+            alpha = max(alpha, colour[0], colour[1], colour[2])
+        for channel in range(3):
+            shift = draw.tint * (_uniform(draw.key, ray, 3 + channel) - pictures.background)
+            shots.backgrounds[ray, channel] = pictures.background + shift
+            colour[channel] = (colour[channel] + shift * (255 - alpha)) * (1 / 255)
+        shots.dice[ray, 0], shots.dice[ray, 1] = _uniform(draw.key, ray, 6), _uniform(draw.key, ray, 7)
+
+
+@stage
+def record_errors(deck: Deck, tiles: np.ndarray, errors: np.ndarray) -> float:
+    total = 0.0
+    for ray in range(len(tiles)):
+        tile = tiles[ray]
+        total += deck.worth[tile] * errors[ray]
+        if ray + 1 == len(tiles) or tiles[ray + 1] != tile:
+            deck.errors[tile] += _F(TILE_MEMORY) * (errors[ray] - deck.errors[tile])
+    return total / len(tiles)

@@ -1,0 +1,121 @@
+"""Running the kernels on every thread, in memory that lasts from step to step."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.kernels.buffers import aligned
+from nerfkit.kernels.cpu.hashgrid import layout, learning, network, tracing
+from nerfkit.kernels.cpu.hashgrid.marching import pack_grids
+from nerfkit.kernels.hash_types import (
+    WEIGHTS,
+    Draw,
+    HashNet,
+    Ledger,
+    Marching,
+    Outcome,
+    Rates,
+    Shots,
+    Source,
+    count_work,
+)
+from nerfkit.kernels.types import Work
+
+T = TypeVar("T")
+
+_FIRST_ROWS = 16 * layout.BLOCK  # they double whenever samples do not fit, and the work is done again
+_TRAIL_PER_ROW = 32
+_TASK_SIZES = (8, 4, 2, 1)  # for each thread. They shrink so that the threads finish together.
+_NAP_S = 1e-4
+
+
+class CpuTracer:
+    def __init__(self, net: HashNet) -> None:
+        self._net, self._threads = as_arrays(net), thread_count()
+        self._scratch = [layout.new_scratch(_FIRST_ROWS) for _ in range(self._threads)]
+        self._lists: list[layout.Lists] = []
+        self._job: learning.Job | None = None
+        self._job_for: tuple[object, ...] = ()
+
+    def enter(self, cells: Tensor, marching: Marching) -> None:
+        self._grids, self._marching = pack_grids(cells.contiguous().numpy(), marching), marching
+        self._job_for = ()
+
+    def logits(self, points: Tensor, work: Work) -> Tensor:
+        where, out = _floats(points), np.empty(len(points), np.float32)
+        self._run(lambda scratch, tickets: tracing.find_logits(self._net, where, out, scratch, tickets))
+        count_work(work, len(points), 0)
+        return torch.from_numpy(out)
+
+    def render(self, rays: Rays, background: float, work: Work) -> Tensor:
+        out = np.full(
+            rays.origins.shape, background, np.float32
+        )  # each ray's background, and then its colour
+        dice = np.full((len(out), 2), 0.5, np.float32)
+        shots = Shots(_floats(rays.origins), _floats(rays.directions), dice, out)
+        arguments = self._net, self._grids, self._marching, shots, out
+        while min(counts := self._run(lambda *own: tracing.render(*arguments, *own)))[0] < 0:
+            self._grow()
+            out[:] = background
+        kept, evaluated = map(sum, zip(*counts, strict=True))
+        count_work(work, evaluated, kept)
+        return torch.from_numpy(out)
+
+    def learn(self, source: Source, ledger: Ledger, draw: Draw, rates: Rates, work: Work) -> Outcome:
+        job = self._current_job(source, ledger, draw.rays)
+
+        def share(thread: int) -> None:
+            while not learning.learn(job, draw, rates, self._scratch[thread], self._lists[thread]):
+                time.sleep(_NAP_S)  # gives this core to whichever thread was kept from one
+
+        job.counters.fill(0)
+        on_every_thread(share, self._threads)
+        kept, evaluated = job.trail.counts[:, :2].T.tolist()
+        if min(kept) < 0:
+            self._grow()
+            return self.learn(source, ledger, draw, rates, work)
+        count_work(work, sum(evaluated), sum(kept), backward=True)
+        return Outcome(float(job.errors[draw.rays]), sum(kept))
+
+    def _current_job(self, source: Source, ledger: Ledger, rays: int) -> learning.Job:
+        """Python runs on one core while the others wait, so a job is used for as many steps as it fits."""
+        job, wanted = self._job, (source, ledger)
+        if job and rays < len(job.errors) and list(map(id, self._job_for)) == list(map(id, wanted)):
+            return job
+        shares = np.cumsum([0, *np.repeat(_TASK_SIZES, self._threads)]) / (sum(_TASK_SIZES) * self._threads)
+        trail = job.trail if job else layout.new_trail(shares, _TRAIL_PER_ROW * len(self._scratch[0].rows))
+        transposed = aligned((WEIGHTS,), np.float32)
+        transposed[:] = self._net.weights[network.TRANSPOSING]
+        largest = 1 << 32 - int(self._net.hashing[:, 3].min())
+        self._lists = self._lists or [layout.new_lists(largest) for _ in range(self._threads)]
+        state = self._net, transposed, self._grids, self._marching, as_arrays(source), as_arrays(ledger)
+        self._job = learning.Job(
+            *state, *layout.new_batch(2 * rays), shares, trail, aligned((3, 8), np.int64)
+        )
+        self._job_for = wanted
+        return self._job
+
+    def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
+        tickets = np.zeros(1, np.int64)
+        return on_every_thread(lambda thread: work(self._scratch[thread], tickets), self._threads)
+
+    def _grow(self) -> None:
+        self._scratch = [layout.new_scratch(2 * len(scratch.rows)) for scratch in self._scratch]
+        self._job = None
+
+
+def as_arrays(value: Any) -> Any:
+    """The same named tuples, with NumPy views for their tensors."""
+    if isinstance(value, tuple):
+        return type(value)(*map(as_arrays, value))
+    return value.detach().numpy() if isinstance(value, Tensor) else value
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)

@@ -1,0 +1,81 @@
+"""Rays to colours, and points to densities. Each thread takes work by ticket until none is left."""
+
+from typing import Any
+
+import numpy as np
+
+from nerfkit.host.jit import stage
+from nerfkit.kernels.cpu.hashgrid import network
+from nerfkit.kernels.cpu.hashgrid.compositing import composite, thin
+from nerfkit.kernels.cpu.hashgrid.encoding import encode
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GROUP, Scratch
+from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
+from nerfkit.kernels.cpu.vectors import next_ticket
+from nerfkit.kernels.hash_types import HashNet, Marching, Shots
+
+_POINTS_A_TASK = 16 * BLOCK
+_START: Any = np.int64(0)  # for a plain 0, Numba would compile each stage a second time
+
+
+@stage
+def trace(
+    net: HashNet, grids: Grids, marching: Marching, shots: Shots, first: int, end: int, scratch: Scratch
+) -> tuple[int, int]:
+    """The colours `shown` by a group of rays. Returns the samples kept, or -1 if they do not fit, and evaluated."""
+    live, kept, evaluated = launch(shots, first, end - first, grids, marching, scratch), _START, 0
+    while live:
+        if kept + 2 * BLOCK > len(scratch.rows):
+            return -1, 0
+        live, count = advance(grids, marching.least_light, scratch, live, kept)
+        encode(net, scratch, kept, count)
+        network.density(net.weights, scratch, kept, count)
+        kept = thin(marching, scratch, kept, count)
+        evaluated += count
+    network.colour(net.weights, scratch, kept)
+    composite(scratch, kept, shots.backgrounds[first:end])
+    return kept, evaluated
+
+
+@stage
+def find_logits(
+    net: HashNet, points: np.ndarray, out: np.ndarray, scratch: Scratch, tickets: np.ndarray
+) -> None:
+    while True:
+        task = next_ticket(tickets) * _POINTS_A_TASK
+        if task >= len(points):
+            return
+        for first in range(task, min(task + _POINTS_A_TASK, len(points)), BLOCK):
+            count = min(BLOCK, len(points) - first)
+            for index in range(count):
+                for axis in range(3):
+                    scratch.points[axis, index] = points[first + index, axis]
+            encode(net, scratch, _START, count)
+            network.density(net.weights, scratch, _START, count)
+            for index in range(count):
+                out[first + index] = scratch.thickness[index]
+
+
+@stage
+def render(
+    net: HashNet,
+    grids: Grids,
+    marching: Marching,
+    shots: Shots,
+    out: np.ndarray,
+    scratch: Scratch,
+    tickets: np.ndarray,
+) -> tuple[int, int]:
+    """Returns this thread's totals of what `trace` does."""
+    all_kept = all_evaluated = 0
+    while True:
+        first = next_ticket(tickets) * GROUP
+        if first >= len(out):
+            return all_kept, all_evaluated
+        end = min(first + GROUP, len(out))
+        kept, evaluated = trace(net, grids, marching, shots, first, end, scratch)
+        if kept < 0:
+            return -1, 0
+        all_kept, all_evaluated = all_kept + kept, all_evaluated + evaluated
+        for ray in range(first, end):
+            for channel in range(3):
+                out[ray, channel] = scratch.shown[ray - first, channel]

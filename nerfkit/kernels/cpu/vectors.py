@@ -1,0 +1,259 @@
+"""Vector code for Numba kernels, written as Python expressions that emit LLVM IR.
+
+A function under `@emitted` runs once, while its caller compiles, so its own loops unroll and its lists
+become registers. The vectors are generic: LLVM lowers them to AVX-512, AVX2 or NEON.
+"""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+NATIVE = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+"""Floats in one of this CPU's registers."""
+
+FLOAT, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+def _operator(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[..., "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        a, b = self.paired(other)[:: -1 if swapped else 1]
+        if self.is_float:
+            return self.new(getattr(self.builder, on_floats)(a, b, flags=("contract",)))
+        return self.new(getattr(self.builder, on_integers)(a, b))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[..., "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self.new(compare(symbol, *self.paired(other)))
+
+    return apply
+
+
+class Value:
+    """A float32 or an int64, or a vector of float32, int32 or booleans. `>>` shifts zeros in."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+        self.lanes = raw.type.count if isinstance(raw.type, ir.VectorType) else 0
+        self.is_float = (raw.type.element if self.lanes else raw.type) == FLOAT
+
+    __add__ = __radd__ = _operator("fadd", "add")
+    __mul__ = __rmul__ = _operator("fmul", "mul")
+    __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
+    __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
+    __and__, __or__ = _operator("", "and_"), _operator("", "or_")
+    __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
+    __lt__, __gt__, __ge__, equals = map(_comparison, ("<", ">", ">=", "=="))
+
+    def new(self, raw: Any) -> "Value":
+        return Value(self.builder, raw)
+
+    def paired(self, other: Any) -> tuple[Any, Any]:
+        """Both as IR of one type. A number or a scalar is spread over the other's lanes."""
+        if not isinstance(other, Value):
+            number = float(other) if self.is_float else other
+            return self.raw, ir.Constant(self.raw.type, [number] * self.lanes if self.lanes else number)
+        lanes = max(self.lanes, other.lanes)
+        return self.spread(lanes).raw, other.spread(lanes).raw
+
+    def spread(self, lanes: int) -> "Value":
+        if self.lanes == lanes:
+            return self
+        scalar = self.raw if self.is_float else self.builder.trunc(self.raw, I32)
+        first = self.builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
+        return self.new(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
+
+    def choose(self, yes: Any, no: Any) -> "Value":
+        """`yes` where this condition holds, else `no`. One of them may be a number."""
+        a, b = yes.paired(no) if isinstance(yes, Value) else no.paired(yes)[::-1]
+        return self.new(self.builder.select(self.raw, a, b))
+
+    def at_least(self, bound: Any) -> "Value":
+        """A NaN stays one, here and in `at_most`, so that it is noticed."""
+        return (self < bound).choose(bound, self)
+
+    def at_most(self, bound: Any) -> "Value":
+        return (self > bound).choose(bound, self)
+
+    def floor(self) -> "Value":
+        return self._call("floor")
+
+    def over_root(self, square: "Value") -> "Value":
+        """`self / sqrt(square)`, from the CPU's estimate and a Newton step where that is quicker."""
+        return self.new(self.builder.fdiv(self.raw, square._call("sqrt", "fast").raw, flags=("fast",)))
+
+    def exp(self) -> "Value":
+        """To about 1e-6, for a vector."""
+        octaves = self.at_least(-80).at_most(80) * math.log2(math.e)
+        whole = (octaves + 0.5).floor()
+        rest = (octaves - whole) * math.log(2)
+        series = rest * (1 / 720) + 1 / 120
+        for coefficient in (1 / 24, 1 / 6, 1 / 2, 1, 1):
+            series = series * rest + coefficient
+        return series * self.new(self.builder.bitcast(((whole.integers() + 127) << 23).raw, self.raw.type))
+
+    def integers(self) -> "Value":
+        """Rounded towards zero. What does not fit becomes some integer, and is never undefined."""
+        kind = ir.VectorType(I32, self.lanes)
+        converted = self.builder.fptosi(self.raw, kind)
+        frozen = ir.instructions.Instruction(self.builder.block, kind, "freeze", [converted])
+        frozen.descr = lambda text: text.append(f"freeze {kind} {converted.get_reference()}\n")
+        self.builder._insert(frozen)
+        return self.new(frozen)
+
+    def bits(self) -> "Value":
+        """A vector of booleans as an integer, with lane 0 lowest."""
+        return self.new(self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64))
+
+    def _call(self, name: str, *flags: str) -> "Value":
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        function = cgutils.get_or_insert_function(
+            self.builder.module, signature, f"llvm.{name}.v{self.lanes}f32"
+        )
+        return self.new(self.builder.call(function, [self.raw], fastmath=flags))
+
+
+class Memory:
+    """A contiguous array, indexed flat. Storing a vector writes all its lanes."""
+
+    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+        self.builder, self.pointer, self.element = builder, pointer, element
+
+    def __add__(self, offset: Any) -> "Memory":
+        index = offset.raw if isinstance(offset, Value) else I64(offset)
+        return Memory(self.builder, self.builder.gep(self.pointer, [index]), self.element)
+
+    def __getitem__(self, index: Any) -> Value:
+        raw = self.builder.load((self + index).pointer)
+        return Value(self.builder, raw if self.element == FLOAT else self.builder.sext(raw, I64))
+
+    def __setitem__(self, index: Any, value: Value) -> None:
+        raw = value.raw if value.lanes or value.is_float else self.builder.trunc(value.raw, self.element)
+        self.builder.store(raw, self.builder.bitcast((self + index).pointer, raw.type.as_pointer()), align=4)
+
+    def vector(self, index: Any, lanes: int) -> Value:
+        kind = ir.VectorType(self.element, lanes).as_pointer()
+        return Value(
+            self.builder, self.builder.load(self.builder.bitcast((self + index).pointer, kind), align=4)
+        )
+
+    def gather(self, indices: Value) -> Value:
+        builder = self.builder
+        found = ir.VectorType(self.element, indices.lanes)(ir.Undefined)
+        for lane in map(I32, range(indices.lanes)):
+            index = builder.zext(builder.extract_element(indices.raw, lane), I64)
+            found = builder.insert_element(found, builder.load(builder.gep(self.pointer, [index])), lane)
+        return Value(builder, found)
+
+    def prefetch(self, index: Any) -> None:
+        """Start moving a cache line into the L2."""
+        pointer = self.builder.bitcast((self + index).pointer, ir.IntType(8).as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        hint = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
+        self.builder.call(hint, [pointer, I32(0), I32(2), I32(1)])
+
+
+class Variable:
+    """A value that changes inside a loop."""
+
+    def __init__(self, start: Value) -> None:
+        self._builder, self._slot = start.builder, cgutils.alloca_once_value(start.builder, start.raw)
+
+    def get(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._builder.store(value.raw, self._slot)
+
+
+class Code:
+    """The function that is being emitted."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def integer(self, value: Any) -> Value:
+        return value if isinstance(value, Value) else Value(self.builder, I64(value))
+
+    def floats(self, values: list[float]) -> Value:
+        return Value(self.builder, ir.VectorType(FLOAT, len(values))([float(value) for value in values]))
+
+    @contextlib.contextmanager
+    def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
+        bounds = I64(0), self.integer(stop).raw, I64(step)
+        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
+            yield Value(self.builder, index)
+            latch = self.builder.block
+        keep_rolled(latch)
+
+
+def keep_rolled(latch: Any) -> None:
+    """Forbid unrolling the loop that this block ends, which would make LLVM spill accumulators."""
+    module = latch.module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    # LLVM identifies a loop by a node that lists itself first, which llvmlite cannot make directly.
+    node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, hint)
+    latch.terminator.set_metadata("llvm.loop", node)
+
+
+def emitted(emit: Callable[..., Any]) -> Any:
+    """Make `emit(code, ...)` callable, without `code`, from a kernel.
+
+    Arrays arrive as Memory and numbers as Values. If it is annotated to return a Value, that is an int64.
+    """
+    declared = inspect.signature(emit)
+    result = types.int64 if declared.return_annotation is Value else types.void
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments: list[Any] = []
+        for kind, value in zip(signature.args, values, strict=True):
+            if isinstance(kind, types.Array):
+                data = context.make_array(kind)(context, builder, value).data
+                arguments.append(Memory(builder, data, context.get_data_type(kind.dtype)))
+            else:
+                arguments.append(Value(builder, value))
+        returned = emit(Code(builder), *arguments)
+        return context.get_dummy_value() if returned is None else returned.raw
+
+    def typed(context: Any, *kinds: Any) -> Any:
+        return result(*map(_passed_as, kinds)), generate
+
+    typed.__signature__, typed.__name__ = declared, emit.__name__  # type: ignore[attr-defined]
+    return intrinsic(typed)
+
+
+def _passed_as(kind: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return kind
+    return types.float32 if isinstance(kind, types.Float) else types.int64
+
+
+@emitted
+def lowest_bit(code: Code, bits: Value) -> Value:
+    """The index of the lowest bit that is set."""
+    return bits.new(code.builder.cttz(bits.raw, ir.IntType(1)(0)))
+
+
+@emitted
+def next_ticket(code: Code, counter: Memory) -> Value:
+    """Add 1 to `counter[0]`, atomically, and return what it was."""
+    return Value(code.builder, code.builder.atomic_rmw("add", counter.pointer, I64(1), "acq_rel"))
+
+
+@emitted
+def tickets_taken(code: Code, counter: Memory) -> Value:
+    """`counter[0]`. What a thread wrote before it took one of them can then be read."""
+    return Value(code.builder, code.builder.load_atomic(counter.pointer, "acquire", 8))

@@ -1,0 +1,47 @@
+"""The density and colour networks.
+
+N  samples
+"""
+
+import torch
+from torch import Tensor
+
+from nerfkit.kernels.hash_types import DENSITY_LAYERS, LAYER_STARTS, LAYERS, LOGIT_LIMIT
+
+
+def matrices(weights: Tensor) -> list[Tensor]:
+    """Each layer's [inputs, outputs] view."""
+    return [
+        part.view(shape) for part, shape in zip(weights.tensor_split(LAYER_STARTS[1:-1]), LAYERS, strict=True)
+    ]
+
+
+def density(weights: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """[N, ENCODED] -> [N] logarithms of density, and [N, GEOMETRY], whose first column they come from."""
+    geometry = _chain(matrices(weights)[: len(DENSITY_LAYERS)], features)
+    logits = geometry[:, 0]
+    # The gradient passes the clamp, so that a saturated sample can come back.
+    return logits.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT) + (logits - logits.detach()), geometry
+
+
+def colour(weights: Tensor, geometry: Tensor, views: Tensor) -> Tensor:
+    """[N, GEOMETRY], [N, VIEW] -> [N, 3]"""
+    return _chain(matrices(weights)[len(DENSITY_LAYERS) :], torch.cat([geometry, views], dim=1))[
+        :, :3
+    ].sigmoid()
+
+
+def encode_view(directions: Tensor) -> Tensor:
+    """[N, 3] -> [N, VIEW]: real spherical harmonics of degrees 0 to 3, each with a largest value of about 1."""
+    x, y, z = torch.nn.functional.normalize(directions, dim=1).unbind(dim=1)
+    xx, yy, zz = x * x, y * y, z * z
+    second = [2 * x * y, 2 * y * z, 2 * x * z, xx - yy, 1.5 * zz - 0.5]
+    third = [x * (xx - 3 * yy), y * (3 * xx - yy), 5 * x * y * z, 2.5 * z * (xx - yy), z * (2.5 * zz - 1.5)]
+    third += [x * (3.75 * zz - 0.75), y * (3.75 * zz - 0.75)]
+    return torch.stack([torch.ones_like(x), x, y, z, *second, *third], dim=1)
+
+
+def _chain(layers: list[Tensor], values: Tensor) -> Tensor:
+    for matrix in layers[:-1]:
+        values = (values @ matrix).relu()
+    return values @ layers[-1]

@@ -1,0 +1,47 @@
+"""Drawing a training batch. Every choice depends only on the step's key and the ray's index.
+
+R  rays
+"""
+
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.rays import pixel_rays
+from nerfkit.kernels.hash_types import TILE, TILE_MEMORY, Deck, Draw, Shots, Source, Targets
+
+
+def uniforms(key: int, rays: Tensor) -> Tensor:
+    """[R] indices -> [R, 8] in [0, 1), from a 32-bit hash."""
+    mixed = (key + (8 * rays[:, None] + torch.arange(8, device=rays.device)) * 0x61C88647) & 0xFFFFFFFF
+    for _ in range(2):
+        mixed = ((mixed ^ mixed >> 16) * 0x45D9F3B) & 0xFFFFFFFF
+    return ((mixed ^ mixed >> 16) >> 8) * 2.0**-24
+
+
+def draw_rays(source: Source, draw: Draw) -> tuple[Shots, Targets]:
+    """On the CPU, where the pictures are."""
+    (pictures, deck), rays = source, torch.arange(draw.rays)
+    random = uniforms(draw.key, rays)
+    # Each ray has its own stretch of the deck, so a batch covers the images evenly.
+    places = ((rays + random[:, 0].double()) * (len(deck.cards) / draw.rays)).long()
+    tiles = deck.cards[places.clamp(max=len(deck.cards) - 1)]
+    images, corners = pictures.tiles[tiles, 0], pictures.tiles[tiles, 1:].long()
+    cameras = pictures.cameras[images]
+    sizes = cameras[:, 16:].long()
+    column, row = (corners + (random[:, 1:3] * (sizes - corners).clamp(max=TILE)).long()).unbind(dim=1)
+    within = row * sizes[:, 0] + column
+    pixels = pictures.starts[images] + within
+
+    rgba = pictures.rgba[pixels].float() / 255
+    # Unless it was blended on white, a colour may be brighter than its alpha allows.
+    alpha = rgba[:, 3:] if pictures.background else rgba.amax(dim=1, keepdim=True)
+    shift = draw.tint * (random[:, 3:6] - pictures.background)
+    shots = Shots(*pixel_rays(cameras, within), random[:, 6:], pictures.background + shift)
+    return shots, Targets(rgba[:, :3] + shift * (1 - alpha), tiles, pixels)
+
+
+def record_errors(deck: Deck, tiles: Tensor, errors: Tensor) -> float:
+    """Take note of a batch's [R] squared errors, and return the mean that they imply for all the pixels."""
+    last = torch.cat([tiles.diff() != 0, torch.ones(1, dtype=torch.bool)])  # the tiles come in order
+    deck.errors[tiles[last]] = deck.errors[tiles[last]].lerp(errors[last], TILE_MEMORY)
+    return float((deck.worth[tiles] * errors).mean())

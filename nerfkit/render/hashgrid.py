@@ -1,0 +1,73 @@
+"""The hash model: a field, the grid that says where it has density, and the spacing of its samples."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.config.settings import ComputeSettings, Settings
+from nerfkit.errors import RunError
+from nerfkit.fields.hashgrid import HashField
+from nerfkit.kernels import Backend, Marching, Tracer, choose_hash_backend
+from nerfkit.render.occupancy import Occupancy
+
+# The least light, the least weight, and the share of the spacing. Training gains more from many rays than
+# from exact ones. A picture has no second chance at a pixel.
+_TRAINING, _RENDERING = (0.02, 0.07, 1.0), (0.01, 0.02, 0.75)
+
+
+class HashModel(nn.Module):
+    spacing: Tensor  # between samples along a ray
+    fog: Tensor  # the density where the field's logit is 0
+
+    def __init__(self, settings: Settings) -> None:
+        """Empty space, until training lays the field out or a checkpoint fills it."""
+        super().__init__()
+        sampling = settings.sampling
+        assert sampling.near is not None and sampling.far is not None
+        self.near, self.far = sampling.near, sampling.far
+        self.background = float(settings.data.white_bkgd)
+        self.field = HashField()
+        self.occupancy: Occupancy | None = None
+        self.register_buffer("spacing", torch.tensor(1.0))
+        self.register_buffer("fog", torch.tensor(1.0))
+        self._rendering: tuple[tuple[object, ...], Tracer | None] = (), None
+
+    def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
+        """Choose a backend, move to its device, and have its kernels ready."""
+        backend = choose_hash_backend(compute, training)
+        self.to(backend.device)
+        self.occupancy = self.occupancy and self.occupancy.to(backend.device)
+        return backend
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if not all(0 < float(state[prefix + name]) < math.inf for name in ("spacing", "fog")):
+            raise ValueError("its spacing and its fog must be above 0")
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def marching(self, training: bool) -> Marching:
+        assert self.occupancy is not None
+        x, y, z = self.occupancy.low.tolist()
+        *limits, share = _TRAINING if training else _RENDERING
+        spacing = float(self.spacing) * share
+        depths = float(self.near), float(self.far)
+        return Marching((x, y, z), self.occupancy.side, *depths, spacing, float(self.fog) * spacing, *limits)
+
+    def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
+        """[R, 3], without gradients. `between` may raise to abandon a long render."""
+        between()
+        # A tracer packs the grid once, so it is kept for as long as nothing that it was made from is replaced.
+        made_from = backend, self.field.table, self.occupancy, self.spacing
+        known, tracer = self._rendering
+        if tracer is None or any(old is not new for old, new in zip(known, made_from, strict=True)):
+            if self.occupancy is None or not self.occupancy.cells.any():
+                raise RunError(
+                    "the model's occupancy grid is empty, so it has nothing to show. Training refills it"
+                )
+            tracer = backend.tracer(self.field.net())
+            tracer.enter(self.occupancy.cells, self.marching(training=False))
+            self._rendering = made_from, tracer
+        return tracer.render(rays, self.background, backend.work)

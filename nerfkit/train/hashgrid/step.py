@@ -1,0 +1,194 @@
+"""One step of the hash model's training."""
+
+import dataclasses
+import hashlib
+import logging
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from nerfkit.config.models import HASH_RATE
+from nerfkit.config.settings import Settings
+from nerfkit.data.pixels import PixelStore
+from nerfkit.errors import InputError, RunError
+from nerfkit.kernels import Backend, Draw, Ledger, huge_zeros
+from nerfkit.render.hashgrid import HashModel
+from nerfkit.render.occupancy import Occupancy
+from nerfkit.render.upkeep import Upkeep
+from nerfkit.train.hashgrid import recipe
+from nerfkit.train.hashgrid.bounds import Scale, lay_out
+from nerfkit.train.hashgrid.focus import Focus
+from nerfkit.train.hashgrid.health import Floors
+from nerfkit.train.schedule import Schedule
+from nerfkit.train.step import PROBES, Errors, step_random
+
+log = logging.getLogger(__name__)
+
+_LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
+_MOST_RESTARTS = 3
+_GRACE_STEPS = 150  # by which a sound model has learnt something
+_CLEARLY_BETTER, _RELAPSE = 0.6, 5.0  # factors on an error
+_TINT = 0.5  # random backgrounds make the alpha channel count, which clears empty space
+
+
+@dataclasses.dataclass
+class _Course:
+    """The numbers that carry over from step to step."""
+
+    age: float = 0  # steps since the model was fresh
+    next_round: float = recipe.round_length(0)  # by age
+    samples_a_ray: float = 4.0
+    error: float = 0.0  # recent
+    restarts: float = 0
+    rate_limit: float = math.inf  # set by a restart
+    best: float = math.inf  # the least error, once the model has been worth keeping
+
+
+def _key(seed: int, step: int) -> int:
+    """32 bits. Starting one of NumPy's generators would take a hundredth of the step."""
+    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, step), digest_size=4).digest())
+
+
+class HashStepper:
+    def __init__(self, model: HashModel, backend: Backend, store: PixelStore, settings: Settings) -> None:
+        self.model, self.backend = model, backend
+        self._store, self._settings, self._schedule = store, settings, Schedule(settings.train)
+        self._warned = False
+        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+
+    def start(self, state: dict[str, Tensor]) -> None:
+        model, device = self.model, self.backend.device
+        if is_fresh := model.occupancy is None:
+            lay_out(model, self._store, self._settings)
+        assert model.occupancy is not None
+        self._focus = Focus(self._store)
+        self._tint = _TINT if self._focus.has_alpha else 0.0
+        self._floors = Floors.of(self._store, self._tint)
+        table, weights = model.field.table, model.field.weights
+        self._moments = {
+            "table": huge_zeros(len(table), 2, table.shape[1]).to(device),
+            "weights": weights.new_zeros(2, len(weights)),
+        }
+        self._course, self._upkeep = _Course(), Upkeep(model.occupancy)
+        if state:
+            self._restore(state)
+        self._scale = Scale.of(self._upkeep.bounds, self._store.cameras, model.near)
+        self._tracer = self.backend.tracer(model.field.net())
+        if is_fresh:
+            self._grow_finer()
+        elif not model.occupancy.cells.any():
+            log.warning(
+                "The checkpoint's occupancy grid is empty, so it is filled again from the scene's bounds."
+            )
+            self._upkeep = Upkeep(self._upkeep.bounds)
+            model.occupancy = self._upkeep.grid()
+        self._enter()
+
+    def state(self) -> dict[str, Tensor]:
+        course = {key: torch.tensor(value, dtype=torch.float64) for key, value in vars(self._course).items()}
+        groups = {"course": course, "bounds": self._upkeep.bounds.state(), "adam": self._moments}
+        state = {f"{group}.{name}": part for group, parts in groups.items() for name, part in parts.items()}
+        return state | {"life": self._upkeep.life, "focus": self._focus.state()}
+
+    def _restore(self, state: dict[str, Tensor]) -> None:
+        def group(name: str) -> dict[str, Tensor]:
+            return {key.partition(".")[2]: part for key, part in state.items() if key.startswith(f"{name}.")}
+
+        try:
+            self._course = _Course(**{key: float(value) for key, value in group("course").items()})
+            bounds = Occupancy.from_state(group("bounds")).to(self.backend.device)
+            self._upkeep = Upkeep(bounds, state["life"].to(self.backend.device, torch.uint8))
+            self._upkeep.grid()  # fails unless the two fit
+            for name, moments in self._moments.items():
+                moments.copy_(state[f"adam.{name}"])
+            self._focus.restore(state["focus"])
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"the checkpoint's training state is damaged ({error})") from None
+
+    def step(self, step: int, elapsed: float) -> Errors:
+        course, train, work = self._course, self._settings.train, self.backend.work
+        age, on_gpu = int(course.age), self.backend.device.type != "cpu"
+        samples = self._settings.hash.batch_samples or recipe.batch_samples(age, on_gpu)
+        rays = max(_LEAST_RAYS, round(samples / course.samples_a_ray))
+        draw = Draw(_key(train.seed, step), rays, self._tint)
+        rates = recipe.rates(min(train.lrate, course.rate_limit), age, self._schedule.progress(step, elapsed))
+        with self.phase("learning"):
+            error, kept = self._tracer.learn(self._focus.source, self._ledger, draw, rates, work)
+        work.rays += rays
+        if not math.isfinite(error):
+            self._recover(step, "the loss is not finite")
+            return self.step(step, elapsed)
+
+        course.age += 1
+        course.error += max(0.1, 1 / course.age) * (error - course.error)
+        course.samples_a_ray += 0.3 * (max(kept / rays, _LEAST_SAMPLES_A_RAY) - course.samples_a_ray)
+        if course.age >= course.next_round:
+            with self.phase("occupancy"):
+                self._round(step)
+        return Errors(error, error)
+
+    def _round(self, step: int) -> None:
+        course, random = self._course, step_random(self._settings.train.seed, PROBES, step)
+        course.next_round += recipe.round_length(int(course.age))
+        self._upkeep.age(self._tracer, self.model.marching(training=True), random, self.backend.work)
+        self._focus.deal()
+        self._grow_finer()
+        if not self._enter().cells.any():
+            self._recover(step, "the model has lost all its density")
+        elif course.age >= _GRACE_STEPS:
+            self._judge(step)
+
+    def _judge(self, step: int) -> None:
+        """A rate above the default is under suspicion. At the default, starting again would change nothing."""
+        course, floors = self._course, self._floors
+        if min(self._settings.train.lrate, course.rate_limit) > HASH_RATE:
+            if course.error > (floors.flat if course.best == math.inf else _RELAPSE * course.best):
+                self._recover(step, "the model has collapsed")
+                return
+        elif course.error > _CLEARLY_BETTER * floors.blank:
+            if not self._warned:
+                self._warned = True
+                log.warning(
+                    "At step %d the model is hardly better than a blank picture. If it stays so, check "
+                    "--fov_x, --camera_axes, --near, --far and --lrate.",
+                    step + 1,
+                )
+            return
+        course.best = min(course.best, course.error)
+
+    def _grow_finer(self) -> None:
+        """Bring the spacing and the grid up to date."""
+        model, upkeep = self.model, self._upkeep
+        spacing = recipe.spacing(int(self._course.age), self._scale)
+        if recipe.wants_finer_cells(upkeep.side, upkeep.life.numel(), spacing):
+            upkeep.refine()
+        model.spacing, model.occupancy = model.spacing.new_tensor(spacing), upkeep.grid()
+
+    def _enter(self) -> Occupancy:
+        """Train in the model's grid from now on."""
+        grid = self.model.occupancy
+        assert grid is not None
+        self._tracer.enter(grid.cells, self.model.marching(training=True))
+        self._ledger = Ledger(**self._moments, life=self._upkeep.life)
+        return grid
+
+    def _recover(self, step: int, fault: str) -> None:
+        """Start again with a lower rate, unless that would throw away a model that was good."""
+        course, train = self._course, self._settings.train
+        if course.best < math.inf or course.restarts >= _MOST_RESTARTS:
+            advice = (
+                "a lower --lrate" if train.lrate > HASH_RATE else "--fov_x, --camera_axes, --near or --far"
+            )
+            raise RunError(f"at step {step + 1} {fault}. Earlier checkpoints are intact. Try {advice}")
+        rate = min(min(train.lrate, course.rate_limit) / 3, HASH_RATE)
+        log.warning("At step %d %s, so it starts again with a learning rate of %g.", step + 1, fault, rate)
+        self._course = _Course(restarts=course.restarts + 1, rate_limit=rate)
+        self._upkeep, self._focus = Upkeep(self._upkeep.bounds), Focus(self._store)
+        self.model.field.randomise(train.seed + int(self._course.restarts))
+        for moments in self._moments.values():
+            moments.zero_()
+        self._grow_finer()
+        self._enter()

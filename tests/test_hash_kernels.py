@@ -1,0 +1,357 @@
+"""Each of the hash model's CPU kernels against its plain twin, and the twins against what they should compute."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.data.pixels import PixelStore
+from nerfkit.fields.hashgrid import HashField
+from nerfkit.kernels import Draw, Ledger, Marching, Rates, Work
+from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, layout, marching, network, rays, tracer
+from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, Shots
+from nerfkit.kernels.reference.hashgrid import adam as plain_adam
+from nerfkit.kernels.reference.hashgrid import compositing as plain_compositing
+from nerfkit.kernels.reference.hashgrid import network as plain_network
+from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
+from nerfkit.kernels.reference.hashgrid.marching import march
+from nerfkit.kernels.reference.hashgrid.rays import draw_rays, uniforms
+from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
+from nerfkit.train.hashgrid.focus import Focus
+from tests.helpers import relative_error, tiny
+
+BOX = np.array([2.4, 2.0, 2.8])
+MARCHING = Marching((-1.2, -1.0, -1.4), 0.1, 0.5, 5.5, 0.037, 0.05, 0.02, 0.07)
+views = tracer.as_arrays
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def rough_net(bits=10):
+    """With so few bits, the fine levels' entries collide all the time."""
+    field = HashField.laid_out(BOX, 1.5, 0.04, bits, seed=1).requires_grad_(False)
+    field.table.copy_(torch.randn(field.table.shape, generator=torch.Generator().manual_seed(1)))
+    return field.net()
+
+
+def ragged_cells(share=0.2):
+    cells = torch.zeros(24, 20, 28, dtype=torch.bool)
+    cells[1:-1, 1:-1, 1:-1] = torch.rand(22, 18, 26) < share
+    cells[4:20, :, 10:20] = False
+    return cells
+
+
+def awkward_shots(count=layout.GROUP):
+    origins = torch.nn.functional.normalize(torch.randn(count, 3), dim=1) * 3
+    directions = (torch.randn(count, 3) * 0.9 - origins) * 0.3
+    origins[0], directions[1] = torch.zeros(3), -directions[1]  # from inside, and facing away
+    origins[2], directions[2] = torch.tensor([0.31, 0.22, 3.0]), torch.tensor([0.0, 0, -1])
+    origins[3], directions[3] = torch.tensor([-1.2, 0.22, 3.0]), torch.tensor([0.0, 0, -1])  # along a face
+    return Shots(origins, directions, torch.rand(count, 2), torch.rand(count, 3))
+
+
+@pytest.mark.parametrize("white", [True, False])
+def test_drawing_rays(white):
+    frames = [
+        frame.shrunk(factor) for frame, factor in zip(tiny().splits["train"], (1, 1.5, 3), strict=False)
+    ]
+    store = PixelStore(frames, white)
+    focus, draw = Focus(store), Draw(0xFEDCBA98, 20_001, 0.7)
+    expected, (shots, targets, _) = draw_rays(focus.source, draw), layout.new_batch(draw.rays)
+    for first, end in ((0, 77), (77, 77), (77, draw.rays)):
+        rays.draw_rays(views(focus.source), draw, first, end, shots, targets)
+    for ours, theirs in zip((*shots, *targets), (*expected[0], *expected[1]), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-6, rtol=0)
+    assert len(set(targets.pixels)) > 0.95 * len(store.rgba)
+    # Where a pixel is clear, the truth is whatever background its ray was given.
+    clear = (store.rgba[targets.pixels] == [255 * white] * 3 + [0]).all(axis=1)
+    assert clear.any()
+    np.testing.assert_allclose(targets.colours[clear], shots.backgrounds[clear], atol=1e-6)
+
+
+def test_the_random_numbers_are_even_and_unrelated():
+    numbers = torch.cat([uniforms(key, torch.arange(20_000)) for key in (0, 1)], dim=1)
+    assert numbers.min() >= 0 and numbers.max() < 1
+    assert (torch.histc(numbers, 16, 0, 1) / numbers.numel() * 16 - 1).abs().max() < 0.03
+    assert (
+        torch.corrcoef(torch.cat([numbers[1:], numbers[:-1]], dim=1).T) - torch.eye(32)
+    ).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
+def test_marching(spacing, share):
+    shots, cells, settings = awkward_shots(), ragged_cells(share), MARCHING._replace(spacing=spacing)
+    expected, scratch = march(shots, cells, settings), layout.new_scratch(128)
+    grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in shots.origins]
+    live = marching.launch(views(shots), 0, len(shots.origins), grids, settings, scratch)
+    while live:
+        live, count = marching.advance(grids, 0.0, scratch, live, 3)
+        for place in range(3, 3 + count):
+            found[scratch.owners[place]].append(scratch.points[:, place].copy())
+    counts = torch.bincount(expected.rays, minlength=len(found))
+    assert [len(points) for points in found] == counts.tolist()
+    assert counts[1] == 0 and (len(set(counts.tolist())) > 4) == (share > 0)
+    ours = np.array([point for points in found for point in points]).reshape(-1, 3)
+    np.testing.assert_allclose(ours, expected.points, atol=1e-5)
+    assert cells[(expected.points / settings.side).long().unbind(dim=1)].all()
+
+
+def test_the_lattice_blends_continuously_and_a_small_level_has_no_collisions():
+    net, points = rough_net(bits=22), torch.rand(20_000, 3) * torch.from_numpy(BOX).float()
+    corners, shares = locate(net, points)
+    assert shares.min() >= 0
+    torch.testing.assert_close(shares.sum(dim=2), torch.ones(len(points), LEVELS))
+    nudged = blend(net.table, *locate(net, points + 1e-5 * torch.randn_like(points)))
+    assert (nudged - blend(net.table, corners, shares)).abs().max() < 0.05
+    for level in range(LEVELS):  # whatever shares an entry is close by
+        entries, where = corners[:, level].ravel(), points.repeat_interleave(4, dim=0)
+        some = torch.zeros(len(net.table), 3).index_put((entries,), where)
+        assert (some[entries] - where).norm(dim=1).max() <= 2 / net.scales[level]
+
+
+@pytest.mark.parametrize("count", [0, 1, 17, layout.BLOCK])
+def test_encoding_forward_and_backward(count):
+    net, scratch = rough_net(), layout.new_scratch(256)
+    points = torch.rand(count, 3) * 3 - 0.2
+    points[:3] = torch.tensor([[0.0, 0, 0], [0.3, 0.3, 0.3], [0.7, 0.7, 0.1]])[:count]  # ties between axes
+    table = net.table.clone().requires_grad_()
+    expected, upstream = blend(table, *locate(net, points)), torch.randn(count, ENCODED)
+    scratch.points[:, 5 : 5 + count] = points.T
+    encoding.encode(views(net), scratch, 5, count)
+    np.testing.assert_allclose(scratch.rows[5 : 5 + count, :ENCODED], expected.detach(), atol=2e-4)
+
+    expected.backward(upstream)
+    trail, gradient = layout.new_trail(np.linspace(0, 1, 4), 256), np.zeros(net.table.shape, np.float32)
+    for task, part in ((0, slice(0, count // 2)), (2, slice(count // 2, count))):
+        places = slice(trail.starts[task], trail.starts[task] + len(points[part]))
+        trail.counts[task, 0], trail.points[:, places] = len(points[part]), points[part].T
+        trail.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
+    for level in range(LEVELS):
+        lists = _, entries, sums = layout.new_lists(1024)
+        used = encoding.scatter(views(net), level, trail, scratch, lists)
+        assert len(set(entries[:used])) == used
+        gradient[entries[:used] + int(net.hashing[level, 4])] = sums[:used]
+    np.testing.assert_allclose(gradient, table.grad, atol=2e-4)
+
+
+@pytest.mark.parametrize("count", [1, 13, layout.BLOCK])
+def test_network_forward_and_backward(count):
+    weights, features = rough_net().weights.clone().requires_grad_(), torch.randn(count, ENCODED)
+    features[0] *= 300  # its logit is clamped
+    features.requires_grad_()
+    directions = torch.nn.functional.normalize(torch.randn(count, 3), dim=1)
+    logits, geometry = plain_network.density(weights, features)
+    colours = plain_network.colour(weights, geometry, plain_network.encode_view(directions))
+    for_logits, for_colours = torch.randn(count), torch.randn(count, 3)
+    ((logits * for_logits).sum() + (colours * for_colours).sum()).backward()
+
+    scratch, flat = layout.new_scratch(256), weights.detach().numpy()
+    scratch.rows[:] = np.nan  # rows beyond the count must not matter
+    scratch.rows[:count, :ENCODED] = features.detach()
+    for row, direction in enumerate(directions.tolist()):
+        network.encode_view.py_func(*direction, scratch.rows[row, layout.VIEW_AT : layout.VIEW_AT + VIEW])
+    network.density(flat, scratch, 0, count)
+    network.colour(flat, scratch, count)
+    assert relative_error(scratch.thickness[:count], logits) < 1e-5
+    assert relative_error(scratch.rows[:count, layout.GEOMETRY_AT :][:, :GEOMETRY], geometry) < 1e-5
+    np.testing.assert_allclose(scratch.colours[:count, :3], colours.detach(), atol=2e-5)
+
+    sums = np.zeros(WEIGHTS, np.float32)
+    scratch.thickness[:count], scratch.colours[:count, 3] = for_logits, 0
+    scratch.colours[:count, :3] = (for_colours * colours * (1 - colours)).detach()
+    network.backward(flat[network.TRANSPOSING], scratch, 0, count, sums)
+    assert relative_error(scratch.gradients[:count, :ENCODED], features.grad) < 1e-4
+    assert relative_error(sums[network.SUM_OF], weights.grad) < 1e-4
+
+
+def interleaved(counts):
+    """The rays and ranks of ragged samples, in the order that marching gives them."""
+    ranks, owners = (torch.arange(int(counts.max()))[:, None] < counts).nonzero().unbind(dim=1)
+    return owners, ranks
+
+
+def test_thinning():
+    counts, phases, scratch = torch.tensor([9, 0, 30, 1, 0, 20, 4]), torch.rand(7), layout.new_scratch(256)
+    owners, ranks = interleaved(counts)
+    logits = torch.randn(len(owners)) * 2 - 0.5
+    logits[5] = 30
+    thickness = torch.zeros(7, 30).index_put((owners, ranks), logits.exp() * MARCHING.fog)
+    expected = plain_compositing.thin(thickness, phases, MARCHING)[owners, ranks]
+    scratch.light[:7], scratch.faint[:7] = 1, phases
+    block = slice(9, 9 + len(owners))
+    scratch.owners[block], scratch.thickness[block] = owners, logits
+    scratch.points[0, block] = scratch.rows[block, 0] = np.arange(len(owners))
+    kept = slice(9, compositing.thin(MARCHING, scratch, 9, len(owners)))
+    chosen = expected.nonzero()[:, 0]
+    assert 5 < len(chosen) < len(owners) / 2
+    assert scratch.points[0, kept].tolist() == scratch.rows[kept, 0].tolist() == chosen.tolist()
+    assert scratch.owners[kept].tolist() == owners[chosen].tolist()
+    np.testing.assert_allclose(scratch.thickness[kept], expected[chosen], rtol=2e-5)
+
+
+def test_thinning_keeps_each_samples_thickness_on_average():
+    thickness = torch.rand(40) * 0.06
+    thinned = plain_compositing.thin(thickness.expand(4000, 40), torch.arange(4000) / 4000, MARCHING)
+    assert (thinned > 0).float().mean() < 0.3
+    torch.testing.assert_close(thinned.mean(dim=0), thickness, atol=1e-4, rtol=0)
+
+
+def test_compositing_forward_and_backward():
+    counts, scratch = torch.tensor([9, 0, 70, 1, 0, 20, 4]), layout.new_scratch(256)
+    places = owners, _ = interleaved(counts)
+    count, backgrounds, upstream = len(owners), torch.rand(7, 3), torch.randn(7, 3)
+    logits, raw = (torch.randn(count) * 2 - 3).requires_grad_(), torch.randn(count, 3).requires_grad_()
+    with torch.no_grad():
+        logits[7] = 28
+    thickness, colours = torch.zeros(7, 70).index_put(places, logits.exp()), torch.zeros(7, 70, 3)
+    shown, weights = plain_compositing.composite(
+        thickness, colours.index_put(places, raw.sigmoid()), backgrounds
+    )
+    shown.backward(upstream)
+
+    scratch.owners[:count], scratch.thickness[:count] = owners, logits.detach().exp()
+    scratch.colours[:count, :3] = raw.detach().sigmoid()
+    compositing.composite(scratch, count, backgrounds.numpy())
+    np.testing.assert_allclose(scratch.shown[:7, :3], shown.detach(), atol=1e-5)
+    np.testing.assert_allclose(scratch.weights[:count], weights.detach()[places], atol=1e-5)
+    np.testing.assert_array_equal(scratch.shown[1, :3], backgrounds[1])
+    scratch.shown[:7, :3] = upstream
+    compositing.composite_backward(scratch, count, backgrounds.numpy())
+    np.testing.assert_allclose(scratch.thickness[:count], logits.grad, atol=1e-5)
+    np.testing.assert_allclose(scratch.colours[:count, :3], raw.grad, atol=1e-5)
+
+
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_adam_moves_only_the_listed_entries(count):
+    table, moments = torch.randn(1024, FEATURES), torch.rand(1024, 2, FEATURES) * 1e-8
+    listed, gradient = torch.randperm(1024)[:count], torch.randn(count, FEATURES) * 1e-4
+    moments[listed[:1]], gradient[:1] = 0, 0
+    before, ours = table.clone(), (table.numpy().copy(), moments.numpy().copy())
+    lists = slots, entries, sums = layout.new_lists(1024)
+    slots[listed.numpy()], entries[:count], sums[:count] = np.arange(count), listed, gradient
+    adam.step_entries(*ours, lists, count, 0.01)
+    plain_adam.step_entries(table, moments, listed, gradient, 0.01)
+    np.testing.assert_allclose(ours[0], table, atol=1e-6)
+    assert relative_error(ours[1], moments) < 1e-6
+    assert (ours[0] != before.numpy()).any(axis=1).sum() == max(0, count - 1)
+    assert (slots == -1).all() and not sums.any()
+
+
+def test_adam_is_torchs_once_the_bias_correction_has_faded():
+    ours, theirs = np.zeros(WEIGHTS, np.float32), torch.zeros(WEIGHTS, requires_grad=True)
+    moments, optimiser = (
+        np.zeros((2, WEIGHTS), np.float32),
+        torch.optim.Adam([theirs], 0.01, (0.9, 0.99), 1e-15),
+    )
+    for step in range(20):
+        theirs.grad = torch.randn(WEIGHTS)
+        if step == 0:
+            zeros = {name: torch.zeros(WEIGHTS) for name in ("exp_avg", "exp_avg_sq")}
+            optimiser.state[theirs] = {"step": torch.tensor(1e5), **zeros}
+        adam.step_weights(ours, moments, theirs.grad.numpy(), 0.01)
+        optimiser.step()
+    assert relative_error(ours, theirs) < 1e-5
+
+
+def whole_step(make, settings=MARCHING, count=700, device="cpu"):
+    """Everything that a tracer computes. After one step from rest, Adam's means are a tenth of the gradient."""
+    torch.manual_seed(0)
+    net, cells, work = rough_net(), ragged_cells(0.5), Work()
+    made, focus = make(net), Focus(PixelStore(tiny().splits["train"][:5], white=True))
+    made.enter(cells.to(device), settings)
+    results = {
+        "colours": made.render(Rays(*awkward_shots(150)[:2]).to(device), 1.0, work),
+        "logits": made.logits((torch.rand(1500, 3) * 2).to(device), work),
+    }
+    moments = torch.zeros(len(net.table), 2, FEATURES), torch.zeros(2, WEIGHTS)
+    ledger = Ledger(*(part.to(device) for part in (*moments, torch.zeros(cells.shape, dtype=torch.uint8))))
+    outcome = made.learn(focus.source, ledger, Draw(7, count, 1.0), Rates(0.01, 0.002), work)
+    results |= {"error": torch.tensor(outcome.error), "kept": torch.tensor(float(outcome.kept))}
+    results |= {
+        "for_table": ledger.table[:, 0],
+        "for_weights": ledger.weights[0],
+        "life": ledger.life.float(),
+    }
+    results["tile_errors"] = focus.source.deck.errors
+    return {name: value.cpu() for name, value in results.items()} | {
+        "weights": net.weights,
+        "table": net.table,
+    }
+
+
+def plain(net):
+    return TorchTracer(net, 300, 1000)
+
+
+def assert_same_step(ours, theirs):
+    assert theirs["kept"] > 300
+    for name in ours:
+        assert relative_error(ours[name], theirs[name]) < (0.03 if name == "life" else 2e-3), name
+
+
+def test_a_whole_step():
+    ours = whole_step(tracer.CpuTracer)
+    assert ours["life"].any()
+    assert_same_step(ours, whole_step(plain))
+
+
+def test_samples_that_overflow_the_buffers_are_traced_again():
+    dense = MARCHING._replace(spacing=0.004, fog=0.001, least_weight=1e-4)
+    ours = whole_step(tracer.CpuTracer, dense, 1500)
+    assert ours["kept"] > 60_000
+    assert_same_step(ours, whole_step(plain, dense, 1500))
+
+
+@pytest.mark.parametrize("make", [tracer.CpuTracer, plain])
+def test_rays_that_all_miss(make):
+    results = whole_step(make, MARCHING._replace(low=(50.0, 50.0, 50.0)))
+    assert results["kept"] == 0 and results["error"] > 0 and (results["colours"] == 1).all()
+    assert torch.equal(results["table"], rough_net().table) and torch.equal(
+        results["weights"], rough_net().weights
+    )
+
+
+def test_any_number_of_threads_gives_the_same_step_every_time():
+    usual, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 19, 19):
+            torch.set_num_threads(threads)
+            results.append(whole_step(tracer.CpuTracer))
+    finally:
+        torch.set_num_threads(usual)
+    assert all(torch.equal(results[1][name], results[2][name]) for name in results[0])
+    assert_same_step(results[1], results[0])
+
+
+@pytest.mark.gpu
+def test_a_whole_step_on_a_card():
+    def on_card(net):
+        return plain(net._make(part.cuda() for part in net))
+
+    ours, theirs = whole_step(on_card, device="cuda"), whole_step(plain)
+    del ours["weights"], ours["table"]  # the card trained its own copies
+    assert_same_step(ours, theirs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {network.NATIVE}))
+def test_the_register_width_of_other_processors(tmp_path, lanes):
+    """NEON's, AVX2's and AVX-512's layouts all run here, because LLVM splits or widens vectors as it must."""
+    shutil.copytree(Path(tracer.__file__).parents[3], tmp_path / "nerfkit")
+    source = tmp_path / "nerfkit" / "kernels" / "cpu" / "vectors.py"
+    source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
+    script = "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, adam.NATIVE)"
+    paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
+    environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == [str(lanes)] * 2, done.stderr

@@ -1,0 +1,265 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from nerfkit.config.resolve import resolve
+from nerfkit.data.pixels import PixelStore
+from nerfkit.errors import InputError, RunError
+from nerfkit.kernels.reference.hashgrid.rays import record_errors
+from nerfkit.render.hashgrid import HashModel
+from nerfkit.render.images import Renderer
+from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
+from nerfkit.runs.folder import find_checkpoint
+from nerfkit.train.hashgrid.focus import Focus
+from nerfkit.train.hashgrid.step import HashStepper
+from tests.helpers import edit_json, metrics, tiny, write_scene
+
+RUN = Path("logs/run")
+
+
+@pytest.fixture
+def fit(nerfkit):
+    def run(*arguments, status=0):
+        usual = "--datadir", "builtin:tiny", "--expname", "run", "--device", "cpu", "--batch_samples", 2048
+        return "".join(
+            nerfkit("train", "--model", "hash", *usual, "--N_iters", 250, *arguments, status=status)
+        )
+
+    return run
+
+
+@pytest.fixture
+def score(nerfkit):
+    return lambda *arguments: json.loads(nerfkit("eval", RUN, "--json", *arguments).out)["psnr"]
+
+
+def stepper(frames=None, **changes):
+    flags = {"model": "hash", "datadir": "builtin:tiny", "near": 2.0, "far": 6.0, "device": "cpu"}
+    settings = resolve(None, flags | {"batch_samples": 2048, "N_iters": 300} | changes)
+    model, store = HashModel(settings), PixelStore(frames or tiny().splits["train"], white=True)
+    made = HashStepper(model, model.prepare(settings.compute, training=True), store, settings)
+    made.start({})
+    return made
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (),
+        ("--backend", "reference"),
+        ("--white_bkgd", "off"),
+        ("--hash_bits", 10, "--seed", 5),
+        pytest.param(("--device", "cuda"), marks=pytest.mark.gpu),
+    ],
+    ids=lambda arguments: " ".join(map(str, arguments[:2])),
+)
+def test_the_tiny_scene_trains_to_a_real_psnr(fit, score, arguments):
+    assert "warning" not in fit(*arguments)
+    assert score() > 25  # an empty picture scores about 11 dB
+    assert score("--backend", "reference") == pytest.approx(score(), abs=0.02)
+    assert all(
+        line[key] > 0 for line in metrics() for key in ("rays_per_s", "samples_per_s", "tflops", "psnr")
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-3, 100])
+def test_the_scenes_units_and_place_do_not_matter(fit, score, tmp_path, scale):
+    def moved(document):
+        for frame in document["frames"]:
+            for row, offset in zip(frame["transform_matrix"], (7, -3, 20), strict=False):
+                row[3] = (row[3] + offset) * scale
+
+    edit_json(folder := write_scene(tmp_path / "scene"), moved)
+    fit("--datadir", folder)
+    assert score() > 25
+
+
+def test_pictures_without_alpha_get_bounds_from_the_cameras(caplog):
+    def opaque(frame):
+        return replace(
+            frame, read=lambda *_: np.dstack([frame.pixels(True)[..., :3], np.full((32, 32), 255, np.uint8)])
+        )
+
+    made = stepper([opaque(frame) for frame in tiny().splits["train"]], N_iters=500)
+    assert "what the cameras see" in caplog.text
+    before = made.model.occupancy.volume
+    for step in range(500):
+        made.step(step, 0)
+    view = tiny().splits["val"][1]
+    error = (
+        Renderer(made.model, made.backend).image(view.camera) / 255 - view.pixels(True)[..., :3] / 255
+    ) ** 2
+    assert error.mean() < 0.01
+    assert made.model.occupancy.volume < 0.7 * before
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_object_does_not_collapse(seed):
+    def distant(frame):
+        picture = np.zeros((96, 96, 4), np.uint8)
+        picture[32:64, 32:64] = frame.read(32, 32)
+        camera = replace(frame.camera.shifted(32), width=96, height=96)
+        return replace(frame, camera=camera, read=lambda *_: picture)
+
+    frames = [distant(frame) for frame in tiny().splits["train"]]
+    made, truth = stepper(frames, seed=seed, N_iters=150), frames[5].pixels(True)
+    assert (truth[..., 3] > 0).mean() < 0.05
+    for step in range(150):
+        made.step(step, 0)
+    error = (Renderer(made.model, made.backend).image(frames[5].camera) / 255 - truth[..., :3] / 255) ** 2
+    assert error.mean() < 0.05 * ((1 - truth[..., :3] / 255) ** 2).mean()
+
+
+def test_a_resumed_run_equals_a_straight_one(fit, monkeypatch):
+    fit("--N_iters", 90, "--i_weights", 37, "--expname", "straight")
+    fit("--N_iters", 90, "--ft_path", "logs/straight/checkpoints/step_000037.safetensors")
+    straight, resumed = (
+        safetensors.torch.load_file(find_checkpoint(Path(run))) for run in ("logs/straight", RUN)
+    )
+    assert straight.keys() == resumed.keys()
+    assert [name for name in straight if not torch.equal(straight[name], resumed[name])] == []
+    assert "already finished" in fit("--N_iters", 90)
+    assert "Resuming" in fit("--N_iters", 100, "--half_res")
+
+
+def test_a_run_is_rendered_reported_and_examined(fit, nerfkit):
+    fit("--N_iters", 30, "--i_img", 20, "--i_testset", 20)
+    fit("--render_only", "--render_test", "--testskip", 1)
+    assert len(list((RUN / "renderonly_test_000030").glob("*.png"))) == 4
+    assert (RUN / "val_000020.png").exists() and (RUN / "testset_000020").exists()
+    nerfkit("report", RUN)
+    assert "model = hash" in nerfkit("doctor", RUN).out
+    assert "no effect" not in nerfkit("train", "--config", RUN / "args.txt", "--N_iters", 31).out
+    assert metrics()[-1]["step"] == 31
+
+
+def test_another_models_weights_are_refused(fit, train):
+    train()
+    assert "model = nerf, not hash" in fit(status=2)
+    Path("weights.tar").write_bytes(b"anything")
+    assert "not a nerfkit checkpoint" in fit("--expname", "other", "--ft_path", "weights.tar", status=2)
+
+
+@pytest.mark.parametrize("rate", [3, 1e4, 1e30])
+def test_a_learning_rate_far_too_high_recovers(fit, score, rate):
+    assert "starts again with a learning rate of 0.03" in fit("--lrate", rate, "--N_iters", 400)
+    assert score() > 24
+
+
+def test_a_good_model_is_not_thrown_away_by_a_rate_that_ruins_it(fit, score):
+    fit()
+    before = score()
+    assert "Try a lower --lrate" in fit("--lrate", 30, "--N_iters", 1000, status=1)
+    assert score() == before
+
+
+def test_a_run_too_short_to_notice_says_that_its_picture_is_blank(fit):
+    assert "blank" in fit("--lrate", 1e3, "--N_iters", 15)
+
+
+def test_a_density_that_overflows_or_vanishes(caplog):
+    made = stepper()
+    with torch.no_grad():
+        made.model.field.table.mul_(1e9)
+    assert all(np.isfinite(made.step(step, 0).final) for step in range(5))
+    made = stepper()
+    made.model.fog = torch.tensor(1e-30)
+    with pytest.raises(RunError, match="lost all its density"):
+        for step in range(300):
+            made.step(step, 0)
+    assert caplog.text.count("starts again") == 3
+
+
+def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfkit, score):
+    fit("--N_iters", 50)
+    saved = load_checkpoint(path := find_checkpoint(RUN))
+    saved.model.occupancy.cells.zero_()
+    save_checkpoint(saved, path)
+    assert "grid is empty" in nerfkit("eval", RUN, status=1).err
+    assert "filled again" in fit()
+    assert score() > 25
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("model.field.hashing", lambda hashing: hashing + 2**20),
+        ("model.field.table", lambda table: table[:100]),
+        ("model.field.weights", lambda weights: weights[:-1]),
+        ("model.field.weights", lambda weights: weights.half()),
+        ("model.spacing", lambda spacing: spacing * 0),
+        ("training.adam.table", lambda moments: moments[:7]),
+        ("training.life", lambda life: life[1:]),
+    ],
+)
+def test_a_checkpoint_whose_parts_do_not_fit_is_refused(fit, name, change):
+    fit("--N_iters", 1)
+    with safetensors.safe_open(path := find_checkpoint(RUN), "pt") as file:
+        header, tensors = file.metadata(), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    safetensors.torch.save_file(tensors | {name: change(tensors[name]).contiguous()}, path, header)
+    assert "damaged" in fit(status=2)
+    if name.startswith("model"):
+        with pytest.raises(InputError, match=path.name):
+            load_checkpoint(path)
+
+
+def test_pixels_are_drawn_where_the_error_is_and_the_logged_error_is_of_all():
+    focus = Focus(PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"]], white=True))
+    errors = focus.source.deck.errors
+    errors[:] = torch.where(torch.arange(len(errors)) % 10 == 0, 0.1, 0.001)
+    focus.deal()
+    cards = focus.source.deck.cards
+    assert (cards % 10 == 0).float().mean() > 0.35
+    estimate = record_errors(focus.source.deck, cards, errors[cards])
+    assert estimate == pytest.approx(np.average(errors, weights=focus._sizes), rel=0.1)
+
+
+class TestSettings:
+    def test_a_datadir_alone(self):
+        settings = resolve(None, {"model": "hash", "datadir": "some/scene"})
+        assert (settings.run.expname, settings.data.white_bkgd) == ("scene-hash", True)
+        assert (settings.train.max_time, settings.train.lrate) == (120, 0.03)
+
+    def test_on_top_of_a_classic_config(self, caplog):
+        Path("c.txt").write_text(
+            "expname = a\ndatadir = d\nlrate = 5e-4\nN_samples = 9\nnear = 1\nN_iters = 70\n"
+        )
+        settings = resolve("c.txt", {"model": "hash"})
+        assert "sets aside the config's keys for the classic model: lrate, N_samples." in caplog.text
+        assert (settings.run.expname, settings.train.lrate, settings.sampling.near) == ("a-hash", 0.03, 1)
+        assert (settings.train.N_iters, settings.train.max_time) == (70, 120)
+        settings = resolve("c.txt", {"model": "hash", "expname": "b", "lrate": 0.1, "N_iters": 5})
+        assert (settings.run.expname, settings.train.lrate, settings.train.max_time) == ("b", 0.1, None)
+
+    def test_its_own_config_means_what_it_says(self):
+        Path("c.txt").write_text("model = hash\nexpname = a\ndatadir = d\nlrate = 0.01\nN_iters = 70\n")
+        settings = resolve("c.txt", {"model": "hash"})
+        assert (settings.run.expname, settings.train.lrate, settings.train.max_time) == ("a", 0.01, None)
+
+    def test_a_key_of_the_other_model_is_named(self, caplog):
+        resolve(None, {"model": "hash", "datadir": "d", "N_rand": 7})
+        resolve(None, {"datadir": "d", "hash_bits": 12})
+        assert (
+            "on the hash model: N_rand." in caplog.text and "on the classic model: hash_bits." in caplog.text
+        )
+
+    def test_the_shipped_configs(self):
+        assert resolve("lego-fast", {}).model.model == "hash"
+        stand_in = resolve("easyship-fast", {})
+        assert (stand_in.data.datadir, stand_in.run.expname) == ("builtin:ship", "builtin-ship-fast")
+
+
+def test_a_later_start_compiles_nothing_and_writes_nothing_into_the_package(fit):
+    fit("--N_iters", 20)
+    command = [sys.executable, "-m", "nerfkit", "train", "--config", RUN / "args.txt", "--N_iters", "40"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ)
+    assert "Finished at step 40" in done.stdout and "Compiling" not in done.stdout
+    assert not list((Path(__file__).parents[1] / "nerfkit").rglob("*.nb[ic]"))
