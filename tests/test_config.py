@@ -138,7 +138,7 @@ def test_the_easyship_config_holds_the_reference_values(caplog):
     expected |= {"precrop_frac": 0.5, "testskip": 1, "chunk": 8192, "netchunk": 65536, "N_iters": 51000}
     expected |= {
         "i_img": 50000,
-        "fov_x": 45,
+        "fov_x": None,
         "expname": "Easyship",
         "datadir": str(EASYSHIP_FOLDER.absolute()),
     }

@@ -11,7 +11,7 @@ from PIL import Image
 
 from nerfkit.cameras.poses import look_at
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.axes import CANDIDATES
+from nerfkit.data.calibration.colours import CANDIDATES
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.images import flatten, read_rgba
 from nerfkit.data.load import load_scene
@@ -75,7 +75,7 @@ def test_axes_are_detected_with_a_wrong_field_of_view_and_any_world_up(tmp_path,
     folder = write_scene(tmp_path / "scene", axes, np.diag([1.0, -1, -1]) if upside_down else None)
     scene = load(folder, camera_axes="auto", fov_x=50)
     assert scene.axes == axes
-    assert f"Camera axes: {axes}" in caplog.text
+    assert (f"Camera axes: {axes}" in caplog.text) == (axes != "RUB")
 
 
 def test_axes_are_converted_and_can_be_overridden(tmp_path):
@@ -96,7 +96,7 @@ def test_do_intrinsic(tmp_path):
     edit_json(folder, intrinsics(intrinsic_matrix=[[40, 0, 15], [0, 42, 17], [0, 0, 1]]))
     camera = load(folder, camera_axes="auto", do_intrinsic=True, half_res=True).cameras("val")[1]
     np.testing.assert_allclose(camera.pose, tiny().cameras("val")[1].pose)
-    assert camera.row()[12:].tolist() == [20, 21, 7.5, 8.5, 16, 16]
+    assert camera.row()[12:18].tolist() == [20, 21, 7.5, 8.5, 16, 16]
     with pytest.raises(InputError, match="Pass do_intrinsic"):
         load(folder)
 
@@ -158,8 +158,8 @@ def second_frame(**keys):
         (second_frame(transform_matrix=[[0] * 4] * 4), "frame 1: transform_matrix is singular"),
         (second_frame(transform_matrix=[1, 2]), "frame 1: transform_matrix must be 4x4"),
         (second_frame(file_path=3), "frame 1: expected an object"),
-        (second_frame(k1=0.1), "frame 1: lens distortion"),
-        (second_frame(w=64, h=20), "frame 1: w and h are 64x20"),
+        (second_frame(camera_model="EQUIRECTANGULAR"), "frame 1: camera_model"),
+        (second_frame(w=64, h=20), "frame 1: the stated size is 64x20"),
         (lambda document: document.update(camera_angle_x=40), "camera_angle_x is 40"),
         (lambda document: document.update(frames=[]), "it lists no frames"),
         (lambda document: document.pop("frames"), "no list of frames"),
@@ -186,6 +186,7 @@ def test_any_value_anywhere_in_the_json_loads_or_is_refused(scene_folder):
     generator, outcomes = random.Random(0), set()
     values = [None, True, -1, 0, 1e999, 10**400, "", "x", "\0", "/", [], [[]], {}, {"a": 1}, [[1, "a"]], 32]
     keys = ["file_path", "transform_matrix", "camera_angle_x", "fl_x", "fl_y", "cx", "w", "h", "frames", "k1"]
+    keys += ["mask_path", "camera_model", "distortion_params", "is_fisheye"]
     original = (scene_folder / "transforms_val.json").read_text()
     for _ in range(150):
         (scene_folder / "transforms_val.json").write_text(original)
@@ -202,10 +203,14 @@ def test_any_value_anywhere_in_the_json_loads_or_is_refused(scene_folder):
     assert outcomes == {"read", "refused"}
 
 
-def test_folders_that_are_not_a_blender_scene(tmp_path, scene_folder):
+def test_folders_that_are_not_a_scene(tmp_path, scene_folder):
     (tmp_path / "llff").mkdir()
     (tmp_path / "llff" / "poses_bounds.npy").touch()
-    cases = {tmp_path / "gone": "no such folder", tmp_path / "llff": "LLFF", tmp_path: "Did you mean .*scene"}
+    cases = {
+        tmp_path / "gone": "no such folder",
+        tmp_path / "llff": "poses_bounds.npy",
+        tmp_path: "Did you mean",
+    }
     for folder, message in (cases | {"builtin:boat": "builtin:ship"}).items():
         with pytest.raises(InputError, match=message):
             load(folder)

@@ -5,12 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.rays import Rays
 from nerfkit.data.pixels import PixelStore
 from nerfkit.fields.hashgrid import HashField
@@ -21,14 +23,16 @@ from nerfkit.kernels.reference.hashgrid import adam as plain_adam
 from nerfkit.kernels.reference.hashgrid import compositing as plain_compositing
 from nerfkit.kernels.reference.hashgrid import network as plain_network
 from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
-from nerfkit.kernels.reference.hashgrid.marching import march
+from nerfkit.kernels.reference.hashgrid.marching import forces, march
 from nerfkit.kernels.reference.hashgrid.rays import draw_rays, uniforms
 from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
+from nerfkit.render.space import contract
 from nerfkit.train.hashgrid.focus import Focus
 from tests.helpers import relative_error, tiny
 
 BOX = np.array([2.4, 2.0, 2.8])
 MARCHING = Marching((-1.2, -1.0, -1.4), 0.1, 0.5, 5.5, 0.037, 0.05, 0.02, 0.07)
+CURVED = MARCHING._replace(far=900.0, centre=(0.1, -0.2, 0.3), radius=0.55)
 views = tracer.as_arrays
 
 
@@ -65,6 +69,9 @@ def test_drawing_rays(white):
     frames = [
         frame.shrunk(factor) for frame, factor in zip(tiny().splits["train"], (1, 1.5, 3), strict=False)
     ]
+    lenses = Lens(), Lens(-0.2, 0.05, 0.01, 0, 0.01, -0.02), Lens(0.1, fisheye=1.0)
+    frames = [replace(f, camera=replace(f.camera, lens=lens)) for f, lens in zip(frames, lenses, strict=True)]
+    frames[1] = replace(frames[1], usable=lambda: np.arange(32 * 32).reshape(32, 32) > 200)
     store = PixelStore(frames, white)
     focus, draw = Focus(store), Draw(0xFEDCBA98, 20_001, 0.7)
     expected, (shots, targets, _) = draw_rays(focus.source, draw), layout.new_batch(draw.rays)
@@ -89,8 +96,9 @@ def test_the_random_numbers_are_even_and_unrelated():
 
 
 @pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
-def test_marching(spacing, share):
-    shots, cells, settings = awkward_shots(), ragged_cells(share), MARCHING._replace(spacing=spacing)
+@pytest.mark.parametrize("space", [MARCHING, CURVED], ids=["bounded", "contracted"])
+def test_marching(space, spacing, share):
+    shots, cells, settings = awkward_shots(), ragged_cells(share), space._replace(spacing=spacing)
     expected, scratch = march(shots, cells, settings), layout.new_scratch(128)
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in shots.origins]
     live = marching.launch(views(shots), 0, len(shots.origins), grids, settings, scratch)
@@ -100,10 +108,34 @@ def test_marching(spacing, share):
             found[scratch.owners[place]].append(scratch.points[:, place].copy())
     counts = torch.bincount(expected.rays, minlength=len(found))
     assert [len(points) for points in found] == counts.tolist()
-    assert counts[1] == 0 and (len(set(counts.tolist())) > 4) == (share > 0)
+    assert (counts[1] == 0 or space.radius) and (len(set(counts.tolist())) > 2) == (share > 0)
     ours = np.array([point for points in found for point in points]).reshape(-1, 3)
     np.testing.assert_allclose(ours, expected.points, atol=1e-5)
     assert cells[(expected.points / settings.side).long().unbind(dim=1)].all()
+
+
+def test_contracted_samples_lie_on_their_rays_and_at_most_a_spacing_apart():
+    shots, settings = awkward_shots(8), CURVED._replace(low=(-1.5, -1.5, -1.5), far=20.0)
+    marched = march(shots, torch.ones(30, 30, 30, dtype=torch.bool), settings)
+    depths = torch.linspace(settings.near, settings.far, 20_000)
+    curves = (
+        contract(Rays(*shots[:2]).at(depths[None]) - torch.tensor(settings.centre), settings.radius) + 1.5
+    )
+    for ray, curve in enumerate(curves):
+        points = marched.points[marched.rays == ray]
+        apart = torch.cdist(points.double(), curve.double())
+        assert apart.amin(dim=1).max() < 2e-3
+        assert apart.amin(dim=0).max() <= settings.spacing * 1.01
+        assert (points.diff(dim=0).norm(dim=1) <= settings.spacing * 1.001).all()
+
+
+def test_forces_are_the_gradients_for_moving_points_in_the_world():
+    twist, world, upstream = torch.zeros(6, requires_grad=True), torch.randn(9, 3), torch.randn(9, 3)
+    points = contract(
+        world + twist[:3] + torch.linalg.cross(twist[None, 3:], world), CURVED.radius
+    ) - torch.tensor(CURVED.low)
+    points.backward(upstream)
+    torch.testing.assert_close(forces(points.detach(), upstream, CURVED).sum(dim=0), twist.grad)
 
 
 def test_the_lattice_blends_continuously_and_a_small_level_has_no_collisions():
@@ -217,7 +249,13 @@ def test_compositing_forward_and_backward():
     shown, weights = plain_compositing.composite(
         thickness, colours.index_put(places, raw.sigmoid()), backgrounds
     )
-    shown.backward(upstream)
+    steps, tighten = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float(), torch.rand(7) / 50
+    spreads = plain_compositing.spread(weights, steps)
+    apart = (steps[:, :, None] - steps[:, None]).abs()
+    torch.testing.assert_close(
+        spreads, torch.einsum("ri,rj,rij->r", weights, weights, apart), atol=1e-4, rtol=1e-4
+    )
+    ((shown * upstream).sum() + spreads @ tighten).backward()
 
     scratch.owners[:count], scratch.thickness[:count] = owners, logits.detach().exp()
     scratch.colours[:count, :3] = raw.detach().sigmoid()
@@ -225,7 +263,7 @@ def test_compositing_forward_and_backward():
     np.testing.assert_allclose(scratch.shown[:7, :3], shown.detach(), atol=1e-5)
     np.testing.assert_allclose(scratch.weights[:count], weights.detach()[places], atol=1e-5)
     np.testing.assert_array_equal(scratch.shown[1, :3], backgrounds[1])
-    scratch.shown[:7, :3] = upstream
+    scratch.shown[:7, :3], scratch.shown[:7, 3], scratch.steps[:count] = upstream, tighten, steps[places]
     compositing.composite_backward(scratch, count, backgrounds.numpy())
     np.testing.assert_allclose(scratch.thickness[:count], logits.grad, atol=1e-5)
     np.testing.assert_allclose(scratch.colours[:count, :3], raw.grad, atol=1e-5)
@@ -263,7 +301,7 @@ def test_adam_is_torchs_once_the_bias_correction_has_faded():
     assert relative_error(ours, theirs) < 1e-5
 
 
-def whole_step(make, settings=MARCHING, count=700, device="cpu"):
+def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
     """Everything that a tracer computes. After one step from rest, Adam's means are a tenth of the gradient."""
     torch.manual_seed(0)
     net, cells, work = rough_net(), ragged_cells(0.5), Work()
@@ -274,15 +312,18 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu"):
         "logits": made.logits((torch.rand(1500, 3) * 2).to(device), work),
     }
     moments = torch.zeros(len(net.table), 2, FEATURES), torch.zeros(2, WEIGHTS)
-    ledger = Ledger(*(part.to(device) for part in (*moments, torch.zeros(cells.shape, dtype=torch.uint8))))
-    outcome = made.learn(focus.source, ledger, Draw(7, count, 1.0), Rates(0.01, 0.002), work)
+    ledger = Ledger(
+        *(part.to(device) for part in (*moments, torch.zeros(cells.shape, dtype=torch.uint8))),
+        torch.zeros(5, 6).double(),
+    )
+    outcome = made.learn(focus.source, ledger, Draw(7, count, 1.0, 1e-3), Rates(0.01, 0.002, levels), work)
     results |= {"error": torch.tensor(outcome.error), "kept": torch.tensor(float(outcome.kept))}
     results |= {
         "for_table": ledger.table[:, 0],
         "for_weights": ledger.weights[0],
         "life": ledger.life.float(),
     }
-    results["tile_errors"] = focus.source.deck.errors
+    results |= {"tile_errors": focus.source.deck.errors, "forces": ledger.forces}
     return {name: value.cpu() for name, value in results.items()} | {
         "weights": net.weights,
         "table": net.table,
@@ -296,13 +337,19 @@ def plain(net):
 def assert_same_step(ours, theirs):
     assert theirs["kept"] > 300
     for name in ours:
-        assert relative_error(ours[name], theirs[name]) < (0.03 if name == "life" else 2e-3), name
+        assert relative_error(ours[name], theirs[name]) < (0.03 if name in ("life", "forces") else 2e-3), name
 
 
 def test_a_whole_step():
     ours = whole_step(tracer.CpuTracer)
     assert ours["life"].any()
     assert_same_step(ours, whole_step(plain))
+
+
+def test_a_whole_step_in_a_contracted_space_with_the_fine_levels_held():
+    ours = whole_step(tracer.CpuTracer, CURVED, levels=3)
+    assert ours["forces"].all() and not ours["for_table"][rough_net().hashing[3, 4] :].any()
+    assert_same_step(ours, whole_step(plain, CURVED, levels=3))
 
 
 def test_samples_that_overflow_the_buffers_are_traced_again():

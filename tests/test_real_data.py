@@ -1,5 +1,7 @@
 """Right answers on the public scenes and on the NeRF authors' lego network."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -81,15 +83,36 @@ def test_the_default_path_renders_within_a_tenth_of_a_decibel(lego, monkeypatch)
     assert score(precision="bf16") == pytest.approx(plain, abs=0.1)
 
 
-@pytest.mark.parametrize("fov_x", [45.0, None])
-def test_easyship_is_luf_and_is_carved_only_at_its_true_field_of_view(real_data, fov_x):
+@pytest.mark.parametrize(("calibrate", "axes"), [("auto", "auto"), ("off", "LUF")])
+def test_easyship_is_luf_and_is_carved_only_at_its_true_field_of_view(real_data, calibrate, axes):
     start, scene = starting_point(
-        resolve("easyship", {"datadir": str(real_data / "Easyship"), "fov_x": fov_x}), None
+        resolve(
+            "easyship", {"datadir": str(real_data / "Easyship"), "calibrate": calibrate, "camera_axes": axes}
+        ),
+        None,
     )
     assert scene.axes == "LUF"
     assert [len(frames) for frames in scene.splits.values()] == [300, 30, 30]
     hull = carve(PixelStore(scene.splits["train"][::3], True), start.model.near, start.model.far)
-    assert hull.agreement == 1 if fov_x else hull.agreement < 0.9
+    assert hull.agreement == 1 if calibrate == "auto" else hull.agreement < 0.9
+    assert scene.cameras("test")[0].fov_x == pytest.approx(45 if calibrate == "auto" else 60, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "axes", "frames"),
+    [
+        ("lego", "blender", "RUB", 125),
+        ("fern", "llff", "DRB", 20),
+        ("fox", "transforms", "RUB", 50),
+        ("can", "colmap", "RDF", 71),
+    ],
+)
+def test_sound_scenes_get_no_correction(real_data, nerfkit, name, format, axes, frames):
+    report = json.loads(nerfkit("check", real_data / name, "--json", status=int(name == "fox")).out)
+    assert (report["format"], report["axes"], sum(report["frames"].values())) == (format, axes, frames)
+    assert {found["cause"] for found in report["findings"]} <= {"missing_images", "image_size"}
+    assert report["fov_x"]["used"] == report["fov_x"]["stated"]
+    assert report["misfit_pixels"] < 1
 
 
 def test_the_digest_of_easyship(real_data):

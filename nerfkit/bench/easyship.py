@@ -61,7 +61,7 @@ class Workload:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         start, scene = starting_point(resolve(str(shipped_configs()["easyship"]), flags), None)
-        self.settings = start.settings
+        self.settings, self.subject = start.settings, start.model.subject
         self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
     def steps(
@@ -80,7 +80,7 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | No
     """The document that `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
     workload = Workload(flags)
     runs = {case.name: _time(workload, case) for case in cases}
-    hashed = plan and time_hash(workload.settings, workload.store, plan)
+    hashed = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
     ceiling = ceilings(choose_backend(workload.settings.compute).device)
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from nerfkit.config.models import HASH_RATE
@@ -33,11 +34,14 @@ class Plan:
 QUICK, FULL = Plan(1000, 2, 1.0), Plan(8000, 5, 3.0)
 
 
-def time_hash(settings: Settings, store: PixelStore, plan: Plan) -> dict[str, Any]:
+def time_hash(
+    settings: Settings, store: PixelStore, subject: tuple[np.ndarray, float], plan: Plan
+) -> dict[str, Any]:
     """`settings` are the classic workload's. The cases take turns at training one model."""
     log.info("Timing the hash model.")
     settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)
     model, usual = HashModel(settings), torch.get_num_threads()
+    model.subject = subject
     stepper = _stepper(model, settings, store, {})
     for step in range(plan.after):
         stepper.step(step, 0)

@@ -1,9 +1,14 @@
-"""A pinhole camera."""
+"""A camera."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+
+from nerfkit.cameras.lens import Lens
+
+ROW_LENGTH = 25
+NO_LENS = Lens()
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +20,7 @@ class Camera:
     cy: float
     width: int
     height: int
+    lens: Lens = NO_LENS
 
     @classmethod
     def with_fov(cls, pose: np.ndarray, fov_x: float, width: int, height: int) -> "Camera":
@@ -24,12 +30,16 @@ class Camera:
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> "Camera":
-        fx, fy, cx, cy, width, height = row[12:].tolist()
-        return cls(row[:12].reshape(3, 4), fx, fy, cx, cy, round(width), round(height))
+        fx, fy, cx, cy, width, height = row[12:18].tolist()
+        return cls(
+            row[:12].reshape(3, 4), fx, fy, cx, cy, round(width), round(height), Lens(*row[18:].tolist())
+        )
 
     def row(self) -> np.ndarray:
-        """18 numbers: the pose by rows, then fx, fy, cx, cy, width and height."""
-        return np.array([*self.pose.ravel(), self.fx, self.fy, self.cx, self.cy, self.width, self.height])
+        """The pose by rows; fx, fy, cx, cy, width and height; and the lens."""
+        return np.array(
+            [*self.pose.ravel(), self.fx, self.fy, self.cx, self.cy, self.width, self.height, *self.lens]
+        )
 
     @property
     def position(self) -> np.ndarray:
@@ -50,7 +60,9 @@ class Camera:
     def resized(self, width: int, height: int) -> "Camera":
         """The same view on another grid of pixels."""
         sx, sy = width / self.width, height / self.height
-        return Camera(self.pose, self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy, width, height)
+        return Camera(
+            self.pose, self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy, width, height, self.lens
+        )
 
     def shrunk(self, factor: float) -> "Camera":
         """Smaller by `factor`, rounded down. A factor of 1 or less changes nothing."""
@@ -66,7 +78,7 @@ class Camera:
         return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)
 
     def projection(self) -> np.ndarray:
-        """[3, 4]: takes a homogeneous world point to (x * depth, y * depth, depth), in pixels."""
+        """[3, 4]: takes a homogeneous world point to (x * depth, y * depth, depth), in pixels, without the lens."""
         lens = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
         to_camera = np.linalg.inv(self.pose[:, :3])
         return lens @ np.column_stack([to_camera, -to_camera @ self.position])

@@ -12,10 +12,29 @@ _DIRECTIONS = {
 }
 
 
+def axes_basis(axes: str) -> np.ndarray:
+    """[3, 3]: takes a direction in RUB to the same one in `axes`."""
+    return np.array([_DIRECTIONS[letter] for letter in axes.upper()], float)
+
+
 def from_axes(pose: np.ndarray, axes: str) -> np.ndarray:
     """The RUB pose of a [3, 4] camera-to-world matrix whose x, y and z point as `axes` says."""
-    basis = np.array([_DIRECTIONS[letter] for letter in axes.upper()], float)
-    return np.column_stack([pose[:, :3] @ basis, pose[:, 3]])
+    return np.column_stack([pose[:, :3] @ axes_basis(axes), pose[:, 3]])
+
+
+def inverse(pose: np.ndarray) -> np.ndarray:
+    return np.column_stack([pose[:, :3].T, -pose[:, :3].T @ pose[:, 3]])
+
+
+def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
+    """[..., 4] with w first, of any length -> [..., 3, 3]."""
+    w, x, y, z = np.moveaxis(quaternion / np.linalg.norm(quaternion, axis=-1, keepdims=True), -1, 0)
+    rows = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
+        [2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)],
+        [2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)],
+    ]
+    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
 
 
 def look_at(position: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndarray:
@@ -26,3 +45,12 @@ def look_at(position: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndar
 
 def unit(vector: np.ndarray) -> np.ndarray:
     return vector / np.linalg.norm(vector)
+
+
+def similarity(source: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The scale, rotation and shift that bring [N, 3] points closest to others."""
+    a, b = source - source.mean(axis=0), target - target.mean(axis=0)
+    left, values, right = np.linalg.svd(b.T @ a)
+    signs = np.array([1, 1, np.sign(np.linalg.det(left @ right))])
+    scale, rotation = float(values @ signs / (a**2).sum()), left * signs @ right
+    return scale, rotation, target.mean(axis=0) - scale * rotation @ source.mean(axis=0)

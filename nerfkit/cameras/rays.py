@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.camera import ROW_LENGTH, Camera
+from nerfkit.cameras.lens import undistort
 
 
 class Rays(NamedTuple):
@@ -26,17 +27,33 @@ class Rays(NamedTuple):
 
 
 def camera_table(cameras: Sequence[Camera]) -> Tensor:
-    """[cameras, 18], each as `Camera.row` gives it."""
-    return torch.from_numpy(np.array([camera.row() for camera in cameras]).reshape(-1, 18))
+    """[cameras, ROW_LENGTH], each as `Camera.row` gives it."""
+    return torch.from_numpy(np.array([camera.row() for camera in cameras]).reshape(-1, ROW_LENGTH))
+
+
+def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
+    """[R, 3] in the cameras' own axes, for [R] places in their images.
+
+    Each reaches 1 along the camera's axis. A fisheye may see sideways, so there each has length 1.
+    """
+    fx, fy, cx, cy, _, _, *lens = cameras[:, 12:].unbind(dim=1)
+    x, y = (columns - cx) / fx, (rows - cy) / fy
+    z = torch.ones_like(x)
+    if cameras[:, 18:].any():
+        x, y = undistort(x, y, lens)
+        angle = torch.hypot(x, y) * lens[-1]  # 0 unless it is a fisheye
+        x, y, z = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
+    return torch.stack([x, -y, -z], dim=1)
 
 
 def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
-    """Float32 rays for [R] pixel indices, counted along rows, of [R, 18] or [1, 18] cameras."""
-    pose = cameras[:, :12].view(-1, 3, 4)
-    fx, fy, cx, cy, width, _ = cameras[:, 12:].unbind(dim=1)
-    x = (pixels % width.long() + 0.5 - cx) / fx
-    y = (pixels // width.long() + 0.5 - cy) / fy
-    directions = pose[..., 0] * x[:, None] - pose[..., 1] * y[:, None] - pose[..., 2]
+    """Float32 rays for [R] pixel indices, counted along rows, and a table of R cameras or of one."""
+    pose, width = cameras[:, :12].view(-1, 3, 4), cameras[:, 16].long()
+    rows = pixels // width
+    local = local_directions(cameras, pixels - rows * width + 0.5, rows + 0.5)
+    directions = (
+        local @ pose[0, :, :3].T if len(cameras) == 1 else (pose[..., :3] * local[:, None]).sum(dim=2)
+    )
     return Rays(pose[..., 3].float().expand_as(directions), directions.float())
 
 

@@ -1,23 +1,49 @@
-"""Download a public scene, and check it."""
+"""Download a public scene, or make one from photos or a video."""
 
 import argparse
+import shlex
 from pathlib import Path
 
+from nerfkit.cli.console import show
 from nerfkit.config.resolve import EASYSHIP_FOLDER
+from nerfkit.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    get = parser.add_subparsers(dest="action", required=True).add_parser(
-        "get", help=__doc__, allow_abbrev=False
-    )
+    actions = parser.add_subparsers(dest="action", required=True)
+    get = actions.add_parser("get", help="Download a public scene, and check it.", allow_abbrev=False)
     get.add_argument("scene", choices=("easyship",), type=str.lower)
     get.add_argument("--out", type=Path, default=EASYSHIP_FOLDER, metavar="DIR", help="default: %(default)s")
     get.add_argument(
         "--url", help="the address or path of a zip file that holds the scene, instead of the usual ones"
     )
 
+    prepare = actions.add_parser("prepare", help="Find the cameras of photos or a video.", allow_abbrev=False)
+    prepare.add_argument("source", type=Path, help="a folder of photos, or a video file")
+    prepare.add_argument(
+        "--out", type=Path, metavar="DIR", help="a new folder; default: data/<the source's name>-scene"
+    )
+    prepare.add_argument(
+        "--frames", type=int, metavar="N", help="use this many; default: all photos, or 100 of a video"
+    )
+    prepare.add_argument(
+        "--max_side", type=int, default=3200, metavar="PIXELS", help="shrink larger pictures [%(default)s]"
+    )
+    prepare.add_argument("--fisheye", action="store_true", help="the lens is a fisheye")
+
 
 def run(arguments: argparse.Namespace) -> None:
-    from nerfkit.data import download
+    if arguments.action == "get":
+        from nerfkit.data import download
 
-    download.get(download.EASYSHIP, arguments.out, arguments.url)
+        download.get(download.EASYSHIP, arguments.out, arguments.url)
+        return
+    if (arguments.frames is not None and arguments.frames < 3) or arguments.max_side < 64:
+        raise InputError("--frames must be at least 3, and --max_side at least 64")
+
+    from nerfkit.data.prepare import prepare
+
+    source = arguments.source.expanduser()
+    out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
+    summary = prepare(source, out, arguments.frames, arguments.max_side, arguments.fisheye)
+    show(f"{summary} To train:\n  nerfkit train --model hash --datadir {shlex.quote(str(out))}")

@@ -32,8 +32,7 @@ WITHOUT_CONFIG = {
 def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults. Paths come back absolute."""
     path = None if config is None else find_config(config)
-    # Left unset, `blender_factor` lets the reader shrink huge images, which the peers never do.
-    values: dict[str, Any] | None = None if path is None else {"blender_factor": 1} | read_config(path)
+    values: dict[str, Any] | None = None if path is None else _with_peers_sizes(read_config(path))
     if values is not None and "datadir" not in flags and _lacks_easyship(values):
         name = values["expname"].replace("Easyship", "builtin-ship")
         values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name}
@@ -64,6 +63,11 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     )
 
 
+def _with_peers_sizes(config: dict[str, Any]) -> dict[str, Any]:
+    """Left unset, these keys let the reader choose a size, which the peers never do."""
+    return config if config.get("model") == "hash" else {"blender_factor": 1, "factor": 8} | config
+
+
 def absolute(path: str) -> str:
     # Not `Path.resolve`: a scene reached through a link keeps the link's name.
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
@@ -72,4 +76,4 @@ def absolute(path: str) -> str:
 def _lacks_easyship(values: Mapping[str, Any]) -> bool:
     if Path(values.get("datadir", "")) != EASYSHIP_FOLDER or EASYSHIP_FOLDER.exists():
         return False
-    return any(values == {"blender_factor": 1} | read_config(path) for path in shipped_configs().values())
+    return any(values == _with_peers_sizes(read_config(path)) for path in shipped_configs().values())

@@ -23,16 +23,26 @@ class DataSettings:
     """The scene"""
 
     datadir: str = option("", "the scene's folder, or builtin:ship or builtin:tiny")
-    dataset_type: str | None = option(None, "the format, which is detected if this is left out")
+    dataset_type: str | None = option(
+        None, "blender, transforms, colmap, llff or deepvoxels; detected if left out"
+    )
     white_bkgd: bool = option(False, "put white behind transparent pixels and empty space, not black")
     half_res: bool = option(False, "train at half the images' width and height")
     blender_factor: int | None = option(
         None, "shrink the images by this; above 1, overrides half_res", POSITIVE
     )
+    factor: int | None = option(None, "shrink a real capture's images by this; 8 with --config", at_least(0))
+    llffhold: int = option(8, "hold out every n-th image of a real capture; 0 is none", at_least(0))
+    shape: str | None = option(None, "the DeepVoxels object; greek, or the only one, if left out")
     testskip: int = option(8, "use every n-th val and test view in a run's renders", at_least(0))
     camera_axes: str = option("auto", "where the poses' x, y and z point, such as RUB, LUF or RDF", _AXES)
     fov_x: float | None = option(None, "horizontal field of view in degrees, overriding the files", _ANGLE)
-    calibrate: str = option("auto", "off trusts the files, and detects no axes", one_of("auto", "off"))
+    calibrate: str = option("auto", "off trusts the files, and tests no camera", one_of("auto", "off"))
+    invert_poses: bool | None = option(None, "the poses are world to camera; detected if left out")
+    focal_scale: float | None = option(
+        None, "multiply the files' focal lengths; detected if left out", POSITIVE
+    )
+    skip_frames: str | None = option(None, "training frames to leave out, as name/name; a lone / is none")
     do_intrinsic: bool = option(False, "read the JSON's intrinsic_matrix; the axes are then RDF")
     do_pose_normalization: bool = option(False, "centre the cameras and scale them to target_radius")
     target_radius: float = option(1.0, "distance of the farthest camera after normalisation", POSITIVE)
@@ -58,7 +68,7 @@ class ModelSettings:
 class HashSettings:
     """The hash model"""
 
-    hash_bits: int = option(18, "each level has at most 2 to the power of this many entries", between(8, 24))
+    hash_bits: int = option(19, "each level has at most 2 to the power of this many entries", between(8, 24))
     batch_samples: int | None = option(
         None, "samples that get a gradient in a step; grows during the run if left out", between(64, 1 << 22)
     )
@@ -73,6 +83,10 @@ class SamplingSettings:
     near: float | None = option(None, "depth of the first sample; from the cameras if left out", at_least(0))
     far: float | None = option(None, "depth of the last sample; from the cameras if left out", POSITIVE)
     lindisp: bool = option(False, "space the samples evenly in inverse depth")
+    no_ndc: bool = option(
+        False, "sample a forward-facing capture in depth, not in normalised device coordinates"
+    )
+    spherify: bool = option(False, "the capture goes all the way round, which implies no_ndc")
     perturb: float = option(1.0, "0 turns off the jitter of samples in training", at_least(0))
     raw_noise_std: float = option(0.0, "noise added to the density in training", at_least(0))
     skip_empty: bool = option(True, "skip empty space; `--skip_empty off` evaluates it")
@@ -97,6 +111,7 @@ class TrainSettings:
         "with no_batching, the share of rays from pixels with alpha above 0; negative is off",
         Rule(lambda share: share <= 1, "at most 1"),
     )
+    refine_poses: bool = option(False, "optimise the training poses too, and write them out")
     seed: int = option(0, "seed of the weights and of every random draw", at_least(0))
 
 
@@ -138,17 +153,6 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
-class OtherFormatSettings:
-    """For LLFF and DeepVoxels data: accepted, and without effect on a Blender scene"""
-
-    factor: int = option(8, "shrink LLFF images by this", at_least(0))
-    llffhold: int = option(8, "hold out every n-th LLFF image", at_least(0))
-    no_ndc: bool = option(False, "do not use normalised device coordinates")
-    spherify: bool = option(False, "the LLFF capture goes all the way round")
-    shape: str = option("greek", "the DeepVoxels object")
-
-
-@dataclass(frozen=True)
 class Settings:
     run: RunSettings
     data: DataSettings
@@ -157,7 +161,6 @@ class Settings:
     sampling: SamplingSettings
     train: TrainSettings
     compute: ComputeSettings
-    other_formats: OtherFormatSettings
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":

@@ -14,7 +14,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from tqdm import tqdm
 
-from nerfkit.data.blender import read_blender
+from nerfkit.config.settings import DataSettings
+from nerfkit.data.formats.transforms import read_blender
 from nerfkit.data.images import read_rgba
 from nerfkit.data.scene import SPLITS, Frame
 from nerfkit.errors import InputError, RunError
@@ -103,7 +104,7 @@ def scene_digest(folder: Path) -> str:
         pixels = read_rgba(frame.source).tobytes() if frame.source else b""
         return hashlib.sha256(frame.name.encode() + camera + pixels).digest()
 
-    splits = read_blender(folder, use_matrix=False, fov_x=None).splits
+    splits = read_blender(folder, DataSettings()).splits
     return hashlib.sha256(
         b"".join(parallel_map(digest, [f for split in SPLITS for f in splits[split]]))
     ).hexdigest()

@@ -2,22 +2,27 @@
 
 import functools
 import unicodedata
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
+from nerfkit.data.limits import MOST_PIXELS, check_size
 from nerfkit.errors import InputError
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest phone photos
 
 
 class ImageFinder:
     """Finds the image that a JSON means, although it was written on another machine."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, images: str | None = None) -> None:
+        """`images` is a folder, such as `images_4`, to look in where a path says `images`."""
+        self._root, self._images = root, images
         self._listing = functools.cache(_listing)
 
     def find(self, written: str) -> Path | None:
@@ -35,6 +40,17 @@ class ImageFinder:
         return None
 
     def _below(self, folder: Path, parts: list[str]) -> Path | None:
+        if (
+            self._images not in (None, "images")
+            and folder == self._root
+            and parts[1:]
+            and parts[0].lower() == "images"
+        ):
+            # Tools that shrink images often change their type.
+            smaller = [str(self._images), *parts[1:-1]]
+            return self._below(folder, [*smaller, parts[-1]]) or self._below(
+                folder, [*smaller, image_stem(parts[-1])]
+            )
         for part in parts[:-1]:
             folder /= self._entry(folder, part) or part
         for suffix in ("", *_SUFFIXES) if parts else ():
@@ -69,17 +85,46 @@ def image_stem(written: str) -> str:
     return stem if dot + suffix.lower() in _SUFFIXES else name
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """Width and height, from the header alone."""
-    try:
-        with Image.open(path) as image:
-            return image.size
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: cannot be read as an image ({error})") from None
+def list_images(folder: Path) -> list[Path]:
+    """By name, less hidden files such as macOS's `._0.png`."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return sorted(
+        path for path in paths if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+    )
 
 
-def read_rgba(path: Path) -> np.ndarray:
-    """[height, width, 4] uint8, whatever the file's channels and depth."""
+class Picture(NamedTuple):
+    """An image file, from its header alone."""
+
+    path: Path
+    size: tuple[int, int]  # width and height, once it is turned
+    exif_orientation: int
+    orientation: int = (
+        1  # to read it with. Pixels are taken as stored, as COLMAP takes them, unless they must turn.
+    )
+
+    @classmethod
+    def at(cls, path: Path) -> "Picture":
+        try:
+            with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # of odd EXIF data
+                size = image.size
+                tag = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise InputError(f"{path}: cannot be read as an image ({error})") from None
+        check_size(*size, path)
+        return cls(path, size, tag if isinstance(tag, int) and 1 <= tag <= 8 else 1)
+
+    def has_shape_of(self, size: tuple[int, int]) -> bool:
+        return abs(size[1] * self.size[0] / size[0] - self.size[1]) <= 1 + self.size[1] / 100
+
+    def fitting(self, size: tuple[int, int]) -> "Picture":
+        """Turned by its EXIF orientation, if only that gives it the shape of `size`."""
+        turned = self._replace(size=self.size[::-1], orientation=self.exif_orientation)
+        return turned if self.exif_orientation > 4 and not self.has_shape_of(size) else self
+
+
+def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
+    """[height, width, 4] uint8, whatever the file's channels and depth, turned as that EXIF value says."""
     try:
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     except (OSError, cv2.error) as error:
@@ -92,7 +137,11 @@ def read_rgba(path: Path) -> np.ndarray:
     channels = np.atleast_3d(image).shape[2]
     if image.dtype != np.uint8 or channels not in codes:
         raise InputError(f"{path}: {channels} channels of {image.dtype} are not an 8-bit or 16-bit picture")
-    return cv2.cvtColor(image, codes[channels])
+    rgba = cv2.cvtColor(image, codes[channels])
+    if orientation > 4:
+        rgba = rgba.swapaxes(0, 1)
+    rows, columns = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return np.ascontiguousarray(rgba[::rows, ::columns])
 
 
 def flatten(rgba: np.ndarray, size: tuple[int, int], white: bool) -> np.ndarray:

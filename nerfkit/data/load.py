@@ -1,53 +1,71 @@
-"""From the data settings to a Scene: find the format, read it, and settle the cameras."""
+"""From the data settings to a Scene: read it, settle its cameras, and choose its size."""
 
 import logging
 import math
 from dataclasses import replace
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.poses import from_axes
+from nerfkit.cameras.camera import Camera, focal_length
+from nerfkit.cameras.poses import from_axes, inverse
 from nerfkit.config.resolve import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.axes import detect_axes
-from nerfkit.data.blender import read_blender
 from nerfkit.data.builtin import builtin_scene
+from nerfkit.data.calibration import Verdict, calibrate, stated_verdict
+from nerfkit.data.findings import tell
+from nerfkit.data.formats import read_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 1600  # larger images are shrunk unless a size is asked for
-_OTHER_FORMATS = {
-    "transforms.json": "an instant-ngp or nerfstudio capture",
-    "sparse": "a COLMAP model",
-    "poses_bounds.npy": "an LLFF capture",
-}
+_LEAST_POINTS = 50
+
+
+class Examined(NamedTuple):
+    scene: Scene  # corrected, at the size of its images
+    stated: Camera  # the first training camera, as the files give it
+    verdict: Verdict
 
 
 def load_scene(data: DataSettings) -> tuple[Scene, DataSettings]:
-    """The scene at its training size, and `data` with what was detected filled in."""
-    if data.dataset_type not in (None, "blender"):
-        planned = data.dataset_type in ("llff", "deepvoxels")
-        raise InputError(
-            f"dataset_type {data.dataset_type} is not supported{' yet' if planned else ''}. "
-            "nerfkit reads Blender-format scenes: dataset_type = blender"
-        )
+    """The scene at its training size, and `data` with all that was detected or corrected filled in."""
+    scene, _, verdict = examine_scene(data)
+    for found in scene.findings:
+        tell(found)
+    factor = _shrink_factor(scene, data)
+    if scene.is_capture and data.factor != factor and factor != scene.shrunk_by:
+        # There may be a folder of images at that size. The next start will look, so this one must.
+        scene = _corrected(_read(replace(data, factor=factor, dataset_type=scene.format)), verdict)
+    if data.do_pose_normalization:
+        scene = _normalised(scene, data.target_radius)
+    further = factor / scene.shrunk_by
+    scene = scene.with_cameras(lambda camera: camera.shrunk(further))
+    size = {"factor": factor, "testskip": 1} if scene.is_capture else {"blender_factor": factor}
+    return scene, replace(
+        data,
+        dataset_type=data.dataset_type if scene.format == "built-in" else scene.format,
+        camera_axes=scene.axes,
+        invert_poses=verdict.reading.inverted,
+        focal_scale=verdict.reading.zoom,
+        skip_frames="/".join(verdict.skipped) or data.skip_frames,
+        **size,  # type: ignore[arg-type]
+    )
+
+
+def examine_scene(data: DataSettings) -> Examined:
     if data.datadir.startswith(BUILTIN_PREFIX):
         scene = builtin_scene(data.datadir.removeprefix(BUILTIN_PREFIX))
         if data.fov_x or data.do_intrinsic or data.camera_axes.upper() not in ("AUTO", scene.axes):
             log.info(
                 "A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored."
             )
-    else:
-        scene = _with_axes(read_blender(_scene_folder(data.datadir), data.do_intrinsic, data.fov_x), data)
-    if data.do_pose_normalization:
-        scene = _normalised(scene, data.target_radius)
-    factor = _shrink_factor(scene, data)
-    scene = scene.with_cameras(lambda camera: camera.shrunk(factor))
-    return scene, replace(data, dataset_type="blender", camera_axes=scene.axes, blender_factor=factor)
+        return Examined(scene, scene.splits["train"][0].camera, stated_verdict(scene, DataSettings()))
+    scene = _read(data)
+    verdict = stated_verdict(scene, data) if data.calibrate == "off" else calibrate(scene, data)
+    return Examined(_corrected(scene, verdict), scene.splits["train"][0].camera, verdict)
 
 
 def describe(scene: Scene) -> str:
@@ -60,34 +78,30 @@ def describe(scene: Scene) -> str:
     return f"{scene.format}, {', '.join(counts)}, {first.width}x{first.height}, fov {first.fov_x:.1f} degrees"
 
 
-def _scene_folder(datadir: str) -> Path:
-    folder = Path(datadir)
-    if not folder.is_dir():
-        hint = " To download it, run `nerfkit data get easyship`." if folder.name == "Easyship" else ""
-        raise InputError(f"{folder}: {'not a folder' if folder.exists() else 'no such folder'}.{hint}")
-    if (folder / "transforms_train.json").exists():
-        return folder
-    problem = f"{folder}: there is no transforms_train.json."
-    for name, kind in _OTHER_FORMATS.items():
-        if (folder / name).exists():
-            raise InputError(f"{problem} This looks like {kind}, which nerfkit does not read yet.")
-    inner = sorted(folder.glob("*/transforms_train.json"))
-    raise InputError(problem + (f" Did you mean {inner[0].parent}?" if inner else ""))
+def _read(data: DataSettings) -> Scene:
+    scene, fov_x = read_scene(data).with_unique_names(), data.fov_x
+    if fov_x is None:
+        return scene
+    return scene.with_cameras(lambda camera: camera.zoomed(focal_length(fov_x, camera.width) / camera.fx))
 
 
-def _with_axes(scene: Scene, data: DataSettings) -> Scene:
-    if data.camera_axes != "auto":
-        axes = data.camera_axes.upper()
-    else:
-        if data.do_intrinsic:
-            axes, reason = "RDF", "as do_intrinsic implies"
-        elif data.calibrate == "off":
-            axes, reason = "RUB", "the format's usual axes, since calibrate is off"
-        else:
-            axes, reason = detect_axes(scene.splits["train"])
-        log.info("Camera axes: %s (%s). --camera_axes overrides this.", axes, reason)
-    converted = scene.with_cameras(lambda camera: replace(camera, pose=from_axes(camera.pose, axes)))
-    return replace(converted, axes=axes)
+def _corrected(scene: Scene, verdict: Verdict) -> Scene:
+    axes, inverted, zoom = verdict.reading
+
+    def correct(camera: Camera) -> Camera:
+        return replace(
+            camera, pose=from_axes(inverse(camera.pose) if inverted else camera.pose, axes)
+        ).zoomed(zoom)
+
+    skipped = set(verdict.skipped) - {""}
+    if unknown := skipped - {frame.name for frame in scene.splits["train"]}:
+        raise InputError(f"skip_frames: there is no training frame called {min(unknown)!r}")
+    if not (train := [frame for frame in scene.splits["train"] if frame.name not in skipped]):
+        raise InputError("skip_frames leaves no frame to train on")
+    clouds = (scene.points, verdict.points)
+    points = next((cloud for cloud in clouds if cloud is not None and len(cloud) >= _LEAST_POINTS), None)
+    splits, findings = {**scene.splits, "train": train}, (*scene.findings, *verdict.findings)
+    return replace(scene, splits=splits, axes=axes, points=points, findings=findings).with_cameras(correct)
 
 
 def _normalised(scene: Scene, radius: float) -> Scene:
@@ -96,22 +110,38 @@ def _normalised(scene: Scene, radius: float) -> Scene:
     farthest = np.linalg.norm(positions - centre, axis=1).max()
     if farthest < 1e-12:
         raise InputError("do_pose_normalization needs cameras in more than one place")
+    scale = float(radius / farthest)
 
     def moved(camera: Camera) -> Camera:
-        position = (camera.position - centre) * radius / farthest
-        return replace(camera, pose=np.column_stack([camera.pose[:, :3], position]))
+        return replace(camera, pose=np.column_stack([camera.pose[:, :3], (camera.position - centre) * scale]))
 
-    return scene.with_cameras(moved)
+    points = None if scene.points is None else (scene.points - centre) * scale
+    depths = scene.depths and (scene.depths[0] * scale, scene.depths[1] * scale)
+    return replace(scene, points=points, depths=depths).with_cameras(moved)
 
 
 def _shrink_factor(scene: Scene, data: DataSettings) -> int:
+    """Of the full-size images, which the folder need not hold."""
+    key, asked = ("factor", data.factor) if scene.is_capture else ("blender_factor", data.blender_factor)
     # jrender saves `blender_factor = 1` beside `half_res = True`, and means half.
-    if data.half_res and data.blender_factor in (None, 1):
-        return 2
-    if data.blender_factor is not None:
-        return data.blender_factor
+    if data.half_res and (asked is None or (asked == 1 and not scene.is_capture)):
+        return 2 * scene.shrunk_by
+    if asked is not None:
+        if max(asked, 1) < scene.shrunk_by:
+            log.warning(
+                "factor is %d, but the largest images are in images_%d, so those are used.",
+                asked,
+                scene.shrunk_by,
+            )
+        return max(asked, scene.shrunk_by)
     longest = max(max(camera.width, camera.height) for camera in scene.cameras("train"))
     factor = math.ceil(longest / _LONGEST_SIDE)
     if factor > 1:
-        log.info("Shrinking the %d-pixel images by %d. --blender_factor 1 keeps their size.", longest, factor)
-    return factor
+        log.info(
+            "Shrinking the %d-pixel images by %d. --%s %d keeps their size.",
+            longest,
+            factor,
+            key,
+            scene.shrunk_by,
+        )
+    return factor * scene.shrunk_by

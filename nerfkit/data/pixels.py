@@ -1,40 +1,82 @@
-"""A split's images in memory."""
+"""A split's images, in memory or mapped from the disk."""
 
+import logging
+import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 
 import numpy as np
 from tqdm import tqdm
 
 from nerfkit.data.scene import Frame
+from nerfkit.errors import InputError
+from nerfkit.host.cache import cache_dir
+from nerfkit.host.process import free_memory_bytes
 from nerfkit.host.threads import parallel_map
+
+log = logging.getLogger(__name__)
+
+_MOST_OF_MEMORY = 0.6  # of what is free
 
 
 class PixelStore:
-    """8-bit pixels of all the frames in one array, so that images may differ in size."""
+    """8-bit pixels of all the frames in one array, so that images may differ in size. They stay on the host."""
 
     def __init__(self, frames: Sequence[Frame], white: bool) -> None:
         self.cameras = [frame.camera for frame in frames]
         self.white = white
         self.starts = np.cumsum([0, *(camera.pixels for camera in self.cameras)])
-        self.rgba = np.empty((self.starts[-1], 4), np.uint8)
+        count, has_masks = int(self.starts[-1]), any(frame.usable for frame in frames)
+        memory = _allocate((4 + has_masks) * count)
+        self.rgba = memory[: 4 * count].reshape(count, 4)
+        self.usable = memory[4 * count :].view(bool)  # [pixels], or empty if no frame has a mask
 
         def load(index: int) -> None:
             self.image(index)[:] = frames[index].pixels(white)
+            if (mask := self.mask(index)) is not None:
+                mask[:] = frames[index].usable_pixels()
 
         loading = parallel_map(load, range(len(frames)))
         for _ in tqdm(loading, "Loading", len(frames), leave=False, unit="image", delay=1, disable=None):
             pass
+        if has_masks and not self.usable.any():
+            raise InputError("the masks leave no pixel to train on. Black in a mask means `leave this out`")
 
     def image(self, index: int) -> np.ndarray:
         """[height, width, 4], as `Frame.pixels` gives it."""
         camera = self.cameras[index]
         return self.rgba[self.starts[index] : self.starts[index + 1]].reshape(camera.height, camera.width, 4)
 
-    def silhouette(self, index: int) -> np.ndarray:
-        """[height, width] uint8: 0 only where the pixel shows nothing but the background."""
-        image = self.image(index)
-        if self.white:
-            return image[..., 3]
-        # Colour under zero alpha is trained on when nothing is blended. Faint dither is not a thing.
-        brightest = image[..., :3].max(axis=2)
-        return np.maximum(image[..., 3], brightest * (brightest > 16))
+    def mask(self, index: int) -> np.ndarray | None:
+        """[height, width] bool: the pixels to train on. None if that is all of them in every image."""
+        if not len(self.usable):
+            return None
+        return self.usable[self.starts[index] : self.starts[index + 1]].reshape(self.image(index).shape[:2])
+
+    def silhouette(self, index: int, unknown: int = 255) -> np.ndarray:
+        """[height, width] uint8: 0 only where the pixel shows nothing but the background. Masked ones are `unknown`."""
+        image, mask = self.image(index), self.mask(index)
+        solid = image[..., 3]
+        if not self.white:
+            # Colour under zero alpha is trained on when nothing is blended. Faint dither is not a thing.
+            brightest = image[..., :3].max(axis=2)
+            solid = np.maximum(solid, brightest * (brightest > 16))
+        return solid if mask is None else np.where(mask, solid, np.uint8(unknown))
+
+
+def _allocate(size: int) -> np.ndarray:
+    free = free_memory_bytes()
+    if size <= _MOST_OF_MEMORY * free:
+        return np.empty(size, np.uint8)
+    folder, needs = (
+        cache_dir(),
+        f"The images need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free",
+    )
+    if shutil.disk_usage(folder).free < size:
+        raise InputError(f"{needs}. {folder} has no room either. Shrink the images, or set NERFKIT_CACHE")
+    log.info("%s, so they are mapped from a file in %s. Training may wait for the disk.", needs, folder)
+    with tempfile.TemporaryFile(dir=folder) as file:  # the mapping keeps it, and no crash leaves it behind
+        if hasattr(os, "posix_fallocate"):  # else a disk that fills up later would kill the process
+            os.posix_fallocate(file.fileno(), 0, size)
+        return np.asarray(np.memmap(file, np.uint8, "w+", shape=size))

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.data.findings import Finding
 from nerfkit.data.images import flatten
 
 SPLITS = ("train", "val", "test")
@@ -19,12 +21,22 @@ class Frame:
     # Gives 8-bit RGBA of at least the camera's width and height. None for a pose without an image.
     read: Callable[[int, int], np.ndarray] | None
     source: Path | None = None  # the image's file
+    usable: Callable[[], np.ndarray] | None = (
+        None  # gives a mask of any size: True for the pixels to train on
+    )
 
     def pixels(self, white: bool) -> np.ndarray:
         """[height, width, 4] uint8 at the camera's size: the colour to match, and the alpha."""
         assert self.read is not None, f"{self.name} has no image"
         size = self.camera.width, self.camera.height
         return flatten(self.read(*size), size, white)
+
+    def usable_pixels(self) -> np.ndarray:
+        """[height, width] bool at the camera's size. A pixel that is partly masked is masked."""
+        size = self.camera.width, self.camera.height
+        if self.usable is None:
+            return np.ones(size[::-1], bool)
+        return cv2.resize((~self.usable()).astype(np.float32), size, interpolation=cv2.INTER_AREA) == 0
 
     def shrunk(self, factor: float) -> "Frame":
         return replace(self, camera=self.camera.shrunk(factor))
@@ -37,6 +49,35 @@ class Scene:
     format: str
     splits: Mapping[str, Sequence[Frame]]  # every one of SPLITS; each training frame has an image
     axes: str = "RUB"  # of the poses in the files
+    points: np.ndarray | None = None  # [N, 3] on the scene's surfaces
+    depths: tuple[float, float] | None = None  # of its nearest and farthest parts, if the files say
+    shrunk_by: int = 1  # how much smaller than the full size the image files are
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def is_capture(self) -> bool:
+        """Whether it is in a format for real photos."""
+        return self.format in ("transforms", "colmap", "llff")
+
+    def is_transparent(self) -> bool:
+        """Whether the pictures have a transparent background, going by a few of them."""
+        frames = self.splits["train"]
+        return any(
+            (frames[index].shrunk(4).pixels(False)[..., 3] == 0).any() for index in spread(len(frames), 3)
+        )
+
+    def with_unique_names(self) -> "Scene":
+        """Images from different folders may share a name, and their renders share one folder."""
+        splits: dict[str, list[Frame]] = {}
+        for split, frames in self.splits.items():
+            taken, splits[split] = set[str](), []
+            for index, frame in enumerate(frames):
+                name = frame.name or f"{index:03d}"
+                while name.casefold() in taken:
+                    name += f"_{index}"
+                taken.add(name.casefold())
+                splits[split].append(replace(frame, name=name))
+        return replace(self, splits=splits)
 
     def cameras(self, split: str) -> list[Camera]:
         return [frame.camera for frame in self.splits[split]]

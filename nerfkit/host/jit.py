@@ -46,13 +46,9 @@ def helper(function: Callable[..., Any]) -> Any:
 def _digest(package: Path) -> str:
     root = Path(__file__).parents[1]
     folders = [package, *(folder for folder in package.parents if root in folder.parents)]
-    paths = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
-    import os
-
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in paths)
-        + repr([os.environ.get(k) for k in ("SHAPE", "SURF")]).encode()
-    ).hexdigest()[:16]
+    shared = [Path(__file__), root / "cameras" / "lens.py"]
+    paths = [*shared, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
 class _Announcer(event.Listener):

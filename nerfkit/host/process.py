@@ -1,5 +1,6 @@
 """Process-wide tuning, and facts about the machine."""
 
+import contextlib
 import ctypes
 import platform
 import sys
@@ -39,3 +40,14 @@ def peak_memory_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def free_memory_bytes() -> int:
+    """What this process could still take, within its container's limit."""
+    free = psutil.virtual_memory().available
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            free = min(
+                free, int(Path("/sys/fs/cgroup", name).read_text()) - psutil.Process().memory_info().rss
+            )
+    return max(free, 0)

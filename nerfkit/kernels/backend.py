@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -44,6 +44,12 @@ class Backend:
     def shade(self, network: Network, samples: Samples) -> Shaded:
         """Density and colour, differentiable in the network's weights. Adds to `work`."""
         return self.kernel(network, samples, self.work)
+
+    def with_point_gradients(self) -> "Backend":
+        """The same, with the plain network, which alone gives the samples' points a gradient."""
+        kernel = functools.partial(reference.shade, dtype=DTYPES[self.precision])
+        most = _CPU_REFERENCE_SAMPLES if self.device.type == "cpu" else self.samples_in_flight
+        return replace(self, kernel=kernel, samples_in_flight=min(most, self.samples_in_flight))
 
     def tracer(self, net: HashNet) -> Tracer:
         """The hash model's kernels, for this network."""

@@ -2,9 +2,11 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 
-from nerfkit.cameras.rays import Rays
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.kernels.backend import Backend, choose_backend
 from nerfkit.kernels.devices import choose_device, synchronize
@@ -56,10 +58,20 @@ def _warm_up(backend: Backend, training: bool) -> None:
     )
     tracer.render(Rays(ones(1, 3), ones(1, 3)), 1.0, work)
     if training:
-        tile = torch.zeros(1, 3, dtype=torch.int32)
-        pictures = Pictures(torch.ones(1, 4).byte(), torch.zeros(1).long(), torch.ones(1, 18), tile, 1.0)
+        tile, camera = (
+            torch.zeros(1, 3, dtype=torch.int32),
+            camera_table([Camera.with_fov(np.eye(3, 4), 90, 1, 1)]).float(),
+        )
+        pictures = Pictures(
+            torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long(), tile, 1, camera, 1.0
+        )
         tracer.logits(ones(1, 3), work)
         source = Source(pictures, Deck(tile[0], torch.ones(1), torch.ones(1), torch.ones(1)))
-        ledger = Ledger(ones(33, 2, FEATURES), ones(2, WEIGHTS), ones(1, 1, 1, dtype=torch.uint8))
-        tracer.learn(source, ledger, Draw(0, 1, 1.0), Rates(1.0, 1.0), work)
+        ledger = Ledger(
+            ones(33, 2, FEATURES),
+            ones(2, WEIGHTS),
+            ones(1, 1, 1, dtype=torch.uint8),
+            torch.zeros(0, 6).double(),
+        )
+        tracer.learn(source, ledger, Draw(0, 1, 1.0, 0.0), Rates(1.0, 1.0), work)
     synchronize(backend.device)

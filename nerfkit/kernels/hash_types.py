@@ -6,7 +6,6 @@ The reference kernels get these tuples filled with tensors, and the CPU kernels 
 """
 
 import itertools
-import os
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -15,14 +14,10 @@ from nerfkit.cameras.rays import Rays
 from nerfkit.kernels.types import Work
 
 # The kernels are compiled for this shape, and checkpoints hold it: a change needs a new format version.
-LEVELS, FEATURES, CORNERS, WIDTH, DEEP = map(int, os.environ.get("SHAPE", "8,4,4,64,0").split(","))
-ENCODED, GEOMETRY, VIEW = LEVELS * FEATURES, 16, 16
+LEVELS, FEATURES, CORNERS = 6, 8, 4
+ENCODED, WIDTH, GEOMETRY, VIEW = LEVELS * FEATURES, 64, 16, 16
 DENSITY_LAYERS = ((ENCODED, WIDTH), (WIDTH, GEOMETRY))
-COLOUR_LAYERS = (
-    (GEOMETRY + VIEW, WIDTH),
-    *[(WIDTH, WIDTH)] * DEEP,
-    (WIDTH, 4),
-)  # the fourth output is padding
+COLOUR_LAYERS = ((GEOMETRY + VIEW, WIDTH), (WIDTH, 4))  # the fourth output is padding
 LAYERS = DENSITY_LAYERS + COLOUR_LAYERS
 """Inputs and outputs of each layer. None has a bias, and all but the last of each network have a ReLU."""
 LAYER_STARTS = (0, *itertools.accumulate(inputs * outputs for inputs, outputs in LAYERS))
@@ -33,8 +28,6 @@ COLOUR_FLOPS = 2 * WEIGHTS - DENSITY_FLOPS
 LOGIT_LIMIT = 30.0
 """A logarithm of density is clamped to this either way, so that nothing overflows."""
 DECAYS, EPSILON_SQUARED = (0.9, 0.99), 1e-30  # Adam's
-TILE = int(os.environ.get("SURF", 8))
-"""Pixels are drawn by way of square tiles of this side."""
 TILE_MEMORY = 0.2
 """A drawn pixel's share in its tile's error. Of several in one batch, the last counts."""
 SURFACE_WEIGHT, LEASE = 0.02, 3
@@ -61,6 +54,9 @@ class Marching(NamedTuple):
     fog: float  # the optical thickness of a sample whose logit is 0
     least_light: float  # a ray stops when no more than this is left
     least_weight: float  # fainter samples are merged into one of this weight
+    # If `radius` is not 0, the grid lies in a space that is contracted about `centre`. See `render.space.contract`.
+    centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    radius: float = 0.0
 
 
 class Shots(NamedTuple):
@@ -76,15 +72,18 @@ class Targets(NamedTuple):
     colours: Array  # [R, 3] the true pixels, over the shots' backgrounds
     tiles: Array  # [R] int32
     pixels: Array  # [R] int64 places in `Pictures.rgba`
+    counted: Array  # [R] 1, or 0 for a masked pixel
 
 
 class Pictures(NamedTuple):
-    """The training images."""
+    """The training images. Pixels are drawn by way of square tiles."""
 
     rgba: Array  # [pixels, 4] uint8, over `background`
+    usable: Array  # [pixels] bool, or empty if all are
     starts: Array  # [images] int64: each one's first pixel
-    cameras: Array  # [images, 18] float32, as `Camera.row`
     tiles: Array  # [T, 3] int32: the image, and the column and row of the first pixel
+    side: int  # of a tile
+    cameras: Array  # [images, ROW_LENGTH] float32, as `Camera.row`
     background: float
 
 
@@ -108,6 +107,7 @@ class Draw(NamedTuple):
     key: int  # 32 bits that decide every random choice, together with a ray's index
     rays: int
     tint: float  # how far the backgrounds go from the pictures' own towards random colours
+    tighten: float = 0.0  # the loss for each step between two samples of a ray, times both their weights
 
 
 class Ledger(NamedTuple):
@@ -116,11 +116,15 @@ class Ledger(NamedTuple):
     table: Array  # [E, 2, FEATURES] Adam's moments
     weights: Array  # [2, WEIGHTS] likewise
     life: Array  # [X, Y, Z] uint8, set to LEASE in each cell where a sample has more than SURFACE_WEIGHT
+    # [images, 6] float64, on the CPU, or empty if they are not wanted. The loss's gradients are added: for shifting
+    # each image's rays, and for turning them about `Marching.centre`. Changes in the view direction are left out.
+    forces: Array
 
 
 class Rates(NamedTuple):
     table: float
     weights: float
+    levels: int = LEVELS  # the finer ones are left as they are
 
 
 class Outcome(NamedTuple):

@@ -24,7 +24,7 @@ def evaluate(
     checkpoint = load_checkpoint(path)
     data = checkpoint.settings.data
     try:
-        scene, data = load_scene(replace(data, datadir=datadir or data.datadir))
+        scene, data = load_scene(replace(data, datadir=datadir or data.datadir, calibrate="off"))
     except InputError as error:
         raise InputError(f"{error}\nIf the run's scene has moved, pass --datadir.") from None
     if difference := camera_difference(checkpoint, scene):
@@ -45,6 +45,12 @@ def evaluate(
     if out.resolve() in sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
 
+    frames = list(scene.splits[split])
+    if split == "train" and "refined" in checkpoint.cameras:
+        frames = [
+            replace(frame, camera=camera)
+            for frame, camera in zip(frames, checkpoint.cameras["refined"], strict=True)
+        ]
     backend = checkpoint.model.prepare(compute)
     log.info(
         "Rendering %d %s views at step %d on %s.",
@@ -53,5 +59,5 @@ def evaluate(
         checkpoint.step,
         backend.description,
     )
-    rendered = render_frames(Renderer(checkpoint.model, backend), scene.splits[split], out)
+    rendered = render_frames(Renderer(checkpoint.model, backend), frames, out)
     return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}

@@ -6,6 +6,7 @@ R  rays      S  samples on each
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from nerfkit.fields.classic import ClassicField, FieldShape
 from nerfkit.kernels import Backend, Samples, choose_backend, composite, sample_weights
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered, strata
+from nerfkit.render.space import Space
 
 # Past this many, the [R, S] tables of a chunk outgrow the cache and gain nothing.
 _MOST_CPU_RAYS = 4096
@@ -49,9 +51,10 @@ class ClassicModel(nn.Module):
         super().__init__()
         model, sampling = settings.model, settings.sampling
         assert sampling.near is not None and sampling.far is not None
-        self.near, self.far, self.sampling = sampling.near, sampling.far, sampling
+        self.sampling, self.space, self._depths = sampling, Space(), (sampling.near, sampling.far)
         self.background = float(settings.data.white_bkgd)
         self.occupancy: Occupancy | None = None
+        self.subject = np.zeros(3), 1.0  # a centre, and the cameras' distance from it
 
         generator = torch.Generator().manual_seed(settings.train.seed)
         octaves = (0, 0) if model.i_embed == -1 else (model.multires, model.multires_views)
@@ -62,6 +65,21 @@ class ClassicModel(nn.Module):
         ]
         for name, field in zip(("coarse", "fine"), self.fields, strict=False):
             self.add_module(name, field)
+
+    @property
+    def near(self) -> float:
+        """Along the rays that are sampled, as is `far`."""
+        return 0.0 if self.space.is_ndc else self._depths[0]
+
+    @property
+    def far(self) -> float:
+        return 1.0 if self.space.is_ndc else self._depths[1]
+
+    def get_extra_state(self) -> Tensor:
+        return self.space.row()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.space = Space.from_row(state)
 
     def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
         """Choose a backend, move to its device, and have its kernels ready, which serve for `training` too."""
@@ -86,20 +104,22 @@ class ClassicModel(nn.Module):
     def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
         """[R, 3], by the last network. `between` is called between pieces, and may raise to abandon them."""
         colours = torch.full_like(rays.directions, self.background)
-        for piece in self.pieces(rays, backend, Draws()):
+        for piece in self.pieces(self.space.rays(rays), backend, Draws()):
             if piece.level == len(self.fields) - 1:
                 colours[piece.rays] = piece.colour
             between()
         return colours
 
     def pieces(self, rays: Rays, backend: Backend, draws: Draws) -> Iterator[Piece]:
-        """Render with each network, a bounded number of samples at a time.
+        """Render with each network, a bounded number of samples at a time. The rays are from `space.rays`.
 
         No gradient passes between pieces, so the caller can run each one's backward pass before
         asking for the next. A ray that a level leaves out shows the background.
         """
         sampling, device = self.sampling, backend.device
-        even = even_depths(self.near, self.far, sampling.N_samples, sampling.lindisp).to(device)
+        even = even_depths(self.near, self.far, sampling.N_samples, sampling.lindisp and self.near > 0).to(
+            device
+        )
         size = min(backend.rays_in_flight, _MOST_CPU_RAYS) if device.type == "cpu" else backend.rays_in_flight
         for chunk in self._near_the_grid(rays, draws).split(size):
             # A coarse sample is kept if any of its stratum is occupied. Otherwise a part thinner than the
@@ -151,19 +171,21 @@ class ClassicModel(nn.Module):
             mine, z = rays.take(group), depths[group]
             slots = kept[group].view(-1).nonzero()[:, 0]  # the packed samples' places in [R * S]
             lengths = interval_lengths(z, mine.directions)
-            points = (
-                mine.at(z) if field.shape.coordinates == 3 else torch.cat([mine.at(z), z[..., None]], dim=2)
-            )
+            points, scale = self.space.points(mine.at(z)), self.space.density_scale
+            if field.shape.coordinates == 4:
+                points = torch.cat([points, z[..., None] * scale], dim=2)
             noise = (
                 torch.zeros_like(z)
                 if draws.noise is None
                 else draws.noise[group, first_noise:][:, : z.shape[1]]
             )
-            packed = [table.flatten(0, 1).index_select(0, slots) for table in (points, lengths, noise)]
-            views = nn.functional.normalize(mine.directions, dim=1)
+            packed = [
+                table.flatten(0, 1).index_select(0, slots) for table in (points, lengths * scale, noise)
+            ]
+            views = self.space.views(mine)
             shaded = backend.shade(field.network(), Samples._make([*packed, counts[group], views]))
 
-            density = z.new_zeros(z.numel()).index_copy(0, slots, shaded.density).view(z.shape)
+            density = z.new_zeros(z.numel()).index_copy(0, slots, shaded.density * scale).view(z.shape)
             colour = z.new_zeros(z.numel(), 3).index_copy(0, slots, shaded.colour).view(*z.shape, 3)
             weights = sample_weights(density, lengths)
             yield Piece(level, group, composite(weights, colour, self.background), weights, z, density)

@@ -1,32 +1,49 @@
-"""The space that several cameras see, for scenes whose pictures give no hull."""
+"""The part of a contracted space that the cameras see, for scenes whose pictures give no hull."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.scene import spread
 from nerfkit.render.occupancy import Occupancy
+from nerfkit.render.space import contract
 
-_MOST_VIEWS = 100
-_LEAST_SHARE = 0.1  # of the views that see the best-seen cell. Where fewer look, a model paints floaters.
+_MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
+_FARTHEST = 40  # radii. All that lies beyond is in the outermost cells.
+_LEAST_SHARE = 0.2  # of the views that see the best-seen cell
 
 
-def shared_view(cameras: Sequence[Camera], near: float, far: float, resolution: int) -> Occupancy:
-    """The cells that enough cameras sample, out of `resolution` along the longest side of all that they sample."""
-    grid = Occupancy.around(cameras, near, far, resolution)
-    centres = (grid.low + grid.side * (grid.cells.nonzero() + 0.5)).T
-    radius, counts = grid.side * math.sqrt(3) / 2, torch.zeros(centres.shape[1], dtype=torch.int32)
+def seen_space(
+    cameras: Sequence[Camera],
+    depths: tuple[float, float],
+    centre: torch.Tensor,
+    radius: float,
+    resolution: int,
+) -> Occupancy:
+    """With `resolution` cells across the whole ball.
+
+    Close to a camera, space that few others see is left out: a model would paint that camera's picture there, and
+    leave a floater. Farther off, one view is enough, since whatever it alone shows must be somewhere.
+    """
+    side, shape = 4 * radius / resolution, (resolution + 4,) * 3
+    corner, far = -2 * radius - 2 * side, min(depths[1], depths[0] + _FARTHEST * radius)
+    along = torch.logspace(-2, 0, _DEPTHS) - 0.01
+    along = depths[0] + (far - depths[0]) * along / along[-1]
+    counts, behind = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape, dtype=torch.bool)
     for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
-        projection = torch.from_numpy(camera.projection()).float()
-        x, y, depth = torch.addmm(projection[:, 3:], projection[:, :3], centres)
-        across = (x - depth * camera.width / 2).abs() < depth * camera.width / 2 + radius * camera.fx
-        down = (y - depth * camera.height / 2).abs() < depth * camera.height / 2 + radius * camera.fy
-        counts += across & down & (depth > near - radius) & (depth < far + radius)
-    places = grid.cells.nonzero()[counts >= max(1.0, _LEAST_SHARE * int(counts.max()))]
-    first = places.amin(dim=0)
-    cells = torch.zeros((places.amax(dim=0) - first + 1).tolist(), dtype=torch.bool)
+        rays = camera_rays(camera.resized(_RAYS_ACROSS, _RAYS_ACROSS))
+        points = rays._replace(origins=rays.origins - centre).at(along.expand(len(rays.origins), -1))
+        x, y, z = ((contract(points, radius) - corner) / side).long().unbind(dim=2)
+        flat = (x * shape[1] + y) * shape[2] + z
+        counts += torch.zeros_like(behind).view(-1).index_fill_(0, flat.view(-1), True).view(shape)
+        distant = along > min(0.7 * float((rays.origins[0] - centre).norm()), (depths[0] + far) / 2)
+        behind.view(-1).index_fill_(0, flat[:, distant].reshape(-1), True)
+    seen = behind | (counts >= max(1.0, _LEAST_SHARE * int(counts.max())))
+    places = F.max_pool3d(seen[None].float(), 3, stride=1, padding=1)[0].nonzero()
+    first = places.amin(dim=0) - 1  # leaves an empty layer all round
+    cells = torch.zeros((places.amax(dim=0) - first + 2).tolist(), dtype=torch.bool)
     cells[(places - first).unbind(dim=1)] = True
-    return Occupancy(F.pad(cells, (1,) * 6), grid.low + grid.side * (first - 1), grid.side)
+    return Occupancy(cells, corner + side * first, side)

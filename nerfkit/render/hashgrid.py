@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ _TRAINING, _RENDERING = (0.02, 0.07, 1.0), (0.01, 0.02, 0.75)
 class HashModel(nn.Module):
     spacing: Tensor  # between samples along a ray
     fog: Tensor  # the density where the field's logit is 0
+    contraction: Tensor  # its centre and its radius, or zeros in a bounded scene
 
     def __init__(self, settings: Settings) -> None:
         """Empty space, until training lays the field out or a checkpoint fills it."""
@@ -34,6 +36,11 @@ class HashModel(nn.Module):
         self.occupancy: Occupancy | None = None
         self.register_buffer("spacing", torch.tensor(1.0))
         self.register_buffer("fog", torch.tensor(1.0))
+        self.register_buffer("contraction", torch.zeros(4))
+        self.subject = (
+            np.zeros(3),
+            1.0,
+        )  # a centre and the cameras' distance from it, for laying the model out
         self._rendering: tuple[tuple[object, ...], Tracer | None] = (), None
 
     def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
@@ -50,11 +57,13 @@ class HashModel(nn.Module):
 
     def marching(self, training: bool) -> Marching:
         assert self.occupancy is not None
-        x, y, z = self.occupancy.low.tolist()
-        *limits, share = _TRAINING if training else _RENDERING
-        spacing = float(self.spacing) * share
-        depths = float(self.near), float(self.far)
-        return Marching((x, y, z), self.occupancy.side, *depths, spacing, float(self.fog) * spacing, *limits)
+        (x, y, z), (a, b, c, radius) = self.occupancy.low.tolist(), self.contraction.tolist()
+        light, weight, share = _TRAINING if training else _RENDERING
+        spacing, near, far = float(self.spacing) * share, float(self.near), float(self.far)
+        fog = float(self.fog) * spacing
+        return Marching(
+            (x, y, z), self.occupancy.side, near, far, spacing, fog, light, weight, (a, b, c), radius
+        )
 
     def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
         """[R, 3], without gradients. `between` may raise to abandon a long render."""

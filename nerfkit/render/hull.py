@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.lens import distort
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import spread
@@ -39,9 +40,11 @@ class _View(NamedTuple):
     clearance: Tensor  # [pixels] the distance to the nearest pixel that is not background
 
 
-def trusted_hull(store: PixelStore, near: float, far: float, resolution: float = math.inf) -> Hull | None:
+def trusted_hull(
+    store: PixelStore, near: float, far: float, resolution: float = math.inf, slack: float = 0
+) -> Hull | None:
     """`carve`, if the pictures have outlines that agree. Otherwise this says why not."""
-    hull = carve(store, near, far, resolution)
+    hull = carve(store, near, far, resolution, slack)
     if hull is None:
         log.info("No hull is carved: the pictures have no transparent background.")
     elif hull.agreement < _LEAST_AGREEMENT:
@@ -54,16 +57,19 @@ def trusted_hull(store: PixelStore, near: float, far: float, resolution: float =
     return hull
 
 
-def carve(store: PixelStore, near: float, far: float, resolution: float = math.inf) -> Hull | None:
+def carve(
+    store: PixelStore, near: float, far: float, resolution: float = math.inf, slack: float = 0
+) -> Hull | None:
     """Carve cells, halving the survivors until they are one or two pixels wide, or `resolution` of them span the hull.
 
     A cell goes only if one view sees background all over it, so with the right cameras nothing of
-    the object is lost. None if the pictures have no transparent background.
+    the object is lost. None if the pictures have no transparent background. `slack` is the angle
+    by which a camera may be wrong.
     """
     chosen = spread(len(store.cameras), _MOST_VIEWS)
     if all(store.silhouette(index).all() for index in chosen):
         return None
-    views = list(parallel_map(lambda index: _view(store, index), chosen))
+    views = list(parallel_map(lambda index: _view(store, index, slack), chosen))
     # Neighbours in a capture carve the same cells, so a shuffled order leaves fewer to test.
     views = [views[index] for index in np.random.default_rng(0).permutation(len(views))]
     pixel = (near + far) / 2 / float(np.median([view.camera.fx for view in views]))
@@ -92,13 +98,27 @@ def carve(store: PixelStore, near: float, far: float, resolution: float = math.i
     return Hull(grid, grid.volume / sampled, _agreement(grid, store, near, far))
 
 
-def _view(store: PixelStore, index: int) -> _View:
+def _view(store: PixelStore, index: int, slack: float) -> _View:
     camera = store.cameras[index]
     camera = camera.shrunk(math.ceil(max(camera.width, camera.height) / _MASK_SIDE))
     solid = (store.silhouette(index) > 0).astype(np.float32)
     clear = cv2.resize(solid, (camera.width, camera.height), interpolation=cv2.INTER_AREA) == 0
+    if any(camera.lens):
+        clear = _without_lens(clear, camera)
     clearance = cv2.distanceTransform(clear.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    return _View(camera, torch.from_numpy(clearance.ravel()))
+    return _View(camera, torch.from_numpy(clearance.ravel()) - slack * camera.fx)
+
+
+def _without_lens(clear: np.ndarray, camera: Camera) -> np.ndarray:
+    """The mask as a pinhole camera would see it. What the real one did not see is not clear."""
+    rows, columns = np.indices(clear.shape) + 0.5
+    x, y = (columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy
+    if camera.lens.fisheye:
+        radius = np.maximum(np.hypot(x, y), 1e-9)
+        x, y = x * np.arctan(radius) / radius, y * np.arctan(radius) / radius
+    x, y = distort(x, y, camera.lens)
+    places = np.dstack([x * camera.fx + camera.cx - 0.5, y * camera.fy + camera.cy - 0.5]).astype(np.float32)
+    return cv2.remap(clear.astype(np.float32), places[..., 0], places[..., 1], cv2.INTER_LINEAR) > 0.999
 
 
 def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float) -> Tensor:
@@ -126,7 +146,7 @@ def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float
 def _agreement(grid: Occupancy, store: PixelStore, near: float, far: float) -> float:
     met = []
     for index in spread(len(store.cameras), _CHECK_VIEWS):
-        solid = np.flatnonzero(store.silhouette(index) > 32)
+        solid = np.flatnonzero(store.silhouette(index, unknown=0) > 32)
         rays = camera_rays(store.cameras[index], torch.from_numpy(solid[spread(len(solid), _CHECK_PIXELS)]))
         enter, leave = (depth.clamp(near, far)[:, None] for depth in grid.box_depths(rays))
         depths = enter + (leave - enter) * torch.linspace(0, 1, 2 * max(grid.cells.shape))

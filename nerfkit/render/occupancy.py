@@ -11,7 +11,9 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import Rays, camera_rays
+from nerfkit.render.space import Space
 
+_WORLD = Space()
 _MOST_PROBES = 8  # in one stretch
 
 
@@ -22,12 +24,16 @@ class Occupancy:
     side: float  # of a cell
 
     @classmethod
-    def around(cls, cameras: Sequence[Camera], near: float, far: float, resolution: int) -> "Occupancy":
+    def around(
+        cls, cameras: Sequence[Camera], near: float, far: float, resolution: int, space: Space = _WORLD
+    ) -> "Occupancy":
         """A full grid that holds every sample of these cameras, with `resolution` cells on its longest side."""
         corners = []
         for camera in cameras:
-            pixels = torch.tensor([0, camera.width - 1, camera.pixels - camera.width, camera.pixels - 1])
-            corners.append(camera_rays(camera, pixels).at(torch.tensor([near, far]).expand(4, 2)))
+            # With a lens, the middle of an edge may reach farther than its ends.
+            columns, rows = (torch.linspace(0, size - 1, 3).long() for size in (camera.width, camera.height))
+            rays = space.rays(camera_rays(camera, (rows[:, None] * camera.width + columns).ravel()))
+            corners.append(rays.at(torch.tensor([near, far]).expand(9, 2)))
         low, high = torch.cat(corners).flatten(0, 1).aminmax(dim=0)
         side = float((high - low).max()) / resolution
         shape = ((high - low) / side).long() + 1

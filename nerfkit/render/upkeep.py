@@ -16,7 +16,7 @@ from nerfkit.kernels import Marching, Tracer, Work
 from nerfkit.kernels.hash_types import LEASE
 from nerfkit.render.occupancy import Occupancy
 
-_FAINT = 0.03  # a sample's optical thickness that does not count as density
+_FAINT = 0.015  # a sample's optical thickness that does not count as density
 _PROBES_AT_ONCE = 1 << 19
 
 

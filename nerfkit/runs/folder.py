@@ -21,7 +21,7 @@ _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 # What a run writes. Anything else in its folder is the user's, and stays where it is.
 _OURS = re.compile(
-    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|checkpoints|tensorboard"
+    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|checkpoints|tensorboard|refined"
     r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
 
@@ -87,6 +87,10 @@ class RunFolder:
     @property
     def telemetry(self) -> Path:
         return self.path / telemetry.FILE_NAME
+
+    @property
+    def refined_poses(self) -> Path:
+        return self.path / "refined" / "transforms.json"
 
     def numbered(self, kind: str, step: int, suffix: str = "") -> Path:
         return self.path / f"{kind}_{step:06d}{suffix}"

@@ -10,6 +10,7 @@ from nerfkit.errors import InputError
 from nerfkit.host.signals import StopRequest
 from nerfkit.kernels import Backend
 from nerfkit.outputs.board import Board
+from nerfkit.outputs.poses import write_transforms
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
@@ -91,6 +92,8 @@ class Loop:
             log.info("Stopped at step %d and saved %s. The same command resumes.", state.step, path)
             raise KeyboardInterrupt
         log.info("Finished at step %d, after %.0f s. Checkpoint: %s", state.step, state.elapsed_s, path)
+        if self._stepper.refiner:
+            log.info("Refined poses: %s", self._folder.refined_poses)
         with self._monitor.tally.pause("render"):
             score, picture = self._pictures.closing(state.step)
         self._monitor.close()
@@ -127,5 +130,8 @@ class Loop:
         if self._saved_step != state.step:
             with self._monitor.tally.pause("checkpoint"):
                 state.training = self._stepper.state()
+                if refiner := self._stepper.refiner:
+                    state.cameras["refined"] = refiner.cameras()
+                    write_transforms(self._folder.refined_poses, self._scene, state.cameras["refined"])
                 save_checkpoint(state, self._folder.checkpoint_path(state.step))
             self._saved_step = state.step

@@ -4,8 +4,7 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from nerfkit.cameras.rig import depth_range
-from nerfkit.config.settings import Settings
+from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.load import describe, load_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
@@ -15,10 +14,9 @@ from nerfkit.runs import peer_weights
 from nerfkit.runs.checkpoint import Checkpoint, is_safetensors, load_checkpoint
 from nerfkit.runs.folder import find_checkpoint
 from nerfkit.runs.matching import camera_difference, model_difference
+from nerfkit.train.placing import choose_space, depth_range, subject_of
 
 log = logging.getLogger(__name__)
-
-_PEERS_RANGE = 2.0, 6.0
 
 
 def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Scene]:
@@ -31,15 +29,20 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
     if earlier and (difference := model_difference(earlier, settings)):
         raise InputError(f"{source} was trained with {difference}{advice}")
 
-    scene, data = load_scene(settings.data)
+    scene, data = load_scene(
+        _with_earlier_corrections(settings.data, earlier.settings.data) if own and earlier else settings.data
+    )
     other_cameras = earlier and camera_difference(earlier, scene)
     if own and other_cameras:
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
-    near, far = _depth_range(settings, scene, None if other_cameras else earlier)
+    near, far = depth_range(settings, scene, earlier.settings if earlier and not other_cameras else None)
     settings = settings.changed(**asdict(data), near=near, far=far)
     log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
 
     start = Checkpoint(settings, new_model(settings), {})
+    start.model.subject = subject_of(settings, scene)
+    if isinstance(start.model, ClassicModel) and not earlier:
+        choose_space(start.model, settings, scene, for_peer_weights=source is not None)
     if earlier:
         start.model.load_state_dict(earlier.model.state_dict())
         start.model.occupancy = earlier.model.occupancy
@@ -48,6 +51,9 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
         )
         if other_cameras and not isinstance(start.model, ClassicModel):
             log.info("%s was trained on other cameras. Its bounds are kept.", source)
+            start.training = {
+                key: part for key, part in start.training.items() if not key.startswith("poses.")
+            }
         elif other_cameras:
             log.info("%s was trained on other cameras, so only its weights are used.", source)
             start.model.occupancy, start.training = None, {}
@@ -63,20 +69,20 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
         log.info("%s step %d of %s.", "Found" if own else "Loaded", start.step, source)
 
     scene = scene.with_cameras(lambda camera: camera.shifted(start.pixel_shift))
-    start.cameras = {split: scene.cameras(split) for split in SPLITS}
+    refined = (
+        {"refined": start.cameras["refined"]} if "refined" in start.cameras and not other_cameras else {}
+    )
+    start.cameras = {split: scene.cameras(split) for split in SPLITS} | refined
     return start, scene
 
 
-def _depth_range(settings: Settings, scene: Scene, earlier: Checkpoint | None) -> tuple[float, float]:
-    near, far = settings.sampling.near, settings.sampling.far
-    if near is None or far is None:
-        usual = (earlier.model.near, earlier.model.far) if earlier else depth_range(scene.cameras("train"))
-        if usual is None:
-            log.warning("The cameras face no common subject, so near and far default to 2 and 6. Check them.")
-            usual = _PEERS_RANGE
-        near, far = usual[0] if near is None else near, usual[1] if far is None else far
-    if near >= far:
-        raise InputError(f"near ({near:g}) must be less than far ({far:g})")
-    if settings.sampling.lindisp and near == 0:
-        raise InputError("lindisp needs near to be above 0")
-    return near, far
+def _with_earlier_corrections(data: DataSettings, earlier: DataSettings) -> DataSettings:
+    """A resumed run keeps the cameras that it was trained with, whatever a new calibration would find."""
+    keys = "camera_axes", "invert_poses", "focal_scale", "skip_frames"
+    unset = {key: getattr(earlier, key) for key in keys if getattr(data, key) == getattr(DataSettings(), key)}
+    is_same = (data.datadir, data.fov_x, data.calibrate) == (
+        earlier.datadir,
+        earlier.fov_x,
+        earlier.calibrate,
+    )
+    return replace(data, **unset) if is_same else data

@@ -10,8 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from nerfkit.kernels import Backend, Work
+from nerfkit.train.poses import PoseRefiner
 
-PIXELS, ORDER, SAMPLES, PROBES = range(4)  # separate streams of random numbers
+PIXELS, ORDER, SAMPLES, PROBES, SWAPS = range(5)  # separate streams of random numbers
 
 
 def step_random(seed: int, stream: int, step: int) -> np.random.Generator:
@@ -25,6 +26,7 @@ class Errors(NamedTuple):
 
 class Stepper(Protocol):
     backend: Backend
+    refiner: PoseRefiner | None  # once started
     phase: Callable[[str], AbstractContextManager[object]]  # times a part of the step
 
     def start(self, state: dict[str, Tensor]) -> None:

@@ -29,7 +29,7 @@ def cost_differences(settings: Settings) -> tuple[str, ...]:
     if settings.model.model != "nerf":
         return (f"model = {settings.model.model} (not nerf)",)
     ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
-    keys = ("N_rand", "N_samples", "N_importance", *asdict(settings.model))
+    keys = ("refine_poses", "N_rand", "N_samples", "N_importance", *asdict(settings.model))
     return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
 
 

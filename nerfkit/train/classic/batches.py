@@ -9,16 +9,18 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays, camera_table, pixel_rays
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.train.step import ORDER, PIXELS, step_random
+from nerfkit.train.step import ORDER, PIXELS, SWAPS, step_random
+
+_SWAPS_AT_ONCE = 8192
 
 
 class Batches:
     def __init__(self, store: PixelStore, train: TrainSettings) -> None:
         self._store, self._train = store, train
-        self._cameras = camera_table(store.cameras)
+        self.cameras = camera_table(store.cameras)
 
-    def batch(self, step: int, cropped: bool) -> tuple[Rays, Tensor]:
-        """`N_rand` rays and their [N_rand, 3] colours."""
+    def batch(self, step: int, cropped: bool) -> tuple[Rays, Tensor, np.ndarray]:
+        """`N_rand` rays, their [N_rand, 3] colours, and the index of each one's image."""
         store, train = self._store, self._train
         if train.no_batching:
             random = step_random(train.seed, PIXELS, step)
@@ -26,9 +28,19 @@ class Batches:
             places = store.starts[image] + self._from_image(image, cropped, random)
         else:
             places = shuffled(np.arange(train.N_rand) + step * train.N_rand, len(store.rgba), train.seed)
+        if len(store.usable):
+            self._unmask(places, step)
         images = np.searchsorted(store.starts, places, side="right") - 1
-        rays = pixel_rays(self._cameras[images], torch.from_numpy(places - store.starts[images]))
-        return rays, torch.from_numpy(store.rgba[places, :3]).float() / 255
+        rays = pixel_rays(self.cameras[images], torch.from_numpy(places - store.starts[images]))
+        return rays, torch.from_numpy(store.rgba[places, :3]).float() / 255, images
+
+    def _unmask(self, places: np.ndarray, step: int) -> None:
+        """Swap each masked pixel for a usable one from anywhere."""
+        usable, random = self._store.usable, step_random(self._train.seed, SWAPS, step)
+        while len(masked := np.flatnonzero(~usable[places])):
+            tries = random.integers(len(usable), size=_SWAPS_AT_ONCE)
+            found = tries[usable[tries]][: len(masked)]
+            places[masked[: len(found)]] = found
 
     def _from_image(self, image: int, cropped: bool, random: np.random.Generator) -> np.ndarray:
         train, camera = self._train, self._store.cameras[image]

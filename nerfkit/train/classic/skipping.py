@@ -38,15 +38,15 @@ def set_up_skipping(
     if apply_hull(model, store, backend):
         return None
     log.info("Empty space will be found from the density as training goes on.")
-    model.occupancy = Occupancy.around(store.cameras, model.near, model.far, pruning.RESOLUTION).to(
-        backend.device
-    )
+    model.occupancy = Occupancy.around(
+        store.cameras, model.near, model.far, pruning.RESOLUTION, model.space
+    ).to(backend.device)
     return pruning.Pruner(model)
 
 
 def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool:
     """Confine the model to the pictures' hull, if they have a good one."""
-    hull = trusted_hull(store, model.near, model.far)
+    hull = None if model.space.is_ndc else trusted_hull(store, model.near, model.far)
     if hull is None:
         return False
     if hull.share > _LARGEST_USEFUL:
@@ -56,5 +56,5 @@ def apply_hull(model: ClassicModel, store: PixelStore, backend: Backend) -> bool
     model.occupancy = hull.grid.to(backend.device)
     for field in model.fields:
         if field.is_fog:  # most of a hull is the object, and density is slow to grow from nothing
-            field.reset_density(_HULL_THICKNESS / hull.grid.volume ** (1 / 3))
+            field.reset_density(_HULL_THICKNESS / hull.grid.volume ** (1 / 3) / model.space.scale)
     return True

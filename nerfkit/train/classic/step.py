@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +17,14 @@ from nerfkit.kernels import Backend
 from nerfkit.render.classic import ClassicModel, Draws
 from nerfkit.train.classic.batches import Batches
 from nerfkit.train.classic.skipping import set_up_skipping
+from nerfkit.train.poses import PoseRefiner
 from nerfkit.train.schedule import Schedule
 from nerfkit.train.step import SAMPLES, Errors, step_random
 
 log = logging.getLogger(__name__)
 
 _DEAD_STEPS = 20  # steps in which a network has no density anywhere before it is given some
+_POSES_AFTER = 200  # steps, in which a rough scene forms for the poses to be held against
 
 
 class ClassicStepper:
@@ -30,7 +33,13 @@ class ClassicStepper:
     def __init__(
         self, model: ClassicModel, backend: Backend, store: PixelStore, train: TrainSettings
     ) -> None:
+        if train.refine_poses and not backend.is_reference:
+            log.info(
+                "Refining poses needs gradients that the tuned kernels leave out, so the networks run in plain torch."
+            )
+            backend = backend.with_point_gradients()
         self.model, self.backend = model, backend
+        self.refiner: PoseRefiner | None = None
         self._store, self._train, self._batches = store, train, Batches(store, train)
         fused = not backend.is_reference and backend.device.type != "mps"
         self._adam = torch.optim.Adam(model.parameters(), train.lrate, fused=fused or None)
@@ -53,6 +62,10 @@ class ClassicStepper:
             self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": float(state["loss_scale"])})
         if "dead_for" in state:
             self._dead_for = state["dead_for"].tolist()
+        if self._train.refine_poses or "poses.refined" in state:
+            cameras = self._store.cameras
+            self.refiner = PoseRefiner(cameras, self.model.subject[1], state)
+            self.refiner.write_into(self._batches.cameras)
         self._pruner = set_up_skipping(self.model, self._store, self.backend, state.get("quiet"))
 
     def state(self) -> dict[str, Tensor]:
@@ -62,20 +75,43 @@ class ClassicStepper:
             for part, tensor in self._adam.state.get(parameter, {}).items()
         }
         state["dead_for"] = torch.tensor(self._dead_for)
+        state |= self.refiner.state() if self.refiner else {}
         if self._scaler.is_enabled():
             state["loss_scale"] = torch.tensor(self._scaler.get_scale())
         return state | ({"quiet": self._pruner.quiet} if self._pruner else {})
 
     def step(self, step: int, elapsed: float) -> Errors:
         schedule = Schedule(self._train)
-        return self.descend(step, schedule.learning_rate(step, elapsed), schedule.cropped(step, elapsed))
+        errors = self.descend(step, schedule.learning_rate(step, elapsed), schedule.cropped(step, elapsed))
+        if self._train.refine_poses and step >= _POSES_AFTER:
+            self._refine(schedule.progress(step, elapsed))
+        return errors
+
+    def _refine(self, progress: float) -> None:
+        (rays, images), refiner = self._traced, self.refiner
+        if refiner is None or rays.origins.grad is None or rays.directions.grad is None:
+            return
+        push, along = (
+            part.cpu().double() / self._scaler.get_scale()
+            for part in (rays.origins.grad, rays.directions.grad)
+        )
+        origins, directions = (part.detach().cpu().double() for part in rays)
+        each = torch.cat(
+            [push, torch.linalg.cross(origins, push) + torch.linalg.cross(directions, along)], dim=1
+        )
+        forces = each.new_zeros(len(refiner.poses), 6).index_add_(0, torch.from_numpy(images), each)
+        refiner.step(forces.numpy(), np.zeros(3), progress)
+        refiner.write_into(self._batches.cameras)
 
     def descend(self, step: int, learning_rate: float, cropped: bool) -> Errors:
         device, count = self.backend.device, self._train.N_rand
         self.backend.work.rays += count
         with self.phase("input"):
-            rays, targets = self._batches.batch(step, cropped)
-            rays, targets = rays.to(device), targets.to(device)
+            rays, targets, images = self._batches.batch(step, cropped)
+            rays = Rays(
+                *(part.contiguous().to(device).requires_grad_(self._train.refine_poses) for part in rays)
+            )
+            self._traced, rays, targets = (rays, images), self.model.space.rays(rays), targets.to(device)
             self._generator.manual_seed(int(step_random(self._train.seed, SAMPLES, step).integers(1 << 63)))
             draws = self.model.draw(count, self._generator)
             if self._pruner:
@@ -110,7 +146,9 @@ class ClassicStepper:
                 return squares.mean(dim=(1, 2)).tolist(), alive
             with self.phase("backward"):
                 square = (piece.colour - targets[piece.rays]) ** 2
-                self._scaler.scale(square.sum() / targets.numel()).backward()
+                self._scaler.scale(square.sum() / targets.numel()).backward(
+                    retain_graph=self._train.refine_poses
+                )
             squares[piece.level, piece.rays] = square.detach()
             alive[piece.level] = piece.density.any() | alive.get(piece.level, False)
             if self._pruner:

@@ -1,62 +1,81 @@
 """Fitting a fresh hash model to its scene."""
 
 import logging
-from collections.abc import Sequence
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import spread
 from nerfkit.fields.hashgrid import HashField
-from nerfkit.render.coverage import shared_view
+from nerfkit.render.coverage import seen_space
 from nerfkit.render.hashgrid import HashModel
 from nerfkit.render.hull import trusted_hull
-from nerfkit.render.occupancy import Occupancy
 
 log = logging.getLogger(__name__)
 
-_RESOLUTION = 48  # of the first grid. It is quick to carve, and the density soon says more than outlines can.
+_RESOLUTION = 64  # of the first grid. It is quick to carve, and the density soon says more than outlines can.
+_OPEN_RESOLUTION = 56
+_POSE_SLACK = math.radians(4)  # by which the outlines are widened while poses are being refined
+_RADIUS = 0.7  # of a contracted space, as a share of the cameras' distance
 _COARSEST_CUBES = 12  # across the scene
 _FINEST_PIXELS = 2.0  # along a cube of the finest level
+_OPEN_FINEST = 1.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
-_FOG_IN_HULL, _FOG_ELSEWHERE = 20.0, 2.0
+_FOG_IN_HULL, _FOG_ELSEWHERE = 20.0, 3.0
+_TINT = 0.3  # random backgrounds make the alpha channel count, which clears empty space
 
 
 class Scale(NamedTuple):
-    """Two lengths in the scene's units. Every other is set from them, so the units do not matter."""
+    """Lengths in the scene's units. Every other is set from them, so the units do not matter."""
 
     size: float  # roughly the scene's longest side; from its volume, which stray cells hardly change
-    pixel: float  # the width of a pixel, at the scene's centre
-
-    @classmethod
-    def of(cls, bounds: Occupancy, cameras: Sequence[Camera], near: float) -> "Scale":
-        centre = (
-            (bounds.low + bounds.side * (bounds.cells.nonzero().double().mean(dim=0) + 0.5)).cpu().numpy()
-        )
-        size = 2 * bounds.volume ** (1 / 3)
-        least = max(near, size / 8)  # cameras may stand inside the scene
-        widths = [
-            max(least, float(np.linalg.norm(camera.position - centre))) / camera.fx for camera in cameras
-        ]
-        return cls(size, float(np.median(widths)))
+    pixel: float  # the width of a pixel, at the subject
+    distance: float  # from the cameras to the subject
 
 
-def lay_out(model: HashModel, store: PixelStore, settings: Settings) -> None:
+def lay_out(model: HashModel, store: PixelStore, settings: Settings) -> Scale:
     """Give `model` its bounds, and a field that fills them with fog."""
-    if hull := trusted_hull(store, model.near, model.far, _RESOLUTION):
-        bounds, fog, source = hull.grid, _FOG_IN_HULL, "the outlines"
+    (centre, distance), device = model.subject, model.fog.device
+    hull = trusted_hull(store, model.near, model.far, _RESOLUTION, _POSE_SLACK * settings.train.refine_poses)
+    if hull:
+        bounds, fog, finest = hull.grid, _FOG_IN_HULL, _FINEST_PIXELS
+        ends = zip(bounds.low.tolist(), bounds.cells.shape, strict=True)
+        spans = ", ".join(f"{low:.4g} to {low + cells * bounds.side:.4g}" for low, cells in ends)
+        log.info("Bounds, from the outlines: %s.", spans)
     else:
-        bounds, fog = shared_view(store.cameras, model.near, model.far, _RESOLUTION), _FOG_ELSEWHERE
-        source = "what the cameras see between near and far"
-    box, scale = np.array(bounds.cells.shape) * bounds.side, Scale.of(bounds, store.cameras, model.near)
-    spans = ", ".join(
-        f"{low:.3g} to {low + side:.3g}" for low, side in zip(bounds.low.tolist(), box, strict=True)
-    )
-    log.info("Bounds, from %s: %s.", source, spans)
+        model.contraction = torch.tensor([*centre, _RADIUS * distance], dtype=torch.float32, device=device)
+        depths, (middle, radius) = (model.near, model.far), model.contraction.cpu().split(3)
+        bounds, fog = (
+            seen_space(store.cameras, depths, middle, float(radius), _OPEN_RESOLUTION),
+            _FOG_ELSEWHERE,
+        )
+        finest = _OPEN_FINEST
+        log.info(
+            "The scene is taken to be unbounded, with most detail within %.3g of (%.3g, %.3g, %.3g).",
+            radius,
+            *centre,
+        )
 
-    device, cubes = model.fog.device, (scale.size / _COARSEST_CUBES, scale.pixel * _FINEST_PIXELS)
+    pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
+    scale, box = (
+        Scale(2 * bounds.volume ** (1 / 3), pixel, distance),
+        np.array(bounds.cells.shape) * bounds.side,
+    )
+    cubes = scale.size / _COARSEST_CUBES, pixel * finest
     model.field = HashField.laid_out(box, *cubes, settings.hash.hash_bits, settings.train.seed).to(device)
     model.fog, model.occupancy = torch.tensor(fog / scale.size, device=device), bounds.to(device)
+    return scale
+
+
+def tint_for(store: PixelStore) -> float:
+    """`Draw.tint`. None for opaque pictures of the plain background, which would then have to be a wall."""
+    images = [store.image(index) for index in spread(len(store.cameras), 16)]
+    edges = np.concatenate(
+        [edge for image in images for edge in (image[0], image[-1], image[:, 0], image[:, -1])]
+    )
+    is_plain = (np.abs(edges[:, :3] - 255.0 * store.white).max(axis=1) < 4) & (edges[:, 3] == 255)
+    return 0.0 if is_plain.mean() > 0.5 else _TINT

@@ -19,9 +19,10 @@ from nerfkit.render.hashgrid import HashModel
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.render.upkeep import Upkeep
 from nerfkit.train.hashgrid import recipe
-from nerfkit.train.hashgrid.bounds import Scale, lay_out
+from nerfkit.train.hashgrid.bounds import Scale, lay_out, tint_for
 from nerfkit.train.hashgrid.focus import Focus
 from nerfkit.train.hashgrid.health import Floors
+from nerfkit.train.poses import PoseRefiner
 from nerfkit.train.schedule import Schedule
 from nerfkit.train.step import PROBES, Errors, step_random
 
@@ -31,7 +32,7 @@ _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all m
 _MOST_RESTARTS = 3
 _GRACE_STEPS = 150  # by which a sound model has learnt something
 _CLEARLY_BETTER, _RELAPSE = 0.6, 5.0  # factors on an error
-_TINT = 0.5  # random backgrounds make the alpha channel count, which clears empty space
+_POSES_AFTER, _POSES_EVERY = 100, 4  # steps
 
 
 @dataclasses.dataclass
@@ -57,25 +58,30 @@ class HashStepper:
         self.model, self.backend = model, backend
         self._store, self._settings, self._schedule = store, settings, Schedule(settings.train)
         self._warned = False
+        self.refiner: PoseRefiner | None = None
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
 
     def start(self, state: dict[str, Tensor]) -> None:
         model, device = self.model, self.backend.device
         if is_fresh := model.occupancy is None:
-            lay_out(model, self._store, self._settings)
+            self._scale = lay_out(model, self._store, self._settings)
         assert model.occupancy is not None
-        self._focus = Focus(self._store)
-        self._tint = _TINT if self._focus.has_alpha else 0.0
+        self._focus, self._tint = Focus(self._store), tint_for(self._store)
         self._floors = Floors.of(self._store, self._tint)
+        self._forces = torch.zeros(
+            len(self._store.cameras) * self._settings.train.refine_poses, 6, dtype=torch.float64
+        )
         table, weights = model.field.table, model.field.weights
         self._moments = {
             "table": huge_zeros(len(table), 2, table.shape[1]).to(device),
             "weights": weights.new_zeros(2, len(weights)),
         }
         self._course, self._upkeep = _Course(), Upkeep(model.occupancy)
-        if state:
+        if not is_fresh:
             self._restore(state)
-        self._scale = Scale.of(self._upkeep.bounds, self._store.cameras, model.near)
+        if self._settings.train.refine_poses or "poses.refined" in state:
+            self.refiner = PoseRefiner(self._store.cameras, self._scale.distance, state)
+            self.refiner.write_into(self._focus.pictures.cameras)
         self._tracer = self.backend.tracer(model.field.net())
         if is_fresh:
             self._grow_finer()
@@ -91,6 +97,8 @@ class HashStepper:
         course = {key: torch.tensor(value, dtype=torch.float64) for key, value in vars(self._course).items()}
         groups = {"course": course, "bounds": self._upkeep.bounds.state(), "adam": self._moments}
         state = {f"{group}.{name}": part for group, parts in groups.items() for name, part in parts.items()}
+        state |= {"scale": torch.tensor(self._scale, dtype=torch.float64), "forces": self._forces}
+        state |= self.refiner.state() if self.refiner else {}
         return state | {"life": self._upkeep.life, "focus": self._focus.state()}
 
     def _restore(self, state: dict[str, Tensor]) -> None:
@@ -105,6 +113,9 @@ class HashStepper:
             for name, moments in self._moments.items():
                 moments.copy_(state[f"adam.{name}"])
             self._focus.restore(state["focus"])
+            self._scale = Scale(*state["scale"].tolist())
+            if state["forces"].shape == self._forces.shape:
+                self._forces.copy_(state["forces"])
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the checkpoint's training state is damaged ({error})") from None
 
@@ -113,8 +124,11 @@ class HashStepper:
         age, on_gpu = int(course.age), self.backend.device.type != "cpu"
         samples = self._settings.hash.batch_samples or recipe.batch_samples(age, on_gpu)
         rays = max(_LEAST_RAYS, round(samples / course.samples_a_ray))
-        draw = Draw(_key(train.seed, step), rays, self._tint)
-        rates = recipe.rates(min(train.lrate, course.rate_limit), age, self._schedule.progress(step, elapsed))
+        draw = Draw(_key(train.seed, step), rays, self._tint, self._tighten)
+        progress = self._schedule.progress(step, elapsed)
+        rates = recipe.rates(
+            min(train.lrate, course.rate_limit), age, progress, train.refine_poses, self._tighten > 0
+        )
         with self.phase("learning"):
             error, kept = self._tracer.learn(self._focus.source, self._ledger, draw, rates, work)
         work.rays += rays
@@ -125,10 +139,20 @@ class HashStepper:
         course.age += 1
         course.error += max(0.1, 1 / course.age) * (error - course.error)
         course.samples_a_ray += 0.3 * (max(kept / rays, _LEAST_SAMPLES_A_RAY) - course.samples_a_ray)
+        if train.refine_poses and course.age % _POSES_EVERY == 0:
+            with self.phase("poses"):
+                self._refine(progress)
         if course.age >= course.next_round:
             with self.phase("occupancy"):
                 self._round(step)
         return Errors(error, error)
+
+    def _refine(self, progress: float) -> None:
+        forces = self._forces.numpy()
+        if self.refiner and self._course.age > _POSES_AFTER:
+            self.refiner.step(forces, self.model.contraction[:3].cpu().numpy(), progress)
+            self.refiner.write_into(self._focus.pictures.cameras)
+        forces[:] = 0
 
     def _round(self, step: int) -> None:
         course, random = self._course, step_random(self._settings.train.seed, PROBES, step)
@@ -172,7 +196,10 @@ class HashStepper:
         grid = self.model.occupancy
         assert grid is not None
         self._tracer.enter(grid.cells, self.model.marching(training=True))
-        self._ledger = Ledger(**self._moments, life=self._upkeep.life)
+        self._tighten = recipe.tighten(
+            float(self.model.spacing), self._scale, bool(self.model.contraction[3])
+        )
+        self._ledger = Ledger(**self._moments, life=self._upkeep.life, forces=self._forces)
         return grid
 
     def _recover(self, step: int, fault: str) -> None:
@@ -187,6 +214,9 @@ class HashStepper:
         log.warning("At step %d %s, so it starts again with a learning rate of %g.", step + 1, fault, rate)
         self._course = _Course(restarts=course.restarts + 1, rate_limit=rate)
         self._upkeep, self._focus = Upkeep(self._upkeep.bounds), Focus(self._store)
+        if self.refiner:
+            self.refiner = PoseRefiner(self._store.cameras, self._scale.distance, {})
+        self._forces.zero_()
         self.model.field.randomise(train.seed + int(self._course.restarts))
         for moments in self._moments.values():
             moments.zero_()

@@ -49,6 +49,7 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
         source = sources[place - first]
         for axis in range(3):
             points[axis, place] = points[axis, source]
+        scratch.steps[place] = scratch.steps[source]
         _move_row(scratch.rows[source], scratch.views[scratch.owners[place]], scratch.rows[place])
     return end
 
@@ -75,13 +76,18 @@ def composite(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
 @stage
 def composite_backward(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
     """From the gradient in `shown`, to those of the logits of density and colour, which replace the values."""
-    upstream, colours = scratch.shown, scratch.colours
+    upstream, colours, sums = scratch.shown, scratch.colours, scratch.sums
     hidden = scratch.light  # becomes the gradient's product with the colour that comes from behind a sample
     for ray in range(len(backgrounds)):
         along = _F(0)
         for channel in range(3):
             along += upstream[ray, channel] * backgrounds[ray, channel]
         hidden[ray] *= along
+        sums[ray, 0], sums[ray, 1] = 0, 0
+    for sample in range(count):
+        ray = scratch.owners[sample]
+        sums[ray, 0] += scratch.weights[sample]
+        sums[ray, 1] += scratch.weights[sample] * scratch.steps[sample]
     for sample in range(count - 1, -1, -1):
         ray, weight, along = scratch.owners[sample], scratch.weights[sample], _F(0)
         for channel in range(3):
@@ -89,5 +95,9 @@ def composite_backward(scratch: Scratch, count: int, backgrounds: np.ndarray) ->
             along += upstream[ray, channel] * value
             colours[sample, channel] = upstream[ray, channel] * weight * value * (_F(1) - value)
         colours[sample, 3] = 0
+        # The sums are those of the samples in front less those behind, in which this one cancels.
+        along += upstream[ray, 3] * _F(2) * (scratch.steps[sample] * sums[ray, 0] - sums[ray, 1])
+        sums[ray, 0] -= _F(2) * weight
+        sums[ray, 1] -= _F(2) * weight * scratch.steps[sample]
         scratch.thickness[sample] *= scratch.behind[sample] * along - hidden[ray]
         hidden[ray] += weight * along

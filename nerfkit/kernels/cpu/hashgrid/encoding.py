@@ -1,43 +1,48 @@
 """The hash encoding, forward and backward."""
 
+import itertools
+
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, ROW, Lists, Scratch, Trail
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
 from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet
 
 
+def _tetrahedron(point: list[Value], hashing: Memory) -> tuple[list[Value], list[Value], list[Value]]:
+    """For points in lattice cubes: four of the level's entries, their weights, and the skewed fractions."""
+    (x, y, z), multipliers = point, [hashing[axis].spread(NATIVE) for axis in range(3)]
+    skewed = [y + z, x + z, x + y]
+    whole = [value.floor() for value in skewed]
+    a, b, c = (value - floor for value, floor in zip(skewed, whole, strict=True))
+    i, j, k = (floor.integers() * factor for floor, factor in zip(whole, multipliers, strict=True))
+    base, (along_a, along_b, along_c) = i + j + k, multipliers
+    opposite = base + (along_a + along_b + along_c)
+    upper, lower = a.at_least(b), a.at_most(b)
+    high, low, middle = upper.at_least(c), lower.at_most(c), c.at_most(upper).at_least(lower)
+    along_high = (c > upper).choose(along_c, (a < b).choose(along_b, along_a))
+    along_low = (c > lower).choose((a < b).choose(along_a, along_b), along_c)
+    entries = [each >> hashing[3] for each in (base, base + along_high, opposite - along_low, opposite)]
+    return entries, [1 - high, high - middle, middle - low, low], [a, b, c]
+
+
 @emitted
 def _locate(
     code: Code,
-    xs: Memory,
-    ys: Memory,
-    zs: Memory,
+    points: Memory,
+    apart: Value,
     count: Value,
     scale: Value,
     hashing: Memory,
     corners: Memory,
     shares: Memory,
 ) -> None:
-    """The corners of each point's tetrahedron in one level, counted from that level's first entry."""
-    multipliers = [hashing[axis].spread(NATIVE) for axis in range(3)]
-    shift = hashing[3].spread(NATIVE)
+    """`points` holds the x, y and z of each, in three runs that are `apart`."""
     with code.loop(count, NATIVE) as first:
-        x, y, z = (axis.vector(first, NATIVE) * scale for axis in (xs, ys, zs))
-        skewed = [y + z, x + z, x + y]
-        whole = [value.floor() for value in skewed]
-        a, b, c = (value - floor for value, floor in zip(skewed, whole, strict=True))
-        i, j, k = (floor.integers() * factor for floor, factor in zip(whole, multipliers, strict=True))
-        base, (along_a, along_b, along_c) = i + j + k, multipliers
-        opposite = base + (along_a + along_b + along_c)
-        upper, lower = a.at_least(b), a.at_most(b)
-        high, low, middle = upper.at_least(c), lower.at_most(c), c.at_most(upper).at_least(lower)
-        along_high = (c > upper).choose(along_c, (a < b).choose(along_b, along_a))
-        along_low = (c > lower).choose((a < b).choose(along_a, along_b), along_c)
-        hashes = [base, base + along_high, opposite - along_low, opposite]
-        weights = [1 - high, high - middle, middle - low, low]
+        entries, weights, _ = _tetrahedron(
+            [points.vector(first + apart * n, NATIVE) * scale for n in range(3)], hashing
+        )
         for corner in range(CORNERS):
-            corners[first + corner * BLOCK] = hashes[corner] >> shift
-            shares[first + corner * BLOCK] = weights[corner]
+            corners[first + corner * BLOCK], shares[first + corner * BLOCK] = entries[corner], weights[corner]
 
 
 @emitted
@@ -60,11 +65,11 @@ def _blend(
 @stage
 def encode(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
     """Fill in the features of at most BLOCK rows from their points."""
-    xs, ys, zs = scratch.points[0, first:], scratch.points[1, first:], scratch.points[2, first:]
+    points, apart = scratch.points[0, first:], scratch.points.shape[1]
     # The finest levels miss the cache most, so they are asked for first and read last.
     for level in range(LEVELS - 1, -1, -1):
         corners = scratch.corners[level]
-        _locate(xs, ys, zs, count, net.scales[level], net.hashing[level], corners, scratch.shares[level])
+        _locate(points, apart, count, net.scales[level], net.hashing[level], corners, scratch.shares[level])
         if level >= LEVELS // 2:
             _fetch(net.table[net.hashing[level, 4]], corners, count)
     for level in range(LEVELS):
@@ -109,9 +114,66 @@ def scatter(net: HashNet, level: int, trail: Trail, scratch: Scratch, lists: Lis
         end = trail.starts[task] + trail.counts[task, 0]
         for first in range(trail.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
-            xs, ys, zs = points[0, first:], points[1, first:], points[2, first:]
-            _locate(xs, ys, zs, count, net.scales[level], net.hashing[level], corners, shares)
+            _locate(
+                points[0, first:],
+                points.shape[1],
+                count,
+                net.scales[level],
+                net.hashing[level],
+                corners,
+                shares,
+            )
             used = _share_out(
                 corners, shares, count, trail.features[level, first], slots, entries, sums, used
             )
     return used
+
+
+@emitted
+def _add_slopes(
+    code: Code,
+    points: Memory,
+    apart: Value,
+    count: Value,
+    scale: Value,
+    hashing: Memory,
+    table: Memory,
+    upstream: Memory,
+    slopes: Memory,
+) -> None:
+    with code.loop(count, NATIVE) as first:
+        entries, _, (a, b, c) = _tetrahedron(
+            [points.vector(first + apart * n, NATIVE) * scale for n in range(3)], hashing
+        )
+        rows = (code.floats(list(range(NATIVE))).integers() + first) * ROW
+        heights = [
+            Variable(code.floats([0] * NATIVE)) for _ in entries
+        ]  # the loss's gradient for each weight
+        with code.loop(FEATURES) as feature:
+            gradient = (upstream + feature).gather(rows)
+            for height, entry in zip(heights, entries, strict=True):
+                height.set(height.get() + gradient * (table + feature).gather(entry * FEATURES))
+        # The walk from corner to corner takes the skewed axes in the order of their fractions.
+        high, middle, low = (
+            (after.get() - before.get()) * scale for before, after in itertools.pairwise(heights)
+        )
+        above, below = c > a.at_least(b), c > a.at_most(b)
+        for_c = above.choose(high, below.choose(middle, low))
+        for_upper, for_lower = above.choose(middle, high), below.choose(low, middle)
+        for_a, for_b = (a < b).choose(for_lower, for_upper), (a < b).choose(for_upper, for_lower)
+        for axis, slope in enumerate((for_b + for_c, for_a + for_c, for_a + for_b)):
+            slopes[first + axis * BLOCK] = slopes.vector(first + axis * BLOCK, NATIVE) + slope
+
+
+@stage
+def point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
+    """From the features' `gradients` for at most BLOCK rows, to their points' in `slopes`."""
+    points, apart = scratch.points[0, first:], scratch.points.shape[1]
+    for axis in range(3):
+        for sample in range(BLOCK):
+            scratch.slopes[axis, sample] = 0
+    for level in range(LEVELS):
+        table, upstream = net.table[net.hashing[level, 4]], scratch.gradients[0, level * FEATURES :]
+        _add_slopes(
+            points, apart, count, net.scales[level], net.hashing[level], table, upstream, scratch.slopes
+        )

@@ -12,7 +12,6 @@ import numpy as np
 
 from nerfkit.kernels.buffers import aligned
 from nerfkit.kernels.hash_types import (
-    COLOUR_LAYERS,
     CORNERS,
     ENCODED,
     FEATURES,
@@ -30,27 +29,31 @@ AHEAD = 24
 """Adam fetches an entry this many turns before its own."""
 
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
-_USED = COLOUR_AT + WIDTH * (len(COLOUR_LAYERS) - 1)
-ROW = 16 * (math.ceil(_USED / 16) | 1)  # an odd count of cache lines, so that rows use every cache set
+ROW = 16 * (
+    math.ceil((COLOUR_AT + WIDTH) / 16) | 1
+)  # an odd count of cache lines, so that rows use every cache set
 
 
 class Scratch(NamedTuple):
     # For each ray of the group
-    lines: np.ndarray  # [GROUP, 8] its first sample's point, the step to the next, and the count of steps
+    lines: np.ndarray  # [GROUP, 16] its path and its count of steps, as `marching` defines them
     cursors: np.ndarray  # [GROUP, 4] how far it has marched
     light: np.ndarray  # [GROUP] its transmittance so far
     faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of the least weight
     views: np.ndarray  # [GROUP, VIEW]
     live: np.ndarray  # [GROUP] the rays that are still marching
-    shown: np.ndarray  # [GROUP, 4] its colour; backward, the loss's gradient for that
+    shown: np.ndarray  # [GROUP, 4] its colour; backward, the loss's gradient for that and for its spread
+    sums: np.ndarray  # [GROUP, 2] of weights, and of weights times steps
     # For each sample of a block
     corners: np.ndarray  # [LEVELS, CORNERS, BLOCK] entries of the table
     shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
     gradients: np.ndarray  # [BLOCK, ROW]
+    slopes: np.ndarray  # [3, BLOCK] the gradient for its point
     # For each sample that the group has kept, followed by the block being evaluated
     rows: np.ndarray  # [capacity, ROW]
     points: np.ndarray  # [3, capacity]
     owners: np.ndarray  # [capacity] its ray
+    steps: np.ndarray  # [capacity] from the start of its ray
     thickness: np.ndarray  # [capacity] optical; backward, the gradient for its logarithm
     passed: np.ndarray  # [capacity] the share of the light that gets through it
     weights: np.ndarray  # [capacity] its share of the ray's colour
@@ -94,7 +97,12 @@ def new_trail(shares: np.ndarray, capacity: int) -> Trail:
 
 def new_batch(rays: int) -> tuple[Shots, Targets, np.ndarray]:
     shots = Shots(*(np.zeros((rays, columns), np.float32) for columns in (3, 3, 2, 3)))
-    targets = Targets(np.zeros((rays, 3), np.float32), np.zeros(rays, np.int32), np.zeros(rays, np.int64))
+    targets = Targets(
+        np.zeros((rays, 3), np.float32),
+        np.zeros(rays, np.int32),
+        np.zeros(rays, np.int64),
+        np.zeros(rays, np.float32),
+    )
     return shots, targets, np.zeros(rays + 1, np.float32)
 
 
@@ -106,19 +114,22 @@ def new_scratch(capacity: int) -> Scratch:
         return aligned(shape, np.int32)
 
     return Scratch(
-        lines=floats(GROUP, 8),
+        lines=floats(GROUP, 16),
         cursors=integers(GROUP, 4),
         light=floats(GROUP),
         faint=floats(GROUP),
         views=floats(GROUP, VIEW),
         live=integers(GROUP),
         shown=floats(GROUP, 4),
+        sums=floats(GROUP, 2),
         corners=integers(LEVELS, CORNERS, BLOCK),
         shares=floats(LEVELS, CORNERS, BLOCK),
         gradients=floats(BLOCK, ROW),
+        slopes=floats(3, BLOCK),
         rows=floats(capacity, ROW),
         points=floats(3, capacity),
         owners=integers(capacity),
+        steps=floats(capacity),
         thickness=floats(capacity),
         passed=floats(capacity),
         weights=floats(capacity),

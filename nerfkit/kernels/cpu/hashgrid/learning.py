@@ -12,6 +12,7 @@ from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import adam, network
 from nerfkit.kernels.cpu.hashgrid.compositing import composite_backward
 from nerfkit.kernels.cpu.hashgrid.encoding import scatter
+from nerfkit.kernels.cpu.hashgrid.forces import add_forces
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GROUP, ROW, Lists, Scratch, Trail
 from nerfkit.kernels.cpu.hashgrid.marching import Grids
 from nerfkit.kernels.cpu.hashgrid.rays import draw_rays, record_errors
@@ -49,6 +50,7 @@ class Job(NamedTuple):
     shots: Shots
     targets: Targets
     errors: np.ndarray  # [rays + 1] each ray's, and after them the step's
+    forces: np.ndarray  # [rays, 6] as the ledger's
     shares: np.ndarray  # [tasks + 1] how far through the batch each task begins
     trail: Trail
     counters: np.ndarray  # [3, 8] int64, 0 at the start of a step
@@ -74,6 +76,8 @@ def learn(job: Job, draw: Draw, rates: Rates, scratch: Scratch, lists: Lists) ->
             return True
     while True:
         level = LEVELS - 1 - next_ticket(counters[_UPDATING])  # the largest first
+        if level >= rates.levels:
+            continue
         if level >= 0:
             count, first = scatter(job.net, level, job.trail, scratch, lists), job.net.hashing[level, 4]
             adam.step_entries(job.net.table[first:], job.ledger.table[first:], lists, count, rates.table)
@@ -85,6 +89,8 @@ def learn(job: Job, draw: Draw, rates: Rates, scratch: Scratch, lists: Lists) ->
             )
         elif level == -3:
             job.errors[draw.rays] = record_errors(job.source.deck, job.targets.tiles[: draw.rays], job.errors)
+            if len(job.ledger.forces):
+                _gather_forces(job, draw.rays)
         else:
             return True
 
@@ -115,14 +121,17 @@ def _find_gradients(job: Job, draw: Draw, task: int, scratch: Scratch) -> None:
             scale, squares = job.source.deck.weights[targets.tiles[ray]] * 2 / (3 * draw.rays), 0.0
             for channel in range(3):
                 miss = scratch.shown[ray - first, channel] - targets.colours[ray, channel]
+                miss *= targets.counted[ray]
                 scratch.shown[ray - first, channel] = scale * miss
                 squares += miss * miss
-            job.errors[ray] = squares / 3
+            job.errors[ray], scratch.shown[ray - first, 3] = squares / 3, 1.5 * scale * draw.tighten
         composite_backward(scratch, kept, shots.backgrounds[first:end])
         for block in range(0, kept, BLOCK):
             count = min(BLOCK, kept - block)
             network.backward(job.transposed, scratch, block, count, sums)
             _by_level(scratch.gradients, count, trail.features[0, place + block], len(trail.weights))
+            if len(job.ledger.forces):
+                add_forces(job.net, job.marching, scratch, block, count, job.forces[first:end])
         for sample in range(kept):
             trail.weights[place + sample] = scratch.weights[sample]
             for axis in range(3):
@@ -144,6 +153,15 @@ def _update_network(
     adam.step_weights(weights, moments, gradient, rate)
     for index in range(WEIGHTS):
         transposed[index] = weights[network.TRANSPOSING[index]]
+
+
+@stage
+def _gather_forces(job: Job, rays: int) -> None:
+    for ray in range(rays):
+        image = job.source.pictures.tiles[job.targets.tiles[ray], 0]
+        for part in range(6):
+            job.ledger.forces[image, part] += job.forces[ray, part]
+            job.forces[ray, part] = 0
 
 
 @stage

@@ -2,6 +2,9 @@
 
 A ray is tested a span of 16 steps at a time. A coarse grid, tested 16 spans at a time, says which spans
 may meet anything. It only saves work: the samples are those of the fine grid.
+
+Step k of a ray is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du. That is a line if C and e are 0,
+and in a contracted space a circle. A row of `lines` holds A, B, C, e, u0, du and the count of steps.
 """
 
 import math
@@ -20,6 +23,7 @@ _SPAN = 16
 _MOST_STEPS = 1 << 20
 _MOST_AT_ONCE = 8  # samples of one ray in a block. Those behind the place where it stops are wasted.
 _F = np.float32
+_A, _B, _C, _E, _U0, _DU, _STEPS = 0, 3, 6, 9, 10, 11, 12
 
 
 class Bits(NamedTuple):
@@ -75,17 +79,58 @@ def _probe(
     code: Code, words: Memory, shape: Memory, scale: Value, line: Memory, first: Value, stride: Value
 ) -> Value:
     """A bit for each of 16 steps along `line`: whether its cell is set. Beyond the grid, the nearest counts."""
-    steps = code.floats(list(range(_SPAN))) * stride + first
+    u = (code.floats(list(range(_SPAN))) * stride + first) * line[_DU] + line[_U0]
+    factor = scale / (u * u * line[_E] + 1)
+    places = (((u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]) * factor for axis in range(3))
     x, y, z = (
-        ((steps * line[3 + axis] + line[axis]) * scale)
-        .integers()
-        .at_least(0)
-        .at_most(shape[axis].spread(_SPAN))
-        for axis in range(3)
+        place.integers().at_least(0).at_most(shape[axis].spread(_SPAN)) for axis, place in enumerate(places)
     )
     brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
     found = words.gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1) >> ((y & 3) << 3 | z & 7)
     return ((found & 1) > 0).bits()
+
+
+@helper
+def _straight(
+    origin: np.ndarray, direction: np.ndarray, step: float, grid: Bits, marching: Marching, line: np.ndarray
+) -> float:
+    """Fill in `line`, and return the ray's length in steps. `step` is a depth."""
+    enter, leave = marching.near, marching.far
+    for axis in range(3):
+        start = origin[axis] - marching.low[axis]
+        inverse = 1 / (direction[axis] if direction[axis] != 0 else 1e-20)  # avoids 0 / 0 on a face
+        one, other = -start * inverse, ((grid.shape[axis] + 1) * marching.side - start) * inverse
+        enter, leave = max(enter, min(one, other)), min(leave, max(one, other))
+    for axis in range(3):
+        line[_A + axis] = origin[axis] - marching.low[axis] + enter * direction[axis]
+        line[_B + axis], line[_C + axis] = step * direction[axis], 0
+    line[_E], line[_U0], line[_DU] = 0, 0, 1
+    return (leave - enter) / step
+
+
+@helper
+def _curved(
+    origin: np.ndarray, direction: np.ndarray, shrink: float, marching: Marching, line: np.ndarray
+) -> float:
+    """Likewise. `shrink` gives `direction` length 1. The twin explains the terms."""
+    radius, closest, square = marching.radius, 0.0, 0.0
+    for axis in range(3):
+        start = (origin[axis] - marching.centre[axis]) / radius
+        closest, square = closest - start * direction[axis] * shrink, square + start * start
+    height = math.sqrt(1 + max(square - closest * closest, 0.0))
+    bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
+    for axis in range(3):
+        heading = direction[axis] * shrink
+        apex = 2 * (origin[axis] - marching.centre[axis] + radius * closest * heading) / (height + 1)
+        line[_A + axis], line[_B + axis] = apex - marching.low[axis], speed * heading
+        line[_C + axis] = -apex - bend * marching.low[axis]
+    enter, leave = marching.near / (shrink * radius) - closest, marching.far / (shrink * radius) - closest
+    enter, leave = (
+        enter / (height + math.sqrt(height**2 + enter**2)),
+        leave / (height + math.sqrt(height**2 + leave**2)),
+    )
+    line[_E], line[_U0], line[_DU] = bend, enter, marching.spacing / speed
+    return (leave - enter) * speed / marching.spacing
 
 
 @stage
@@ -98,21 +143,16 @@ def launch(shots: Shots, first: int, count: int, grids: Grids, marching: Marchin
             shots.directions[first + ray],
             scratch.lines[ray],
         )
-        enter, leave = marching.near, marching.far
-        for axis in range(3):
-            start = origin[axis] - marching.low[axis]
-            inverse = 1 / (direction[axis] if direction[axis] != 0 else 1e-20)  # avoids 0 / 0 on a face
-            one, other = -start * inverse, ((grids.fine.shape[axis] + 1) * marching.side - start) * inverse
-            enter, leave = max(enter, min(one, other)), min(leave, max(one, other))
-        if not enter < leave:
-            continue
         shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
-        step = marching.spacing * shrink
-        enter += shots.dice[first + ray, 0] * step
-        for axis in range(3):
-            line[axis] = origin[axis] - marching.low[axis] + enter * direction[axis]
-            line[3 + axis] = step * direction[axis]
-        line[6] = min(np.ceil((leave - enter) / step), _MOST_STEPS)
+        if marching.radius:
+            steps = _curved(origin, direction, shrink, marching, line)
+        else:
+            steps = _straight(origin, direction, marching.spacing * shrink, grids.fine, marching, line)
+        steps -= shots.dice[first + ray, 0]
+        if not steps > 0:
+            continue
+        line[_U0] += shots.dice[first + ray, 0] * line[_DU]
+        line[_STEPS] = min(np.ceil(steps), _MOST_STEPS)
         encode_view(direction[0] * shrink, direction[1] * shrink, direction[2] * shrink, scratch.views[ray])
         cursor = scratch.cursors[ray]
         cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
@@ -150,13 +190,17 @@ def advance(grids: Grids, least_light: float, scratch: Scratch, live: int, first
             np.int64(cursor[2]),
             np.int64(cursor[3]),
         )
-        total, full = np.int64(line[6]), end + each
+        total, full = np.int64(line[_STEPS]), end + each
         while end < full:
             if steps:
-                step = _F(span + lowest_bit(steps))
+                scratch.steps[end] = span + lowest_bit(steps)
+                u = line[_U0] + scratch.steps[end] * line[_DU]
+                factor = _F(1) / (_F(1) + u * u * line[_E])
                 steps &= steps - 1
                 for axis in range(3):
-                    points[axis, end] = line[axis] + step * line[3 + axis]
+                    points[axis, end] = (
+                        (u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]
+                    ) * factor
                 scratch.owners[end] = ray
                 end += 1
             elif spans:

@@ -8,11 +8,11 @@ from nerfkit.host.jit import helper, stage
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, GEOMETRY_AT, HIDDEN_AT, ROW, Scratch
 from nerfkit.kernels.cpu.hashgrid.products import Matrix, multiply
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
-from nerfkit.kernels.hash_types import GEOMETRY, LAYER_STARTS, LAYERS, LOGIT_LIMIT, WIDTH
+from nerfkit.kernels.hash_types import GEOMETRY, LAYER_STARTS, LAYERS, LOGIT_LIMIT
 
 _LAST = len(LAYERS) - 1
 # Each layer's input is at this column of a row, and its output at the next layer's.
-_INPUT_AT = (0, HIDDEN_AT, GEOMETRY_AT, *range(COLOUR_AT, COLOUR_AT + WIDTH * (_LAST - 2), WIDTH))
+_INPUT_AT = (0, HIDDEN_AT, GEOMETRY_AT, COLOUR_AT)
 _HAS_RELU = tuple(layer not in (1, _LAST) for layer in range(len(LAYERS)))
 
 

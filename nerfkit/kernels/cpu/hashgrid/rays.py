@@ -1,11 +1,15 @@
 """Drawing a training batch, and the rays of pixels."""
 
+import math
+
 import numpy as np
 
+from nerfkit.cameras.lens import undistort
 from nerfkit.host.jit import helper, stage
-from nerfkit.kernels.hash_types import TILE, TILE_MEMORY, Deck, Draw, Shots, Source, Targets
+from nerfkit.kernels.hash_types import TILE_MEMORY, Deck, Draw, Shots, Source, Targets
 
 _F = np.float32
+_undistort = helper(undistort)
 
 
 @helper
@@ -19,9 +23,19 @@ def _uniform(key: int, ray: int, which: int) -> np.float32:
 @helper
 def aim(camera: np.ndarray, column: int, row: int, shots: Shots, ray: int) -> None:
     x, y = (column + 0.5 - camera[14]) / camera[12], (row + 0.5 - camera[15]) / camera[13]
+    z, has_lens = 1.0, False
+    for term in camera[18:]:
+        has_lens |= term != 0
+    if has_lens:
+        x, y = _undistort(x, y, camera[18:])
+        angle = math.sqrt(x * x + y * y) * camera[24]  # 0 unless it is a fisheye
+        if angle > 0:
+            x, y, z = x * math.sin(angle) / angle, y * math.sin(angle) / angle, math.cos(angle)
     for axis in range(3):
         shots.origins[ray, axis] = camera[4 * axis + 3]
-        shots.directions[ray, axis] = camera[4 * axis] * x - camera[4 * axis + 1] * y - camera[4 * axis + 2]
+        shots.directions[ray, axis] = (
+            camera[4 * axis] * x - camera[4 * axis + 1] * y - camera[4 * axis + 2] * z
+        )
 
 
 @stage
@@ -42,13 +56,14 @@ def draw_rays(source: Source, draw: Draw, first: int, end: int, shots: Shots, ta
             int(targets.colours[ray, 2]),
         )
         camera = pictures.cameras[image]
-        column += int(_uniform(draw.key, ray, 1) * _F(min(TILE, int(camera[16]) - column)))
-        row += int(_uniform(draw.key, ray, 2) * _F(min(TILE, int(camera[17]) - row)))
+        column += int(_uniform(draw.key, ray, 1) * _F(min(pictures.side, int(camera[16]) - column)))
+        row += int(_uniform(draw.key, ray, 2) * _F(min(pictures.side, int(camera[17]) - row)))
         aim(camera, column, row, shots, ray)
         targets.pixels[ray] = pictures.starts[image] + row * int(camera[16]) + column
     for ray in range(first, end):
         for channel in range(3):
             targets.colours[ray, channel] = pictures.rgba[targets.pixels[ray], channel]
+        targets.counted[ray] = pictures.usable[targets.pixels[ray]] if len(pictures.usable) else True
     for ray in range(first, end):
         colour, alpha = targets.colours[ray], _F(pictures.rgba[targets.pixels[ray], 3])
         if pictures.background == 0:

@@ -96,7 +96,12 @@ class CpuTracer:
         self._lists = self._lists or [layout.new_lists(largest) for _ in range(self._threads)]
         state = self._net, transposed, self._grids, self._marching, as_arrays(source), as_arrays(ledger)
         self._job = learning.Job(
-            *state, *layout.new_batch(2 * rays), shares, trail, aligned((3, 8), np.int64)
+            *state,
+            *layout.new_batch(2 * rays),
+            np.zeros((2 * rays, 6)),
+            shares,
+            trail,
+            aligned((3, 8), np.int64),
         )
         self._job_for = wanted
         return self._job
@@ -112,7 +117,7 @@ class CpuTracer:
 
 def as_arrays(value: Any) -> Any:
     """The same named tuples, with NumPy views for their tensors."""
-    if isinstance(value, tuple):
+    if hasattr(value, "_fields"):
         return type(value)(*map(as_arrays, value))
     return value.detach().numpy() if isinstance(value, Tensor) else value
 

@@ -31,3 +31,12 @@ def composite(thickness: Tensor, colours: Tensor, backgrounds: Tensor) -> tuple[
     weights = sample_weights(thickness, torch.ones_like(thickness))
     left = torch.exp(-thickness.sum(dim=1, keepdim=True))
     return (weights[..., None] * colours).sum(dim=1) + left * backgrounds, weights
+
+
+def spread(weights: Tensor, steps: Tensor) -> Tensor:
+    """[R, S], [R, S] -> [R]: the sum over all pairs of samples of their distance times both their weights.
+
+    It is least when a ray's colour comes from one surface. This is the distortion loss of Mip-NeRF 360.
+    """
+    moments = weights * steps
+    return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)

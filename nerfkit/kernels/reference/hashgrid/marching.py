@@ -15,32 +15,89 @@ class Marched(NamedTuple):
     rays: Tensor  # [N]
     ranks: Tensor  # [N] each sample's place among its ray's
     points: Tensor  # [N, 3] measured from the grid's corner
+    steps: Tensor  # [N] from the start of the ray
+
+
+class _Paths(NamedTuple):
+    """Step k of a ray is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du."""
+
+    a: Tensor  # [R, 3]
+    b: Tensor
+    c: Tensor
+    e: Tensor  # [R, 1]
+    u0: Tensor
+    du: Tensor
+    steps: Tensor  # its length, in those
 
 
 def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
+    paths = _curved(shots, marching) if marching.radius else _straight(shots, cells, marching)
+    shifts = shots.dice[:, :1]
+    crossing = (paths.steps > shifts).nonzero()[:, 0]
+    paths = paths._replace(u0=paths.u0 + shifts * paths.du, steps=(paths.steps - shifts).ceil())
+    a, b, c, e, u0, du, counts = (part[crossing] for part in paths)
+
+    steps = torch.arange(int(counts.max()) if len(counts) else 0, device=cells.device).float()
+    u = torch.addcmul(u0, du, steps)  # [R, S]
+    factor = (1 / marching.side) / (1 + e * u * u) if marching.radius else 1 / marching.side
+    flat = torch.zeros_like(u, dtype=torch.int32)
+    for axis, size in enumerate(cells.shape):
+        slope = torch.addcmul(b[:, axis, None], c[:, axis, None], u) if marching.radius else b[:, axis, None]
+        flat.mul_(size).add_(torch.addcmul(a[:, axis, None], slope, u).mul_(factor).clamp_(0, size - 1).int())
+    rays, taken = (cells.reshape(-1)[flat] & (steps < counts)).nonzero(as_tuple=True)
+    rays, u = rays.contiguous(), u[rays, taken, None]
+    ranks = torch.arange(len(rays), device=cells.device) - torch.searchsorted(rays, rays)
+    points = ((c[rays] * u + b[rays]) * u + a[rays]) / (1 + e[rays] * u * u)
+    return Marched(crossing[rays], ranks, points, steps[taken])
+
+
+def _straight(shots: Shots, cells: Tensor, marching: Marching) -> _Paths:
     starts, directions = shots.origins - shots.origins.new_tensor(marching.low), shots.directions
     inverse = 1 / torch.where(directions == 0, 1e-20, directions)  # avoids 0 / 0 on a face
     one, other = -starts * inverse, (starts.new_tensor(cells.shape) * marching.side - starts) * inverse
-    enter = torch.minimum(one, other).amax(dim=1).clamp(min=marching.near)
-    leave = torch.maximum(one, other).amin(dim=1).clamp(max=marching.far)
-
-    crossing = (enter < leave).nonzero()[:, 0]
-    step = marching.spacing / directions[crossing].norm(dim=1)  # in depth
-    enter = enter[crossing] + shots.dice[crossing, 0] * step
-    counts = ((leave[crossing] - enter) / step).ceil()
-    first, stride = (
-        starts[crossing] + enter[:, None] * directions[crossing],
-        step[:, None] * directions[crossing],
+    enter = torch.minimum(one, other).amax(dim=1, keepdim=True).clamp(min=marching.near)
+    leave = torch.maximum(one, other).amin(dim=1, keepdim=True).clamp(max=marching.far)
+    step, zeros = marching.spacing / directions.norm(dim=1, keepdim=True), torch.zeros_like(enter)
+    return _Paths(
+        starts + enter * directions,
+        step * directions,
+        0 * starts,
+        zeros,
+        zeros,
+        zeros + 1,
+        (leave - enter) / step,
     )
 
-    steps = torch.arange(int(counts.max()) if len(counts) else 0, device=cells.device).float()
-    flat = torch.zeros(len(crossing), len(steps), dtype=torch.int32, device=cells.device)
-    for axis, size in enumerate(cells.shape):
-        along = torch.addcmul(first[:, axis, None], stride[:, axis, None], steps).mul_(1 / marching.side)
-        flat.mul_(size).add_(along.clamp_(0, size - 1).int())
-    occupied = cells.reshape(-1)[flat] & (steps < counts[:, None])  # [R, S]
-    rays, taken = occupied.nonzero().unbind(dim=1)
-    ranks = torch.arange(len(rays), device=cells.device) - torch.searchsorted(
-        rays.contiguous(), rays.contiguous()
+
+def _curved(shots: Shots, marching: Marching) -> _Paths:
+    """A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
+    stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
+    """
+    radius, low = marching.radius, shots.origins.new_tensor(marching.low)
+    starts, lengths = (
+        (shots.origins - low.new_tensor(marching.centre)) / radius,
+        shots.directions.norm(dim=1, keepdim=True),
     )
-    return Marched(crossing[rays], ranks, first[rays] + stride[rays] * steps[taken, None])
+    headings = shots.directions / lengths
+    closest = -(starts * headings).sum(dim=1, keepdim=True)
+    nearest = starts + closest * headings
+    height = (1 + nearest.square().sum(dim=1, keepdim=True)).sqrt()
+    apex, bend = 2 * radius * nearest / (height + 1), (height - 1) / (height + 1)
+    speed = 4 * radius * height / (height + 1)  # its greatest, at u = 0
+    ends = (depth * lengths / radius - closest for depth in (marching.near, marching.far))
+    enter, leave = (end / (height + torch.hypot(height, end)) for end in ends)
+    step = marching.spacing / speed
+    return _Paths(apex - low, speed * headings, -apex - bend * low, bend, enter, step, (leave - enter) / step)
+
+
+def forces(points: Tensor, gradients: Tensor, marching: Marching) -> Tensor:
+    """[N, 3], [N, 3] -> [N, 6]: gradients for shifting samples in the world, and turning them about the centre."""
+    places = points + points.new_tensor(marching.low)
+    torques = torch.linalg.cross(places, gradients)  # the contraction commutes with turning
+    if marching.radius:
+        unit = places / (2 * marching.radius)
+        square = unit.square().sum(dim=1, keepdim=True)
+        gradients = (1 - square) * (
+            gradients - 2 * unit * (unit * gradients).sum(dim=1, keepdim=True) / (1 + square)
+        )
+    return torch.cat([gradients, torques], dim=1)

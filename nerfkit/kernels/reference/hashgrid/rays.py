@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.rays import pixel_rays
-from nerfkit.kernels.hash_types import TILE, TILE_MEMORY, Deck, Draw, Shots, Source, Targets
+from nerfkit.kernels.hash_types import TILE_MEMORY, Deck, Draw, Shots, Source, Targets
 
 
 def uniforms(key: int, rays: Tensor) -> Tensor:
@@ -27,17 +27,20 @@ def draw_rays(source: Source, draw: Draw) -> tuple[Shots, Targets]:
     tiles = deck.cards[places.clamp(max=len(deck.cards) - 1)]
     images, corners = pictures.tiles[tiles, 0], pictures.tiles[tiles, 1:].long()
     cameras = pictures.cameras[images]
-    sizes = cameras[:, 16:].long()
-    column, row = (corners + (random[:, 1:3] * (sizes - corners).clamp(max=TILE)).long()).unbind(dim=1)
+    sizes = cameras[:, 16:18].long()
+    column, row = (corners + (random[:, 1:3] * (sizes - corners).clamp(max=pictures.side)).long()).unbind(
+        dim=1
+    )
     within = row * sizes[:, 0] + column
     pixels = pictures.starts[images] + within
 
+    counted = pictures.usable[pixels].float() if len(pictures.usable) else torch.ones(draw.rays)
     rgba = pictures.rgba[pixels].float() / 255
     # Unless it was blended on white, a colour may be brighter than its alpha allows.
     alpha = rgba[:, 3:] if pictures.background else rgba.amax(dim=1, keepdim=True)
     shift = draw.tint * (random[:, 3:6] - pictures.background)
     shots = Shots(*pixel_rays(cameras, within), random[:, 6:], pictures.background + shift)
-    return shots, Targets(rgba[:, :3] + shift * (1 - alpha), tiles, pixels)
+    return shots, Targets(rgba[:, :3] + shift * (1 - alpha), tiles, pixels, counted)
 
 
 def record_errors(deck: Deck, tiles: Tensor, errors: Tensor) -> float:

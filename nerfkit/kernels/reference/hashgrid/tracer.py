@@ -12,6 +12,7 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays
 from nerfkit.kernels.hash_types import (
     LEASE,
+    LEVELS,
     SURFACE_WEIGHT,
     Draw,
     HashNet,
@@ -24,9 +25,9 @@ from nerfkit.kernels.hash_types import (
     count_work,
 )
 from nerfkit.kernels.reference.hashgrid import adam, network
-from nerfkit.kernels.reference.hashgrid.compositing import composite, thin
+from nerfkit.kernels.reference.hashgrid.compositing import composite, spread, thin
 from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
-from nerfkit.kernels.reference.hashgrid.marching import march
+from nerfkit.kernels.reference.hashgrid.marching import forces, march
 from nerfkit.kernels.reference.hashgrid.rays import draw_rays, record_errors
 from nerfkit.kernels.types import Work
 
@@ -39,6 +40,7 @@ class Kept(NamedTuple):
     rays: Tensor  # [N]
     points: Tensor  # [N, 3]
     thickness: Tensor  # [N]
+    steps: Tensor  # [N]
 
 
 class TorchTracer:
@@ -73,13 +75,24 @@ class TorchTracer:
         chunks = [kept._replace(rays=kept.rays + n * self._rays_in_flight) for n, kept in enumerate(chunks)]
         kept = Kept(*map(torch.cat, zip(*chunks, strict=True)))
 
-        corners, shares = locate(net, kept.points)
+        points = kept.points.detach().requires_grad_(len(ledger.forces) > 0)
+        corners, shares = locate(net, points)
         entries, places = corners.unique(return_inverse=True)
         rows, weights = net.table[entries].requires_grad_(), net.weights.clone().requires_grad_()
-        colours, seen = shade(weights, blend(rows, places, shares), kept, shots)
-        errors = (colours - targets.colours.to(device)).square().mean(dim=1)
-        loss = (errors * deck.weights[targets.tiles].to(device)).mean()
-        for_rows, for_weights = torch.autograd.grad(loss, (rows, weights))
+        colours, seen, spreads = shade(weights, blend(rows, places, shares), kept, shots)
+        errors = (colours - targets.colours.to(device)).square().mean(dim=1) * targets.counted.to(device)
+        loss = ((errors + draw.tighten * spreads) * deck.weights[targets.tiles].to(device)).mean()
+        for_rows, for_weights, *for_points = torch.autograd.grad(
+            loss, (rows, weights, points)[: 2 + points.requires_grad]
+        )
+        if for_points:
+            images = source.pictures.tiles[targets.tiles, 0][kept.rays.cpu()]
+            ledger.forces.index_add_(
+                0, images, forces(kept.points, for_points[0], self._marching).cpu().double()
+            )
+        if rates.levels < LEVELS:
+            coarse = entries < net.hashing[rates.levels, 4]
+            entries, for_rows = entries[coarse], for_rows[coarse]
         count_work(work, 0, len(kept.rays), backward=True)
 
         adam.step_entries(net.table, ledger.table, entries, for_rows, rates.table)
@@ -93,7 +106,7 @@ class TorchTracer:
     def choose(self, shots: Shots, work: Work) -> Kept:
         """March, and find densities in ever longer rounds, for the rays that still have light."""
         marching = self._marching
-        rays, ranks, points = march(shots, self._cells, marching)
+        rays, ranks, points, steps = march(shots, self._cells, marching)
         thickness = points.new_zeros(len(shots.origins), int(ranks.max()) + 1 if len(ranks) else 1)
         start = 0
         while start < thickness.shape[1]:
@@ -104,15 +117,15 @@ class TorchTracer:
             start = end
         thinned = thin(thickness, shots.dice[:, 1], marching)[rays, ranks]
         counted = thinned.nonzero()[:, 0]
-        return Kept(rays[counted], points[counted], thinned[counted])
+        return Kept(rays[counted], points[counted], thinned[counted], steps[counted])
 
     def _chunks(self, shots: Shots) -> Iterator[Shots]:
         for start in range(0, len(shots.origins), self._rays_in_flight):
             yield Shots(*(part[start : start + self._rays_in_flight] for part in shots))
 
 
-def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> tuple[Tensor, Tensor]:
-    """The rays' [R, 3] colours, differentiable in `weights` and `features`, and the samples' [N] weights."""
+def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> tuple[Tensor, Tensor, Tensor]:
+    """The rays' [R, 3] colours, the samples' [N] weights, which get no gradient, and the rays' [R] spreads."""
     logits, geometry = network.density(weights, features)
     thickness = kept.thickness * (logits - logits.detach()).exp()  # equal to it, and with its gradient
     colours = network.colour(weights, geometry, network.encode_view(shots.directions)[kept.rays])
@@ -123,4 +136,4 @@ def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> tuple[
         logits.new_zeros(*shape, 3).index_put(places, colours),
         shots.backgrounds,
     )
-    return shown, seen.detach()[places]
+    return shown, seen.detach()[places], spread(seen, logits.new_zeros(shape).index_put(places, kept.steps))

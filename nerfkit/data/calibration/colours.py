@@ -1,4 +1,4 @@
-"""Which way a file's camera axes point, when it does not say.
+"""Which way a file's camera axes point, for pictures that are too small or too plain to match.
 
 The poses give a first guess, and the pictures can overrule it: under the right convention a pixel
 has, at some depth along its ray, the same colour in the neighbouring views.
@@ -25,7 +25,7 @@ CANDIDATES = ("RUB", "LUF", "RDF", "LDB")
 _VIEWS, _NEIGHBOURS, _PIXELS, _DEPTHS, _SIDE = 8, 4, 160, 96, 96
 # The stated focal length may be wrong too, and must not decide the axes.
 _ZOOMS = (0.72, 0.85, 1.0, 1.18, 1.39)
-_CLEARLY_BETTER = 0.85
+_CLEARLY_BETTER, _LEAST_CONTRAST = 0.85, 0.05
 
 
 def detect_axes(frames: Sequence[Frame]) -> tuple[str, str]:
@@ -75,6 +75,8 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     used = sorted({index for group in groups for index in group})
     small = {index: frames[index].shrunk(frames[index].camera.width / _SIDE) for index in used}
     images = dict(zip(used, parallel_map(_as_tensor, small.values()), strict=True))
+    if max(float(image.std(dim=(1, 2)).max()) for image in images.values()) < _LEAST_CONTRAST:
+        return dict.fromkeys(CANDIDATES, 1.0)  # they would differ only in how far the views overlap
     pixels = {group[0]: _telling_pixels(images[group[0]]) for group in groups}
 
     def error(axes: str, zoom: float) -> float:

@@ -1,0 +1,51 @@
+"""Lens distortion, in OpenCV's terms: x right, y down, and 1 for the focal length.
+
+These functions are plain arithmetic, so they take numbers, arrays or tensors, and Numba compiles them too.
+"""
+
+from typing import Any, NamedTuple
+
+_NEWTON_STEPS = 6
+
+
+class Lens(NamedTuple):
+    k1: float = 0.0
+    k2: float = 0.0
+    k3: float = 0.0
+    k4: float = 0.0
+    p1: float = 0.0
+    p2: float = 0.0
+    fisheye: float = 0.0  # 1 if the undistorted radius is the angle from the axis, and 0 if it is its tangent
+
+
+def distort(x: Any, y: Any, lens: Any) -> tuple[Any, Any]:
+    """`lens` is indexed as a Lens is."""
+    square = x * x + y * y
+    radial = 1 + square * (lens[0] + square * (lens[1] + square * (lens[2] + square * lens[3])))
+    return (
+        x * radial + 2 * lens[4] * x * y + lens[5] * (square + 2 * x * x),
+        y * radial + 2 * lens[5] * x * y + lens[4] * (square + 2 * y * y),
+    )
+
+
+def undistort(seen_x: Any, seen_y: Any, lens: Any) -> tuple[Any, Any]:
+    """The inverse of `distort`, by Newton's method. The small tangential terms are left out of the Jacobian."""
+
+    def _at_least(value: Any, least: float) -> Any:
+        return least + (value > least) * (value - least)
+
+    x, y, most = seen_x, seen_y, 6 * (seen_x * seen_x + seen_y * seen_y) + 1e-12
+    for _ in range(_NEWTON_STEPS):
+        square = x * x + y * y
+        radial = 1 + square * (lens[0] + square * (lens[1] + square * (lens[2] + square * lens[3])))
+        slope = 2 * lens[0] + square * (4 * lens[1] + square * (6 * lens[2] + square * 8 * lens[3]))
+        off_x = x * radial + 2 * lens[4] * x * y + lens[5] * (square + 2 * x * x) - seen_x
+        off_y = y * radial + 2 * lens[5] * x * y + lens[4] * (square + 2 * y * y) - seen_y
+        # A fitted polynomial can fold back in the corners of the frame, and then has no inverse there.
+        # Holding its slopes up and the radius down keeps those rays finite.
+        outward, radial = _at_least(radial + slope * square, 0.2), _at_least(radial, 0.2)
+        along = slope * (x * off_x + y * off_y) / outward
+        x, y = x - (off_x - along * x) / radial, y - (off_y - along * y) / radial
+        excess = _at_least((x * x + y * y) / most, 1.0) ** 0.5
+        x, y = x / excess, y / excess
+    return x, y

@@ -1,0 +1,151 @@
+"""Points that two training views both show, found without trusting the cameras, and cached."""
+
+import contextlib
+import hashlib
+import math
+import zipfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from nerfkit.data.images import flatten
+from nerfkit.data.scene import Frame, spread
+from nerfkit.host.cache import cache_dir
+from nerfkit.host.files import replacing
+from nerfkit.host.threads import parallel_map
+
+_VERSION = 1
+MOST_VIEWS = 300
+_ALL_PIXELS, _MOST_PIXELS, _FEATURES = 21e6, 0.4e6, 900  # searched in all the views, and in one
+_RATIO, _INLIER_PIXELS = 0.8, 1.5
+LEAST_INLIERS, _MOST_INLIERS = 16, 60  # of a pair
+# Views this far apart still match, and say more about the cameras than next-door neighbours do.
+_GOOD_TURN = math.radians(15)
+_BY_TURN, _BY_LOOK = 2, 2  # partners for each view
+
+
+class Matches(NamedTuple):
+    views: np.ndarray  # [M, 2] indices of frames. The matches of a pair are together.
+    places: np.ndarray  # [M, 2, 2] x and y in each view, as shares of its width and height
+
+    def take(self, which: np.ndarray | slice) -> "Matches":
+        return Matches(self.views[which], self.places[which])
+
+    def thinned(self, most: int) -> "Matches":
+        return self.take(np.array(spread(len(self.views), most)))
+
+
+class _Features(NamedTuple):
+    places: np.ndarray  # [N, 2] as shares
+    pixels: np.ndarray  # [N, 2] in the picture that was searched
+    sizes: np.ndarray  # [N] a small feature's place is known best
+    descriptors: torch.Tensor  # [N, 128] of length 1
+    thumbnail: np.ndarray
+
+
+def find_matches(frames: Sequence[Frame]) -> Matches:
+    path = cache_dir() / "matches" / f"{_digest(frames)}.npz"
+    with (
+        contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
+        np.load(path) as saved,
+    ):
+        return Matches(saved["views"], saved["places"])
+    matches = _match(frames)
+    with contextlib.suppress(OSError), replacing(path) as partial:  # a full cache only costs time
+        np.savez(partial, views=matches.views, places=matches.places)
+    return matches
+
+
+def _digest(frames: Sequence[Frame]) -> str:
+    digest = hashlib.sha256(f"{_VERSION} {cv2.__version__}".encode())
+    for frame in frames:
+        assert frame.source is not None
+        status = frame.source.stat()
+        facts = frame.source, status.st_size, status.st_mtime_ns, frame.camera.width, frame.usable is None
+        digest.update(ascii(facts).encode() + frame.camera.pose.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _match(frames: Sequence[Frame]) -> Matches:
+    chosen = spread(len(frames), MOST_VIEWS)
+    each = min(_MOST_PIXELS, _ALL_PIXELS / len(chosen))
+    searching = parallel_map(lambda index: _features(frames[index], each), chosen)
+    features = list(tqdm(searching, "Checking the cameras", len(chosen), leave=False, delay=1, disable=None))
+    pairs = _pairs(np.array([frames[index].camera.pose[:, :3] for index in chosen]), features)
+    guesses = [(features[a], features[b], _similar(features[a], features[b])) for a, b in pairs]
+    views, places = [np.zeros((0, 2), np.int64)], [np.zeros((0, 2, 2))]
+    for (a, b), found in zip(pairs, parallel_map(lambda guess: _verified(*guess), guesses), strict=True):
+        views.append(np.tile([chosen[a], chosen[b]], (len(found), 1)))
+        places.append(found)
+    return Matches(np.concatenate(views), np.concatenate(places))
+
+
+def _features(frame: Frame, most_pixels: float) -> _Features:
+    assert frame.read is not None
+    rgba = frame.read(frame.camera.width, frame.camera.height)
+    whole = np.array(rgba.shape[1::-1])
+    left, top, width, height = cv2.boundingRect(cv2.extractChannel(rgba, 3))
+    if not width:
+        left, top, (width, height) = 0, 0, whole
+    crop = np.s_[top : top + height, left : left + width]
+    scale = min(1.0, math.sqrt(most_pixels / (width * height)))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    colour = flatten(np.ascontiguousarray(rgba[crop]), size, white=True)
+    mask = cv2.resize(frame.usable_pixels()[crop].astype(np.uint8), size) if frame.usable else None
+    # Without the precise upscale, every keypoint is a quarter of a pixel off.
+    sift = cv2.SIFT.create(_FEATURES, contrastThreshold=0.02, enable_precise_upscale=True)
+    keypoints, descriptors = sift.detectAndCompute(cv2.cvtColor(colour, cv2.COLOR_RGBA2GRAY), mask)
+    sizes = np.array([point.size for point in keypoints])
+    pixels = np.array([point.pt for point in keypoints]).reshape(-1, 2) + 0.5
+    roots = torch.zeros(0, 128) if descriptors is None else torch.from_numpy(descriptors).sqrt()
+    thumbnail = cv2.resize(colour, (12, 12), interpolation=cv2.INTER_AREA).ravel().astype(np.float32)
+    places = (pixels * (width, height) / size + (left, top)) / whole
+    return _Features(places, pixels, sizes, torch.nn.functional.normalize(roots, dim=1), thumbnail)
+
+
+def _pairs(rotations: np.ndarray, features: Sequence[_Features]) -> list[tuple[int, int]]:
+    """Partners by the angle between two poses, which no convention changes, and by looks, for a wrong pose."""
+    flat = rotations.reshape(-1, 9)
+    turns = np.arccos(np.clip((flat @ flat.T - 1) / 2, -1, 1))
+    thumbnails = torch.from_numpy(np.array([each.thumbnail for each in features]))
+    pairs = set()
+    for distances, count in (
+        (np.abs(turns - _GOOD_TURN), _BY_TURN),
+        (torch.cdist(thumbnails, thumbnails).numpy(), _BY_LOOK),
+    ):
+        np.fill_diagonal(distances, np.inf)
+        for view, row in enumerate(distances.argsort(axis=1, kind="stable")[:, :count].tolist()):
+            pairs |= {(min(view, other), max(view, other)) for other in row if other != view}
+    return sorted(pairs)
+
+
+def _similar(first: _Features, second: _Features) -> np.ndarray:
+    """[N, 2] features that are each other's best match, and clearly so."""
+    if min(len(first.places), len(second.places)) < LEAST_INLIERS:
+        return np.zeros((0, 2), np.int64)
+    likeness = first.descriptors @ second.descriptors.T
+    best, partners = likeness.topk(2, dim=1)
+    good = (1 - best[:, 0] < _RATIO**2 * (1 - best[:, 1])) & (
+        best[:, 0] >= likeness.amax(dim=0)[partners[:, 0]]
+    )
+    return np.column_stack([good.nonzero()[:, 0].numpy(), partners[good, 0].numpy()])
+
+
+def _verified(first: _Features, second: _Features, guesses: np.ndarray) -> np.ndarray:
+    """[N, 2, 2] the places of the guesses that fit some pair of cameras."""
+    # SIFT gives one spot several keypoints, which must not count as several witnesses.
+    guesses = guesses[np.unique(first.pixels[guesses[:, 0]], axis=0, return_index=True)[1]]
+    inliers = None
+    if len(guesses) >= LEAST_INLIERS:
+        with contextlib.suppress(cv2.error):  # points that all lie on a line, for one
+            ends = first.pixels[guesses[:, 0]], second.pixels[guesses[:, 1]]
+            inliers = cv2.findFundamentalMat(*ends, cv2.USAC_FAST, _INLIER_PIXELS, 0.99, 500)[1]
+    if inliers is None or inliers.sum() < max(LEAST_INLIERS, len(guesses) / 2):
+        return np.zeros((0, 2, 2))
+    kept = guesses[inliers.ravel() > 0]
+    kept = kept[first.sizes[kept[:, 0]].argsort(kind="stable")[:_MOST_INLIERS]]
+    return np.stack([first.places[kept[:, 0]], second.places[kept[:, 1]]], axis=1)

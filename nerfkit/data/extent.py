@@ -1,0 +1,60 @@
+"""Where a scene is, from its cameras, its points and what its files state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rig import depth_range, subject
+from nerfkit.data.scene import Scene, spread
+
+_MOST_VIEWS, _MOST_POINTS, _LEAST_SEEN = 100, 20_000, 10
+NEAR_MARGIN, _FAR_MARGIN = 0.75, 1.25
+
+
+def scene_depths(scene: Scene) -> tuple[float, float] | None:
+    """Near and far, or None if nothing says."""
+    if scene.depths:
+        return NEAR_MARGIN * scene.depths[0], scene.depths[1]
+    cameras = scene.cameras("train")
+    around, seen = depth_range(cameras), _point_depths(cameras, scene.points)
+    if seen is None:
+        return around
+    # Each view's nearest points, but not those of the one view in twenty that has a stray point in its face.
+    near = NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
+    far = _FAR_MARGIN * float(np.quantile([np.quantile(depths, 0.99) for depths in seen], 0.95))
+    if around and not scene.is_capture:  # plain surfaces give no points, and a rendered object has many
+        if around[0] < near / NEAR_MARGIN and far / _FAR_MARGIN < around[1]:
+            return around
+        near, far = min(near, around[0]), max(far, around[1])
+    return float(f"{near:.2g}"), float(f"{far:.2g}")
+
+
+def scene_centre(scene: Scene, near: float, far: float) -> tuple[np.ndarray, float]:
+    """The point that the capture is about, and the cameras' usual distance from it."""
+    cameras = scene.cameras("train")
+    positions = np.array([camera.position for camera in cameras])
+    seen = _point_depths(cameras, scene.points)
+    depth = float(np.median(np.concatenate(seen))) if seen else 2 / (1 / max(near, far / 100) + 1 / far)
+    found = subject(cameras)
+    if found is not None and (not seen or 0.5 < np.median(found[1]) / depth < 2):
+        centre = found[0]
+    else:
+        centre = (positions + depth * np.array([camera.forward for camera in cameras])).mean(axis=0)
+    # Cameras that look outward stand at the centre, and what they see sets the scale.
+    return centre, max(
+        float(np.median(np.linalg.norm(positions - centre, axis=1))), depth / 2 if seen or not found else 0
+    )
+
+
+def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[np.ndarray] | None:
+    """For some of the cameras, the depths of the points in their frames."""
+    if points is None:
+        return None
+    points, seen = points[spread(len(points), _MOST_POINTS)], []
+    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+        x, y, depth = camera.projection() @ np.vstack([points.T, np.ones(len(points))])
+        inside = (x > 0) & (x < depth * camera.width) & (y > 0) & (y < depth * camera.height)
+        if inside.sum() >= _LEAST_SEEN:
+            seen.append(depth[inside])
+    return seen or None

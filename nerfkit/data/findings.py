@@ -1,0 +1,29 @@
+"""What can be wrong with a scene."""
+
+import logging
+
+from nerfkit.watch.findings import INFO, WARNING, Finding
+
+__all__ = ["INFO", "WARNING", "Finding", "fault", "tell"]
+
+log = logging.getLogger(__name__)
+
+_ADVICE = {
+    "missing_images": "They are neither trained on nor scored.",
+    "image_size": "",
+    "unreadable_image": "Replace the file, or delete it to train without it.",
+    "camera_axes": "--camera_axes overrides this.",
+    "pose_direction": "--invert_poses overrides this.",
+    "focal_length": "--fov_x overrides this.",
+    "bad_frames": "--skip_frames overrides this.",
+    "noisy_poses": "Try --refine_poses, or find the cameras again with `nerfkit data prepare`.",
+    "unverified": "",
+}
+
+
+def fault(cause: str, severity: str, evidence: str, advice: str | None = None) -> Finding:
+    return Finding(cause, severity, None, evidence, _ADVICE[cause] if advice is None else advice)
+
+
+def tell(found: Finding) -> None:
+    log.log(logging.INFO if found.severity == INFO else logging.WARNING, "%s", str(found).strip())

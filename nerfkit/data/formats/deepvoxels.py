@@ -1,0 +1,50 @@
+"""DeepVoxels: `{train,validation,test}/<shape>/`, each with `rgb/*.png` and `pose/*.txt`."""
+
+from pathlib import Path
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.config.files import decode_text
+from nerfkit.config.settings import DataSettings
+from nerfkit.data.formats.frames import FrameMaker, checked_pose, numbers
+from nerfkit.data.images import Picture, list_images
+from nerfkit.data.limits import check_frames
+from nerfkit.data.scene import Frame, Scene
+from nerfkit.errors import InputError
+
+_FOLDERS = {"train": "train", "val": "validation", "test": "test"}
+
+
+def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
+    shapes = sorted(path.parent.name for path in folder.glob("train/*/intrinsics.txt"))
+    shape = data.shape or (shapes[0] if len(shapes) == 1 else "greek")
+    if shape not in shapes:
+        raise InputError(
+            f"{folder}: there is no shape {shape!r}. Pass --shape with one of: {', '.join(shapes)}"
+        )
+    path = folder / "train" / shape / "intrinsics.txt"
+    lines = [line.split() for line in _text(path).splitlines()] + [[]] * 5
+    focal, cx, cy = numbers(lines[0][:3], [(3,)], f"{path}: line 1").tolist()
+    height, width = map(round, numbers(lines[4], [(2,)], f"{path}: line 5").tolist())
+
+    maker, splits = FrameMaker(), dict[str, list[Frame]]()
+    for split, name in _FOLDERS.items():
+        poses = sorted(path for path in (folder / name / shape).glob("pose/*.txt") if path.name[0] != ".")
+        files = list_images(folder / name / shape / "rgb")
+        check_frames(len(poses), folder / name / shape)
+        if len(poses) != len(files):
+            raise InputError(f"{folder / name / shape}: there are {len(poses)} poses and {len(files)} images")
+        splits[split] = []
+        for source, file in zip(poses, files, strict=True):
+            matrix = numbers(_text(source).split(), [(16,)], f"{source}: the pose").reshape(4, 4)
+            camera = Camera(checked_pose(matrix, f"{source}: the pose"), focal, focal, cx, cy, width, height)
+            splits[split].append(maker.frame(file.name, camera, Picture.at(file), str(path)))
+    maker.require(splits["train"], folder / "train" / shape)
+    return Scene("deepvoxels", splits, "RDF", findings=maker.findings())
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return decode_text(file.read(4096))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path}: cannot be read as text ({error})") from None

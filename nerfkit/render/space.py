@@ -1,0 +1,91 @@
+"""Where a model's networks put the world. Cameras, depths and every result stay in the data's own coordinates."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import look_at
+from nerfkit.cameras.rays import Rays
+
+
+class Space(NamedTuple):
+    """The classic model's. Its encoding has fixed frequencies, so a scene must be moved and scaled to suit them.
+
+    In normalised device coordinates (NDC), all that lies beyond a near plane in front of a mean camera fits a
+    cube, and even steps along a ray are even in inverse depth.
+    """
+
+    pose: np.ndarray = np.eye(3, 4)  # from the model's axes to the world's. It turns only in NDC.
+    scale: float = 1.0  # on the world's lengths
+    zoom: tuple[float, float] = (0.0, 0.0)  # in NDC, the focal lengths over half the width and height; else 0
+
+    @classmethod
+    def centred(cls, centre: np.ndarray, scale: float) -> "Space":
+        return cls(np.column_stack([np.eye(3), centre]), scale)
+
+    @classmethod
+    def ndc(cls, cameras: Sequence[Camera], near: float) -> "Space":
+        mean, first = np.mean([camera.pose for camera in cameras], axis=0), cameras[0]
+        pose = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
+        return cls(pose, 1 / near, (2 * first.fx / first.width, 2 * first.fy / first.height))
+
+    @classmethod
+    def from_row(cls, row: Tensor) -> "Space":
+        numbers = row.double().numpy()
+        if numbers.shape != (15,) or not np.isfinite(numbers).all() or numbers[12] <= 0:
+            raise ValueError("its space must be 15 finite numbers, with a scale above 0")
+        return cls(numbers[:12].reshape(3, 4), float(numbers[12]), (float(numbers[13]), float(numbers[14])))
+
+    def row(self) -> Tensor:
+        return torch.tensor([*self.pose.ravel(), self.scale, *self.zoom], dtype=torch.float64, device="cpu")
+
+    @property
+    def is_ndc(self) -> bool:
+        return self.zoom[0] > 0
+
+    @property
+    def density_scale(self) -> float:
+        """The network's units of length in one of those that `rays` gives."""
+        return 1.0 if self.is_ndc else self.scale
+
+    def rays(self, rays: Rays) -> Rays:
+        """The rays that are sampled. In NDC they run from 0 at the near plane to 1 at infinity."""
+        if not self.is_ndc:
+            return rays
+        pose, zoom = rays.origins.new_tensor(self.pose), rays.origins.new_tensor(self.zoom)
+        origins, directions = (
+            (rays.origins - pose[:, 3]) @ pose[:, :3] * self.scale,
+            rays.directions @ pose[:, :3],
+        )
+        slopes = directions[:, :2] / (-directions[:, 2:]).clamp(
+            min=1e-3
+        )  # a ray that looks back sees nothing
+        start = origins[:, :2] + slopes * (1 + origins[:, 2:])
+        ones = torch.ones_like(start[:, :1])
+        return Rays(
+            torch.cat([start * zoom, -ones], dim=1), torch.cat([(slopes - start) * zoom, 2 * ones], dim=1)
+        )
+
+    def points(self, points: Tensor) -> Tensor:
+        """The network's input, for points on the sampled rays."""
+        return points if self.is_ndc else (points - points.new_tensor(self.pose[:, 3])) * self.scale
+
+    def views(self, rays: Rays) -> Tensor:
+        """[R, 3] unit directions of sampled rays, as they were before any projection."""
+        directions = rays.directions
+        if self.is_ndc:  # a ray's end says where it was heading
+            slopes = (rays.origins + directions)[:, :2] / directions.new_tensor(self.zoom)
+            directions = torch.cat([slopes, -torch.ones_like(slopes[:, :1])], dim=1)
+        return torch.nn.functional.normalize(directions, dim=1)
+
+
+def contract(points: Tensor, radius: float) -> Tensor:
+    """The hash model's, for points measured from its centre: all space goes into a ball of twice `radius`.
+
+    It changes little within `radius`, and far out it measures inverse distance. Straight lines become circles.
+    """
+    return 2 * points / (1 + (1 + (points / radius).square().sum(dim=-1, keepdim=True)).sqrt())
