@@ -11,8 +11,8 @@ from PIL import Image
 
 from nerfkit.cameras.poses import look_at
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.calibration.colours import CANDIDATES
 from nerfkit.data.builtin import builtin_scene
+from nerfkit.data.calibration.colours import CANDIDATES
 from nerfkit.data.images import flatten, read_rgba
 from nerfkit.data.load import load_scene
 from nerfkit.errors import InputError

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from nerfkit.config.resolve import resolve
+from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
 from nerfkit.kernels.reference.hashgrid.rays import record_errors
@@ -45,7 +46,7 @@ def stepper(frames=None, **changes):
     flags = {"model": "hash", "datadir": "builtin:tiny", "near": 2.0, "far": 6.0, "device": "cpu"}
     settings = resolve(None, flags | {"batch_samples": 2048, "N_iters": 300} | changes)
     model, store = HashModel(settings), PixelStore(frames or tiny().splits["train"], white=True)
-    model.subject = np.zeros(3), 4.0
+    model.subject = Subject(distance=4.0)
     made = HashStepper(model, model.prepare(settings.compute, training=True), store, settings)
     made.start({})
     return made

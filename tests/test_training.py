@@ -111,7 +111,7 @@ def test_a_ray_comes_with_its_own_pixel_when_sizes_differ(no_batching):
     mixed = PixelStore(frames, white=True)
     directions = torch.cat([camera_rays(camera).directions for camera in mixed.cameras])
     for step in range(4):
-        rays, colours = Batches(mixed, TrainSettings(N_rand=200, no_batching=no_batching)).batch(step, False)
+        rays, colours, _ = Batches(mixed, TrainSettings(N_rand=200, no_batching=no_batching)).batch(step, False)
         places = (rays.directions[:, None] - directions).norm(dim=2).argmin(dim=1)
         np.testing.assert_allclose(colours * 255, mixed.rgba[places, :3], atol=1e-3)
         assert (len(rays.origins.unique(dim=0)) == 1) == no_batching
@@ -119,7 +119,7 @@ def test_a_ray_comes_with_its_own_pixel_when_sizes_differ(no_batching):
 
 def test_precrop_draws_the_centre_only():
     one = PixelStore(tiny().splits["train"][:1], white=True)
-    rays, _ = Batches(one, TrainSettings(N_rand=256, no_batching=True)).batch(0, cropped=True)
+    rays, _, _ = Batches(one, TrainSettings(N_rand=256, no_batching=True)).batch(0, cropped=True)
     centre = camera_rays(one.cameras[0]).directions.view(32, 32, 3)[8:24, 8:24].reshape(-1, 3)
     assert torch.equal(rays.directions.unique(dim=0), centre.unique(dim=0))
 

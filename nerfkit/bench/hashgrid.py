@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from nerfkit.config.models import HASH_RATE
 from nerfkit.config.settings import Settings
+from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.render.hashgrid import HashModel
 from nerfkit.render.images import Renderer
@@ -34,9 +34,7 @@ class Plan:
 QUICK, FULL = Plan(1000, 2, 1.0), Plan(8000, 5, 3.0)
 
 
-def time_hash(
-    settings: Settings, store: PixelStore, subject: tuple[np.ndarray, float], plan: Plan
-) -> dict[str, Any]:
+def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Plan) -> dict[str, Any]:
     """`settings` are the classic workload's. The cases take turns at training one model."""
     log.info("Timing the hash model.")
     settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)

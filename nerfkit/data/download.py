@@ -100,7 +100,7 @@ def scene_digest(folder: Path) -> str:
     """SHA-256 of the cameras and the decoded pixels, which recompressing or reformatting does not change."""
 
     def digest(frame: Frame) -> bytes:
-        camera = np.round(frame.camera.row() * 1e5).astype("<i8").tobytes()
+        camera = np.round(frame.camera.row()[:18] * 1e5).astype("<i8").tobytes()
         pixels = read_rgba(frame.source).tobytes() if frame.source else b""
         return hashlib.sha256(frame.name.encode() + camera + pixels).digest()
 

@@ -1,6 +1,7 @@
 """Where a scene is, from its cameras, its points and what its files state."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,12 @@ from nerfkit.data.scene import Scene, spread
 
 _MOST_VIEWS, _MOST_POINTS, _LEAST_SEEN = 100, 20_000, 10
 NEAR_MARGIN, _FAR_MARGIN = 0.75, 1.25
+
+
+class Subject(NamedTuple):
+    centre: np.ndarray = np.zeros(3)  # what the capture is about
+    distance: float = 1.0  # of the cameras from it, usually
+    points: np.ndarray | None = None  # [N, 3] on surfaces
 
 
 def scene_depths(scene: Scene) -> tuple[float, float] | None:
@@ -30,8 +37,7 @@ def scene_depths(scene: Scene) -> tuple[float, float] | None:
     return float(f"{near:.2g}"), float(f"{far:.2g}")
 
 
-def scene_centre(scene: Scene, near: float, far: float) -> tuple[np.ndarray, float]:
-    """The point that the capture is about, and the cameras' usual distance from it."""
+def scene_subject(scene: Scene, near: float, far: float) -> Subject:
     cameras = scene.cameras("train")
     positions = np.array([camera.position for camera in cameras])
     seen = _point_depths(cameras, scene.points)
@@ -42,9 +48,9 @@ def scene_centre(scene: Scene, near: float, far: float) -> tuple[np.ndarray, flo
     else:
         centre = (positions + depth * np.array([camera.forward for camera in cameras])).mean(axis=0)
     # Cameras that look outward stand at the centre, and what they see sets the scale.
-    return centre, max(
-        float(np.median(np.linalg.norm(positions - centre, axis=1))), depth / 2 if seen or not found else 0
-    )
+    least = depth / 2 if seen or not found else 0
+    points = None if scene.points is None else scene.points[spread(len(scene.points), _MOST_POINTS)]
+    return Subject(centre, max(float(np.median(np.linalg.norm(positions - centre, axis=1))), least), points)
 
 
 def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[np.ndarray] | None:

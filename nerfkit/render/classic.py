@@ -6,12 +6,12 @@ R  rays      S  samples on each
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.config.settings import ComputeSettings, Settings
+from nerfkit.data.extent import Subject
 from nerfkit.fields.classic import ClassicField, FieldShape
 from nerfkit.kernels import Backend, Samples, choose_backend, composite, sample_weights
 from nerfkit.render.occupancy import Occupancy
@@ -54,7 +54,7 @@ class ClassicModel(nn.Module):
         self.sampling, self.space, self._depths = sampling, Space(), (sampling.near, sampling.far)
         self.background = float(settings.data.white_bkgd)
         self.occupancy: Occupancy | None = None
-        self.subject = np.zeros(3), 1.0  # a centre, and the cameras' distance from it
+        self.subject = Subject()  # of the scene that it is about to be trained on
 
         generator = torch.Generator().manual_seed(settings.train.seed)
         octaves = (0, 0) if model.i_embed == -1 else (model.multires, model.multires_views)

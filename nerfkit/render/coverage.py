@@ -4,22 +4,24 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.scene import spread
 from nerfkit.render.occupancy import Occupancy
-from nerfkit.render.space import contract
+from nerfkit.render.space import contract, expand
 
 _MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
 _FARTHEST = 40  # radii. All that lies beyond is in the outermost cells.
 _LEAST_SHARE = 0.2  # of the views that see the best-seen cell
+_PARTS_ACROSS, _IN_FRONT = 32, 0.9
 
 
 def seen_space(
     cameras: Sequence[Camera],
     depths: tuple[float, float],
-    centre: torch.Tensor,
+    centre: Tensor,
     radius: float,
     resolution: int,
 ) -> Occupancy:
@@ -47,3 +49,32 @@ def seen_space(
     cells = torch.zeros((places.amax(dim=0) - first + 2).tolist(), dtype=torch.bool)
     cells[(places - first).unbind(dim=1)] = True
     return Occupancy(cells, corner + side * first, side)
+
+
+def likely_cells(
+    grid: Occupancy, cameras: Sequence[Camera], points: Tensor, centre: Tensor, radius: float
+) -> Tensor:
+    """`grid.cells`, less those that two views see in front of all the known points in that part of the picture.
+
+    A plain surface has no points, and would be lost with them, so this is only where a model starts.
+    """
+    places = grid.cells.nonzero()
+    middles = centre + expand(grid.low + grid.side * (places + 0.5), radius)
+    votes = torch.zeros(len(places), dtype=torch.int32)
+    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+        coarse = camera.shrunk(max(camera.width, camera.height) / _PARTS_ACROSS)
+        _, parts, depths = _project(points, coarse)
+        nearest = torch.zeros(coarse.pixels).scatter_reduce_(0, parts, 1 / depths, "amax")  # inverse depths
+        nearest = F.max_pool2d(nearest.view(1, coarse.height, coarse.width), 3, stride=1, padding=1).view(-1)
+        inside, parts, depths = _project(middles, coarse)
+        votes[inside] += (nearest[parts] > 0) & (depths * nearest[parts] < _IN_FRONT)
+    return grid.cells.index_put(places[votes >= 2].unbind(dim=1), torch.tensor(False))
+
+
+def _project(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
+    """Which points are in the frame, and the pixel and the depth of each of those."""
+    projection = torch.from_numpy(camera.projection()).float()
+    x, y, depths = torch.addmm(projection[:, 3:], projection[:, :3], points.T)
+    x, y = x / depths, y / depths
+    inside = (depths > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
+    return inside, y[inside].long() * camera.width + x[inside].long(), depths[inside]

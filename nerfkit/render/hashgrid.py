@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.config.settings import ComputeSettings, Settings
+from nerfkit.data.extent import Subject
 from nerfkit.errors import RunError
 from nerfkit.fields.hashgrid import HashField
 from nerfkit.kernels import Backend, Marching, Tracer, choose_hash_backend
@@ -37,10 +37,7 @@ class HashModel(nn.Module):
         self.register_buffer("spacing", torch.tensor(1.0))
         self.register_buffer("fog", torch.tensor(1.0))
         self.register_buffer("contraction", torch.zeros(4))
-        self.subject = (
-            np.zeros(3),
-            1.0,
-        )  # a centre and the cameras' distance from it, for laying the model out
+        self.subject = Subject()  # of the scene that it is about to be trained on
         self._rendering: tuple[tuple[object, ...], Tracer | None] = (), None
 
     def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:

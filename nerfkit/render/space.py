@@ -89,3 +89,8 @@ def contract(points: Tensor, radius: float) -> Tensor:
     It changes little within `radius`, and far out it measures inverse distance. Straight lines become circles.
     """
     return 2 * points / (1 + (1 + (points / radius).square().sum(dim=-1, keepdim=True)).sqrt())
+
+
+def expand(points: Tensor, radius: float) -> Tensor:
+    """The inverse of `contract`. Points on or beyond the ball's rim go far out, and no farther."""
+    return points / (1 - (points / (2 * radius)).square().sum(dim=-1, keepdim=True)).clamp(min=0.02)

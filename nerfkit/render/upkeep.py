@@ -38,9 +38,11 @@ class Upkeep:
         """Halve the cells."""
         self.life, self._allowed = _split(self.life, 2), _split(self._allowed, 2)
 
-    def age(self, tracer: Tracer, marching: Marching, random: np.random.Generator, work: Work) -> None:
+    def age(
+        self, tracer: Tracer, marching: Marching, random: np.random.Generator, work: Work, grow: bool
+    ) -> None:
         """One round."""
-        asked = _grown(self.life.bool()) & self._allowed
+        asked = (_grown(self.life.bool()) if grow else self.life.bool()) & self._allowed
         self.life.clamp_(min=1).sub_(1)
         for cells in (asked & ~self.life.bool()).nonzero().split(_PROBES_AT_ONCE):
             within = torch.from_numpy(random.random(cells.shape, np.float32)).to(cells.device)

@@ -8,7 +8,7 @@ import torch
 
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.config.settings import Settings
-from nerfkit.data.extent import scene_centre, scene_depths
+from nerfkit.data.extent import Subject, scene_depths, scene_subject
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
 from nerfkit.render.classic import ClassicModel
@@ -47,14 +47,14 @@ def _found_range(settings: Settings, scene: Scene) -> tuple[float, float]:
     return found[0], found[1] * (_ENDLESS if is_endless else 1)
 
 
-def subject_of(settings: Settings, scene: Scene) -> tuple[np.ndarray, float]:
+def subject_of(settings: Settings, scene: Scene) -> Subject:
     near, far = settings.sampling.near, settings.sampling.far
     assert near is not None and far is not None
-    return scene_centre(scene, near, min(far, (scene_depths(scene) or (near, far))[1]))
+    return scene_subject(scene, near, min(far, (scene_depths(scene) or (near, far))[1]))
 
 
 def choose_space(model: ClassicModel, settings: Settings, scene: Scene, for_peer_weights: bool) -> None:
-    sampling, (centre, distance) = settings.sampling, model.subject
+    sampling, (centre, distance, _) = settings.sampling, model.subject
     if scene.is_capture and not (sampling.no_ndc or sampling.spherify):
         if not _faces_forward(scene):
             log.info("The cameras do not all face one way, so samples are placed by depth, without NDC.")

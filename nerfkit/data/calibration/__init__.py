@@ -55,7 +55,7 @@ def calibrate(scene: Scene, data: DataSettings) -> Verdict:
 
     def without_wrong_frames() -> tuple[list[str], Evidence]:
         indices = wrong_frames(everything, verdict.reading)
-        others = matches.take(~np.isin(matches.views, indices).any(axis=1))
+        others = matches.take(np.flatnonzero(~np.isin(matches.views, indices).any(axis=1)))
         return [frames[index].name for index in indices], Evidence(cameras, others.thinned(_FINE_MATCHES))
 
     _test_zoom(without_wrong_frames()[1], scene, data, verdict)

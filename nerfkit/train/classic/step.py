@@ -64,7 +64,7 @@ class ClassicStepper:
             self._dead_for = state["dead_for"].tolist()
         if self._train.refine_poses or "poses.refined" in state:
             cameras = self._store.cameras
-            self.refiner = PoseRefiner(cameras, self.model.subject[1], state)
+            self.refiner = PoseRefiner(cameras, self.model.subject.distance, state)
             self.refiner.write_into(self._batches.cameras)
         self._pruner = set_up_skipping(self.model, self._store, self.backend, state.get("quiet"))
 

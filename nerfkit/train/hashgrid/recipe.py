@@ -13,8 +13,7 @@ from nerfkit.train.hashgrid.bounds import Scale
 _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
 _FIRST_LEVELS, _ALL_LEVELS_AT = 2, 0.4
-_TIGHTEN = 0.003
-_LEVEL_STEPS = 0
+_TIGHTEN, _HELD_STEPS = 0.003, 300
 _NETWORK_RATE = 1 / 6  # of the table's
 _FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 4096, 1000, 0.3, 8
 _GPU_BATCHES = 16  # times larger, since a card needs that much to be busy
@@ -23,7 +22,7 @@ _SPACINGS_IN_A_CELL, _MOST_CELLS = 3.5, 1 << 24
 _SHORTEST_ROUND, _LONGEST_ROUND = 16, 512
 
 
-def rates(lrate: float, step: int, progress: float, refining_poses: bool, is_unbounded: bool) -> Rates:
+def rates(lrate: float, step: int, progress: float, refining_poses: bool) -> Rates:
     fall = min(1.0, (1 - progress) / (1 - _HOLD))
     rate = lrate * min(1.0, (step + 1) / _WARM_UP_STEPS) * (_LAST_RATE + (1 - _LAST_RATE) * fall)
     # Fine levels would fit each wrong pose's picture where it is, and leave nothing to pull the pose right.
@@ -32,8 +31,6 @@ def rates(lrate: float, step: int, progress: float, refining_poses: bool, is_unb
         if refining_poses
         else LEVELS
     )
-    if is_unbounded and _LEVEL_STEPS:
-        levels = min(levels, _FIRST_LEVELS + step // _LEVEL_STEPS)
     return Rates(rate, rate * _NETWORK_RATE, levels)
 
 
@@ -51,6 +48,11 @@ def spacing(step: int, scale: Scale) -> float:
 def tighten(spacing: float, scale: Scale, is_unbounded: bool) -> float:
     """`Draw.tighten`. Where a plain surface leaves the depth open, it keeps a model from settling for a cloud."""
     return _TIGHTEN * spacing / scale.distance if is_unbounded else 0.0
+
+
+def may_grow(step: float, is_unbounded: bool) -> bool:
+    """Density forms in the first place that will do, so it is kept out of the air until the far surfaces stand."""
+    return step > _HELD_STEPS or not is_unbounded
 
 
 def wants_finer_cells(side: float, cells: int, spacing: float) -> bool:

@@ -64,7 +64,7 @@ class HashStepper:
     def start(self, state: dict[str, Tensor]) -> None:
         model, device = self.model, self.backend.device
         if is_fresh := model.occupancy is None:
-            self._scale = lay_out(model, self._store, self._settings)
+            self._scale, self._upkeep = lay_out(model, self._store, self._settings)
         assert model.occupancy is not None
         self._focus, self._tint = Focus(self._store), tint_for(self._store)
         self._floors = Floors.of(self._store, self._tint)
@@ -76,7 +76,7 @@ class HashStepper:
             "table": huge_zeros(len(table), 2, table.shape[1]).to(device),
             "weights": weights.new_zeros(2, len(weights)),
         }
-        self._course, self._upkeep = _Course(), Upkeep(model.occupancy)
+        self._course = _Course()
         if not is_fresh:
             self._restore(state)
         if self._settings.train.refine_poses or "poses.refined" in state:
@@ -126,9 +126,7 @@ class HashStepper:
         rays = max(_LEAST_RAYS, round(samples / course.samples_a_ray))
         draw = Draw(_key(train.seed, step), rays, self._tint, self._tighten)
         progress = self._schedule.progress(step, elapsed)
-        rates = recipe.rates(
-            min(train.lrate, course.rate_limit), age, progress, train.refine_poses, self._tighten > 0
-        )
+        rates = recipe.rates(min(train.lrate, course.rate_limit), age, progress, train.refine_poses)
         with self.phase("learning"):
             error, kept = self._tracer.learn(self._focus.source, self._ledger, draw, rates, work)
         work.rays += rays
@@ -157,7 +155,13 @@ class HashStepper:
     def _round(self, step: int) -> None:
         course, random = self._course, step_random(self._settings.train.seed, PROBES, step)
         course.next_round += recipe.round_length(int(course.age))
-        self._upkeep.age(self._tracer, self.model.marching(training=True), random, self.backend.work)
+        self._upkeep.age(
+            self._tracer,
+            self.model.marching(training=True),
+            random,
+            self.backend.work,
+            grow=recipe.may_grow(course.age, self._tighten > 0),
+        )
         self._focus.deal()
         self._grow_finer()
         if not self._enter().cells.any():
