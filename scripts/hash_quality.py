@@ -35,7 +35,7 @@ PREPARING = (
     "from nerfkit.config.settings import ComputeSettings; from nerfkit.kernels import choose_hash_backend\n"
     "choose_hash_backend(ComputeSettings(), training=True)"
 )
-SCENES = {"lego": ("test", (3, 6, 15, 60, 120, 300)), "easyship": ("val", (6, 30, 120))}
+SCENES = {"lego": ("test", (6, 20, 60, 120, 300)), "easyship": ("val", (6, 20, 120))}
 
 
 def output(*command: object, **environment: str) -> str:

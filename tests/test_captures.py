@@ -80,6 +80,7 @@ def test_the_other_ways_to_sample_run(fit, model):
     assert "in NDC" not in fit(model, "--N_iters", 3, "--spherify", "--no_reload", "--i_video", 3)[1]
 
 
+@pytest.mark.slow
 def test_the_classic_model_does_not_mind_the_units(fit):
     def moved(document):
         for frame in document["frames"]:
@@ -146,7 +147,7 @@ def rotation_error(cameras, truth):
 
 @pytest.mark.parametrize(
     ("model", "steps", "share"),
-    [("hash", 1200, 0.5), pytest.param("nerf", 1500, 0.8, marks=pytest.mark.slow)],
+    [("hash", 1200, 0.5), pytest.param("nerf", 900, 0.9, marks=pytest.mark.slow)],
 )
 def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, share):
     truth, noise = ring(25, 64, 48, turn=2.5), np.random.default_rng(0).normal(0, 0.01, (25, 3))

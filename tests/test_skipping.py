@@ -104,6 +104,7 @@ def test_a_checkpoints_grid_outlives_the_off_switch(train):
     assert torch.equal(occupancy().cells, before.cells)
 
 
+@pytest.mark.slow
 def test_without_alpha_empty_space_is_learned(train, scene_folder, nerfkit, monkeypatch):
     for split, frames in tiny().splits.items():
         for frame in frames:

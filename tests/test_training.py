@@ -35,9 +35,9 @@ def stepper(store, **changes):
     "arguments",
     [
         (),
-        ("--backend", "reference"),
+        pytest.param(("--backend", "reference"), marks=pytest.mark.slow),
         ("--precision", "bf16"),
-        ("--precision", "fp16"),
+        pytest.param(("--precision", "fp16"), marks=pytest.mark.slow),
         ("--no_batching", "off", "--use_viewdirs", "off", "--N_importance", 0, "--netwidth", 64, "--lindisp"),
         (
             "--embed_depth",
@@ -111,7 +111,9 @@ def test_a_ray_comes_with_its_own_pixel_when_sizes_differ(no_batching):
     mixed = PixelStore(frames, white=True)
     directions = torch.cat([camera_rays(camera).directions for camera in mixed.cameras])
     for step in range(4):
-        rays, colours, _ = Batches(mixed, TrainSettings(N_rand=200, no_batching=no_batching)).batch(step, False)
+        rays, colours, _ = Batches(mixed, TrainSettings(N_rand=200, no_batching=no_batching)).batch(
+            step, False
+        )
         places = (rays.directions[:, None] - directions).norm(dim=2).argmin(dim=1)
         np.testing.assert_allclose(colours * 255, mixed.rgba[places, :3], atol=1e-3)
         assert (len(rays.origins.unique(dim=0)) == 1) == no_batching

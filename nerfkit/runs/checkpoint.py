@@ -57,11 +57,15 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     }
     try:
         with replacing(path) as partial:
-            partial.write_bytes(safetensors.torch.save(tensors, {_HEADER_KEY: json.dumps(header)}))
-    except OSError as error:
-        raise RunError(
-            f"{path}: cannot be written ({error.strerror}). Earlier checkpoints are intact"
-        ) from None
+            partial.touch()
+            usual = (
+                partial.stat().st_mode
+            )  # some versions of safetensors leave a file that only its owner can read
+            safetensors.torch.save_file(tensors, partial, {_HEADER_KEY: json.dumps(header)})
+            partial.chmod(usual)
+    except (OSError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", error)
+        raise RunError(f"{path}: cannot be written ({cause}). Earlier checkpoints are intact") from None
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

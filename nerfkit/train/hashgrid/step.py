@@ -121,8 +121,8 @@ class HashStepper:
 
     def step(self, step: int, elapsed: float) -> Errors:
         course, train, work = self._course, self._settings.train, self.backend.work
-        age, on_gpu = int(course.age), self.backend.device.type != "cpu"
-        samples = self._settings.hash.batch_samples or recipe.batch_samples(age, on_gpu)
+        age = int(course.age)
+        samples = self._settings.hash.batch_samples or recipe.batch_samples(age, self.backend.device)
         rays = max(_LEAST_RAYS, round(samples / course.samples_a_ray))
         draw = Draw(_key(train.seed, step), rays, self._tint, self._tighten)
         progress = self._schedule.progress(step, elapsed)
@@ -142,7 +142,7 @@ class HashStepper:
                 self._refine(progress)
         if course.age >= course.next_round:
             with self.phase("occupancy"):
-                self._round(step)
+                self._round(step, progress)
         return Errors(error, error)
 
     def _refine(self, progress: float) -> None:
@@ -152,16 +152,12 @@ class HashStepper:
             self.refiner.write_into(self._focus.pictures.cameras)
         forces[:] = 0
 
-    def _round(self, step: int) -> None:
+    def _round(self, step: int, progress: float) -> None:
         course, random = self._course, step_random(self._settings.train.seed, PROBES, step)
         course.next_round += recipe.round_length(int(course.age))
-        self._upkeep.age(
-            self._tracer,
-            self.model.marching(training=True),
-            random,
-            self.backend.work,
-            grow=recipe.may_grow(course.age, self._tighten > 0),
-        )
+        marching = self.model.marching(training=True)
+        grow = not marching.radius or recipe.may_grow(course.age, progress)
+        self._upkeep.age(self._tracer, marching, random, self.backend.work, grow)
         self._focus.deal()
         self._grow_finer()
         if not self._enter().cells.any():
@@ -199,10 +195,9 @@ class HashStepper:
         """Train in the model's grid from now on."""
         grid = self.model.occupancy
         assert grid is not None
-        self._tracer.enter(grid.cells, self.model.marching(training=True))
-        self._tighten = recipe.tighten(
-            float(self.model.spacing), self._scale, bool(self.model.contraction[3])
-        )
+        marching = self.model.marching(training=True)
+        self._tracer.enter(grid.cells, marching)
+        self._tighten = recipe.tighten(marching.spacing, self._scale) if marching.radius else 0.0
         self._ledger = Ledger(**self._moments, life=self._upkeep.life, forces=self._forces)
         return grid
 

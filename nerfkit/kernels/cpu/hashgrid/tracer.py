@@ -31,7 +31,9 @@ T = TypeVar("T")
 
 _FIRST_ROWS = 16 * layout.BLOCK  # they double whenever samples do not fit, and the work is done again
 _TRAIL_PER_ROW = 32
-_TASK_SIZES = (8, 4, 2, 1)  # for each thread. They shrink so that the threads finish together.
+# Of each thread's tasks. They shrink so that the threads finish together. Each task has a gradient of the
+# networks to be added up, so many threads get fewer.
+_TASK_SIZES, _FEWER_SIZES, _MANY_THREADS = (8, 4, 2, 1), (3, 1), 8
 _NAP_S = 1e-4
 
 
@@ -88,7 +90,8 @@ class CpuTracer:
         job, wanted = self._job, (source, ledger)
         if job and rays < len(job.errors) and list(map(id, self._job_for)) == list(map(id, wanted)):
             return job
-        shares = np.cumsum([0, *np.repeat(_TASK_SIZES, self._threads)]) / (sum(_TASK_SIZES) * self._threads)
+        sizes = np.repeat(_TASK_SIZES if self._threads < _MANY_THREADS else _FEWER_SIZES, self._threads)
+        shares = np.cumsum([0, *sizes]) / sizes.sum()
         trail = job.trail if job else layout.new_trail(shares, _TRAIL_PER_ROW * len(self._scratch[0].rows))
         transposed = aligned((WEIGHTS,), np.float32)
         transposed[:] = self._net.weights[network.TRANSPOSING]
