@@ -1,4 +1,4 @@
-"""Time the Easyship workload on this machine."""
+"""Time both models on the Easyship workload, on this machine."""
 
 import argparse
 import json

@@ -15,7 +15,7 @@ _FIRST_S, _FIRST_SAMPLES = 8.0, 5  # the first baseline comes sooner
 _BLOCK_SAMPLES = 20  # later ones rest on more, because the best of many noisy figures is too good
 _WARM_UP_S, _WARM_UP_STEPS = 2.0, 2
 # A pause that nobody announced is not a slowdown, so a window drops a few samples that are far too slow.
-_OUTLIERS, _FAR_TOO_SLOW = 2, 1.6
+_OUTLIERS, _FAR_TOO_SLOW = 3, 1.6
 _BUCKETS_PER_DOUBLING = 2
 
 FALLEN, RECOVERED, _ALWAYS_TOLD = 0.81, 0.9, 0.6

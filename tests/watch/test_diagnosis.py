@@ -35,6 +35,14 @@ def test_healthy_hours_raise_no_warning(runs):
     assert [found for seed in range(runs) for found in healthy_warnings(seed, hours=5)] == []
 
 
+def test_three_stalls_among_a_few_slow_steps_are_no_slowdown():
+    samples, t = [], 0.0
+    for step in range(1, 100):
+        seconds = {60: 10.0, 62: 6.0, 63: 9.0}.get(step, 3.0)
+        samples.append(Sample(t := t + seconds, step, 1, seconds, 1e6, 1e12))
+    assert events(samples)[0] == []
+
+
 def test_the_heat_story():
     """Over 10 it/s for 300 steps, then down to 2.6 by step 1,000, at 90 degrees with the fan at 100%."""
 
