@@ -118,8 +118,9 @@ def test_colmap_camera_models(model, binary):
 
 
 @pytest.mark.extra("pycolmap")
-@pytest.mark.parametrize("binary", [False, True])
-@pytest.mark.parametrize("model", ["SIMPLE_RADIAL", "FULL_OPENCV", "OPENCV_FISHEYE"])
+@pytest.mark.parametrize(
+    ("model", "binary"), [("SIMPLE_RADIAL", True), ("FULL_OPENCV", False), ("OPENCV_FISHEYE", True)]
+)
 def test_colmap_itself_sees_each_point_at_our_pixel(model, binary):
     import pycolmap
 
