@@ -23,10 +23,10 @@ def backward(
     tile_bytes, d_tile_bytes, list_bytes = 4 * ROWS * stride, 4 * ROWS * d_stride, 4 * (d_stride + 1)
     dy, dx = _aligned(BLOCK, d_stride), _aligned(BLOCK, d_stride)
     units, counts = np.empty((BLOCK, d_stride + 1), np.int32), np.empty(BLOCK, np.int64)
-    lists, base = np.int64(units.ctypes.data), np.int64(rows.ctypes.data)
-    last = len(table) - 1
+    base, last = np.int64(rows.ctypes.data), len(table) - 1
     for first in range(0, len(tiles), BLOCK):
-        block = tiles[first : first + BLOCK]
+        # Numba frees an array after its last mention, and an address is none. So this stays inside the loop.
+        block, lists = tiles[first : first + BLOCK], np.int64(units.ctypes.data)
         for i in range(len(block)):
             for lane in range(ROWS):
                 for column in range(table[last, OUTPUTS]):
