@@ -102,9 +102,7 @@ def _test_convention(evidence: Evidence, data: DataSettings, verdict: Verdict) -
     is_fixed = any(given for *_, given in changes)
     for cause, text, _ in changes:
         text += f": matching points are then {after:.1f} pixels off, and otherwise {before:.0f}."
-        verdict.findings.append(
-            fault(cause, WARNING, text + " Corrected." * (not is_fixed), _UNCHANGED if is_fixed else None)
-        )
+        verdict.findings.append(_correction(cause, text, is_fixed))
     if not is_fixed:
         verdict.reading = best._replace(zoom=verdict.reading.zoom)
 
@@ -125,12 +123,15 @@ def _test_zoom(evidence: Evidence, scene: Scene, data: DataSettings, verdict: Ve
         f"The field of view is {found:.2f} degrees, not {given:.2f}: "
         f"matching points are then {after:.1f} pixels off, and otherwise {before:.1f}."
     )
-    verdict.findings.append(
-        fault(
-            "focal_length", WARNING, text + " Corrected." * (not is_fixed), _UNCHANGED if is_fixed else None
-        )
-    )
+    verdict.findings.append(_correction("focal_length", text, is_fixed))
     verdict.reading = stated if is_fixed else best
+
+
+def _correction(cause: str, text: str, is_fixed: bool) -> Finding:
+    """`is_fixed` means that the user set the value, which therefore stays."""
+    return (
+        fault(cause, WARNING, text, _UNCHANGED) if is_fixed else fault(cause, WARNING, f"{text} Corrected.")
+    )
 
 
 def _skip(wrong: list[str], tested: int, data: DataSettings, verdict: Verdict) -> None:

@@ -12,7 +12,8 @@ import numpy as np
 from nerfkit.host.jit import helper, kernel
 from nerfkit.kernels.chain import POSITION, VIEW
 from nerfkit.kernels.cpu.layout import BIAS_AT, HIDDEN, INPUT_AT, OUTPUTS, SIDE, SIDE_KIND, WEIGHT_AT
-from nerfkit.kernels.cpu.tiles import PANEL, ROWS, forward_tile, list_units, prefetch, take_ticket
+from nerfkit.kernels.cpu.tiles import PANEL, ROWS, forward_tile, list_units, prefetch
+from nerfkit.kernels.cpu.vectors import next_ticket
 
 Array = np.ndarray
 
@@ -50,7 +51,7 @@ def forward(
     holding = evaluated = 0
     while True:
         while holding < BLOCK:
-            ray = take_ticket(counter.ctypes.data)
+            ray = next_ticket(counter)
             if ray >= len(views):
                 break
             if first_sample[ray + 1] > first_sample[ray]:

@@ -177,15 +177,3 @@ def prefetch(context: Any, address: Any) -> Any:
         e.builder.call(hint, [pointer, _I32(0), _I32(2), _I32(1)])  # to read, into the L2, as data
 
     return _lowered(emit, 1)
-
-
-@intrinsic
-def take_ticket(context: Any, counter: Any) -> Any:
-    """Add 1 to the int64 at `counter`, atomically, and return what it was."""
-
-    def emit(e: _Emitter, counter: Any) -> Any:
-        return e.builder.atomic_rmw(
-            "add", e.builder.inttoptr(counter, _I64.as_pointer()), _I64(1), "monotonic"
-        )
-
-    return _lowered(emit, 1, types.int64)
