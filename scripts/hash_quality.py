@@ -22,8 +22,8 @@ from matplotlib.figure import Figure
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.host.process import tune_process
 from nerfkit.render.images import Renderer
-from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.folder import RunFolder, find_checkpoint
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.opening import open_run
 
 NERFKIT = [sys.executable, "-m", "nerfkit"]
 # Runs a command, and prints the most memory that it held.
@@ -73,7 +73,7 @@ def measure(scene: str, datadir: Path, seconds: int, runs: Path) -> dict[str, An
 
 def render_seconds(run: Path, split: str) -> float:
     """The mean over the split's views."""
-    saved = load_checkpoint(find_checkpoint(run))
+    saved = open_run(run)
     renderer, cameras = Renderer(saved.model, saved.model.prepare(ComputeSettings())), saved.cameras[split]
     start = time.perf_counter()
     for camera in cameras:

@@ -18,15 +18,15 @@ from nerfkit.data.load import load_scene
 from nerfkit.host.process import tune_process
 from nerfkit.outputs.scores import psnr
 from nerfkit.render.images import Renderer
-from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.folder import RunFolder, find_checkpoint
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.opening import open_run
 from nerfkit.train.run import train
 
 PIXELS_PER_VIEW = 1000
 
 
 def score(folder: RunFolder) -> float:
-    saved = load_checkpoint(find_checkpoint(folder.path))
+    saved = open_run(folder.path)
     backend = saved.model.prepare(saved.settings.compute)
     renderer, random, scores = Renderer(saved.model, backend), np.random.default_rng(0), []
     for frame in load_scene(saved.settings.data)[0].held_out()[1]:

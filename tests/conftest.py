@@ -12,6 +12,10 @@ import torch
 from nerfkit.cli import main
 from tests.helpers import SMALL, write_scene
 
+# Triton reads this when it is imported. With a card, its kernels are tested there.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -86,7 +90,7 @@ def nerfkit(capsys):
         capsys.readouterr()
         returned = main([str(argument) for argument in arguments])
         captured = capsys.readouterr()
-        assert returned == status, captured.out + captured.err
+        assert status in (returned, None), captured.out + captured.err
         return captured
 
     return run
@@ -100,3 +104,11 @@ def train(nerfkit):
         return "".join(nerfkit("train", *SMALL, *arguments, status=status))
 
     return run
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Tests may record a line that is worth reading even when they pass."""
+    for report in terminalreporter.stats.get("passed", ()):
+        for name, line in report.user_properties:
+            if name == "summary":
+                terminalreporter.write_line(line)

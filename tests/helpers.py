@@ -11,6 +11,10 @@ from nerfkit.cameras.poses import from_axes
 from nerfkit.config.resolve import WITHOUT_CONFIG
 from nerfkit.config.settings import Settings
 from nerfkit.data.builtin import builtin_scene
+from nerfkit.data.extent import Subject
+from nerfkit.render.models import new_model
+from nerfkit.runs.folder import RunFolder
+from nerfkit.train.steppers import new_stepper
 
 SMALL_VALUES = {
     "datadir": "builtin:tiny",
@@ -82,3 +86,21 @@ def relative_error(actual, expected):
 
 def same_weights(first, second):
     return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
+
+
+def stepper(store, team=None, **changes):
+    """Of a fresh model on the tiny scene, started."""
+    settings = small_settings(**changes)
+    model = new_model(settings)
+    model.subject = Subject(distance=4.0)
+    made = new_stepper(model, model.prepare(settings.compute, True, team), store, settings)
+    made.start({})
+    return made
+
+
+def flat_weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def checkpoint_of(run="logs/run"):
+    return RunFolder(Path(run)).checkpoints()[-1]

@@ -5,7 +5,7 @@ import torch
 
 from nerfkit.kernels import composite, sample_weights
 from nerfkit.kernels.reference.encoding import encode, encoded_width
-from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered
+from nerfkit.kernels.reference.sampling import even_depths, importance_depths, interval_lengths, jittered
 
 
 @pytest.fixture(params=range(4))

@@ -24,8 +24,10 @@ from nerfkit.kernels.reference.hashgrid import compositing as plain_compositing
 from nerfkit.kernels.reference.hashgrid import network as plain_network
 from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
 from nerfkit.kernels.reference.hashgrid.marching import forces, march
-from nerfkit.kernels.reference.hashgrid.rays import draw_rays, uniforms
+from nerfkit.kernels.reference.hashgrid.rays import draw_rays
 from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
+from nerfkit.kernels.reference.random import uniforms
+from nerfkit.kernels.room import Room
 from nerfkit.render.space import contract
 from nerfkit.train.hashgrid.focus import Focus
 from tests.helpers import relative_error, tiny
@@ -135,7 +137,9 @@ def test_forces_are_the_gradients_for_moving_points_in_the_world():
         world + twist[:3] + torch.linalg.cross(twist[None, 3:], world), CURVED.radius
     ) - torch.tensor(CURVED.low)
     points.backward(upstream)
-    torch.testing.assert_close(forces(points.detach(), upstream, CURVED).sum(dim=0), twist.grad)
+    torch.testing.assert_close(
+        forces(points.detach(), upstream, torch.tensor(CURVED.low), CURVED.radius).sum(dim=0), twist.grad
+    )
 
 
 def test_the_lattice_blends_continuously_and_a_small_level_has_no_collisions():
@@ -331,7 +335,7 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
 
 
 def plain(net):
-    return TorchTracer(net, 300, 1000)
+    return TorchTracer(net, Room(300, 1000))
 
 
 def assert_same_step(ours, theirs):
@@ -362,7 +366,11 @@ def test_samples_that_overflow_the_buffers_are_traced_again():
 @pytest.mark.parametrize("make", [tracer.CpuTracer, plain])
 def test_rays_that_all_miss(make):
     results = whole_step(make, MARCHING._replace(low=(50.0, 50.0, 50.0)))
-    assert results["kept"] == 0 and results["error"] > 0 and (results["colours"] == 1).all()
+    assert (
+        results["kept"] == 0
+        and results["error"] > 0
+        and results["colours"].unique(dim=0).tolist() == [[1, 1, 1, 0, 0]]
+    )
     assert torch.equal(results["table"], rough_net().table) and torch.equal(
         results["weights"], rough_net().weights
     )

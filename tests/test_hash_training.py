@@ -18,10 +18,9 @@ from nerfkit.kernels.reference.hashgrid.rays import record_errors
 from nerfkit.render.hashgrid import HashModel
 from nerfkit.render.images import Renderer
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
-from nerfkit.runs.folder import find_checkpoint
 from nerfkit.train.hashgrid.focus import Focus
 from nerfkit.train.hashgrid.step import HashStepper
-from tests.helpers import edit_json, metrics, tiny, write_scene
+from tests.helpers import checkpoint_of, edit_json, metrics, tiny, write_scene
 
 RUN = Path("logs/run")
 
@@ -123,9 +122,7 @@ def test_a_small_object_does_not_collapse(seed):
 def test_a_resumed_run_equals_a_straight_one(fit, monkeypatch):
     fit("--N_iters", 90, "--i_weights", 37, "--expname", "straight")
     fit("--N_iters", 90, "--ft_path", "logs/straight/checkpoints/step_000037.safetensors")
-    straight, resumed = (
-        safetensors.torch.load_file(find_checkpoint(Path(run))) for run in ("logs/straight", RUN)
-    )
+    straight, resumed = (safetensors.torch.load_file(checkpoint_of(run)) for run in ("logs/straight", RUN))
     assert straight.keys() == resumed.keys()
     assert [name for name in straight if not torch.equal(straight[name], resumed[name])] == []
     assert "already finished" in fit("--N_iters", 90)
@@ -182,7 +179,7 @@ def test_a_density_that_overflows_or_vanishes(caplog):
 
 def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfkit, score):
     fit("--N_iters", 50)
-    saved = load_checkpoint(path := find_checkpoint(RUN))
+    saved = load_checkpoint(path := checkpoint_of(RUN))
     saved.model.occupancy.cells.zero_()
     save_checkpoint(saved, path)
     assert "grid is empty" in nerfkit("eval", RUN, status=1).err
@@ -204,7 +201,7 @@ def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfk
 )
 def test_a_checkpoint_whose_parts_do_not_fit_is_refused(fit, name, change):
     fit("--N_iters", 1)
-    with safetensors.safe_open(path := find_checkpoint(RUN), "pt") as file:
+    with safetensors.safe_open(path := checkpoint_of(RUN), "pt") as file:
         header, tensors = file.metadata(), {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     safetensors.torch.save_file(tensors | {name: change(tensors[name]).contiguous()}, path, header)
     assert "damaged" in fit(status=2)

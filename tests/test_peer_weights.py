@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.folder import find_checkpoint
-from tests.helpers import same_weights
+from tests.helpers import checkpoint_of, same_weights
 
 
 def peer_network(depth, width, views):
@@ -32,7 +31,7 @@ def write_tar(views=True, **options):
 
 
 def newest(run="logs/run"):
-    return load_checkpoint(find_checkpoint(Path(run)))
+    return load_checkpoint(checkpoint_of(run))
 
 
 @pytest.mark.parametrize("zipped", [True, False])

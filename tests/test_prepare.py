@@ -11,7 +11,7 @@ from nerfkit.cameras.poses import similarity
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.load import load_scene
 from nerfkit.data.video import sharpest_frames
-from nerfkit.outputs.media import write_video
+from nerfkit.outputs.video import write_video
 from tests.captures import sharp_capture, write_photos
 
 

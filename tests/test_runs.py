@@ -18,15 +18,14 @@ from nerfkit.bench.hashgrid import Plan
 from nerfkit.kernels import choose_backend
 from nerfkit.render.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
-from nerfkit.runs.folder import find_checkpoint
 from nerfkit.train import pictures, progress
-from tests.helpers import SMALL, metrics, same_weights, tiny
+from tests.helpers import SMALL, checkpoint_of, metrics, same_weights, tiny
 
 RUN = Path("logs/run")
 
 
 def newest(run=RUN):
-    return checkpoints.load_checkpoint(find_checkpoint(Path(run)))
+    return checkpoints.load_checkpoint(checkpoint_of(run))
 
 
 def names(folder):
@@ -47,7 +46,7 @@ def endless_run():
 
 def test_a_run_logs_real_figures_and_ends_with_a_score_and_a_picture(train):
     printed = train("--N_iters", 5, "--i_print", 2)
-    assert names(RUN) == [
+    assert names(RUN) == [".lock",
         "args.txt",
         "checkpoints",
         "final.png",
@@ -101,7 +100,7 @@ def test_each_output_keeps_its_own_interval(train):
 
 def test_a_failed_encoder_costs_neither_the_run_nor_the_frames(train, monkeypatch):
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", sys.executable)
-    assert "Could not encode" in train("--i_video", 3, "--render_factor", 6)
+    assert "could not encode" in train("--i_video", 3, "--render_factor", 6)
     assert len(names(RUN / "video_000003")) == 40
     assert newest().step == 4
 
@@ -154,7 +153,7 @@ def test_rerunning_a_finished_run_says_so_and_changes_nothing(train, limit):
 
 def test_steps_lost_in_a_crash_are_not_logged_twice(train):
     train("--i_weights", 2, "--i_print", 1)
-    find_checkpoint(RUN).unlink()
+    checkpoint_of(RUN).unlink()
     with (RUN / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "elaps')
     train("--i_print", 1)
@@ -195,7 +194,7 @@ def test_no_reload_destroys_nothing(train):
     before = contents(RUN)
     (RUN / "notes.txt").write_text("mine")
     train("--no_reload", "--netwidth", 16)
-    assert contents(RUN / "earlier_1") == before
+    assert contents(RUN / "earlier_1") | {Path(".lock"): b""} == before
     assert (newest().step, (RUN / "notes.txt").read_text()) == (4, "mine")
     assert "no_reload = False" in (RUN / "args.txt").read_text()
 
@@ -291,7 +290,7 @@ def test_unreadable_checkpoints_are_named(train, nerfkit, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "VERSION", 2)
         train()
-    path = find_checkpoint(RUN)
+    path = checkpoint_of(RUN)
     assert "needs a newer nerfkit" in nerfkit("eval", RUN, status=2).err
     path.write_bytes(path.read_bytes()[:-100])
     assert f"{path.name}: the checkpoint is damaged" in nerfkit("eval", RUN, status=2).err

@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import imageio.v3 as iio
 import numpy as np
@@ -14,8 +13,7 @@ from nerfkit.render import pruning
 from nerfkit.render.hull import carve
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.folder import find_checkpoint
-from tests.helpers import edit_json, metrics, tiny
+from tests.helpers import checkpoint_of, edit_json, metrics, tiny
 
 
 def holds(grid, points):
@@ -23,7 +21,7 @@ def holds(grid, points):
 
 
 def occupancy(run="logs/run"):
-    return load_checkpoint(find_checkpoint(Path(run))).model.occupancy
+    return load_checkpoint(checkpoint_of(run)).model.occupancy
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -9,26 +9,16 @@ import torch
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.errors import RunError
-from nerfkit.kernels import choose_backend
-from nerfkit.render.classic import ClassicModel
+from nerfkit.kernels.reference.random import shuffled
 from nerfkit.render.images import Renderer
-from nerfkit.train.classic.batches import Batches, shuffled
-from nerfkit.train.classic.step import ClassicStepper
+from nerfkit.train.classic.batches import Batches
 from nerfkit.train.schedule import Schedule
-from tests.helpers import relative_error, small_settings, tiny
+from tests.helpers import relative_error, small_settings, stepper, tiny
 
 
 @pytest.fixture(scope="module")
 def store():
     return PixelStore(tiny().splits["train"], white=True)
-
-
-def stepper(store, **changes):
-    settings = small_settings(**changes)
-    made = ClassicStepper(ClassicModel(settings), choose_backend(settings.compute), store, settings.train)
-    made.start({})
-    return made
 
 
 @pytest.mark.parametrize(
@@ -90,16 +80,9 @@ def test_a_network_that_loses_all_its_density_gets_it_back(store, caplog):
     assert np.mean(errors[-20:]) < 0.3 * np.mean(errors[:20])
 
 
-def test_a_loss_that_is_not_finite_is_an_error(store):
-    made = stepper(store)
-    torch.nn.init.constant_(made.model.fields[0].trunk[0].bias, torch.nan)
-    with pytest.raises(RunError, match="step 8 is not finite"):
-        made.descend(7, 1e-3, False)
-
-
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 1000, 4097])
 def test_each_epoch_is_a_new_permutation(size):
-    first, second = shuffled(np.arange(2 * size), size, seed=3).reshape(2, size)
+    first, second = shuffled(torch.arange(2 * size), size, key=3).reshape(2, size).tolist()
     assert sorted(first) == sorted(second) == list(range(size))
     if size >= 1000:
         assert abs(np.corrcoef([first, second, np.arange(size)])[np.triu_indices(3, 1)]).max() < 0.1

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,12 @@ from nerfkit.config.files import shipped_configs
 from nerfkit.config.resolve import resolve
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes
-from nerfkit.kernels import Work, choose_backend
+from nerfkit.kernels import Work, choose_device
 from nerfkit.render.classic import ClassicModel
-from nerfkit.train.classic.step import ClassicStepper
 from nerfkit.train.meter import Meter
 from nerfkit.train.start import starting_point
-from nerfkit.train.step import Errors, timed_step
+from nerfkit.train.step import Errors, Stepper, timed_step
+from nerfkit.train.steppers import new_stepper
 from nerfkit.train.watching import baseline_key
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import save_paces
@@ -41,6 +41,8 @@ class Case:
     crop: bool = True  # False leaves out the run's first phase, in which every ray is near the centre
 
 
+# At least, before the timing and in it. The host then runs as far ahead of the card at its end as at its start.
+_CARD_STEPS = 100
 _REFERENCE = {"backend": "reference", "precision": "fp32"}
 
 QUICK = (
@@ -64,14 +66,11 @@ class Workload:
         self.settings, self.subject = start.settings, start.model.subject
         self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
-    def steps(
-        self, changes: Mapping[str, Any]
-    ) -> tuple[ClassicStepper, Iterator[tuple[Errors, float, Work]]]:
+    def steps(self, changes: Mapping[str, Any]) -> tuple[Stepper, Iterator[tuple[Errors, float, Work]]]:
         """A fresh model's stepper, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
         model = ClassicModel(settings)
-        backend = model.prepare(settings.compute)
-        stepper = ClassicStepper(model, backend, self.store, settings.train)
+        stepper = new_stepper(model, model.prepare(settings.compute, training=True), self.store, settings)
         stepper.start({})
         return stepper, (timed_step(stepper, step, 0) for step in range(settings.train.N_iters))
 
@@ -81,7 +80,7 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | No
     workload = Workload(flags)
     runs = {case.name: _time(workload, case) for case in cases}
     hashed = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
-    ceiling = ceilings(choose_backend(workload.settings.compute).device)
+    ceiling = ceilings(choose_device(workload.settings.compute.device)[0])
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
     return {
@@ -100,14 +99,19 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | No
 
 def _time(workload: Workload, case: Case) -> dict[str, Any]:
     log.info("Timing %s.", case.name.replace("_", " "))
+    device = choose_device(workload.settings.compute.device)[0]
+    if device.type == "cuda":
+        case = replace(case, after=max(case.after, _CARD_STEPS), steps=max(case.steps, _CARD_STEPS))
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
     total = case.after + case.steps
     stepper, steps = workload.steps(
         {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
     )
-    timings = list(tqdm(steps, case.name, total, leave=False, unit="step", disable=None))
     meter = Meter()
-    for timing in timings[case.after :]:
-        meter.add(*timing)
+    for step, timing in enumerate(tqdm(steps, case.name, total, leave=False, unit="step", disable=None)):
+        if step >= case.after:
+            meter.add(*timing)
     figures = meter.take()
     timed_steps = {"first_step": case.after + 1, "last_step": total}
     return {
@@ -116,6 +120,7 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
         **timed_steps,
         "step_s": 1 / figures["iters_per_s"],
         **figures,
+        "card_memory_mib": torch.cuda.max_memory_reserved(device) / 2**20 if device.type == "cuda" else None,
     }
 
 

@@ -21,7 +21,7 @@ from nerfkit.train.step import timed_step
 
 log = logging.getLogger(__name__)
 
-_RENDERS = 3
+_RENDERS, _CARD_WARM_UP = 3, 20
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,10 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
     for name, (backend, threads) in list(cases.items()) * plan.turns:
         with _threads(threads):
             stepper = _stepper(model, settings.changed(backend=backend), store, stepper.state())
-            stepper.step(step, 0)  # fills the caches
-            step, end = step + 1, time.perf_counter() + plan.seconds
+            for _ in range(1 if default.device.type == "cpu" else _CARD_WARM_UP):  # fills the caches
+                stepper.step(step, 0)
+                step += 1
+            end = time.perf_counter() + plan.seconds
             while not meters[name].steps or time.perf_counter() < end:
                 meters[name].add(*timed_step(stepper, step, 0))
                 step += 1

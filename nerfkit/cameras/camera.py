@@ -70,6 +70,10 @@ class Camera:
             return self
         return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
 
+    def ideal(self) -> "Camera":
+        """Centred, and without distortion. A fisheye stays one."""
+        return replace(self, cx=self.width / 2, cy=self.height / 2, lens=Lens(fisheye=self.lens.fisheye))
+
     def zoomed(self, scale: float) -> "Camera":
         return replace(self, fx=self.fx * scale, fy=self.fy * scale)
 

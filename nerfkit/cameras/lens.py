@@ -5,7 +5,7 @@ These functions are plain arithmetic, so they take numbers, arrays or tensors, a
 
 from typing import Any, NamedTuple
 
-_NEWTON_STEPS = 6
+NEWTON_STEPS = 6
 
 
 class Lens(NamedTuple):
@@ -35,7 +35,7 @@ def undistort(seen_x: Any, seen_y: Any, lens: Any) -> tuple[Any, Any]:
         return least + (value > least) * (value - least)
 
     x, y, most = seen_x, seen_y, 6 * (seen_x * seen_x + seen_y * seen_y) + 1e-12
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(NEWTON_STEPS):
         square = x * x + y * y
         radial = 1 + square * (lens[0] + square * (lens[1] + square * (lens[2] + square * lens[3])))
         slope = 2 * lens[0] + square * (4 * lens[1] + square * (6 * lens[2] + square * 8 * lens[3]))

@@ -1,4 +1,4 @@
-"""Camera paths for videos."""
+"""Camera paths for videos. They go by the cameras' own sense of up, whatever the world's axes are."""
 
 import math
 from collections.abc import Sequence
@@ -9,41 +9,103 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import look_at, unit
 from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.splines import through
 
 _ONE_WAY = 0.8  # the length of the mean of the cameras' axes
+_WIDEST_GAP = math.radians(100)  # between the cameras' bearings, for them to go all the way round
+_MOST_STOPS = 24  # on a path through the cameras. More would pass on every shake of the hand.
+
+
+def suitable(cameras: Sequence[Camera]) -> tuple[str, str]:
+    """The name of the path that stays nearest to what the cameras saw, and the reason."""
+    if _face_one_way(cameras):
+        return "spiral", "the cameras all face one way"
+    if (found := subject(cameras)) is None:
+        return "cameras", "the cameras face no common subject"
+    if not _go_round(cameras, found[0]):
+        return "cameras", "the cameras go only part of the way round"
+    return "orbit", "the cameras go all the way round"
 
 
 def orbit(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """A circle round the cameras' subject at their usual distance and height.
-
-    Cameras that all face one way give a loop among themselves, and others without a common subject give a
-    choice of their own views.
-    """
-    mean = np.mean([camera.pose for camera in cameras], axis=0)
-    if np.linalg.norm(mean[:, 2]) > _ONE_WAY:
-        return _loop(cameras, mean, frames)
-    if (found := subject(cameras)) is None:
-        return [cameras[index * len(cameras) // frames] for index in range(frames)]
-    centre, up = found[0], up_direction(cameras)
-    offsets = np.array([camera.position for camera in cameras]) - centre
-    distances = np.linalg.norm(offsets, axis=1)
-    # A full sphere of cameras has a median height of 0, and things look better from a little above.
-    rise = float(np.clip(np.median(offsets @ up / np.maximum(distances, 1e-12)), 0.25, 0.85))
-    side = unit(np.cross(up, np.eye(3)[np.abs(up).argmin()]))
-    path = []
-    for angle in np.linspace(0, 2 * math.pi, frames, endpoint=False):
-        level = side * math.cos(angle) + np.cross(up, side) * math.sin(angle)
-        position = centre + np.median(distances) * (level * math.sqrt(1 - rise**2) + up * rise)
-        path.append(replace(cameras[0], pose=look_at(position, centre, up)))
-    return path
+    """A circle round the cameras' subject at their usual distance and height, or among them if they face one way."""
+    return _round(cameras, frames, turns=1)
 
 
-def _loop(cameras: Sequence[Camera], mean: np.ndarray, frames: int) -> list[Camera]:
-    middle, found = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1]), subject(cameras)
-    radii = np.std([(camera.position - mean[:, 3]) @ middle[:, :2] for camera in cameras], axis=0)
-    path = []
-    for angle in np.linspace(0, 2 * math.pi, frames, endpoint=False):
-        position = mean[:, 3] + middle[:, :2] @ (radii * (math.cos(angle), math.sin(angle)))
-        target = position - middle[:, 2] if found is None else found[0]
-        path.append(replace(cameras[0], pose=look_at(position, target, middle[:, 1])))
-    return path
+def spiral(cameras: Sequence[Camera], frames: int) -> list[Camera]:
+    """Two such circles, which rise and fall, or go to and fro."""
+    return _round(cameras, frames, turns=2)
+
+
+def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
+    """A smooth path through some of the cameras: as they were taken if that is a walk, else nearest first."""
+    marks = np.array([camera.position for camera in cameras])
+    marks = np.column_stack([marks / (marks.std() or 1), [camera.forward for camera in cameras]])
+    order, left = [0], np.arange(1, len(cameras))
+    while len(left):
+        nearest = np.linalg.norm(marks[left] - marks[order[-1]], axis=1).argmin()
+        order, left = [*order, left[nearest]], np.delete(left, nearest)
+    taken, shortest = (np.linalg.norm(np.diff(each, axis=0), axis=1).sum() for each in (marks, marks[order]))
+    order = list(range(len(cameras))) if taken < 1.5 * shortest else order
+    stops = np.linspace(0, len(order) - 1, min(len(order), _MOST_STOPS)).round().astype(int)
+    return through([replace(cameras[0].ideal(), pose=cameras[order[stop]].pose) for stop in stops], frames)
+
+
+PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}
+
+
+def _face_one_way(cameras: Sequence[Camera]) -> bool:
+    """Cameras that circle high above their subject all face down, and are still an orbit."""
+    found, mean = subject(cameras), np.mean([camera.forward for camera in cameras], axis=0)
+    return bool(np.linalg.norm(mean) > _ONE_WAY) and (found is None or not _go_round(cameras, found[0]))
+
+
+def _level_axes(cameras: Sequence[Camera], centre: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Towards the first camera, to its side, and up."""
+    up = up_direction(cameras)
+    across = np.cross(up, cameras[0].position - centre)
+    is_overhead = np.linalg.norm(across) <= 1e-6 * np.linalg.norm(cameras[0].position - centre)
+    across = unit(np.cross(up, np.eye(3)[np.abs(up).argmin()]) if is_overhead else across)
+    return np.cross(across, up), across, up
+
+
+def _go_round(cameras: Sequence[Camera], centre: np.ndarray) -> bool:
+    x, y, _ = (
+        np.array(_level_axes(cameras, centre))
+        @ (np.array([camera.position for camera in cameras]) - centre).T
+    )
+    bearings = np.sort(np.arctan2(y, x))
+    return bool(np.diff(bearings, append=bearings[0] + 2 * math.pi).max() < _WIDEST_GAP)
+
+
+def _round(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
+    phases, found = np.linspace(0, 2 * math.pi, frames, endpoint=False), subject(cameras)
+    if _face_one_way(cameras):
+        mean = np.mean([camera.pose for camera in cameras], axis=0)
+        middle = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
+        radii = np.std([(camera.position - mean[:, 3]) @ middle[:, :3] for camera in cameras], axis=0)
+        waves = np.column_stack(
+            [np.cos(turns * phases), np.sin(turns * phases), (turns - 1) * np.sin(phases)]
+        )
+        positions, up = mean[:, 3] + (waves * radii) @ middle[:, :3].T, middle[:, 1]
+        targets = positions - middle[:, 2] if found is None else [found[0]] * frames
+    elif found is None:
+        return tour(cameras, frames)
+    else:
+        ahead, across, up = _level_axes(cameras, found[0])
+        offsets = np.array([camera.position for camera in cameras]) - found[0]
+        distances = np.linalg.norm(offsets, axis=1)
+        low, usual, high = np.quantile(offsets @ up / np.maximum(distances, 1e-12), [0.15, 0.5, 0.85])
+        # A full sphere of cameras has a median height of 0, and things look better from a little above.
+        rises = (
+            np.full(frames, max(usual, min(0.25, high)))
+            if turns == 1
+            else low + (high - low) * np.sin(phases / 2) ** 2
+        )
+        rises, angles = rises.clip(-0.85, 0.85)[:, None], turns * phases[:, None]
+        level = (ahead * np.cos(angles) + across * np.sin(angles)) * np.sqrt(1 - rises**2)
+        positions, targets = found[0] + np.median(distances) * (level + up * rises), [found[0]] * frames
+    return [
+        replace(cameras[0].ideal(), pose=look_at(position, target, up))
+        for position, target in zip(positions, targets, strict=True)
+    ]

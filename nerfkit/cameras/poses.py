@@ -37,6 +37,13 @@ def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
     return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
 
 
+def to_quaternion(rotation: np.ndarray) -> np.ndarray:
+    """The inverse of `from_quaternion`, of either sign. As an eigenvector, it is sound for a half turn too."""
+    trace, twist = np.trace(rotation), (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
+    products = np.block([[trace, twist], [twist[:, None], rotation + rotation.T - trace * np.eye(3)]])
+    return np.linalg.eigh(products)[1][:, -1]
+
+
 def look_at(position: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndarray:
     back = unit(position - target)
     right = unit(np.cross(up, back))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from nerfkit import __version__
-from nerfkit.cli import bench, check, data, doctor, evaluate, report, train
+from nerfkit.cli import bench, check, data, doctor, evaluate, export, render, report, train, view
 from nerfkit.cli.console import messages_to
 from nerfkit.config.files import suggestion
 from nerfkit.config.options import ConfigError
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
+    "render": render,
+    "export": export,
+    "view": view,
     "check": check,
     "doctor": doctor,
     "report": report,

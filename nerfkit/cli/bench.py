@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
@@ -19,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save", action="store_true", help="keep the result, so that later runs are held to it"
     )
+    parser.add_argument(
+        "--scaling", action="store_true", help="time two ranks and their link, for the report's explorer"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="with --scaling, also write the explorer as a page"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_flags(parser, ("datadir", "N_rand", "device", "precision"))
 
@@ -30,6 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
             "--save keeps the classic model's first steps on the unchanged workload, so it takes no --full, "
             "--N_rand or --model hash"
         )
+    if (arguments.out and not arguments.scaling) or (arguments.save and arguments.scaling):
+        raise InputError("--out is only for --scaling, which always keeps its result and takes no --save")
+    if arguments.scaling:
+        _run_scaling(arguments, flags)
+        return
 
     from nerfkit.bench import easyship, hashgrid
     from nerfkit.host.process import tune_process
@@ -42,6 +54,39 @@ def run(arguments: argparse.Namespace) -> None:
     show(json.dumps(result) if arguments.json else _table(result))
     if arguments.save:
         log.info("Saved as this machine's baseline: %s", easyship.save(result))
+
+
+def _run_scaling(arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
+    from nerfkit.bench import scaling
+    from nerfkit.host.files import require_writable
+    from nerfkit.outputs.report import write_explorer
+    from nerfkit.outputs.report.measurements import save_measurements
+
+    if arguments.out:
+        require_writable(arguments.out)
+    result = scaling.benchmark(
+        flags, [arguments.only] if arguments.only else ["nerf", "hash"], 9 if arguments.full else 3
+    )
+    show(json.dumps(result) if arguments.json else _scaling_table(result))
+    log.info("Kept in %s. `nerfkit report` now has the explorer.", save_measurements(result))
+    if arguments.out:
+        log.info("Explorer: %s", write_explorer(result, arguments.out))
+
+
+def _scaling_table(result: dict[str, Any]) -> str:
+    link = f"{result['link']['latency_s'] * 1e6:,.0f} us, {result['link']['bytes_per_s'] / 1e9:.3g} GB/s"
+    lines = ["", f"One device: {result['device']}", f"Link, over {result['link_kind']}: {link}", ""]
+    lines.append(f"{'ms a step':10}{'one device':>12}{'two, predicted':>16}{'two, measured':>15}{'error':>8}")
+    for name, model in result["models"].items():
+        alone, two = model["costs"]["alone_s"], model["two_ranks"]
+        real = (
+            f"{two['measured_step_s'] * 1e3:15.1f}{two['error']:+8.0%}"
+            if two["measured_step_s"]
+            else f"{'not run':>15}"
+        )
+        alone_s = alone["fixed"] + alone["each"] * model["costs"]["batch"]
+        lines.append(f"{name:10}{alone_s * 1e3:12.1f}{two['predicted_step_s'] * 1e3:16.1f}{real}")
+    return "\n".join(lines)
 
 
 def _table(result: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from typing import TextIO
@@ -21,14 +22,21 @@ class _Console(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self._stream = stream
+        self._rank = (
+            "" if os.environ.get("WORLD_SIZE", "1") == "1" else os.environ.get("RANK", "").lstrip("0")
+        )
 
     def emit(self, record: logging.LogRecord) -> None:
         urgent = record.levelno >= logging.WARNING
+        # The other ranks would say the same as the first, but for their errors and what concerns their own device.
+        is_own = record.levelno >= logging.ERROR or (urgent and record.name.startswith("nerfkit.kernels"))
+        if self._rank and not is_own:
+            return
         stream = sys.stderr if urgent else self._stream
         text = f"{record.levelname.lower()}: {record.getMessage()}" if urgent else record.getMessage()
         # A reader that has gone, as `head` or `tee` does on Ctrl-C, must not cost a checkpoint.
         with contextlib.suppress(OSError):
-            show(text, stream)
+            show(f"rank {self._rank}: {text}" if self._rank else text, stream)
 
 
 @contextlib.contextmanager

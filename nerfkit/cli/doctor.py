@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nerfkit.cli.console import show
 from nerfkit.errors import InputError
+from nerfkit.host.cache import cache_dir
 from nerfkit.watch import verdict
 from nerfkit.watch.examine import Examination, examine_machine, examine_path, with_monitor
 from nerfkit.watch.findings import INFO
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     sensors = None if arguments.path else Sensors()
     printer = _Printer(
-        examine_path(arguments.path) if sensors is None else examine_machine(sensors), arguments
+        examine_path(arguments.path) if sensors is None else examine_machine(sensors, cache_dir()), arguments
     )
     if arguments.watch:
         printer.report()

@@ -5,32 +5,41 @@ import json
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.config.flags import add_flags, flag_values
-from nerfkit.config.settings import ComputeSettings
+from nerfkit.cli.options import add_run, compute_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
+    add_run(parser)
     parser.add_argument(
         "--split", choices=("val", "test", "train"), help="by default the first that has images"
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="where the renders go; by default in the run")
+    parser.add_argument(
+        "--sheets", action="store_true", help="also write render, truth and error side by side"
+    )
     parser.add_argument("--datadir", dest="moved_to", metavar="FOLDER", help="the scene, if it has moved")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"))
 
 
 def run(arguments: argparse.Namespace) -> None:
-    compute = ComputeSettings(
-        **{key: value for key, value in flag_values(arguments).items() if value is not None}
-    )
+    compute = compute_of(arguments)
 
     from nerfkit.host.process import tune_process
-    from nerfkit.outputs.evaluate import evaluate
+    from nerfkit.host.ranks import joined
+    from nerfkit.outputs.evaluate import Request, evaluate
 
     tune_process()
-    rendered, used = evaluate(arguments.run, arguments.split, arguments.out, compute, arguments.moved_to)
+    request = Request(arguments.run, arguments.split, arguments.out, arguments.moved_to, arguments.sheets)
+    with joined(compute.device) as team:
+        rendered, used = evaluate(request, compute, team)
+    if not team.leads:
+        return
     if arguments.json:
-        show(json.dumps({"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files), **used}))
-    else:
-        show(f"{used['out']}: {rendered.summary()}")
+        scores = {"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files)}
+        show(json.dumps({**scores, **used, "per_view": [view._asdict() for view in rendered.views]}))
+        return
+    width = max(len(view.name) for view in rendered.views)
+    for name, psnr, ssim in rendered.views:
+        if psnr is not None:
+            show(f"{name:{width}}  {psnr:6.2f} dB" + ("" if ssim is None else f"  SSIM {ssim:.4f}"))
+    show(f"{used['out']}: {rendered.summary()}")

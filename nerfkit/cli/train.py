@@ -21,7 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = resolve(arguments.config, flag_values(arguments))
 
     from nerfkit.host.process import tune_process
+    from nerfkit.host.ranks import joined
     from nerfkit.train.run import train
 
     tune_process()
-    train(settings)
+    with joined(settings.compute.device) as team:
+        train(settings, team)

@@ -1,6 +1,7 @@
 """The training flags: one for every config key."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
 from nerfkit.config.settings import ALIASES, GROUPS, OPTIONS
@@ -8,7 +9,12 @@ from nerfkit.config.settings import ALIASES, GROUPS, OPTIONS
 _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
 
 
-def add_flags(parser: argparse.ArgumentParser, keys: tuple[str, ...] = tuple(OPTIONS)) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser,
+    keys: tuple[str, ...] = tuple(OPTIONS),
+    shown: Mapping[str, Any] | None = None,
+) -> None:
+    """`shown` are the command's own defaults, for the help."""
     sections: dict[str, Any] = {}
     for key in keys:
         known = OPTIONS[key]
@@ -16,7 +22,8 @@ def add_flags(parser: argparse.ArgumentParser, keys: tuple[str, ...] = tuple(OPT
             sections[known.group] = parser.add_argument_group(GROUPS[known.group].__doc__)
         names = [key, *(alias for alias, target in ALIASES.items() if target == key)]
         choices = f" ({known.rule.words})" if known.rule and known.rule.words.startswith("one of") else ""
-        default = "" if known.default in (None, "") or known.kind is bool else f" [{known.default}]"
+        usual = (shown or {}).get(key, known.default)
+        default = "" if usual in (None, "") or known.kind is bool else f" [{usual}]"
         sections[known.group].add_argument(
             *(f"--{name}" for name in names),
             metavar=_METAVARS[known.kind],

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from nerfkit.config.settings import OPTIONS, HashSettings, ModelSettings, SamplingSettings
+from nerfkit.config.settings import FITTED_CHUNKS, OPTIONS, HashSettings, ModelSettings, SamplingSettings
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ _HASH_DEFAULTS = {
     "i_img": 0,
     "i_testset": 0,
     "i_video": 0,
+    **FITTED_CHUNKS,
 }
 
 
@@ -42,7 +43,7 @@ def hash_values(config: Mapping[str, Any] | None, flags: Mapping[str, Any]) -> d
     values: dict[str, Any] = {"white_bkgd": True} if config is None else dict(config)
     is_classic = config is not None and config.get("model") != "hash"
     if is_classic:
-        aside = [key for key in values if key in _CLASSIC_ONLY | {"lrate"}]
+        aside = [key for key in values if key in _CLASSIC_ONLY | {"lrate", *FITTED_CHUNKS}]
         if aside:
             log.info(
                 "The hash model sets aside the config's keys for the classic model: %s.", ", ".join(aside)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+AUTO = "auto"
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -50,21 +51,32 @@ class Option:
     default: Any
     meaning: str
     rule: Rule | None
+    takes_auto: bool  # a number that is declared `int | str`
 
     @classmethod
     def of(cls, group: str, field: dataclasses.Field[Any]) -> "Option":
-        kind = (typing.get_args(field.type) or (field.type,))[0]
-        return cls(field.name, group, typing.cast(type, kind), field.default, **field.metadata)
+        kind, *others = typing.get_args(field.type) or (field.type,)
+        return cls(
+            field.name,
+            group,
+            typing.cast(type, kind),
+            field.default,
+            **field.metadata,
+            takes_auto=str in others,
+        )
 
     def parse(self, text: str, where: str) -> Any:
         """The value that `text` spells. `None`, as the peers save it, means "not set" and gives None."""
         word = text.strip() if self.kind is str else text.partition("#")[0].strip()
         if word == "None" or (self.kind is not str and word.lower() in ("none", "null")):
             return None
+        if self.takes_auto and word.lower() == AUTO:
+            return AUTO
         try:
             value = _PARSERS[self.kind](word)
         except ValueError:
-            raise ConfigError(f"{where}: {self.name} must be {_KINDS[self.kind]}, not {text!r}") from None
+            kinds = _KINDS[self.kind] + f" or {AUTO}" * self.takes_auto
+            raise ConfigError(f"{where}: {self.name} must be {kinds}, not {text!r}") from None
         if self.rule and not self.rule.holds(value):
             raise ConfigError(f"{where}: {self.name} must be {self.rule.words}, not {text!r}")
         return value

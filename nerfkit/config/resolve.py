@@ -9,7 +9,7 @@ from typing import Any
 from nerfkit.config.files import find_config, read_config, shipped_configs
 from nerfkit.config.models import hash_values, note_idle_keys
 from nerfkit.config.options import ConfigError
-from nerfkit.config.settings import Settings
+from nerfkit.config.settings import FITTED_CHUNKS, Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ WITHOUT_CONFIG = {
     "no_batching": True,
     "precrop_iters": 500,
     "i_img": 5000,
+    **FITTED_CHUNKS,
 }
 """The defaults under `--datadir` alone, where there is no peer's file to stay true to."""
 

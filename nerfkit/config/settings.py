@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nerfkit.config.options import POSITIVE, Option, Rule, at_least, between, one_of, option
+from nerfkit.config.options import AUTO, POSITIVE, Option, Rule, at_least, between, one_of, option
 
 
 def _names_axes(text: str) -> bool:
@@ -111,6 +111,8 @@ class TrainSettings:
         "with no_batching, the share of rays from pixels with alpha above 0; negative is off",
         Rule(lambda share: share <= 1, "at most 1"),
     )
+    grad_clip: float = option(0.0, "scale a step's gradient down to this norm at most; 0 is off", at_least(0))
+    accumulate: int = option(1, "batches whose gradients are averaged for each step", between(1, 4096))
     refine_poses: bool = option(False, "optimise the training poses too, and write them out")
     seed: int = option(0, "seed of the weights and of every random draw", at_least(0))
 
@@ -125,10 +127,15 @@ class ComputeSettings:
     pause_above: float | None = option(
         None, "save and wait while the GPU is over this many degrees C", between(30, 120)
     )
-    chunk: int = option(32_768, "rays in flight at most", POSITIVE)
-    netchunk: int = option(
-        65_536, "network samples in flight at most, or one ray's if that is more", POSITIVE
+    chunk: int | str = option(32_768, "rays in flight at most; auto fits the free memory", POSITIVE)
+    netchunk: int | str = option(
+        65_536, "network samples in flight at most, or one ray's if that is more; or auto", POSITIVE
     )
+    shard_optimizer: bool = option(False, "under torchrun, spread the optimiser's state over the ranks")
+
+
+FITTED_CHUNKS: dict[str, Any] = {"chunk": AUTO, "netchunk": AUTO}
+"""The defaults wherever there is no peer's config to stay true to."""
 
 
 @dataclass(frozen=True)
@@ -145,11 +152,16 @@ class RunSettings:
     i_print: int = option(100, "steps between log lines", at_least(0))
     i_img: int = option(500, "steps between validation images", at_least(0))
     i_weights: int = option(10_000, "steps between checkpoints", at_least(0))
+    save_every: float = option(300.0, "seconds between checkpoints, besides those of i_weights", at_least(0))
+    keep_checkpoints: int = option(3, "how many of the newest checkpoints are kept; 0 is all", at_least(0))
     i_testset: int = option(50_000, "steps between test renders", at_least(0))
     faketestskip: int = option(1, "those render every n-th test view", POSITIVE)
     i_tottest: int = option(400_000, "steps between renders of all the test views", at_least(0))
     i_video: int = option(50_000, "steps between videos", at_least(0))
     tensorboard: bool = option(False, "also log scalars and pictures for TensorBoard")
+    viewer: bool = option(False, "show the model in a browser while it trains")
+    viewer_port: int = option(8080, "the first port that the viewer tries", between(1, 65_535))
+    viewer_host: str = option("127.0.0.1", "the address that it listens on")
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,9 @@ def _normalised(scene: Scene, radius: float) -> Scene:
 
     points = None if scene.points is None else (scene.points - centre) * scale
     depths = scene.depths and (scene.depths[0] * scale, scene.depths[1] * scale)
-    return replace(scene, points=points, depths=depths).with_cameras(moved)
+    return replace(scene, points=points, depths=depths, normalisation=(*centre.tolist(), scale)).with_cameras(
+        moved
+    )
 
 
 def _shrink_factor(scene: Scene, data: DataSettings) -> int:

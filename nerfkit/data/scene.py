@@ -12,6 +12,8 @@ from nerfkit.data.findings import Finding
 from nerfkit.data.images import flatten
 
 SPLITS = ("train", "val", "test")
+AS_GIVEN = 0.0, 0.0, 0.0, 1.0
+"""A normalisation: the point of the files that was moved to the origin, and the scale that followed."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Scene:
     depths: tuple[float, float] | None = None  # of its nearest and farthest parts, if the files say
     shrunk_by: int = 1  # how much smaller than the full size the image files are
     findings: tuple[Finding, ...] = ()
+    normalisation: tuple[float, ...] = AS_GIVEN
 
     @property
     def is_capture(self) -> bool:

@@ -7,6 +7,10 @@ from types import FrameType, TracebackType
 from typing import Any
 
 
+class Abandoned(KeyboardInterrupt):
+    """Work was left at a safe point, because a stop had been asked for."""
+
+
 class StopRequest:
     """While open, SIGINT and SIGTERM only set `requested`. A second Ctrl-C interrupts at once."""
 
@@ -26,9 +30,9 @@ class StopRequest:
             signal.signal(number, handler)
 
     def check(self) -> None:
-        """Raise KeyboardInterrupt if a stop has been asked for."""
+        """Raise Abandoned if a stop has been asked for."""
         if self.requested:
-            raise KeyboardInterrupt
+            raise Abandoned
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Launchers pass a terminal's signal on, so one key press can arrive twice in quick succession.

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.kernels.buffers import BufferPool
-from nerfkit.kernels.chain import NO_SIDE, POSITION, VIEW, Chain, as_chain, chain_gradient
+from nerfkit.kernels.chain import POSITION, VIEW, Chain, as_chain, chain_gradient
+from nerfkit.kernels.products import ALIGN, Products
 from nerfkit.kernels.reference.encoding import encode
 from nerfkit.kernels.types import Network, Samples, Shaded, Work
 
-_ALIGN = 32  # suits tensor cores and AMX tiles
 _GRAIN = 256  # block sizes are multiples of this
 _LEAST_ADVANCE = 16  # samples a ray moves on by in one round
 
@@ -27,90 +27,29 @@ _activations, _scratch = BufferPool(), BufferPool()
 class Blocking(NamedTuple):
     dtype: torch.dtype  # of weights and activations; sums of gradients are float32
     rows: int  # samples in a block, a multiple of 256
-    emulate: bool = False  # multiply in float32 and round, for a CPU that lacks `dtype`
+    emulate: bool = False
 
 
 def shade(network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking) -> Shaded:
     """The twin of `reference.network.shade`. Few hidden samples are evaluated."""
-    chain, tensors = as_chain(network, _ALIGN)
+    chain, tensors = as_chain(network, ALIGN)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
     return Shaded(*_Shade.apply(_Pass(chain, tensors, blocking, work), samples, opaque, keep, *tensors))
 
 
-class _Store(NamedTuple):
-    """Activations of many samples, each a contiguous [rows, width] matrix."""
-
-    sides: dict[int, Tensor]
-    outputs: list[Tensor]
-
-    def rows(self, start: int, count: int) -> "_Store":
-        part = slice(start, start + count)
-        return _Store(
-            {kind: side[part] for kind, side in self.sides.items()}, [y[part] for y in self.outputs]
-        )
-
-    def matrices(self) -> list[Tensor]:
-        return [*self.sides.values(), *self.outputs]
-
-
-class _Pass:
-    """A chain's products on one block of samples."""
-
+class _Pass(Products):
     def __init__(self, chain: Chain, tensors: Sequence[Tensor], blocking: Blocking, work: Work) -> None:
-        self.chain, self.blocking, self.work, self.device = chain, blocking, work, tensors[0].device
-        cast = [tensor.detach().to(blocking.dtype) for tensor in tensors]
-        pairs = list(zip(cast[::2], chain.links, strict=True))
-        self.hidden_weights = [weight[:, : link.hidden].contiguous() for weight, link in pairs]
-        self.side_weights = [weight[:, link.hidden :].contiguous() for weight, link in pairs]
-        self.biases = cast[1::2]
-        self._sides = {link.side_kind: link.side for link in chain.links if link.side_kind != NO_SIDE}
-        self._widths = [*self._sides.values(), *(link.outputs for link in chain.links)]
+        super().__init__(chain, tensors, blocking.dtype, blocking.emulate)
+        self.blocking, self.work = blocking, work
 
     def lease(self, pool: BufferPool, rows: int) -> Tensor:
-        return pool.lease(rows * sum(self._widths), self.blocking.dtype, self.device)
-
-    def store(self, memory: Tensor) -> _Store:
-        rows = len(memory) // sum(self._widths)
-        parts = [part.view(rows, -1) for part in memory.split([rows * width for width in self._widths])]
-        return _Store(dict(zip(self._sides, parts, strict=False)), parts[len(self._sides) :])
+        return pool.lease(rows * self.row_length, self.dtype, self.device)
 
     def blocks(self, count: int) -> Iterator[tuple[slice, int]]:
         """Stretches of `range(count)`, each with the padded size of its block."""
         for start in range(0, count, self.blocking.rows):
             size = min(self.blocking.rows, count - start)
             yield slice(start, start + size), size + -size % _GRAIN
-
-    def forward(self, block: _Store) -> None:
-        for index, (link, y) in enumerate(zip(self.chain.links, block.outputs, strict=True)):
-            start = self.biases[index]
-            if link.side:
-                start = self._product(block.sides[link.side_kind], self.side_weights[index].T, start, y)
-            if link.hidden:
-                self._product(block.outputs[index - 1], self.hidden_weights[index].T, start, y)
-            if index < len(block.outputs) - 1:
-                y.relu_()
-
-    def backward(self, block: _Store, upstream: Tensor, grads: list[Tensor]) -> None:
-        """Add the gradient for [rows, 4] `upstream` to `grads`."""
-        links = self.chain.links
-        dy = F.pad(upstream[:, :3], (0, links[-1].outputs - 3)).to(self.blocking.dtype)
-        for index in reversed(range(len(links))):
-            link, x = links[index], block.outputs[index - 1]
-            grads[2 * index + 1] += dy.sum(dim=0)
-            if link.side:
-                grads[2 * index][:, link.hidden :] += self._product(dy.T, block.sides[link.side_kind])
-            if link.hidden:
-                grads[2 * index][:, : link.hidden] += self._product(dy.T, x)
-                dx = self._product(dy, self.hidden_weights[index])
-                dy = torch.ops.aten.threshold_backward(dx, x, 0)  # ReLU's backward, in one pass
-            if index == len(links) - 1:
-                dy[:, 0] = upstream[:, 3]  # the density is unit 0 of the head
-
-    def _product(self, a: Tensor, b: Tensor, plus: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-        if self.blocking.emulate:
-            exact = a.float() @ b.float() + (0 if plus is None else plus.float())
-            return exact.to(a.dtype) if out is None else out.copy_(exact)
-        return torch.mm(a, b) if plus is None else torch.addmm(plus, a, b, out=out)
 
 
 class _Shade(torch.autograd.Function):
@@ -126,7 +65,7 @@ class _Shade(torch.autograd.Function):
         density, colour = points.new_zeros(total), points.new_zeros(total, 3)
         row_of_sample = counts.new_zeros(total)
         ray_of_sample = torch.repeat_interleave(counts)
-        views = encode(views, run.chain.view_octaves)
+        views = F.pad(encode(views, run.chain.view_octaves), (1, 0))  # the noise is added in float32
 
         end = counts.cumsum(0)[counts > 0]  # of each ray that is still going
         cursor, thickness, evaluated = end - counts[counts > 0], points.new_zeros(len(end)), 0
@@ -139,9 +78,8 @@ class _Shade(torch.autograd.Function):
                 index = chosen[part]
                 block = store.rows(evaluated + part.start if keep else 0, padded)
                 _fill(block.sides[POSITION], encode(points[index], run.chain.position_octaves))
-                _fill(block.sides[VIEW], torch.cat([noise[index, None], views[ray_of_sample[index]]], dim=1))
-                run.forward(block)
-                density[index] = block.outputs[-2][: len(index), 0].float()
+                _fill(block.sides[VIEW], views[ray_of_sample[index]])
+                density[index] = (run.forward(block)[: len(index)] + noise[index]).relu()
                 colour[index] = block.outputs[-1][: len(index), :3].float().sigmoid()
             row_of_sample[chosen] = torch.arange(evaluated, evaluated + len(chosen), device=points.device)
             evaluated += len(chosen)

@@ -15,8 +15,8 @@ _CPU_FEATURES = {
 }
 
 
-def choose_device(name: str) -> tuple[torch.device, str]:
-    """The device, and a description that gives the reason if the choice was ours."""
+def choose_device(name: str, local_rank: int = 0, make_current: bool = False) -> tuple[torch.device, str]:
+    """The device, and a description that gives the reason if the choice was ours. A rank has the card of its number."""
     reason = ""
     if name == "auto":
         name, reason = ("cuda", "") if torch.cuda.is_available() else ("cpu", f"; {_why_no_cuda()}")
@@ -29,9 +29,11 @@ def choose_device(name: str) -> tuple[torch.device, str]:
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise InputError(f"device {name}: {_why_no_cuda()}")
-        if (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f"device {name}: torch sees only {torch.cuda.device_count()} CUDA cards")
-        device = torch.device("cuda", device.index or 0)
+        device = torch.device("cuda", (device.index or 0) + local_rank)
+        if device.index >= torch.cuda.device_count():
+            raise InputError(f"device {device}: torch sees only {torch.cuda.device_count()} CUDA cards")
+        if make_current:  # Triton, graphs and NCCL all use the current card
+            torch.cuda.set_device(device)
         return device, f"{device} ({hardware_name(device)})"
     if device.type == "mps" and torch.backends.mps.is_available():
         return device, "mps"

@@ -6,6 +6,7 @@ The reference kernels get these tuples filled with tensors, and the CPU kernels 
 """
 
 import itertools
+import math
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -108,12 +109,13 @@ class Draw(NamedTuple):
     rays: int
     tint: float  # how far the backgrounds go from the pictures' own towards random colours
     tighten: float = 0.0  # the loss for each step between two samples of a ray, times both their weights
+    parts: int = 1  # where memory grows with the batch, it is traced in at least this many
 
 
 class Ledger(NamedTuple):
     """What a step changes besides the network and the deck's errors."""
 
-    table: Array  # [E, 2, FEATURES] Adam's moments
+    table: Array  # [E, 2, FEATURES] Adam's moments, or only those of this rank's `Team.share` of the entries
     weights: Array  # [2, WEIGHTS] likewise
     life: Array  # [X, Y, Z] uint8, set to LEASE in each cell where a sample has more than SURFACE_WEIGHT
     # [images, 6] float64, on the CPU, or empty if they are not wanted. The loss's gradients are added: for shifting
@@ -125,11 +127,15 @@ class Rates(NamedTuple):
     table: float
     weights: float
     levels: int = LEVELS  # the finer ones are left as they are
+    clip: float = math.inf  # the largest norm of the whole gradient
 
 
 class Outcome(NamedTuple):
-    error: float  # the mean square that the batch implies for all the pixels
+    """Of a whole batch. A card reports one from a few steps ago."""
+
+    error: float  # the mean square that it implies for all the pixels, or NaN if the step was skipped
     kept: int  # samples that had a colour and a gradient
+    rays: int
 
 
 def count_work(work: Work, evaluated: int, kept: int, backward: bool = False) -> None:
@@ -150,7 +156,10 @@ class Tracer(Protocol):
         """[N, 3] -> [N] logarithms of density."""
 
     def render(self, rays: Rays, background: float, work: Work) -> Tensor:
-        """[R, 3] colours."""
+        """[R, 5]: the colour, the opacity, and the step that is the `middle` of each ray's weight."""
 
     def learn(self, source: Source, ledger: Ledger, draw: Draw, rates: Rates, work: Work) -> Outcome:
-        """Draw a batch, trace it, and take a step down its loss."""
+        """Draw a batch, trace this rank's share, and step down the whole loss unless that is not finite."""
+
+    def settle(self) -> None:
+        """Bring the deck's errors and the ledger's forces up to date. They and the cameras may then be changed."""

@@ -4,9 +4,10 @@ N  samples, packed ray after ray and near to far      R  rays
 C  coordinates of a sample: 3, or 4 with its depth    W  width of the network
 """
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -38,8 +39,21 @@ class Network:
     @property
     def flops(self) -> int:
         """Operations in the dense products for one sample, forward. Backward is twice as many."""
-        layers = (*self.trunk, self.density, self.feature, self.view, self.colour)
-        return 2 * sum(layer.weight.numel() for layer in layers if layer is not None)
+        return 2 * sum(layer.weight.numel() for layer in self.layers())
+
+    def layers(self) -> list[Linear]:
+        return [*self.trunk, *filter(None, (self.density, self.feature, self.view, self.colour))]
+
+    def tensors(self) -> list[Tensor]:
+        """In the order of a field's parameters."""
+        return [tensor for layer in self.layers() for tensor in layer]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
+        def each(layer: Any) -> Any:
+            return layer and Linear(*map(change, layer))
+
+        heads = {name: each(getattr(self, name)) for name in ("density", "feature", "view", "colour")}
+        return replace(self, trunk=tuple(map(each, self.trunk)), **heads)
 
 
 class Samples(NamedTuple):
@@ -59,6 +73,14 @@ class Shaded(NamedTuple):
     colour: Tensor  # [N, 3]
 
 
+class Sight(NamedTuple):
+    """What rays see."""
+
+    colour: Tensor  # [..., 3] over the background
+    opacity: Tensor  # [...] from 0 to 1
+    depth: Tensor  # [...] in lengths of the ray's direction, and 0 where the opacity is 0
+
+
 @dataclass
 class Work:
     """Running totals of what the networks really evaluated."""
@@ -66,6 +88,8 @@ class Work:
     samples: int = 0
     flops: int = 0
     rays: int = 0  # trained on
+    dropped: int = 0  # rays left out of the loss, because their samples did not fit a step's buffers
+    card_s: float = 0.0  # that a card spent on its own share of the steps, where the host's clock cannot tell
 
     def forward(self, samples: int, flops_each: int) -> None:
         self.samples += samples
@@ -76,3 +100,13 @@ class Work:
 
 
 Kernel = Callable[[Network, Samples, Work], Shaded]
+
+
+FIRST_LOSS_SCALE, LOSS_SCALE_STEPS = 2.0**16, 2000
+"""In float16 the loss is scaled up. The scale halves at an overflow, and doubles after so many good steps."""
+
+
+def stretches(rays: range, parts: int) -> list[range]:
+    """`rays` in this many nearly equal parts, none of them empty."""
+    ends = [rays.start + len(rays) * part // parts for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(ends) if stop > start]

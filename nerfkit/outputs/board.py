@@ -1,6 +1,5 @@
 """TensorBoard logs, for `--tensorboard`."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -8,13 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nerfkit.errors import InputError
 from nerfkit.watch.records import Sample
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise InputError("--tensorboard needs the package tensorboard: pip install tensorboard")
 
 
 class Board:

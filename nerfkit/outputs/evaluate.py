@@ -1,63 +1,62 @@
 """Scoring a finished or running run on a split of its scene."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.load import load_scene
+from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
+from nerfkit.host.team import Team
 from nerfkit.outputs.views import Rendered, render_frames
-from nerfkit.render.images import Renderer
-from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.folder import find_checkpoint
+from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.matching import camera_difference
+from nerfkit.runs.opening import open_run, renderer_of
 
-log = logging.getLogger(__name__)
+
+class Request(NamedTuple):
+    run: Path
+    split: str | None = None
+    out: Path | None = None
+    datadir: str | None = None  # if the scene has moved
+    sheets: bool = False
 
 
-def evaluate(
-    run: Path, split: str | None, out: Path | None, compute: ComputeSettings, datadir: str | None
-) -> tuple[Rendered, dict[str, str | int]]:
-    """Render every view of `split` at the training size. Also returns the split, step and folder used."""
-    path = find_checkpoint(run)
-    checkpoint = load_checkpoint(path)
+def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
+    """With the cameras that the checkpoint was trained with."""
     data = checkpoint.settings.data
     try:
         scene, data = load_scene(replace(data, datadir=datadir or data.datadir, calibrate="off"))
     except InputError as error:
         raise InputError(f"{error}\nIf the run's scene has moved, pass --datadir.") from None
     if difference := camera_difference(checkpoint, scene):
-        raise InputError(f"{data.datadir}: not the scene of {path}, which was trained with {difference}")
+        raise InputError(f"{data.datadir}: not the scene of this run, which was trained with {difference}")
     scene = scene.with_cameras(lambda camera: camera.shifted(checkpoint.pixel_shift))
+    pairs = zip(scene.splits["train"], checkpoint.cameras.get("refined", ()), strict=False)
+    refined = [replace(frame, camera=camera) for frame, camera in pairs]
+    return replace(scene, splits={**scene.splits, "train": refined or scene.splits["train"]})
 
-    split = split or scene.held_out()[0]
+
+def evaluate(
+    request: Request, compute: ComputeSettings, team: Team | None = None
+) -> tuple[Rendered, dict[str, str | int]]:
+    """Render every view of the split at the training size. Also returns the split, step and folder used."""
+    run, checkpoint = request.run, open_run(request.run)
+    scene = scene_of(checkpoint, request.datadir)
+    split = request.split or scene.held_out()[0]
     if not scene.splits[split]:
         others = [name for name, frames in scene.splits.items() if frames]
-        raise InputError(f"{data.datadir}: there is no {split} split, only {' and '.join(others)}")
-    out = out or (run if run.is_dir() else run.parent) / f"eval_{split}_{checkpoint.step:06d}"
+        raise InputError(f"{run}: its scene has no {split} split, only {' and '.join(others)}")
+    out = request.out or (run if run.is_dir() else run.parent) / f"eval_{split}_{checkpoint.step:06d}"
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: --out must be a folder, and this is a file")
     # Renders take the names of the source images.
+    sheets = out / "sheets" if request.sheets else None
     sources = {
         frame.source.parent.resolve() for frames in scene.splits.values() for frame in frames if frame.source
     }
-    if out.resolve() in sources:
+    if {folder.resolve() for folder in (out, sheets) if folder} & sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
-
-    frames = list(scene.splits[split])
-    if split == "train" and "refined" in checkpoint.cameras:
-        frames = [
-            replace(frame, camera=camera)
-            for frame, camera in zip(frames, checkpoint.cameras["refined"], strict=True)
-        ]
-    backend = checkpoint.model.prepare(compute)
-    log.info(
-        "Rendering %d %s views at step %d on %s.",
-        len(scene.splits[split]),
-        split,
-        checkpoint.step,
-        backend.description,
-    )
-    rendered = render_frames(Renderer(checkpoint.model, backend), frames, out)
+    rendered = render_frames(renderer_of(checkpoint, compute, team), scene.splits[split], out, sheets)
     return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}

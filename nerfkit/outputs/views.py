@@ -1,15 +1,19 @@
 """Rendering a list of views into a folder, and scoring those that have a true picture."""
 
+import contextlib
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import orbit
+from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.data.scene import Frame
+from nerfkit.host.sharing import shared_map
+from nerfkit.outputs.layers import coloured_error
 from nerfkit.outputs.media import write_png
 from nerfkit.outputs.scores import psnr, ssim
 from nerfkit.render.images import Renderer
@@ -17,38 +21,67 @@ from nerfkit.render.images import Renderer
 _ORBIT_FRAMES = 40
 
 
-class Rendered(NamedTuple):
-    files: list[Path]
-    scored: int  # views that have a true picture
-    psnr: float | None  # the mean of those views' scores
+class View(NamedTuple):
+    name: str
+    psnr: float | None  # None without a true picture
     ssim: float | None
 
+
+class Rendered(NamedTuple):
+    files: list[Path]
+    views: list[View]
+
+    @property
+    def psnr(self) -> float | None:
+        return _mean([view.psnr for view in self.views])
+
+    @property
+    def ssim(self) -> float | None:
+        return _mean([view.ssim for view in self.views])
+
     def summary(self) -> str:
-        views = f"{len(self.files)} view{'s' * (len(self.files) != 1)}"
+        views, scored = (
+            f"{len(self.files)} view{'s' * (len(self.files) != 1)}",
+            sum(v.psnr is not None for v in self.views),
+        )
         if self.psnr is None:
             return f"{views}, with no true pictures to score against"
         ssim = "" if self.ssim is None else f", SSIM {self.ssim:.4f}"
-        some = "" if self.scored == len(self.files) else f" on the {self.scored} that have pictures"
+        some = "" if scored == len(self.files) else f" on the {scored} that have pictures"
         return f"{views}, PSNR {self.psnr:.2f} dB{ssim}{some}"
 
 
-def render_frames(renderer: Renderer, frames: Sequence[Frame], folder: Path) -> Rendered:
-    """Write `folder/<name>.png` for each frame. The scores are of the pixels as written."""
-    files, psnrs, ssims = [], [], []
-    with tqdm(frames, folder.name, leave=False, unit="view", delay=1) as bar:
-        for frame in bar:
-            image = renderer.image(frame.camera)
-            files.append(folder / f"{frame.name}.png")
-            write_png(files[-1], image)
-            if frame.read:
-                truth = frame.pixels(white=bool(renderer.model.background))[..., :3]
-                psnrs.append(psnr(image, truth))
-                ssims.append(ssim(image, truth))
-    return Rendered(files, len(psnrs), _mean(psnrs), _mean(ssims))
+def render_frames(
+    renderer: Renderer, frames: Sequence[Frame], folder: Path, sheets: Path | None = None
+) -> Rendered:
+    """Write `folder/<name>.png` for each frame. The scores are of the pixels as written.
+
+    Every rank must call it, and only the first gets the results. `sheets` gets the render, the truth and the error.
+    """
+    rendered, team = Rendered([], []), renderer.backend.team
+    images = shared_map(team, lambda frame: [renderer.image(frame.camera)], frames)
+    bar = tqdm(
+        images, folder.name, len(frames), False, unit="view", delay=1, disable=None if team.leads else True
+    )
+    with contextlib.closing(images), bar:
+        for (image,), frame in zip(bar, frames, strict=False):
+            rendered.files.append(folder / f"{frame.name}.png")
+            write_png(rendered.files[-1], image)
+            if frame.read is None:
+                rendered.views.append(View(frame.name, None, None))
+                continue
+            truth = frame.pixels(white=bool(renderer.model.background))[..., :3]
+            rendered.views.append(View(frame.name, psnr(image, truth), ssim(image, truth)))
+            if sheets:
+                write_png(
+                    sheets / f"{frame.name}.png", np.hstack([image, truth, coloured_error(image, truth)])
+                )
+    return rendered
 
 
 def orbit_frames(cameras: Sequence[Camera]) -> list[Frame]:
-    return [Frame(f"{index:03d}", camera, None) for index, camera in enumerate(orbit(cameras, _ORBIT_FRAMES))]
+    path = PATHS[suitable(cameras)[0]](cameras, _ORBIT_FRAMES)
+    return [Frame(f"{index:03d}", camera, None) for index, camera in enumerate(path)]
 
 
 def _mean(scores: Sequence[float | None]) -> float | None:

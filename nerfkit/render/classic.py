@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.config.settings import ComputeSettings, Settings
 from nerfkit.data.extent import Subject
 from nerfkit.fields.classic import ClassicField, FieldShape
-from nerfkit.kernels import Backend, Samples, choose_backend, composite, sample_weights
+from nerfkit.host.team import Team
+from nerfkit.kernels import Backend, Samples, Sight, choose_backend, composite, middle, random, sample_weights
+from nerfkit.kernels import sampling as along
+from nerfkit.render.look import Look
 from nerfkit.render.occupancy import Occupancy
-from nerfkit.render.sampling import even_depths, importance_depths, interval_lengths, jittered, strata
 from nerfkit.render.space import Space
 
 # Past this many, the [R, S] tables of a chunk outgrow the cache and gain nothing.
@@ -81,34 +84,45 @@ class ClassicModel(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         self.space = Space.from_row(state)
 
-    def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
-        """Choose a backend, move to its device, and have its kernels ready, which serve for `training` too."""
-        backend = choose_backend(compute, self.fields[-1].network())
+    def even_depths(self) -> Tensor:
+        return along.even_depths(
+            self.near, self.far, self.sampling.N_samples, self.sampling.lindisp and self.near > 0
+        )
+
+    def prepare(self, compute: ComputeSettings, training: bool = False, team: Team | None = None) -> Backend:
+        """Choose a backend, move to its device, and have its kernels ready."""
+        largest = max((field.network() for field in self.cpu().fields), key=lambda network: network.flops)
+        counts = self.sampling.N_samples, self.sampling.N_importance
+        backend = choose_backend(compute, largest, counts, training, team)
         self.to(backend.device)
         self.occupancy = self.occupancy and self.occupancy.to(backend.device)
         backend.warm_up(self.fields[0].network())
         return backend
 
-    def draw(self, count: int, generator: torch.Generator) -> Draws:
-        """The jitter and noise for `count` training rays."""
-        sampling, device = self.sampling, generator.device
+    def draw(self, rays: Tensor, keys: tuple[int, int]) -> Draws:
+        """The jitter and the noise, each from its key, for [R] indices into a training batch."""
+        sampling = self.sampling
         coarse, added, draws = sampling.N_samples, sampling.N_importance, Draws()
         if sampling.perturb > 0:
-            uniform = torch.rand(count, coarse + added, generator=generator, device=device)
+            uniform = random.uniforms(keys[0], rays, coarse + added)
             draws = Draws(uniform[:, :coarse], uniform[:, coarse:])
         if sampling.raw_noise_std > 0:
-            noise = torch.randn(count, 2 * coarse + added, generator=generator, device=device)
-            draws = draws._replace(noise=noise * sampling.raw_noise_std)
+            draws = draws._replace(
+                noise=random.normals(keys[1], rays, 2 * coarse + added) * sampling.raw_noise_std
+            )
         return draws
 
-    def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
-        """[R, 3], by the last network. `between` is called between pieces, and may raise to abandon them."""
-        colours = torch.full_like(rays.directions, self.background)
+    def see(self, rays: Rays, backend: Backend, look: Look) -> Sight:
+        """By the last network. It is differentiable in that network and in the rays."""
+        if torch.is_grad_enabled() and any(part.requires_grad for part in rays):
+            backend = backend.with_point_gradients()
+        seen = F.pad(torch.full_like(rays.directions, self.background), (0, 2))
         for piece in self.pieces(self.space.rays(rays), backend, Draws()):
             if piece.level == len(self.fields) - 1:
-                colours[piece.rays] = piece.colour
-            between()
-        return colours
+                parts = piece.colour, piece.weights.sum(dim=1), middle(piece.weights, piece.depths)
+                seen[piece.rays] = torch.column_stack(parts)
+            look.between()
+        return Sight(seen[:, :3], seen[:, 3], self.space.depths(rays, seen[:, 4]) * (seen[:, 3] > 0))
 
     def pieces(self, rays: Rays, backend: Backend, draws: Draws) -> Iterator[Piece]:
         """Render with each network, a bounded number of samples at a time. The rays are from `space.rays`.
@@ -117,17 +131,19 @@ class ClassicModel(nn.Module):
         asking for the next. A ray that a level leaves out shows the background.
         """
         sampling, device = self.sampling, backend.device
-        even = even_depths(self.near, self.far, sampling.N_samples, sampling.lindisp and self.near > 0).to(
-            device
-        )
-        size = min(backend.rays_in_flight, _MOST_CPU_RAYS) if device.type == "cpu" else backend.rays_in_flight
+        even = self.even_depths().to(device)
+        size = min(backend.room.rays, _MOST_CPU_RAYS) if device.type == "cpu" else backend.room.rays
         for chunk in self._near_the_grid(rays, draws).split(size):
             # A coarse sample is kept if any of its stratum is occupied. Otherwise a part thinner than the
             # spacing could not be found, and the coarse network could not widen it to guide the fine one.
-            kept = self._kept(Occupancy.touches, rays.take(chunk), strata(even), draws.take(chunk), len(even))
+            kept = self._kept(
+                Occupancy.touches, rays.take(chunk), along.strata(even), draws.take(chunk), len(even)
+            )
             chunk, kept = chunk[kept.any(dim=1)], kept[kept.any(dim=1)]
             mine, drawn = rays.take(chunk), draws.take(chunk)
-            depths = even.expand(len(chunk), -1) if drawn.jitter is None else jittered(even, drawn.jitter)
+            depths = (
+                even.expand(len(chunk), -1) if drawn.jitter is None else along.jittered(even, drawn.jitter)
+            )
             weights = torch.zeros(depths.shape, device=device)
             for piece in self._level(0, mine, depths, kept, drawn, backend):
                 weights[piece.rays] = piece.weights.detach()
@@ -138,10 +154,21 @@ class ClassicModel(nn.Module):
                     uniform = torch.linspace(0, 1, sampling.N_importance, device=device).expand(
                         len(chunk), -1
                     )
-                depths = torch.cat([depths, importance_depths(depths, weights, uniform)], dim=1).sort().values
+                depths = (
+                    torch.cat([depths, along.importance_depths(depths, weights, uniform)], dim=1)
+                    .sort()
+                    .values
+                )
                 kept = self._kept(Occupancy.holds, mine, depths, drawn, depths.shape[1])
                 for piece in self._level(1, mine, depths, kept, drawn, backend):
                     yield piece._replace(rays=chunk[piece.rays])
+
+    def points(self, field: ClassicField, rays: Rays, depths: Tensor) -> Tensor:
+        """[R, S] -> [R, S, coordinates]: the network's inputs."""
+        points = self.space.points(rays.at(depths))
+        if field.shape.coordinates == 3:
+            return points
+        return torch.cat([points, depths[..., None] * self.space.density_scale], dim=2)
 
     def _near_the_grid(self, rays: Rays, draws: Draws) -> Tensor:
         if self.occupancy is None or draws.scouts is not None:
@@ -170,10 +197,8 @@ class ClassicModel(nn.Module):
         for group in _groups(counts, backend.samples_in_flight):
             mine, z = rays.take(group), depths[group]
             slots = kept[group].view(-1).nonzero()[:, 0]  # the packed samples' places in [R * S]
-            lengths = interval_lengths(z, mine.directions)
-            points, scale = self.space.points(mine.at(z)), self.space.density_scale
-            if field.shape.coordinates == 4:
-                points = torch.cat([points, z[..., None] * scale], dim=2)
+            lengths = along.interval_lengths(z, mine.directions)
+            points, scale = self.points(field, mine, z), self.space.density_scale
             noise = (
                 torch.zeros_like(z)
                 if draws.noise is None

@@ -1,7 +1,6 @@
 """The hash model: a field, the grid that says where it has density, and the spacing of its samples."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from nerfkit.config.settings import ComputeSettings, Settings
 from nerfkit.data.extent import Subject
 from nerfkit.errors import RunError
 from nerfkit.fields.hashgrid import HashField
-from nerfkit.kernels import Backend, Marching, Tracer, choose_hash_backend
+from nerfkit.host.team import Team
+from nerfkit.kernels import Backend, Marching, Sight, Tracer, choose_hash_backend, depths_at, steady_shots
+from nerfkit.render.look import Look
 from nerfkit.render.occupancy import Occupancy
 
 # The least light, the least weight, and the share of the spacing. Training gains more from many rays than
@@ -38,11 +39,11 @@ class HashModel(nn.Module):
         self.register_buffer("fog", torch.tensor(1.0))
         self.register_buffer("contraction", torch.zeros(4))
         self.subject = Subject()  # of the scene that it is about to be trained on
-        self._rendering: tuple[tuple[object, ...], Tracer | None] = (), None
+        self._rendering: tuple[tuple[object, ...], Tracer, Tensor, Marching] | None = None
 
-    def prepare(self, compute: ComputeSettings, training: bool = False) -> Backend:
+    def prepare(self, compute: ComputeSettings, training: bool = False, team: Team | None = None) -> Backend:
         """Choose a backend, move to its device, and have its kernels ready."""
-        backend = choose_hash_backend(compute, training)
+        backend = choose_hash_backend(compute, training, team)
         self.to(backend.device)
         self.occupancy = self.occupancy and self.occupancy.to(backend.device)
         return backend
@@ -62,18 +63,27 @@ class HashModel(nn.Module):
             (x, y, z), self.occupancy.side, near, far, spacing, fog, light, weight, (a, b, c), radius
         )
 
-    def colours(self, rays: Rays, backend: Backend, between: Callable[[], None]) -> Tensor:
-        """[R, 3], without gradients. `between` may raise to abandon a long render."""
-        between()
+    def see(self, rays: Rays, backend: Backend, look: Look) -> Sight:
+        """It is differentiable in the field and in the rays."""
+        look.between()
+        wanted = torch.is_grad_enabled() and any(part.requires_grad for part in (*rays, *self.parameters()))
         # A tracer packs the grid once, so it is kept for as long as nothing that it was made from is replaced.
-        made_from = backend, self.field.table, self.occupancy, self.spacing
-        known, tracer = self._rendering
-        if tracer is None or any(old is not new for old, new in zip(known, made_from, strict=True)):
+        made_from = backend, self.field.table, self.occupancy, self.spacing, look.exact, wanted
+        if self._rendering is None or any(
+            old is not new for old, new in zip(self._rendering[0], made_from, strict=True)
+        ):
             if self.occupancy is None or not self.occupancy.cells.any():
                 raise RunError(
                     "the model's occupancy grid is empty, so it has nothing to show. Training refills it"
                 )
-            tracer = backend.tracer(self.field.net())
-            tracer.enter(self.occupancy.cells, self.marching(training=False))
-            self._rendering = made_from, tracer
-        return tracer.render(rays, self.background, backend.work)
+            marching, tracer = self.marching(training=False), backend.tracer(self.field.net(), wanted)
+            marching = marching._replace(least_light=1e-4, least_weight=1e-6) if look.exact else marching
+            tracer.enter(self.occupancy.cells, marching)
+            self._rendering = made_from, tracer, self.occupancy.cells, marching
+        _, tracer, cells, marching = self._rendering
+        seen = tracer.render(rays, self.background, backend.work)
+        depth = torch.zeros_like(seen[:, 4])
+        if look.depth:
+            hit = (seen[:, 3] > 0).nonzero()[:, 0]
+            depth[hit] = depths_at(steady_shots(rays.take(hit), 0.0), cells, marching, seen[hit, 4])
+        return Sight(seen[:, :3], seen[:, 3], depth)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import Rays, camera_rays
+from nerfkit.kernels import cell_indices
 from nerfkit.render.space import Space
 
 _WORLD = Space()
@@ -49,22 +50,21 @@ class Occupancy:
 
     def cell_of(self, rays: Rays, depths: Tensor) -> Tensor:
         """[R, S] flat indices. A sample outside the grid falls in its empty outer layer."""
-        origins, steps = (rays.origins - self.low) / self.side, rays.directions / self.side
-        index = torch.zeros(depths.shape, dtype=torch.int32, device=depths.device)
-        for axis, size in enumerate(self.cells.shape):
-            along = torch.addcmul(origins[:, axis, None], steps[:, axis, None], depths)
-            index.mul_(size).add_(along.nan_to_num_().clamp_(0, size - 1).int())
-        return index
+        return cell_indices(self.cells.shape, self.low, self.side, rays, depths)
 
     def holds(self, rays: Rays, depths: Tensor) -> Tensor:
         """[R, S] bool: whether each sample lies in an occupied cell."""
         return self.cells.view(-1).index_select(0, self.cell_of(rays, depths).view(-1)).view(depths.shape)
 
-    def touches(self, rays: Rays, edges: Tensor) -> Tensor:
-        """[R, S] bool: whether each stretch between [S + 1] depths meets an occupied cell."""
+    def probes(self, edges: Tensor) -> Tensor:
+        """[P, S] depths, spread over each stretch between [S + 1] others."""
         lengths = edges.diff()
         count = min(_MOST_PROBES, math.ceil(float(lengths.max()) / self.side))
-        probes = edges[:-1] + lengths * (torch.arange(count, device=edges.device)[:, None] + 0.5) / count
+        return edges[:-1] + lengths * (torch.arange(count, device=edges.device)[:, None] + 0.5) / count
+
+    def touches(self, rays: Rays, edges: Tensor) -> Tensor:
+        """[R, S] bool: whether each stretch between [S + 1] depths meets an occupied cell."""
+        probes = self.probes(edges)
         held = self.holds(rays, probes.view(1, -1).expand(len(rays.origins), -1))
         return held.view(-1, *probes.shape).amax(dim=1)
 

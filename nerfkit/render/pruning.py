@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
-from nerfkit.render.classic import ClassicModel, Piece
-from nerfkit.render.sampling import interval_lengths
+from nerfkit.host.team import Team
+from nerfkit.kernels import sampling
+from nerfkit.render.classic import ClassicModel
 
 RESOLUTION = 96
-_SCOUT_EVERY = 16
+SCOUT_EVERY = 16
 _RAYS_PER_ROUND = 32_768
 _PATIENCE = 4  # rounds without density before a cell is skipped
 _FAINT = 0.01  # an optical thickness, over one coarse step, that does not count as density
@@ -31,21 +32,31 @@ class Pruner:
         cells = self._grid.cells
         self.quiet = torch.zeros_like(cells, dtype=torch.uint8) if quiet is None else quiet.to(cells.device)
 
-    def scouts(self, count: int, step: int) -> Tensor:
-        return (torch.arange(count, device=self.quiet.device) + step) % _SCOUT_EVERY == 0
+    def scouts(self, rays: Tensor, step: int) -> Tensor:
+        """[R] bool, for indices into the batch."""
+        return (rays + step) % SCOUT_EVERY == 0
 
-    def observe(self, rays: Rays, piece: Piece) -> None:
-        rays = rays.take(piece.rays)
-        lengths = interval_lengths(piece.depths, rays.directions).clamp(min=self._step)
-        dense = piece.density.detach() * lengths > _FAINT
-        self.quiet.view(-1)[self._grid.cell_of(rays, piece.depths)[dense]] = 0
+    def observe(self, rays: Rays, depths: Tensor, density: Tensor) -> None:
+        """[R, S], [R, S]. Like `finish_step`, it reads nothing back from a card."""
+        lengths = sampling.interval_lengths(depths, rays.directions).clamp(min=self._step)
+        dense = density.detach() * lengths > _FAINT
+        # The other samples go to cell 0, which is in the grid's empty outer layer.
+        self.quiet.view(-1).index_fill_(0, (self._grid.cell_of(rays, depths) * dense).flatten().long(), 0)
 
-    def finish_step(self, step: int, rays_per_step: int) -> None:
+    def pool(self, team: Team) -> None:
+        """Take in what the other ranks have seen."""
+        team.min_(self.quiet)
+
+    def finish_step(self, step: int, rays_per_step: int, team: Team) -> None:
         """Call after each step whose rays came from whole images."""
         if step % max(1, _RAYS_PER_ROUND // rays_per_step):
             return
+        self.pool(team)
+        assert self._model.occupancy is not None
         inner = self.quiet[1:-1, 1:-1, 1:-1] < _PATIENCE
-        if inner.any():  # a model that has lost all its density needs the room to find it again
-            beside = F.max_pool3d(inner[None].float(), 3, stride=1, padding=1)[0].bool()
-            self._model.occupancy = replace(self._grid, cells=F.pad(beside, (1,) * 6))
+        beside = F.pad(F.max_pool3d(inner[None].float(), 3, stride=1, padding=1)[0].bool(), (1,) * 6)
+        # A model that has lost all its density needs the room to find it again.
+        self._model.occupancy = replace(
+            self._grid, cells=torch.where(inner.any(), beside, self._model.occupancy.cells)
+        )
         self.quiet.clamp_(max=_PATIENCE).add_(1)

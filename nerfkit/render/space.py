@@ -1,7 +1,7 @@
 """Where a model's networks put the world. Cameras, depths and every result stay in the data's own coordinates."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ class Space(NamedTuple):
     cube, and even steps along a ray are even in inverse depth.
     """
 
-    pose: np.ndarray = np.eye(3, 4)  # from the model's axes to the world's. It turns only in NDC.
+    pose: Any = np.eye(3, 4)  # from the model's axes to the world's. It turns only in NDC.
     scale: float = 1.0  # on the world's lengths
     zoom: tuple[float, float] = (0.0, 0.0)  # in NDC, the focal lengths over half the width and height; else 0
 
@@ -52,11 +52,15 @@ class Space(NamedTuple):
         """The network's units of length in one of those that `rays` gives."""
         return 1.0 if self.is_ndc else self.scale
 
+    def to(self, device: torch.device) -> "Space":
+        """With its pose there, so that `rays` and `views` copy nothing from the host."""
+        return self._replace(pose=torch.as_tensor(self.pose, dtype=torch.float32, device=device))
+
     def rays(self, rays: Rays) -> Rays:
         """The rays that are sampled. In NDC they run from 0 at the near plane to 1 at infinity."""
         if not self.is_ndc:
             return rays
-        pose, zoom = rays.origins.new_tensor(self.pose), rays.origins.new_tensor(self.zoom)
+        pose = torch.as_tensor(self.pose, dtype=rays.origins.dtype, device=rays.origins.device)
         origins, directions = (
             (rays.origins - pose[:, 3]) @ pose[:, :3] * self.scale,
             rays.directions @ pose[:, :3],
@@ -67,7 +71,8 @@ class Space(NamedTuple):
         start = origins[:, :2] + slopes * (1 + origins[:, 2:])
         ones = torch.ones_like(start[:, :1])
         return Rays(
-            torch.cat([start * zoom, -ones], dim=1), torch.cat([(slopes - start) * zoom, 2 * ones], dim=1)
+            torch.cat([self._zoomed(start, 1), -ones], dim=1),
+            torch.cat([self._zoomed(slopes - start, 1), 2 * ones], dim=1),
         )
 
     def points(self, points: Tensor) -> Tensor:
@@ -78,9 +83,22 @@ class Space(NamedTuple):
         """[R, 3] unit directions of sampled rays, as they were before any projection."""
         directions = rays.directions
         if self.is_ndc:  # a ray's end says where it was heading
-            slopes = (rays.origins + directions)[:, :2] / directions.new_tensor(self.zoom)
+            slopes = self._zoomed(rays.origins + directions, -1)
             directions = torch.cat([slopes, -torch.ones_like(slopes[:, :1])], dim=1)
         return torch.nn.functional.normalize(directions, dim=1)
+
+    def depths(self, rays: Rays, sampled: Tensor) -> Tensor:
+        """[R] along the world's rays, from [R] along those that are sampled."""
+        if not self.is_ndc:
+            return sampled
+        pose = rays.origins.new_tensor(self.pose)
+        ahead = 1 / (1 - sampled).clamp(min=1e-4) / self.scale  # of the mean camera
+        return (ahead + (rays.origins - pose[:, 3]) @ pose[:, 2]) / (-rays.directions @ pose[:, 2]).clamp(
+            min=1e-3
+        )
+
+    def _zoomed(self, places: Tensor, power: int) -> Tensor:
+        return torch.stack([places[:, axis] * self.zoom[axis] ** power for axis in range(2)], dim=1)
 
 
 def contract(points: Tensor, radius: float) -> Tensor:

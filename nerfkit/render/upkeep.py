@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.host.team import Team
 from nerfkit.kernels import Marching, Tracer, Work
 from nerfkit.kernels.hash_types import LEASE
 from nerfkit.render.occupancy import Occupancy
@@ -39,15 +40,23 @@ class Upkeep:
         self.life, self._allowed = _split(self.life, 2), _split(self._allowed, 2)
 
     def age(
-        self, tracer: Tracer, marching: Marching, random: np.random.Generator, work: Work, grow: bool
+        self,
+        tracer: Tracer,
+        marching: Marching,
+        random: np.random.Generator,
+        work: Work,
+        grow: bool,
+        team: Team,
     ) -> None:
-        """One round."""
+        """One round. The ranks share the asking, and end with the same cells."""
         asked = (_grown(self.life.bool()) if grow else self.life.bool()) & self._allowed
         self.life.clamp_(min=1).sub_(1)
         for cells in (asked & ~self.life.bool()).nonzero().split(_PROBES_AT_ONCE):
             within = torch.from_numpy(random.random(cells.shape, np.float32)).to(cells.device)
+            cells, within = cells[team.rank :: team.size], within[team.rank :: team.size]
             dense = tracer.logits((cells + within) * self.side, work) > math.log(_FAINT / marching.fog)
             self.life[cells[dense].unbind(dim=1)] = LEASE
+        team.max_(self.life)
 
 
 def _split(cells: Tensor, factor: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Our checkpoints: one safetensors file, enough to render without the data, and to resume."""
 
 import json
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from nerfkit import __version__
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_table
 from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.data.scene import AS_GIVEN
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.files import replacing
 from nerfkit.render.models import Model, new_model
@@ -21,6 +23,10 @@ from nerfkit.render.occupancy import Occupancy
 
 VERSION = 1
 _HEADER_KEY = "nerfkit"
+
+
+class Damaged(InputError):
+    """A checkpoint cannot be read, and no newer nerfkit would read it either."""
 
 
 @dataclass
@@ -32,6 +38,12 @@ class Checkpoint:
     elapsed_s: float = 0.0
     pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for the peers' weights
     training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
+    normalisation: tuple[float, ...] = AS_GIVEN
+    thumbnails: Tensor | None = None  # of the training images, by which other data is recognised
+
+    @property
+    def training_cameras(self) -> list[Camera]:
+        return self.cameras.get("refined") or self.cameras["train"]
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
@@ -41,6 +53,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "occupancy": model.occupancy.state() if model.occupancy else {},
         "cameras": {split: camera_table(cameras) for split, cameras in checkpoint.cameras.items()},
         "training": checkpoint.training,
+        "data": {} if checkpoint.thumbnails is None else {"thumbnails": checkpoint.thumbnails},
     }
     tensors = {
         f"{group}.{name}": tensor.detach().cpu().contiguous()
@@ -53,15 +66,18 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "step": checkpoint.step,
         "elapsed_s": checkpoint.elapsed_s,
         "pixel_shift": checkpoint.pixel_shift,
+        "normalisation": checkpoint.normalisation,
         "settings": checkpoint.settings.values(),
     }
+    text = json.dumps(header)
+    metadata = {_HEADER_KEY: text, "crc32": _checksum(text, tensors)}
     try:
         with replacing(path) as partial:
             partial.touch()
             usual = (
                 partial.stat().st_mode
             )  # some versions of safetensors leave a file that only its owner can read
-            safetensors.torch.save_file(tensors, partial, {_HEADER_KEY: json.dumps(header)})
+            safetensors.torch.save_file(tensors, partial, metadata)
             partial.chmod(usual)
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", error)
@@ -72,21 +88,25 @@ def load_checkpoint(path: Path) -> Checkpoint:
     """Read to the CPU."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            text = (file.metadata() or {}).get(_HEADER_KEY)
-            if text is None:
-                raise InputError(f"{path}: a safetensors file, but not a nerfkit checkpoint")
+            metadata = file.metadata() or {}
+            if (text := metadata.get(_HEADER_KEY)) is None:
+                raise Damaged(f"{path}: a safetensors file, but not a nerfkit checkpoint")
             header = json.loads(text)
             if header["version"] > VERSION:
                 raise InputError(f"{path}: checkpoint format {header['version']} needs a newer nerfkit")
-            groups: dict[str, dict[str, Tensor]] = {}
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                group, _, name = key.partition(".")
-                groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+        # A file that someone has edited and saved without the sum is still read.
+        if "crc32" in metadata and metadata["crc32"] != _checksum(text, tensors):
+            raise ValueError("its checksum is wrong")
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            group, _, name = key.partition(".")
+            groups.setdefault(group, {})[name] = tensor
         return _assemble(header, groups, path)
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        raise InputError(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
+        raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
 
 
 def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path: Path) -> Checkpoint:
@@ -100,7 +120,20 @@ def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path
         model.occupancy = Occupancy.from_state(groups["occupancy"])
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
-    return Checkpoint(settings, model, cameras, *progress, groups.get("training", {}))
+    x, y, z, scale = map(float, header["normalisation"])
+    thumbnails = groups.get("data", {}).get("thumbnails")
+    return Checkpoint(
+        settings, model, cameras, *progress, groups.get("training", {}), (x, y, z, scale), thumbnails
+    )
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    total = zlib.crc32(header.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(
+            tensors[name].flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total)
+        )
+    return f"{total:08x}"
 
 
 def is_safetensors(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from typing import Any
 from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.host.files import append_line, replacing
 from nerfkit.watch import telemetry
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 _MARKER = "run.json"
@@ -80,7 +83,8 @@ class RunFolder:
             return None
         earlier = next(path for n in itertools.count(1) if not (path := self.path / f"earlier_{n}").exists())
         RunFolder(earlier).create()
-        for entry in entries:
+        # The checkpoints go first: a folder that still had them, and had lost its logs, would be resumed.
+        for entry in sorted(entries, key=lambda entry: entry.name != "checkpoints"):
             entry.rename(earlier / entry.name)
         return earlier
 
@@ -98,14 +102,23 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}.safetensors"
 
-    def newest_checkpoint(self) -> Path | None:
+    def checkpoints(self) -> list[Path]:
+        """From the oldest."""
         paths = (self.path / "checkpoints").glob("*")
         steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
-        return steps[max(steps)] if steps else None
+        return [steps[step] for step in sorted(steps)]
+
+    def sweep(self) -> None:
+        """Remove what a killed run had half written. safetensors has a temporary file of its own."""
+        for path in (self.path / "checkpoints").glob(".*"):
+            if path.name.startswith((".partial-", ".tmp")) and path.is_file():
+                path.unlink(missing_ok=True)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        try:
+            append_line(self.path / "metrics.jsonl", json.dumps(line, allow_nan=False))
+        except OSError as error:
+            log.warning("%s cannot be written (%s).", self.path / "metrics.jsonl", error.strerror)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Less any line that a crash cut short."""
@@ -123,16 +136,3 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:
             partial.write_text(text, "utf-8")
-
-
-def find_checkpoint(path: Path) -> Path:
-    """`path` if it is a file, or the newest checkpoint of the run folder that it names."""
-    if path.is_file():
-        return path
-    if not path.exists():
-        raise InputError(f"{path}: no such run folder or checkpoint")
-    if not RunFolder(path).is_run():
-        raise InputError(f"{path}: not a nerfkit run folder")
-    if (newest := RunFolder(path).newest_checkpoint()) is None:
-        raise InputError(f"{path}: the run has no checkpoint yet")
-    return newest

@@ -2,11 +2,18 @@
 
 import dataclasses
 
+import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
 from nerfkit.config.settings import Settings
+from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
+from nerfkit.host.threads import parallel_map
 from nerfkit.runs.checkpoint import Checkpoint
+
+_SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
 
 
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
@@ -35,3 +42,25 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
         if abs(old.fov_x - new.fov_x) > 1e-3:
             return f"fov_x = {old.fov_x:.6g}, not {new.fov_x:.6g}"
     return None
+
+
+def thumbnails_of(store: PixelStore) -> Tensor:
+    """[images, 4, 4, 3] uint8. A digest would change with the image size, or with the JPEG decoder."""
+
+    def shrunk(index: int) -> np.ndarray:
+        return cv2.resize(store.image(index), (4, 4), interpolation=cv2.INTER_AREA)[..., :3]
+
+    return torch.from_numpy(np.array(list(parallel_map(shrunk, range(len(store.cameras))))))
+
+
+def picture_difference(checkpoint: Checkpoint, scene: Scene, store: PixelStore) -> str | None:
+    """How the training images differ from the checkpoint's, whose cameras are the same."""
+    if checkpoint.thumbnails is None:
+        return None
+    changes = (checkpoint.thumbnails.int() - thumbnails_of(store).int()).abs().flatten(1).amax(dim=1)
+    if not (others := (changes > _SAME_PICTURE).nonzero()[:, 0].tolist()):
+        return None
+    frame = scene.splits["train"][others[0]]
+    return f"other images: {frame.source or frame.name} has changed" + f", and {len(others) - 1} more" * (
+        len(others) > 1
+    )

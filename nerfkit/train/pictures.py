@@ -1,9 +1,11 @@
 """The pictures that a run writes: the preview, the periodic renders, and the closing score."""
 
+import contextlib
 import logging
 import math
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,12 @@ import torch
 
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import Frame, Scene, spread
-from nerfkit.errors import InputError
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.signals import Abandoned
 from nerfkit.outputs.board import Board
-from nerfkit.outputs.media import write_png, write_video
+from nerfkit.outputs.media import write_png
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import orbit_frames, render_frames
 from nerfkit.render.images import Renderer
 from nerfkit.runs.folder import RunFolder
@@ -31,11 +35,26 @@ def due(step: int, interval: int) -> bool:
     return step > 0 and interval > 0 and step % interval == 0
 
 
+@contextlib.contextmanager
+def surviving() -> Iterator[None]:
+    """A picture is never worth a run."""
+    try:
+        yield
+    except Abandoned:
+        pass  # the stop request ends the loop, which saves
+    except (
+        OSError,
+        InputError,
+        RunError,
+    ) as error:  # a full disk, a damaged held-out image, a model gone astray
+        log.warning("A picture could not be made (%s). Training goes on.", error)
+
+
 class Pictures:
     def __init__(
         self, renderer: Renderer, scene: Scene, folder: RunFolder, settings: Settings, board: Board
     ) -> None:
-        self._board = board
+        self._board, self._leads = board, renderer.backend.team.leads
         self._renderer, self._scene, self._folder, self._run = renderer, scene, folder, settings.run
         self._white = settings.data.white_bkgd
         self._split, self._held_out = scene.held_out(settings.data.testskip)
@@ -45,11 +64,13 @@ class Pictures:
 
     def any_due(self, step: int) -> bool:
         run = self._run
-        intervals = run.i_img, run.i_testset, run.i_tottest, run.i_video
-        return time.monotonic() >= self._next_preview or any(due(step, interval) for interval in intervals)
+        return any(due(step, interval) for interval in (run.i_img, run.i_testset, run.i_tottest, run.i_video))
 
-    def preview_if_due(self, step: int) -> None:
-        if time.monotonic() >= self._next_preview:
+    def preview_is_due(self) -> bool:
+        return self._leads and time.monotonic() >= self._next_preview
+
+    def preview(self, step: int) -> None:
+        if self._leads:
             self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
             path = self._folder.path / "preview.png"
             frame = self._affordable(self._held_out[0], _PREVIEW_BUDGET_S, _PREVIEW_PIXELS)
@@ -59,20 +80,22 @@ class Pictures:
                 log.info("Preview, renewed every minute: %s", path)
 
     def periodic(self, step: int) -> None:
+        """Every rank must call it. A failure costs one kind of picture, and the ranks stay in step."""
         run = self._run
-        if due(step, run.i_img):
-            frame = self._held_out[(step // run.i_img - 1) % len(self._held_out)]
-            picture, score = self._beside_truth(frame)
-            self._write(path := self._folder.numbered("val", step, ".png"), "val", picture, step)
-            self._board.scalars("val", {"psnr": score}, step)
-            log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
         if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
-            frames = self._tests or self._held_out
-            self._render(
-                list(frames[:: 1 if due(step, run.i_tottest) else run.faketestskip]), "testset", step
-            )
+            frames = (self._tests or self._held_out)[:: 1 if due(step, run.i_tottest) else run.faketestskip]
+            with surviving():
+                self._render(list(frames), "testset", step)
         if due(step, run.i_video):
-            self._render(orbit_frames(self._scene.cameras("train")), "video", step, video=True)
+            with surviving():
+                self._render(orbit_frames(self._scene.cameras("train")), "video", step, video=True)
+        if due(step, run.i_img) and self._leads:
+            frame = self._held_out[(step // run.i_img - 1) % len(self._held_out)]
+            with surviving():
+                picture, score = self._beside_truth(frame)
+                self._write(path := self._folder.numbered("val", step, ".png"), "val", picture, step)
+                self._board.scalars("val", {"psnr": score}, step)
+                log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
 
     def render_only(self, step: int) -> None:
         if not self._run.render_test:
@@ -117,7 +140,7 @@ class Pictures:
             self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder
         )
         log.info("%s: %s", folder, rendered.summary())
-        if video and write_video(folder / "video.mp4", rendered.files):
+        if video and self._leads and write_video(folder / "video.mp4", rendered.files):
             log.info("Video: %s", folder / "video.mp4")
 
     def _beside_truth(self, frame: Frame) -> tuple[np.ndarray, float]:

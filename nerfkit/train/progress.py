@@ -20,10 +20,10 @@ _LONG_S = 3600
 
 
 class Progress:
-    def __init__(self, schedule: Schedule, step: int, quicker: str) -> None:
+    def __init__(self, schedule: Schedule, step: int, quicker: str, shown: bool = True) -> None:
         self._schedule, self._quicker = schedule, quicker
         self._steps = self._seconds = self._stepping = 0.0
-        self._first, self._advised = step, False
+        self._first, self._advised, self.text = step, False, ""
         on_screen = sys.stderr.isatty()
         self._bar = tqdm(
             desc=f"step {step}",
@@ -33,6 +33,7 @@ class Progress:
             maxinterval=3600,
             miniters=0,
             dynamic_ncols=on_screen,
+            disable=not shown,
         )
 
     @property
@@ -47,7 +48,9 @@ class Progress:
         left = self._schedule.seconds_left(step, elapsed, self.seconds_per_step)
         self._bar.n = elapsed / (elapsed + left) if left else 1.0
         speed = f"{figure(1 / self.seconds_per_step)} it/s"
-        self._bar.desc = f"step {step}, {speed}, {decibels(error):.1f} dB, ETA {tqdm.format_interval(left)}"
+        self._bar.desc = self.text = (
+            f"step {step}, {speed}, {decibels(error):.1f} dB, ETA {tqdm.format_interval(left)}"
+        )
         # Ctrl-C also ends a `tee` that reads the bar, and the run must still reach its save.
         with contextlib.suppress(OSError):
             if step == self._first + 1:

@@ -11,21 +11,24 @@ from nerfkit.errors import InputError
 from nerfkit.render.classic import ClassicModel
 from nerfkit.render.models import new_model
 from nerfkit.runs import peer_weights
-from nerfkit.runs.checkpoint import Checkpoint, is_safetensors, load_checkpoint
-from nerfkit.runs.folder import find_checkpoint
+from nerfkit.runs.checkpoint import Checkpoint, is_safetensors
+from nerfkit.runs.history import open_checkpoint
 from nerfkit.runs.matching import camera_difference, model_difference
 from nerfkit.train.placing import choose_space, depth_range, subject_of
 
 log = logging.getLogger(__name__)
 
+AFRESH = ". Pass --no_reload to start afresh, or another --expname"
 
-def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Scene]:
+
+def starting_point(settings: Settings, own: tuple[Checkpoint, Path] | None) -> tuple[Checkpoint, Scene]:
     """The model and the scene, with every setting resolved. `own` is the run's checkpoint, to resume from."""
-    source = own
+    earlier, source = own or (None, None)
     if own is None and settings.run.ft_path:
-        source = find_checkpoint(Path(settings.run.ft_path))
-    earlier = load_checkpoint(source) if source and (own or is_safetensors(source)) else None
-    advice = ". Pass --no_reload to start afresh, or another --expname" if own else ""
+        source = Path(settings.run.ft_path)
+        if not source.is_file() or is_safetensors(source):
+            earlier, source = open_checkpoint(source)
+    advice = AFRESH if own else ""
     if earlier and (difference := model_difference(earlier, settings)):
         raise InputError(f"{source} was trained with {difference}{advice}")
 
@@ -73,6 +76,7 @@ def starting_point(settings: Settings, own: Path | None) -> tuple[Checkpoint, Sc
         {"refined": start.cameras["refined"]} if "refined" in start.cameras and not other_cameras else {}
     )
     start.cameras = {split: scene.cameras(split) for split in SPLITS} | refined
+    start.normalisation = scene.normalisation
     return start, scene
 
 

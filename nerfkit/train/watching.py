@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -29,7 +29,7 @@ def cost_differences(settings: Settings) -> tuple[str, ...]:
     if settings.model.model != "nerf":
         return (f"model = {settings.model.model} (not nerf)",)
     ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
-    keys = ("refine_poses", "N_rand", "N_samples", "N_importance", *asdict(settings.model))
+    keys = ("refine_poses", "accumulate", "N_rand", "N_samples", "N_importance", *asdict(settings.model))
     return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
 
 
@@ -43,6 +43,7 @@ def start_monitor(
     settings: Settings, backend: Backend, skipping: bool, step: int, elapsed_s: float, telemetry: Path | None
 ) -> Monitor:
     differences, saved, train = cost_differences(settings), None, settings.train
+    differences += (f"world_size = {backend.team.size} (not 1)",) * (backend.team.size > 1)
     if differences:
         log.info("%s", not_comparable(differences))
     else:
@@ -58,6 +59,7 @@ def start_monitor(
     )
     allowed = train.max_time and train.max_time - elapsed_s
     session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved, settings.model.model == "hash")
+    session = replace(session, fallback=backend.licence.warning if backend.licence else None)
     return Monitor(session, sensors, step, telemetry, lambda level, text: log.log(level, "%s", text))
 
 
@@ -84,9 +86,8 @@ class Thermostat:
         log.warning(
             "The GPU is over %g °C. The run is saved, and waits until it is at %g.", self._limit, target
         )
-        with self._monitor.tally.pause("cooling"):
-            while (temperature := self._temperature()) is not None and temperature > target and not give_up():
-                time.sleep(_POLL_S)
+        while (temperature := self._temperature()) is not None and temperature > target and not give_up():
+            time.sleep(_POLL_S)
         reading = "cannot be read" if temperature is None else f"is {temperature:g} °C"
         log.info("The pause ends after %.0f s. The GPU's temperature %s.", time.monotonic() - start, reading)
 

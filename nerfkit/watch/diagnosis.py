@@ -9,10 +9,12 @@ from nerfkit.watch.evidence import History, is_busy
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding, rate, title
 from nerfkit.watch.leaks import Leak
 from nerfkit.watch.published import Comparison
+from nerfkit.watch.ranks import Stragglers
 from nerfkit.watch.records import Sample, Session
 from nerfkit.watch.slowdown import Slowdown
 
-Key = tuple[str, int | None]  # a cause and its device
+Key = tuple[str, int | None]  # a cause and its device, or _RANK and the slow rank
+_RANK = "rank"
 
 _RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a card's flags are judged
 _SLOW_STEP_S = 3.0
@@ -49,6 +51,7 @@ class Diagnosis:
         self.findings: list[Finding] = []
         self._session, self._slowdown = session, Slowdown(session)
         self._recent: deque[Sample] = deque()
+        self._stragglers = Stragglers()
         self._tracks: dict[Key, _Track] = {}
         self._leaks: dict[int | None, Leak] = {}
         self._top_clocks: dict[int, float] = {}  # the best that each card has sustained under load
@@ -70,9 +73,13 @@ class Diagnosis:
             testing, used = "render" in sample.pauses, sample.allocator.reserved_mib * 2**20 / 1e9
             self._peak_gb[testing] = max(used, self._peak_gb.get(testing, 0))
 
+        self._stragglers.add(sample)
         cards = self._session.cards(sample)
         leaks = list(self._leaking(sample, cards))
-        by_sensors = {_key(found): found for found in (*self._faults(sample, cards), *leaks)}
+        by_sensors = {
+            _key(found): found
+            for found in (*self._faults(sample, cards), *leaks, *self._stragglers.findings())
+        }
         answering = [index for index in cards if not sample.gpus[index].lost]
         by_speed = {
             _key(found): found for found in self._slowdown.findings(answering, next(iter(leaks), None))
@@ -170,7 +177,7 @@ class Diagnosis:
                 continue
             if key not in by_speed:
                 found = replace(found, since_step=track.first.step, since_s=track.first.t)
-                if key[0] not in ("gpu_lost", "memory_leak"):
+                if key[0] not in ("gpu_lost", "memory_leak", _RANK):
                     if sample.step is not None and sample.t - track.first.t < _PATIENCE_S:
                         continue
                     found = self._slowdown.with_speed(found)
@@ -215,4 +222,4 @@ class Diagnosis:
 
 
 def _key(found: Finding) -> Key:
-    return found.cause, found.device
+    return (found.cause, found.device) if found.rank is None else (_RANK, found.rank)

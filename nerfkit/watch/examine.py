@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nerfkit.watch.diagnosis import Diagnosis
+from nerfkit.watch.fallbacks import fallback_finding, fallback_findings
 from nerfkit.watch.findings import SEVERITIES, Finding
 from nerfkit.watch.guard import Guard
 from nerfkit.watch.install import install_findings, torch_build
@@ -35,7 +36,7 @@ class Examination:
         return max((found.severity for found in self.findings), key=SEVERITIES.index, default=None)
 
 
-def examine_machine(sensors: Sensors) -> Examination:
+def examine_machine(sensors: Sensors, cache: Path | None = None) -> Examination:
     driver = sensors.wait_for_driver()
     sensors.read(_PATIENCE_S)
     time.sleep(_GLANCE_S)
@@ -46,6 +47,7 @@ def examine_machine(sensors: Sensors) -> Examination:
     asking.ask()
     build = torch_build()
     findings = [*install_findings(driver, build, asking.answer(_PATIENCE_S)), *snapshot_findings(sample)]
+    findings += fallback_findings(cache) if cache else []
     notes = [
         f"No GPU can be read: {driver.problem}." if driver.problem else f"NVIDIA driver {driver.version}."
     ]
@@ -62,7 +64,7 @@ def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
         return machine
     watched = {index: gpu for index, gpu in enumerate(latest.gpus) if gpu != Gpu()}
     devices = tuple(watched.get(index, gpu) for index, gpu in enumerate(machine.devices))
-    findings = [found for found in machine.findings if found.cause == "install"] + list(
+    findings = [found for found in machine.findings if found.cause in ("install", "kernel_fallback")] + list(
         monitor.diagnosis.findings
     )
     findings = _with_latest(findings, replace(latest, gpus=devices))
@@ -107,6 +109,7 @@ def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
         for found in diagnosis.findings:
             until = following if found.until_s is None else found.until_s + start
             findings.append(replace(found, since_s=(found.since_s or 0) + start, until_s=until))
+    findings += [fallback_finding(session.fallback)] if session.fallback else []
     notes = [f"{count:,} samples{'' if last.step is None else f', up to step {last.step:,}'}."]
     if last.step is not None and not any(diagnosis.settled for _, diagnosis in sessions):
         notes.append("That is too few steps to judge the speed.")

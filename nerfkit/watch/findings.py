@@ -37,6 +37,7 @@ _TITLES = {
     "below_reference": "a speed below the reference",
     "unknown": "a slowdown of unknown cause",
     "install": "a fault in the installation",
+    "kernel_fallback": "a card that runs without the tuned kernels",
 }
 
 
@@ -52,6 +53,7 @@ class Finding:
     since_s: float | None = None  # on the clock of the samples
     until_s: float | None = None  # None while it lasts
     slowest_iters_per_s: float | None = None
+    rank: int | None = None  # that holds up the others, in a run of several
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.advice}"
@@ -67,7 +69,8 @@ def title(*alike: Finding) -> str:
     """A few words for one or more findings of the same cause."""
     cards = sorted({found.device for found in alike if found.device is not None})
     where = f" on GPU{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}" if cards else ""
-    return _TITLES[alike[0].cause] + where
+    ranks = sorted({found.rank for found in alike if found.rank is not None})
+    return _TITLES[alike[0].cause] + where + f" on rank {', '.join(map(str, ranks))}" * bool(ranks)
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,8 @@
 """The background sampler: it reads the sensors, writes the telemetry, and tells of findings."""
 
+import errno
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -36,6 +38,7 @@ class Monitor:
         self.session = replace(session, started=round(time.time(), 3))
         self.sensors, self.tally, self.diagnosis = sensors, StepTally(first_step), Diagnosis(self.session)
         self.latest: Sample | None = None
+        self.recent: tuple[Sample, ...] = ()
         self._telemetry, self._say = telemetry, say
         self._zero, self._said, self._stop = time.monotonic(), set[str](), threading.Event()
         self._thread = threading.Thread(target=self._run, name="nerfkit-watchdog", daemon=True)
@@ -77,7 +80,7 @@ class Monitor:
         steps = self.tally.take(suspended_s)
         sample = Sample(round(t, 3), **steps, **self.sensors.read(INTERVAL_S / 2)._asdict())
         if self.latest is None or not self._stop.is_set():  # by the last sample the load has gone
-            self.latest = sample
+            self.latest, self.recent = sample, (*self.recent[-2:], sample)
         self._write(sample)
         if self.sensors.driver and self.sensors.driver.problem:
             self._say_once(
@@ -101,10 +104,13 @@ class Monitor:
             return
         try:
             self._telemetry.parent.mkdir(parents=True, exist_ok=True)
-            with self._telemetry.open("ab+") as file:
+            with self._telemetry.open("ab+", buffering=0) as file:
                 file.seek(max(0, file.tell() - 1))
-                unfinished = file.read(1) not in (b"", b"\n")  # left by a crash or a full disk
-                file.write(b"\n" * unfinished + encode(record).encode())
+                unfinished, end = file.read(1) not in (b"", b"\n"), file.tell()  # left by a crash
+                line = b"\n" * unfinished + encode(record).encode()
+                if file.write(line) != len(line):
+                    file.truncate(end)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             self._say_once(
                 "write", logging.WARNING, f"{self._telemetry} cannot be written ({error.strerror})."

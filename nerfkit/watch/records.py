@@ -88,6 +88,19 @@ class Allocator:
 
 
 @dataclass(frozen=True, slots=True)
+class Rank:
+    """What one of several ranks reports of its recent steps."""
+
+    host: str
+    own_s: float  # of a step, less the time spent waiting for the others
+    samples: float  # in a step
+    # What its own sensors would blame.
+    cause: str | None = None
+    evidence: str | None = None
+    advice: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Sample:
     t: float  # seconds since the session began
     step: int | None = None  # the last one done; None where no trainer reports steps
@@ -101,6 +114,7 @@ class Sample:
     gpus: tuple[Gpu, ...] = ()
     host: Host = Host()
     allocator: Allocator | None = None
+    ranks: tuple[Rank, ...] = ()  # if they have reported since the sample before
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +137,7 @@ class Session:
     differences: tuple[str, ...] | None = None
     saved: Pace | None = None  # this machine's saved benchmark, if it is of the same workload
     grows: bool = False  # its steps get heavier by design, which is therefore no finding
+    fallback: str | None = None  # the warning, if the run's card could not use the Triton kernels
 
     def cards(self, sample: Sample) -> list[int]:
         """Which of a sample's GPUs can slow this run. A known card comes last, at its own index."""

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from nerfkit.watch.records import Rank
+
 
 class StepTally:
     """Only reads the host's clock, so it never waits for a GPU."""
@@ -18,6 +20,7 @@ class StepTally:
         self._phases: dict[str, float] = defaultdict(float)  # of the step under way
         self._pause: tuple[str, float] | None = None  # its reason, and up to when it has been counted
         self._suspended = False
+        self._ranks: tuple[Rank, ...] = ()
         self._reset()
 
     def step(self, samples: float, flops: float) -> None:
@@ -32,6 +35,10 @@ class StepTally:
             if self._suspended:
                 self._pauses["suspended"] += 0
             self._began, self._phases, self._suspended = now, defaultdict(float), False
+
+    def ranks(self, reports: tuple[Rank, ...]) -> None:
+        with self._lock:
+            self._ranks = reports
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -64,7 +71,11 @@ class StepTally:
                 self._pauses["suspended"] += suspended_s
                 self._suspended = True  # the step that it cut into may not have ended yet
             fields = {"step": self._step, "steps": self._steps, **_rounded(self._sums)}
-            fields |= {"phases": _rounded(self._done_phases), "pauses": _rounded(self._pauses)}
+            fields |= {
+                "phases": _rounded(self._done_phases),
+                "pauses": _rounded(self._pauses),
+                "ranks": self._ranks,
+            }
             self._reset()
         return fields
 
@@ -76,6 +87,7 @@ class StepTally:
 
     def _reset(self) -> None:
         self._steps = 0
+        self._ranks = ()
         self._sums: dict[str, float] = defaultdict(float)
         self._done_phases: dict[str, float] = defaultdict(float)
         self._pauses: dict[str, float] = defaultdict(float)

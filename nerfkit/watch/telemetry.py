@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nerfkit.watch.records import Allocator, Gpu, Host, Pace, Sample, Session, WatchError
+from nerfkit.watch.records import Allocator, Gpu, Host, Pace, Rank, Sample, Session, WatchError
 
 VERSION = 1
 FILE_NAME = "telemetry.jsonl"  # in a run folder
@@ -48,6 +48,7 @@ def read_telemetry(path: Path) -> Iterator[Session | Sample]:
                         gpus=gpus,
                         host=_build(Host, entry.get("host", {})),
                         allocator=allocator,
+                        ranks=tuple(_build(Rank, rank) for rank in entry.get("ranks", ())),
                     )
             except (LookupError, TypeError, AttributeError) as error:
                 raise WatchError(f"{path}, line {number}: not a telemetry record ({error})") from None

@@ -179,7 +179,7 @@ def test_pause_above_saves_and_waits_for_the_card_to_cool(
         until(lambda: "is over 85" in caplog.text)
         driver.set(1, temperature=83)  # under the limit, and not yet by enough
         time.sleep(0.5)
-        seen.extend([RunFolder(Path("logs/run")).newest_checkpoint(), "pause ends" in caplog.text])
+        seen.extend([RunFolder(Path("logs/run")).checkpoints(), "pause ends" in caplog.text])
         driver.set(1, temperature=78)
 
     threading.Thread(target=cool).start()

@@ -1,6 +1,7 @@
 """The classic NeRF network, on every sample it is given."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -16,10 +17,11 @@ def shade(
     work: Work,
     opaque: float = math.inf,
     dtype: torch.dtype = torch.float32,
+    encoder: Callable[[Tensor, int], Tensor] = encode,
 ) -> Shaded:
     """Density and colour of each sample. One behind an optical thickness above `opaque` is hidden."""
     with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):
-        raw_density, logits = _evaluate(network, samples)
+        raw_density, logits = _evaluate(network, samples, encoder)
     density = F.relu(raw_density.to(samples.noise.dtype) + samples.noise)
     if opaque < math.inf:
         density = density * (_thickness_before(density.detach(), samples) <= opaque)
@@ -32,8 +34,10 @@ def shade(
     return Shaded(density, colour)
 
 
-def _evaluate(network: Network, samples: Samples) -> tuple[Tensor, Tensor]:
-    position = encode(samples.points, network.position_octaves)
+def _evaluate(
+    network: Network, samples: Samples, encoder: Callable[[Tensor, int], Tensor]
+) -> tuple[Tensor, Tensor]:
+    position = encoder(samples.points, network.position_octaves)
     hidden = position
     for index, layer in enumerate(network.trunk):
         if index == REJOIN_LAYER:
@@ -41,7 +45,7 @@ def _evaluate(network: Network, samples: Samples) -> tuple[Tensor, Tensor]:
         hidden = F.linear(hidden, *layer).relu_()  # [N, W]
     raw_density = F.linear(hidden, *network.density)[:, 0]
     if network.feature is not None and network.view is not None:
-        views = encode(samples.views, network.view_octaves).repeat_interleave(samples.counts, dim=0)
+        views = encoder(samples.views, network.view_octaves).repeat_interleave(samples.counts, dim=0)
         hidden = torch.cat([F.linear(hidden, *network.feature), views], dim=1)
         hidden = F.linear(hidden, *network.view).relu_()  # [N, W / 2]
     return raw_density, F.linear(hidden, *network.colour)

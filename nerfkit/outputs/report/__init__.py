@@ -1,21 +1,27 @@
-"""One HTML page about a run, which needs no network and runs no script."""
+"""One HTML page about a run, which needs no network."""
 
 import base64
+import logging
 from collections.abc import Iterator
 from html import escape
 from importlib import resources
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
 from nerfkit.outputs.report.charts import time_charts
+from nerfkit.outputs.report.explorer import explorer, script
+from nerfkit.outputs.report.measurements import load_measurements
 from nerfkit.outputs.report.timeline import Timeline
 from nerfkit.runs.folder import RunFolder
 from nerfkit.watch.examine import Examination, examine_path
 from nerfkit.watch.findings import duration
 from nerfkit.watch.telemetry import read_telemetry
 from nerfkit.watch.verdict import evidence_text, readings, verdict
+
+log = logging.getLogger(__name__)
 
 _MOST_VALIDATION_PICTURES = 4
 
@@ -29,7 +35,8 @@ def write_report(run: Path, out: Path) -> Path:
     examination = examine_path(run)
     timeline = Timeline(read_telemetry(folder.telemetry), folder.read_metrics())
     settings = run / "args.txt"
-    page = Template(resources.files(__name__).joinpath("page.html").read_text("utf-8")).substitute(
+    settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
+    body = _template("run.html").substitute(
         name=escape(run.resolve().name),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
@@ -38,11 +45,37 @@ def write_report(run: Path, out: Path) -> Path:
         charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
         phases="".join(_phases(timeline)),
         pictures="".join(_pictures(run)) or "<p>The run has written no picture yet.</p>",
-        settings=escape(settings.read_text("utf-8", "replace")) if settings.exists() else "",
+        scaling=_scaling("hash" if "\nmodel = hash" in settings_text else "nerf"),
+        settings=escape(settings_text),
     )
+    return _write(out, run.resolve().name, body)
+
+
+def write_explorer(measured: dict[str, Any], out: Path) -> Path:
+    return _write(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
+
+
+def _template(name: str) -> Template:
+    return Template(resources.files(__name__).joinpath(name).read_text("utf-8"))
+
+
+def _write(out: Path, name: str, body: str) -> Path:
     with replacing(out) as partial:
-        partial.write_text(page, "utf-8")
+        partial.write_text(
+            _template("page.html").substitute(name=escape(name), script=script()[1], body=body), "utf-8"
+        )
     return out
+
+
+def _scaling(model: str) -> str:
+    try:
+        measured = load_measurements()
+    except InputError as error:
+        log.warning("%s.", error)
+        return f"<p>{escape(str(error))}.</p>"
+    if measured is None:
+        return "<p>Run <code>nerfkit bench --scaling</code> on this machine, and then make this report again.</p>"
+    return explorer(measured, model)
 
 
 def _findings(examination: Examination) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """Choosing the pixels of a step. The choice depends only on the seed and the step."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,83 +7,81 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays, camera_table, pixel_rays
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.train.step import ORDER, PIXELS, SWAPS, step_random
+from nerfkit.kernels import key_of, window_places
+from nerfkit.kernels.classic_types import Album, Window
+from nerfkit.train.step import JITTER, NOISE, ORDER, PIXELS, SWAPS, step_random
 
 _SWAPS_AT_ONCE = 8192
 
 
 class Batches:
+    """They are numbered from the start of the run. Each step has `accumulate` of them."""
+
     def __init__(self, store: PixelStore, train: TrainSettings) -> None:
         self._store, self._train = store, train
         self.cameras = camera_table(store.cameras)
 
-    def batch(self, step: int, cropped: bool) -> tuple[Rays, Tensor, np.ndarray]:
-        """`N_rand` rays, their [N_rand, 3] colours, and the index of each one's image."""
+    def of_step(self, step: int) -> range:
+        return range(step * self._train.accumulate, (step + 1) * self._train.accumulate)
+
+    def album(self) -> Album | None:
+        """The images, unless masks or `valid_ratio` make a batch other than its window."""
         store, train = self._store, self._train
-        if train.no_batching:
-            random = step_random(train.seed, PIXELS, step)
-            image = int(random.integers(len(store.cameras)))
-            places = store.starts[image] + self._from_image(image, cropped, random)
-        else:
-            places = shuffled(np.arange(train.N_rand) + step * train.N_rand, len(store.rgba), train.seed)
+        if len(store.usable) or (train.no_batching and train.valid_ratio >= 0):
+            return None
+        return Album(torch.from_numpy(store.rgba), torch.from_numpy(store.starts[:-1]), self.cameras.float())
+
+    def keys(self, number: int) -> tuple[int, int]:
+        return key_of(self._train.seed, JITTER, number), key_of(self._train.seed, NOISE, number)
+
+    def window(self, number: int, cropped: bool) -> Window:
+        store, train = self._store, self._train
+        if not train.no_batching:
+            return Window(
+                key_of(train.seed, ORDER), number * train.N_rand, 0, len(store.rgba), len(store.rgba), 0
+            )
+        image = key_of(train.seed, PIXELS, number) % len(store.cameras)
+        camera, share = store.cameras[image], train.precrop_frac if cropped else 1
+        rows, columns = _centre(camera.height, share), _centre(camera.width, share)
+        start = int(store.starts[image]) + rows.start * camera.width + columns.start
+        return Window(
+            key_of(train.seed, ORDER, number), 0, start, len(rows) * len(columns), len(columns), camera.width
+        )
+
+    def batch(self, number: int, cropped: bool) -> tuple[Rays, Tensor, np.ndarray]:
+        """`N_rand` rays, their [N_rand, 3] colours, and the index of each one's image."""
+        store, train, window = self._store, self._train, self.window(number, cropped)
+        places = window_places(window, train.N_rand).numpy()
+        if train.no_batching and train.valid_ratio >= 0:
+            self._favour_the_object(places, window, number)
         if len(store.usable):
-            self._unmask(places, step)
+            self._unmask(places, number)
         images = np.searchsorted(store.starts, places, side="right") - 1
         rays = pixel_rays(self.cameras[images], torch.from_numpy(places - store.starts[images]))
         return rays, torch.from_numpy(store.rgba[places, :3]).float() / 255, images
 
-    def _unmask(self, places: np.ndarray, step: int) -> None:
+    def _unmask(self, places: np.ndarray, number: int) -> None:
         """Swap each masked pixel for a usable one from anywhere."""
-        usable, random = self._store.usable, step_random(self._train.seed, SWAPS, step)
+        usable, random = self._store.usable, step_random(self._train.seed, SWAPS, number)
         while len(masked := np.flatnonzero(~usable[places])):
             tries = random.integers(len(usable), size=_SWAPS_AT_ONCE)
             found = tries[usable[tries]][: len(masked)]
             places[masked[: len(found)]] = found
 
-    def _from_image(self, image: int, cropped: bool, random: np.random.Generator) -> np.ndarray:
-        train, camera = self._train, self._store.cameras[image]
-        share = train.precrop_frac if cropped else 1
-        rows, columns = _centre(camera.height, share), _centre(camera.width, share)
-        chosen = _choose(len(rows) * len(columns), train.N_rand, random)
-        if train.valid_ratio >= 0:
-            solid = self._store.image(image)[..., 3][np.ix_(rows, columns)].ravel() > 0
-            if 0 < 2 * solid.sum() <= len(solid):
-                wanted = min(int(train.N_rand * train.valid_ratio), int(solid.sum()))
-                pools = [(np.flatnonzero(solid), wanted), (np.flatnonzero(~solid), train.N_rand - wanted)]
-                chosen = np.concatenate([pool[_choose(len(pool), count, random)] for pool, count in pools])
-        return rows[chosen // len(columns)] * camera.width + columns[chosen % len(columns)]
+    def _favour_the_object(self, places: np.ndarray, window: Window, number: int) -> None:
+        """Unless it is most of the window already."""
+        rows = window.start + np.arange(window.size // window.columns) * window.stride
+        every, random = (
+            (rows[:, None] + np.arange(window.columns)).ravel(),
+            step_random(self._train.seed, PIXELS, number),
+        )
+        solid = self._store.rgba[every, 3] > 0
+        if 0 < 2 * solid.sum() <= len(solid):
+            wanted = min(int(len(places) * self._train.valid_ratio), int(solid.sum()))
+            for part, pool in ((places[:wanted], every[solid]), (places[wanted:], every[~solid])):
+                part[:] = random.choice(pool, len(part), replace=len(part) > len(pool))
 
 
-def _centre(size: int, share: float) -> np.ndarray:
+def _centre(size: int, share: float) -> range:
     margin = min(int(size * (1 - share) / 2), (size - 1) // 2)
-    return np.arange(margin, size - margin)
-
-
-def _choose(available: int, count: int, random: np.random.Generator) -> np.ndarray:
-    return random.choice(available, count, replace=count > available)
-
-
-def shuffled(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """The entries at `positions` of an endless run of permutations of `range(size)`, none of them stored.
-
-    Each permutation is a Feistel network on the next power of four, applied until it lands in range.
-    """
-    half = max(1, ((size - 1).bit_length() + 1) // 2)
-    mask = np.uint64((1 << half) - 1)
-    epochs, values = positions // size, (positions % size).astype(np.uint64)
-    for epoch in np.unique(epochs).tolist():
-        pending = np.flatnonzero(epochs == epoch)
-        while len(pending):
-            left, right = values[pending] >> np.uint64(half), values[pending] & mask
-            for key in _keys(seed, epoch):
-                mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
-                mixed = (mixed ^ (mixed >> np.uint64(29))) * key
-                left, right = right, left ^ (mixed >> np.uint64(64 - half))
-            values[pending] = left << np.uint64(half) | right
-            pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
-
-
-@functools.lru_cache(maxsize=2)
-def _keys(seed: int, epoch: int) -> np.ndarray:
-    return step_random(seed, ORDER, epoch).integers(1 << 64, size=8, dtype=np.uint64) | np.uint64(1)
+    return range(margin, size - margin)

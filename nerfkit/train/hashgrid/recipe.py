@@ -6,10 +6,8 @@ It grows finer by its count of steps, whatever its length. Only the learning rat
 
 import math
 
-import torch
-
 from nerfkit.host.threads import thread_count
-from nerfkit.kernels import Rates
+from nerfkit.kernels import Backend, Rates
 from nerfkit.kernels.hash_types import LEVELS
 from nerfkit.train.hashgrid.bounds import Scale
 
@@ -34,11 +32,15 @@ def rates(lrate: float, step: int, progress: float, refining_poses: bool) -> Rat
     return Rates(rate, rate * _NETWORK_RATE, growing if refining_poses else LEVELS)
 
 
-def batch_samples(step: int, device: torch.device) -> float:
-    """How many samples should get a gradient."""
-    batches = thread_count() / _THREADS_A_BATCH if device.type == "cpu" else _MOST_BATCHES
-    growth = min(_MOST_GROWTH, (1 + step / _BATCH_STEPS) ** _BATCH_POWER)
-    return _FIRST_BATCH * growth * min(max(batches, 1), _MOST_BATCHES)
+def batch_samples(step: int) -> float:
+    """How many samples should get a gradient, before `batch_scale`."""
+    return _FIRST_BATCH * min(_MOST_GROWTH, (1 + step / _BATCH_STEPS) ** _BATCH_POWER)
+
+
+def batch_scale(backend: Backend) -> float:
+    """It goes by the host's cores, however they are divided among ranks."""
+    batches = thread_count() * backend.team.local_size / _THREADS_A_BATCH
+    return min(max(batches, 1), _MOST_BATCHES) if backend.device.type == "cpu" else _MOST_BATCHES
 
 
 def spacing(step: int, scale: Scale) -> float:

@@ -1,7 +1,6 @@
 """One step of the hash model's training."""
 
 import dataclasses
-import hashlib
 import logging
 import math
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from nerfkit.config.models import HASH_RATE
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels import Backend, Draw, Ledger, huge_zeros
+from nerfkit.kernels import Backend, Draw, Ledger, huge_zeros, key_of
 from nerfkit.render.hashgrid import HashModel
 from nerfkit.render.occupancy import Occupancy
 from nerfkit.render.upkeep import Upkeep
@@ -24,7 +23,7 @@ from nerfkit.train.hashgrid.focus import Focus
 from nerfkit.train.hashgrid.health import Floors
 from nerfkit.train.poses import PoseRefiner
 from nerfkit.train.schedule import Schedule
-from nerfkit.train.step import PROBES, Errors, step_random
+from nerfkit.train.step import PROBES, SKIPPED, Errors, Skips, step_random
 
 log = logging.getLogger(__name__)
 
@@ -48,18 +47,15 @@ class _Course:
     best: float = math.inf  # the least error, once the model has been worth keeping
 
 
-def _key(seed: int, step: int) -> int:
-    """32 bits. Starting one of NumPy's generators would take a hundredth of the step."""
-    return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, step), digest_size=4).digest())
-
-
 class HashStepper:
     def __init__(self, model: HashModel, backend: Backend, store: PixelStore, settings: Settings) -> None:
         self.model, self.backend = model, backend
         self._store, self._settings, self._schedule = store, settings, Schedule(settings.train)
-        self._warned = False
+        self._warned, self._skips = False, Skips(backend)
+        self._batch_scale = backend.team.poll(recipe.batch_scale(backend))[0]
         self.refiner: PoseRefiner | None = None
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+        self.between: Callable[[], None] = lambda: None
 
     def start(self, state: dict[str, Tensor]) -> None:
         model, device = self.model, self.backend.device
@@ -72,8 +68,10 @@ class HashStepper:
             len(self._store.cameras) * self._settings.train.refine_poses, 6, dtype=torch.float64
         )
         table, weights = model.field.table, model.field.weights
+        is_sharded = self._settings.compute.shard_optimizer
+        self._owned = self.backend.team.share(len(table)) if is_sharded else range(len(table))
         self._moments = {
-            "table": huge_zeros(len(table), 2, table.shape[1]).to(device),
+            "table": huge_zeros(len(self._owned), 2, table.shape[1]).to(device),
             "weights": weights.new_zeros(2, len(weights)),
         }
         self._course = _Course()
@@ -95,9 +93,16 @@ class HashStepper:
 
     def state(self) -> dict[str, Tensor]:
         course = {key: torch.tensor(value, dtype=torch.float64) for key, value in vars(self._course).items()}
-        groups = {"course": course, "bounds": self._upkeep.bounds.state(), "adam": self._moments}
+        self._settle()
+        moments, entries = dict(self._moments), len(self.model.field.table)
+        if len(self._owned) < entries:
+            moments["table"] = self.backend.team.whole(moments["table"], entries)
+        groups = {"course": course, "bounds": self._upkeep.bounds.state(), "adam": moments}
         state = {f"{group}.{name}": part for group, parts in groups.items() for name, part in parts.items()}
-        state |= {"scale": torch.tensor(self._scale, dtype=torch.float64), "forces": self._forces}
+        state |= {
+            "scale": torch.tensor(self._scale, dtype=torch.float64),
+            "forces": self.backend.team.sum_(self._forces.clone()),
+        }
         state |= self.refiner.state() if self.refiner else {}
         return state | {"life": self._upkeep.life, "focus": self._focus.state()}
 
@@ -110,11 +115,11 @@ class HashStepper:
             bounds = Occupancy.from_state(group("bounds")).to(self.backend.device)
             self._upkeep = Upkeep(bounds, state["life"].to(self.backend.device, torch.uint8))
             self._upkeep.grid()  # fails unless the two fit
-            for name, moments in self._moments.items():
-                moments.copy_(state[f"adam.{name}"])
+            self._moments["table"].copy_(state["adam.table"][self._owned.start : self._owned.stop])
+            self._moments["weights"].copy_(state["adam.weights"])
             self._focus.restore(state["focus"])
             self._scale = Scale(*state["scale"].tolist())
-            if state["forces"].shape == self._forces.shape:
+            if state["forces"].shape == self._forces.shape and self.backend.team.leads:
                 self._forces.copy_(state["forces"])
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"the checkpoint's training state is damaged ({error})") from None
@@ -122,21 +127,23 @@ class HashStepper:
     def step(self, step: int, elapsed: float) -> Errors:
         course, train, work = self._course, self._settings.train, self.backend.work
         age = int(course.age)
-        samples = self._settings.hash.batch_samples or recipe.batch_samples(age, self.backend.device)
-        rays = max(_LEAST_RAYS, round(samples / course.samples_a_ray))
-        draw = Draw(_key(train.seed, step), rays, self._tint, self._tighten)
+        samples = self._settings.hash.batch_samples or recipe.batch_samples(age) * self._batch_scale
+        rays = max(_LEAST_RAYS, round(samples * train.accumulate / course.samples_a_ray))
+        draw = Draw(key_of(train.seed, step), rays, self._tint, self._tighten, train.accumulate)
         progress = self._schedule.progress(step, elapsed)
         rates = recipe.rates(min(train.lrate, course.rate_limit), age, progress, train.refine_poses)
         with self.phase("learning"):
-            error, kept = self._tracer.learn(self._focus.source, self._ledger, draw, rates, work)
-        work.rays += rays
-        if not math.isfinite(error):
-            self._recover(step, "the loss is not finite")
-            return self.step(step, elapsed)
+            rates = rates._replace(clip=train.grad_clip or math.inf)
+            error, kept, traced = self._tracer.learn(self._focus.source, self._ledger, draw, rates, work)
+        work.rays += len(self.backend.team.share(rays))
+        if self._skips.too_many(step, skipped := not math.isfinite(error)):
+            self._recover(step, "the loss has stayed not finite")
+        if skipped:
+            return SKIPPED
 
         course.age += 1
         course.error += max(0.1, 1 / course.age) * (error - course.error)
-        course.samples_a_ray += 0.3 * (max(kept / rays, _LEAST_SAMPLES_A_RAY) - course.samples_a_ray)
+        course.samples_a_ray += 0.3 * (max(kept / traced, _LEAST_SAMPLES_A_RAY) - course.samples_a_ray)
         if train.refine_poses and course.age % _POSES_EVERY == 0:
             with self.phase("poses"):
                 self._refine(progress)
@@ -145,8 +152,14 @@ class HashStepper:
                 self._round(step, progress)
         return Errors(error, error)
 
+    def _settle(self) -> None:
+        """Take in what the card and the other ranks have found."""
+        self._tracer.settle()
+        self.backend.team.max_(self._upkeep.life)
+
     def _refine(self, progress: float) -> None:
-        forces = self._forces.numpy()
+        self._tracer.settle()
+        forces = self.backend.team.sum_(self._forces).numpy()
         if self.refiner and self._course.age > _POSES_AFTER:
             self.refiner.step(forces, self.model.contraction[:3].cpu().numpy(), progress)
             self.refiner.write_into(self._focus.pictures.cameras)
@@ -157,7 +170,8 @@ class HashStepper:
         course.next_round += recipe.round_length(int(course.age))
         marching = self.model.marching(training=True)
         grow = not marching.radius or recipe.may_grow(course.age, progress)
-        self._upkeep.age(self._tracer, marching, random, self.backend.work, grow)
+        self._settle()
+        self._upkeep.age(self._tracer, marching, random, self.backend.work, grow, self.backend.team)
         self._focus.deal()
         self._grow_finer()
         if not self._enter().cells.any():
@@ -204,6 +218,7 @@ class HashStepper:
     def _recover(self, step: int, fault: str) -> None:
         """Start again with a lower rate, unless that would throw away a model that was good."""
         course, train = self._course, self._settings.train
+        self._tracer.settle()
         if course.best < math.inf or course.restarts >= _MOST_RESTARTS:
             advice = (
                 "a lower --lrate" if train.lrate > HASH_RATE else "--fov_x, --camera_axes, --near or --far"

@@ -74,6 +74,25 @@ def composite(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
 
 
 @stage
+def measure(scratch: Scratch, count: int, out: np.ndarray) -> None:
+    """After `composite`, fill in a row of `Tracer.render` for each ray."""
+    sums = scratch.sums
+    for ray in range(len(out)):
+        for channel in range(3):
+            out[ray, channel] = scratch.shown[ray, channel]
+        out[ray, 3], sums[ray, 0], sums[ray, 1] = 0, 0, 0
+    for sample in range(count):
+        out[scratch.owners[sample], 3] += scratch.weights[sample]
+    for sample in range(count):
+        ray = scratch.owners[sample]
+        before, quarter = sums[ray, 0], _F(0.25) * out[ray, 3]
+        sums[ray, 0] = after = before + scratch.weights[sample]
+        sums[ray, 1] += max(min(after, _F(3) * quarter) - max(before, quarter), _F(0)) * scratch.steps[sample]
+    for ray in range(len(out)):
+        out[ray, 4] = sums[ray, 1] / max(_F(0.5) * out[ray, 3], _F(1e-12))
+
+
+@stage
 def composite_backward(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
     """From the gradient in `shown`, to those of the logits of density and colour, which replace the values."""
     upstream, colours, sums = scratch.shown, scratch.colours, scratch.sums

@@ -64,7 +64,9 @@ class Scratch(NamedTuple):
 class Trail(NamedTuple):
     """What each task of a training step leaves for the update."""
 
-    counts: np.ndarray  # [tasks, 8] samples kept, or -1 if they did not fit; and samples evaluated
+    counts: (
+        np.ndarray
+    )  # [tasks, 8] samples kept, or -1 if they did not fit; samples evaluated; 1 if not finite
     starts: np.ndarray  # [tasks + 1] each task's part of the next three
     points: np.ndarray  # [3, capacity]
     weights: np.ndarray  # [capacity]

@@ -51,14 +51,18 @@ class Job(NamedTuple):
     targets: Targets
     errors: np.ndarray  # [rays + 1] each ray's, and after them the step's
     forces: np.ndarray  # [rays, 6] as the ledger's
-    shares: np.ndarray  # [tasks + 1] how far through the batch each task begins
+    shares: np.ndarray  # [tasks + 1] how far through `span` each task begins
+    span: np.ndarray  # [2] the first of the batch's rays that is traced, and their count
     trail: Trail
     counters: np.ndarray  # [3, 8] int64, 0 at the start of a step
 
 
 @stage
-def learn(job: Job, draw: Draw, rates: Rates, scratch: Scratch, lists: Lists) -> bool:
-    """Nothing is updated if a task's samples did not fit. False means that another thread is late: call again."""
+def learn(job: Job, draw: Draw, rates: Rates, update: bool, scratch: Scratch, lists: Lists) -> bool:
+    """False means that another thread is late: call again.
+
+    Nothing is updated if a task's samples did not fit, or its gradient is not finite.
+    """
     tasks, counters = len(job.trail.counts), job.counters
     while True:
         task = next_ticket(counters[_STARTED])
@@ -72,11 +76,11 @@ def learn(job: Job, draw: Draw, rates: Rates, scratch: Scratch, lists: Lists) ->
         if spins > _MOST_SPINS:
             return False
     for task in range(tasks):
-        if job.trail.counts[task, 0] < 0:
+        if job.trail.counts[task, 0] < 0 or job.trail.counts[task, 2]:
             return True
     while True:
         level = LEVELS - 1 - next_ticket(counters[_UPDATING])  # the largest first
-        if level >= rates.levels:
+        if level >= rates.levels or (not update and (level >= 0 or level == -2 or level == -4)):
             continue
         if level >= 0:
             count, first = scatter(job.net, level, job.trail, scratch, lists), job.net.hashing[level, 4]
@@ -88,9 +92,10 @@ def learn(job: Job, draw: Draw, rates: Rates, scratch: Scratch, lists: Lists) ->
                 job.net.weights, job.transposed, job.ledger.weights, job.trail.network, rates.weights
             )
         elif level == -3:
-            job.errors[draw.rays] = record_errors(job.source.deck, job.targets.tiles[: draw.rays], job.errors)
             if len(job.ledger.forces):
-                _gather_forces(job, draw.rays)
+                _gather_forces(job)
+        elif level == -4:
+            job.errors[draw.rays] = record_errors(job.source.deck, job.targets.tiles[: draw.rays], job.errors)
         else:
             return True
 
@@ -106,11 +111,15 @@ def _by_level(code: Code, gradients: Memory, count: Value, out: Memory, capacity
 @stage
 def _find_gradients(job: Job, draw: Draw, task: int, scratch: Scratch) -> None:
     shots, targets, trail = job.shots, job.targets, job.trail
-    start, stop = int(job.shares[task] * draw.rays), int(job.shares[task + 1] * draw.rays)
+    start = job.span[0] + int(job.shares[task] * job.span[1])
+    stop = job.span[0] + int(job.shares[task + 1] * job.span[1])
     draw_rays(job.source, draw, start, stop, shots, targets)
     sums, place, all_evaluated = trail.network[task], trail.starts[task], 0
     for index in range(WEIGHTS):
         sums[index] = 0
+    for ray in range(start, stop):
+        for part in range(6):
+            job.forces[ray, part] = 0
     for first in range(start, stop, GROUP):
         end = min(first + GROUP, stop)
         kept, evaluated = trace(job.net, job.grids, job.marching, shots, first, end, scratch)
@@ -138,6 +147,12 @@ def _find_gradients(job: Job, draw: Draw, task: int, scratch: Scratch) -> None:
                 trail.points[axis, place + sample] = scratch.points[axis, sample]
         place, all_evaluated = place + kept, all_evaluated + evaluated
     trail.counts[task, 0], trail.counts[task, 1] = place - trail.starts[task], all_evaluated
+    total = np.float32(0)  # the first layer's gradient has every feature's gradient as a factor
+    for index in range(WEIGHTS):
+        total += sums[index]
+    for ray in range(start, stop):
+        total += job.errors[ray]
+    trail.counts[task, 2] = not np.isfinite(total)
 
 
 @stage
@@ -156,12 +171,11 @@ def _update_network(
 
 
 @stage
-def _gather_forces(job: Job, rays: int) -> None:
-    for ray in range(rays):
+def _gather_forces(job: Job) -> None:
+    for ray in range(job.span[0], job.span[0] + job.span[1]):
         image = job.source.pictures.tiles[job.targets.tiles[ray], 0]
         for part in range(6):
             job.ledger.forces[image, part] += job.forces[ray, part]
-            job.forces[ray, part] = 0
 
 
 @stage

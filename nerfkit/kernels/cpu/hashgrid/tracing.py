@@ -6,7 +6,7 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import network
-from nerfkit.kernels.cpu.hashgrid.compositing import composite, thin
+from nerfkit.kernels.cpu.hashgrid.compositing import composite, measure, thin
 from nerfkit.kernels.cpu.hashgrid.encoding import encode
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GROUP, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
@@ -76,6 +76,4 @@ def render(
         if kept < 0:
             return -1, 0
         all_kept, all_evaluated = all_kept + kept, all_evaluated + evaluated
-        for ray in range(first, end):
-            for channel in range(3):
-                out[ray, channel] = scratch.shown[ray - first, channel]
+        measure(scratch, kept, out[first:end])

@@ -18,7 +18,7 @@ class Marched(NamedTuple):
     steps: Tensor  # [N] from the start of the ray
 
 
-class _Paths(NamedTuple):
+class Paths(NamedTuple):
     """Step k of a ray is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du."""
 
     a: Tensor  # [R, 3]
@@ -29,12 +29,35 @@ class _Paths(NamedTuple):
     du: Tensor
     steps: Tensor  # its length, in those
 
+    def at(self, rays: Tensor, steps: Tensor) -> Tensor:
+        """[N], [N] -> [N, 3]"""
+        u = torch.addcmul(self.u0[rays], self.du[rays], steps[:, None])
+        return ((self.c[rays] * u + self.b[rays]) * u + self.a[rays]) / (1 + self.e[rays] * u * u)
 
-def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
+
+def plan(shots: Shots, cells: Tensor, marching: Marching) -> Paths:
+    """With the steps shifted by the dice, and their count whole. It is 0 or less for a ray that misses."""
     paths = _curved(shots, marching) if marching.radius else _straight(shots, cells, marching)
     shifts = shots.dice[:, :1]
-    crossing = (paths.steps > shifts).nonzero()[:, 0]
-    paths = paths._replace(u0=paths.u0 + shifts * paths.du, steps=(paths.steps - shifts).ceil())
+    return paths._replace(u0=paths.u0 + shifts * paths.du, steps=(paths.steps - shifts).ceil())
+
+
+def depths_at(shots: Shots, cells: Tensor, marching: Marching, steps: Tensor) -> Tensor:
+    """[R] steps, which need not be whole -> [R] depths."""
+    paths, (origins, directions) = plan(shots, cells, marching), shots[:2]
+    u = torch.addcmul(paths.u0, paths.du, steps[:, None])
+    if not marching.radius:
+        offsets = paths.a + paths.b * u + origins.new_tensor(marching.low) - origins
+        return (offsets * directions).sum(dim=1) / directions.square().sum(dim=1)
+    lengths, height = directions.norm(dim=1), ((1 + paths.e) / (1 - paths.e))[:, 0]
+    closest = ((origins.new_tensor(marching.centre) - origins) * directions).sum(dim=1) / lengths
+    beyond = marching.radius * height * 2 * u[:, 0] / (1 - u[:, 0] ** 2).clamp(min=1e-6)  # u is 1 at infinity
+    return (closest + beyond) / lengths
+
+
+def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
+    paths = plan(shots, cells, marching)
+    crossing = (paths.steps > 0).nonzero()[:, 0]
     a, b, c, e, u0, du, counts = (part[crossing] for part in paths)
 
     steps = torch.arange(int(counts.max()) if len(counts) else 0, device=cells.device).float()
@@ -45,20 +68,19 @@ def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
         slope = torch.addcmul(b[:, axis, None], c[:, axis, None], u) if marching.radius else b[:, axis, None]
         flat.mul_(size).add_(torch.addcmul(a[:, axis, None], slope, u).mul_(factor).clamp_(0, size - 1).int())
     rays, taken = (cells.reshape(-1)[flat] & (steps < counts)).nonzero(as_tuple=True)
-    rays, u = rays.contiguous(), u[rays, taken, None]
+    rays = crossing[rays]
     ranks = torch.arange(len(rays), device=cells.device) - torch.searchsorted(rays, rays)
-    points = ((c[rays] * u + b[rays]) * u + a[rays]) / (1 + e[rays] * u * u)
-    return Marched(crossing[rays], ranks, points, steps[taken])
+    return Marched(rays, ranks, paths.at(rays, steps[taken]), steps[taken])
 
 
-def _straight(shots: Shots, cells: Tensor, marching: Marching) -> _Paths:
+def _straight(shots: Shots, cells: Tensor, marching: Marching) -> Paths:
     starts, directions = shots.origins - shots.origins.new_tensor(marching.low), shots.directions
     inverse = 1 / torch.where(directions == 0, 1e-20, directions)  # avoids 0 / 0 on a face
     one, other = -starts * inverse, (starts.new_tensor(cells.shape) * marching.side - starts) * inverse
     enter = torch.minimum(one, other).amax(dim=1, keepdim=True).clamp(min=marching.near)
     leave = torch.maximum(one, other).amin(dim=1, keepdim=True).clamp(max=marching.far)
     step, zeros = marching.spacing / directions.norm(dim=1, keepdim=True), torch.zeros_like(enter)
-    return _Paths(
+    return Paths(
         starts + enter * directions,
         step * directions,
         0 * starts,
@@ -69,7 +91,7 @@ def _straight(shots: Shots, cells: Tensor, marching: Marching) -> _Paths:
     )
 
 
-def _curved(shots: Shots, marching: Marching) -> _Paths:
+def _curved(shots: Shots, marching: Marching) -> Paths:
     """A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
     stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
     """
@@ -87,15 +109,15 @@ def _curved(shots: Shots, marching: Marching) -> _Paths:
     ends = (depth * lengths / radius - closest for depth in (marching.near, marching.far))
     enter, leave = (end / (height + torch.hypot(height, end)) for end in ends)
     step = marching.spacing / speed
-    return _Paths(apex - low, speed * headings, -apex - bend * low, bend, enter, step, (leave - enter) / step)
+    return Paths(apex - low, speed * headings, -apex - bend * low, bend, enter, step, (leave - enter) / step)
 
 
-def forces(points: Tensor, gradients: Tensor, marching: Marching) -> Tensor:
+def forces(points: Tensor, gradients: Tensor, low: Tensor, radius: float) -> Tensor:
     """[N, 3], [N, 3] -> [N, 6]: gradients for shifting samples in the world, and turning them about the centre."""
-    places = points + points.new_tensor(marching.low)
+    places = points + low
     torques = torch.linalg.cross(places, gradients)  # the contraction commutes with turning
-    if marching.radius:
-        unit = places / (2 * marching.radius)
+    if radius:
+        unit = places / (2 * radius)
         square = unit.square().sum(dim=1, keepdim=True)
         gradients = (1 - square) * (
             gradients - 2 * unit * (unit * gradients).sum(dim=1, keepdim=True) / (1 + square)

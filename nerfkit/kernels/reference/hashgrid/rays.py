@@ -6,21 +6,15 @@ R  rays
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.rays import pixel_rays
+from nerfkit.cameras.rays import Rays, pixel_rays
 from nerfkit.kernels.hash_types import TILE_MEMORY, Deck, Draw, Shots, Source, Targets
+from nerfkit.kernels.reference.random import uniforms
 
 
-def uniforms(key: int, rays: Tensor) -> Tensor:
-    """[R] indices -> [R, 8] in [0, 1), from a 32-bit hash."""
-    mixed = (key + (8 * rays[:, None] + torch.arange(8, device=rays.device)) * 0x61C88647) & 0xFFFFFFFF
-    for _ in range(2):
-        mixed = ((mixed ^ mixed >> 16) * 0x45D9F3B) & 0xFFFFFFFF
-    return ((mixed ^ mixed >> 16) >> 8) * 2.0**-24
-
-
-def draw_rays(source: Source, draw: Draw) -> tuple[Shots, Targets]:
-    """On the CPU, where the pictures are."""
-    (pictures, deck), rays = source, torch.arange(draw.rays)
+def draw_rays(source: Source, draw: Draw, which: range | None = None) -> tuple[Shots, Targets]:
+    """These of the batch's rays, or all. On the CPU, where the pictures are."""
+    which = range(draw.rays) if which is None else which
+    (pictures, deck), rays = source, torch.arange(which.start, which.stop)
     random = uniforms(draw.key, rays)
     # Each ray has its own stretch of the deck, so a batch covers the images evenly.
     places = ((rays + random[:, 0].double()) * (len(deck.cards) / draw.rays)).long()
@@ -34,13 +28,18 @@ def draw_rays(source: Source, draw: Draw) -> tuple[Shots, Targets]:
     within = row * sizes[:, 0] + column
     pixels = pictures.starts[images] + within
 
-    counted = pictures.usable[pixels].float() if len(pictures.usable) else torch.ones(draw.rays)
+    counted = pictures.usable[pixels].float() if len(pictures.usable) else torch.ones(len(rays))
     rgba = pictures.rgba[pixels].float() / 255
     # Unless it was blended on white, a colour may be brighter than its alpha allows.
     alpha = rgba[:, 3:] if pictures.background else rgba.amax(dim=1, keepdim=True)
     shift = draw.tint * (random[:, 3:6] - pictures.background)
     shots = Shots(*pixel_rays(cameras, within), random[:, 6:], pictures.background + shift)
     return shots, Targets(rgba[:, :3] + shift * (1 - alpha), tiles, pixels, counted)
+
+
+def steady_shots(rays: Rays, background: float) -> Shots:
+    """For a picture, which leaves nothing to chance."""
+    return Shots(*rays, torch.full_like(rays.origins[:, :2], 0.5), torch.full_like(rays.origins, background))
 
 
 def record_errors(deck: Deck, tiles: Tensor, errors: Tensor) -> float:

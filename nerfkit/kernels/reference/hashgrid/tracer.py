@@ -3,13 +3,15 @@
 R  rays      S  samples on each      N  samples, packed
 """
 
-from collections.abc import Iterator
+import math
+import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
+from nerfkit.host.team import Team
 from nerfkit.kernels.hash_types import (
     LEASE,
     LEVELS,
@@ -18,18 +20,19 @@ from nerfkit.kernels.hash_types import (
     HashNet,
     Ledger,
     Marching,
-    Outcome,
-    Rates,
     Shots,
     Source,
     count_work,
 )
-from nerfkit.kernels.reference.hashgrid import adam, network
+from nerfkit.kernels.reference.compositing import middle
+from nerfkit.kernels.reference.hashgrid import network
 from nerfkit.kernels.reference.hashgrid.compositing import composite, spread, thin
+from nerfkit.kernels.reference.hashgrid.descent import Descent, Gradient
 from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
-from nerfkit.kernels.reference.hashgrid.marching import forces, march
-from nerfkit.kernels.reference.hashgrid.rays import draw_rays, record_errors
-from nerfkit.kernels.types import Work
+from nerfkit.kernels.reference.hashgrid.marching import forces, march, plan
+from nerfkit.kernels.reference.hashgrid.rays import draw_rays, steady_shots
+from nerfkit.kernels.room import Room
+from nerfkit.kernels.types import Work, stretches
 
 _FIRST_ROUND = 6  # samples of each ray that are evaluated before asking which rays have stopped
 
@@ -43,65 +46,91 @@ class Kept(NamedTuple):
     steps: Tensor  # [N]
 
 
-class TorchTracer:
-    def __init__(self, net: HashNet, rays_in_flight: int, samples_in_flight: int) -> None:
-        self._net = net._replace(table=net.table.detach(), weights=net.weights.detach())
-        self._rays_in_flight, self._samples_in_flight = rays_in_flight, samples_in_flight
+class TorchTracer(Descent):
+    def __init__(self, net: HashNet, room: Room, team: Team | None = None, most_rays: int = sys.maxsize) -> None:
+        super().__init__(net, team or Team())
+        self._live, self._room, self._most_rays = net, room, most_rays
+
+    @property
+    def _rays_in_flight(self) -> int:
+        return min(self._room.rays, self._most_rays)
 
     def enter(self, cells: Tensor, marching: Marching) -> None:
         self._cells, self._marching = cells, marching
 
     def logits(self, points: Tensor, work: Work) -> Tensor:
-        net, parts = self._net, points.split(self._samples_in_flight)
+        net, parts = self._net, points.split(self._room.samples)
         count_work(work, len(points), 0)
         return torch.cat(
             [network.density(net.weights, blend(net.table, *locate(net, part)))[0] for part in parts]
         )
 
     def render(self, rays: Rays, background: float, work: Work) -> Tensor:
-        net, colours = self._net, [rays.origins[:0]]
-        halves, behind = torch.full_like(rays.origins[:, :2], 0.5), torch.full_like(rays.origins, background)
-        for shots in self._chunks(Shots(rays.origins, rays.directions, halves, behind)):
-            kept = self.choose(shots, work)
-            colours.append(shade(net.weights, blend(net.table, *locate(net, kept.points)), kept, shots)[0])
+        """Differentiable in the network and the rays."""
+        net, seen = self._live, [rays.origins.new_zeros(0, 5)]
+        for start in range(0, len(rays.origins), self._rays_in_flight):
+            shots = steady_shots(rays.take(slice(start, start + self._rays_in_flight)), background)
+            with torch.no_grad():
+                kept = self.choose(shots, work)
+            points = kept.points
+            if any(part.requires_grad for part in rays):
+                points = plan(shots, self._cells, self._marching).at(kept.rays, kept.steps)
+            shown = shade(net.weights, blend(net.table, *locate(net, points)), kept, shots)
             count_work(work, 0, len(kept.rays))
-        return torch.cat(colours)
+            opacity, step = shown.weights.sum(dim=1), middle(shown.weights, shown.steps)
+            seen.append(torch.column_stack([shown.colours, opacity, step]))
+        return torch.cat(seen)
 
-    def learn(self, source: Source, ledger: Ledger, draw: Draw, rates: Rates, work: Work) -> Outcome:
+    def _gradients(
+        self, source: Source, ledger: Ledger, draw: Draw, rays: range, levels: int, work: Work
+    ) -> list[Gradient]:
+        def attempt() -> tuple[list[Gradient], Tensor]:
+            trial = ledger._replace(forces=ledger.forces.clone())
+            parts = stretches(rays, max(draw.parts, math.ceil(len(rays) / self._rays_in_flight))) or [rays]
+            return [self._gradient(source, trial, draw, part, levels, work) for part in parts], trial.forces
+
+        gradients, pushed = self._room.retrying(attempt)
+        ledger.forces.copy_(pushed)
+        return gradients
+
+    def _gradient(
+        self, source: Source, ledger: Ledger, draw: Draw, rays: range, levels: int, work: Work
+    ) -> Gradient:
         net, deck, device = self._net, source.deck, self._cells.device
-        shots, targets = draw_rays(source, draw)
+        shots, targets = draw_rays(source, draw, rays)
         shots = Shots(*(part.to(device) for part in shots))
-        chunks = [self.choose(chunk, work) for chunk in self._chunks(shots)]
-        chunks = [kept._replace(rays=kept.rays + n * self._rays_in_flight) for n, kept in enumerate(chunks)]
-        kept = Kept(*map(torch.cat, zip(*chunks, strict=True)))
+        kept = self.choose(shots, work)
 
         points = kept.points.detach().requires_grad_(len(ledger.forces) > 0)
         corners, shares = locate(net, points)
         entries, places = corners.unique(return_inverse=True)
         rows, weights = net.table[entries].requires_grad_(), net.weights.clone().requires_grad_()
-        colours, seen, spreads = shade(weights, blend(rows, places, shares), kept, shots)
-        errors = (colours - targets.colours.to(device)).square().mean(dim=1) * targets.counted.to(device)
-        loss = ((errors + draw.tighten * spreads) * deck.weights[targets.tiles].to(device)).mean()
+        shown = shade(weights, blend(rows, places, shares), kept, shots)
+        errors = (shown.colours - targets.colours.to(device)).square().mean(dim=1) * targets.counted.to(
+            device
+        )
+        losses = errors + draw.tighten * spread(shown.weights, shown.steps)
         for_rows, for_weights, *for_points = torch.autograd.grad(
-            loss, (rows, weights, points)[: 2 + points.requires_grad]
+            (losses * deck.weights[targets.tiles].to(device)).sum() / draw.rays,
+            (rows, weights, points)[: 2 + points.requires_grad],
         )
         if for_points:
             images = source.pictures.tiles[targets.tiles, 0][kept.rays.cpu()]
-            ledger.forces.index_add_(
-                0, images, forces(kept.points, for_points[0], self._marching).cpu().double()
+            each = forces(
+                kept.points, for_points[0], points.new_tensor(self._marching.low), self._marching.radius
             )
-        if rates.levels < LEVELS:
-            coarse = entries < net.hashing[rates.levels, 4]
+            ledger.forces.index_add_(0, images, each.cpu().double())
+        if levels < LEVELS:
+            coarse = entries < net.hashing[levels, 4]
             entries, for_rows = entries[coarse], for_rows[coarse]
         count_work(work, 0, len(kept.rays), backward=True)
 
-        adam.step_entries(net.table, ledger.table, entries, for_rows, rates.table)
-        adam.step(net.weights, ledger.weights[0], ledger.weights[1], for_weights, rates.weights)
-        cells = (kept.points[seen > SURFACE_WEIGHT] * (1 / self._marching.side)).long()
+        cells = (kept.points[shown.weights[shown.places] > SURFACE_WEIGHT] * (1 / self._marching.side)).long()
         ledger.life[
             tuple(cells[:, axis].clamp(0, size - 1) for axis, size in enumerate(ledger.life.shape))
         ] = LEASE
-        return Outcome(record_errors(deck, targets.tiles, errors.detach().cpu()), len(kept.rays))
+        count = torch.tensor([len(kept.rays)])
+        return Gradient(entries, for_rows, for_weights, targets.tiles, errors.detach().cpu(), count)
 
     def choose(self, shots: Shots, work: Work) -> Kept:
         """March, and find densities in ever longer rounds, for the rays that still have light."""
@@ -119,13 +148,15 @@ class TorchTracer:
         counted = thinned.nonzero()[:, 0]
         return Kept(rays[counted], points[counted], thinned[counted], steps[counted])
 
-    def _chunks(self, shots: Shots) -> Iterator[Shots]:
-        for start in range(0, len(shots.origins), self._rays_in_flight):
-            yield Shots(*(part[start : start + self._rays_in_flight] for part in shots))
+
+class Shown(NamedTuple):
+    colours: Tensor  # [R, 3]
+    weights: Tensor  # [R, S]
+    steps: Tensor  # [R, S]
+    places: tuple[Tensor, Tensor]  # [N] each sample's ray and rank
 
 
-def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> tuple[Tensor, Tensor, Tensor]:
-    """The rays' [R, 3] colours, the samples' [N] weights, which get no gradient, and the rays' [R] spreads."""
+def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> Shown:
     logits, geometry = network.density(weights, features)
     thickness = kept.thickness * (logits - logits.detach()).exp()  # equal to it, and with its gradient
     colours = network.colour(weights, geometry, network.encode_view(shots.directions)[kept.rays])
@@ -136,4 +167,4 @@ def shade(weights: Tensor, features: Tensor, kept: Kept, shots: Shots) -> tuple[
         logits.new_zeros(*shape, 3).index_put(places, colours),
         shots.backgrounds,
     )
-    return shown, seen.detach()[places], spread(seen, logits.new_zeros(shape).index_put(places, kept.steps))
+    return Shown(shown, seen, logits.new_zeros(shape).index_put(places, kept.steps), places)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_FLOOR = 1e-5  # added to every weight, so that an empty ray samples evenly
-_ENDLESS = 1e10  # the last sample stands for all that lies behind it
+FLOOR = 1e-5  # added to every weight, so that an empty ray samples evenly
+ENDLESS = 1e10  # the last sample stands for all that lies behind it
 
 
 def even_depths(near: float, far: float, count: int, in_disparity: bool) -> Tensor:
@@ -31,19 +31,19 @@ def jittered(depths: Tensor, uniform: Tensor) -> Tensor:
 def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
     """[R, S], [R, S], [R, K] in [0, 1] -> [R, K]: depths distributed as the weights of the inner samples."""
     edges = _midpoints(depths)  # [R, S - 1]
-    mass = weights[:, 1:-1] + _FLOOR
+    mass = weights[:, 1:-1] + FLOOR
     cdf = F.pad((mass / mass.sum(dim=1, keepdim=True)).cumsum(dim=1), (1, 0))  # [R, S - 1]
     above = torch.searchsorted(cdf, uniform.contiguous(), right=True)
     below, above = above - 1, above.clamp(max=cdf.shape[1] - 1)
     start, low = cdf.gather(1, below), edges.gather(1, below)
     span = cdf.gather(1, above) - start
     # A bin with next to no mass would divide by rounding error, so its samples sit at its edge.
-    return low + (uniform - start) / torch.where(span < _FLOOR, 1, span) * (edges.gather(1, above) - low)
+    return low + (uniform - start) / torch.where(span < FLOOR, 1, span) * (edges.gather(1, above) - low)
 
 
 def interval_lengths(depths: Tensor, directions: Tensor) -> Tensor:
     """[R, S], [R, 3] -> [R, S]: the distance from each sample to the next."""
-    return F.pad(depths.diff(dim=1), (0, 1), value=_ENDLESS) * directions.norm(dim=1, keepdim=True)
+    return F.pad(depths.diff(dim=1), (0, 1), value=ENDLESS) * directions.norm(dim=1, keepdim=True)
 
 
 def _midpoints(depths: Tensor) -> Tensor:

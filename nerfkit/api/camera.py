@@ -1,0 +1,68 @@
+"""The public camera."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nerfkit.cameras import camera as inner
+from nerfkit.cameras.lens import Lens
+from nerfkit.cameras.rays import camera_table, local_directions
+from nerfkit.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Camera:
+    """Change one with `dataclasses.replace`.
+
+    Attributes:
+        pose: [3, 4] or [4, 4], camera to world, with x right, y up and z back. It may require a gradient.
+        fx, fy, cx, cy: In pixels. The image's top left corner is (0, 0).
+        distortion: OpenCV's k1, k2, k3, k4, p1 and p2.
+    """
+
+    pose: Tensor
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+    width: int
+    height: int
+    distortion: tuple[float, ...] = (0.0,) * 6
+    fisheye: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pose, Tensor) or self.pose.shape not in ((3, 4), (4, 4)):
+            raise InputError("a camera's pose must be a tensor of the shape [3, 4] or [4, 4]")
+        if not min(self.fx, self.fy, self.width, self.height) > 0 or len(self.distortion) != 6:
+            raise InputError("a camera needs focal lengths and a size above 0, and six terms of distortion")
+
+    def rays(self) -> tuple[Tensor, Tensor]:
+        """[height, width, 3] origins and directions through the pixels' centres, differentiable in the pose.
+
+        A direction has length 1 along the camera's axis, so that a ray's parameter is depth. A fisheye's has length 1.
+        """
+        pixels = torch.arange(self.width * self.height)
+        columns, rows = pixels % self.width + 0.5, pixels // self.width + 0.5
+        pose = self.pose if self.pose.is_floating_point() else self.pose.float()
+        local = (
+            local_directions(camera_table([_unwrapped(self)]), columns, rows).to(pose.dtype).to(pose.device)
+        )
+        directions = (local @ pose[:3, :3].T).view(self.height, self.width, 3)
+        return pose[:3, 3].expand_as(directions), directions
+
+    def resized(self, width: int, height: int) -> "Camera":
+        """The same view on another grid of pixels."""
+        return wrapped(_unwrapped(self).resized(width, height), self.pose)
+
+
+def wrapped(camera: inner.Camera, pose: Tensor | None = None) -> Camera:
+    pose = torch.tensor(camera.pose, dtype=torch.float32) if pose is None else pose
+    numbers = camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
+    return Camera(pose, *numbers, camera.lens[:6], bool(camera.lens.fisheye))
+
+
+def _unwrapped(camera: Camera) -> inner.Camera:
+    numbers = camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
+    lens = Lens._make([*camera.distortion, float(camera.fisheye)])
+    return inner.Camera(camera.pose.detach().cpu().double().numpy()[:3], *numbers, lens)

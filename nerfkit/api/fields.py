@@ -1,0 +1,103 @@
+"""The samplers and the compositor, for a field of your own. All of it is plain torch, on the inputs' device.
+
+R  rays      S  samples on each
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerfkit import kernels
+from nerfkit.cameras.rays import Rays
+from nerfkit.errors import InputError
+from nerfkit.kernels import Sight, sampling
+
+
+def stratified_depths(near: float, far: float, count: int, like: Tensor, *, jitter: bool = False) -> Tensor:
+    """[R, count] even depths for [R, 3] rays `like`. `jitter` moves each at random within its own stretch."""
+    if not (near < far and count >= 3):
+        raise InputError("sampling needs near to be less than far, and at least 3 samples")
+    even = sampling.even_depths(near, far, count, in_disparity=False).to(like).expand(len(like), -1)
+    return sampling.jittered(even[0], torch.rand_like(even)) if jitter and len(like) else even
+
+
+def importance_depths(depths: Tensor, weights: Tensor, count: int, *, jitter: bool = False) -> Tensor:
+    """[R, S], [R, S] -> [R, S + count]: `depths`, and more where the weights are, sorted. Those have no gradient."""
+    shape = len(depths), count
+    uniform = torch.rand(shape, device=depths.device) if jitter else torch.linspace(0, 1, count).expand(shape)
+    added = sampling.importance_depths(depths.detach(), weights.detach(), uniform.to(depths))
+    return torch.cat([depths, added], dim=1).sort().values
+
+
+def composite(
+    density: Tensor, colour: Tensor, depths: Tensor, directions: Tensor, background: float | Tensor = 1.0
+) -> tuple[Sight, Tensor]:
+    """[R, S], [R, S, 3], [R, S], [R, 3] -> what the rays see, and the samples' [R, S] weights.
+
+    Each sample stands for the stretch up to the next, and the last for none.
+    """
+    weights = kernels.sample_weights(
+        density, F.pad(depths.diff(dim=1), (0, 1)) * directions.norm(dim=1, keepdim=True)
+    )
+    opacity = weights.sum(dim=1)
+    shown = kernels.composite(weights, colour, 0.0) + background * (1 - opacity[:, None])
+    return Sight(shown, opacity, kernels.middle(weights, depths)), weights
+
+
+def render_field(
+    field: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    origins: Tensor,
+    directions: Tensor,
+    near: float,
+    far: float,
+    *,
+    samples: int = 64,
+    importance: int = 0,
+    jitter: bool = False,
+    background: float | Tensor = 1.0,
+) -> Sight:
+    """Render [..., 3] rays through `field`, with gradients to it and to them.
+
+    `field` takes [N, 3] points and [N, 3] unit directions, and gives [N] densities of at least 0 and [N, 3] colours.
+    With `importance`, a first pass without gradients places that many more samples.
+    """
+    rays, shape = flat_rays(origins, directions)
+
+    def look(depths: Tensor) -> tuple[Sight, Tensor]:
+        views = F.normalize(rays.directions, dim=1).repeat_interleave(depths.shape[1], dim=0)
+        density, colour = field(rays.at(depths).flatten(0, 1), views)
+        if density.numel() != len(views) or colour.shape != views.shape:
+            shapes = f"{list(density.shape)} and {list(colour.shape)}"
+            raise InputError(
+                f"for N = {len(views)} points a field must give [N] densities and [N, 3] colours, not {shapes}"
+            )
+        return composite(
+            density.reshape(depths.shape),
+            colour.reshape(*depths.shape, 3),
+            depths,
+            rays.directions,
+            background,
+        )
+
+    depths = stratified_depths(near, far, samples, rays.directions, jitter=jitter)
+    if importance:
+        with torch.no_grad():
+            depths = importance_depths(depths, look(depths)[1], importance, jitter=jitter)
+    return Sight(*(each.reshape(shape + each.shape[1:]) for each in look(depths)[0]))
+
+
+def flat_rays(origins: Tensor, directions: Tensor) -> tuple[Rays, torch.Size]:
+    """And the shape that they had, without its last 3."""
+    try:
+        both = torch.broadcast_tensors(origins, directions)
+    except RuntimeError:
+        both = ()
+    if not both or not origins.shape[-1:] == directions.shape[-1:] == (3,):
+        raise InputError(
+            f"origins and directions must be [..., 3], not {list(origins.shape)} and {list(directions.shape)}"
+        )
+    if not (origins.isfinite().all() and directions.isfinite().all() and directions.any(dim=-1).all()):
+        raise InputError("origins and directions must be finite, and no direction may be zero")
+    return Rays(*(each.reshape(-1, 3) for each in both)), both[0].shape[:-1]

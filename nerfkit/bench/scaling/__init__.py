@@ -1,0 +1,52 @@
+"""`nerfkit bench --scaling`: two real ranks measure their compute and their link, for the cost model."""
+
+import json
+import logging
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.multiprocessing.spawn import ProcessException, spawn
+
+from nerfkit import __version__
+from nerfkit.bench.scaling.rank import RANKS, measure
+from nerfkit.config.files import shipped_configs
+from nerfkit.config.resolve import resolve
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.threads import thread_count
+from nerfkit.kernels import choose_device
+from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel
+from nerfkit.outputs.report.measurements import VERSION
+
+log = logging.getLogger(__name__)
+
+
+def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> dict[str, Any]:
+    """The document that `nerfkit bench --scaling --json` prints."""
+    settings = resolve(str(shipped_configs()["easyship"]), flags)
+    device = choose_device(settings.compute.device)[0]
+    # One card can still time its own part of a step. Its link is then the host's, and there is no real run.
+    is_whole = device.type == "cpu" or (
+        device.type == "cuda" and torch.cuda.device_count() >= device.index + RANKS
+    )
+    threads = max(1, thread_count() // RANKS)
+    log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))
+    with tempfile.TemporaryDirectory(prefix="nerfkit-") as folder:
+        job = dict(flags) | {"datadir": settings.data.datadir}, models, turns, threads, is_whole, Path(folder)
+        try:
+            spawn(measure, job, RANKS)
+        except ProcessException as error:
+            kind = InputError if "InputError" in str(error).strip().splitlines()[-1] else RunError
+            raise kind(f"a rank failed: {str(error).strip().splitlines()[-1]}") from None
+        result = json.loads(Path(folder, "result.json").read_text())
+    link = Link(**result["link"])
+    for model in result["models"].values():
+        costs = Costs.of(model["costs"])
+        predicted = data_parallel(costs, Setting(RANKS, costs.batch, 1.0, link)).step_s
+        measured = model["two_ranks"]["measured_step_s"]
+        model["two_ranks"] |= {"predicted_step_s": predicted, "error": measured and predicted / measured - 1}
+    header = {"version": VERSION, "nerfkit": __version__, "date": time.strftime("%Y-%m-%d")}
+    return header | {"scene": settings.data.datadir} | result

@@ -1,0 +1,204 @@
+"""What each of the benchmark's ranks does.
+
+Every case takes the same steps from the same model. The cases take turns, so that a machine that drifts treats them
+alike. The real run has a batch size at which nothing else is timed.
+"""
+
+import copy
+import json
+import os
+import socket
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nerfkit.bench.easyship import Workload
+from nerfkit.bench.scaling.mirror import Mirror
+from nerfkit.config.models import HASH_RATE
+from nerfkit.config.settings import Settings
+from nerfkit.host.process import tune_process
+from nerfkit.host.team import Team
+from nerfkit.kernels import DTYPES, Backend, synchronize
+from nerfkit.kernels.hash_types import ENCODED, LEVELS
+from nerfkit.outputs.report.cost import Costs, Line, Link, Shape
+from nerfkit.render.classic import ClassicModel
+from nerfkit.render.models import Model, new_model
+from nerfkit.train.hashgrid import recipe
+from nerfkit.train.step import Stepper
+from nerfkit.train.steppers import new_stepper
+
+RANKS = 2
+STEPS = {"nerf": (8, 3), "hash": (500, 60)}
+"""Before the timing, and in a turn. A card takes ten times as many."""
+_SIZES = 0.5, 1.5  # of the usual batch
+_LARGE, _REPEATS = 4 << 20, 20  # for the link
+
+
+def measure(
+    rank: int,
+    flags: Mapping[str, Any],
+    models: Sequence[str],
+    turns: int,
+    threads: int,
+    is_whole: bool,
+    folder: Path,
+) -> None:
+    tune_process()
+    torch.set_num_threads(threads)
+    os.environ.setdefault(
+        "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    )
+    workload, team = Workload(flags), Team(rank, RANKS, rank * is_whole, RANKS)
+    on_cards = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if on_cards else "gloo", (folder / "store").as_uri(), None, RANKS, rank
+    )
+    cases = {name: _Cases(workload, name, team, is_whole) for name in models}
+    backend, links = next(iter(cases.values())).backend, []
+    for _ in range(turns):
+        links.append(_link(team, backend.device if on_cards else torch.device("cpu")))
+        for each in cases.values():
+            each.take_turn()
+    result = {
+        "device": backend.hardware,
+        "link": Link(*map(statistics.median, zip(*links, strict=True)))._asdict(),
+        "link_kind": "NCCL" if on_cards else "gloo on the loopback interface",
+        "models": {name: each.result() for name, each in cases.items()},
+    }
+    if team.leads:
+        (folder / "result.json").write_text(json.dumps(result))
+    dist.destroy_process_group()
+
+
+def _link(team: Team, device: torch.device) -> Link:
+    """Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
+
+    def seconds(size: int) -> float:
+        tensor, times = torch.zeros(size // 4, device=device), []
+        for _ in range(_REPEATS):
+            start = time.perf_counter()
+            team.sum_(tensor)
+            synchronize(device)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    small, large = seconds(4), seconds(_LARGE)
+    return Link(small / 2, _LARGE / max(large - small, 1e-6))
+
+
+class _Cases:
+    def __init__(self, workload: Workload, name: str, team: Team, is_whole: bool) -> None:
+        self._store, self._team, self._is_whole, self._name = workload.store, team, is_whole, name
+        settings = workload.settings.changed(model=name, N_iters=10**9, precrop_iters=0)
+        self._settings = settings.changed(lrate=HASH_RATE) if name == "hash" else settings
+        self._model = new_model(self._settings)
+        self._model.subject, alone = workload.subject, Team(local_rank=team.local_rank)
+        self.backend = self._model.prepare(self._settings.compute, True, alone)
+        self._after, self._steps = (
+            count * (1 if self.backend.device.type == "cpu" else 10) for count in STEPS[name]
+        )
+        stepper = self._started(self._model, self._settings, replace(self.backend, team=team), {})
+        for step in range(self._after):
+            stepper.step(step, 0)
+        self._state, self._figures = stepper.state(), defaultdict[tuple[str, float], list[list[float]]](list)
+        self._batch = settings.train.N_rand
+        if name == "hash":
+            self._batch = round(recipe.batch_samples(self._after) * recipe.batch_scale(stepper.backend))
+
+    def take_turn(self) -> None:
+        team = self._team
+        for size in _SIZES:
+            self._time("alone", size, Team(), runs=team.leads)
+            self._time("mirror", size, Mirror(team.rank, team.size), runs=team.leads or self._is_whole)
+        if self._is_whole:
+            self._time("real", 1.0, team, runs=True)
+
+    def result(self) -> dict[str, Any] | None:
+        if not self._team.leads:
+            return None
+
+        def line(case: str, figure: Callable[[Sequence[float]], float], ranks: int = 1) -> Line:
+            low, high = (statistics.median(map(figure, self._figures[case, size])) for size in _SIZES)
+            slope = max(0.0, (high - low) / ((_SIZES[1] - _SIZES[0]) * self._batch / ranks))
+            # Noise must not make a part of the step cost less than nothing.
+            fixed = max(0.0, (low + high) / 2 - slope * self._batch / ranks)
+            return Line(fixed, ((low + high) / 2 - fixed) / (self._batch / ranks))
+
+        _, _, samples, reductions, reduced_bytes, gathers, _ = self._figures["mirror", _SIZES[0]][0]
+        costs = Costs(
+            unit="rays" if self._name == "nerf" else "samples",
+            batch=self._batch,
+            alone_s=line("alone", lambda row: row[0]),
+            own_s=line("mirror", lambda row: row[1], RANKS),
+            shared_s=line("mirror", lambda row: row[0] - row[1]),
+            reductions=reductions,
+            reduced_bytes=reduced_bytes,
+            gathers=gathers,
+            gathered_bytes=line("mirror", lambda row: row[6], RANKS),
+            shape=self._shape(samples * RANKS / (_SIZES[0] * self._batch)),
+        )
+        real = statistics.median(row[0] for row in self._figures["real", 1.0]) if self._is_whole else None
+        return {
+            "backend": self.backend.description,
+            "costs": costs.as_json(),
+            "two_ranks": {"measured_step_s": real},
+        }
+
+    def _shape(self, samples_each: float) -> Shape:
+        model, size = self._model, DTYPES[self.backend.precision].itemsize
+        parameters = sum(each.numel() for each in model.parameters())
+        if isinstance(model, ClassicModel):
+            shape = model.fields[-1].shape
+            units = sum(len(layer.bias) for layer in model.fields[-1].network().layers())
+            return Shape(
+                parameters, shape.depth, samples_each, shape.width * size, units * size, is_dense=True
+            )
+        return Shape(parameters, LEVELS, samples_each, ENCODED * size, 4 * ENCODED * size, is_dense=False)
+
+    def _started(
+        self, model: Model, settings: Settings, backend: Backend, state: dict[str, torch.Tensor]
+    ) -> Stepper:
+        stepper = new_stepper(model, backend, self._store, settings)
+        stepper.start(state)
+        return stepper
+
+    def _time(self, case: str, size: float, team: Team, runs: bool) -> None:
+        """A row of means for a step: its seconds, those before the exchange, its samples, and what a Mirror counts."""
+        if runs:
+            batch = {
+                "N_rand" if self._name == "nerf" else "batch_samples": max(RANKS, round(size * self._batch))
+            }
+            model, state = copy.deepcopy((self._model, self._state))
+            stepper = self._started(
+                model, self._settings.changed(**batch), replace(self.backend, team=team), state
+            )
+            first = self._after + max(1, self._steps // 6)
+            for step in range(self._after, first):  # fills the caches, and settles the count of rays
+                stepper.step(step, 0)
+        self._team.sum_(torch.zeros(1))
+        if runs:
+            self._figures[case, size].append([total / self._steps for total in self._totals(stepper, first)])
+        self._team.sum_(torch.zeros(1))
+
+    def _totals(self, stepper: Stepper, first: int) -> list[float]:
+        backend, own_s = stepper.backend, 0.0
+        mirror = backend.team if isinstance(backend.team, Mirror) else Mirror()
+
+        def counters() -> list[float]:
+            synchronize(backend.device)
+            sent = mirror.reductions, mirror.reduced_bytes, mirror.gathers, mirror.gathered_bytes
+            return [time.perf_counter(), own_s, backend.work.samples, *sent]
+
+        before = counters()
+        for step in range(first, first + self._steps):
+            start, mirror.met_at = time.perf_counter(), None
+            stepper.step(step, 0)
+            own_s += (mirror.met_at or start) - start
+        return [now - then for now, then in zip(counters(), before, strict=True)]

@@ -1,0 +1,95 @@
+"""Render a camera path as a video or as frames: colour, depth, opacity and normals."""
+
+import argparse
+import logging
+import re
+from pathlib import Path
+
+from nerfkit.cli.options import add_run, compute_of, number
+from nerfkit.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_LAYERS, _MOST_SIDE = ("colour", "depth", "opacity", "normals"), 16_384
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE_OR_DIR",
+        help="a .mp4, a .gif, one .png, or a folder for PNG frames",
+    )
+    parser.add_argument(
+        "--path",
+        default="auto",
+        help="orbit, spiral, cameras (smoothly through the training cameras), train, val, test, or a nerfstudio "
+        "camera-path JSON; auto suits the capture [auto]",
+    )
+    parser.add_argument(
+        "--frames", type=number(int, 1, 10**6), metavar="N", help="[120, or all of a split or a file]"
+    )
+    parser.add_argument(
+        "--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]"
+    )
+    parser.add_argument("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
+    parser.add_argument(
+        "--layers",
+        type=_layers,
+        default=["colour"],
+        metavar="A,B",
+        help=f"any of {', '.join(_LAYERS)} [colour]",
+    )
+    parser.add_argument("--alpha", action="store_true", help="give PNG frames a transparent background")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    compute = compute_of(arguments)
+
+    from nerfkit.host.process import tune_process
+    from nerfkit.host.ranks import joined
+    from nerfkit.outputs.film import Order, make_film
+    from nerfkit.outputs.shots import at_size, choose_cameras
+    from nerfkit.runs.opening import open_run, renderer_of
+
+    tune_process()
+    order = Order(arguments.out, arguments.layers, arguments.alpha)
+    order.check()
+    if order.is_still and (arguments.frames or 1) > 1:
+        raise InputError(f"{order.out}: a .png holds one frame. Give a folder as --out")
+    checkpoint = open_run(arguments.run)
+    cameras, fps = choose_cameras(checkpoint, arguments.path, 1 if order.is_still else arguments.frames)
+    cameras = [at_size(camera, *arguments.size) for camera in cameras] if arguments.size else cameras
+    order = Order(order.out, order.layers, order.alpha, arguments.fps or fps or order.fps)
+    with joined(compute.device) as team:
+        make_film(renderer_of(checkpoint, compute, team), cameras, order)
+    places = ", ".join(str(order.place(layer)) for layer in order.layers)
+    log.info(
+        "%d frame%s of %dx%d: %s",
+        len(cameras),
+        "s" * (len(cameras) > 1),
+        cameras[0].width,
+        cameras[0].height,
+        places,
+    )
+
+
+def _size(text: str) -> tuple[int, int | None]:
+    match = re.fullmatch(r"(\d{1,5})(?:\s*[xX\u00d7,]\s*(\d{1,5}))?", text.strip())
+    if not match or not all(0 < int(side) <= _MOST_SIDE for side in match.groups() if side):
+        raise argparse.ArgumentTypeError(
+            f"must be like 800 or 1920x1080, up to {_MOST_SIDE} a side, not {text!r}"
+        )
+    return int(match[1]), int(match[2]) if match[2] else None
+
+
+def _layers(text: str) -> list[str]:
+    names = [
+        {"color": "colour", "rgb": "colour"}.get(name, name)
+        for name in text.lower().replace(",", " ").split()
+    ]
+    if not names or not set(names) <= set(_LAYERS):
+        raise argparse.ArgumentTypeError(f"must be some of {', '.join(_LAYERS)}, not {text!r}")
+    return list(dict.fromkeys(names))

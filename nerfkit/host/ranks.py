@@ -1,0 +1,89 @@
+"""Joining the other processes that torchrun has started."""
+
+import contextlib
+import datetime
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.team import Team
+
+log = logging.getLogger(__name__)
+
+_MEETING = datetime.timedelta(minutes=10)
+# A rank that dies is noticed at once. This is for a rank that is only slow, as it is when it loads or renders.
+_PATIENCE = datetime.timedelta(hours=6)
+_POLL_S = 0.02
+
+
+@contextlib.contextmanager
+def joined(device: str) -> Iterator[Team]:
+    """The team that the environment describes, or a team of one. `device` is the setting."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+        yield Team()
+        return
+    try:
+        names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
+        rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
+        team = Team(rank, size, local_rank, local_size)
+        store = next(dist.rendezvous("env://", rank, size, timeout=_MEETING))[0]
+    except (KeyError, ValueError) as error:
+        raise InputError(f"RANK and WORLD_SIZE are set, but not as torchrun sets them ({error})") from None
+    except RuntimeError as error:
+        raise RunError(f"the other ranks cannot be reached ({str(error).splitlines()[0]})") from None
+    on_cards = device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dist.is_nccl_available()
+    _divide_the_cores(local_size)
+    backend = "cpu:gloo,cuda:nccl" if on_cards else "gloo"
+    team.call(lambda: dist.init_process_group(backend, None, _PATIENCE, size, rank, _fresh(store, team)))
+    log.info("%d ranks have joined, over %s.", size, "NCCL" if on_cards else "gloo")
+    yield team
+    # Not after a failure: the others may be waiting for this rank, and its exit is what tells them.
+    team.sum_(torch.zeros(1))
+    dist.destroy_process_group()
+
+
+def launch_name() -> str:
+    """The same for every attempt of one torchrun command, and empty without torchrun."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or (agent := psutil.Process().parent()) is None:
+        return ""
+    return f"{agent.pid} {agent.create_time():.0f}"
+
+
+def _divide_the_cores(ranks: int) -> None:
+    """torchrun sets OMP_NUM_THREADS to 1 unless the user has set it."""
+    agent = psutil.Process().parent()
+    with contextlib.suppress(psutil.Error):
+        if "OMP_NUM_THREADS" in (agent.environ() if launch_name() and agent else os.environ):
+            return
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    torch.set_num_threads(max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // ranks))
+
+
+def _fresh(store: Any, team: Team) -> Any:
+    """A part of the store that no earlier attempt has written to.
+
+    The store outlives a restart, with the addresses of the dead ranks in it, and hosts count restarts differently. So
+    each rank calls with a new name, and the first answers to that name with its own.
+    """
+    name = uuid.uuid4().hex
+    if not team.leads:
+        store.set(f"nerfkit/call/{team.rank}", name)
+        name = store.get(f"nerfkit/answer/{name}").decode()
+        store.set(f"nerfkit/{name}/{team.rank}", "")
+    deadline, others = time.monotonic() + _MEETING.total_seconds(), range(1, team.size)
+    while team.leads and not store.check([f"nerfkit/{name}/{rank}" for rank in others]):
+        if time.monotonic() > deadline:
+            raise RuntimeError("some have not started")
+        for rank in others:
+            if store.check([f"nerfkit/call/{rank}"]):
+                store.set(f"nerfkit/answer/{store.get(f'nerfkit/call/{rank}').decode()}", name)
+        time.sleep(_POLL_S)
+    return dist.PrefixStore(f"nerfkit/{name}", store)

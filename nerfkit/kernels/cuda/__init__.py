@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA cards, and steps that replay them as CUDA graphs. Importing any of it needs Triton."""

@@ -1,0 +1,142 @@
+"""From the network's raw outputs to each ray's colour, and back. All of it is float32.
+
+R  rays      S  samples on each      N  packed samples
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nerfkit.kernels.cuda.classic.sampling import tile
+from nerfkit.kernels.cuda.language import Ptr, Val, absorbed, kernel, load3
+from nerfkit.kernels.reference import sampling
+
+_ENDLESS = tl.constexpr(sampling.ENDLESS)
+
+
+class Shot(NamedTuple):
+    """One network's samples along some rays."""
+
+    rows: Tensor  # [R, S] int32, or -1 for a sample that was not evaluated
+    depths: Tensor  # [R, S]
+    directions: Tensor  # [R, 3]
+    noise: Tensor  # [R, S]
+    raw: Tensor  # [N] densities before their noise and ReLU
+    logits: Tensor  # [N, 3 or more] of the colours
+    scale: float  # on the densities
+    background: float
+
+
+def forward(shot: Shot) -> tuple[Tensor, Tensor, Tensor]:
+    """The [R, 3] colours, and the [R, S] weights and densities."""
+    shown, weights, density = (
+        torch.empty_like(shot.directions),
+        *(torch.empty_like(shot.depths) for _ in range(2)),
+    )
+    launch, *block = tile(*shot.depths.shape)
+    _forward[launch](*shot, shown, weights, density, shot.logits.stride(0), *shot.depths.shape, *block)
+    return shown, weights, density
+
+
+def backward(shot: Shot, upstream: Tensor) -> Tensor:
+    """[R, 3] -> [N, 4], for the logits and the raw density. It is 0 in unused rows."""
+    slopes = upstream.new_zeros(len(shot.raw), 4)
+    launch, *block = tile(*shot.depths.shape)
+    _backward[launch](*shot, upstream, slopes, shot.logits.stride(0), *shot.depths.shape, *block)
+    return slopes
+
+
+@triton.jit
+def _sample(tables: Val, ray: Val, sample: Val, samples: Val, live: Val, scale: Val) -> Val:
+    """Each one's row, its density, and the length of its interval."""
+    rows, depths, directions, noise, raw = tables
+    places = ray * samples + sample
+    x, y, z = load3(directions + 3 * ray)
+    row = tl.load(rows + places, live, -1)
+    density = (tl.load(raw + row, row >= 0, 0.0) + tl.load(noise + places, row >= 0, 0.0)) * scale
+    followed = live & (sample < samples - 1)
+    gap = tl.load(depths + places + 1, followed, 0.0) - tl.load(depths + places, followed, 0.0)
+    length = tl.where(followed, gap, _ENDLESS) * tl.sqrt(x * x + y * y + z * z)
+    return row, tl.where(density < 0, 0.0, density), length
+
+
+@triton.jit
+def _weigh(tables: Val, ray: Val, sample: Val, samples: Val, live: Val, scale: Val) -> Val:
+    row, density, length = _sample(tables, ray, sample, samples, live, scale)
+    # The sum is of the samples before, and not the whole less this one: an endless interval would swallow it.
+    _, density_before, length_before = _sample(tables, ray, sample - 1, samples, live & (sample > 0), scale)
+    light = tl.exp(-tl.cumsum(density_before * length_before, 1))
+    return row, density, length, light, light * absorbed(density * length)
+
+
+@kernel
+def _forward(
+    rows: Ptr,
+    depths: Ptr,
+    directions: Ptr,
+    noise: Ptr,
+    raw: Ptr,
+    logits: Ptr,
+    scale: tl.float32,
+    background: tl.float32,
+    shown: Ptr,
+    weights: Ptr,
+    densities: Ptr,
+    apart: tl.int32,
+    rays: tl.int32,
+    samples: tl.int32,
+    RAYS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
+    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
+    row, density, _, _, weight = _weigh(
+        (rows, depths, directions, noise, raw), ray, sample, samples, live, scale
+    )
+    tl.store(weights + ray * samples + sample, weight, live)
+    tl.store(densities + ray * samples + sample, density, live)
+    for channel in tl.static_range(3):
+        colour = tl.sigmoid(tl.load(logits + row * apart + channel, density != 0, 0.0).to(tl.float32))
+        total = background + tl.sum(weight * (colour - background), 1, keep_dims=True)
+        tl.store(shown + 3 * ray + channel, total, own < rays)
+
+
+@kernel
+def _backward(
+    rows: Ptr,
+    depths: Ptr,
+    directions: Ptr,
+    noise: Ptr,
+    raw: Ptr,
+    logits: Ptr,
+    scale: tl.float32,
+    background: tl.float32,
+    upstream: Ptr,
+    slopes: Ptr,
+    apart: tl.int32,
+    rays: tl.int32,
+    samples: tl.int32,
+    RAYS: tl.constexpr,
+    SAMPLES: tl.constexpr,
+) -> None:
+    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
+    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
+    row, density, length, light, weight = _weigh(
+        (rows, depths, directions, noise, raw), ray, sample, samples, live, scale
+    )
+    along = tl.zeros([RAYS, SAMPLES], tl.float32)  # the loss's gradient for each weight
+    for channel in tl.static_range(3):
+        colour = tl.sigmoid(tl.load(logits + row * apart + channel, density != 0, 0.0).to(tl.float32))
+        slope = tl.load(upstream + 3 * ray + channel)
+        along += slope * (colour - background)
+        tl.store(slopes + 4 * row + channel, slope * weight * colour * (1 - colour), density != 0)
+    # Nothing is behind the last sample, and its endless interval would magnify a rounding error that said otherwise.
+    hidden = tl.where(sample < samples - 1, tl.cumsum(weight * along, 1, reverse=True) - weight * along, 0.0)
+    tl.store(
+        slopes + 4 * row + 3,
+        (light * tl.exp(-density * length) * along - hidden) * length * scale,
+        density != 0,
+    )

@@ -1,0 +1,1 @@
+"""The hash model on a card. Each kernel has a twin in `reference.hashgrid`."""

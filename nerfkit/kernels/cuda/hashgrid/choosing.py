@@ -1,0 +1,161 @@
+"""Finding the samples that count, and packing them.
+
+One kernel encodes, finds densities and thins, a few samples from each of a few rays at a time. So a ray stops when its
+light runs out, and the many samples that are evaluated and dropped never reach memory.
+
+R  rays      K  slots for each ray's kept samples      N  packed samples
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nerfkit.kernels import hash_types
+from nerfkit.kernels.cuda.hashgrid.encoding import features_at
+from nerfkit.kernels.cuda.hashgrid.layout import (
+    ENCODED,
+    FOG,
+    GEOMETRY,
+    KEPT_BLOCK,
+    LEAST_LIGHT,
+    LEAST_WEIGHT,
+    PADDED,
+    PHASE,
+    ROW,
+    SAMPLE_BLOCK,
+    WIDTH,
+)
+from nerfkit.kernels.cuda.hashgrid.marching import load_path, point_at
+from nerfkit.kernels.cuda.hashgrid.network import FIRST, SECOND, matrix, product, relu
+from nerfkit.kernels.cuda.language import Ptr, kernel, programs, store3
+from nerfkit.kernels.hash_types import HashNet, Marching
+
+_RAYS, _ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(16)
+_LOGIT_LIMIT = tl.constexpr(hash_types.LOGIT_LIMIT)
+OPAQUE = tl.constexpr(30.0)
+"""A greater optical thickness shows no differently, and would swallow the running sum that it is added to."""
+_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+class Chosen(NamedTuple):
+    steps: Tensor  # [R, K]
+    thickness: Tensor  # [R, K]
+    counts: Tensor  # [R] int32
+    ends: Tensor  # [R] int32: their running sum
+    evaluated: Tensor  # [R] int32
+
+
+def most_kept(marching: Marching, most_steps: int) -> int:
+    """On one ray, in whole blocks.
+
+    A sample of thickness up to 1 counts for at most 1.6 times its weight, in least weights. A thicker one takes a
+    factor of e from the light.
+    """
+    bound = 1.6 / marching.least_weight - math.log(marching.least_light) + 2
+    return programs(math.ceil(min(bound, most_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
+
+
+def choose(
+    net: HashNet,
+    shots: Tensor,
+    paths: Tensor,
+    marched: tuple[Tensor, Tensor],
+    real: Tensor,
+    slots: int,
+    dtype: torch.dtype,
+) -> Chosen:
+    steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
+    counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
+    _choose[(programs(len(paths), _RAYS),)](
+        *(shots, paths, *marched, *net, real, steps, thickness, counts, evaluated),
+        *(marched[0].shape[1], slots, _TYPES[dtype]),
+        num_warps=8,
+    )
+    return Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated)
+
+
+def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The [N, 4] points of the rays that fit, their [1] total, and [R] uint8: whether each ray does."""
+    points, fits = paths.new_zeros(capacity, 4), (chosen.ends <= capacity) | (chosen.counts == 0)
+    _pack[(programs(len(paths), _PACKED_RAYS),)](
+        paths, chosen.steps, chosen.counts, chosen.ends, points, chosen.steps.shape[1], capacity, num_warps=8
+    )
+    return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits.view(torch.uint8)
+
+
+@kernel
+def _choose(
+    shots: Ptr,
+    paths: Ptr,
+    marched: Ptr,
+    lengths: Ptr,
+    table: Ptr,
+    weights: Ptr,
+    scales: Ptr,
+    hashing: Ptr,
+    real: Ptr,
+    steps: Ptr,
+    thickness: Ptr,
+    counts: Ptr,
+    evaluated: Ptr,
+    marched_slots: tl.int32,
+    slots: tl.int32,
+    TYPE: tl.constexpr,
+) -> None:
+    ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
+    length, faint = tl.load(lengths + ray), tl.load(shots + ray * ROW + PHASE)
+    fog, dark, least = tl.load(real + FOG), tl.load(real + LEAST_LIGHT), tl.load(real + LEAST_WEIGHT)
+    kept, passed, start = tl.zeros([_RAYS, 1], tl.int32), tl.zeros([_RAYS, 1], tl.float32), 0
+    while start < tl.max(length):
+        rank = start + tl.arange(0, _ALONG)[None, :]
+        live = rank < length
+        step = tl.load(marched + ray * marched_slots + rank, live, 0)
+        x, y, z = point_at(load_path(paths + ray * ROW), step)
+        x, y, z = tl.reshape(x, [SAMPLE_BLOCK]), tl.reshape(y, [SAMPLE_BLOCK]), tl.reshape(z, [SAMPLE_BLOCK])
+        features = features_at(x, y, z, tl.reshape(live, [SAMPLE_BLOCK]), table, scales, hashing)
+        first, inside = matrix(weights + FIRST, ENCODED, WIDTH, PADDED, WIDTH)
+        hidden = relu(product(features, tl.load(first, inside, 0.0), TYPE))
+        logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
+        logit = tl.reshape(logit, [_RAYS, _ALONG])
+        own = tl.minimum(tl.exp(tl.minimum(tl.maximum(logit, -_LOGIT_LIMIT), _LOGIT_LIMIT)) * fog, OPAQUE)
+        own = tl.where(live, own, 0.0)
+
+        light = tl.exp(own - passed - tl.cumsum(own, 1))
+        units = light * own / least
+        is_faint = units < 1
+        units = tl.where(is_faint, units, 0.0)
+        reached = faint + tl.cumsum(units, 1)
+        keeps = live & (light > dark) & (~is_faint | (tl.floor(reached) > tl.floor(reached - units)))
+        place = kept + tl.cumsum(keeps.to(tl.int32), 1) - 1
+        own_or_merged = tl.where(is_faint, least / tl.maximum(light, dark), own)
+        tl.store(steps + ray * slots + place, step.to(tl.float32), keeps & (place < slots))
+        # A NaN is stored as it is, so that the step is seen not to be finite.
+        tl.store(thickness + ray * slots + place, own_or_merged + 0 * logit, keeps & (place < slots))
+
+        kept += tl.sum(keeps.to(tl.int32), 1, keep_dims=True)
+        passed += tl.sum(own, 1, keep_dims=True)
+        faint += tl.sum(units, 1, keep_dims=True)
+        faint -= tl.floor(faint)
+        start += _ALONG
+        length = tl.where(tl.exp(-passed) > dark, length, tl.minimum(length, start))
+    tl.store(counts + ray, tl.minimum(kept, slots))
+    tl.store(evaluated + ray, length)
+
+
+@kernel
+def _pack(
+    paths: Ptr, steps: Ptr, counts: Ptr, ends: Ptr, points: Ptr, slots: tl.int32, capacity: tl.int32
+) -> None:
+    ray = tl.program_id(0) * _PACKED_RAYS + tl.arange(0, _PACKED_RAYS)[:, None]
+    path, end, count = load_path(paths + ray * ROW), tl.load(ends + ray), tl.load(counts + ray)
+    count, start = tl.where(end <= capacity, count, 0), 0
+    while start < tl.max(count):
+        rank = start + tl.arange(0, KEPT_BLOCK)[None, :]
+        live, rows = rank < count, points + 4 * (end - count + rank)
+        x, y, z = point_at(path, tl.load(steps + ray * slots + rank, live, 0.0))
+        store3(rows, x, y, z, live)
+        tl.store(rows + 3, ray.to(tl.float32), live)
+        start += KEPT_BLOCK

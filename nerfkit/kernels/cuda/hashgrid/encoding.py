@@ -1,0 +1,151 @@
+"""The hash encoding, forward and backward.
+
+N  packed samples, of which the first `total` are real. A row of `points` is x, y, z and the sample's ray.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nerfkit.kernels.cuda.hashgrid.layout import (
+    ENCODED,
+    FEATURES,
+    LEVELS,
+    OPEN_LEVELS,
+    PADDED,
+    PADDED_LEVELS,
+    SAMPLE_BLOCK,
+)
+from nerfkit.kernels.cuda.language import Ptr, Val, kernel, load3, programs
+from nerfkit.kernels.hash_types import HashNet
+
+
+def encode(net: HashNet, points: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
+    """[N, ENCODED]"""
+    features = points.new_empty(len(points), int(ENCODED), dtype=dtype)
+    _encode[(programs(len(points), SAMPLE_BLOCK),)](
+        points, total, net.table, net.scales, net.hashing, features, num_warps=8
+    )
+    return features
+
+
+def scatter(
+    net: HashNet,
+    points: Tensor,
+    total: Tensor,
+    upstream: Tensor,
+    whole: Tensor,
+    gradient: Tensor,
+    touched: Tensor,
+) -> None:
+    """Add [N, ENCODED] `upstream` to the table's `gradient`, and mark the entries."""
+    _scatter[(programs(len(points), SAMPLE_BLOCK),)](
+        points, total, upstream, net.scales, net.hashing, whole, gradient, touched, num_warps=8
+    )
+
+
+def slopes(net: HashNet, points: Tensor, total: Tensor, upstream: Tensor, out: Tensor) -> None:
+    """Write the points' gradients to [N, 3] `out`."""
+    _slopes[(programs(len(points), SAMPLE_BLOCK),)](
+        points, total, upstream, net.table, net.scales, net.hashing, out, num_warps=8
+    )
+
+
+@triton.jit
+def features_at(x: Val, y: Val, z: Val, live: Val, table: Ptr, scales: Ptr, hashing: Ptr) -> Val:
+    """[SAMPLE_BLOCK] points -> [SAMPLE_BLOCK, PADDED]"""
+    entries, shares, _ = _locate(x[:, None, None], y[:, None, None], z[:, None, None], scales, hashing)
+    mask = live[:, None, None] & (tl.arange(0, PADDED_LEVELS)[None, :, None] < LEVELS)
+    columns = tl.arange(0, FEATURES)[None, None, :]
+    blend = tl.zeros([SAMPLE_BLOCK, PADDED_LEVELS, FEATURES], tl.float32)
+    for corner in tl.static_range(4):
+        blend += shares[corner] * tl.load(table + entries[corner] * FEATURES + columns, mask, 0.0)
+    return tl.reshape(tl.where(mask, blend, 0.0), [SAMPLE_BLOCK, PADDED])
+
+
+@triton.jit
+def _locate(x: Val, y: Val, z: Val, scales: Ptr, hashing: Ptr) -> Val:
+    """[N, 1, 1] -> four [N, PADDED_LEVELS, 1] entries, their weights, and which skewed axes are first and last."""
+    level = tl.minimum(tl.arange(0, PADDED_LEVELS), LEVELS - 1)[None, :, None]
+    scale, row = tl.load(scales + level), hashing + 5 * level
+    for_a, for_b, for_c = load3(row)
+    x, y, z = x * scale, y * scale, z * scale
+    a, b, c = y + z, x + z, x + y
+    i, j, k = tl.floor(a), tl.floor(b), tl.floor(c)
+    a, b, c = a - i, b - j, c - k
+    # Ties go to opposite ends, so the first axis is never the last.
+    a_first, c_last = (a >= b) & (a >= c), (c <= a) & (c <= b)
+    b_first, b_last = (a < b) & (b >= c), (b <= a) & (b < c)
+    high, low = tl.maximum(tl.maximum(a, b), c), tl.minimum(tl.minimum(a, b), c)
+    middle = tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
+    near = i.to(tl.int32) * for_a + j.to(tl.int32) * for_b + k.to(tl.int32) * for_c
+    far = near + for_a + for_b + for_c
+    second = near + tl.where(a_first, for_a, tl.where(b_first, for_b, for_c))
+    third = far - tl.where(c_last, for_c, tl.where(b_last, for_b, for_a))
+    shift, first = tl.load(row + 3).to(tl.uint32), tl.load(row + 4)
+    entries = (
+        (near.to(tl.uint32) >> shift).to(tl.int32) + first,
+        (second.to(tl.uint32) >> shift).to(tl.int32) + first,
+        (third.to(tl.uint32) >> shift).to(tl.int32) + first,
+        (far.to(tl.uint32) >> shift).to(tl.int32) + first,
+    )
+    return entries, (1 - high, high - middle, middle - low, low), (a_first, b_first, b_last, c_last, scale)
+
+
+@kernel
+def _encode(points: Ptr, total: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, features: Ptr) -> None:
+    start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
+    if start < count:
+        rows, columns = start + tl.arange(0, SAMPLE_BLOCK), tl.arange(0, PADDED)[None, :]
+        x, y, z = load3(points + 4 * rows)
+        blend = features_at(x, y, z, rows < count, table, scales, hashing)
+        tl.store(features + rows[:, None] * ENCODED + columns, blend, columns < ENCODED)
+
+
+@kernel
+def _scatter(
+    points: Ptr, total: Ptr, upstream: Ptr, scales: Ptr, hashing: Ptr, whole: Ptr, gradient: Ptr, touched: Ptr
+) -> None:
+    start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
+    if start < count:
+        rows = start + tl.arange(0, SAMPLE_BLOCK)[:, None, None]
+        level, columns = tl.arange(0, PADDED_LEVELS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
+        live = (rows < count) & (level < tl.minimum(tl.load(whole + OPEN_LEVELS), LEVELS))
+        x, y, z = load3(points + 4 * rows)
+        entries, shares, _ = _locate(x, y, z, scales, hashing)
+        slope = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)
+        for corner in tl.static_range(4):
+            tl.atomic_add(
+                gradient + entries[corner] * FEATURES + columns, shares[corner] * slope, live, "relaxed"
+            )
+            tl.store(touched + entries[corner], 1, live)
+
+
+@kernel
+def _slopes(points: Ptr, total: Ptr, upstream: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, out: Ptr) -> None:
+    start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
+    if start < count:
+        rows = start + tl.arange(0, SAMPLE_BLOCK)[:, None, None]
+        level, columns = tl.arange(0, PADDED_LEVELS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
+        live = (rows < count) & (level < LEVELS)
+        x, y, z = load3(points + 4 * rows)
+        entries, _, order = _locate(x, y, z, scales, hashing)
+        a_first, b_first, b_last, c_last, scale = order
+        slope = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0) * scale
+        near, second = _height(table, entries[0], slope, live), _height(table, entries[1], slope, live)
+        third, far = _height(table, entries[2], slope, live), _height(table, entries[3], slope, live)
+        first, middle, last = second - near, third - second, far - third
+        for_a = tl.where(a_first, first, tl.where(b_last | c_last, middle, last))
+        for_b = tl.where(b_first, first, tl.where(b_last, last, middle))
+        for_c = far - near - for_a - for_b
+        tl.store(out + 3 * rows, tl.sum(for_b + for_c, 1, keep_dims=True))
+        tl.store(out + 3 * rows + 1, tl.sum(for_a + for_c, 1, keep_dims=True))
+        tl.store(out + 3 * rows + 2, tl.sum(for_a + for_b, 1, keep_dims=True))
+
+
+@triton.jit
+def _height(table: Ptr, entry: Val, slope: Val, live: Val) -> Val:
+    """The loss's gradient for a corner's weight."""
+    row = tl.load(table + entry * FEATURES + tl.arange(0, FEATURES)[None, None, :], live, 0.0)
+    return tl.sum(row * slope, 2, keep_dims=True)

@@ -1,0 +1,191 @@
+"""Each ray's path, and the steps along it that fall in occupied cells.
+
+R  rays      S  slots for each ray's steps
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nerfkit.kernels.cuda.hashgrid.layout import (
+    CENTRE,
+    COUNT,
+    DIRECTION,
+    DU,
+    FAR,
+    LOW,
+    NEAR,
+    ORIGIN,
+    RADIUS,
+    RAY_BLOCK,
+    ROW,
+    SHIFT,
+    SIDE,
+    SIZES,
+    SPACING,
+    STEPS,
+    U0,
+    VIEW,
+    A,
+    B,
+    C,
+    E,
+)
+from nerfkit.kernels.cuda.language import Ptr, Val, cell_of, kernel, load3, programs, store3
+from nerfkit.kernels.hash_types import Marching
+
+_RAYS, _STEPS = tl.constexpr(8), tl.constexpr(64)
+
+
+def most_steps(shape: torch.Size, marching: Marching) -> int:
+    """That any ray can take. A contracted one has at most 4 radii of speed, over a range of 2."""
+    length = 8 * marching.radius or math.hypot(*shape) * marching.side
+    return math.ceil(length / marching.spacing) + 1
+
+
+def plan(shots: Tensor, whole: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+    """The [R, ROW] paths, and the [R, VIEW] encoded directions."""
+    paths, views = torch.empty_like(shots), shots.new_empty(len(shots), int(VIEW))
+    _plan[(programs(len(shots), RAY_BLOCK),)](shots, whole, real, paths, views)
+    return paths, views
+
+
+def march(paths: Tensor, cells: Tensor, whole: Tensor, real: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+    """[R, S] int32 steps, near to far, and the [R] count of them."""
+    steps, counts = (paths.new_empty(len(paths), *shape, dtype=torch.int32) for shape in ((slots,), ()))
+    _march[(programs(len(paths), _RAYS),)](
+        paths, cells.view(torch.uint8), whole, real, steps, counts, slots, num_warps=8
+    )
+    return steps, counts
+
+
+@triton.jit
+def load_path(rows: Ptr) -> Val:
+    return load3(rows + A), load3(rows + B), load3(rows + C), load3(rows + E)
+
+
+@triton.jit
+def point_at(path: Val, step: Val) -> Val:
+    a, b, c, rest = path
+    u = rest[1] + rest[2] * step.to(tl.float32)
+    shrink = 1 / (1 + rest[0] * u * u)
+    return (
+        ((c[0] * u + b[0]) * u + a[0]) * shrink,
+        ((c[1] * u + b[1]) * u + a[1]) * shrink,
+        ((c[2] * u + b[2]) * u + a[2]) * shrink,
+    )
+
+
+@kernel
+def _plan(shots: Ptr, whole: Ptr, real: Ptr, paths: Ptr, views: Ptr) -> None:
+    ray = tl.program_id(0) * RAY_BLOCK + tl.arange(0, RAY_BLOCK)
+    shot, rows = shots + ray * ROW, paths + ray * ROW
+    x, y, z = load3(shot + DIRECTION)
+    length = tl.maximum(tl.sqrt(x * x + y * y + z * z), 1e-20)
+    if tl.load(real + RADIUS) != 0:
+        u0, du, steps = _curved(shot, real, length, rows)
+    else:
+        u0, du, steps = _straight(shot, whole, real, length, rows)
+    shift = tl.load(shot + SHIFT)
+    tl.store(rows + U0, u0 + shift * du)
+    tl.store(rows + DU, du)
+    marches = (ray < tl.load(whole + COUNT)) & (steps > shift) & (steps < 1e7)  # false for a NaN
+    tl.store(rows + STEPS, tl.where(marches, tl.ceil(steps - shift), 0.0))
+    _encode_view(x / length, y / length, z / length, views + ray * VIEW)
+
+
+@triton.jit
+def _straight(shot: Ptr, whole: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
+    zeros = tl.zeros_like(length)
+    enter, leave, step = (
+        zeros + tl.load(real + NEAR),
+        zeros + tl.load(real + FAR),
+        tl.load(real + SPACING) / length,
+    )
+    for axis in tl.static_range(3):
+        start, heading = (
+            tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis),
+            tl.load(shot + DIRECTION + axis),
+        )
+        inverse = 1 / tl.where(heading == 0, 1e-20, heading)  # avoids 0 / 0 on a face
+        extent = tl.load(whole + SIZES + axis).to(tl.float32) * tl.load(real + SIDE)
+        enter = tl.maximum(enter, tl.minimum(-start * inverse, (extent - start) * inverse))
+        leave = tl.minimum(leave, tl.maximum(-start * inverse, (extent - start) * inverse))
+    for axis in tl.static_range(3):
+        start, heading = (
+            tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis),
+            tl.load(shot + DIRECTION + axis),
+        )
+        tl.store(rows + A + axis, start + tl.minimum(enter, leave) * heading)
+        tl.store(rows + B + axis, step * heading)
+        tl.store(rows + C + axis, zeros)
+    tl.store(rows + E, zeros)
+    return zeros, zeros + 1, (leave - enter) / step
+
+
+@triton.jit
+def _curved(shot: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
+    radius, origin, centre, direction = (
+        tl.load(real + RADIUS),
+        load3(shot),
+        load3(real + CENTRE),
+        load3(shot + DIRECTION),
+    )
+    x, y, z = (
+        (origin[0] - centre[0]) / radius,
+        (origin[1] - centre[1]) / radius,
+        (origin[2] - centre[2]) / radius,
+    )
+    heading = direction[0] / length, direction[1] / length, direction[2] / length
+    closest = -(x * heading[0] + y * heading[1] + z * heading[2])
+    nearest = x + closest * heading[0], y + closest * heading[1], z + closest * heading[2]
+    height = tl.sqrt(1 + nearest[0] * nearest[0] + nearest[1] * nearest[1] + nearest[2] * nearest[2])
+    bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
+    for axis in tl.static_range(3):
+        apex, low = 2 * radius * nearest[axis] / (height + 1), tl.load(real + LOW + axis)
+        tl.store(rows + A + axis, apex - low)
+        tl.store(rows + B + axis, speed * heading[axis])
+        tl.store(rows + C + axis, -apex - bend * low)
+    tl.store(rows + E, bend)
+    near, far = (
+        tl.load(real + NEAR) * length / radius - closest,
+        tl.load(real + FAR) * length / radius - closest,
+    )
+    far = tl.minimum(far, 1e15)  # its square must be finite
+    enter = near / (height + tl.sqrt(height * height + near * near))
+    leave = far / (height + tl.sqrt(height * height + far * far))
+    step = tl.load(real + SPACING) / speed
+    return enter, step, (leave - enter) / step
+
+
+@triton.jit
+def _encode_view(x: Val, y: Val, z: Val, rows: Ptr) -> None:
+    xx, yy, zz, every = x * x, y * y, z * z, x == x
+    tl.store(rows, 1.0)
+    store3(rows + 1, x, y, z, every)
+    store3(rows + 4, 2 * x * y, 2 * y * z, 2 * x * z, every)
+    store3(rows + 7, xx - yy, 1.5 * zz - 0.5, x * (xx - 3 * yy), every)
+    store3(rows + 10, y * (3 * xx - yy), 5 * x * y * z, 2.5 * z * (xx - yy), every)
+    store3(rows + 13, z * (2.5 * zz - 1.5), x * (3.75 * zz - 0.75), y * (3.75 * zz - 0.75), every)
+
+
+@kernel
+def _march(paths: Ptr, cells: Ptr, whole: Ptr, real: Ptr, steps: Ptr, counts: Ptr, slots: tl.int32) -> None:
+    ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
+    path, length = load_path(paths + ray * ROW), tl.load(paths + ray * ROW + STEPS).to(tl.int32)
+    sizes, scale = load3(whole + SIZES), 1 / tl.load(real + SIDE)
+    size_x, size_y, size_z = sizes[0].to(tl.int32), sizes[1].to(tl.int32), sizes[2].to(tl.int32)
+    found, longest, start = tl.zeros([_RAYS, 1], tl.int32), tl.max(length), 0
+    while start < longest:
+        step = start + tl.arange(0, _STEPS)[None, :]
+        x, y, z = point_at(path, step)
+        cell = cell_of(x * scale, y * scale, z * scale, size_x, size_y, size_z)
+        held = tl.load(cells + cell, step < length, 0).to(tl.int32)
+        rank = found + tl.cumsum(held, 1) - 1
+        tl.store(steps + ray * slots + rank, step, (held != 0) & (rank < slots))
+        found += tl.sum(held, 1, keep_dims=True)
+        start += _STEPS
+    tl.store(counts + ray, tl.minimum(found, slots))

@@ -1,0 +1,75 @@
+"""What all the kernels share: how they are declared, and their random numbers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+from nerfkit.kernels.reference import random
+
+Ptr: TypeAlias = tl.tensor
+Val: TypeAlias = tl.tensor  # a number, a block of them, or a tuple of those
+
+GOLDEN, MIXER = tl.constexpr(random.GOLDEN), tl.constexpr(random.MIXER)
+KERNELS: list[Any] = []
+
+
+class kernel:
+    """Declares one. It is compiled once whatever its integers are, so what was checked is what runs."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+        self._compiled = triton.jit(function, do_not_specialize=integers)
+        KERNELS.append(self._compiled)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(
+            self._compiled[grid], enable_fp_fusion=True
+        )  # the default differs between versions
+
+
+def programs(count: int, block: Any) -> int:
+    return max(1, -(-count // int(block)))
+
+
+@triton.jit
+def mix(words: Val) -> Val:
+    """Of uint32s."""
+    words = (words ^ (words >> 16)) * MIXER
+    words = (words ^ (words >> 16)) * MIXER
+    return words ^ (words >> 16)
+
+
+@triton.jit
+def uniform(key: Val, counter: Val) -> Val:
+    """One of `reference.random.uniforms`. The counter is the ray times their count, plus the column."""
+    return (mix(key.to(tl.uint32) + counter.to(tl.uint32) * GOLDEN) >> 8).to(tl.float32) * (1.0 / 16777216)
+
+
+@triton.jit
+def load3(rows: Ptr) -> Val:
+    return tl.load(rows), tl.load(rows + 1), tl.load(rows + 2)
+
+
+@triton.jit
+def store3(rows: Ptr, x: Val, y: Val, z: Val, mask: Val) -> None:
+    tl.store(rows, x, mask)
+    tl.store(rows + 1, y, mask)
+    tl.store(rows + 2, z, mask)
+
+
+@triton.jit
+def cell_of(x: Val, y: Val, z: Val, size_x: Val, size_y: Val, size_z: Val) -> Val:
+    """The flat index of the nearest cell. The clamp is on integers, so that even a NaN stays in the grid."""
+    i = tl.minimum(tl.maximum(x.to(tl.int32), 0), size_x - 1)
+    j = tl.minimum(tl.maximum(y.to(tl.int32), 0), size_y - 1)
+    return (i * size_y + j) * size_z + tl.minimum(tl.maximum(z.to(tl.int32), 0), size_z - 1)
+
+
+@triton.jit
+def absorbed(thickness: Val) -> Val:
+    """1 - exp(-thickness), which keeps its digits when that is small."""
+    small = tl.minimum(thickness, 0.03)
+    return tl.where(thickness < 0.03, small * (1 - small * (0.5 - small * (1 / 6))), 1 - tl.exp(-thickness))

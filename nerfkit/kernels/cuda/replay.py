@@ -1,0 +1,150 @@
+"""Keeping a card busy: work that is replayed as graphs, numbers that reach it without a copy, and late readings."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nerfkit.kernels.room import is_out_of_memory
+
+LAG = 4
+"""The host runs at most this many steps ahead of the card, and reads what happened so many steps ago."""
+_MOST_GRAPHS = 48
+_RUNGS = 4, 5, 6, 7  # quarters of a power of two
+
+Job = Callable[[], None]
+
+
+def rung(count: float, least: int) -> int:
+    """The smallest of a few capacities that holds `count`. `least` is a power of two, and divides them all."""
+    quarter = max(least, 1 << max(0, int(count).bit_length() - 3))
+    return next(quarter * quarters for quarters in (1, 2, *_RUNGS, 8) if quarter * quarters >= count)
+
+
+class Dials:
+    """The numbers that change between replays. A fill takes its value as a kernel's argument, so nothing is copied."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
+        self.values, self._known = torch.zeros(count, dtype=dtype, device=device), [0.0] * count
+
+    def __getitem__(self, slot: Any) -> Tensor:
+        return self.values[int(slot) : int(slot) + 1]
+
+    def set(self, *pairs: tuple[Any, float]) -> None:
+        for slot, value in pairs:
+            if self._known[int(slot)] != value:
+                self._known[int(slot)] = value
+                self[slot].fill_(value)
+
+
+class Replayer:
+    """Runs a job the first time that its key is seen, and from then on replays a graph of it.
+
+    A job may read and write only tensors that outlive it. What it allocates, all the graphs share.
+    """
+
+    def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
+        self._device, self._on_failure, self._captures = device, on_failure, device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if self._captures else None
+        self.clear()
+
+    def clear(self) -> None:
+        """Call when a tensor that a job uses has been replaced."""
+        self._graphs: dict[Hashable, Job] = {}
+        self._pool: Any = None
+
+    def run(self, key: Hashable, job: Job) -> None:
+        if key in self._graphs:
+            self._graphs[key]()
+            return
+        if len(self._graphs) >= _MOST_GRAPHS:
+            self.clear()
+        self._graphs[key] = self._run_and_record(job)
+
+    def _run_and_record(self, job: Job) -> Job:
+        if not self._captures:
+            job()
+            return job
+        self._warm_up(job)
+        try:
+            return self._capture(job)
+        except Exception as error:  # the job has been done, and must not be done again
+            self._captures, self._pool = is_out_of_memory(error), None
+            if not self._captures:
+                self._on_failure(f"a step could not be captured as a CUDA graph ({error})")
+            return job
+
+    def _warm_up(self, job: Job) -> None:
+        """On the capture's stream, which is where cuBLAS must find its workspace."""
+        assert self._stream is not None
+        usual = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.stream(self._stream):
+                job()
+        finally:
+            usual.wait_stream(self._stream)
+
+    def _capture(self, job: Job) -> Job:
+        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
+        # The outer block restores the stream if the capture fails. Other threads, such as NCCL's, may go on.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
+            job()
+        return graph.replay
+
+
+class Stopwatch:
+    """Times a `with` block on the card, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+
+    def __enter__(self) -> "Stopwatch":
+        for event in self._events[:1]:
+            event.record()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for event in self._events[1:]:
+            event.record()
+
+    def seconds(self) -> float:
+        """Once the card has passed the block's end."""
+        return self._events[0].elapsed_time(self._events[1]) / 1e3 if self._events else 0.0
+
+
+class Late:
+    """A step's figures, read LAG steps later. The lag is fixed, so that every rank reads the same step."""
+
+    def __init__(self, like: Tensor) -> None:
+        on_card = like.device.type == "cuda"
+        self._slots = deque(
+            (
+                torch.zeros(like.shape, dtype=like.dtype, pin_memory=on_card),
+                torch.cuda.Event() if on_card else None,
+            )
+            for _ in range(LAG + 1)
+        )
+        self._sent, self._notes = 0, deque[Mapping[str, Any]](maxlen=LAG + 1)
+
+    def exchange(self, figures: Tensor, **note: Any) -> tuple[list[float], Mapping[str, Any], bool]:
+        """Send off this step's, and return an earlier step's with its note, and whether those are new.
+
+        The first step's stand in until the lag has built up. Only a host that is LAG steps ahead waits.
+        """
+        self._slots.rotate(-1)
+        copy, event = self._slots[-1]
+        copy.copy_(figures, non_blocking=True)
+        if event is not None:
+            event.record()
+        self._sent += 1
+        self._notes.append(note)
+        copy, event = self._slots[-len(self._notes)]
+        if event is not None:
+            event.synchronize()
+        return copy.tolist(), self._notes[0], self._sent == 1 or self._sent > LAG + 1

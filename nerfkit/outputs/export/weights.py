@@ -1,0 +1,62 @@
+"""Writing a classic model for nerf-pytorch, and saying how it scores there."""
+
+import logging
+import statistics
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nerfkit.data.scene import Frame, spread
+from nerfkit.errors import InputError
+from nerfkit.outputs.evaluate import scene_of
+from nerfkit.outputs.export.clearing import cleared
+from nerfkit.outputs.scores import psnr
+from nerfkit.render.classic import ClassicModel
+from nerfkit.render.images import Renderer
+from nerfkit.runs import peer_weights
+from nerfkit.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_VIEWS, _PIXELS = 8, 1024  # that are scored. With every sample evaluated, a CPU takes a second for each view.
+
+
+def export_weights(
+    checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
+) -> dict[str, float | None]:
+    """Returns PSNRs: `psnr` of the export and `psnr_before` of the run, if its data is there; and `agreement`."""
+    model, backend = renderer.model, renderer.backend
+    assert isinstance(model, ClassicModel)
+    if model.occupancy is not None:
+        log.info(
+            "nerf-pytorch skips no space, so the skipped space is first trained to be empty, for %d steps.",
+            steps,
+        )
+    exported = cleared(model, backend, checkpoint.training_cameras, steps)
+    peer_weights.export_weights(path, exported, checkpoint.step)
+    log.info("Give nerf-pytorch these flags: %s", peer_weights.flags(checkpoint.settings))
+    for note in peer_weights.caveats(model):
+        log.warning("%s", note)
+
+    try:
+        frames = scene_of(checkpoint).held_out()[1]
+    except InputError:
+        log.info(
+            "The run's scene is not at %s, so the export is compared only with the run.",
+            checkpoint.settings.data.datadir,
+        )
+        frames = [Frame("", camera, None) for camera in checkpoint.training_cameras]
+    scores: dict[str, list[float]] = {"psnr": [], "psnr_before": [], "agreement": []}
+    for frame in (frames[index] for index in spread(len(frames), _VIEWS)):
+        count = frame.camera.pixels
+        chosen = torch.from_numpy(np.random.default_rng(0).choice(count, min(_PIXELS, count), replace=False))
+        before, after = (
+            each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported, backend))
+        )
+        scores["agreement"].append(psnr(after, before))
+        if frame.read:
+            truth = frame.pixels(bool(model.background)).reshape(-1, 4)[chosen, :3]
+            scores["psnr"].append(psnr(after, truth))
+            scores["psnr_before"].append(psnr(before, truth))
+    return {name: statistics.fmean(values) if values else None for name, values in scores.items()}

@@ -1,0 +1,62 @@
+"""Pictures of what is not colour: depth, normals and error."""
+
+import cv2
+import numpy as np
+import torch
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import camera_rays
+
+_ROWS_AT_ONCE = 128
+_WORST_ERROR = 0.25  # the top of the error's colour scale
+
+
+def depth_scale(depths: np.ndarray) -> tuple[float, float]:
+    """The near and far ends of a colour scale that suits these depths."""
+    near, far = np.quantile(depths[depths > 0], [0.01, 0.99]).tolist() if depths.any() else (1.0, 2.0)
+    return near, max(far, 1.01 * near)
+
+
+def coloured_depth(depth: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
+    """Red is near and blue is far, evenly in inverse depth, which suits a far background. Black is no surface."""
+    nearness = (1 / np.maximum(depth, np.float32(1e-20)) - 1 / scale[1]) / (1 / scale[0] - 1 / scale[1])
+    return _mapped(0.1 + 0.8 * nearness.clip(-0.1, 1.1), cv2.COLORMAP_TURBO) * (depth > 0)[..., None]
+
+
+def coloured_error(render: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """The RMS error of each pixel's channels, from black through red to pale yellow."""
+    error = np.sqrt(np.mean((render.astype(np.float32) - truth) ** 2, axis=2)) / 255
+    return _mapped(error / _WORST_ERROR, cv2.COLORMAP_INFERNO)
+
+
+def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
+    """The unit normals of the depth's surface in the world's axes, as (n + 1) / 2. Black is no surface."""
+    image = np.zeros((*depth.shape, 3), np.uint8)
+    for top in range(0, len(depth), _ROWS_AT_ONCE):
+        first, end = max(0, top - 2), min(len(depth), top + _ROWS_AT_ONCE + 2)
+        rays = camera_rays(camera, torch.arange(first * camera.width, end * camera.width))
+        directions = rays.directions.numpy().reshape(end - first, -1, 3)
+        points = directions * depth[first:end, :, None]
+        normals = np.cross(_slope(points, 0), _slope(points, 1))
+        normals = normals / np.maximum(np.linalg.norm(normals, axis=2, keepdims=True), 1e-30)
+        normals = cv2.blur(normals * (depth[first:end, :, None] > 0), (3, 3)).reshape(points.shape)
+        normals = np.where(
+            normals.any(axis=2, keepdims=True), normals, -directions
+        )  # a lone pixel faces the camera
+        normals *= np.where((normals * directions).sum(axis=2, keepdims=True) > 0, -1, 1)
+        normals /= np.linalg.norm(normals, axis=2, keepdims=True)
+        image[top : top + _ROWS_AT_ONCE] = np.round(127.5 * (normals + 1))[top - first :][:_ROWS_AT_ONCE]
+    return image * (depth > 0)[..., None]
+
+
+def _slope(points: np.ndarray, axis: int) -> np.ndarray:
+    """Towards the neighbour that is nearer, which at an edge is the one on the same surface."""
+    steps = np.diff(points, axis=axis, prepend=np.float32(0), append=np.float32(0))
+    before, after = np.delete(steps, -1, axis), np.delete(steps, 0, axis)
+    lengths = [np.linalg.norm(each, axis=2, keepdims=True) for each in (before, after)]
+    is_even = np.maximum(*lengths) < 2 * np.minimum(*lengths)
+    return np.where(is_even, before + after, np.where(lengths[0] < lengths[1], before, after))
+
+
+def _mapped(values: np.ndarray, colours: int) -> np.ndarray:
+    return cv2.applyColorMap((values.clip(0, 1) * 255).astype(np.uint8), colours)[..., ::-1]

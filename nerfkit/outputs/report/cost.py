@@ -1,0 +1,140 @@
+"""The cost model of a step on several devices. `docs/scaling.md` states it.
+
+n  devices      B  the whole batch      s  the model's size, against the measured one's
+"""
+
+from typing import Any, NamedTuple
+
+_STATE_BYTES, _MOMENT_BYTES = (
+    16,
+    8,
+)  # for each parameter: its value, its gradient and Adam's two; and those two
+_MICROBATCHES = 4  # for each stage of a pipeline
+
+
+class Line(NamedTuple):
+    fixed: float
+    each: float
+
+    def at(self, count: float) -> float:
+        return self.fixed + self.each * count
+
+
+class Link(NamedTuple):
+    latency_s: float
+    bytes_per_s: float
+
+    def send_s(self, size: float) -> float:
+        return self.latency_s + size / self.bytes_per_s
+
+    def all_reduce_s(self, n: int, size: float, calls: float = 1) -> float:
+        """On a ring. `size` is of all the calls together."""
+        return 2 * (n - 1) * (calls * self.latency_s + size / n / self.bytes_per_s)
+
+
+class Shape(NamedTuple):
+    parameters: int
+    layers: int  # or levels: the most parts that a pipeline can have
+    samples_each: float  # evaluated for each unit of the batch
+    boundary_bytes: int  # of a sample, between two layers
+    activation_bytes: int  # of a sample, kept for the backward pass
+    is_dense: bool  # whether work grows with the size. A hash table's does not.
+
+
+class Costs(NamedTuple):
+    """What was measured of one model."""
+
+    unit: str  # of its batch
+    batch: int
+    alone_s: Line  # a step of a lone device, by B
+    own_s: Line  # a rank's work before the exchange, by B / n
+    shared_s: Line  # what every rank does after it, by B
+    reductions: float  # all-reduces in a step
+    reduced_bytes: float
+    gathers: float
+    gathered_bytes: Line  # from each rank, by B / n
+    shape: Shape
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            name: part._asdict() if isinstance(part, Line | Shape) else part
+            for name, part in self._asdict().items()
+        }
+
+    @classmethod
+    def of(cls, entries: dict[str, Any]) -> "Costs":
+        kinds = cls.__annotations__
+        return cls._make(
+            kind(**entries[name]) if kind in (Line, Shape) else kind(entries[name])
+            for name, kind in kinds.items()
+        )
+
+
+class Setting(NamedTuple):
+    n: int
+    batch: float
+    size: float
+    link: Link
+
+
+class Forecast(NamedTuple):
+    step_s: float
+    link_s: float  # of those
+    memory_bytes: float  # on each device, without the images and the program
+
+
+def alone_s(costs: Costs, setting: Setting) -> float:
+    return costs.alone_s.at(setting.batch) * _work(costs, setting)
+
+
+def data_parallel(costs: Costs, setting: Setting, is_sharded: bool = False) -> Forecast:
+    n, batch, size, link = setting
+    state = costs.shape.parameters * size * (_STATE_BYTES - is_sharded * _MOMENT_BYTES * (1 - 1 / n))
+    memory = state + _activations(costs, setting) / n
+    if n == 1:
+        return Forecast(alone_s(costs, setting), 0.0, memory)
+    # A gather is an all-reduce of the lengths, and then a broadcast from each rank.
+    gathered = costs.gathered_bytes.at(batch / n)
+    link_s = link.all_reduce_s(n, costs.reduced_bytes * size, costs.reductions + costs.gathers)
+    link_s += n * (costs.gathers * link.latency_s + gathered / link.bytes_per_s)
+    if is_sharded:  # the updated weights go round as well
+        link_s += n * link.send_s(gathered if costs.gathers > 0.5 else 4 * costs.shape.parameters * size / n)
+    compute_s = (costs.own_s.at(batch / n) + costs.shared_s.at(batch)) * _work(costs, setting)
+    return Forecast(compute_s + link_s, link_s, memory)
+
+
+def tensor_split(costs: Costs, setting: Setting) -> Forecast | None:
+    """Every second dense layer ends in an all-reduce, each way. A hash table is split by levels, with one each way."""
+    n, shape = setting.n, costs.shape
+    if n > shape.layers and not shape.is_dense:
+        return None
+    calls = shape.layers if shape.is_dense else 2
+    link_s = setting.link.all_reduce_s(n, calls * _boundary(costs, setting), calls)
+    memory = (shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / n
+    return Forecast(
+        alone_s(costs, setting) / n + link_s, link_s, memory + (n > 1) * _boundary(costs, setting)
+    )
+
+
+def pipeline_split(costs: Costs, setting: Setting) -> Forecast | None:
+    """m microbatches take m + n - 1 turns. In each, a stage does its part and passes activations and gradients on."""
+    n, shape, m = setting.n, costs.shape, _MICROBATCHES * setting.n
+    if n > shape.layers:
+        return None
+    link_s = (n > 1) * (m + n - 1) * 2 * setting.link.send_s(_boundary(costs, setting) / m)
+    memory = (shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / n
+    return Forecast((m + n - 1) / m * alone_s(costs, setting) / n + link_s, link_s, memory)
+
+
+def _work(costs: Costs, setting: Setting) -> float:
+    return setting.size if costs.shape.is_dense else 1.0
+
+
+def _boundary(costs: Costs, setting: Setting) -> float:
+    return (
+        setting.batch * costs.shape.samples_each * costs.shape.boundary_bytes * _work(costs, setting) ** 0.5
+    )
+
+
+def _activations(costs: Costs, setting: Setting) -> float:
+    return _boundary(costs, setting) * costs.shape.activation_bytes / costs.shape.boundary_bytes

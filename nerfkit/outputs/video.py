@@ -1,0 +1,87 @@
+"""Encoding frames as they come, with the ffmpeg that imageio ships."""
+
+import contextlib
+import logging
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import imageio.v3 as iio
+import imageio_ffmpeg
+import numpy as np
+
+from nerfkit.errors import RunError
+from nerfkit.host.files import replacing
+
+log = logging.getLogger(__name__)
+
+_FPS = 20
+_FORMATS = {
+    # Players take a large video to be BT.709 unless it says otherwise, so it is made so, and says so.
+    ".mp4": "-vf scale=out_color_matrix=bt709 -c:v libx264 -crf 16 -rc-lookahead 10 -threads 4 -pix_fmt yuv420p "
+    "-colorspace bt709 -movflags +faststart -f mp4",
+    # A palette for each frame. One for them all would have to hold every frame until the end.
+    ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=bayer -f gif",
+}
+VIDEO_SUFFIXES = tuple(_FORMATS)
+
+
+@contextlib.contextmanager
+def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that takes [height, width, 3] frames, or smaller. The file appears only when it is whole."""
+    suffix = path.suffix.lower()
+    if suffix == ".mp4":  # H.264 needs even sides
+        width, height = width + width % 2, height + height % 2
+    with replacing(path) as partial, tempfile.TemporaryFile() as messages:
+
+        def failure() -> RunError:
+            status = process.wait()
+            messages.seek(0)
+            said = messages.read().decode(errors="replace").strip().partition("\n")[0]
+            return RunError(f"could not encode {path.name} ({said or f'ffmpeg ended with status {status}'})")
+
+        def add(frame: np.ndarray) -> None:
+            padding = (0, height - frame.shape[0]), (0, width - frame.shape[1]), (0, 0)
+            try:
+                pipe.write(np.pad(frame, padding, "edge").tobytes())
+            except OSError:
+                raise failure() from None
+
+        source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
+        try:
+            command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), *_FORMATS[suffix].split()]
+            process = subprocess.Popen(
+                [*command, f"file:{partial}"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=messages,
+            )
+        except (OSError, RuntimeError) as error:
+            raise RunError(f"could not encode {path.name} ({error})") from None
+        assert process.stdin is not None
+        pipe = process.stdin
+        try:
+            yield add
+        except BaseException:
+            process.kill()
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                pipe.close()
+            process.wait()
+        if process.returncode or not partial.exists():
+            raise failure()
+
+
+def write_video(path: Path, frames: Sequence[Path]) -> bool:
+    """Encode PNG files. If that fails, say so and return False: the frames are still there."""
+    try:
+        height, width = np.max([iio.improps(frame).shape[:2] for frame in frames], 0).tolist()
+        with encoding(path, width, height, _FPS) as add:
+            for frame in frames:
+                add(iio.imread(frame))
+    except (OSError, RunError) as error:
+        log.warning("The video failed: %s. Its frames are in %s.", error, frames[0].parent)
+        return False
+    return True

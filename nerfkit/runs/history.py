@@ -1,0 +1,49 @@
+"""A run's checkpoints: finding the newest that is sound, and keeping only the last few."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from nerfkit.errors import InputError
+from nerfkit.runs.checkpoint import Checkpoint, Damaged, load_checkpoint, save_checkpoint
+from nerfkit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Path]:
+    """The file that `path` names, or the newest sound checkpoint of the run folder that it names.
+
+    `set_aside` renames the damaged ones that were passed over, so that they never count among the newest again.
+    """
+    if path.is_file():
+        return load_checkpoint(path), path
+    if not path.exists():
+        raise InputError(f"{path}: no such run folder or checkpoint")
+    if not RunFolder(path).is_run():
+        raise InputError(f"{path}: not a nerfkit run folder")
+    faults: dict[Path, Damaged] = {}
+    for file in reversed(RunFolder(path).checkpoints()):
+        try:
+            checkpoint = load_checkpoint(file)
+        except Damaged as error:
+            faults[file] = error
+            continue
+        for damaged, fault in faults.items():
+            log.warning("%s. Falling back to %s.", fault, file.name)
+            if set_aside:
+                damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
+        return checkpoint, file
+    if faults:
+        raise InputError(f"{next(iter(faults.values()))}, and the run has no sound one before it")
+    raise InputError(f"{path}: the run has no checkpoint yet")
+
+
+def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
+    """The oldest go only once the new one is safely on the disk."""
+    path, keep = folder.checkpoint_path(checkpoint.step), checkpoint.settings.run.keep_checkpoints
+    save_checkpoint(checkpoint, path)
+    for old in folder.checkpoints()[:-keep] if keep else ():
+        with contextlib.suppress(OSError):  # on Windows, while another program reads it
+            old.unlink()
+    return path

@@ -1,0 +1,59 @@
+"""When a run is saved, and what happens if it cannot be."""
+
+import logging
+
+from nerfkit.data.scene import Scene
+from nerfkit.errors import RunError
+from nerfkit.outputs.poses import write_transforms
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.history import add_checkpoint
+from nerfkit.train.pictures import due
+from nerfkit.train.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    def __init__(self, state: Checkpoint, stepper: Stepper, scene: Scene, folder: RunFolder) -> None:
+        self._state, self._stepper, self._scene, self._folder = state, stepper, scene, folder
+        self._saved_step: int | None = None
+        self._tried_s, self._is_owed = state.elapsed_s, False
+
+    def is_due(self, is_sound: bool) -> bool:
+        """Call after every step. A save waits for a sound one, so that a diverged model never pushes out a good one."""
+        state, run = self._state, self._state.settings.run
+        self._is_owed |= (
+            due(state.step, run.i_weights) or 0 < run.save_every <= state.elapsed_s - self._tried_s
+        )
+        return self._is_owed and is_sound
+
+    def save(self, is_last: bool = False) -> None:
+        """Every rank must call it. A failure is an error only if there will be no other chance."""
+        state, stepper, team, fault = self._state, self._stepper, self._stepper.backend.team, None
+        if self._saved_step == state.step:
+            return
+        self._tried_s, self._is_owed, state.training = state.elapsed_s, False, stepper.state()
+        if stepper.refiner:
+            state.cameras["refined"] = stepper.refiner.cameras()
+        try:
+            if team.leads:
+                add_checkpoint(self._folder, state)
+        except RunError as error:
+            fault = str(error)
+        state.training = {}
+        if fault := team.poll(fault)[0]:
+            if is_last:
+                raise RunError(fault)
+            log.warning("%s. Training goes on, and will try again.", fault)
+            return
+        self._saved_step = state.step
+        try:
+            if team.leads and stepper.refiner:
+                write_transforms(self._folder.refined_poses, self._scene, state.cameras["refined"])
+        except OSError as error:
+            log.warning(
+                "%s cannot be written (%s). The checkpoint has the poses.",
+                self._folder.refined_poses,
+                error.strerror,
+            )

@@ -1,0 +1,58 @@
+"""The cached verdicts on the Triton kernels, one for each card and model, which `doctor` repeats."""
+
+import contextlib
+import importlib.metadata
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from nerfkit.watch.findings import WARNING, Finding, finding
+
+VERSION = 1
+FOLDER = "verdicts"  # in the cache
+_PACKAGES = ("nerfkit", "torch", "triton", "triton-windows")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    card: str
+    packages: str  # as `packages` gives them
+    key: str  # a digest of all else that it depends on
+    warning: str | None  # None if the kernels passed
+
+    def text(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Verdict | None":
+        """None for a file that is missing, damaged or of another version, since the check can be run again."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            entries = json.loads(path.read_bytes())
+            if entries.pop("version") == VERSION and isinstance(entries["warning"], str | None):
+                return cls(**entries)
+        return None
+
+
+def packages() -> str:
+    found = []
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
+    return ", ".join(found)
+
+
+def fallback_finding(warning: str, path: Path | None = None) -> Finding:
+    again = f" Delete {path} to try again." if path else ""
+    advice = f"Results are the same, but slower. Triton needs Linux and a C compiler.{again}"
+    return finding("kernel_fallback", WARNING, None, warning, advice)
+
+
+def fallback_findings(cache: Path) -> Iterator[Finding]:
+    """Those that hold for the packages now installed."""
+    told: set[str] = set()
+    for path in sorted((cache / FOLDER).glob("*.json")):
+        verdict = Verdict.read(path)
+        if verdict and verdict.warning and verdict.warning not in told and verdict.packages == packages():
+            told.add(verdict.warning)
+            yield fallback_finding(verdict.warning, path)

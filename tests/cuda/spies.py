@@ -1,0 +1,113 @@
+"""What a card would do with a step, as far as a CPU can show it."""
+
+import functools
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+_READS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "equal", "repeat_interleave", "bincount")
+
+
+def tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def refuse_reads(func, args):
+    name = func.overloadpacket.__name__
+    by_mask = name.startswith("index") and any(each.dtype == torch.bool for each in tensors(args[1:2]))
+    assert not by_mask and not any(read in name for read in _READS), f"{func} makes the host wait for the card"
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, it replays the same operations on the same memory with the same numbers, and no Python."""
+
+    recording = None
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        refuse_reads(func, args)
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view and torch.Tag.inplace_view not in func.tags:
+            outputs = [] if func._schema.is_mutable else tensors(result)
+            # Detached copies keep the shapes of this moment.
+            frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs))
+            self.entries.append((functools.partial(func, *frozen[0], **frozen[1]), frozen[2], "empty" in str(func)))
+        return result
+
+    def replay(self):
+        for call, outputs, is_fresh in self.entries:
+            for old, new in zip(outputs, tensors(call()), strict=False):
+                # Memory that the graphs share holds whatever was there last.
+                old.fill_(torch.nan if old.is_floating_point() else 99) if is_fresh else old.copy_(new)
+
+
+def use_tapes(monkeypatch):
+    """Returns the list of the tapes that are made."""
+    from nerfkit.kernels.cuda.language import kernel
+    from nerfkit.kernels.cuda.replay import Replayer
+
+    launcher, tapes = kernel.__getitem__, []
+
+    def launch(self, grid, *arguments, **options):
+        call = functools.partial(launcher(self, grid), *arguments, **options)
+        if Tape.recording:
+            Tape.recording.entries.append((call, [], False))
+        with _disable_current_modes():
+            call()
+
+    def record(self, job):
+        tapes.append(tape := Tape())
+        Tape.recording = tape
+        try:
+            with tape:
+                job()
+        finally:
+            Tape.recording = None
+        return tape.replay
+
+    monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: functools.partial(launch, self, grid))
+    monkeypatch.setattr(Replayer, "_run_and_record", record)
+    return tapes
+
+
+class Customs(TorchDispatchMode):
+    """With `meta` as the card, it refuses whatever crosses to or from the host."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        given = tensors(args, kwargs)
+        if any(each.is_meta for each in given):
+            refuse_reads(func, args)
+        result = func(*args, **(kwargs or {}))
+        places = {each.device.type for each in (*given, *tensors(result))}
+        assert places != {"cpu", "meta"}, f"{func} mixes the host's tensors with the card's"
+        # `new_tensor` and `torch.tensor` copy before any operation is dispatched.
+        assert not (func is torch.ops.aten.lift_fresh.default and result.is_meta), "a tensor is made from host data"
+        return result
+
+
+def use_meta_card(monkeypatch):
+    """Kernels only check where their tensors are. Returns the list of the launches."""
+    from nerfkit.kernels.cuda.language import kernel
+    from nerfkit.kernels.cuda.replay import Late
+
+    launches = []
+
+    def launch(*arguments, **options):
+        assert all(each.is_meta for each in tensors(arguments)), "a kernel is given a tensor of the host's"
+        launches.append(arguments)
+
+    def refuse(*arguments, **options):
+        made = tensor(*arguments, **options)
+        assert not (made.is_meta and torch._C._len_torch_dispatch_stack()), "a tensor is made from host data"
+        return made
+
+    tensor = torch.tensor
+    monkeypatch.setattr(torch, "tensor", refuse)
+    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda self, data: refuse(data, dtype=self.dtype, device=self.device))
+    monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: launch)
+    monkeypatch.setattr(Late, "exchange", lambda _, figures, **note: ([1.0] * len(figures), note, True))
+    return launches

@@ -1,0 +1,80 @@
+"""Each Triton kernel against its plain twin: under the interpreter, on a card if there is one, and through the compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.extra("triton")
+
+HASH = "drawing rays", "marching", "the hash encoding", "the small network", "choosing samples", "compositing"
+CLASSIC = "drawing rays", "selecting samples", "resampling", "the positional encoding", "compositing"
+NAMES = [(model, name) for model, names in (("hash", HASH), ("nerf", CLASSIC)) for name in (*names, "Adam", "a whole step")]
+
+
+def check(model, name, device, dtype, seed, *counts):
+    from nerfkit.kernels.cuda.checks import CHECKS, run_check
+    from nerfkit.kernels.cuda.checks.trial import Trial
+
+    assert {(model, name) for model in CHECKS for name in CHECKS[model]} == set(NAMES)
+    run_check(CHECKS[model][name], Trial(torch.device(device), dtype, seed, *counts))
+
+
+@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 2), pytest.param(torch.float16, 1, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(("model", "name"), NAMES)
+def test_under_the_interpreter(interpreter, model, name, dtype, seed):
+    check(model, name, "cpu", dtype, seed)
+
+
+@pytest.mark.parametrize("counts", [(3, 0), (3, 1), (64, 128), (130, 600)], ids=str)
+def test_other_counts_of_samples(interpreter, counts):
+    for name in ("selecting samples", "resampling", "compositing"):
+        check("nerf", name, "cpu", torch.float32, 3, *counts)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_network_of_cards_before_ampere(interpreter, monkeypatch, dtype):
+    from nerfkit.kernels.cuda.checks import hashgrid
+    from nerfkit.kernels.cuda.hashgrid import unfused
+
+    monkeypatch.setattr(hashgrid, "network_for", lambda device: unfused)
+    check("hash", "the small network", "cpu", dtype, 0)
+
+
+def test_a_comparison_fails_when_it_should():
+    from nerfkit.kernels.cuda.checks.trial import Disagreement, agree
+
+    theirs, stray = torch.ones(100, 2), torch.ones(100, 2).index_fill(0, torch.tensor([3]), 9)
+    agree("one stray row", stray, theirs, astray=0.01)
+    for ours, twin in ((stray, theirs), (theirs * 1.001, theirs), (theirs * torch.nan, theirs), (0 * theirs, 0 * theirs)):
+        with pytest.raises(Disagreement):
+            agree("it", ours, twin)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "name"), NAMES)
+def test_on_a_card(model, name):
+    best = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+    for seed, dtype in enumerate((best, best, torch.float16)):
+        check(model, name, "cuda", dtype, seed, 64, 128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [75, 80, 86, 90])
+def test_every_kernel_compiles(capability, record_property):
+    script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, script, "--json", "--cards", str(capability)], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    spills = {row["kernel"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
+    record_property("summary", f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}")
+    assert max(spills.values(), default=0) <= 512
+    on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
+    assert on_tensor_cores >= {"_choose", "_forward", "_backward"} or capability == 75

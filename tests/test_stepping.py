@@ -1,0 +1,127 @@
+"""Accumulating, clipping, skipping, and making do with less memory, on the CPU's backends."""
+
+import math
+
+import pytest
+import torch
+
+from nerfkit.config.resolve import resolve
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.data.pixels import PixelStore
+from nerfkit.errors import RunError
+from nerfkit.kernels import Backend, room
+from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
+from nerfkit.render.images import Renderer
+from nerfkit.train.step import MOST_SKIPS
+from tests.helpers import flat_weights, relative_error, stepper, tiny
+
+HASH = {"model": "hash", "lrate": 0.03, "batch_samples": 1000, "hash_bits": 12}
+MODELS = pytest.mark.parametrize("changes", [{}, HASH, HASH | {"backend": "reference"}], ids=["classic", "hash", "plain hash"])
+
+
+@pytest.fixture(scope="module")
+def store():
+    return PixelStore(tiny().splits["train"], white=True)
+
+
+def first_gradient(made):
+    """Adam's first mean is a tenth of it."""
+    made.step(0, 0)
+    state = made.state()
+    if "adam.table" in state:
+        return 10 * torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
+    return 10 * torch.cat([part.flatten() for name, part in state.items() if name.endswith(".mean")])
+
+
+@MODELS
+def test_accumulated_batches_are_one_large_batch(store, changes):
+    plain = changes | {"no_batching": False, "perturb": 0}
+    large = stepper(store, **plain | {"N_rand": 768, "batch_samples": 3000})
+    assert relative_error(first_gradient(made := stepper(store, accumulate=3, **plain)), first_gradient(large)) < 1e-3
+    assert made.backend.work.rays == large.backend.work.rays
+
+
+@MODELS
+def test_clipping_shortens_a_long_gradient_and_leaves_a_short_one(store, changes):
+    free = first_gradient(stepper(store, **changes))
+    assert relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) / 4, **changes)), free / 4) < 1e-3
+    assert relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) * 2, **changes)), free) < 1e-4
+
+
+@pytest.mark.parametrize("clip", [0, 1])
+@MODELS
+def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_error(store, caplog, changes, clip):
+    made = stepper(store, grad_clip=clip, **changes)
+    made.step(0, 0)
+    if changes:
+        made._course.best = 0.001  # else it would start again
+    poisoned = made.model.field.weights if changes else made.model.fields[1].colour.bias
+    poisoned.data[-2], sound = math.nan, float(poisoned.data[-2])
+    before = {name: part.clone() for name, part in made.state().items() if name.startswith(("adam", "focus"))}, flat_weights(made.model)
+    assert all(made.step(step, 0).is_skip for step in range(1, 4))
+    assert all(torch.equal(part, made.state()[name]) for name, part in before[0].items())
+    assert torch.equal(flat_weights(made.model).nan_to_num(), before[1].nan_to_num())
+    assert caplog.text.count("is not finite, and is skipped") == 1
+
+    poisoned.data[-2] = sound
+    assert not made.step(4, 0).is_skip
+    poisoned.data[-2] = math.nan
+    assert all(made.step(step, 0).is_skip for step in range(5, 4 + MOST_SKIPS))
+    with pytest.raises(RunError, match=r"not finite.*Earlier checkpoints are intact"):
+        made.step(4 + MOST_SKIPS, 0)
+
+
+def test_float16_finds_its_loss_scale(store):
+    made = stepper(store, precision="fp16")
+    made._optimiser.scale = 2.0**34
+    skipped = [made.step(step, 0).is_skip for step in range(20)]
+    assert skipped[0] and not skipped[-1] and made._optimiser.scale == 2.0 ** (34 - sum(skipped))
+
+
+@pytest.mark.parametrize("changes", [{}, HASH | {"backend": "reference"}], ids=["classic", "plain hash"])
+def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, caplog, changes):
+    made = stepper(store, **changes)
+    expected = first_gradient(made), Renderer(made.model, made.backend).image(store.cameras[3])
+    kind, name = (TorchTracer, "choose") if changes else (Backend, "shade")
+    usual, limit, calls = getattr(kind, name), [100 if changes else 1000], []
+
+    def short_of_memory(self, *arguments):
+        calls.append(size := len(arguments[0].origins if changes else arguments[1].points))
+        if size > limit[0] or len(calls) == 9:  # the second comes after some gradients have been added
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return usual(self, *arguments)
+
+    monkeypatch.setattr(kind, name, short_of_memory)
+    assert relative_error(first_gradient(made := stepper(store, chunk=1024, **changes)), expected[0]) < 2e-3
+    limit[0] //= 4
+    assert abs(Renderer(made.model, made.backend).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
+    assert caplog.text.count("Memory ran out, so") == 2
+    limit[0] = -1
+    with pytest.raises(RunError, match="one ray in flight"):
+        made.step(1, 0)
+
+
+def test_another_error_is_not_retried():
+    with pytest.raises(RuntimeError, match="illegal"):
+        room.Room(8, 8).retrying(lambda: (_ for _ in ()).throw(RuntimeError("an illegal memory access")))
+
+
+def test_auto_chunks_fit_the_free_memory(monkeypatch):
+    def fitted(free, device="cuda", **given):
+        monkeypatch.setattr(room, "free_bytes", lambda device: free)
+        chosen = room.Room.fitted(ComputeSettings(**{"chunk": "auto", "netchunk": "auto"} | given), torch.device(device), 30_000, 10_000)
+        return chosen.rays, chosen.samples
+
+    for free in (10**8, 10**9, 8 * 10**9):
+        rays, samples = fitted(free)
+        assert 0.3 * free < rays * 30_000 + samples * 10_000 <= 0.6 * free
+    assert fitted(10**12) == (1 << 17, 1 << 19) and fitted(10**12, "cpu") == (32_768, 65_536)
+    assert fitted(0) == (64, 64) and fitted(10**8, netchunk=10**6)[1] == 10**6
+
+
+def test_auto_is_the_default_without_a_config_and_survives_args_txt(train, nerfkit):
+    assert resolve("easyship", {"datadir": "x"}).compute.chunk == 8192
+    train("--netchunk", "AUTO")
+    compute = resolve("logs/run/args.txt", {}).compute
+    assert compute.chunk == compute.netchunk == "auto"
+    assert "a whole number or auto" in train("--chunk", "big", status=2)
