@@ -112,3 +112,31 @@ def pytest_terminal_summary(terminalreporter):
         for name, line in report.user_properties:
             if name == "summary":
                 terminalreporter.write_line(line)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """Gives the folder of a well-trained run of the tiny scene, by its model. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("trained")
+    extra = {
+        "nerf": ("--N_iters", 300, "--lrate_decay", 0.5),
+        "hash": ("--N_iters", 700, "--lrate", 0.03, "--hash_bits", 14),
+    }
+
+    def run(model):
+        if not (folder / model).exists():
+            arguments = (
+                "train",
+                *SMALL,
+                "--model",
+                model,
+                *extra[model],
+                "--basedir",
+                folder,
+                "--expname",
+                model,
+            )
+            assert main(list(map(str, arguments))) == 0
+        return folder / model
+
+    return run

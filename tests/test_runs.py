@@ -46,7 +46,8 @@ def endless_run():
 
 def test_a_run_logs_real_figures_and_ends_with_a_score_and_a_picture(train):
     printed = train("--N_iters", 5, "--i_print", 2)
-    assert names(RUN) == [".lock",
+    assert names(RUN) == [
+        ".lock",
         "args.txt",
         "checkpoints",
         "final.png",

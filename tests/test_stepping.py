@@ -16,7 +16,9 @@ from nerfkit.train.step import MOST_SKIPS
 from tests.helpers import flat_weights, relative_error, stepper, tiny
 
 HASH = {"model": "hash", "lrate": 0.03, "batch_samples": 1000, "hash_bits": 12}
-MODELS = pytest.mark.parametrize("changes", [{}, HASH, HASH | {"backend": "reference"}], ids=["classic", "hash", "plain hash"])
+MODELS = pytest.mark.parametrize(
+    "changes", [{}, HASH, HASH | {"backend": "reference"}], ids=["classic", "hash", "plain hash"]
+)
 
 
 @pytest.fixture(scope="module")
@@ -37,27 +39,41 @@ def first_gradient(made):
 def test_accumulated_batches_are_one_large_batch(store, changes):
     plain = changes | {"no_batching": False, "perturb": 0}
     large = stepper(store, **plain | {"N_rand": 768, "batch_samples": 3000})
-    assert relative_error(first_gradient(made := stepper(store, accumulate=3, **plain)), first_gradient(large)) < 1e-3
+    assert (
+        relative_error(first_gradient(made := stepper(store, accumulate=3, **plain)), first_gradient(large))
+        < 1e-3
+    )
     assert made.backend.work.rays == large.backend.work.rays
 
 
 @MODELS
 def test_clipping_shortens_a_long_gradient_and_leaves_a_short_one(store, changes):
     free = first_gradient(stepper(store, **changes))
-    assert relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) / 4, **changes)), free / 4) < 1e-3
-    assert relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) * 2, **changes)), free) < 1e-4
+    assert (
+        relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) / 4, **changes)), free / 4)
+        < 1e-3
+    )
+    assert (
+        relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) * 2, **changes)), free)
+        < 1e-4
+    )
 
 
 @pytest.mark.parametrize("clip", [0, 1])
 @MODELS
-def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_error(store, caplog, changes, clip):
+def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_error(
+    store, caplog, changes, clip
+):
     made = stepper(store, grad_clip=clip, **changes)
     made.step(0, 0)
     if changes:
         made._course.best = 0.001  # else it would start again
     poisoned = made.model.field.weights if changes else made.model.fields[1].colour.bias
     poisoned.data[-2], sound = math.nan, float(poisoned.data[-2])
-    before = {name: part.clone() for name, part in made.state().items() if name.startswith(("adam", "focus"))}, flat_weights(made.model)
+    before = (
+        {name: part.clone() for name, part in made.state().items() if name.startswith(("adam", "focus"))},
+        flat_weights(made.model),
+    )
     assert all(made.step(step, 0).is_skip for step in range(1, 4))
     assert all(torch.equal(part, made.state()[name]) for name, part in before[0].items())
     assert torch.equal(flat_weights(made.model).nan_to_num(), before[1].nan_to_num())
@@ -94,7 +110,9 @@ def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, 
     monkeypatch.setattr(kind, name, short_of_memory)
     assert relative_error(first_gradient(made := stepper(store, chunk=1024, **changes)), expected[0]) < 2e-3
     limit[0] //= 4
-    assert abs(Renderer(made.model, made.backend).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
+    assert (
+        abs(Renderer(made.model, made.backend).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
+    )
     assert caplog.text.count("Memory ran out, so") == 2
     limit[0] = -1
     with pytest.raises(RunError, match="one ray in flight"):
@@ -109,7 +127,12 @@ def test_another_error_is_not_retried():
 def test_auto_chunks_fit_the_free_memory(monkeypatch):
     def fitted(free, device="cuda", **given):
         monkeypatch.setattr(room, "free_bytes", lambda device: free)
-        chosen = room.Room.fitted(ComputeSettings(**{"chunk": "auto", "netchunk": "auto"} | given), torch.device(device), 30_000, 10_000)
+        chosen = room.Room.fitted(
+            ComputeSettings(**{"chunk": "auto", "netchunk": "auto"} | given),
+            torch.device(device),
+            30_000,
+            10_000,
+        )
         return chosen.rays, chosen.samples
 
     for free in (10**8, 10**9, 8 * 10**9):

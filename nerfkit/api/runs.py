@@ -1,6 +1,5 @@
 """Training, and rendering what was trained."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.errors import InputError
 from nerfkit.kernels import Sight
 from nerfkit.render.look import Look
+from nerfkit.render.reach import Reach, see
 from nerfkit.runs.opening import open_run
 from nerfkit.train.run import train
 
@@ -38,7 +38,10 @@ class Run:
 
     def __init__(self, path: Path, compute: ComputeSettings) -> None:
         self._checkpoint = checkpoint = open_run(path)
-        self._backend = checkpoint.model.prepare(compute)
+        self._backend, self._reach = (
+            checkpoint.model.prepare(compute),
+            Reach.of(checkpoint.model, checkpoint.cameras),
+        )
         self.path, self.step, self.device = path, checkpoint.step, self._backend.device
         self.field: nn.Module = checkpoint.model.requires_grad_(False)
 
@@ -60,9 +63,7 @@ class Run:
         rays, shape = flat_rays(origins, directions)
         backend, model, look = self._backend, self._checkpoint.model, Look(exact=True)
         parts = zip(*(part.float().to(self.device).split(_RAYS_AT_ONCE) for part in rays), strict=True)
-        sights = [
-            backend.room.retrying(functools.partial(model.see, Rays(*part), backend, look)) for part in parts
-        ]
+        sights = [see(model, Rays(*part), backend, look, self._reach) for part in parts]
         # Rays that all miss have a gradient of 0, and not none.
         tie = sum(
             0 * each.flatten()[:1].sum().to(origins.device)

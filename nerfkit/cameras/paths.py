@@ -13,6 +13,7 @@ from nerfkit.cameras.splines import through
 
 _ONE_WAY = 0.8  # the length of the mean of the cameras' axes
 _WIDEST_GAP = math.radians(100)  # between the cameras' bearings, for them to go all the way round
+_JUMP = 2.5  # times the usual hop between neighbours
 _MOST_STOPS = 24  # on a path through the cameras. More would pass on every shake of the hand.
 
 
@@ -46,7 +47,15 @@ def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
         nearest = np.linalg.norm(marks[left] - marks[order[-1]], axis=1).argmin()
         order, left = [*order, left[nearest]], np.delete(left, nearest)
     taken, shortest = (np.linalg.norm(np.diff(each, axis=0), axis=1).sum() for each in (marks, marks[order]))
-    order = list(range(len(cameras))) if taken < 1.5 * shortest else order
+    if taken < 1.5 * shortest:
+        order = list(range(len(cameras)))
+    elif (
+        len(order) > 2
+    ):  # the last few are left over from all round, and a jump to one could cross the subject
+        hops = np.linalg.norm(np.diff(marks[order], axis=0), axis=1)
+        order = max(
+            np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops))), key=len
+        ).tolist()
     stops = np.linspace(0, len(order) - 1, min(len(order), _MOST_STOPS)).round().astype(int)
     return through([replace(cameras[0].ideal(), pose=cameras[order[stop]].pose) for stop in stops], frames)
 

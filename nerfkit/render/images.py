@@ -14,6 +14,7 @@ from nerfkit.errors import RunError
 from nerfkit.kernels import Backend, Sight
 from nerfkit.render.look import Look
 from nerfkit.render.models import Model
+from nerfkit.render.reach import Reach, see
 
 _PIXELS_AT_ONCE = 1 << 18
 _SOLID = 0.5  # the least opacity that counts as a surface
@@ -30,12 +31,14 @@ class Renderer:
     backend: Backend
     # Called between pieces. It may raise to abandon a long render.
     between: Callable[[], None] = lambda: None
+    reach: Reach | None = None  # for cameras that are not the scene's own
 
     @torch.no_grad()
     def see(self, rays: Rays, depth: bool = True) -> Sight:
         """On the CPU."""
-        backend, look = self.backend, Look(self.between, depth)
-        sight = backend.room.retrying(lambda: self.model.see(rays.to(backend.device), backend, look))
+        sight = see(
+            self.model, rays.to(self.backend.device), self.backend, Look(self.between, depth), self.reach
+        )
         if not sight.colour.sum().isfinite():
             raise RunError("the model renders colours that are not finite, so its weights have diverged")
         return Sight(*(part.cpu() for part in sight))

@@ -91,13 +91,13 @@ def load_checkpoint(path: Path) -> Checkpoint:
             metadata = file.metadata() or {}
             if (text := metadata.get(_HEADER_KEY)) is None:
                 raise Damaged(f"{path}: a safetensors file, but not a nerfkit checkpoint")
-            header = json.loads(text)
-            if header["version"] > VERSION:
-                raise InputError(f"{path}: checkpoint format {header['version']} needs a newer nerfkit")
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
-        # A file that someone has edited and saved without the sum is still read.
+        # The sum is the same in every version. A file that someone has edited and saved without it is still read.
         if "crc32" in metadata and metadata["crc32"] != _checksum(text, tensors):
             raise ValueError("its checksum is wrong")
+        header = json.loads(text)
+        if header["version"] > VERSION:
+            raise InputError(f"{path}: checkpoint format {header['version']} needs a newer nerfkit")
         groups: dict[str, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             group, _, name = key.partition(".")

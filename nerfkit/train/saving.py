@@ -33,6 +33,8 @@ class Saver:
         state, stepper, team, fault = self._state, self._stepper, self._stepper.backend.team, None
         if self._saved_step == state.step:
             return
+        if not all(parameter.sum().isfinite() for parameter in state.model.parameters()):
+            raise RunError(f"at step {state.step} the weights are not finite. Earlier checkpoints are intact")
         self._tried_s, self._is_owed, state.training = state.elapsed_s, False, stepper.state()
         if stepper.refiner:
             state.cameras["refined"] = stepper.refiner.cameras()

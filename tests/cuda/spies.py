@@ -6,7 +6,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-_READS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "equal", "repeat_interleave", "bincount")
+_READS = (
+    "_local_scalar_dense",
+    "nonzero",
+    "masked_select",
+    "unique",
+    "equal",
+    "repeat_interleave",
+    "bincount",
+)
 
 
 def tensors(*values):
@@ -16,7 +24,9 @@ def tensors(*values):
 def refuse_reads(func, args):
     name = func.overloadpacket.__name__
     by_mask = name.startswith("index") and any(each.dtype == torch.bool for each in tensors(args[1:2]))
-    assert not by_mask and not any(read in name for read in _READS), f"{func} makes the host wait for the card"
+    assert not by_mask and not any(read in name for read in _READS), (
+        f"{func} makes the host wait for the card"
+    )
 
 
 class Tape(TorchDispatchMode):
@@ -34,8 +44,12 @@ class Tape(TorchDispatchMode):
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             outputs = [] if func._schema.is_mutable else tensors(result)
             # Detached copies keep the shapes of this moment.
-            frozen = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs))
-            self.entries.append((functools.partial(func, *frozen[0], **frozen[1]), frozen[2], "empty" in str(func)))
+            frozen = torch.utils._pytree.tree_map_only(
+                torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs)
+            )
+            self.entries.append(
+                (functools.partial(func, *frozen[0], **frozen[1]), frozen[2], "empty" in str(func))
+            )
         return result
 
     def replay(self):
@@ -85,7 +99,9 @@ class Customs(TorchDispatchMode):
         places = {each.device.type for each in (*given, *tensors(result))}
         assert places != {"cpu", "meta"}, f"{func} mixes the host's tensors with the card's"
         # `new_tensor` and `torch.tensor` copy before any operation is dispatched.
-        assert not (func is torch.ops.aten.lift_fresh.default and result.is_meta), "a tensor is made from host data"
+        assert not (func is torch.ops.aten.lift_fresh.default and result.is_meta), (
+            "a tensor is made from host data"
+        )
         return result
 
 
@@ -107,7 +123,9 @@ def use_meta_card(monkeypatch):
 
     tensor = torch.tensor
     monkeypatch.setattr(torch, "tensor", refuse)
-    monkeypatch.setattr(torch.Tensor, "new_tensor", lambda self, data: refuse(data, dtype=self.dtype, device=self.device))
+    monkeypatch.setattr(
+        torch.Tensor, "new_tensor", lambda self, data: refuse(data, dtype=self.dtype, device=self.device)
+    )
     monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: launch)
     monkeypatch.setattr(Late, "exchange", lambda _, figures, **note: ([1.0] * len(figures), note, True))
     return launches

@@ -13,7 +13,11 @@ pytestmark = pytest.mark.extra("triton")
 
 HASH = "drawing rays", "marching", "the hash encoding", "the small network", "choosing samples", "compositing"
 CLASSIC = "drawing rays", "selecting samples", "resampling", "the positional encoding", "compositing"
-NAMES = [(model, name) for model, names in (("hash", HASH), ("nerf", CLASSIC)) for name in (*names, "Adam", "a whole step")]
+NAMES = [
+    (model, name)
+    for model, names in (("hash", HASH), ("nerf", CLASSIC))
+    for name in (*names, "Adam", "a whole step")
+]
 
 
 def check(model, name, device, dtype, seed, *counts):
@@ -24,7 +28,9 @@ def check(model, name, device, dtype, seed, *counts):
     run_check(CHECKS[model][name], Trial(torch.device(device), dtype, seed, *counts))
 
 
-@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 2), pytest.param(torch.float16, 1, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "seed"), [(torch.float32, 2), pytest.param(torch.float16, 1, marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize(("model", "name"), NAMES)
 def test_under_the_interpreter(interpreter, model, name, dtype, seed):
     check(model, name, "cpu", dtype, seed)
@@ -50,7 +56,12 @@ def test_a_comparison_fails_when_it_should():
 
     theirs, stray = torch.ones(100, 2), torch.ones(100, 2).index_fill(0, torch.tensor([3]), 9)
     agree("one stray row", stray, theirs, astray=0.01)
-    for ours, twin in ((stray, theirs), (theirs * 1.001, theirs), (theirs * torch.nan, theirs), (0 * theirs, 0 * theirs)):
+    for ours, twin in (
+        (stray, theirs),
+        (theirs * 1.001, theirs),
+        (theirs * torch.nan, theirs),
+        (0 * theirs, 0 * theirs),
+    ):
         with pytest.raises(Disagreement):
             agree("it", ours, twin)
 
@@ -69,12 +80,17 @@ def test_every_kernel_compiles(capability, record_property):
     script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, script, "--json", "--cards", str(capability)], env=environment, capture_output=True, text=True
+        [sys.executable, script, "--json", "--cards", str(capability)],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     spills = {row["kernel"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
-    record_property("summary", f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}")
+    record_property(
+        "summary", f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}"
+    )
     assert max(spills.values(), default=0) <= 512
     on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
     assert on_tensor_cores >= {"_choose", "_forward", "_backward"} or capability == 75

@@ -29,12 +29,18 @@ def exams(interpreter, monkeypatch, capsys):
         status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
         return subprocess.CompletedProcess(command, status, capsys.readouterr().out, "")
 
-    monkeypatch.setattr(trust, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired))
+    monkeypatch.setattr(
+        trust, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
+    )
     return sat
 
 
 def doctor(nerfkit, *path, status=1):
-    return [found for found in json.loads(nerfkit("doctor", *path, "--json", status=status).out)["findings"] if found["cause"] == "kernel_fallback"]
+    return [
+        found
+        for found in json.loads(nerfkit("doctor", *path, "--json", status=status).out)["findings"]
+        if found["cause"] == "kernel_fallback"
+    ]
 
 
 @pytest.mark.extra("triton")
@@ -49,7 +55,11 @@ def test_a_kernel_that_disagrees_or_does_not_compile(exams, train, nerfkit, monk
 
     monkeypatch.setattr(sampling, "resample", broken)
     printed = train()
-    assert printed.count("warning") == 1 and f"because resampling {fault}" in printed and "Triton kernels" not in printed
+    assert (
+        printed.count("warning") == 1
+        and f"because resampling {fault}" in printed
+        and "Triton kernels" not in printed
+    )
     for found in (doctor(nerfkit), doctor(nerfkit, "logs/run")):
         assert len(found) == 1 and found[0]["evidence"] in printed
     assert f"because resampling {fault}" in train("--no_reload") and len(exams) == 1
@@ -70,7 +80,11 @@ def test_a_sound_card_passes_in_a_process_of_its_own_and_only_once(interpreter, 
 @pytest.mark.parametrize(
     ("program", "words", "lasts"),
     [
-        ("import os; print('the check of marching', flush=True); os.abort()", "the check of marching crashed", True),
+        (
+            "import os; print('the check of marching', flush=True); os.abort()",
+            "the check of marching crashed",
+            True,
+        ),
         ("import time; time.sleep(60)", "did not end", True),
         (f"print('marching failed (out of memory)'); raise SystemExit({trust.BUSY})", "out of memory", False),
     ],
@@ -86,7 +100,9 @@ def test_an_exam_that_does_not_finish(monkeypatch, program, words, lasts):
 
 def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find(name, *rest))
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *rest: None if name == "triton" else find(name, *rest)
+    )
     printed = train("--model", "hash", "--lrate", 0.03, "--precision", "fp16")
     assert printed.count("because Triton is not installed") == 1 and ", fp32 (here" in printed
     assert "Triton is not installed" in doctor(nerfkit)[0]["evidence"]
@@ -94,7 +110,9 @@ def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
     assert "kernel_fallback" not in nerfkit("doctor", "--json", status=None).out
 
 
-@pytest.mark.parametrize("damage", [b"", b"[]", b'{"version": 1}', b'{"version": 2, "warning": null}', b"\xff\xfe"])
+@pytest.mark.parametrize(
+    "damage", [b"", b"[]", b'{"version": 1}', b'{"version": 2, "warning": null}', b"\xff\xfe"]
+)
 def test_a_damaged_verdict_means_another_exam(monkeypatch, tmp_path, damage):
     monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
     Licence(CPU, EXAM)
@@ -146,4 +164,6 @@ def test_mps_runs_the_torch_path(monkeypatch):
     monkeypatch.setattr("nerfkit.kernels.hash_backend._warm_up", lambda *arguments, **options: None)
     compute = ComputeSettings(device="mps")
     chosen = choose_hash_backend(compute, training=True), backend.choose_backend(compute, training=True)
-    assert [(each.uses_triton, each.precision, "torch" in each.description) for each in chosen] == [(False, "fp32", True)] * 2
+    assert [(each.uses_triton, each.precision, "torch" in each.description) for each in chosen] == [
+        (False, "fp32", True)
+    ] * 2

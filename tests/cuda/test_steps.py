@@ -48,11 +48,20 @@ def error_of(model, store):
     """On some training views, by the CPU's kernels."""
     renderer = Renderer(model, choose_backend(ComputeSettings(precision="fp32")))
     colours = [renderer.colours(camera_rays(store.cameras[n])).numpy() for n in (0, 9, 20)]
-    return np.mean([(each - store.image(n)[..., :3].reshape(-1, 3) / 255) ** 2 for each, n in zip(colours, (0, 9, 20), strict=True)])
+    return np.mean(
+        [
+            (each - store.image(n)[..., :3].reshape(-1, 3) / 255) ** 2
+            for each, n in zip(colours, (0, 9, 20), strict=True)
+        ]
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("changes", "steps"), [(CLASSIC | {"lrate": 0.02}, 30), (HASH, 15)], ids=["classic", "hash"])
+@pytest.mark.parametrize(
+    ("changes", "steps"),
+    [(CLASSIC | {"no_batching": False}, 16), (HASH | {"lrate": 0.1}, 12)],
+    ids=["classic", "hash"],
+)
 def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes, steps):
     ours, theirs = both(precision="fp16", **changes)
     first = error_of(theirs.model, store)
@@ -77,7 +86,10 @@ def test_the_classic_step_is_that_of_autograd(both, changes):
     ours, theirs = both(**CLASSIC | changes)
     errors = [[each.step(step, 0) for step in range(2)] for each in (ours, theirs)]
     assert errors[0][0] == errors[0][1] == pytest.approx(errors[1][0], rel=1e-3)  # the card reports late
-    means = [torch.cat([part.flatten() for name, part in each.state().items() if name.endswith("mean")]) for each in (ours, theirs)]
+    means = [
+        torch.cat([part.flatten() for name, part in each.state().items() if name.endswith("mean")])
+        for each in (ours, theirs)
+    ]
     assert relative_error(*means) < 0.01
 
 
@@ -112,7 +124,9 @@ def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
         learner = made._tracer._learner
         learner._samples_a_ray, learner._late = 0.0, type(learner._late)(learner._figures)
         made._focus.source.deck.cards[:] = made._focus.source.deck.errors.argmax()
-        made._focus.source.pictures.tiles[:, 1:] = learner._pictures.tiles[:, 1:] = 12  # every ray is on the object
+        made._focus.source.pictures.tiles[:, 1:] = learner._pictures.tiles[:, 1:] = (
+            12  # every ray is on the object
+        )
     else:
         made._trainer._needs = [1.0, 1.0]
     errors, work = made.step(0, 0), made.backend.work
@@ -127,7 +141,10 @@ def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
 def test_a_step_that_overflows_float16_changes_only_the_scale(card, store, changes):
     made = stepper(store, precision="fp16", **changes)
     made.step(0, 0)
-    adam, before = (made._tracer._learner if changes is HASH else made._trainer)._adam, flat_weights(made.model)
+    adam, before = (
+        (made._tracer._learner if changes is HASH else made._trainer)._adam,
+        flat_weights(made.model),
+    )
     adam.scale.fill_(2.0**60)
     made.step(1, 0)
     assert torch.equal(flat_weights(made.model), before) and adam.scale == 2.0**59
@@ -142,13 +159,17 @@ def test_pictures_that_do_not_fit_are_drawn_on_the_host(card, store, monkeypatch
 
 
 @pytest.mark.parametrize("changes", [CLASSIC, HASH], ids=["classic", "hash"])
-def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(card, store, monkeypatch, caplog, changes):
+def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
+    card, store, monkeypatch, caplog, changes
+):
     from nerfkit.kernels.cuda.classic.trainer import CardTrainer
     from nerfkit.kernels.cuda.hashgrid.learner import Learner
 
     def means(made):
         made.step(0, 0)
-        return torch.cat([part.flatten() for name, part in made.state().items() if name.endswith(("mean", "adam.weights"))])
+        return torch.cat(
+            [part.flatten() for name, part in made.state().items() if name.endswith(("mean", "adam.weights"))]
+        )
 
     expected, made = means(stepper(store, **changes)), stepper(store, chunk=32, **changes)
     kind, calls = Learner if changes is HASH else CardTrainer, []
@@ -174,11 +195,22 @@ def on_meta(store, changes, space):
     meta = torch.device("meta")
     if changes is HASH:
         trial = Trial(meta, torch.bfloat16, 0)
-        net, cells, source = trial.card(hashgrid.rough_net()), trial.card(ragged_cells()), hashgrid.random_source()
+        net, cells, source = (
+            trial.card(hashgrid.rough_net()),
+            trial.card(ragged_cells()),
+            hashgrid.random_source(),
+        )
         tracer = CardTracer(net, trial.dtype, Room(999, 99_999), Team(), pytest.fail)
         tracer.enter(cells, hashgrid.CURVED)
-        ledger = Ledger(net.table.new_zeros(len(net.table), 2, 8), net.weights.expand(2, -1).clone(), cells.byte(), torch.zeros(3, 6))
-        return lambda step: tracer.learn(source, ledger, Draw(step, 200 + step, 0.3), Rates(1 / (1 + step), 0.1), Work())
+        ledger = Ledger(
+            net.table.new_zeros(len(net.table), 2, 8),
+            net.weights.expand(2, -1).clone(),
+            cells.byte(),
+            torch.zeros(3, 6),
+        )
+        return lambda step: tracer.learn(
+            source, ledger, Draw(step, 200 + step, 0.3), Rates(1 / (1 + step), 0.1), Work()
+        )
     settings = small_settings(**changes, N_rand=16_384, raw_noise_std=1.0, accumulate=2, grad_clip=1.0)
     model = ClassicModel(settings).to(meta)
     model.space = space
@@ -186,17 +218,26 @@ def on_meta(store, changes, space):
         model.occupancy = Occupancy.around(store.cameras, 2.0, 6.0, 16).to(meta)
     backend = choose_backend(settings.compute)
     licence = Licence(backend.device, Exam("nerf", "fp16"))
-    made = new_stepper(model, dataclasses.replace(backend, device=meta, precision="fp16", licence=licence, uses_triton=True), store, settings)
+    made = new_stepper(
+        model,
+        dataclasses.replace(backend, device=meta, precision="fp16", licence=licence, uses_triton=True),
+        store,
+        settings,
+    )
     made.start({})
     return lambda step: made.step(step, 0)
 
 
 @pytest.mark.parametrize(
-    ("changes", "in_ndc"), [({}, False), ({"no_batching": False}, True), (HASH, False)], ids=["hull", "NDC, pruned", "hash"]
+    ("changes", "in_ndc"),
+    [({}, False), ({"no_batching": False}, True), (HASH, False)],
+    ids=["hull", "NDC, pruned", "hash"],
 )
 def test_a_step_neither_copies_to_the_card_nor_reads_from_it(card, store, monkeypatch, changes, in_ndc):
     launches = use_meta_card(monkeypatch)
-    step = on_meta(store, changes, Space.ndc(store.cameras[:1], 1.0) if in_ndc else Space.centred(np.ones(3), 2.0))
+    step = on_meta(
+        store, changes, Space.ndc(store.cameras[:1], 1.0) if in_ndc else Space.centred(np.ones(3), 2.0)
+    )
     step(0)
     launches.clear()
     with Customs():
@@ -206,7 +247,13 @@ def test_a_step_neither_copies_to_the_card_nor_reads_from_it(card, store, monkey
 
 @pytest.mark.parametrize(
     "fault",
-    [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x + torch.ones(3), lambda x: torch.ones(3).to(x), lambda x: x.new_tensor([1.0])],
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[x > 0],
+        lambda x: x + torch.ones(3),
+        lambda x: torch.ones(3).to(x),
+        lambda x: x.new_tensor([1.0]),
+    ],
     ids=["item", "mask", "mix", "copy", "new_tensor"],
 )
 def test_that_test_catches_each_kind_of_fault(monkeypatch, fault):
@@ -220,15 +267,24 @@ def test_late_readings_and_capacities():
 
     late = Late(torch.zeros(1))
     read = [late.exchange(torch.tensor([float(step)]), step=step) for step in range(LAG + 4)]
-    assert [figures[0] for figures, _, _ in read] == [note["step"] for _, note, _ in read] == [0] * (LAG + 1) + [1, 2, 3]
+    assert (
+        [figures[0] for figures, _, _ in read]
+        == [note["step"] for _, note, _ in read]
+        == [0] * (LAG + 1) + [1, 2, 3]
+    )
     assert [figures[0] for figures, _, is_new in read if is_new] == [0, 1, 2, 3]
     counts = [*range(3000), *np.geomspace(3000, 1e7, 3000).tolist()]
-    assert all(count <= rung(count, 256) <= max(1024, 1.25 * math.ceil(count)) and rung(count, 256) % 256 == 0 for count in counts)
+    assert all(
+        count <= rung(count, 256) <= max(1024, 1.25 * math.ceil(count)) and rung(count, 256) % 256 == 0
+        for count in counts
+    )
     assert len({rung(count, 256) for count in range(50_000, 200_000)}) <= 10
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("changes", [{}, {"model": "hash", "lrate": 0.03, "refine_poses": True}], ids=["classic", "hash"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"model": "hash", "lrate": 0.03, "refine_poses": True}], ids=["classic", "hash"]
+)
 def test_a_real_card_trains_on_graphs_without_waiting(store, caplog, changes):
     made = stepper(store, device="cuda", precision="auto", N_iters=400, **changes)
     assert made.backend.uses_triton, caplog.text

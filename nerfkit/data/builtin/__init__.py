@@ -9,9 +9,10 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import look_at
+from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.builtin.models import ship, tiny
 from nerfkit.data.builtin.shapes import Shape, tabulate
-from nerfkit.data.builtin.tracer import trace
+from nerfkit.data.builtin.tracer import first_hits, trace
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.errors import InputError
 
@@ -46,6 +47,14 @@ def builtin_scene(name: str) -> Scene:
             frames.append(Frame(f"r_{index}", camera, functools.partial(_picture, tables, camera)))
         splits[split] = frames
     return Scene("built-in", splits)
+
+
+def true_surface(name: str, camera: Camera) -> np.ndarray:
+    """[pixels, 3]: the point that each pixel's centre sees, or NaN. Depths and meshes are measured against it."""
+    origins, directions = (part.double().contiguous().numpy() for part in camera_rays(camera))
+    points = np.full(origins.shape, np.nan)
+    first_hits(tabulate(_RECIPES[name].shapes()), origins, directions, points)
+    return points
 
 
 def _picture(tables: tuple[np.ndarray, ...], camera: Camera, width: int, height: int) -> np.ndarray:

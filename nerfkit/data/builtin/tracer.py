@@ -189,3 +189,16 @@ def _apply_transposed(m: Array, a: Vector) -> Vector:
         m[0, 1] * a[0] + m[1, 1] * a[1] + m[2, 1] * a[2],
         m[0, 2] * a[0] + m[1, 2] * a[1] + m[2, 2] * a[2],
     )
+
+
+@kernel
+def first_hits(tables: tuple[Array, ...], origins: Array, directions: Array, points: Array) -> None:
+    """Fill in where [R, 3] rays meet a shape, and leave the rows of the others as they are."""
+    kinds, maps, cuts, bounds, _ = tables
+    everything = np.arange(len(kinds))
+    for ray in range(len(origins)):
+        origin = origins[ray, 0], origins[ray, 1], origins[ray, 2]
+        direction = _unit((directions[ray, 0], directions[ray, 1], directions[ray, 2]))
+        distance, shape, _ = _nearest(kinds, maps, cuts, bounds, everything, len(kinds), origin, direction)
+        if shape >= 0:
+            points[ray, 0], points[ray, 1], points[ray, 2] = _along(origin, direction, distance)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # In voxels: the distance's limit; how far behind a surface a view still speaks for; and how much every surface is
 # thickened, so that a sheet with no thickness has an inside.
 _TRUNCATION, _BEHIND, _THICKENING = 3.0, 2.5, 0.35
-_CLEAR_VOTE = 0.25  # of a view that sees well past a voxel. A rope is missed by more pixels than hit it.
+_CLEAR_VOTE = 0.1  # of a view that sees well past a voxel. A rope is missed by more pixels than hit it.
 _LEAST_VIEWS, _LEAST_PART = 2, 0.002  # the second is a share of the faces, for a part that stands alone
 _POINTS_A_VIEW, _STRAYS, _VOXELS_AT_ONCE = 20_000, 2e-4, 1 << 20
 

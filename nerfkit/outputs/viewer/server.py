@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from nerfkit.errors import InputError
 from nerfkit.outputs.viewer.painter import Painter, Wish
 from nerfkit.outputs.viewer.panel import Panel
 from nerfkit.render.images import Renderer
+from nerfkit.render.reach import Reach
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.watch.findings import Finding
 
@@ -38,6 +40,7 @@ class Viewer:
         """`folder` is for saved paths."""
         self._renderer, self._clients = renderer, dict[int, tuple[Any, Painter]]()
         self._stirred, self._next_status, self._next_still = threading.Event(), 0.0, 0.0
+        self._cameras = checkpoint.cameras
         self._server = server = _start(host, port)
         cameras = checkpoint.training_cameras
         first = PATHS[suitable(cameras)[0]](cameras, 1)[0]
@@ -121,7 +124,10 @@ class Viewer:
         return bool(due)
 
     def _greet(self, client: Any) -> None:
-        self._clients[client.client_id] = client, Painter(self._renderer)
+        self._clients[client.client_id] = (
+            client,
+            Painter(replace(self._renderer, reach=Reach.of(self._renderer.model, self._cameras))),
+        )
         client.camera.on_update(lambda _: self._note(client))
         self._note(client)
 

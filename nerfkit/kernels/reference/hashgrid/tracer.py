@@ -47,7 +47,9 @@ class Kept(NamedTuple):
 
 
 class TorchTracer(Descent):
-    def __init__(self, net: HashNet, room: Room, team: Team | None = None, most_rays: int = sys.maxsize) -> None:
+    def __init__(
+        self, net: HashNet, room: Room, team: Team | None = None, most_rays: int = sys.maxsize
+    ) -> None:
         super().__init__(net, team or Team())
         self._live, self._room, self._most_rays = net, room, most_rays
 

@@ -1,0 +1,32 @@
+"""Chromium, under Playwright."""
+
+import contextlib
+import shutil
+
+import pytest
+
+QUIET = "disable-quic no-first-run disable-background-networking disable-sync disable-component-update"
+
+
+def needs_browser(test):
+    return pytest.mark.extra("playwright")(pytest.mark.program("chromium")(test))
+
+
+@contextlib.contextmanager
+def new_page(width, height):
+    """It draws WebGL in software, and reaches nothing but this machine."""
+    from playwright.sync_api import sync_playwright
+
+    flags = [f"--{flag}" for flag in (*QUIET.split(), "use-angle=swiftshader", "enable-unsafe-swiftshader")]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.route(
+            lambda url: url.startswith("http") and not url.startswith("http://127.0.0.1"),
+            lambda route: route.abort(),
+        )
+        page.set_default_timeout(90_000)
+        try:
+            yield page
+        finally:
+            browser.close()
