@@ -13,7 +13,7 @@ _SAMPLES = 1_000_000
 
 
 def distances(mesh: Path, name: str, side: int = 300) -> dict[str, np.ndarray]:
-    """As shares of the longest side of the true surface's box. Both are between samples, so they err on the high side."""
+    """As shares of the longest side of the true surface's box. Both are between samples, and so a little high."""
     cameras = builtin_scene(name).cameras("train")
     truth = np.concatenate([true_surface(name, camera.resized(side, side)) for camera in cameras])
     truth = truth[~np.isnan(truth[:, 0])]
@@ -32,7 +32,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for way, shares in distances(arguments.mesh, arguments.scene).items():
         print(
-            f"{way}: mean {shares.mean():.2%}, 95th percentile {np.quantile(shares, 0.95):.2%}, within 1%: {(shares < 0.01).mean():.1%}"
+            f"{way}: mean {shares.mean():.2%}, 95th percentile {np.quantile(shares, 0.95):.2%}, "
+            f"within 1%: {(shares < 0.01).mean():.1%}"
         )
 
 

@@ -8,14 +8,19 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
+
+from tqdm import tqdm
 
 from nerfkit.cli import main
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.runs.folder import RunFolder
 
+tqdm.set_lock(threading.RLock())  # its own is shared with forks, and a victim could die holding it
+tqdm.monitor_interval = 0
 kills, command, folder = int(sys.argv[1]), ["train", *sys.argv[2:]], RunFolder(Path("logs/run"))
 assert main([*command, "--expname", "straight", "--i_weights", "0"]) == 0
 noise, outcome, reached = random.Random(0), {"kills": 0, "mid_save": 0}, [0]
@@ -40,7 +45,9 @@ for kill in range(kills):
     # A third die while they start. The others first get somewhere, and half of those die in a save.
     deadline = time.monotonic() + 60
     while kill % 3 and (step() == reached[-1] or (kill % 3 == 1 and not is_saving())):
-        assert time.monotonic() < deadline, "the run does not go on"
+        if time.monotonic() > deadline:
+            os.kill(victim, signal.SIGKILL)
+            sys.exit("the run does not go on")
         time.sleep(0.0002)
     time.sleep(noise.random() * (0.25, 0.0005, 0.03)[kill % 3])
     os.kill(victim, signal.SIGKILL)

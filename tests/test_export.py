@@ -151,7 +151,8 @@ def test_the_tar_needs_no_grid(trained, nerfkit, train):
         )
 
     cut = open_run(trained("nerf"))
-    cut.model.occupancy.cells[:, :, -cut.model.occupancy.cells.shape[2] // 3 :] = False  # hides real density
+    cells = cut.model.occupancy.cells
+    cells[: int(cells.nonzero()[:, 0].median())] = False  # hides half of the object
     save_checkpoint(cut, Path("cut.safetensors"))
     raw, cleared = export(0), export(200)
     assert raw["psnr"] > 22 and cleared["agreement"] > raw["agreement"] + 6, (raw, cleared)

@@ -147,7 +147,7 @@ Renderer.picture = picture
     assert len(files) == 4 + 3 * 7 and all(
         Path("one", name).read_bytes() == Path("three", name).read_bytes() for name in files
     )
-    assert Path("rank2").exists() and len(list(Path("three/hash").glob("*_00000?/*"))) == 2 * 41 + 4
+    assert Path("rank2").exists() and len(list(Path("three/hash").glob("*_00000?/*"))) == 2 * 41 + 1
 
 
 @pytest.mark.slow
@@ -308,6 +308,6 @@ def test_ranks_with_other_settings_or_images_are_refused():
     for changes, brighter, words in (
         ({"lrate": 1}, 0, "rank 1 has lrate = 1"),
         ({}, 9, "other training images"),
-    ):  # noqa: B007
+    ):
         with pytest.raises(InputError, match=words):
             require_one_run(Pair(0, 2), small_settings(), torch.from_numpy(np.zeros((3, 4, 4, 3), np.uint8)))

@@ -183,8 +183,9 @@ def test_paths_turn_with_the_world_and_are_smooth(name):
         np.linalg.norm(np.diff(positions, 2, axis=0), axis=1).max()
         < np.linalg.norm(np.diff(positions, axis=0), axis=1).mean()
     )
-    assert all(camera.pose[2, 1] > 0 and camera.forward @ camera.position < -3 for camera in path)
-    if name != "cameras":  # whose spline is measured in a box
+    assert all(camera.forward @ camera.position < -3 for camera in path)
+    if name != "cameras":  # which may pass overhead, and whose spline is measured in a box
+        assert all(camera.pose[2, 1] > 0 for camera in path)
         np.testing.assert_allclose(
             [turn @ camera.pose for camera in path], [camera.pose for camera in turned], atol=1e-6
         )

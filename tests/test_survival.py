@@ -102,7 +102,11 @@ def test_kills_at_random_moments(model, count):
     arguments = *SMALL, *model, "--N_iters", count, "--i_weights", 1, "--i_print", 1, "--keep_checkpoints", 1
     command = [sys.executable, Path(__file__).with_name("killer.py"), 50, *arguments]
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True
+        list(map(str, command)),
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
     outcome = json.loads(done.stdout.splitlines()[-1])

@@ -115,7 +115,7 @@ def uncovered(image):
 
 
 def wait_for(page, test):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 25
     while not test(shown := picture(page)):
         assert time.monotonic() < deadline, "the picture never came"
     return shown
@@ -146,8 +146,10 @@ def test_orbiting_depth_cameras_and_a_saved_path(trained, nerfkit):
         page.locator("input[value=colour]").first.click()
         page.get_by_role("option", name="depth").click()
         dark = wait_for(page, lambda shown: np.median(shown) < 10 and shown.max() > 150)
-        page.mouse.move(100, 300), page.mouse.wheel(0, 1200)
-        wait_for(page, lambda shown: 0 < (shown.max(axis=2) > 60).sum() < 0.4 * (dark.max(axis=2) > 60).sum())
+        page.mouse.move(100, 300)
+        while not 0 < (lit := (picture(page).max(axis=2) > 60).sum()) < 0.3 * (dark.max(axis=2) > 60).sum():
+            assert lit, "the scene vanished as the camera drew back"
+            page.mouse.wheel(0, 300)
         page.get_by_role("checkbox").click()
         wait_for(page, lambda shown: (shown[:, :36, 0] > shown[:, :36, 2].astype(int) + 12).sum() > 3)
         process.send_signal(signal.SIGINT)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.errors import RunError
@@ -73,24 +72,12 @@ class Team:
         """Every rank's tensors, in the order of the ranks. Only their first dimensions may differ."""
         if self.size == 1:
             return [list(tensors)]
-        device = tensors[0].device
-        lengths = torch.zeros(self.size, len(tensors), dtype=torch.int64)
-        lengths[self.rank] = torch.tensor([len(tensor) for tensor in tensors])
-        sizes = self.sum_(lengths) * torch.tensor([t.shape[1:].numel() * t.itemsize for t in tensors])
-        padded = sizes + -sizes % _ALIGN
-        raw = (tensor.to(device).flatten().contiguous().view(torch.uint8) for tensor in tensors)
-        parcel = torch.cat([F.pad(part, (0, -len(part) % _ALIGN)) for part in raw])
-        gathered = []
-        for rank, places in enumerate(padded.tolist()):
-            theirs = self.broadcast_(parcel if rank == self.rank else parcel.new_empty(sum(places)), rank)
-            gathered.append(
-                [
-                    part[:size].view(like.dtype).view(-1, *like.shape[1:]).to(like.device)
-                    for part, size, like in zip(
-                        theirs.split(places), sizes[rank].tolist(), tensors, strict=True
-                    )
-                ]
-            )
+        sizes = torch.zeros(self.size, len(tensors), dtype=torch.int64)
+        sizes[self.rank] = torch.tensor([tensor.nbytes for tensor in tensors])
+        parcel, gathered = pack(tensors), []
+        for rank, theirs in enumerate(self.sum_(sizes).tolist()):
+            received = parcel if rank == self.rank else parcel.new_empty(sum(map(_padded, theirs)))
+            gathered.append(unpack(self.broadcast_(received, rank), theirs, tensors))
         return gathered
 
     def poll(self, value: Any) -> list[Any]:
@@ -112,3 +99,23 @@ class Team:
         if tensor.numel():
             self.call(lambda: dist.broadcast(tensor, rank))
         return tensor
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Their bytes, on the first one's device."""
+    places = [_padded(tensor.nbytes) for tensor in tensors]
+    parcel = tensors[0].new_empty(sum(places), dtype=torch.uint8)
+    for part, tensor in zip(parcel.split(places), tensors, strict=True):
+        part[: tensor.nbytes].view(tensor.dtype).copy_(tensor.flatten())
+    return parcel
+
+
+def unpack(parcel: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
+    parts = zip(parcel.split(list(map(_padded, sizes))), sizes, like, strict=True)
+    return [
+        part[:size].view(each.dtype).view(-1, *each.shape[1:]).to(each.device) for part, size, each in parts
+    ]
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGN

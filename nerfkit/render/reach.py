@@ -1,7 +1,7 @@
 """Letting a camera go farther from the subject, or nearer to it, than any of the scene's own.
 
-A model samples from `near` to `far`, which suit the scene's cameras. From elsewhere the subject would be cut off, so the
-rays' origins slide along them by the difference.
+A model samples from `near` to `far`, which suit the scene's cameras. From elsewhere the subject would be cut off, so
+the rays' origins slide along them by the difference.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain twin: under the interpreter, on a card if there is one, and through the compiler."""
+"""Each Triton kernel against its plain twin: interpreted, on a card if there is one, and compiled."""
 
 import json
 import os

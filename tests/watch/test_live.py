@@ -114,6 +114,7 @@ def test_the_saved_benchmark_reaches_the_next_easyship_run(nerfkit, monkeypatch)
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_doctor_under_load_shows_the_ratio(nerfkit, monkeypatch):
     from nerfkit.watch import examine
 
@@ -124,6 +125,7 @@ def test_doctor_under_load_shows_the_ratio(nerfkit, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_real_run_suspended_and_then_crowded(nerfkit, until):
     telemetry, hogs = RUN / "telemetry.jsonl", []
     command = [

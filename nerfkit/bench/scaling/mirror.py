@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nerfkit.host.team import Team
+from nerfkit.host.team import Team, pack, unpack
 from nerfkit.kernels import synchronize
 
 
@@ -37,7 +37,12 @@ class Mirror(Team):
             self.gathers + 1,
             self.gathered_bytes + sum(each.nbytes for each in tensors),
         )
-        return [[each.clone() for each in tensors] for _ in range(self.size)]
+        # Packing and unpacking are this rank's own work, so they are done.
+        parcel, sizes = pack(tensors), [each.nbytes for each in tensors]
+        return [
+            unpack(parcel if rank == self.rank else parcel.clone(), sizes, tensors)
+            for rank in range(self.size)
+        ]
 
     def meet(self, device: torch.device) -> None:
         if self.met_at is None:

@@ -5,7 +5,9 @@ alike. The real run has a batch size at which nothing else is timed.
 """
 
 import copy
+import itertools
 import json
+import logging
 import os
 import socket
 import statistics
@@ -38,7 +40,7 @@ RANKS = 2
 STEPS = {"nerf": (8, 3), "hash": (500, 60)}
 """Before the timing, and in a turn. A card takes ten times as many."""
 _SIZES = 0.5, 1.5  # of the usual batch
-_LARGE, _REPEATS = 4 << 20, 20  # for the link
+_LARGE, _REPEATS, _BUSY_S = 4 << 20, 40, 0.004  # for the link
 
 
 def measure(
@@ -51,6 +53,7 @@ def measure(
     folder: Path,
 ) -> None:
     tune_process()
+    logging.getLogger("nerfkit").setLevel(logging.ERROR if rank else logging.WARNING)
     torch.set_num_threads(threads)
     os.environ.setdefault(
         "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
@@ -81,13 +84,18 @@ def _link(team: Team, device: torch.device) -> Link:
     """Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
 
     def seconds(size: int) -> float:
-        tensor, times = torch.zeros(size // 4, device=device), []
+        tensor, work, times = torch.zeros(size // 4, device=device), torch.zeros(_LARGE), []
         for _ in range(_REPEATS):
-            start = time.perf_counter()
+            # As in a step, the link has been idle and the caches hold other things. A tight loop would flatter it.
+            busy_until = time.perf_counter() + _BUSY_S
+            for part in itertools.cycle(work.chunk(256)):
+                part.add_(1)
+                if (start := time.perf_counter()) > busy_until:
+                    break
             team.sum_(tensor)
             synchronize(device)
             times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        return statistics.fmean(times[1:])  # the first waits for the other rank
 
     small, large = seconds(4), seconds(_LARGE)
     return Link(small / 2, _LARGE / max(large - small, 1e-6))
@@ -183,22 +191,27 @@ class _Cases:
             for step in range(self._after, first):  # fills the caches, and settles the count of rays
                 stepper.step(step, 0)
         self._team.sum_(torch.zeros(1))
+        own_s = torch.zeros(self._steps, dtype=torch.float64)
+        totals = self._totals(stepper, first, own_s) if runs else []
+        # In a real step each rank waits for whichever took longest over its own share.
+        waited_s = float((self._team.max_(own_s.clone()) - own_s).sum())
         if runs:
-            self._figures[case, size].append([total / self._steps for total in self._totals(stepper, first)])
-        self._team.sum_(torch.zeros(1))
+            totals[:2] = totals[0] + waited_s, float(own_s.sum()) + waited_s
+            self._figures[case, size].append([total / self._steps for total in totals])
 
-    def _totals(self, stepper: Stepper, first: int) -> list[float]:
-        backend, own_s = stepper.backend, 0.0
+    def _totals(self, stepper: Stepper, first: int, own_s: torch.Tensor) -> list[float]:
+        """It fills in each step's `own_s`, and leaves their total 0."""
+        backend = stepper.backend
         mirror = backend.team if isinstance(backend.team, Mirror) else Mirror()
 
         def counters() -> list[float]:
             synchronize(backend.device)
             sent = mirror.reductions, mirror.reduced_bytes, mirror.gathers, mirror.gathered_bytes
-            return [time.perf_counter(), own_s, backend.work.samples, *sent]
+            return [time.perf_counter(), 0.0, backend.work.samples, *sent]
 
         before = counters()
         for step in range(first, first + self._steps):
             start, mirror.met_at = time.perf_counter(), None
             stepper.step(step, 0)
-            own_s += (mirror.met_at or start) - start
+            own_s[step - first] = (mirror.met_at or start) - start
         return [now - then for now, then in zip(counters(), before, strict=True)]
