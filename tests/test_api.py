@@ -28,8 +28,8 @@ BACKENDS = pytest.mark.parametrize(
 
 
 def test_the_public_names_and_a_lazy_import():
-    names = "Camera InputError Run RunError Scene Sight composite fit importance_depths load_run load_scene render_field"
-    assert sorted(api.__all__) == [*names.split(), "stratified_depths"]
+    names = "Camera InputError Run RunError Scene Sight composite fit importance_depths load_run"
+    assert sorted(api.__all__) == [*names.split(), "load_scene", "render_field", "stratified_depths"]
     assert all(getattr(api, name).__doc__ for name in api.__all__)
     subprocess.run(
         [sys.executable, "-c", "import sys, nerfkit; sys.exit('torch' in sys.modules)"], check=True

@@ -107,7 +107,8 @@ def test_two_ranks_train_as_one_and_a_run_resumes_at_any_count(nerfkit):
 def test_two_ranks_on_the_cards_kernels(nerfkit, monkeypatch):
     """Interpreted. Each ends without its pictures, which would take the interpreter minutes."""
     setup = "from nerfkit.kernels import trust; trust._examine = lambda *_: (None, False)\n"
-    setup += "from nerfkit.train.pictures import Pictures; Pictures.closing = lambda *_: ('', ''); Pictures.preview_is_due = bool.__call__"
+    setup += "from nerfkit.train.pictures import Pictures; Pictures.closing = lambda *_: ('', '')"
+    setup += "; Pictures.preview_is_due = lambda _: False"
     sizes = "--N_rand", 32, "--N_samples", 8, "--N_importance", 4, "--batch_samples", 128
     names = "classic-sharded", "hash-sharded"
     said = on_ranks(
@@ -305,9 +306,7 @@ def test_ranks_with_other_settings_or_images_are_refused():
         def gather(self, tensors):
             return [tensors, [tensors[0] + brighter]]
 
-    for changes, brighter, words in (
-        ({"lrate": 1}, 0, "rank 1 has lrate = 1"),
-        ({}, 9, "other training images"),
-    ):
+    for case in (({"lrate": 1}, 0, "rank 1 has lrate = 1"), ({}, 9, "other training images")):
+        changes, brighter, words = case
         with pytest.raises(InputError, match=words):
             require_one_run(Pair(0, 2), small_settings(), torch.from_numpy(np.zeros((3, 4, 4, 3), np.uint8)))

@@ -108,7 +108,8 @@ def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, 
         return usual(self, *arguments)
 
     monkeypatch.setattr(kind, name, short_of_memory)
-    assert relative_error(first_gradient(made := stepper(store, chunk=1024, **changes)), expected[0]) < 2e-3
+    made = stepper(store, chunk=1024, **changes)
+    assert relative_error(first_gradient(made), expected[0]) < 2e-3
     limit[0] //= 4
     assert (
         abs(Renderer(made.model, made.backend).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
