@@ -128,6 +128,7 @@ def test_only_training_views_are_read_and_only_once(monkeypatch):
     assert len(read) == 24
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_corrections(nerfkit):
     write(0.8, lambda _, pose: to_axes(pose, "RDF"))
     arguments = "train", "--model", "hash", "--datadir", SCENE, "--factor", 4, "--hash_bits", 12, "--N_iters"

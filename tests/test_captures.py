@@ -63,6 +63,7 @@ CAPTURES = {
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("capture", list(CAPTURES)[:2])
+@pytest.mark.slow
 def test_a_capture_trains_with_only_its_folder(fit, capture, model):
     write, words = CAPTURES[capture]
     write()

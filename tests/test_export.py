@@ -96,6 +96,7 @@ def test_true_depths_give_one_outward_skin_without_the_floaters_that_some_views_
 
 
 @with_meshes
+@pytest.mark.slow
 def test_a_normalised_scene_is_exported_in_the_datas_coordinates(train, nerfkit):
     import trimesh
 
@@ -144,6 +145,7 @@ def test_the_ships_mesh_is_within_a_hundredth_of_its_size(nerfkit):
         assert shares.mean() < 0.006 and np.quantile(shares, 0.75) < 0.01
 
 
+@pytest.mark.slow
 def test_the_tar_needs_no_grid(trained, nerfkit, train):
     def export(steps):
         return json.loads(

@@ -256,6 +256,7 @@ class TestSettings:
         assert (stand_in.data.datadir, stand_in.run.expname) == ("builtin:ship", "builtin-ship-fast")
 
 
+@pytest.mark.slow
 def test_a_later_start_compiles_nothing_and_writes_nothing_into_the_package(fit):
     fit("--N_iters", 20)
     command = [sys.executable, "-m", "nerfkit", "train", "--config", RUN / "args.txt", "--N_iters", "40"]

@@ -172,6 +172,7 @@ def test_any_number_of_threads_gives_the_same_answer_every_time():
         assert relative_error(results[1][name], tensor) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_tile_width_of_other_processors(tmp_path):
     """LLVM splits a vector that is too wide, so the AVX-512 layout runs anywhere, as does the narrow one."""
     script = (

@@ -175,6 +175,7 @@ def test_a_signal_saves_and_the_run_resumes(train):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output():
     with endless_run() as process:
         process.stdout.close()
@@ -307,6 +308,7 @@ def test_the_shipped_config_trains_the_built_in_ship_when_easyship_is_absent(ner
     assert names("logs") == ["builtin-ship"]
 
 
+@pytest.mark.slow
 def test_bench_prints_one_json_document(nerfkit, monkeypatch):
     monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", Plan(20, 2, 0.05))
     result = json.loads(nerfkit("bench", "--datadir", "builtin:tiny", "--N_rand", 4, "--json").out)

@@ -82,6 +82,7 @@ def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes,
     ],
     ids=["accumulated and clipped", "in parts", "drawn on the host"],
 )
+@pytest.mark.slow
 def test_the_classic_step_is_that_of_autograd(both, changes):
     ours, theirs = both(**CLASSIC | changes)
     errors = [[each.step(step, 0) for step in range(2)] for each in (ours, theirs)]
@@ -117,6 +118,7 @@ def test_without_alpha_the_card_learns_the_same_empty_space(both):
 
 
 @pytest.mark.parametrize("changes", [CLASSIC | {"skip_empty": False}, HASH], ids=["classic", "hash"])
+@pytest.mark.slow
 def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
     made = stepper(store, **changes | {"batch_samples": 500})
     if changes is HASH:
@@ -159,6 +161,7 @@ def test_pictures_that_do_not_fit_are_drawn_on_the_host(card, store, monkeypatch
 
 
 @pytest.mark.parametrize("changes", [CLASSIC, HASH], ids=["classic", "hash"])
+@pytest.mark.slow
 def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
     card, store, monkeypatch, caplog, changes
 ):

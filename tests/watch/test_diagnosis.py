@@ -24,6 +24,7 @@ def causes(samples, **session):
     return [(found.cause, found.device) for found in events(samples, **session)[1].findings]
 
 
+@pytest.mark.slow
 def test_a_fall_of_a_quarter_is_flagged_in_time_with_its_cause():
     outcomes = {cause: [trial(seed, cause)[1] for seed in range(20)] for cause in CAUSES}
     assert sum(map(sum, outcomes.values())) >= 0.95 * 20 * len(CAUSES)
