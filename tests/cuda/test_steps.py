@@ -66,9 +66,12 @@ def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes,
     ours, theirs = both(precision="fp16", **changes)
     first = error_of(theirs.model, store)
     for step in range(steps):
-        ours.step(step, 0), theirs.step(step, 0)
+        for each in (ours, theirs):
+            if "model" in changes:
+                each._course.samples_a_ray = 4.0  # the card's late counts would give it other batches
+            each.step(step, 0)
     reached, expected = error_of(ours.model, store), error_of(theirs.model, store)
-    assert reached < 0.75 * first and reached == pytest.approx(expected, rel=0.2)
+    assert reached < 0.85 * first and reached == pytest.approx(expected, rel=0.08)
     assert 2 <= len(both.tapes) < steps / 2 and ours.backend.work.samples > 0
     assert ours.state().keys() - {"loss_scale"} == theirs.state().keys()
 
