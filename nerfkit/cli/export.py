@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.outputs.export.geometry import Shape, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
     from nerfkit.runs.opening import open_run, renderer_of
-    from nerfkit.runs.peer_weights import require_exportable
+    from nerfkit.runs.peer_export import require_exportable
 
     tune_process()
     checkpoint = open_run(arguments.run)

@@ -64,7 +64,7 @@ class Products:
             factors = [(block.sides[link.side_kind], self.side_weights[index].T)] if link.side else []
             factors += [(block.outputs[index - 1], self.hidden_weights[index].T)] if link.hidden else []
             start, has_relu = self.biases[index], index < len(block.outputs) - 1
-            if has_relu and len(factors) == 1 and not self.emulate:
+            if has_relu and len(factors) == 1 and not self.emulate and self.device.type != "mps":
                 torch._addmm_activation(start, *factors[0], out=y)  # cuBLAS applies it without another pass
                 continue
             for a, b in factors:

@@ -120,7 +120,7 @@ def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path
         model.occupancy = Occupancy.from_state(groups["occupancy"])
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
-    x, y, z, scale = map(float, header["normalisation"])
+    x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
     thumbnails = groups.get("data", {}).get("thumbnails")
     return Checkpoint(
         settings, model, cameras, *progress, groups.get("training", {}), (x, y, z, scale), thumbnails

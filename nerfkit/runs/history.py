@@ -2,9 +2,14 @@
 
 import contextlib
 import logging
+import tempfile
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from nerfkit.errors import InputError
+from nerfkit.host.team import Team
 from nerfkit.runs.checkpoint import Checkpoint, Damaged, load_checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
 
@@ -37,6 +42,18 @@ def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Pa
     if faults:
         raise InputError(f"{next(iter(faults.values()))}, and the run has no sound one before it")
     raise InputError(f"{path}: the run has no checkpoint yet")
+
+
+def from_first_rank(team: Team, own: tuple[Checkpoint, Path] | None) -> tuple[Checkpoint, Path] | None:
+    """What `open_checkpoint` gave the first rank. It is sent, since the others' hosts may not have that disk."""
+    if team.size == 1 or (name := team.poll(own and str(own[1]))[0]) is None:
+        return own
+    parcels = team.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
+    if own:
+        return own
+    with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
+        parcels[0][0].numpy().tofile(copy := Path(scratch, Path(name).name))
+        return load_checkpoint(copy), Path(name)
 
 
 def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:

@@ -1,6 +1,5 @@
-"""nerf-pytorch's `.tar` checkpoints. They are read without running any code that they might hold."""
+"""Importing nerf-pytorch's `.tar` checkpoints, without running any code that they might hold."""
 
-import io
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -10,18 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
 from nerfkit.fields.classic import ClassicField
-from nerfkit.host.files import replacing
-from nerfkit.kernels import REJOIN_LAYER
 from nerfkit.render.classic import ClassicModel
 
 PIXEL_SHIFT = 0.5
 """The peers cast rays through pixel corners. Moving the principal point by this does the same."""
 
-_NETWORKS = ("network_fn_state_dict", "network_fine_state_dict")
-_NAMES = {
+NETWORKS = ("network_fn_state_dict", "network_fine_state_dict")
+NAMES = {
     "pts_linears": "trunk",
     "alpha_linear": "density",
     "feature_linear": "feature",
@@ -37,7 +33,7 @@ _OLD_TORCH = (
 def import_weights(path: Path, model: ClassicModel) -> int:
     """Load the file's networks into `model`, and return the step that they had reached."""
     saved = _read(path)
-    networks = [saved[key] for key in _NETWORKS if saved.get(key) is not None]
+    networks = [saved[key] for key in NETWORKS if saved.get(key) is not None]
     if len(networks) != len(model.fields):
         needs = "above 0" if len(networks) == 2 else "0"
         raise InputError(f"{path}: it holds {len(networks)} networks, so N_importance must be {needs}")
@@ -79,8 +75,8 @@ def _read(path: Path) -> Mapping[str, Any]:
         ) from None
     except Exception as error:  # what torch raises for a damaged file depends on where the damage is
         raise InputError(f"{path}: it is damaged or cut short ({type(error).__name__})") from None
-    if not isinstance(saved, Mapping) or saved.get(_NETWORKS[0]) is None:
-        raise InputError(f"{path}: it has no {_NETWORKS[0]}, so it is not a nerf-pytorch checkpoint")
+    if not isinstance(saved, Mapping) or saved.get(NETWORKS[0]) is None:
+        raise InputError(f"{path}: it has no {NETWORKS[0]}, so it is not a nerf-pytorch checkpoint")
     return saved
 
 
@@ -93,7 +89,7 @@ def _renamed(network: Mapping[str, Tensor]) -> dict[str, Tensor]:
         elif (
             layer != "views_linears.0" or "output_linear.weight" not in network
         ):  # else built, and never used
-            for theirs, ours in _NAMES.items():
+            for theirs, ours in NAMES.items():
                 layer = layer.replace(theirs, ours)
             state[f"{layer}.{part}"] = tensor
     return state
@@ -117,72 +113,3 @@ def _difference(state: Mapping[str, Tensor], field: ClassicField, suffix: str) -
         if len(view) == 2 and view != wanted["view.weight"]:
             return f"it has multires_views = {((view[1] - first[0]) // 3 - 1) // 2}"
     return "its layers are not those of the NeRF network"
-
-
-def require_exportable(settings: Settings, run: Path) -> None:
-    model = settings.model
-    if model.model != "nerf":
-        raise InputError(f"{run}: nerf-pytorch has only the classic model, and this is the hash model")
-    if model.embed_depth:
-        raise InputError(f"{run}: it was trained with embed_depth, which nerf-pytorch lacks")
-    if REJOIN_LAYER in (model.netdepth, model.netdepth_fine)[: 1 + bool(settings.sampling.N_importance)]:
-        raise InputError(f"{run}: nerf-pytorch cannot run a network of exactly {REJOIN_LAYER} layers")
-
-
-def export_weights(path: Path, model: ClassicModel, step: int) -> None:
-    networks = [_as_theirs(field, outputs=3 + len(model.fields)) for field in model.fields]
-    # It loads an optimiser's state even to render. This one is fresh.
-    adam = torch.optim.Adam([tensor for network in networks for tensor in network.values()], 5e-4)
-    saved = {"global_step": step, "optimizer_state_dict": adam.state_dict()} | dict(
-        zip(_NETWORKS, networks, strict=False)
-    )
-    torch.save(saved, content := io.BytesIO())
-    with replacing(path) as partial:
-        partial.write_bytes(content.getvalue())
-
-
-def flags(settings: Settings) -> str:
-    """Those that nerf-pytorch needs in order to build and sample these networks."""
-    values = settings.values()
-    keys = (
-        "netdepth netwidth netdepth_fine netwidth_fine multires multires_views i_embed N_samples N_importance"
-    )
-    switches = [f"--{key}" for key in ("use_viewdirs", "white_bkgd", "lindisp") if values[key]]
-    return " ".join([*(f"--{key} {values[key]}" for key in keys.split()), *switches])
-
-
-def caveats(model: ClassicModel) -> list[str]:
-    """What nerf-pytorch's own loaders will not arrange."""
-    space = model.space
-    if space.is_ndc:
-        return [
-            "nerf-pytorch finds its NDC from LLFF's files, so only a scene with the same poses and bounds will match."
-        ]
-    notes = []
-    if space.scale != 1 or space.pose[:, 3].any():
-        centre = ", ".join(f"{value:.6g}" for value in space.pose[:, 3])
-        notes.append(
-            f"The networks expect camera positions less ({centre}), and then times {space.scale:.6g}."
-        )
-    if (depths := (model.near * space.scale, model.far * space.scale)) != (2, 6):
-        notes.append(
-            "The networks were trained from depth {:g} to {:g}. For Blender scenes nerf-pytorch uses 2 and 6.".format(
-                *depths
-            )
-        )
-    return notes
-
-
-def _as_theirs(field: ClassicField, outputs: int) -> dict[str, Tensor]:
-    ours, shape = (
-        {key: tensor.detach().cpu().clone() for key, tensor in field.state_dict().items()},
-        field.shape,
-    )
-    if not shape.use_views:
-        for part, unused in (("weight", (shape.width // 2, shape.width)), ("bias", (shape.width // 2,))):
-            colour, density = ours.pop(f"colour.{part}"), ours.pop(f"density.{part}")
-            ours[f"output_linear.{part}"] = torch.cat([colour, density, torch.zeros_like(density)])[:outputs]
-            ours[f"view.{part}"] = torch.zeros(unused)  # which it builds, and never uses
-    names = {name: theirs for theirs, name in _NAMES.items()}
-    parts = ((*key.partition("."), tensor) for key, tensor in ours.items())
-    return {f"{names.get(layer, layer)}.{rest}": tensor for layer, _, rest, tensor in parts}

@@ -2,11 +2,7 @@
 
 import contextlib
 import logging
-import tempfile
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
@@ -17,10 +13,10 @@ from nerfkit.host.team import Team
 from nerfkit.outputs.board import Board
 from nerfkit.render.classic import ClassicModel
 from nerfkit.render.images import Renderer
-from nerfkit.runs.checkpoint import Checkpoint, load_checkpoint
+from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.claim import Claim
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.history import add_checkpoint, open_checkpoint
+from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
 from nerfkit.runs.matching import picture_difference, thumbnails_of
 from nerfkit.train.classic.skipping import apply_hull, wants_grid
 from nerfkit.train.company import require_one_run
@@ -65,23 +61,13 @@ def train(settings: Settings, team: Team | None = None) -> RunFolder:
 def _own_checkpoint(
     folder: RunFolder, team: Team, afresh: bool, set_aside: bool
 ) -> tuple[Checkpoint, Path] | None:
-    """The first rank chooses it and sends it to the others, since their hosts may not have its disk."""
     own = None
     if team.leads and not afresh and folder.checkpoints():
         try:
             own = open_checkpoint(folder.path, set_aside)
         except InputError as error:
             raise InputError(f"{error}{AFRESH}") from None
-    if team.size == 1 or (name := team.poll(own and str(own[1]))[0]) is None:
-        return own
-    content = team.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])[
-        0
-    ][0]
-    if own:
-        return own
-    with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
-        content.numpy().tofile(copy := Path(scratch, Path(name).name))
-        return load_checkpoint(copy), Path(name)
+    return from_first_rank(team, own)
 
 
 def _render_only(

@@ -14,7 +14,7 @@ from nerfkit.outputs.export.clearing import cleared
 from nerfkit.outputs.scores import psnr
 from nerfkit.render.classic import ClassicModel
 from nerfkit.render.images import Renderer
-from nerfkit.runs import peer_weights
+from nerfkit.runs import peer_export
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,9 @@ def export_weights(
             steps,
         )
     exported = cleared(model, backend, checkpoint.training_cameras, steps)
-    peer_weights.export_weights(path, exported, checkpoint.step)
-    log.info("Give nerf-pytorch these flags: %s", peer_weights.flags(checkpoint.settings))
-    for note in peer_weights.caveats(model):
+    peer_export.export_weights(path, exported, checkpoint.step)
+    log.info("Give nerf-pytorch these flags: %s", peer_export.flags(checkpoint.settings))
+    for note in peer_export.caveats(model):
         log.warning("%s", note)
 
     try:
