@@ -51,10 +51,8 @@ def test_fit_resumes_and_its_run_opens_again(scene_folder):
 
 @BACKENDS
 def test_gradients_reach_the_field_and_the_pose_and_change_no_value(trained, model, settings):
-    run, exact = (
-        api.load_run(trained(model), **settings),
-        api.load_run(trained(model), backend="reference", device="cpu"),
-    )
+    run = api.load_run(trained(model), **settings)
+    exact = api.load_run(trained(model), backend="reference", device="cpu")
     results, upstream = [], torch.rand(16, 16, 5, generator=torch.Generator().manual_seed(0))
     for each in (run, exact):
         camera = each.cameras("test")[1].resized(16, 16)
@@ -100,10 +98,8 @@ def test_the_gradient_for_rays_is_the_slope_of_the_picture(trained, model):
 
 @pytest.mark.parametrize("model", ["nerf", "hash"])
 def test_any_shape_of_rays_and_rays_that_miss(trained, model):
-    run, origin = (
-        api.load_run(trained(model)),
-        torch.tensor([0.0, 0, 9], dtype=torch.float64, requires_grad=True),
-    )
+    run = api.load_run(trained(model))
+    origin = torch.tensor([0.0, 0, 9], dtype=torch.float64, requires_grad=True)
     for shape in ((), (0,), (2, 1, 3)):
         sight = run.render_rays(origin, torch.ones(*shape, 3))
         assert (sight.colour.shape, sight.depth.shape) == ((*shape, 3), shape)

@@ -171,8 +171,7 @@ def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, sha
         np.abs(np.mean([a.position - b.position for a, b in zip(cameras, true, strict=True)], axis=0)).max()
         < 1e-6
     )
-    fit(
-        model, "--N_iters", steps + 2, "--near", 2, "--far", 14
-    )  # without the flag, the poses stay as they are
+    # Without the flag, the poses stay as they are.
+    fit(model, "--N_iters", steps + 2, "--near", 2, "--far", 14)
     assert all(np.array_equal(a.pose, b.pose) for a, b in zip(cameras, refined()[0], strict=True))
     nerfkit("eval", "logs/run", "--split", "train")

@@ -291,10 +291,8 @@ def test_adam_moves_only_the_listed_entries(count):
 
 def test_adam_is_torchs_once_the_bias_correction_has_faded():
     ours, theirs = np.zeros(WEIGHTS, np.float32), torch.zeros(WEIGHTS, requires_grad=True)
-    moments, optimiser = (
-        np.zeros((2, WEIGHTS), np.float32),
-        torch.optim.Adam([theirs], 0.01, (0.9, 0.99), 1e-15),
-    )
+    moments = np.zeros((2, WEIGHTS), np.float32)
+    optimiser = torch.optim.Adam([theirs], 0.01, (0.9, 0.99), 1e-15)
     for step in range(20):
         theirs.grad = torch.randn(WEIGHTS)
         if step == 0:

@@ -34,11 +34,9 @@ def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source)
             shutil.copy(ROOT / name, Path("copy", name))
     for words in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm copy"):
         call("git", "-C", "copy", *words.split())
-    pip, alone, origin = (
-        (sys.executable, "-m", "pip"),
-        ("--no-deps", "--no-build-isolation", "--no-index"),
-        f"git+{(tmp_path / 'copy').as_uri()}",
-    )
+    pip = (sys.executable, "-m", "pip")
+    alone = ("--no-deps", "--no-build-isolation", "--no-index")
+    origin = f"git+{(tmp_path / 'copy').as_uri()}"
     if source == "wheel":
         call(*pip, "wheel", *alone, "./copy")
         origin = next(Path().glob("*.whl"))

@@ -48,10 +48,8 @@ def test_colours_and_gradients_are_those_of_nerf_pytorch(lego, real_data, backen
         Rays(expected["origins"], expected["directions"]), choose_backend(compute), Draws()
     ):
         (((piece.colour - expected["target"][piece.rays]) ** 2).sum() / 768).backward()
-        colours[piece.level, piece.rays], opacity[piece.rays] = (
-            piece.colour.detach(),
-            piece.weights.detach().sum(dim=1),
-        )
+        colours[piece.level, piece.rays] = piece.colour.detach()
+        opacity[piece.rays] = piece.weights.detach().sum(dim=1)
 
     torch.testing.assert_close(
         colours, torch.stack([expected["rgb_coarse"], expected["rgb"]]), atol=1e-3, rtol=0

@@ -67,9 +67,8 @@ def test_every_layer_of_a_split_from_one_checkpoint_file(trained, nerfkit, model
             (true_surface("tiny", frame.camera) - frame.camera.position) @ frame.camera.forward
         ).reshape(32, 32)
         assert depth.dtype == np.float32 and not depth[rgba[..., 3] < 0.49].any()
-        assert (
-            np.nanmedian(np.abs(depth - true_depth)[depth > 0]) < 0.25
-        )  # a pixel is 0.09 wide, and a coarse step 0.17 long
+        # A pixel is 0.09 wide, and a coarse step 0.17 long.
+        assert np.nanmedian(np.abs(depth - true_depth)[depth > 0]) < 0.25
         normals = iio.imread(f"out/normals/{index:03d}.png")[depth > 0][:, :3] / 127.5 - 1
         assert (
             np.abs(np.linalg.norm(normals, axis=1) - 1).max() < 0.02
@@ -228,10 +227,8 @@ def test_quaternions_and_splines():
 
 
 def test_depth_ignores_haze_and_a_far_wall():
-    weights, places = (
-        torch.tensor([[0.2, 0.0, 0.6, 0.2], [0.0, 0.05, 0.05, 0.0], [0.0] * 4]),
-        torch.tensor([1.0, 2, 3, 900]),
-    )
+    weights = torch.tensor([[0.2, 0.0, 0.6, 0.2], [0.0, 0.05, 0.05, 0.0], [0.0] * 4])
+    places = torch.tensor([1.0, 2, 3, 900])
     assert middle(weights, places).tolist() == pytest.approx([3, 2.5, 0])
 
 
@@ -249,10 +246,8 @@ def test_a_steps_depth_is_that_of_its_point(radius):
 
 def test_a_depth_in_ndc_is_given_in_the_worlds_units():
     cameras = tiny().cameras("train")
-    space, rays = (
-        Space.ndc(cameras[:1], 0.5),
-        camera_rays(replace(cameras[0], pose=cameras[0].pose + 0.05).resized(4, 4)),
-    )
+    space = Space.ndc(cameras[:1], 0.5)
+    rays = camera_rays(replace(cameras[0], pose=cameras[0].pose + 0.05).resized(4, 4))
     sampled = torch.linspace(0.05, 0.95, 16)
     points = rays.at(space.depths(rays, sampled)[:, None])[:, 0]
     ahead = (points - torch.tensor(cameras[0].position).float()) @ torch.tensor(cameras[0].forward).float()

@@ -38,10 +38,8 @@ class Run:
 
     def __init__(self, path: Path, compute: ComputeSettings) -> None:
         self._checkpoint = checkpoint = open_run(path)
-        self._backend, self._reach = (
-            checkpoint.model.prepare(compute),
-            Reach.of(checkpoint.model, checkpoint.cameras),
-        )
+        self._backend = checkpoint.model.prepare(compute)
+        self._reach = Reach.of(checkpoint.model, checkpoint.cameras)
         self.path, self.step, self.device = path, checkpoint.step, self._backend.device
         self.field: nn.Module = checkpoint.model.requires_grad_(False)
 

@@ -49,9 +49,8 @@ def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
     taken, shortest = (np.linalg.norm(np.diff(each, axis=0), axis=1).sum() for each in (marks, marks[order]))
     if taken < 1.5 * shortest:
         order = list(range(len(cameras)))
-    elif (
-        len(order) > 2
-    ):  # the last few are left over from all round, and a jump to one could cross the subject
+    # The last few are left over from all round, and a jump to one could cross the subject.
+    elif len(order) > 2:
         hops = np.linalg.norm(np.diff(marks[order], axis=0), axis=1)
         order = max(
             np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops))), key=len

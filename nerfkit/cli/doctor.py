@@ -70,11 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
 class _Printer:
     def __init__(self, first: Examination, arguments: argparse.Namespace) -> None:
         self._first = self.latest = first
-        self._json, self._watch, self._due = (
-            arguments.json,
-            arguments.watch,
-            time.monotonic() + _REPORT_EVERY_S,
-        )
+        self._json = arguments.json
+        self._watch = arguments.watch
+        self._due = time.monotonic() + _REPORT_EVERY_S
 
     def report(self) -> None:
         width = min(shutil.get_terminal_size().columns, 100)

@@ -31,10 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.runs.opening import open_run, renderer_of
 
     tune_process()
-    checkpoint, folder = (
-        open_run(arguments.run),
-        arguments.run if arguments.run.is_dir() else arguments.run.parent,
-    )
+    checkpoint = open_run(arguments.run)
+    folder = arguments.run if arguments.run.is_dir() else arguments.run.parent
     viewer = Viewer(renderer_of(checkpoint, compute), checkpoint, folder, arguments.host, arguments.port)
     with contextlib.closing(viewer), contextlib.suppress(KeyboardInterrupt):
         viewer.panel.show(f"{checkpoint.settings.run.expname}, step {checkpoint.step}", ())

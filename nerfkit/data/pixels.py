@@ -69,10 +69,8 @@ def _allocate(size: int) -> np.ndarray:
     free = free_memory_bytes()
     if size <= _MOST_OF_MEMORY * free:
         return np.empty(size, np.uint8)
-    folder, needs = (
-        cache_dir(),
-        f"The images need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free",
-    )
+    folder = cache_dir()
+    needs = f"The images need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free"
     if shutil.disk_usage(folder).free < size:
         raise InputError(f"{needs}. {folder} has no room either. Shrink the images, or set NERFKIT_CACHE")
     log.info("%s, so they are mapped from a file in %s. Training may wait for the disk.", needs, folder)

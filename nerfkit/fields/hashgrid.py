@@ -11,10 +11,8 @@ from nerfkit.kernels import HashNet, huge_zeros
 from nerfkit.kernels.hash_types import FEATURES, LAYERS, LEVELS, WEIGHTS
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
-_MULTIPLIERS = (
-    0xC13FA9A9,
-    0x91E10DA5,
-)  # 2^32 over the plastic number and its square, which spread a lattice evenly
+# 2^32 over the plastic number and its square, which spread a lattice evenly.
+_MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
 
 
 class HashField(nn.Module):

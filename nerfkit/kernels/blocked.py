@@ -108,10 +108,8 @@ class _Shade(torch.autograd.Function):
         for part, padded in run.blocks(len(live)):
             rows, upstream = row_of_sample[live[part]], gradient[part]
             # Padding repeats row 0, which is finite, under a gradient of 0.
-            rows, upstream = (
-                F.pad(rows, (0, padded - len(rows))),
-                F.pad(upstream, (0, 0, 0, padded - len(rows))),
-            )
+            extra = padded - len(rows)
+            rows, upstream = F.pad(rows, (0, extra)), F.pad(upstream, (0, 0, 0, extra))
             block = scratch.rows(0, padded)
             for source, target in zip(store.matrices()[:-1], block.matrices(), strict=False):
                 torch.index_select(source, 0, rows, out=target)

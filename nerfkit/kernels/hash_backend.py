@@ -53,14 +53,10 @@ def choose_hash_backend(compute: ComputeSettings, training: bool, team: Team | N
             else "plain torch"
         )
         is_granted = compute.precision in ("auto", "fp32")
-        precision, note = (
-            "fp32",
-            "" if is_granted else f" (here the hash model has no {compute.precision} path)",
-        )
-    room, description = (
-        Room.fitted(compute, device, _RAY_BYTES, _SAMPLE_BYTES),
-        f"{place}, {name}, {precision}{note}",
-    )
+        precision = "fp32"
+        note = "" if is_granted else f" (here the hash model has no {compute.precision} path)"
+    room = Room.fitted(compute, device, _RAY_BYTES, _SAMPLE_BYTES)
+    description = f"{place}, {name}, {precision}{note}"
     backend = Backend(device, precision, is_reference, description, room, shade, team, licence, uses_triton)
     if not uses_triton:  # whose exam has compiled them
         _warm_up(dataclasses.replace(backend, team=Team()), training, in_stages=team.size > 1)
@@ -80,10 +76,8 @@ def _warm_up(backend: Backend, training: bool, in_stages: bool) -> None:
     )
     tracer.render(Rays(ones(1, 3), ones(1, 3)), 1.0, work)
     if training:
-        tile, camera = (
-            torch.zeros(1, 3, dtype=torch.int32),
-            camera_table([Camera.with_fov(np.eye(3, 4), 90, 1, 1)]).float(),
-        )
+        tile = torch.zeros(1, 3, dtype=torch.int32)
+        camera = camera_table([Camera.with_fov(np.eye(3, 4), 90, 1, 1)]).float()
         pictures = Pictures(
             torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long(), tile, 1, camera, 1.0
         )

@@ -34,10 +34,8 @@ def draw_cameras(scene: Scene) -> np.ndarray:
 
     panels: list[np.ndarray] = []
     for title, (across, upward) in views.items():
-        panel, basis = (
-            np.full((_SIDE, _SIDE, 3), 255, np.uint8),
-            np.array([across, -upward]).T * _SIDE / 2 / reach,
-        )
+        panel = np.full((_SIDE, _SIDE, 3), 255, np.uint8)
+        basis = np.array([across, -upward]).T * _SIDE / 2 / reach
         dots = ((points - centre) @ basis + _SIDE / 2).clip(-1, _SIDE).astype(int)
         panel[tuple(dots[((dots >= 0) & (dots < _SIDE)).all(axis=1)].T[::-1])] = 110
         for row, (split, colour) in enumerate(_COLOURS.items()):

@@ -104,9 +104,8 @@ def make_film(renderer: Renderer, cameras: Sequence[Camera], order: Order) -> No
 class _Film:
     def __init__(self, renderer: Renderer, cameras: Sequence[Camera], order: Order) -> None:
         self._cameras, self._order, self.written, self.folder = cameras, order, 0, order.out
-        if (
-            order.is_video
-        ):  # A video that is cut short may not play, so its frames are kept until it is whole.
+        # A video that is cut short may not play, so its frames are kept until it is whole.
+        if order.is_video:
             names = (f"{order.out.stem}_frames{f'_{n}' * (n > 1)}" for n in itertools.count(1))
             self.folder = next(path for name in names if not (path := order.out.with_name(name)).exists())
         if "depth" in order.layers:
@@ -151,10 +150,8 @@ class _Film:
     @contextlib.contextmanager
     def encoders(self) -> Iterator[Callable[[_Encoded], None]]:
         """Yields the last stage."""
-        order, size = (
-            self._order,
-            np.max([(camera.width, camera.height) for camera in self._cameras], axis=0).tolist(),
-        )
+        order = self._order
+        size = np.max([(camera.width, camera.height) for camera in self._cameras], axis=0).tolist()
         with contextlib.ExitStack() as stack:
             videos = {
                 layer: stack.enter_context(encoding(order.place(layer), size[0], size[1], order.fps))

@@ -40,9 +40,8 @@ def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
         normals = np.cross(_slope(points, 0), _slope(points, 1))
         normals = normals / np.maximum(np.linalg.norm(normals, axis=2, keepdims=True), 1e-30)
         normals = cv2.blur(normals * (depth[first:end, :, None] > 0), (3, 3)).reshape(points.shape)
-        normals = np.where(
-            normals.any(axis=2, keepdims=True), normals, -directions
-        )  # a lone pixel faces the camera
+        # A lone pixel faces the camera.
+        normals = np.where(normals.any(axis=2, keepdims=True), normals, -directions)
         normals *= np.where((normals * directions).sum(axis=2, keepdims=True) > 0, -1, 1)
         normals /= np.linalg.norm(normals, axis=2, keepdims=True)
         image[top : top + _ROWS_AT_ONCE] = np.round(127.5 * (normals + 1))[top - first :][:_ROWS_AT_ONCE]

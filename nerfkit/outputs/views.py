@@ -40,10 +40,8 @@ class Rendered(NamedTuple):
         return _mean([view.ssim for view in self.views])
 
     def summary(self) -> str:
-        views, scored = (
-            f"{len(self.files)} view{'s' * (len(self.files) != 1)}",
-            sum(v.psnr is not None for v in self.views),
-        )
+        views = f"{len(self.files)} view{'s' * (len(self.files) != 1)}"
+        scored = sum(v.psnr is not None for v in self.views)
         if self.psnr is None:
             return f"{views}, with no true pictures to score against"
         ssim = "" if self.ssim is None else f", SSIM {self.ssim:.4f}"

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 
 class Look(NamedTuple):
-    between: Callable[[], None] = lambda: (
-        None
-    )  # called between pieces. It may raise to abandon a long render.
+    # Called between pieces. It may raise to abandon a long render.
+    between: Callable[[], None] = lambda: None
     depth: bool = True  # if False, the depth may be left 0
     # The hash model then merges no faint samples, so that the picture is a smooth function of the field and the rays.
     exact: bool = False

@@ -61,13 +61,10 @@ class Space(NamedTuple):
         if not self.is_ndc:
             return rays
         pose = torch.as_tensor(self.pose, dtype=rays.origins.dtype, device=rays.origins.device)
-        origins, directions = (
-            (rays.origins - pose[:, 3]) @ pose[:, :3] * self.scale,
-            rays.directions @ pose[:, :3],
-        )
-        slopes = directions[:, :2] / (-directions[:, 2:]).clamp(
-            min=1e-3
-        )  # a ray that looks back sees nothing
+        origins = (rays.origins - pose[:, 3]) @ pose[:, :3] * self.scale
+        directions = rays.directions @ pose[:, :3]
+        # A ray that looks back sees nothing.
+        slopes = directions[:, :2] / (-directions[:, 2:]).clamp(min=1e-3)
         start = origins[:, :2] + slopes * (1 + origins[:, 2:])
         ones = torch.ones_like(start[:, :1])
         return Rays(

@@ -74,9 +74,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     try:
         with replacing(path) as partial:
             partial.touch()
-            usual = (
-                partial.stat().st_mode
-            )  # some versions of safetensors leave a file that only its owner can read
+            # Some versions of safetensors leave a file that only its owner can read.
+            usual = partial.stat().st_mode
             safetensors.torch.save_file(tensors, partial, metadata)
             partial.chmod(usual)
     except (OSError, safetensors.SafetensorError) as error:

@@ -70,10 +70,8 @@ def caveats(model: ClassicModel) -> list[str]:
 
 
 def _as_theirs(field: ClassicField, outputs: int) -> dict[str, Tensor]:
-    ours, shape = (
-        {key: tensor.detach().cpu().clone() for key, tensor in field.state_dict().items()},
-        field.shape,
-    )
+    ours = {key: tensor.detach().cpu().clone() for key, tensor in field.state_dict().items()}
+    shape = field.shape
     if not shape.use_views:
         for part, unused in (("weight", (shape.width // 2, shape.width)), ("bias", (shape.width // 2,))):
             colour, density = ours.pop(f"colour.{part}"), ours.pop(f"density.{part}")

@@ -86,9 +86,8 @@ def _renamed(network: Mapping[str, Tensor]) -> dict[str, Tensor]:
         layer, _, part = str(key).rpartition(".")
         if layer == "output_linear":  # without view directions: colour, density, and perhaps a spare
             state |= {f"colour.{part}": tensor[:3], f"density.{part}": tensor[3:4]}
-        elif (
-            layer != "views_linears.0" or "output_linear.weight" not in network
-        ):  # else built, and never used
+        # A network without view directions has a view layer that is never used.
+        elif layer != "views_linears.0" or "output_linear.weight" not in network:
             for theirs, ours in NAMES.items():
                 layer = layer.replace(theirs, ours)
             state[f"{layer}.{part}"] = tensor

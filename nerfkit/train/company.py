@@ -35,11 +35,9 @@ class Company:
         self._steps, self._own_s, self._samples = 0, 0.0, 0
 
     def add_step(self, own_s: float, work: Work) -> None:
-        self._steps, self._own_s, self._samples = (
-            self._steps + 1,
-            self._own_s + own_s,
-            self._samples + work.samples,
-        )
+        self._steps += 1
+        self._own_s += own_s
+        self._samples += work.samples
 
     def agree(self, mood: Mood) -> Mood:
         """The latest clock, and whatever any rank wants."""

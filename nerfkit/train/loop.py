@@ -73,10 +73,8 @@ class Loop:
 
     def _train(self, progress: Progress) -> None:
         state, schedule, team, viewer = self._state, self._schedule, self._team, self._viewer
-        thermostat, company = (
-            Thermostat(self._monitor, state.settings.compute.pause_above),
-            Company(team, self._monitor),
-        )
+        thermostat = Thermostat(self._monitor, state.settings.compute.pause_above)
+        company = Company(team, self._monitor)
         # The clock is first read after a step, so that even a tiny `max_time` leaves a model.
         while not self._is_stopped and not schedule.finished(state.step, state.elapsed_s):
             waited_s = team.waited_s

@@ -42,11 +42,8 @@ def surviving() -> Iterator[None]:
         yield
     except Abandoned:
         pass  # the stop request ends the loop, which saves
-    except (
-        OSError,
-        InputError,
-        RunError,
-    ) as error:  # a full disk, a damaged held-out image, a model gone astray
+    # A full disk, a damaged held-out image, a model gone astray.
+    except (OSError, InputError, RunError) as error:
         log.warning("A picture could not be made (%s). Training goes on.", error)
 
 

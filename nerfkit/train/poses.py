@@ -13,11 +13,8 @@ from torch import Tensor
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import from_quaternion, similarity
 
-_FIRST_RATE, _LAST_RATE, _HOLD = (
-    1e-3,
-    1e-5,
-    0.3,
-)  # radians in a step, and the share of the run at the first rate
+# Radians in a step, and the share of the run at the first rate.
+_FIRST_RATE, _LAST_RATE, _HOLD = 1e-3, 1e-5, 0.3
 _DECAYS = 0.9, 0.99
 _ARM = (
     0.1  # of the distance to the subject: how much a camera's turn counts against its place, in the alignment
@@ -66,10 +63,8 @@ class PoseRefiner:
         gradient = np.column_stack([turn, swing[:, :2], push[:, 2] * self._distance])
 
         mean, square = self._moments[:, seen]
-        mean, square = (
-            mean + (1 - _DECAYS[0]) * (gradient - mean),
-            square + (1 - _DECAYS[1]) * (gradient**2 - square),
-        )
+        mean = mean + (1 - _DECAYS[0]) * (gradient - mean)
+        square = square + (1 - _DECAYS[1]) * (gradient**2 - square)
         self._moments[:, seen] = mean, square
         rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** max(0.0, (progress - _HOLD) / (1 - _HOLD))
         move = -rate * mean / np.sqrt(square + 1e-40)

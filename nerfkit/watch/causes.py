@@ -76,10 +76,8 @@ def _crowded(now: Sequence[Sample], before: Sequence[Sample], index: int) -> Ite
         for sample in now
         if sample.allocator and sample.allocator.retries is not None
     ]
-    free, was_free = (
-        free_share(card.readings[-1]),
-        free_share(earlier.readings[-1]) if earlier.readings else None,
-    )
+    free = free_share(card.readings[-1])
+    was_free = free_share(earlier.readings[-1]) if earlier.readings else None
     if retries and retries[-1] > retries[0]:
         text = f"GPU {index} ran out of memory and flushed torch's cache {retries[-1] - retries[0]} times."
         yield finding("memory_pressure", WARNING, index, text)

@@ -123,9 +123,8 @@ class HostSensors:
         for folder in self._cgroups["memory"]:
             limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
             if limit and limit[0] != "max" and int(limit[0]) < total:
-                used = _table(
-                    folder / "memory.stat"
-                )  # the page cache can be given back, so it is not counted
+                # The page cache can be given back, so it is not counted.
+                used = _table(folder / "memory.stat")
                 total = int(limit[0])
                 available = min(available, total - used.get("anon", used.get("total_rss", 0)))
         sizes = {"own": own.rss - getattr(own, "shared", 0), "available": available, "total": total}

@@ -51,10 +51,8 @@ class Monitor:
 
     def summary(self) -> list[str]:
         """What is worth saying at the end of a run."""
-        comparison, serious = (
-            self.diagnosis.comparison(),
-            [f for f in self.diagnosis.findings if f.severity != INFO],
-        )
+        comparison = self.diagnosis.comparison()
+        serious = [f for f in self.diagnosis.findings if f.severity != INFO]
         causes = "; ".join(dict.fromkeys(map(title, serious)))
         lines = (
             [f"The watchdog found: {causes}. Run `nerfkit doctor` on the run's folder."] if serious else []

@@ -63,15 +63,11 @@ class Stragglers:
         if 2 * len(blamed) >= _ROUNDS:
             cause, why, advice = blamed[-1].cause or "", blamed[-1].evidence, blamed[-1].advice
         elif work[rank] > _RECOVERED * statistics.median(work[:rank] + work[rank + 1 :]):
-            cause, why, advice = (
-                "more_work",
-                "Its rays meet more of the scene.",
-                "A larger batch evens that out.",
-            )
+            cause = "more_work"
+            why = "Its rays meet more of the scene."
+            advice = "A larger batch evens that out."
         else:
-            cause, why, advice = (
-                "unknown",
-                "No sensor shows why.",
-                "Check whether its device is a slower one.",
-            )
+            cause = "unknown"
+            why = "No sensor shows why."
+            advice = "Check whether its device is a slower one."
         return Finding(cause, WARNING, None, f"{text} {why}", advice or "", rank=rank)

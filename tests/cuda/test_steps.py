@@ -146,10 +146,8 @@ def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
 def test_a_step_that_overflows_float16_changes_only_the_scale(card, store, changes):
     made = stepper(store, precision="fp16", **changes)
     made.step(0, 0)
-    adam, before = (
-        (made._tracer._learner if changes is HASH else made._trainer)._adam,
-        flat_weights(made.model),
-    )
+    adam = (made._tracer._learner if changes is HASH else made._trainer)._adam
+    before = flat_weights(made.model)
     adam.scale.fill_(2.0**60)
     made.step(1, 0)
     assert torch.equal(flat_weights(made.model), before) and adam.scale == 2.0**59
@@ -201,11 +199,9 @@ def on_meta(store, changes, space):
     meta = torch.device("meta")
     if changes is HASH:
         trial = Trial(meta, torch.bfloat16, 0)
-        net, cells, source = (
-            trial.card(hashgrid.rough_net()),
-            trial.card(ragged_cells()),
-            hashgrid.random_source(),
-        )
+        net = trial.card(hashgrid.rough_net())
+        cells = trial.card(ragged_cells())
+        source = hashgrid.random_source()
         tracer = CardTracer(net, trial.dtype, Room(999, 99_999), Team(), pytest.fail)
         tracer.enter(cells, hashgrid.CURVED)
         ledger = Ledger(

@@ -33,10 +33,8 @@ class Mirror(Team):
 
     def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         self.meet(tensors[0].device)
-        self.gathers, self.gathered_bytes = (
-            self.gathers + 1,
-            self.gathered_bytes + sum(each.nbytes for each in tensors),
-        )
+        self.gathers += 1
+        self.gathered_bytes += sum(each.nbytes for each in tensors)
         # Packing and unpacking are this rank's own work, so they are done.
         parcel, sizes = pack(tensors), [each.nbytes for each in tensors]
         return [

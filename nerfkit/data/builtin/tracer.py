@@ -28,12 +28,10 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
         for column in range(rgba.shape[1]):
             left, top, count = (column - cx) / fx, (row - cy) / fy, 0
             for shape in everything:
-                x0, x1, y0, y1 = (
-                    outlines[shape, 0],
-                    outlines[shape, 1],
-                    outlines[shape, 2],
-                    outlines[shape, 3],
-                )
+                x0 = outlines[shape, 0]
+                x1 = outlines[shape, 1]
+                y0 = outlines[shape, 2]
+                y1 = outlines[shape, 3]
                 if x0 < left + 1 / fx and left < x1 and y0 < top + 1 / fy and top < y1:
                     nearby[count] = shape
                     count += 1
@@ -86,10 +84,8 @@ def _nearest(
         shape = shapes[index]
         enter, leave = 0.0, best
         for axis in range(3):
-            a, b = (
-                (bounds[shape, 0, axis] - o[axis]) * inverse[axis],
-                (bounds[shape, 1, axis] - o[axis]) * inverse[axis],
-            )
+            a = (bounds[shape, 0, axis] - o[axis]) * inverse[axis]
+            b = (bounds[shape, 1, axis] - o[axis]) * inverse[axis]
             enter, leave = max(enter, min(a, b)), min(leave, max(a, b))
         if enter <= leave:
             distance, local = _hit(

@@ -29,12 +29,10 @@ def read_colmap(folder: Path, data: DataSettings) -> Scene:
     model, (images, shrunk_by) = model_folder(folder), image_folder(folder, data.factor)
     assert model is not None
     path, points = _file(model, "images"), _file(model, "points3D")
-    cameras, finder, maker, frames = (
-        read_cameras(_file(model, "cameras")),
-        ImageFinder(folder, images.name),
-        FrameMaker(),
-        [],
-    )
+    cameras = read_cameras(_file(model, "cameras"))
+    finder = ImageFinder(folder, images.name)
+    maker = FrameMaker()
+    frames = []
     for view in read_views(path):
         where = f"{path}, image {view.name}"
         if view.camera not in cameras:

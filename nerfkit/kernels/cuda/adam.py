@@ -38,9 +38,8 @@ class Adam:
         """`loss_scale` is the first, or None if the loss is not scaled."""
         self._recipe, self._scales_loss, self._team = recipe, loss_scale is not None, team
         self.scale = torch.full((1,), loss_scale or 1.0, device=device)
-        self.steps, self.calm = (
-            torch.zeros(1, device=device) for _ in range(2)
-        )  # good ones: all, and in a row
+        # The count of good steps: in all, and in a row.
+        self.steps, self.calm = (torch.zeros(1, device=device) for _ in range(2))
 
     def add_ranks(self, groups: Sequence[Group]) -> None:
         for group in groups:

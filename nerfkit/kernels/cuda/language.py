@@ -25,9 +25,8 @@ class kernel:
         KERNELS.append(self._compiled)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(
-            self._compiled[grid], enable_fp_fusion=True
-        )  # the default differs between versions
+        # The option's default differs between versions of Triton.
+        return functools.partial(self._compiled[grid], enable_fp_fusion=True)
 
 
 def programs(count: int, block: Any) -> int:

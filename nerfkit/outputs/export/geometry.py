@@ -63,10 +63,8 @@ def write_geometry(path: Path, mesh: Mesh, points: int | None) -> str:
         corners = mesh.faces[random.choice(len(mesh.faces), points, p=shape.area_faces / shape.area)]
         shares = random.dirichlet(np.ones(3), points)[..., None]
         shape = trimesh.PointCloud((mesh.vertices[corners] * shares).sum(axis=1))
-        shape.colors, words = (
-            (rgba[corners] * shares).sum(axis=1).round().astype(np.uint8),
-            f"{points:,} points",
-        )
+        shape.colors = (rgba[corners] * shares).sum(axis=1).round().astype(np.uint8)
+        words = f"{points:,} points"
     content = shape.export(
         file_type=kind, **({"include_normals": True} if kind == "glb" and not points else {})
     )

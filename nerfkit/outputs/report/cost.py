@@ -5,10 +5,8 @@ n  devices      B  the whole batch      s  the model's size, against the measure
 
 from typing import Any, NamedTuple
 
-_STATE_BYTES, _MOMENT_BYTES = (
-    16,
-    8,
-)  # for each parameter: its value, its gradient and Adam's two; and those two
+# For each parameter: its value, its gradient and Adam's two; and those two.
+_STATE_BYTES, _MOMENT_BYTES = 16, 8
 _MICROBATCHES = 4  # for each stage of a pipeline
 
 

@@ -71,11 +71,9 @@ class Painter:
         assert self._painted is not None
         whole, most = self._painted.camera, min(self._painted.camera.pixels, _MOST_PIXELS)
         pixels = min(max(pixels, _LEAST_PIXELS), most)
-        self._camera, self._row, self._is_largest = (
-            whole.shrunk(math.sqrt(whole.pixels / pixels)),
-            0,
-            pixels == most,
-        )
+        self._camera = whole.shrunk(math.sqrt(whole.pixels / pixels))
+        self._row = 0
+        self._is_largest = pixels == most
 
     def _render(self, rows: int) -> Picture:
         assert self._painted is not None

@@ -15,9 +15,8 @@ from nerfkit.watch.findings import INFO, Finding
 
 _FPS, _PATH_HEIGHT = 30, 720
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
-_EDGES = np.array(
-    [[4, 0], [4, 1], [4, 2], [4, 3], [0, 1], [1, 2], [2, 3], [3, 0]]
-)  # 4 is the camera's own place
+# 4 is the camera's own place.
+_EDGES = np.array([[4, 0], [4, 1], [4, 2], [4, 3], [0, 1], [1, 2], [2, 3], [3, 0]])
 
 
 class Panel:

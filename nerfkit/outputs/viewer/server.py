@@ -63,11 +63,9 @@ class Viewer:
         server.scene.set_up_direction(up_direction(cameras))
         start = server.initial_camera
         start.position, start.look_at = first.position, first.position + distance * first.forward
-        start.fov, start.near, start.far = (
-            2 * math.atan(first.height / 2 / first.fy),
-            distance / 100,
-            distance * 1000,
-        )
+        start.fov = 2 * math.atan(first.height / 2 / first.fy)
+        start.near = distance / 100
+        start.far = distance * 1000
         self.panel = Panel(server, cameras, 0.04 * distance, folder, _camera_of)
         self.panel.layer.on_update(self._note_all)
         server.on_client_connect(self._greet)
@@ -157,10 +155,8 @@ def _camera_of(client: Any) -> Camera | None:
         or not np.isfinite([*seen.wxyz, *seen.position]).all()
     ):
         return None
-    pose, focal = (
-        from_axes(np.column_stack([from_quaternion(seen.wxyz), seen.position]), "RDF"),
-        height / 2 / math.tan(seen.fov / 2),
-    )
+    pose = from_axes(np.column_stack([from_quaternion(seen.wxyz), seen.position]), "RDF")
+    focal = height / 2 / math.tan(seen.fov / 2)
     return Camera(pose, focal, focal, width / 2, height / 2, width, height)
 
 

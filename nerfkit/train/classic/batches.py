@@ -71,10 +71,8 @@ class Batches:
     def _favour_the_object(self, places: np.ndarray, window: Window, number: int) -> None:
         """Unless it is most of the window already."""
         rows = window.start + np.arange(window.size // window.columns) * window.stride
-        every, random = (
-            (rows[:, None] + np.arange(window.columns)).ravel(),
-            step_random(self._train.seed, PIXELS, number),
-        )
+        every = (rows[:, None] + np.arange(window.columns)).ravel()
+        random = step_random(self._train.seed, PIXELS, number)
         solid = self._store.rgba[every, 3] > 0
         if 0 < 2 * solid.sum() <= len(solid):
             wanted = min(int(len(places) * self._train.valid_ratio), int(solid.sum()))

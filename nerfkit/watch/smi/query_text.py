@@ -54,9 +54,8 @@ class _Card:
         if value is None:
             self._heading = key
         elif self._heading == "processes" and key == "type":
-            self.processes = (self.processes or 0) + (
-                value in ("C", "M", "M+C")
-            )  # not the desktop's G or C+G
+            # The desktop's processes, of type G or C+G, do not count.
+            self.processes = (self.processes or 0) + (value in ("C", "M", "M+C"))
         elif name := _ANYWHERE.get(key) or _UNDER.get(self._heading, {}).get(key):
             if name not in self.texts or value != "N/A":
                 self.texts[name] = value

@@ -146,9 +146,8 @@ def _add_slopes(
             [points.vector(first + apart * n, NATIVE) * scale for n in range(3)], hashing
         )
         rows = (code.floats(list(range(NATIVE))).integers() + first) * ROW
-        heights = [
-            Variable(code.floats([0] * NATIVE)) for _ in entries
-        ]  # the loss's gradient for each weight
+        # The loss's gradient for each weight.
+        heights = [Variable(code.floats([0] * NATIVE)) for _ in entries]
         with code.loop(FEATURES) as feature:
             gradient = (upstream + feature).gather(rows)
             for height, entry in zip(heights, entries, strict=True):

@@ -26,11 +26,9 @@ def add_forces(
             unit = 1 / (2 * marching.radius) ** 2
             square = (x * x + y * y + z * z) * unit
             outward = 2 * (x * a + y * b + z * c) * unit / (1 + square)
-            a, b, c = (
-                (1 - square) * (a - outward * x),
-                (1 - square) * (b - outward * y),
-                (1 - square) * (c - outward * z),
-            )
+            a = (1 - square) * (a - outward * x)
+            b = (1 - square) * (b - outward * y)
+            c = (1 - square) * (c - outward * z)
         total[0] += a
         total[1] += b
         total[2] += c

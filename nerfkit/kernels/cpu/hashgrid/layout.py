@@ -29,9 +29,8 @@ AHEAD = 24
 """Adam fetches an entry this many turns before its own."""
 
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
-ROW = 16 * (
-    math.ceil((COLOUR_AT + WIDTH) / 16) | 1
-)  # an odd count of cache lines, so that rows use every cache set
+# An odd count of cache lines, so that rows use every cache set.
+ROW = 16 * (math.ceil((COLOUR_AT + WIDTH) / 16) | 1)
 
 
 class Scratch(NamedTuple):
@@ -64,9 +63,8 @@ class Scratch(NamedTuple):
 class Trail(NamedTuple):
     """What each task of a training step leaves for the update."""
 
-    counts: (
-        np.ndarray
-    )  # [tasks, 8] samples kept, or -1 if they did not fit; samples evaluated; 1 if not finite
+    # [tasks, 8] samples kept, or -1 if they did not fit; samples evaluated; 1 if not finite.
+    counts: np.ndarray
     starts: np.ndarray  # [tasks + 1] each task's part of the next three
     points: np.ndarray  # [3, capacity]
     weights: np.ndarray  # [capacity]

@@ -40,14 +40,11 @@ class Grids(NamedTuple):
 
 
 def pack_grids(cells: np.ndarray, marching: Marching) -> Grids:
-    factor = math.ceil(
-        _SPAN / 2 * marching.spacing / marching.side
-    )  # a span reaches one coarse cell each way
+    # A span reaches one coarse cell each way.
+    factor = math.ceil(_SPAN / 2 * marching.spacing / marching.side)
     pooled = np.zeros([math.ceil(size / factor) + 2 for size in cells.shape], bool)
-    fine, coarse = (
-        _empty(cells.shape, marching.side),
-        _empty([n - 2 for n in pooled.shape], marching.side * factor),
-    )
+    fine = _empty(cells.shape, marching.side)
+    coarse = _empty([n - 2 for n in pooled.shape], marching.side * factor)
     _pack(cells, fine, factor, pooled)
     grown = pooled[:-2] | pooled[1:-1] | pooled[2:]
     grown = grown[:, :-2] | grown[:, 1:-1] | grown[:, 2:]
@@ -125,10 +122,8 @@ def _curved(
         line[_A + axis], line[_B + axis] = apex - marching.low[axis], speed * heading
         line[_C + axis] = -apex - bend * marching.low[axis]
     enter, leave = marching.near / (shrink * radius) - closest, marching.far / (shrink * radius) - closest
-    enter, leave = (
-        enter / (height + math.sqrt(height**2 + enter**2)),
-        leave / (height + math.sqrt(height**2 + leave**2)),
-    )
+    enter = enter / (height + math.sqrt(height**2 + enter**2))
+    leave = leave / (height + math.sqrt(height**2 + leave**2))
     line[_E], line[_U0], line[_DU] = bend, enter, marching.spacing / speed
     return (leave - enter) * speed / marching.spacing
 
@@ -138,11 +133,9 @@ def launch(shots: Shots, first: int, count: int, grids: Grids, marching: Marchin
     """Start a group of rays. Returns how many are `live`: those that cross the grid's box."""
     live = 0
     for ray in range(count):
-        origin, direction, line = (
-            shots.origins[first + ray],
-            shots.directions[first + ray],
-            scratch.lines[ray],
-        )
+        origin = shots.origins[first + ray]
+        direction = shots.directions[first + ray]
+        line = scratch.lines[ray]
         shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
         if marching.radius:
             steps = _curved(origin, direction, shrink, marching, line)
@@ -184,12 +177,10 @@ def advance(grids: Grids, least_light: float, scratch: Scratch, live: int, first
         ray = scratch.live[index]
         line, cursor = scratch.lines[ray], scratch.cursors[ray]
         # The first step of the 16 spans in hand and those still to try; likewise for the 16 steps in hand.
-        stretch, spans, span, steps = (
-            np.int64(cursor[0]),
-            np.int64(cursor[1]),
-            np.int64(cursor[2]),
-            np.int64(cursor[3]),
-        )
+        stretch = np.int64(cursor[0])
+        spans = np.int64(cursor[1])
+        span = np.int64(cursor[2])
+        steps = np.int64(cursor[3])
         total, full = np.int64(line[_STEPS]), end + each
         while end < full:
             if steps:

@@ -50,11 +50,9 @@ def draw_rays(source: Source, draw: Draw, first: int, end: int, shots: Shots, ta
         for part in range(3):  # float32 holds these exactly
             targets.colours[ray, part] = pictures.tiles[targets.tiles[ray], part]
     for ray in range(first, end):
-        image, column, row = (
-            int(targets.colours[ray, 0]),
-            int(targets.colours[ray, 1]),
-            int(targets.colours[ray, 2]),
-        )
+        image = int(targets.colours[ray, 0])
+        column = int(targets.colours[ray, 1])
+        row = int(targets.colours[ray, 2])
         camera = pictures.cameras[image]
         column += int(_uniform(draw.key, ray, 1) * _F(min(pictures.side, int(camera[16]) - column)))
         row += int(_uniform(draw.key, ray, 2) * _F(min(pictures.side, int(camera[17]) - row)))

@@ -63,10 +63,8 @@ class CpuTracer(Descent):
     def render(self, rays: Rays, background: float, work: Work) -> Tensor:
         count = len(rays.origins)
         dice, behind = np.full((count, 2), 0.5, np.float32), np.full((count, 3), background, np.float32)
-        shots, out = (
-            Shots(_floats(rays.origins), _floats(rays.directions), dice, behind),
-            np.empty((count, 5), np.float32),
-        )
+        shots = Shots(_floats(rays.origins), _floats(rays.directions), dice, behind)
+        out = np.empty((count, 5), np.float32)
         arguments = self._arrays, self._grids, self._marching, shots, out
         while min(counts := self._run(lambda *own: tracing.render(*arguments, *own)))[0] < 0:
             self._grow()
@@ -108,10 +106,8 @@ class CpuTracer(Descent):
     ) -> list[Gradient]:
         if self._job:
             self._job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
-        job, levels = (
-            self._trace(source, ledger, draw, rays, None, work),
-            min(levels, len(self._arrays.scales)),
-        )
+        job = self._trace(source, ledger, draw, rays, None, work)
+        levels = min(levels, len(self._arrays.scales))
 
         def listed(thread: int) -> list[tuple[np.ndarray, np.ndarray]]:
             lists, found = self._lists[thread], []

@@ -49,10 +49,8 @@ def check_drawing(trial: Trial) -> None:
 def check_selecting(trial: Trial) -> None:
     for count in _counts(trial):
         lines, views, depths = awkward_rays(_RAYS), torch.randn(_RAYS, 3), _depths(count)
-        grid, wishes = (
-            Grid(ragged_cells(), torch.tensor([-1.2, -1.0, -1.4]), 0.2, depths),
-            torch.randint(3, (_RAYS,)),
-        )
+        grid = Grid(ragged_cells(), torch.tensor([-1.2, -1.0, -1.4]), 0.2, depths)
+        wishes = torch.randint(3, (_RAYS,))
         probes = torch.stack([depths, depths + 0.1], dim=1)
         cells = cell_indices(grid.cells.shape, grid.low, grid.side, lines, probes.flatten(1))
         held = grid.cells.flatten()[cells].view(probes.shape).any(dim=1)
@@ -96,15 +94,11 @@ def check_compositing(trial: Trial) -> None:
     for count in _counts(trial):
         kept = torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
         rows = torch.where(kept, kept.flatten().cumsum(0).view_as(kept) - 1, -1).int()
-        raw, stored = (
-            torch.randn(int(kept.sum()) + 5).requires_grad_(),
-            torch.randn(int(kept.sum()) + 5, 32).to(trial.dtype),
-        )
-        logits, noise, upstream = (
-            stored[:, :3].float().requires_grad_(),
-            torch.randn(kept.shape),
-            torch.randn(_RAYS, 3),
-        )
+        raw = torch.randn(int(kept.sum()) + 5).requires_grad_()
+        stored = torch.randn(int(kept.sum()) + 5, 32).to(trial.dtype)
+        logits = stored[:, :3].float().requires_grad_()
+        noise = torch.randn(kept.shape)
+        upstream = torch.randn(_RAYS, 3)
         shot = compositing.Shot(
             rows, _depths(count), awkward_rays(_RAYS).directions, noise, raw, stored, 1.3, 0.8
         )
@@ -116,9 +110,7 @@ def check_compositing(trial: Trial) -> None:
             ("the colours", "the weights", "the densities"), ours, (colours, weights, density), strict=True
         ):
             agree(name, pair[0], pair[1])
-        slopes, expected = (
-            compositing.backward(*trial.card((shot, upstream))),
-            torch.autograd.grad(colours, (logits, raw), upstream),
-        )
+        slopes = compositing.backward(*trial.card((shot, upstream)))
+        expected = torch.autograd.grad(colours, (logits, raw), upstream)
         agree("the colours' gradient", slopes[:, :3], expected[0])
         agree("the densities' gradient", slopes[:, 3], expected[1], 1e-3)

@@ -67,11 +67,9 @@ def _spread_out(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Te
 
 def check_drawing(trial: Trial) -> None:
     for background in (0.0, 1.0):
-        source, draw, stage = (
-            random_source(background),
-            Draw(0xFEDCBA98, 300, 0.7),
-            Stage(trial.card(rough_net()), trial.dtype),
-        )
+        source = random_source(background)
+        draw = Draw(0xFEDCBA98, 300, 0.7)
+        stage = Stage(trial.card(rough_net()), trial.dtype)
         stage.whole.set((layout.KEY, draw.key), (layout.RAYS, 300), (layout.FIRST, 150), (layout.CARDS, 41))
         stage.real.set((layout.TINT, draw.tint))
         shots = torch.zeros(_ROWS, int(layout.ROW), device=trial.device)
@@ -123,10 +121,8 @@ def check_encoding(trial: Trial) -> None:
 
 
 def check_network(trial: Trial) -> None:
-    weights, features = (
-        (torch.randn(WEIGHTS) * 0.2).requires_grad_(),
-        torch.randn(192, ENCODED).to(trial.dtype),
-    )
+    weights = (torch.randn(WEIGHTS) * 0.2).requires_grad_()
+    features = torch.randn(192, ENCODED).to(trial.dtype)
     views, owners, upstream = torch.randn(20, VIEW), torch.randint(20, (150,)), torch.randn(192, 4)
     inputs = features[:150].float().requires_grad_()
     logits, geometry = plain.density(weights, inputs)
@@ -178,14 +174,10 @@ def check_compositing(trial: Trial) -> None:
     stage, shots, table = _staged(trial, rough_net(), ragged_cells(), STRAIGHT)
     for slots in (64, 32):
         counts = (torch.randint(slots + 1, (_ROWS,)) * (torch.rand(_ROWS) > 0.2)).int()
-        used, steps = (
-            torch.arange(slots) < counts[:, None],
-            torch.randint(1, 9, (_ROWS, slots)).cumsum(1).float(),
-        )
-        logs, logits = (
-            (torch.randn(_ROWS, slots) * 1.5 - 3).requires_grad_(),
-            torch.randn(_ROWS, slots, 3).requires_grad_(),
-        )
+        used = torch.arange(slots) < counts[:, None]
+        steps = torch.randint(1, 9, (_ROWS, slots)).cumsum(1).float()
+        logs = (torch.randn(_ROWS, slots) * 1.5 - 3).requires_grad_()
+        logits = torch.randn(_ROWS, slots, 3).requires_grad_()
         colours, weights = composite(
             logs.exp() * used, logits.sigmoid(), F.pad(shots.backgrounds, (0, 0, 0, _ROWS - _RAYS))
         )

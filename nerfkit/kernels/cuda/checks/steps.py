@@ -50,14 +50,10 @@ def check_sparse_adam(trial: Trial) -> None:
 
 def check_dense_adam(trial: Trial) -> None:
     """The second step overflows, and must change only the scale."""
-    values, optimiser = (
-        torch.randn(300, 8).requires_grad_(),
-        Adam(trainer.RECIPE, 2.0**16, trial.device, Team()),
-    )
-    twin, (rate, clip) = (
-        torch.optim.Adam([values], 0.1),
-        trial.card((torch.tensor([0.1]), torch.tensor([math.inf]))),
-    )
+    values = torch.randn(300, 8).requires_grad_()
+    optimiser = Adam(trainer.RECIPE, 2.0**16, trial.device, Team())
+    twin = torch.optim.Adam([values], 0.1)
+    rate, clip = trial.card((torch.tensor([0.1]), torch.tensor([math.inf])))
     group = Group(*trial.card((values, *torch.zeros(3, 300, 8), rate)))
     for step in range(3):
         values.grad = torch.randn(300, 8)
@@ -84,10 +80,8 @@ def check_hash_step(trial: Trial) -> None:
     ]
     for (each, side), table in zip(sides, (on_card.table, net.table), strict=True):
         each.enter(side.card(cells), course)
-        seen, logits = (
-            each.render(side.card(lines), 0.5, Work()),
-            each.logits(side.card(lines.origins.abs()), Work()),
-        )
+        seen = each.render(side.card(lines), 0.5, Work())
+        logits = each.logits(side.card(lines.origins.abs()), Work())
         moments = (
             torch.zeros(len(table), 2, FEATURES),
             torch.zeros(2, WEIGHTS),
@@ -160,10 +154,8 @@ def _classic_loss(course: Course, album: Album, batch: Batch) -> Tensor:
     noise = random.normals(batch.keys[1], which, 2 * coarse + course.added) * course.noise
     depths, loss = sampling.jittered(course.even, uniform[:, :coarse]), torch.zeros(())
     for network, own in zip(course.networks, noise.tensor_split([coarse], dim=1), strict=False):
-        lengths, counts = (
-            sampling.interval_lengths(depths, lines.directions),
-            torch.full((_RAYS,), depths.shape[1]),
-        )
+        lengths = sampling.interval_lengths(depths, lines.directions)
+        counts = torch.full((_RAYS,), depths.shape[1])
         shaded = shade(
             network,
             Samples(lines.at(depths).flatten(0, 1), lengths.flatten(), own.flatten(), counts, views),

@@ -82,17 +82,13 @@ def _backward(
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * (_ROWS * _COLUMNS) + tl.arange(0, _ROWS * _COLUMNS)
     live, rows = place < total, upstream + place // coordinates * encoded + place % coordinates
-    value, slope, column, scale = (
-        tl.load(values + place, live, 0.0),
-        tl.load(rows, live, 0.0),
-        coordinates,
-        1.0,
-    )
+    value = tl.load(values + place, live, 0.0)
+    slope = tl.load(rows, live, 0.0)
+    column = coordinates
+    scale = 1.0
     while column < encoded:
-        for_sine, for_cosine = (
-            tl.load(rows + column, live, 0.0),
-            tl.load(rows + column + coordinates, live, 0.0),
-        )
+        for_sine = tl.load(rows + column, live, 0.0)
+        for_cosine = tl.load(rows + column + coordinates, live, 0.0)
         slope += scale * (for_sine * tl.cos(value * scale) - for_cosine * tl.sin(value * scale))
         column += 2 * coordinates
         scale *= 2

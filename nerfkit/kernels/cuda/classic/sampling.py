@@ -158,11 +158,9 @@ def _resample(
     tl.debug_barrier()  # the search reads what other threads wrote
 
     live = (ray < rays) & (column < added)
-    u, below, span = (
-        tl.load(uniform + ray * added + column, live, 0.0),
-        tl.zeros([RAYS, COLUMNS], tl.int32),
-        samples - 1,
-    )
+    u = tl.load(uniform + ray * added + column, live, 0.0)
+    below = tl.zeros([RAYS, COLUMNS], tl.int32)
+    span = samples - 1
     while span > 1:
         later = below + span // 2
         below = tl.where(tl.load(cdf + start + later, live, 0.0) <= u, later, below)

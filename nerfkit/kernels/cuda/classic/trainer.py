@@ -29,11 +29,9 @@ from nerfkit.kernels.room import Room
 from nerfkit.kernels.types import FIRST_LOSS_SCALE, Work, stretches
 
 RECIPE = Recipe((0.9, 0.999), 1e-8, 0.0, corrects_bias=True)  # torch's
-_HEADROOM, _FADE, _GRAIN = (
-    1.15,
-    0.998,
-    256,
-)  # over the most samples a ray of late, which is forgotten at this rate
+# Over the most samples a ray of late, which is forgotten at this rate.
+_HEADROOM, _FADE = 1.15, 0.998
+_GRAIN = 256  # divides every capacity
 _RATE, _CLIP, _SHARE = range(3)  # dials. The last is each squared error's share of the loss.
 _SQUARES, _COUNTED, _DENSE, _ASKED = range(4)  # each level's sums over all the ranks
 _NEED = 2  # in its own figures, after the samples evaluated and the rays dropped

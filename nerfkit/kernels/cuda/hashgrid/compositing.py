@@ -110,10 +110,8 @@ def _backward(
     ray, rank = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None], tl.arange(0, KEPT_BLOCK)[None, :]
     first, count = _stretch(counts, ends, ray, capacity)
     live, rows = rank < count, 4 * (first + rank)
-    own, step = (
-        tl.load(thickness + ray * KEPT_BLOCK + rank, live, 0.0),
-        tl.load(steps + ray * KEPT_BLOCK + rank, live, 0.0),
-    )
+    own = tl.load(thickness + ray * KEPT_BLOCK + rank, live, 0.0)
+    step = tl.load(steps + ray * KEPT_BLOCK + rank, live, 0.0)
     through = tl.cumsum(own, 1)
     weight = tl.exp(own - through) * absorbed(own)
 
@@ -131,9 +129,7 @@ def _backward(
     )
 
     shows, scale, sizes = live & (weight > _SURFACE_WEIGHT), 1 / tl.load(real + SIDE), load3(whole + SIZES)
-    x, y, z = (
-        tl.load(points + rows, shows, 0.0),
-        tl.load(points + rows + 1, shows, 0.0),
-        tl.load(points + rows + 2, shows, 0.0),
-    )
+    x = tl.load(points + rows, shows, 0.0)
+    y = tl.load(points + rows + 1, shows, 0.0)
+    z = tl.load(points + rows + 2, shows, 0.0)
     tl.store(life + cell_of(x * scale, y * scale, z * scale, sizes[0], sizes[1], sizes[2]), _LEASE, shows)

@@ -51,11 +51,9 @@ class Learner:
     ) -> None:
         self._stage, self._replayer, self._room, self._team = stage, replayer, room, team
         self.source, self._ledger, self._is_settled = source, ledger, True
-        zeros, net, tiles = (
-            functools.partial(torch.zeros, device=stage.device),
-            stage.net,
-            len(source.deck.weights),
-        )
+        zeros = functools.partial(torch.zeros, device=stage.device)
+        net = stage.net
+        tiles = len(source.deck.weights)
         self._for_table, self._for_weights = zeros(net.table.shape), zeros(len(net.weights)).view(-1, 8)
         self._touched = zeros(len(net.table), dtype=torch.uint8)
         self._adam = Adam(RECIPE, loss_scale if stage.dtype == torch.float16 else None, stage.device, team)
@@ -119,12 +117,10 @@ class Learner:
         self._is_settled = False
 
     def _grouped(self) -> list[Group]:
-        net, real, table, weights = (
-            self._stage.net,
-            self._stage.real,
-            self._ledger.table,
-            self._ledger.weights.view(2, -1, 8),
-        )
+        net = self._stage.net
+        real = self._stage.real
+        table = self._ledger.table
+        weights = self._ledger.weights.view(2, -1, 8)
         return [
             Group(
                 net.table, self._for_table, table[:, 0], table[:, 1], real[layout.TABLE_RATE], self._touched
@@ -202,9 +198,8 @@ class Learner:
         tiles, errors = self._record[:, 0].long(), self._record[:, 1]
         error = (self._deck.worth[tiles] * errors).sum() / (tiles > 0).sum().clamp(min=1)
         good = self._adam.step(self._groups, self._stage.real[layout.CLIP], error)
-        tiles = (
-            tiles * (tiles != F.pad(tiles[1:], (0, 1))) * good
-        )  # of several rays in a tile, the last counts
+        # Of several rays in a tile, the last counts.
+        tiles = tiles * (tiles != F.pad(tiles[1:], (0, 1))) * good
         self._deck.errors.scatter_(0, tiles, self._deck.errors[tiles].lerp(errors, TILE_MEMORY))
         self._figures.copy_(torch.cat([error.view(1).masked_fill(~good, math.nan), self._tally]))
         self._forces += self._new_forces.masked_fill(~good, 0)

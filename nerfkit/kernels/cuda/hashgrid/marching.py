@@ -100,25 +100,19 @@ def _plan(shots: Ptr, whole: Ptr, real: Ptr, paths: Ptr, views: Ptr) -> None:
 @triton.jit
 def _straight(shot: Ptr, whole: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
     zeros = tl.zeros_like(length)
-    enter, leave, step = (
-        zeros + tl.load(real + NEAR),
-        zeros + tl.load(real + FAR),
-        tl.load(real + SPACING) / length,
-    )
+    enter = zeros + tl.load(real + NEAR)
+    leave = zeros + tl.load(real + FAR)
+    step = tl.load(real + SPACING) / length
     for axis in tl.static_range(3):
-        start, heading = (
-            tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis),
-            tl.load(shot + DIRECTION + axis),
-        )
+        start = tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis)
+        heading = tl.load(shot + DIRECTION + axis)
         inverse = 1 / tl.where(heading == 0, 1e-20, heading)  # avoids 0 / 0 on a face
         extent = tl.load(whole + SIZES + axis).to(tl.float32) * tl.load(real + SIDE)
         enter = tl.maximum(enter, tl.minimum(-start * inverse, (extent - start) * inverse))
         leave = tl.minimum(leave, tl.maximum(-start * inverse, (extent - start) * inverse))
     for axis in tl.static_range(3):
-        start, heading = (
-            tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis),
-            tl.load(shot + DIRECTION + axis),
-        )
+        start = tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis)
+        heading = tl.load(shot + DIRECTION + axis)
         tl.store(rows + A + axis, start + tl.minimum(enter, leave) * heading)
         tl.store(rows + B + axis, step * heading)
         tl.store(rows + C + axis, zeros)
@@ -128,17 +122,13 @@ def _straight(shot: Ptr, whole: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
 
 @triton.jit
 def _curved(shot: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
-    radius, origin, centre, direction = (
-        tl.load(real + RADIUS),
-        load3(shot),
-        load3(real + CENTRE),
-        load3(shot + DIRECTION),
-    )
-    x, y, z = (
-        (origin[0] - centre[0]) / radius,
-        (origin[1] - centre[1]) / radius,
-        (origin[2] - centre[2]) / radius,
-    )
+    radius = tl.load(real + RADIUS)
+    origin = load3(shot)
+    centre = load3(real + CENTRE)
+    direction = load3(shot + DIRECTION)
+    x = (origin[0] - centre[0]) / radius
+    y = (origin[1] - centre[1]) / radius
+    z = (origin[2] - centre[2]) / radius
     heading = direction[0] / length, direction[1] / length, direction[2] / length
     closest = -(x * heading[0] + y * heading[1] + z * heading[2])
     nearest = x + closest * heading[0], y + closest * heading[1], z + closest * heading[2]
@@ -150,10 +140,8 @@ def _curved(shot: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
         tl.store(rows + B + axis, speed * heading[axis])
         tl.store(rows + C + axis, -apex - bend * low)
     tl.store(rows + E, bend)
-    near, far = (
-        tl.load(real + NEAR) * length / radius - closest,
-        tl.load(real + FAR) * length / radius - closest,
-    )
+    near = tl.load(real + NEAR) * length / radius - closest
+    far = tl.load(real + FAR) * length / radius - closest
     far = tl.minimum(far, 1e15)  # its square must be finite
     enter = near / (height + tl.sqrt(height * height + near * near))
     leave = far / (height + tl.sqrt(height * height + far * far))

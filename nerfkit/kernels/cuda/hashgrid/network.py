@@ -129,10 +129,8 @@ def _backward(
         for first in tl.range(
             start, count, tl.num_programs(0) * _BACKWARD_BLOCK, num_stages=1, disable_licm=True
         ):
-            rows, columns = (
-                first + tl.arange(0, _BACKWARD_BLOCK)[:, None],
-                tl.arange(0, _PADDED_OUTPUTS)[None, :],
-            )
+            rows = first + tl.arange(0, _BACKWARD_BLOCK)[:, None]
+            columns = tl.arange(0, _PADDED_OUTPUTS)[None, :]
             live = rows < count
             inputs, hidden, geometry, view, inner = _activations(layers, features, points, views, rows, live)
             slope = tl.load(upstream + 4 * rows + columns, live & (columns < 3), 0.0).to(TYPE)

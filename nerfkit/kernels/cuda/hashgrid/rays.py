@@ -83,12 +83,10 @@ def _draw(
     background: tl.float32,
 ) -> None:
     own = tl.program_id(0) * RAY_BLOCK + tl.arange(0, RAY_BLOCK)
-    ray, key, deck, rows = (
-        tl.load(whole + FIRST) + own,
-        tl.load(whole + KEY),
-        tl.load(whole + CARDS),
-        shots + own * ROW,
-    )
+    ray = tl.load(whole + FIRST) + own
+    key = tl.load(whole + KEY)
+    deck = tl.load(whole + CARDS)
+    rows = shots + own * ROW
     stretch = deck.to(tl.float64) / tl.load(whole + RAYS).to(tl.float64)
     place = ((ray.to(tl.float64) + uniform(key, 8 * ray).to(tl.float64)) * stretch).to(tl.int64)
     tile = tl.load(cards + tl.minimum(place, deck - 1))

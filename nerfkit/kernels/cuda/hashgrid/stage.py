@@ -73,10 +73,8 @@ class Stage:
 
     def logits(self, points: Tensor) -> Tensor:
         padded, total = as_points(points)
-        features, views = (
-            encoding.encode(self.net, padded, total, self.dtype),
-            padded.new_zeros(1, int(layout.VIEW)),
-        )
+        features = encoding.encode(self.net, padded, total, self.dtype)
+        views = padded.new_zeros(1, int(layout.VIEW))
         return self.network.forward(self.net.weights, features, padded, views, total)[: len(points), 3]
 
 

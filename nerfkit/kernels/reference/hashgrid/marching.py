@@ -96,10 +96,8 @@ def _curved(shots: Shots, marching: Marching) -> Paths:
     stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
     """
     radius, low = marching.radius, shots.origins.new_tensor(marching.low)
-    starts, lengths = (
-        (shots.origins - low.new_tensor(marching.centre)) / radius,
-        shots.directions.norm(dim=1, keepdim=True),
-    )
+    starts = (shots.origins - low.new_tensor(marching.centre)) / radius
+    lengths = shots.directions.norm(dim=1, keepdim=True)
     headings = shots.directions / lengths
     closest = -(starts * headings).sum(dim=1, keepdim=True)
     nearest = starts + closest * headings
