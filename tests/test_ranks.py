@@ -1,5 +1,6 @@
 """Training on several real processes."""
 
+import contextlib
 import json
 import os
 import signal
@@ -270,7 +271,8 @@ def test_the_watchdog_names_a_rank_whose_core_is_taken(nerfkit):
         wait_until(folder.telemetry.exists, process)
         for rank, core in enumerate(cores):
             for thread in rank_of(process, rank).threads():
-                os.sched_setaffinity(thread.id, {core})
+                with contextlib.suppress(ProcessLookupError):  # it has ended since it was listed
+                    os.sched_setaffinity(thread.id, {core})
         with running(subprocess.Popen([sys.executable, "-c", "while True: pass"])) as busy:
             os.sched_setaffinity(busy.pid, {cores[1]})
             warning = next(line for line in process.stdout if "holds the others up" in line)

@@ -112,12 +112,14 @@ def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
         limit = f" of {level('quota_cores'):.3g} cores" if level("quota_cores") else ""
         text = f"The CPU quota{limit} runs out in {level('quota_share'):.0%} of the scheduler's periods."
         yield finding("cpu_quota", WARNING, None, text)
+    takers = {}
     if rise("steal_cores") > 0.08 * cores:
         text = (
             f"The hypervisor gives {level('steal_cores') / cores:.0%} of this machine's CPU time to others."
         )
-        yield finding("cpu_contention", WARNING, None, text, "Move to dedicated cores, or to another host.")
-    full = own + level("other_cores") > 0.85 * cores
+        advice = "Move to dedicated cores, or to another host."
+        takers["steal_cores"] = finding("cpu_contention", WARNING, None, text, advice)
+    full = own + level("other_cores") + level("steal_cores") > 0.85 * cores
     if rise("other_cores") > 0.15 and (full or rise("waiting_cores") > 0.1):
         was = (
             f", down from {usual:.1f}"
@@ -125,7 +127,9 @@ def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
             else ""
         )
         text = f"Other processes use {level('other_cores'):.1f} of {cores:.0f} cores, and this one gets {own:.1f}{was}."
-        yield finding("cpu_contention", WARNING, None, text)
+        takers["other_cores"] = finding("cpu_contention", WARNING, None, text)
+    # A crowded machine also loses more to its hypervisor, so whichever takes the most comes first.
+    yield from (takers[name] for name in sorted(takers, key=rise, reverse=True))
 
 
 def _starved(

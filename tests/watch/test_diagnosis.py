@@ -132,6 +132,15 @@ def test_evidence_beyond_the_simulation(before, after, expected):
     assert causes(steady(60, **before) + steady(60, 60, 5, **after)) == [expected]
 
 
+@pytest.mark.parametrize(
+    ("others", "stolen", "blamed"), [(1.15, 0.35, "Other processes"), (0.35, 1.15, "The hypervisor")]
+)
+def test_whichever_takes_more_of_the_cores_is_blamed(others, stolen, blamed):
+    crowded = steady(60, 60, 3, host=Host(2, 0.5, others, steal_cores=stolen))
+    (found,) = events(steady(60, host=Host(2, 1.9, 0.0)) + crowded)[1].findings
+    assert blamed in found.evidence
+
+
 def test_a_counter_shows_throttling_that_falls_between_samples():
     def with_counter(samples, rate):
         return [
