@@ -45,6 +45,14 @@ def test_imported_weights_are_kept_with_their_half_pixel_shift(train, zipped):
     assert (newest().step, newest().cameras["val"][0].cx, newest().cameras["val"][0].cy) == (1002, 16.5, 16.5)
 
 
+def test_a_peers_file_given_as_a_run_gets_advice_that_works(train, nerfkit):
+    write_tar()
+    assert "--ft_path FILE --N_iters 0" in nerfkit("render", "w.tar", "--out", "frames", status=2).err
+    train("--ft_path", "w.tar", "--N_iters", 0)
+    nerfkit("render", "logs/run", "--frames", 1, "--size", 8, "--out", "frames")
+    assert len(list(Path("frames").rglob("*.png"))) == 1
+
+
 def test_a_network_without_view_directions(train):
     fine = write_tar(views=False)
     assert "no step is taken" in train("--ft_path", "w.tar", "--use_viewdirs", "off")

@@ -10,10 +10,12 @@ import torch
 
 from nerfkit.errors import InputError
 from nerfkit.host.team import Team
-from nerfkit.runs.checkpoint import Checkpoint, Damaged, load_checkpoint, save_checkpoint
+from nerfkit.runs.checkpoint import Checkpoint, Damaged, is_safetensors, load_checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+_PICKLES = ".tar", ".pt", ".pth", ".ckpt"
 
 
 def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Path]:
@@ -21,6 +23,11 @@ def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Pa
 
     `set_aside` renames the damaged ones that were passed over, so that they never count among the newest again.
     """
+    if path.is_file() and path.suffix in _PICKLES and not is_safetensors(path):
+        raise InputError(
+            f"{path}: not a nerfkit checkpoint. If it is nerf-pytorch's, which holds no cameras, make a run of it: "
+            "nerfkit train --datadir SCENE --ft_path FILE --N_iters 0"
+        )
     if path.is_file():
         return load_checkpoint(path), path
     if not path.exists():
