@@ -32,15 +32,18 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("nerfkit", description="Train and render neural radiance fields.")
     parser.add_argument("--version", action="version", version=f"nerfkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         summary = module.__doc__
         module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
-    arguments, unknown = parser.parse_known_args(argv)
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, unknown = make_parser().parse_known_args(argv)
     with messages_to(sys.stderr if getattr(arguments, "json", False) else sys.stdout):
         try:
             if unknown:
