@@ -1,0 +1,81 @@
+"""Whole commands with `--device cuda` and `--device mps`, on a pretend card."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from nerfkit import load_run
+from nerfkit.kernels.trust import Exam
+from nerfkit.train import pictures
+from tests.cuda.pretend import pretend_card
+from tests.helpers import metrics
+
+MODELS = {
+    "nerf": ("--N_rand", 32, "--N_samples", 12, "--N_importance", 4),
+    "hash": ("--model", "hash", "--lrate", 0.03, "--batch_samples", 150, "--hash_bits", 10),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (lambda there: there + torch.ones(3), "mixes"),
+        (lambda there: torch.ones(3)[there.long()], "indexed"),
+        (lambda there: there.numpy(), "NumPy"),
+        (lambda there: torch.rand(3, device=there.device, generator=torch.Generator()), "generator"),
+        (lambda there: there.double(), "float64"),
+    ],
+)
+def test_the_pretend_card_refuses_what_a_real_one_does(monkeypatch, fault, said):
+    with pretend_card(monkeypatch, "mps"), pytest.raises((RuntimeError, TypeError), match=said):
+        fault(torch.ones(3).to("mps"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfkit, kind, model):
+    with monkeypatch.context() as patch, pretend_card(patch, kind, problem="Triton is not installed"):
+        assert f"Running on {kind}" in train(*MODELS[model], "--device", kind)
+        assert "Resuming" in train(*MODELS[model], "--device", kind, "--N_iters", 18)
+        there = json.loads(nerfkit("eval", "logs/run", "--device", kind, "--json").out)
+        flags = "--frames", 2, "--size", 8, "--layers", "colour,depth,normals", "--out", "frames"
+        nerfkit("render", "logs/run", "--device", kind, *flags)
+    assert metrics()[-1]["step"] == 18 and len(list(Path("frames").rglob("*.png"))) == 6
+    here = json.loads(nerfkit("eval", "logs/run", "--device", "cpu", "--precision", "fp32", "--json").out)
+    assert there["psnr"] == pytest.approx(here["psnr"], abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.extra("triton")
+@pytest.mark.parametrize("exam", [Exam("hash", "fp16"), Exam("nerf", "fp16", 12, 4)], ids=str)
+def test_the_exam_passes(interpreter, monkeypatch, capsys, exam):
+    from nerfkit.kernels.cuda.checks.__main__ import main
+
+    monkeypatch.delenv("NERFKIT_INTERPRET")
+    with pretend_card(monkeypatch):
+        assert main(torch.device("cuda", 0), exam) == 0, capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.extra("triton")
+@pytest.mark.parametrize("model", MODELS)
+def test_the_kernels_train_past_the_first_upkeep(interpreter, monkeypatch, train, model):
+    def colours(**where):
+        run = load_run("logs/run", **where)
+        return run.render(run.cameras("val")[0].resized(6, 6))[0]
+
+    monkeypatch.delenv("NERFKIT_INTERPRET")
+    # The interpreter takes tens of milliseconds a pixel.
+    least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_LEAST_PIXELS": 9}
+    for name, value in least.items():
+        monkeypatch.setattr(pictures, name, value)
+    with monkeypatch.context() as patch, pretend_card(patch):
+        printed = train(*MODELS[model], "--device", "cuda", "--precision", "auto", "--N_iters", 18)
+        there = colours(device="cuda")
+    assert "Triton kernels" in printed and "fp16 with loss scaling" in printed
+    assert (metrics()[-1]["step"], metrics()[-1]["skipped_steps"]) == (18, 0)
+    assert there.std() > 0.01 and there == pytest.approx(colours(device="cpu", precision="fp32"), abs=0.01)
