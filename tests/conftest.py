@@ -16,10 +16,13 @@ from tests.helpers import SMALL, write_scene
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+SHARED = Path(__file__).parents[2] / "shared"
+REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", SHARED / "data"))
+PTX_TOOLS = Path(os.environ.get("NERFKIT_PTX_TOOLS", SHARED / "tools" / "ptx"))
 
 
 def pytest_runtest_setup(item):
+    all_tests = os.environ.get("NERFKIT_ALL_TESTS")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA card")
     missing = [
@@ -27,12 +30,16 @@ def pytest_runtest_setup(item):
     ]
     if item.get_closest_marker("real_data") and not REAL_DATA.is_dir():
         missing.append("the public data; set NERFKIT_TEST_DATA")
+    if item.get_closest_marker("ptx") and not (PTX_TOOLS / "ptx_emulator.py").is_file():
+        missing.append("the PTX emulator; set NERFKIT_PTX_TOOLS")
+    if item.get_closest_marker("ptx") and not (all_tests or "ptx" in item.config.option.markexpr):
+        missing.append("-m ptx, because it is slow")
     missing += [
         f"{mark.args[0]} on the PATH"
         for mark in item.iter_markers("program")
         if not shutil.which(mark.args[0])
     ]
-    if item.get_closest_marker("slow") and not os.environ.get("NERFKIT_ALL_TESTS"):
+    if item.get_closest_marker("slow") and not all_tests:
         missing.append("NERFKIT_ALL_TESTS=1, because it is slow")
     if missing:
         pytest.skip("needs " + " and ".join(missing))
@@ -74,6 +81,11 @@ def _isolated(tmp_path, monkeypatch, caplog):
 @pytest.fixture(scope="session")
 def real_data():
     return REAL_DATA
+
+
+@pytest.fixture(scope="session")
+def ptx_tools():
+    return PTX_TOOLS
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ Val: TypeAlias = tl.tensor  # a number, a block of them, or a tuple of those
 
 GOLDEN, MIXER = tl.constexpr(random.GOLDEN), tl.constexpr(random.MIXER)
 KERNELS: list[Any] = []
+_MISCOMPILES_WGMMA = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 class kernel:
@@ -26,7 +27,25 @@ class kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         # The option's default differs between versions of Triton.
-        return functools.partial(self._compiled[grid], enable_fp_fusion=True)
+        return functools.partial(self._compiled[grid], enable_fp_fusion=True, **self._options())
+
+    def _options(self) -> dict[str, str]:
+        return {}
+
+
+class dot_kernel(kernel):
+    """Declares a kernel that calls `tl.dot`. Before Triton 3.8, Hopper gets Ampere's `mma` for it, and not `wgmma`.
+
+    The assembler of Triton 3.6 and 3.7 can build a `wgmma`'s descriptors from a register that nothing wrote.
+    `DISABLE_MMA_V3=1` avoids that too, but for every kernel that the process compiles, the user's included.
+    """
+
+    def _options(self) -> dict[str, str]:
+        is_at_risk = _MISCOMPILES_WGMMA and isinstance(self._compiled, triton.JITFunction)
+        if is_at_risk and triton.runtime.driver.active.get_current_target().arch == 90:
+            # This only limits the instructions that Triton chooses. The machine code is still built for sm_90.
+            return {"arch": "sm80"}
+        return {}
 
 
 def programs(count: int, block: Any) -> int:

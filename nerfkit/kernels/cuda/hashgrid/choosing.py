@@ -30,7 +30,7 @@ from nerfkit.kernels.cuda.hashgrid.layout import (
 )
 from nerfkit.kernels.cuda.hashgrid.marching import load_path, point_at
 from nerfkit.kernels.cuda.hashgrid.network import FIRST, SECOND, matrix, product, relu
-from nerfkit.kernels.cuda.language import Ptr, kernel, programs, store3
+from nerfkit.kernels.cuda.language import Ptr, dot_kernel, kernel, programs, store3
 from nerfkit.kernels.hash_types import HashNet, Marching
 
 _RAYS, _ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(16)
@@ -86,7 +86,7 @@ def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, 
     return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits.view(torch.uint8)
 
 
-@kernel
+@dot_kernel
 def _choose(
     shots: Ptr,
     paths: Ptr,

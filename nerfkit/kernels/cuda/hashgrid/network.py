@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nerfkit.kernels import hash_types
 from nerfkit.kernels.cuda.hashgrid.layout import ENCODED, GEOMETRY, PADDED, SAMPLE_BLOCK, VIEW, WIDTH
-from nerfkit.kernels.cuda.language import Ptr, Val, kernel, programs
+from nerfkit.kernels.cuda.language import Ptr, Val, dot_kernel, programs
 
 FIRST, SECOND, _THIRD, _LAST = map(tl.constexpr, hash_types.LAYER_STARTS[:4])
 _FOR_VIEW = tl.constexpr(hash_types.LAYER_STARTS[2] + hash_types.GEOMETRY * hash_types.WIDTH)
@@ -96,7 +96,7 @@ def _activations(layers: Val, features: Ptr, points: Ptr, views: Ptr, rows: Val,
     return inputs, hidden, geometry, view, inner
 
 
-@kernel
+@dot_kernel
 def _forward(weights: Ptr, features: Ptr, points: Ptr, views: Ptr, total: Ptr, outputs: Ptr) -> None:
     start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
     if start < count:
@@ -108,7 +108,7 @@ def _forward(weights: Ptr, features: Ptr, points: Ptr, views: Ptr, total: Ptr, o
         tl.store(outputs + 4 * rows + 3 + columns, activations[2], columns == 0)
 
 
-@kernel
+@dot_kernel
 def _backward(
     weights: Ptr,
     features: Ptr,

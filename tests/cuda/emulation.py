@@ -1,0 +1,113 @@
+"""What runs in a process whose Triton kernels are compiled for a GPU, and then run by the PTX emulator.
+
+That takes a process of its own, since the other tests have Triton interpret its kernels.
+"""
+
+import os
+import sys
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+from nerfkit.config.resolve import resolve
+from nerfkit.data.pixels import PixelStore
+from nerfkit.kernels import backend, trust
+from nerfkit.render.models import new_model
+from nerfkit.train.start import starting_point
+from nerfkit.train.steppers import new_stepper
+from tests.helpers import flat_weights, relative_error
+
+
+def install(tools, capability):
+    sys.path.insert(0, str(tools))
+    import ptx_emulator
+
+    from nerfkit.kernels.cuda.checks import hashgrid
+    from nerfkit.kernels.cuda.hashgrid import stage, unfused
+
+    ptx_emulator.install(capability)
+    torch.use_deterministic_algorithms(True)  # torch.empty then holds NaNs, so an unwritten output shows
+    if capability < 80:
+        stage.network_for = hashgrid.network_for = lambda device: unfused
+
+
+def faults(function, *arguments):
+    """Calls it. Returns its result, and the races and the unwritten registers of the kernels that it launched."""
+    import ptx_emulator
+    from unwritten_registers import unwritten_registers
+
+    ptx_emulator.NOTES.clear()
+    ptx_emulator.COMPILED.clear()
+    result = function(*arguments)
+    assert ptx_emulator.COMPILED, "no kernel was launched"
+    return result, [note for note in ptx_emulator.NOTES if note.endswith("race")] + unwritten_registers()
+
+
+def check(model, name, dtype):
+    from nerfkit.kernels.cuda.checks import CHECKS, run_check
+    from nerfkit.kernels.cuda.checks.trial import Trial
+
+    run_check(CHECKS[model][name], Trial(torch.device("cpu"), dtype, 0, 64, 128))
+
+
+@triton.jit
+def _square(matrix, out):
+    places = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    tl.store(out + places, tl.dot(tl.load(matrix + places), tl.load(matrix + places)))
+
+
+def users_kernel():
+    """The PTX of a kernel that is not nerfkit's, compiled after nerfkit's, and whether the environment has changed."""
+    before = dict(os.environ)
+    check("hash", "the small network", torch.bfloat16)
+    compiled = _square[(1,)](torch.ones(64, 64).bfloat16(), torch.zeros(64, 64))
+    return compiled.asm["ptx"], dict(os.environ) != before
+
+
+def steps_beside_the_reference(flags, count):
+    """Take steps of the Easyship config on the Triton kernels, and each again in float32 on the reference backend.
+
+    Returns the relative errors of the first step's loss, of Adam's mean gradients and of the weights' movement.
+    """
+    start, scene = starting_point(resolve("easyship", flags | {"device": "cpu"}), None)
+    store = PixelStore(scene.splits["train"], white=True)
+
+    def started(occupancy=None, **changes):
+        model = new_model(settings := start.settings.changed(**changes))
+        model.subject, model.occupancy = start.model.subject, occupancy
+        stepper = new_stepper(model, model.prepare(settings.compute, True), store, settings)
+        stepper.start({})
+        return stepper
+
+    with (
+        mock.patch.object(backend, "is_interpreting", lambda: True),
+        mock.patch.object(trust, "_examine", lambda device, exam: (None, False)),
+    ):
+        ours = started()
+    is_hash = start.settings.model.model == "hash"
+    theirs = started(None if is_hash else ours.model.occupancy, backend="reference", precision="fp32")
+    assert ours.backend.uses_triton and theirs.backend.is_reference
+
+    losses, movements = ([], []), ([], [])
+    for step in range(count):
+        # Adam's first steps follow each gradient's sign, so a rounding error would otherwise grow from step to step.
+        for target, source in zip(theirs.model.parameters(), ours.model.parameters(), strict=True):
+            target.detach().copy_(source.detach())
+        for stepper, loss, movement in zip((ours, theirs), losses, movements, strict=True):
+            if is_hash:
+                stepper._course.samples_a_ray = 4.0  # a GPU's late counts would give it other batches
+            before = flat_weights(stepper.model)
+            loss.append(stepper.step(step, 0).final)
+            movement.append(flat_weights(stepper.model) - before)
+    # A GPU reports its losses late, so only the first is compared.
+    pairs = [loss[0] for loss in losses], map(_mean_gradients, (ours, theirs)), map(sum, movements)
+    return [relative_error(*pair) for pair in pairs]
+
+
+def _mean_gradients(stepper):
+    state = stepper.state()
+    if "adam.table" in state:
+        return torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
+    return torch.cat([part.flatten() for name, part in state.items() if name.endswith("mean")])
