@@ -178,7 +178,7 @@ def _as_the_cpu():
         yield
 
 
-def _driver(capability):
+def driver(capability):
     """What takes the place of each part of `torch.cuda` that nerfkit and torch's optimisers use."""
 
     def giving(value):
@@ -199,7 +199,7 @@ def _driver(capability):
         "graph_pool_handle": (0, 1),
         **dict.fromkeys(("memory_reserved", "memory_allocated", "max_memory_reserved"), 0),
         **dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats")),
-        **dict.fromkeys(("stream", "device_of"), contextlib.nullcontext()),
+        **dict.fromkeys(("stream", "device", "device_of"), contextlib.nullcontext()),
     }
     parts = {"Event": _Event, "CUDAGraph": _Graph, "graph": _Graph.capturing}
     return {name: giving(answer) for name, answer in answers.items()} | parts
@@ -237,7 +237,7 @@ def pretend_card(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
             return apply(node, *_put(slopes))
 
     if kind == "cuda":
-        for name, part in _driver(capability).items():
+        for name, part in driver(capability).items():
             monkeypatch.setattr(torch.cuda, name, part)
         monkeypatch.setattr(trust, "_examine", lambda device, exam: (problem, True))
         if problem is None:

@@ -52,6 +52,9 @@ class Tape(TorchDispatchMode):
             )
         return result
 
+    def reset(self):
+        self.entries = None
+
     def replay(self):
         for call, outputs, is_fresh in self.entries:
             for old, new in zip(outputs, tensors(call()), strict=False):
@@ -73,7 +76,10 @@ def use_tapes(monkeypatch):
         with _disable_current_modes():
             call()
 
-    def record(self, job):
+    def run(self, key, job):
+        if key in self._graphs:
+            self._graphs[key].replay()
+            return
         tapes.append(tape := Tape())
         Tape.recording = tape
         try:
@@ -81,10 +87,10 @@ def use_tapes(monkeypatch):
                 job()
         finally:
             Tape.recording = None
-        return tape.replay
+        self._graphs[key] = tape
 
     monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: functools.partial(launch, self, grid))
-    monkeypatch.setattr(Replayer, "_run_and_record", record)
+    monkeypatch.setattr(Replayer, "run", run)
     return tapes
 
 

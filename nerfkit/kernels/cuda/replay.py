@@ -1,5 +1,6 @@
 """Keeping a card busy: work that is replayed as graphs, numbers that reach it without a copy, and late readings."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from nerfkit.kernels.room import is_out_of_memory
+
+log = logging.getLogger(__name__)
 
 LAG = 4
 """The host runs at most this many steps ahead of the card, and reads what happened so many steps ago."""
@@ -42,39 +45,56 @@ class Dials:
 class Replayer:
     """Runs a job the first time that its key is seen, and from then on replays a graph of it.
 
-    A job may read and write only tensors that outlive it. What it allocates, all the graphs share.
+    A job may read and write only tensors that outlive it. What it allocates, all the graphs share. They also share
+    their stream's cuBLAS workspace, which torch frees when any one of them is destroyed, even one whose capture
+    failed (github.com/pytorch/pytorch/issues/193402). So they are only ever destroyed together.
     """
 
     def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
         self._device, self._on_failure, self._captures = device, on_failure, device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self._captures else None
-        self.clear()
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._too_large: set[Hashable] = set()  # the keys whose capture ran out of memory
+        self._pool: Any = None
+        self._has_warned = False
 
     def clear(self) -> None:
         """Call when a tensor that a job uses has been replaced."""
-        self._graphs: dict[Hashable, Job] = {}
-        self._pool: Any = None
+        self._destroy_graphs()
+        self._too_large.clear()
 
     def run(self, key: Hashable, job: Job) -> None:
         if key in self._graphs:
-            self._graphs[key]()
-            return
-        if len(self._graphs) >= _MOST_GRAPHS:
-            self.clear()
-        self._graphs[key] = self._run_and_record(job)
-
-    def _run_and_record(self, job: Job) -> Job:
-        if not self._captures:
+            self._graphs[key].replay()
+        elif not self._captures or key in self._too_large:
             job()
-            return job
-        self._warm_up(job)
-        try:
-            return self._capture(job)
-        except Exception as error:  # the job has been done, and must not be done again
-            self._captures, self._pool = is_out_of_memory(error), None
-            if not self._captures:
-                self._on_failure(f"a step could not be captured as a CUDA graph ({error})")
-            return job
+        else:
+            if len(self._graphs) >= _MOST_GRAPHS:
+                self._destroy_graphs()
+            self._warm_up(job)
+            try:
+                self._capture(key, job)
+            except Exception as error:  # the job has been done, and must not be done again
+                self._note_failure(key, error)
+
+    def _note_failure(self, key: Hashable, error: Exception) -> None:
+        if not is_out_of_memory(error):
+            self._captures = False
+            self._on_failure(f"a step could not be captured as a CUDA graph ({error})")
+            return
+        self._too_large.add(key)
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Memory ran out while part of a step was captured as a CUDA graph, so its kernels are launched "
+                "one by one, more slowly. A smaller --chunk and --netchunk need less."
+            )
+
+    def _destroy_graphs(self) -> None:
+        # Explicitly, since a traceback can keep a failed graph alive until after the next one is captured.
+        for graph in self._graphs.values():
+            graph.reset()
+        self._graphs, self._pool = {}, None
 
     def _warm_up(self, job: Job) -> None:
         """On the capture's stream, which is where cuBLAS must find its workspace."""
@@ -87,15 +107,19 @@ class Replayer:
         finally:
             usual.wait_stream(self._stream)
 
-    def _capture(self, job: Job) -> Job:
-        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
-        # The outer block restores the stream if the capture fails. Other threads, such as NCCL's, may go on.
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            job()
-        return graph.replay
+    def _capture(self, key: Hashable, job: Job) -> None:
+        graph = self._graphs[key] = torch.cuda.CUDAGraph()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        try:
+            # The outer block restores the stream if the capture fails. Other threads, such as NCCL's, may go on.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                job()
+        except BaseException:
+            self._destroy_graphs()
+            raise
 
 
 class Stopwatch:
