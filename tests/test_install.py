@@ -1,13 +1,15 @@
-"""nerfkit installed outside its checkout."""
+"""nerfkit installed outside its checkout, on other platforms, and without its video encoder."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.helpers import SMALL
 
@@ -56,3 +58,33 @@ def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source)
     assert Path(nerfkit("report", "logs/run").strip()).exists()
     files = {path.name for path in Path("site/nerfkit").rglob("*")}
     assert files >= {"py.typed", "explorer.js", *(path.name for path in (ROOT / "configs").iterdir())}
+
+
+def test_only_a_video_needs_the_encoder(nerfkit, monkeypatch):
+    program = (
+        "import sys; sys.modules['imageio_ffmpeg'] = None; from nerfkit.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", program, "train", *SMALL, "--i_video", "3", "--render_factor", "6"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "Finished at step 4" in done.stdout, done.stderr
+    assert (
+        "pip install imageio-ffmpeg" in done.stderr
+        and len(list(Path("logs/run/video_000003").iterdir())) == 40
+    )
+
+    monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
+    assert "pip install imageio-ffmpeg" in nerfkit("render", "logs/run", "--out", "orbit.mp4", status=2).err
+    nerfkit("render", "logs/run", "--out", "frames", "--frames", 1)
+
+
+@pytest.mark.parametrize(("platform", "allowed"), [("darwin", False), ("linux", True), ("win32", True)])
+def test_macos_14_is_not_offered_an_opencv_that_it_would_compile(platform, allowed):
+    listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    limits = [
+        each.specifier
+        for each in listed
+        if each.name.startswith("opencv")
+        and (not each.marker or each.marker.evaluate({"sys_platform": platform}))
+    ]
+    assert all("5.0.0.93" in each for each in limits)  # the last with a wheel for macOS 14
+    assert all("5.1.0.95" in each for each in limits) == allowed

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cv2
 import imageio.v3 as iio
-import imageio_ffmpeg
 import numpy as np
 import pytest
 import safetensors.torch
@@ -96,7 +96,7 @@ def test_each_output_keeps_its_own_interval(train):
     assert names(RUN / "testset_000004") == ["r_0.png", "r_2.png"]
     assert len(names(RUN / "testset_000006")) == 4
     assert iio.imread(RUN / "testset_000004" / "r_0.png").shape == (10, 10, 3)
-    assert imageio_ffmpeg.count_frames_and_secs(RUN / "video_000007" / "video.mp4")[0] == 40
+    assert cv2.VideoCapture(str(RUN / "video_000007" / "video.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 40
 
 
 def test_a_failed_encoder_costs_neither_the_run_nor_the_frames(train, monkeypatch):

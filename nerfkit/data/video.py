@@ -6,17 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cv2
-import imageio_ffmpeg
 import numpy as np
 from tqdm import tqdm
 
 from nerfkit.errors import InputError
+from nerfkit.host.extras import require
 
 _JUDGED_SIDE = 640
 
 
 def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
     """[height, width, 3] uint8: the sharpest frame of each of `count` equal stretches, upright."""
+    require("reading a video", "imageio_ffmpeg")
+    import imageio_ffmpeg
+
     name = str(path.resolve())  # so that ffmpeg cannot take it for an option or an address
     try:
         total = imageio_ffmpeg.count_frames_and_secs(name)[0]

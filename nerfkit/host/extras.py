@@ -1,10 +1,10 @@
-"""Optional packages."""
+"""Packages that only some commands need."""
 
 import importlib.util
 
 from nerfkit.errors import InputError
 
-_PACKAGES = {"skimage": "scikit-image"}
+_PACKAGES = {"skimage": "scikit-image", "imageio_ffmpeg": "imageio-ffmpeg"}
 
 
 def require(purpose: str, *modules: str) -> None:

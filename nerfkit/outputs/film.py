@@ -16,6 +16,7 @@ from tqdm import tqdm
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.scene import spread
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.extras import require
 from nerfkit.host.files import require_writable
 from nerfkit.host.sharing import shared_map
 from nerfkit.outputs import layers
@@ -54,6 +55,8 @@ class Order:
             raise InputError(
                 f"{out}: a video has no alpha. Give a folder as --out, or add the layer `opacity`"
             )
+        if self.is_video:
+            require("writing a video", "imageio_ffmpeg")
         require_writable(out)
 
     def place(self, layer: str) -> Path:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import imageio.v3 as iio
-import imageio_ffmpeg
 import numpy as np
 
-from nerfkit.errors import RunError
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.extras import require
 from nerfkit.host.files import replacing
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,9 @@ VIDEO_SUFFIXES = tuple(_FORMATS)
 @contextlib.contextmanager
 def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that takes [height, width, 3] frames, or smaller. The file appears only when it is whole."""
+    require("writing a video", "imageio_ffmpeg")
+    import imageio_ffmpeg
+
     suffix = path.suffix.lower()
     if suffix == ".mp4":  # H.264 needs even sides
         width, height = width + width % 2, height + height % 2
@@ -81,7 +84,7 @@ def write_video(path: Path, frames: Sequence[Path]) -> bool:
         with encoding(path, width, height, _FPS) as add:
             for frame in frames:
                 add(iio.imread(frame))
-    except (OSError, RunError) as error:
+    except (OSError, InputError, RunError) as error:
         log.warning("The video failed: %s. Its frames are in %s.", error, frames[0].parent)
         return False
     return True
