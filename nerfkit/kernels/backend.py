@@ -13,7 +13,14 @@ from nerfkit.kernels import blocked
 from nerfkit.kernels.classic_types import Album, Course, Trainer
 from nerfkit.kernels.cpu import network as cpu
 from nerfkit.kernels.cpu.hashgrid.tracer import CpuTracer
-from nerfkit.kernels.devices import DTYPES, choose_device, hardware_name, has_precision, synchronize
+from nerfkit.kernels.devices import (
+    DTYPES,
+    choose_device,
+    hardware_name,
+    has_precision,
+    open_device,
+    synchronize,
+)
 from nerfkit.kernels.hash_types import HashNet, Tracer
 from nerfkit.kernels.race import exercise, speed_ratio
 from nerfkit.kernels.reference import network as reference
@@ -113,14 +120,12 @@ def choose_backend(
     `network`, on the CPU, is the largest that will run. With it, `auto` can measure which precision is faster.
     """
     team = team or Team()
-    device, place = choose_device(compute.device, team.local_rank, make_current=training)
+    device, place = choose_device(compute.device, team.local_rank)
     is_reference, precision, note = compute.backend == "reference", compute.precision, ""
     if precision == "auto":
         precision, note = team.poll(("fp32", "") if is_reference else best_precision(device, network))[0]
     if not has_precision(device, precision):
         note = " (emulated on this hardware, which is slower than fp32)"
-    units = sum(len(layer.bias) for layer in network.layers()) if network else 4096
-    room = Room.fitted(compute, device, _TABLE_BYTES * sum(samples), 2 * units * DTYPES[precision].itemsize)
 
     kernel: Kernel
     licence, uses_triton = None, False
@@ -131,6 +136,9 @@ def choose_backend(
         if training and (device.type == "cpu" or has_precision(device, precision)):
             licence, uses_triton = licensed(device, Exam("nerf", precision, *samples), team)
         name = "Triton kernels and cuBLAS" if uses_triton else name
+    open_device(device, make_current=training)
+    units = sum(len(layer.bias) for layer in network.layers()) if network else 4096
+    room = Room.fitted(compute, device, _TABLE_BYTES * sum(samples), 2 * units * DTYPES[precision].itemsize)
     description = f"{place}, {name}, {precision}{note}"
     return Backend(device, precision, is_reference, description, room, kernel, team, licence, uses_triton)
 

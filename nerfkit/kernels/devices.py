@@ -2,9 +2,10 @@
 
 import torch
 
-from nerfkit.errors import InputError
+from nerfkit.errors import InputError, RunError
 from nerfkit.host.process import cpu_name
 from nerfkit.host.threads import thread_count
+from nerfkit.watch.install import unused_gpu_findings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -15,8 +16,11 @@ _CPU_FEATURES = {
 }
 
 
-def choose_device(name: str, local_rank: int = 0, make_current: bool = False) -> tuple[torch.device, str]:
-    """The device, and a description that gives the reason if the choice was ours. A rank has the card of its number."""
+def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
+    """The device, and a description that gives the reason if the choice was ours. A rank has the card of its number.
+
+    No CUDA context is made until `open_device`.
+    """
     reason = ""
     if name == "auto":
         name, reason = ("cuda", "") if torch.cuda.is_available() else ("cpu", f"; {_why_no_cuda()}")
@@ -28,16 +32,38 @@ def choose_device(name: str, local_rank: int = 0, make_current: bool = False) ->
         return torch.device("cpu"), f"cpu ({hardware_name(device)}{reason})"
     if device.type == "cuda":
         if not torch.cuda.is_available():
-            raise InputError(f"device {name}: {_why_no_cuda()}")
+            raise InputError(
+                ". ".join([f"device {name}: {_why_no_cuda()}", *map(str, unused_gpu_findings())])
+            )
         device = torch.device("cuda", (device.index or 0) + local_rank)
         if device.index >= torch.cuda.device_count():
             raise InputError(f"device {device}: torch sees only {torch.cuda.device_count()} CUDA cards")
-        if make_current:  # Triton, graphs and NCCL all use the current card
-            torch.cuda.set_device(device)
         return device, f"{device} ({hardware_name(device)})"
     if device.type == "mps" and torch.backends.mps.is_available():
         return device, "mps"
     raise InputError(f"device {name}: not available here. Use auto, cpu, cuda, cuda:N or mps")
+
+
+def open_device(device: torch.device, make_current: bool) -> None:
+    """Make this process's CUDA context on a GPU. Triton, graphs and NCCL all use the current one."""
+    if device.type != "cuda":
+        return
+    try:
+        if make_current:
+            torch.cuda.set_device(device)
+        torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if not is_taken(error):
+            raise
+        raise RunError(
+            f"device {device} is busy or unavailable. In exclusive-process mode a GPU admits one program at a time: "
+            "`nvidia-smi` shows the mode and that program. Wait for it, or choose another --device"
+        ) from None
+
+
+def is_taken(error: BaseException) -> bool:
+    """Whether CUDA has refused this process a context, as it does when another holds a GPU exclusively."""
+    return "busy or unavailable" in str(error)
 
 
 def hardware_name(device: torch.device) -> str:

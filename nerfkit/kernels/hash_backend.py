@@ -11,7 +11,7 @@ from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.host.team import Team
 from nerfkit.kernels.backend import Backend, best_precision, licensed
-from nerfkit.kernels.devices import choose_device, has_precision, synchronize
+from nerfkit.kernels.devices import choose_device, has_precision, open_device, synchronize
 from nerfkit.kernels.hash_types import (
     FEATURES,
     LEVELS,
@@ -36,7 +36,7 @@ _RAY_BYTES, _SAMPLE_BYTES = 32_768, 2048  # of plain torch, which needs the most
 def choose_hash_backend(compute: ComputeSettings, training: bool, team: Team | None = None) -> Backend:
     """With the kernels for rendering, and for `training` if asked, compiled or loaded."""
     team, is_reference = team or Team(), compute.backend == "reference"
-    device, place = choose_device(compute.device, team.local_rank, make_current=training)
+    device, place = choose_device(compute.device, team.local_rank)
     precision, note = (compute.precision, "")
     if precision == "auto":
         precision, note = team.poll(best_precision(device) if device.type == "cuda" else ("fp32", ""))[0]
@@ -55,6 +55,7 @@ def choose_hash_backend(compute: ComputeSettings, training: bool, team: Team | N
         is_granted = compute.precision in ("auto", "fp32")
         precision = "fp32"
         note = "" if is_granted else f" (here the hash model has no {compute.precision} path)"
+    open_device(device, make_current=training)
     room = Room.fitted(compute, device, _RAY_BYTES, _SAMPLE_BYTES)
     description = f"{place}, {name}, {precision}{note}"
     backend = Backend(device, precision, is_reference, description, room, shade, team, licence, uses_triton)

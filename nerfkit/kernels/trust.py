@@ -1,7 +1,8 @@
 """Whether the Triton kernels may run on a card.
 
 They are compared with their plain twins in a process of their own, so that a crash, a hang or a poisoned CUDA context
-costs only that process.
+costs only that process. A GPU in exclusive-process mode admits one process at a time, so that comes before
+`open_device`.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import importlib.util
 import json
 import logging
 import os
-import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,13 +21,19 @@ import torch
 
 from nerfkit.host.cache import cache_dir
 from nerfkit.host.files import replacing
-from nerfkit.kernels.devices import hardware_name
+from nerfkit.kernels.devices import hardware_name, open_device
+from nerfkit.kernels.toolchain import build_problem, toolchain, triton_is_missing
 from nerfkit.watch.fallbacks import FOLDER, Verdict, packages
+from nerfkit.watch.nvml import open_driver
 
 log = logging.getLogger(__name__)
 
-BUSY = 75
-"""The exit status of a check that ran out of memory, which says nothing about the kernels."""
+GPU_TAKEN, KERNEL_FAULT, HOST_FAULT = 69, 70, 75
+"""The exit statuses of a self-test that does not pass."""
+CHECKING = "the check of"
+"""The words with which the self-test announces each check."""
+# The last is Windows' access violation. Other signals come from outside, or from a full disk.
+_CRASHES = -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005
 _COMMAND = (sys.executable, "-m", "nerfkit.kernels.cuda.checks")
 _PATIENCE_S, _LONGEST_REASON = 900, 300
 
@@ -79,43 +86,60 @@ class Licence:
 
 
 def _examine(device: torch.device, exam: Exam) -> tuple[str | None, bool]:
-    """What is wrong, if anything, and whether that will still be so next time."""
+    """What is wrong, if anything, and whether that is a verdict on the kernels, which alone is worth keeping."""
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed", False
+        return triton_is_missing(), False
     log.info("Compiling the kernels for this card, and checking them. Later starts reuse the result.")
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    # LANGUAGE keeps the C compiler's messages in English, for `build_problem`.
+    variables = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8", "LANGUAGE": "C"}
     try:
         done = subprocess.run(
             [*_COMMAND, str(device), json.dumps(exam)],
             capture_output=True,
-            text=True,
-            errors="replace",
             timeout=_PATIENCE_S,
-            env=os.environ | {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1"},
+            env=os.environ | variables,
         )
-    except subprocess.TimeoutExpired:
-        return f"the check of its kernels did not end in {_PATIENCE_S} s", True
+    except subprocess.TimeoutExpired as late:
+        doing = _last_line(late.stdout) or "the self-test"
+        return f"{doing} did not end in {_PATIENCE_S} s", doing.startswith(CHECKING)
     except OSError as error:
-        return f"the check of its kernels could not be started ({error.strerror})", False
-    if done.returncode == 0:
+        return f"the self-test could not be started ({error.strerror})", False
+    status, said = done.returncode, _last_line(done.stdout)
+    if status == 0:
         return None, True
-    said = (done.stdout.strip().splitlines() or ["the check of its kernels"])[-1]
-    if done.returncode in (1, BUSY) and done.stdout.strip():
-        return _brief(said), done.returncode == 1
-    # SIGINT, SIGKILL and SIGTERM come from outside.
-    return f"{_brief(said)} crashed with status {done.returncode}", done.returncode not in (-2, -9, -15)
+    if status == GPU_TAKEN:
+        return _examine_here(device, exam)
+    if status == KERNEL_FAULT:
+        return said, True
+    if status == HOST_FAULT:
+        return build_problem((done.stderr + done.stdout).decode(errors="replace")) or said, False
+    if not said:  # as when Triton cannot be imported
+        return f"the self-test could not be started ({_last_line(done.stderr) or f'status {status}'})", False
+    return f"{said} crashed with status {status}", said.startswith(CHECKING) and status in _CRASHES
+
+
+def _examine_here(device: torch.device, exam: Exam) -> tuple[str | None, bool]:
+    """Run the self-test in this process, which has already opened a GPU that admits no other."""
+    from nerfkit.kernels.cuda.checks import self_test
+
+    open_device(device, make_current=False)  # raises if it is another program that holds the GPU
+    log.info("The GPU admits one process at a time, and this one has it open, so the checks run here.")
+    with torch.cuda.device(device):
+        problem, is_about_kernels = self_test(device, exam, log.debug)
+    return problem and _brief(problem), is_about_kernels
+
+
+def _last_line(output: bytes | None) -> str:
+    return _brief((output or b"").decode(errors="replace").strip().rpartition("\n")[2])
 
 
 def _key(device: torch.device) -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    driver = Path("/proc/driver/nvidia/version")
+    sources, on_gpu = sorted(Path(__file__).parent.rglob("*.py")), device.type == "cuda"
     facts = (
-        torch.cuda.get_device_capability(device) if device.type == "cuda" else None,
+        on_gpu and (torch.cuda.get_device_capability(device), open_driver().version),
         torch.version.cuda,
-        driver.read_bytes() if os.access(driver, os.R_OK) else None,
-        os.environ.get("CC")
-        or shutil.which("gcc")
-        or shutil.which("clang"),  # Triton builds its launcher with it
+        toolchain(),  # a pass does not hold on a host that shares the cache and cannot build the launcher
     )
     return hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[
         :16

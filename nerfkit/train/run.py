@@ -4,6 +4,8 @@ import contextlib
 import logging
 from pathlib import Path
 
+import torch
+
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
@@ -24,6 +26,7 @@ from nerfkit.train.loop import Loop
 from nerfkit.train.pictures import Pictures
 from nerfkit.train.schedule import Schedule
 from nerfkit.train.start import AFRESH, starting_point
+from nerfkit.watch.install import unused_gpu_findings
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,9 @@ def train(settings: Settings, team: Team | None = None) -> RunFolder:
         require("--tensorboard", "tensorboard")
     if run.viewer:
         require("--viewer", "viser")
+    if settings.compute.device == "auto" and not torch.cuda.is_available():
+        for found in unused_gpu_findings():
+            log.warning("%s", found)
     claim, has_own = Claim(folder), team.leads and bool(folder.checkpoints())
     # Rendering a run changes none of its records, so it may be done while the run goes on.
     with claim if team.leads and not (run.render_only and has_own) else contextlib.nullcontext():

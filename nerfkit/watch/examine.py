@@ -8,7 +8,6 @@ from pathlib import Path
 from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.fallbacks import fallback_finding, fallback_findings
 from nerfkit.watch.findings import SEVERITIES, Finding
-from nerfkit.watch.guard import Guard
 from nerfkit.watch.install import install_findings, torch_build
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.published import Comparison, not_comparable
@@ -41,12 +40,8 @@ def examine_machine(sensors: Sensors, cache: Path | None = None) -> Examination:
     sensors.read(_PATIENCE_S)
     time.sleep(_GLANCE_S)
     sample = Sample(0.0, **sensors.read(_PATIENCE_S)._asdict())
-    asking: Guard[list[tuple[int, int] | None]] = Guard(
-        lambda: [card.capability() for card in driver.cards], lambda _: []
-    )
-    asking.ask()
     build = torch_build()
-    findings = [*install_findings(driver, build, asking.answer(_PATIENCE_S)), *snapshot_findings(sample)]
+    findings = [*install_findings(driver, build), *snapshot_findings(sample)]
     findings += fallback_findings(cache) if cache else []
     notes = [
         f"No GPU can be read: {driver.problem}." if driver.problem else f"NVIDIA driver {driver.version}."

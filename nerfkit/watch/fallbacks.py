@@ -18,7 +18,7 @@ _PACKAGES = ("nerfkit", "torch", "triton", "triton-windows")
 class Verdict:
     card: str
     packages: str  # as `packages` gives them
-    key: str  # a digest of all else that it depends on
+    key: str  # a digest of all else that it depends on; empty if the next run tries again
     warning: str | None  # None if the kernels passed
 
     def text(self) -> str:
@@ -42,10 +42,10 @@ def packages() -> str:
     return ", ".join(found)
 
 
-def fallback_finding(warning: str, path: Path | None = None) -> Finding:
-    again = f" Delete {path} to try again." if path else ""
-    advice = f"Results are the same, but slower. Triton needs Linux and a C compiler.{again}"
-    return finding("kernel_fallback", WARNING, None, warning, advice)
+def fallback_finding(warning: str, again: str = "") -> Finding:
+    return finding(
+        "kernel_fallback", WARNING, None, warning, f"Results are the same, but slower. {again}".strip()
+    )
 
 
 def fallback_findings(cache: Path) -> Iterator[Finding]:
@@ -55,4 +55,5 @@ def fallback_findings(cache: Path) -> Iterator[Finding]:
         verdict = Verdict.read(path)
         if verdict and verdict.warning and verdict.warning not in told and verdict.packages == packages():
             told.add(verdict.warning)
-            yield fallback_finding(verdict.warning, path)
+            again = f"Delete {path} to try again." if verdict.key else "The next run tries again."
+            yield fallback_finding(verdict.warning, again)

@@ -63,24 +63,18 @@ class Card:
         self._counters = (
             _OLD_COUNTERS if driver in _OLD_DRIVERS else _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
         )
-        self._worked = False
+        self._failed: list[str] = []
+        self._worked = self._lost = self._answered = False
 
     def unreadable(self, reason: str) -> Gpu:
         return Gpu(self._fixed.get("name"), self._fixed.get("uuid"), failed=(f"all ({reason})",))
 
     def read(self) -> Gpu:
         nvml = self._nvml
-        self._failed: list[str] = []
+        self._failed = []
         self._lost = self._answered = False
-        if self._handle is None:
-            find = (
-                nvml.nvmlDeviceGetHandleByUUID
-                if isinstance(self._key, str)
-                else nvml.nvmlDeviceGetHandleByIndex
-            )
-            self._handle = self._sensor("handle", lambda: find(self._key))
-            if self._handle is None:
-                return Gpu(lost=self._lost, failed=("handle",))
+        if self._find_handle() is None:
+            return Gpu(lost=self._lost, failed=("handle",))
 
         def get(name: str, *arguments: Any) -> Callable[[], Any]:
             return lambda: getattr(nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
@@ -145,11 +139,18 @@ class Card:
         return Gpu(self._fixed["name"], self._fixed["uuid"], **values, lost=lost, failed=tuple(self._failed))
 
     def capability(self) -> tuple[int, int] | None:
-        """The CUDA compute capability. Call after `read`."""
+        """The CUDA compute capability."""
         nvml = self._nvml
-        return self._handle and self._sensor(
+        return self._find_handle() and self._sensor(
             "capability", lambda: nvml.nvmlDeviceGetCudaComputeCapability(self._handle)
         )
+
+    def _find_handle(self) -> Any:
+        if self._handle is None:
+            nvml, by_uuid = self._nvml, isinstance(self._key, str)
+            find = nvml.nvmlDeviceGetHandleByUUID if by_uuid else nvml.nvmlDeviceGetHandleByIndex
+            self._handle = self._sensor("handle", lambda: find(self._key))
+        return self._handle
 
     def _sensor(self, name: str, *calls: Callable[[], Any]) -> Any:
         nvml = self._nvml

@@ -1,5 +1,6 @@
 """An examination as `nerfkit doctor` prints it: the verdict, then the evidence, then the advice."""
 
+import re
 import textwrap
 from dataclasses import asdict
 from typing import Any
@@ -51,12 +52,16 @@ def as_text(examination: Examination, width: int) -> str:
     for heading, entries in sections.items():
         if entries:
             lines += ["", heading]
-            lines += [
-                textwrap.fill(entry, width, initial_indent="  - ", subsequent_indent="    ")
-                for entry in entries
-            ]
+            lines += [_item(entry, width) for entry in entries]
     # Names and paths come from files, and must not steer the terminal.
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in "\n".join(lines))
+
+
+def _item(text: str, width: int) -> str:
+    """An entry of a list, wrapped. A command in backticks stays on one line, so that it can be copied."""
+    glued = re.sub(r"`[^`]+`", lambda command: command[0].replace(" ", "\0"), text)
+    wrapper = textwrap.TextWrapper(width, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(glued).replace("\0", " ")
 
 
 def readings(examination: Examination) -> list[str]:

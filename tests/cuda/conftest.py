@@ -1,9 +1,14 @@
+import json
 import os
+import subprocess
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.kernels import trust
+from nerfkit.kernels.trust import Exam
 from tests.helpers import tiny
 
 
@@ -25,6 +30,25 @@ def interpreter(monkeypatch):
 def card(interpreter, monkeypatch):
     """And it has passed its exam."""
     monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
+
+
+@pytest.fixture
+def exams(interpreter, monkeypatch, capsys):
+    """The exams are sat in this process, where a test can break a kernel. Returns the list of them."""
+    from nerfkit.kernels.cuda.checks.__main__ import main
+
+    sat = []
+
+    def run(command, **options):
+        sat.append(command)
+        capsys.readouterr()
+        status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
+        return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
+
+    monkeypatch.setattr(
+        trust, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
+    )
+    return sat
 
 
 @pytest.fixture(scope="session")

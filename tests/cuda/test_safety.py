@@ -2,9 +2,7 @@
 
 import importlib.util
 import json
-import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,25 +14,6 @@ from nerfkit.kernels.trust import Exam, Licence
 CPU, EXAM = torch.device("cpu"), Exam("nerf", "fp32", 8, 4)
 
 
-@pytest.fixture
-def exams(interpreter, monkeypatch, capsys):
-    """The exams are sat in this process, where a test can break a kernel. Returns the list of them."""
-    from nerfkit.kernels.cuda.checks.__main__ import main
-
-    sat = []
-
-    def run(command, **options):
-        sat.append(command)
-        capsys.readouterr()
-        status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
-        return subprocess.CompletedProcess(command, status, capsys.readouterr().out, "")
-
-    monkeypatch.setattr(
-        trust, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
-    )
-    return sat
-
-
 def doctor(nerfkit, *path, status=1):
     return [
         found
@@ -44,13 +23,15 @@ def doctor(nerfkit, *path, status=1):
 
 
 @pytest.mark.extra("triton")
-@pytest.mark.parametrize("fault", ["disagrees with its plain twin", "failed (OSError: ptxas died"])
+@pytest.mark.parametrize("fault", ["disagrees with its plain twin", "failed (OutOfResources"])
 def test_a_kernel_that_disagrees_or_does_not_compile(exams, train, nerfkit, monkeypatch, fault):
+    from triton.runtime.errors import OutOfResources
+
     from nerfkit.kernels.cuda.classic import sampling
 
     def broken(*arguments, right=sampling.resample):
-        if "ptxas" in fault:
-            raise OSError("ptxas died")
+        if "OutOfResources" in fault:
+            raise OutOfResources(300_000, 232_448, "shared memory")
         return right(*arguments) * 1.001
 
     monkeypatch.setattr(sampling, "resample", broken)
@@ -85,13 +66,24 @@ def test_a_sound_card_passes_in_a_process_of_its_own_and_only_once(interpreter, 
             "the check of marching crashed",
             True,
         ),
-        ("import time; time.sleep(60)", "did not end", True),
-        (f"print('marching failed (out of memory)'); raise SystemExit({trust.BUSY})", "out of memory", False),
+        (
+            "import time; print('the check of marching', flush=True); time.sleep(60)",
+            "marching did not end",
+            True,
+        ),
+        ("import time; print('opening the GPU', flush=True); time.sleep(60)", "GPU did not end", False),
+        ("import os; print('opening the GPU', flush=True); os.abort()", "opening the GPU crashed", False),
+        ("import os; print('the check of marching', flush=True); os.kill(os.getpid(), 9)", "crashed", False),
+        (
+            "raise ImportError('DLL load failed')",
+            "could not be started (ImportError: DLL load failed)",
+            False,
+        ),
     ],
-    ids=["crash", "hang", "busy card"],
+    ids=["crash", "hang", "hung driver", "crashed driver", "killed", "broken Triton"],
 )
 def test_an_exam_that_does_not_finish(monkeypatch, program, words, lasts):
-    monkeypatch.setattr(trust, "_PATIENCE_S", 0.5 if "sleep" in program else 60)
+    monkeypatch.setattr(trust, "_PATIENCE_S", 1 if "sleep" in program else 60)
     monkeypatch.setattr(trust, "_COMMAND", (sys.executable, "-c", program))
     assert words in Licence(CPU, EXAM).warning
     monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
@@ -129,7 +121,7 @@ def failing_capture(monkeypatch):
         usual(self, *arguments)
         self._captures = True
 
-    def capture(self, job):
+    def capture(self, key, job):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(Replayer, "__init__", start)

@@ -13,7 +13,7 @@ import pytest
 
 from nerfkit.runs.folder import RunFolder
 from nerfkit.train import watching
-from nerfkit.watch import Watchdog, examine
+from nerfkit.watch import Watchdog, examine, install
 from nerfkit.watch.install import TorchBuild
 from nerfkit.watch.nvml import open_driver
 from nerfkit.watch.records import Gpu
@@ -152,6 +152,37 @@ def test_install_faults(driver, monkeypatch, build, values, words):
         found.evidence for found in examine.examine_machine(Sensors()).findings if found.cause == "install"
     ]
     assert [words in text for text in faults] == [True] * bool(words)
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({}, "Install a torch built for CUDA 13 with `{pip}/cu130`"),
+        ({"cuda": 12040}, "Install a torch built for CUDA 12 with `{pip}/cu126`"),
+        ({"major": 6}, "Install a torch built for CUDA 12 with `{pip}/cu126`"),
+        (
+            {"cuda": 12080, "major": 12},
+            "Update the driver, and install a torch built for CUDA 13 with `{pip}/cu130`",
+        ),
+        ({"cuda": 11060}, "Update the driver, and install a torch built for CUDA 13 with `{pip}/cu130`"),
+    ],
+)
+def test_doctor_gives_the_command_for_a_torch_that_fits(driver, monkeypatch, nerfkit, values, words):
+    monkeypatch.setattr(examine, "torch_build", lambda: TorchBuild("2.13.0+cpu", None))
+    driver.set(0, **values)
+    pip = install.pip_command("--force-reinstall torch --index-url https://download.pytorch.org/whl")
+    printed = nerfkit("doctor", status=1).out
+    assert words.format(pip=pip) in " ".join(printed.split()) and pip in printed  # on one line
+
+
+def test_train_warns_as_doctor_does_when_torch_cannot_use_the_gpu(driver, monkeypatch, train):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    for module in (examine, install):
+        monkeypatch.setattr(module, "torch_build", lambda: TorchBuild("2.13.0+cpu", None))
+    (found,) = (found for found in examine.examine_machine(Sensors()).findings if found.cause == "install")
+    assert train("--device", "auto").count(f"warning: {found}") == 1
+    assert str(found) in train("--device", "cuda", "--no_reload", status=2)
+    assert "without CUDA" not in train("--device", "cpu", "--no_reload")
 
 
 def test_watch_keeps_reporting_until_ctrl_c(driver):

@@ -1,30 +1,34 @@
 """The process that `trust` starts. Its last line says what it was doing, or what went wrong."""
 
+import functools
 import json
 import sys
 
 import torch
+import triton
 
-from nerfkit.kernels.cuda.checks import CHECKS, run_check
-from nerfkit.kernels.cuda.checks.trial import Disagreement, Trial
-from nerfkit.kernels.devices import DTYPES, synchronize
-from nerfkit.kernels.room import is_out_of_memory
-from nerfkit.kernels.trust import BUSY, Exam
+from nerfkit.kernels.cuda.checks import self_test
+from nerfkit.kernels.devices import is_taken
+from nerfkit.kernels.trust import GPU_TAKEN, HOST_FAULT, KERNEL_FAULT, Exam
+
+say = functools.partial(print, flush=True)
 
 
 def main(device: torch.device, exam: Exam) -> int:
-    for name, check in CHECKS[exam.model].items():
-        print(f"the check of {name}", flush=True)
-        try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            run_check(check, Trial(device, DTYPES[exam.precision], 0, exam.samples, exam.added))
-            synchronize(device)
-        except Exception as error:
-            fault = "disagrees with its plain twin" if isinstance(error, Disagreement) else "failed"
-            print(*f"{name} {fault} ({type(error).__name__}: {error})".split(), flush=True)
-            return BUSY if is_out_of_memory(error) else 1
-    return 0
+    try:
+        if device.type == "cuda":
+            if not triton.knobs.runtime.interpret:
+                say(doing := "building Triton's launcher")
+                triton.runtime.driver.active.get_device_interface()  # the first use of the driver builds it
+            say(doing := "opening the GPU")
+            torch.cuda.set_device(device)
+            torch.cuda.mem_get_info(device)
+    except Exception as error:
+        say(*f"{doing} failed ({type(error).__name__}: {error})".split())
+        return GPU_TAKEN if is_taken(error) else HOST_FAULT
+    problem, is_about_kernels = self_test(device, exam, say)
+    say(problem or "every check passed")
+    return 0 if problem is None else KERNEL_FAULT if is_about_kernels else HOST_FAULT
 
 
 if __name__ == "__main__":

@@ -1,0 +1,195 @@
+"""Faults of the host are named with their remedy, and never become a lasting verdict on the kernels."""
+
+import json
+import logging
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.errors import RunError
+from nerfkit.kernels import choose_backend, choose_hash_backend, toolchain, trust
+from nerfkit.kernels.trust import Exam, Licence
+from tests.cuda.pretend import pretend_card
+
+pytestmark = pytest.mark.extra("triton")
+
+CPU, EXAM = torch.device("cpu"), Exam("nerf", "fp32", 8, 4)
+TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+# The real self-test, up to Triton's own attempt to build its launcher for a GPU.
+WITH_A_DRIVER = """
+import sys, torch
+from nerfkit.kernels.cuda.checks.__main__ import Exam, main
+from triton.backends.nvidia.driver import CudaDriver
+CudaDriver.is_active = staticmethod(lambda: True)
+sys.exit(main(torch.device("cuda", 0), Exam("hash", "bf16")))
+"""
+
+
+def is_cached(monkeypatch):
+    monkeypatch.setattr(trust, "_examine", lambda device, exam: ("it was examined again", True))
+    return "examined again" not in (Licence(CPU, EXAM).warning or "")
+
+
+@pytest.mark.slow
+@pytest.mark.program("gcc")
+@pytest.mark.parametrize("missing", ["headers", "compiler"])
+def test_triton_cannot_build_its_launcher(monkeypatch, tmp_path, nerfkit, missing):
+    compiler = tmp_path / "cc"
+    include = sysconfig.get_path("include")  # which this compiler is never told of
+    compiler.write_text(f'#!/bin/bash\nexec {shutil.which("gcc")} "${{@/"-I{include}"/-I.}}"\n')
+    compiler.chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setattr(trust, "_COMMAND", (sys.executable, "-c", WITH_A_DRIVER))
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        patch.delenv("CC", raising=False)
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+        patch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+        patch.setenv(*(("CC", str(compiler)) if missing == "headers" else ("PATH", str(tmp_path))))
+        warning = Licence(CPU, EXAM).warning
+        advice = json.loads(nerfkit("doctor", "--json", status=1).out)["findings"][-1]["advice"]
+        assert not is_cached(patch)
+    package = f"python3.{sys.version_info.minor}-dev" if missing == "headers" else "build-essential"
+    assert f"Install {package} on Debian" in warning and "-fPIC" not in warning
+    assert advice.endswith("The next run tries again.")
+
+
+@pytest.mark.parametrize(
+    ("said", "words"),
+    [
+        ("main.c:4:10: fatal error: 'Python.h' file not found", "Python.h is missing"),
+        ("main.c:5: error: include file 'Python.h' not found", "Python.h is missing"),
+        (
+            "main.c(5): fatal error C1083: Cannot open include file: 'Python.h': No such file",
+            "Python.h is missing",
+        ),
+        (
+            "In file included from Python.h:23:\nfatal error: stdlib.h: No such file",
+            "stdlib.h: No such file). Install",
+        ),
+        (
+            "/usr/bin/ld: cannot find -lcuda\ncollect2: error: ld returned 1 exit status",
+            "(cannot find -lcuda)",
+        ),
+        ("AssertionError: libcuda.so cannot found!", "TRITON_LIBCUDA_PATH"),
+    ],
+)
+def test_each_compilers_words(said, words):
+    assert words in toolchain.build_problem(f"{said}\nmarching failed (CalledProcessError: Command 'cc')")
+
+
+def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
+    monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
+    Licence(CPU, EXAM)
+    assert is_cached(monkeypatch)
+    monkeypatch.setattr(trust, "toolchain", lambda: (toolchain.toolchain()[0], not toolchain.toolchain()[1]))
+    assert not is_cached(monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("error", "lasts"),
+    [
+        (OSError(28, "No space left on device"), False),
+        (PermissionError(13, "Permission denied", "/home/.triton"), False),
+        (subprocess.CalledProcessError(1, ["gcc", "launcher.c"]), False),
+        (torch.OutOfMemoryError("CUDA out of memory"), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED"), False),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), False),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), True),
+        (RuntimeError("Triton Error [CUDA]: misaligned address"), True),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_only_a_verdict_on_the_kernels_is_cached(exams, monkeypatch, error, lasts):
+    from nerfkit.kernels.cuda.checks import CHECKS
+
+    def check(trial):
+        raise error
+
+    monkeypatch.setitem(CHECKS, "nerf", {"marching": check})
+    assert f"marching failed ({type(error).__name__}" in Licence(CPU, EXAM).warning
+    assert is_cached(monkeypatch) == lasts
+
+
+@pytest.mark.parametrize(
+    ("platform", "python", "command"),
+    [
+        ("linux", "/a b/python", "'/a b/python' -m pip install triton`"),
+        (
+            "win32",
+            r"C:\nerf\.venv\Scripts\python.exe",
+            r"`C:\nerf\.venv\Scripts\python.exe -m pip install triton-windows`",
+        ),
+        ("win32", r"C:\Jo's $x\python.exe", r"`& 'C:\Jo''s $x\python.exe' -m pip install triton-windows`"),
+    ],
+)
+def test_the_command_that_installs_triton(monkeypatch, platform, python, command):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        patch.setattr(sys, "executable", python)
+        reason = toolchain.triton_is_missing()
+    assert command in reason
+
+
+@pytest.fixture
+def exclusive(interpreter, monkeypatch, capsys):
+    """A pretend GPU that admits one process. `holder` says which has it, and `checked_by` which ran the checks."""
+    from nerfkit.kernels.cuda.checks import CHECKS
+    from nerfkit.kernels.cuda.checks.__main__ import main
+
+    gpu, examine = SimpleNamespace(process="parent", holder=None, checked_by=[]), trust._examine
+
+    def make_context(device=None):
+        if gpu.holder not in (None, gpu.process):
+            raise RuntimeError(TAKEN)
+        gpu.holder = gpu.process
+        return 1 << 30, 1 << 30
+
+    def child(command, **options):
+        gpu.process = "child"
+        status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
+        gpu.process, gpu.holder = "parent", None if gpu.holder == "child" else gpu.holder
+        return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
+
+    def check(trial):
+        gpu.checked_by.append(gpu.process)
+        assert torch.is_grad_enabled() and torch.rand(1) < 1
+
+    monkeypatch.delenv("NERFKIT_INTERPRET")
+    monkeypatch.setattr(
+        trust, "subprocess", SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
+    )
+    for model in CHECKS:
+        monkeypatch.setitem(CHECKS, model, {"marching": check})
+    with pretend_card(monkeypatch, capability=(9, 0)):
+        monkeypatch.setattr(trust, "_examine", examine)
+        for name in ("set_device", "mem_get_info", "synchronize", "Stream"):
+            monkeypatch.setattr(torch.cuda, name, make_context)
+        yield gpu
+
+
+@pytest.mark.parametrize("choose", [choose_backend, choose_hash_backend])
+@pytest.mark.parametrize(("holder", "checker"), [(None, "child"), ("parent", "parent")])
+def test_a_gpu_in_exclusive_process_mode_gets_the_kernels(exclusive, caplog, choose, holder, checker):
+    exclusive.holder, seed = holder, torch.get_rng_state()
+    with torch.no_grad():
+        assert choose(ComputeSettings(device="cuda"), training=True).uses_triton
+    assert exclusive.checked_by == [checker] and exclusive.holder == "parent"
+    assert torch.equal(torch.get_rng_state(), seed) and ("the checks run here" in caplog.text) == bool(holder)
+    assert all(record.levelno < logging.WARNING for record in caplog.records)
+
+
+def test_a_gpu_that_another_program_holds_is_an_error_and_no_verdict(exclusive, tmp_path):
+    for is_tested in (False, True):
+        exclusive.holder = "another program"
+        with pytest.raises(RunError, match="exclusive-process mode"):
+            choose_hash_backend(ComputeSettings(device="cuda"), training=True)
+        assert bool(list(Path(tmp_path, "verdicts").glob("*.json"))) == is_tested
+        exclusive.holder = None
+        assert choose_hash_backend(ComputeSettings(device="cuda"), training=True).uses_triton
