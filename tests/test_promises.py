@@ -1,46 +1,233 @@
 """Programs written against a release keep working, and what a release stored still opens."""
 
+import importlib.metadata
 import json
+import os
+import platform
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from nerfkit import load_scene
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import saved_pace
-from tests.helpers import metrics
-from tests.release import MODELS, RELEASED, SURFACE, picture, surface
+from tests.helpers import SMALL, metrics
+from tests.promises import observing, surface
+from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run
 
-STORED = sorted(path.parent for path in RELEASED.glob("*/baselines.json"))
+
+def each(name, pattern):
+    """Run a test for each match in each set of stored files."""
+    paths = sorted(RELEASED.glob(f"*/{pattern}"))
+    assert paths, f"tests/released has no {pattern}"
+    return pytest.mark.parametrize(name, paths, ids=lambda path: path.relative_to(RELEASED).as_posix())
 
 
-def test_nothing_public_has_gone_or_is_unrecorded(train):
-    train("--i_print", 2)
-    now, released = set(surface("logs/run")), set(SURFACE.read_text().splitlines())
+each_set = pytest.mark.parametrize("stored", sorted(RELEASED.glob("run*")), ids=lambda path: path.name)
+MARKS = {
+    surface.export: [pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")],
+    surface.bench: [pytest.mark.slow],
+}
+
+
+def assert_holds(now, then, where="it"):
+    """Check that a JSON value has all that it had. It may have gained keys, and its numbers may round differently."""
+    if isinstance(then, dict):
+        assert now.keys() >= then.keys(), where
+        for key in then:
+            assert_holds(now[key], then[key], f"{where}.{key}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{where}[{index}]")
+    else:
+        assert now == (pytest.approx(then, rel=1e-6) if isinstance(then, float) else then), where
+
+
+def assert_same_picture(now, then, where):
+    assert now.shape == then.shape, where
+    assert np.abs(now[..., :4] - then[..., :4]).mean() < 2e-4, where
+    # Depths in NDC run to infinity.
+    assert np.abs(1 / (1 + now[..., 4]) - 1 / (1 + then[..., 4])).mean() < 2e-4, f"{where}: depth"
+
+
+@pytest.mark.parametrize("part", [pytest.param(part, marks=MARKS.get(part, ())) for part in surface.PARTS])
+def test_nothing_public_has_gone_or_is_unrecorded(part):
+    lines = surface.SURFACE.read_text().splitlines()
+    assert all(re.match("|".join(surface.PARTS.values()), line) for line in lines)
+    now, released = set(part()), {line for line in lines if re.match(surface.PARTS[part], line)}
     assert not released - now, "programs may rely on these"
     assert not now - released, "if these are meant to be public, run `python -m tests.release`"
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_a_stored_run_renders_reports_and_resumes(nerfkit, stored, model):
-    run = shutil.copytree(stored / model, Path(model))
-    assert np.abs(picture(run) - np.load(stored / f"{model}.npy")).mean() < 2e-3
+@each("path", "*/run.json")
+def test_a_stored_run_shows_what_it_showed(path):
+    stored, name = path.parents[1], path.parent.name
+    run, then = copy_run(stored, name), np.load(stored / "expected" / f"{name}.npz")
+    assert open_run(run).step == last_checkpoint(run)[0]["step"]
+    now = observing.views(run) | {"film": observing.film(run, stored / "camera_path.json")}
+    for split in observing.SPLITS:
+        np.testing.assert_allclose(now[f"cameras {split}"], then[f"cameras {split}"], 1e-6, 1e-6)
+    for key in ("picture train", "picture held out", "picture afar"):
+        assert_same_picture(now[key], then[key], key)
+    for key in ("frames", "film"):
+        assert now[key].shape == then[key].shape and np.abs(now[key] - then[key].astype(int)).mean() < 0.25, (
+            key
+        )
+    np.testing.assert_allclose(now["psnr"], then["psnr"], atol=0.03)
 
-    assert json.loads(nerfkit("doctor", run, "--json").out)["verdict"]
-    nerfkit("report", run)
-    nerfkit("render", run, "--path", stored / "camera_path.json", "--size", 8, "--out", "frames")
-    assert len(list(Path("frames").rglob("*.png"))) == 3
 
-    before = metrics(run)
-    printed = nerfkit("train", "--config", run / "args.txt", "--N_iters", 220).out
-    assert "Resuming" in printed and metrics(run)[: len(before)] == before
-    assert metrics(run)[-1]["step"] == 220 and metrics(run)[-1]["psnr"] > before[-1]["psnr"] - 1
+@each("path", "*.npy")
+def test_a_stored_run_renders_as_when_it_was_stored(path):
+    run = open_run(path.with_suffix(""))
+    now = observing.picture(run, run.cameras("val")[0].resized(16, 16))
+    assert np.abs(now - np.load(path)).mean() < 2e-3
 
 
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+@pytest.mark.extra("skimage")
+@pytest.mark.extra("trimesh")
+@each_set
+@pytest.mark.parametrize("name", ["hash-contracted", "nerf-centred"])
+def test_a_normalised_run_is_exported_in_the_coordinates_of_its_data(stored, name):
+    then = np.load(stored / "expected" / f"{name}.npz")["mesh"]
+    np.testing.assert_allclose(observing.mesh_extent(stored / name), then, atol=0.02 * np.ptp(then))
+
+
+@each("path", "*/run.json")
+def test_a_stored_run_resumes_as_it_did(path):
+    """Each tensor changes as it did under the release, to within a small share of that change."""
+    stored, name = path.parents[1], path.parent.name
+    run = copy_run(stored, name)
+    (earlier, before), logged = last_checkpoint(run), metrics(run)
+    header, now = observing.resume(run)
+
+    then = json.loads((stored / "expected" / f"{name}.json").read_text())
+    assert_holds(header, {key: then[key] for key in ("step", "pixel_shift", "normalisation", "settings")})
+    assert header["elapsed_s"] > earlier["elapsed_s"] and metrics(run)[: len(logged)] == logged
+    assert (run / "telemetry.jsonl").read_text().startswith((stored / name / "telemetry.jsonl").read_text())
+
+    for key, tensor in np.load(stored / "expected" / f"{name}-resumed.npz").items():
+        assert key in now and now[key].shape == tensor.shape, key
+        parts = [np.ravel(part) for part in (now[key], tensor, before[key])]
+        actual, wanted, start = map(np.unpackbits, parts) if key.endswith(".bits") else parts
+        if wanted.dtype.kind == "f":
+            finite = np.isfinite(wanted)
+            assert np.array_equal(actual[~finite], wanted[~finite]), key
+            error, change, size = (
+                np.linalg.norm(wanted[finite] - x[finite]) for x in (actual, start, 0 * finite)
+            )
+            assert error <= 0.02 * change + 1e-6 * size, key
+        else:
+            assert (actual != wanted).sum() <= 0.02 * (start != wanted).sum(), key
+
+
+@each("path", "*/run.json")
+def test_a_stored_run_is_diagnosed_and_reported(nerfkit, path):
+    run = shutil.copytree(path.parent, Path("run"))
+    step = last_checkpoint(run)[0]["step"]
+    assert f"up to step {step}" in nerfkit("doctor", run).out
+    page = Path(nerfkit("report", run).out.strip()).read_text("utf-8")
+    assert f"up to step {step}" in page and f"N_iters = {step}" in page
+
+
+@each("path", "*-*/refined/transforms.json")
+def test_stored_refined_poses_open_as_a_scene(path):
+    stored, name = path.parents[2], path.parents[1].name
+    shutil.copytree(stored / "scenes", "refined/scenes")
+    shutil.copy(path, "refined")
+    now = observing.camera_rows(load_scene("refined", calibrate="off").cameras())
+    np.testing.assert_allclose(now, np.load(stored / "expected" / f"{name}.npz")["cameras train"], 1e-5, 1e-5)
+
+
+@each("path", "telemetry/*.jsonl.gz")
+def test_stored_telemetry_gives_the_findings_that_it_gave(path):
+    """The words of a finding may change, but not the figures in them."""
+    recorded = json.loads(path.with_suffix("").with_suffix(".json").read_text())
+    now, then = observing.diagnosis(path, recorded["status"]), recorded["doctor"]
+    assert_holds(now, {key: then[key] for key in ("devices", "host", "reference")})
+    assert len(now["findings"]) == len(then["findings"])
+    for found, earlier in zip(now["findings"], then["findings"], strict=True):
+        assert_holds(found, {key: earlier[key] for key in earlier.keys() - {"evidence", "advice"}})
+        figures = [set(re.findall(r"\d+(?:[.,]\d+)*", one["evidence"])) for one in (found, earlier)]
+        assert figures[0] >= figures[1], found["evidence"]
+
+
+@each_set
+def test_a_stored_scaling_benchmark_gives_the_explorer_that_it_gave(stored):
+    then = json.loads((stored / "expected" / "explorer.json").read_text())
+    assert_holds(observing.explorer(stored / "nerf", stored), then)
+
+
+@each_set
 def test_a_saved_benchmark_is_read(monkeypatch, stored):
     monkeypatch.setenv("NERFKIT_STATE", str(stored))
     monkeypatch.setattr("platform.node", lambda: "host")
     assert saved_pace("cpu (any), default, fp32") == Pace(0.25, 1e9)
+
+
+@pytest.mark.slow
+@each_set
+def test_a_saved_benchmark_reaches_a_run_of_its_workload(nerfkit, train, stored):
+    printed = train()
+    hardware = re.search(r"cpu \(.*?, \d+ threads\)", printed)[0]
+    text = (
+        (stored / "baselines.json").read_text().replace("host: cpu (any)", f"{platform.node()}: {hardware}")
+    )
+    Path("state").mkdir(exist_ok=True)
+    Path("state/baselines.json").write_text(text)
+    nerfkit("train", "--config", "easyship", "--datadir", "builtin:tiny", *observing.CPU, "--N_iters", 1)
+    session = json.loads(Path("logs/Easyship/telemetry.jsonl").read_text().splitlines()[0])
+    assert session["saved"] == {"step_s": 0.25, "work": 1e9}
+
+
+def in_a_new_process(*arguments, **environment):
+    """Run `nerfkit` without Triton and with its cache here. A process chooses its cache only once."""
+    program = "import sys; sys.modules['triton'] = None; from nerfkit.cli import main; sys.exit(main())"
+    environment = os.environ | {"NERFKIT_CACHE": str(Path("cache").absolute())} | environment
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def for_these_packages(verdict):
+    """Return the text of a stored verdict as if it had been reached with the packages now installed."""
+    names = ("nerfkit", "torch", "triton", "triton-windows")
+    found = [
+        f"{name} {one.version}"
+        for name in names
+        for one in [*importlib.metadata.distributions(name=name)][:1]
+    ]
+    return json.dumps(json.loads(verdict.read_text()) | {"packages": ", ".join(found)})
+
+
+@each_set
+def test_doctor_repeats_a_stored_verdict_only_for_the_same_packages(stored):
+    def warnings():
+        done = in_a_new_process("doctor", "--json")
+        findings = json.loads(done.stdout)["findings"]
+        assert done.returncode == any(found["severity"] != "info" for found in findings), done.stderr
+        return [found["evidence"] for found in findings if found["cause"] == "kernel_fallback"]
+
+    shutil.copytree(stored / "verdicts", "cache/verdicts")
+    assert warnings() == []
+    for path in Path("cache/verdicts").iterdir():
+        path.write_text(for_these_packages(path))
+    assert warnings() == [json.loads((stored / "verdicts" / "failed.json").read_text())["warning"]]
+
+
+@pytest.mark.slow
+@each_set
+def test_a_stored_pass_does_not_vouch_for_other_kernels(stored):
+    def train():
+        done = in_a_new_process("train", *SMALL, "--no_reload", NERFKIT_INTERPRET="1", TRITON_INTERPRET="1")
+        assert done.returncode == 0, done.stderr
+        return done.stdout + done.stderr
+
+    assert "runs as plain torch" in train()
+    (verdict,) = Path("cache/verdicts").iterdir()
+    verdict.write_text(for_these_packages(stored / "verdicts" / "passed.json"))
+    assert "runs as plain torch" in train()

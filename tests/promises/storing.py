@@ -1,0 +1,176 @@
+"""How a release makes its stored files. Each function writes only what its folder lacks."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+
+from nerfkit.cameras.lens import Lens
+from nerfkit.kernels import trust
+from nerfkit.outputs.camera_path import camera_path_text
+from nerfkit.watch import saved
+from nerfkit.watch.examine import replay
+from nerfkit.watch.records import Allocator, Gpu, Host, Pace, Rank, Session
+from nerfkit.watch.telemetry import encode
+from tests.captures import ring, write_transforms
+from tests.helpers import SMALL, tiny, write_scene
+from tests.promises import observing
+from tests.promises.observing import FIXED_BATCH, command, copy_run, open_run
+from tests.watch.simulation import CAUSES, simulate
+
+_NARROW = ("--netwidth", 16, "--netwidth_fine", 16)
+_HASH = ("--model", "hash", "--hash_bits", 8, "--lrate", 0.03, "--refine_poses", *FIXED_BATCH)
+# The steps that follow each stored one include an update of its grid, and of its poses.
+_LEARNED_GRID = (*_NARROW, "--N_rand", 1024, "--N_iters", 254)
+_RING = ("--datadir", "scenes/ring", "--calibrate", "off", "--do_pose_normalization", "--target_radius", 2)
+_FRONT = ("--datadir", "scenes/front", "--calibrate", "off", "--near", 2, "--far", 14)
+RUNS = {
+    "nerf": (*_NARROW, "--N_iters", 200),
+    "hash": (*_HASH, "--N_iters", 200),
+    "hash-contracted": (*_HASH, *_RING, "--N_iters", 202),
+    "nerf-centred": (*_LEARNED_GRID, *_RING, "--datadir", "scenes/fisheye", "--refine_poses"),
+    # nerf-pytorch's weights are what gives a run a `pixel_shift`.
+    "nerf-ndc-shifted": (*_LEARNED_GRID, *_FRONT, "--ft_path", "peer.tar"),
+}
+
+
+def store(target):
+    for part in (_scenes, _camera_path, _runs, _results, _baselines, _scaling, _telemetry, _verdicts):
+        part(target)
+
+
+def _scenes(target):
+    scenes = {
+        "ring": ring(12, 24, 18, lens=Lens(k1=-0.12, k2=0.03, p1=0.01, p2=-0.02)),
+        "fisheye": ring(12, 24, 18, lens=Lens(k1=0.05, k2=-0.02, k3=0.01, k4=0.005, fisheye=1.0)),
+        "front": ring(10, 24, 18, turn=0.6),
+    }
+    for name, cameras in scenes.items():
+        if not (target / "scenes" / name).exists():
+            write_transforms(target / "scenes" / name, cameras)
+    if not (target / "scenes" / "speck").exists():
+        few = replace(tiny(), splits={split: frames[:3] for split, frames in tiny().splits.items()})
+        with mock.patch("tests.helpers.tiny", lambda: few):
+            write_scene(target / "scenes" / "speck", side=8)
+
+
+def _camera_path(target):
+    if not (path := target / "camera_path.json").exists():
+        path.write_text(camera_path_text([frame.camera for frame in tiny().splits["val"][:2]], 1.0, 3))
+
+
+def _runs(target):
+    shutil.copytree(target / "scenes", "scenes", dirs_exist_ok=True)
+    for name, flags in RUNS.items():
+        if (target / name).exists():
+            continue
+        if "peer.tar" in flags:
+            command("train", *SMALL, *_NARROW, *_FRONT, "--expname", "peer")
+            command("export", "logs/peer", "--out", "peer.tar", "--steps", 0)
+        with mock.patch("nerfkit.config.resolve.absolute", str):  # so that it names no folder of this machine
+            command("train", *SMALL, *flags, "--basedir", ".", "--expname", name)
+        shutil.copytree(name, target / name, ignore=shutil.ignore_patterns(".lock", "*.png"))
+        shutil.rmtree(name)
+
+
+def _results(target):
+    """Record what each run shows, and the checkpoint that it writes after a few more steps."""
+    (expected := target / "expected").mkdir(exist_ok=True)
+    for name in RUNS:
+        if (expected / f"{name}.json").exists():
+            continue
+        run = copy_run(target, name)
+        seen = observing.views(run) | {"film": observing.film(run, target / "camera_path.json")}
+        if "--do_pose_normalization" in RUNS[name]:
+            seen["mesh"] = observing.mesh_extent(run)
+        if name in ("nerf", "hash") and not (target / f"{name}.npy").exists():
+            opened = open_run(run)
+            picture = observing.picture(opened, opened.cameras("val")[0].resized(16, 16))
+            np.save(target / f"{name}.npy", picture.astype(np.float16))
+        header, tensors = observing.resume(run)
+        np.savez_compressed(expected / f"{name}.npz", **seen)
+        np.savez_compressed(expected / f"{name}-resumed.npz", **tensors)
+        _write_json(expected / f"{name}.json", header)
+        for folder in (run, "frames", "film", "eval"):
+            shutil.rmtree(folder)
+
+
+def _baselines(target):
+    if not (target / "baselines.json").exists():
+        with (
+            mock.patch("platform.node", lambda: "host"),
+            mock.patch.dict(os.environ, NERFKIT_STATE=str(target)),
+        ):
+            saved.save_paces({"cpu (any), default, fp32": Pace(0.25, 1e9)}, "2026-12-25")
+
+
+def _scaling(target):
+    if (path := target / "scaling.json").exists():
+        return
+    with mock.patch.dict(os.environ, NERFKIT_STATE="state"):
+        command("bench", "--scaling", "--datadir", "builtin:tiny", "--device", "cpu", "--N_rand", 16)
+    text = Path("state/scaling.json").read_text()
+    path.write_text(re.sub(r"cpu \(.*?, \d+ threads\)", "cpu (any)", text))
+    _write_json(target / "expected" / "explorer.json", observing.explorer(target / "nerf", target))
+
+
+def _telemetry(target):
+    (folder := target / "telemetry").mkdir(exist_ok=True)
+    for name, records in _sessions():
+        if not (path := folder / f"{name}.jsonl.gz").exists():
+            path.write_bytes(gzip.compress("".join(map(encode, records)).encode(), mtime=0))
+            status = int(any(found.severity != "info" for found in replay("", records).findings))
+            _write_json(
+                folder / f"{name}.json", {"status": status, "doctor": observing.diagnosis(path, status)}
+            )
+
+
+def _sessions():
+    def run(cause, seconds=130, share=0.6):
+        return list(simulate(3, seconds, cause, lambda t, step: share if 80 < t < 115 else 1.0, step_s=0.1))
+
+    on_gpu = Session(on_gpu=True, total_steps=90_000)
+    for cause in CAUSES:
+        yield cause, [on_gpu, *(run(cause, 900, 1.0) if cause == "memory_leak" else run(cause))]
+    yield "on_the_cpu", [replace(on_gpu, on_gpu=False), *run("thermal")]
+    yield "growing", [replace(on_gpu, grows=True), *run("more_work")]
+    yield "below_saved", [replace(on_gpu, differences=(), saved=Pace(0.05, 1e12)), *run(None, 70)]
+    yield "resumed", [replace(on_gpu, seconds_allowed=300.0), *run("thermal", 110), on_gpu, *run("power_cap")]
+
+    gpu = Gpu(
+        *("NVIDIA GeForce RTX 3090", "GPU-00", 71, 19, 84, 1905, 2100, ("sw_power_cap",)),
+        *(2.5, 40.5, 1.5, 60, 340.5, 350, 98, 6000, 18_200, 24_576, 1),
+        failed=("fan_percent",),
+    )
+    host = Host(8, 1.5, 0.25, 0.01, 0.02, 6.0, 0.03, 0.04, 0.05, 0.06, 0.07, 3000, 20_000, 32_000, ("quota",))
+    ranks = Rank("first", 0.05, 1e5), Rank("second", 0.1, 1e5, "thermal", "It is at 91 °C.", "Cool it.")
+    readings = {"gpus": (Gpu(), gpu), "host": host, "allocator": Allocator(5000, 8000, 0), "ranks": ranks}
+    session = Session(1e9, 90_000, 600.0, True, (), Pace(0.1, 1e12), False, "The self-test failed 3 checks.")
+    yield "every_field", [session, *(replace(sample, **readings) for sample in run(None, 60))]
+
+
+def _verdicts(target):
+    for name, problem in {"passed": None, "failed": "resampling disagrees with its plain twin"}.items():
+        if (path := target / "verdicts" / f"{name}.json").exists():
+            continue
+        with mock.patch.multiple(
+            trust,
+            cache_dir=lambda name=name: Path(name),
+            hardware_name=lambda device: "NVIDIA GeForce RTX 3090",
+            packages=lambda: "nerfkit 0.1.0, torch 2.0.0, triton 2.0.0",
+            _examine=lambda device, exam, problem=problem: (problem, True),
+        ):
+            trust.Licence(torch.device("cpu"), trust.Exam("hash", "fp32"))
+        path.parent.mkdir(exist_ok=True)
+        shutil.copy(next(Path(name).rglob("*.json")), path)
+
+
+def _write_json(path, document):
+    path.write_text(json.dumps(document, indent=1) + "\n")
