@@ -133,6 +133,16 @@ def test_a_stored_run_is_diagnosed_and_reported(nerfkit, path):
     assert f"up to step {step}" in nerfkit("doctor", run).out
     page = Path(nerfkit("report", run).out.strip()).read_text("utf-8")
     assert f"up to step {step}" in page and f"N_iters = {step}" in page
+    for sample in map(json.loads, (run / "telemetry.jsonl").read_text().splitlines()):
+        for name in (*sample.get("phases", ()), *sample.get("pauses", ())):
+            assert f"<th>{name}</th>" in page
+
+
+@each_set
+def test_a_stored_run_recognises_other_images(nerfkit, stored):
+    run = copy_run(stored, "hash-contracted")
+    shutil.copy("scenes/ring/images/007.png", "scenes/ring/images/001.png")
+    assert "001.png" in nerfkit("train", "--config", run / "args.txt", "--N_iters", 999, status=2).err
 
 
 @each("path", "*-*/refined/transforms.json")
