@@ -20,7 +20,7 @@ def call(*command, **environment):
     done = subprocess.run(
         list(map(str, command)), env=os.environ | environment, capture_output=True, text=True
     )
-    assert done.returncode == 0 or "doctor" in command, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -54,7 +54,16 @@ def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source)
     assert "Finished at step 4" in nerfkit(
         "train", "--config", "configs/easyship.txt", *SMALL, "--backend", "reference"
     )
-    assert "findings" in json.loads(nerfkit("doctor", "--json"))
+    assert json.loads(nerfkit("doctor", "logs/run", "--json"))["findings"] == []
+    # A machine may have a real fault, such as a GPU that its torch cannot use, and only then is the status 1.
+    doctor = subprocess.run(
+        [sys.executable, "site/bin/nerfkit", "doctor", "--json"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+    )
+    faults = [found for found in json.loads(doctor.stdout)["findings"] if found["severity"] != "info"]
+    assert (doctor.returncode, doctor.stderr) == (int(bool(faults)), "")
     assert Path(nerfkit("report", "logs/run").strip()).exists()
     files = {path.name for path in Path("site/nerfkit").rglob("*")}
     assert files >= {"py.typed", "explorer.js", *(path.name for path in (ROOT / "configs").iterdir())}
