@@ -2,6 +2,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,10 @@ from tests.helpers import SMALL, write_scene
 # Triton reads this when it is imported. With a card, its kernels are tested there.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with SIGINT ignored. Its children would inherit that, and never see Ctrl-C.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SHARED = Path(__file__).parents[2] / "shared"
 REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", SHARED / "data"))
