@@ -21,6 +21,13 @@ from tests.helpers import SMALL
 from tests.watch.simulation import events, simulate
 
 RUN = Path("logs/run")
+# It keeps a core busy until its parent has gone, and for 150 s at most.
+SPIN = """
+import os, time
+parent, end = os.getppid(), time.monotonic() + 150
+while os.getppid() == parent and time.monotonic() < end:
+    pass
+"""
 
 
 def samples_of(path):
@@ -135,6 +142,8 @@ def test_a_real_run_suspended_and_then_crowded(nerfkit, until):
         *SMALL,
         "--N_iters",
         "1000000",
+        "--max_time",  # so that it ends even if pytest is killed
+        "300",
         "--i_print",
         "0",
         "--i_img",
@@ -151,8 +160,8 @@ def test_a_real_run_suspended_and_then_crowded(nerfkit, until):
             process.send_signal(signal.SIGCONT)
             until(lambda: "suspended" in telemetry.read_text())
             before = samples_of(telemetry)[-1].step
-            spin = "import time\nend = time.time() + 150\nwhile time.time() < end: pass"
-            hogs = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2 * os.cpu_count())]
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+            hogs.extend(subprocess.Popen([sys.executable, "-c", SPIN]) for _ in range(2 * cores))
             until(lambda: "Other processes use" in Path("printed").read_text(), 120)
         finally:
             for each in (*hogs, process):
