@@ -11,6 +11,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Camera",
     "InputError",
+    "Model",
+    "RayBatch",
+    "RayOutput",
     "Run",
     "RunError",
     "Scene",
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
     from nerfkit.api import (
         Camera,
         InputError,
+        Model,
+        RayBatch,
+        RayOutput,
         Run,
         RunError,
         Scene,

@@ -1,7 +1,7 @@
 """Compile every Triton kernel for some cards, without one, and print each one's registers and spills.
 
-Both models take a step on tensors that have no memory, and each launch is compiled in its place. So what is compiled is
-what a card would be given. The exit status is 1 if a kernel fails to compile, or no step launches it.
+Both models make a pass on tensors that have no memory, and each launch is compiled in its place. So what is compiled
+is what a GPU would be given. The exit status is 1 if a kernel fails to compile, or no pass launches it.
 """
 
 import argparse
@@ -20,35 +20,37 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nerfkit.host.team import Team
-from nerfkit.kernels.classic_types import Batch, Window
-from nerfkit.kernels.cuda.checks import hashgrid, steps
-from nerfkit.kernels.cuda.checks.trial import Trial, ragged_cells
-from nerfkit.kernels.cuda.classic.encoding import encode
-from nerfkit.kernels.cuda.hashgrid import network, stage, unfused
-from nerfkit.kernels.cuda.hashgrid.tracer import CardTracer
+from nerfkit.kernels.cuda.checks import nerf, passes, run_check
+from nerfkit.kernels.cuda.checks.inputs import CheckSetup
+from nerfkit.kernels.cuda.hashgrid import network, renderer, unfused
 from nerfkit.kernels.cuda.language import KERNELS
-from nerfkit.kernels.cuda.replay import Late
 from nerfkit.kernels.devices import DTYPES
-from nerfkit.kernels.hash_types import FEATURES, WEIGHTS, Draw, Ledger, Rates
-from nerfkit.kernels.room import Room
-from nerfkit.kernels.types import Work
 
 # What `--precision auto` picks, and the shared memory that a block may have.
 CARDS = {75: ("fp16", 64 << 10), 80: ("bf16", 163 << 10), 86: ("bf16", 99 << 10), 90: ("bf16", 227 << 10)}
 
 
-def take_steps(dtype: torch.dtype) -> None:
-    trial = Trial(torch.device("meta"), dtype, 0, 64, 128)
-    net, cells = trial.card(hashgrid.rough_net()), trial.card(ragged_cells())
-    tracer = CardTracer(net, dtype, Room(4096, 1 << 20), Team(), sys.exit)
-    tracer.enter(cells, hashgrid.STRAIGHT)
-    moments = net.table.new_zeros(len(net.table), 2, FEATURES), net.weights.new_zeros(2, WEIGHTS)
-    ledger = Ledger(*moments, cells.byte(), torch.zeros(3, 6))
-    with mock.patch.object(Late, "exchange", lambda _, figures, **note: ([1.0] * len(figures), note, True)):
-        tracer.learn(hashgrid.random_source(), ledger, Draw(0, 4096, 0.3), Rates(1.0, 1.0), Work())
-        steps.classic_case(trial)[2].learn([Batch(Window(0, 0, 0, 99, 99, 0), (0, 0))], 0, 1.0, 1.0, Work())
-    encode(torch.zeros(64, 3, device="meta", requires_grad=True), 10).sum().backward()
+def launch_kernels(dtype: torch.dtype) -> None:
+    """Run the self-test's checks, whose comparisons are left out, on tensors that have no memory."""
+    setup = CheckSetup(torch.device("meta"), dtype, 0, 64, 128)
+    ignoring = mock.Mock(return_value=None)
+    with (
+        mock.patch.object(passes, "agree", ignoring),
+        mock.patch.object(passes.DenseAdam, "step", ignoring),
+        mock.patch.object(
+            renderer.TritonHashRenderer, "render", lambda self, rays: rays
+        ),  # which reads a count
+    ):
+        for check in (
+            passes.check_pixels,
+            passes.check_sparse_adam,
+            passes.check_hash_pass,
+            passes.check_nerf_pass,
+        ):
+            run_check(check, setup)
+        with mock.patch.object(nerf, "agree", ignoring):
+            nerf.check_lookup(setup)
+            nerf.check_resampling(setup)
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def compiling_for(capability: int, keep: Callable[[JITFunction, Any], None]) -> 
         keep(kernel, run(kernel, *arguments, **options | {"warmup": True}))
 
     triton.runtime.driver.set_active(driver)
-    networks = mock.patch.object(stage, "network_for", lambda _: network if capability >= 80 else unfused)
+    networks = mock.patch.object(renderer, "network_for", lambda _: network if capability >= 80 else unfused)
     with mock.patch.object(JITFunction, "run", compile_instead), networks:
         yield
 
@@ -104,7 +106,7 @@ def main() -> None:
         with compiling_for(
             card, lambda kernel, code, found=found: found.setdefault(code.hash, (name_of(kernel), code))
         ):
-            take_steps(DTYPES[precision])
+            launch_kernels(DTYPES[precision])
         for name, compiled in found.values():
             row = {"card": f"sm_{card}", "precision": precision, "kernel": name, **usage(compiled)}
             line = "{card} {precision} {kernel:32} {registers:3} registers, {spilled_bytes:5} B spilled"
@@ -117,7 +119,7 @@ def main() -> None:
                 row["shared_bytes"] > CARDS[card][1]
             )
         idle = set(map(name_of, KERNELS)) - {name for name, _ in found.values()}
-        faults += [f"no step launched {name}" for name in idle if card >= 80 or ".network." not in name]
+        faults += [f"no pass launched {name}" for name in idle if card >= 80 or ".network." not in name]
     sys.exit("\n".join(faults) or 0)
 
 

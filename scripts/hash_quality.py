@@ -21,9 +21,8 @@ from matplotlib.figure import Figure
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.host.process import tune_process
-from nerfkit.render.images import Renderer
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.opening import open_run
+from nerfkit.runs.history import open_run, renderer_of
 
 NERFKIT = [sys.executable, "-m", "nerfkit"]
 # Runs a command, and prints the most memory that it held.
@@ -32,8 +31,8 @@ MEASURED = (
     "status = main(sys.argv[1:]); print(peak_memory_bytes()); sys.exit(status)"
 )
 PREPARING = (
-    "from nerfkit.config.settings import ComputeSettings; from nerfkit.kernels import choose_hash_backend\n"
-    "choose_hash_backend(ComputeSettings(), training=True)"
+    "from nerfkit.config.settings import ComputeSettings; from nerfkit.kernels import Requirements, choose_backend\n"
+    "choose_backend(ComputeSettings(), Requirements('hash', 1, 1), True).warm_up(None, training=True, fused=True)"
 )
 SCENES = {"lego": ("test", (6, 20, 60, 120, 300)), "easyship": ("val", (6, 20, 120))}
 
@@ -74,7 +73,7 @@ def measure(scene: str, datadir: Path, seconds: int, runs: Path) -> dict[str, An
 def render_seconds(run: Path, split: str) -> float:
     """The mean over the split's views."""
     saved = open_run(run)
-    renderer, cameras = Renderer(saved.model, saved.model.prepare(ComputeSettings())), saved.cameras[split]
+    renderer, cameras = renderer_of(saved, ComputeSettings()), saved.cameras[split]
     start = time.perf_counter()
     for camera in cameras:
         renderer.image(camera)

@@ -14,12 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from nerfkit.config.resolve import resolve
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes, tune_process
-from nerfkit.train.start import starting_point
-from nerfkit.train.step import timed_step
-from nerfkit.train.steppers import new_stepper
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.start import starting_point
+from nerfkit.training.step import Trainer, timed_step
 
 SETTLING_STEPS, TIMED_STEPS = 500, 1000
 
@@ -32,11 +31,9 @@ def measure(datadir: Path) -> None:
     )
     store = PixelStore(scene.splits["train"], white=True)
     loading = time.perf_counter() - began
-    stepper = new_stepper(
-        state.model, state.model.prepare(state.settings.compute, True), store, state.settings
-    )
-    stepper.start({})
-    seconds = [timed_step(stepper, step, 0)[1] for step in range(SETTLING_STEPS + TIMED_STEPS)][
+    state.model.prepare(state.settings.compute, training=True, fused=True)
+    trainer = Trainer(state.model, store, {})
+    seconds = [timed_step(trainer, step, 0)[1] for step in range(SETTLING_STEPS + TIMED_STEPS)][
         SETTLING_STEPS:
     ]
     print(

@@ -13,22 +13,20 @@ import tempfile
 import numpy as np
 import torch
 
-from nerfkit.config.resolve import resolve
 from nerfkit.data.load import load_scene
 from nerfkit.host.process import tune_process
 from nerfkit.outputs.scores import psnr
-from nerfkit.render.images import Renderer
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.opening import open_run
-from nerfkit.train.run import train
+from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.run import train
 
 PIXELS_PER_VIEW = 1000
 
 
 def score(folder: RunFolder) -> float:
     saved = open_run(folder.path)
-    backend = saved.model.prepare(saved.settings.compute)
-    renderer, random, scores = Renderer(saved.model, backend), np.random.default_rng(0), []
+    renderer, random, scores = renderer_of(saved, saved.settings.compute), np.random.default_rng(0), []
     for frame in load_scene(saved.settings.data)[0].held_out()[1]:
         chosen = random.choice(frame.camera.pixels, PIXELS_PER_VIEW, replace=False)
         truth = frame.pixels(white=True).reshape(-1, 4)[chosen, :3]

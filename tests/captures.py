@@ -12,7 +12,7 @@ import torch
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import inverse, look_at
 from nerfkit.cameras.rays import camera_rays
-from nerfkit.data.formats.colmap_files import MODELS
+from nerfkit.data.formats.colmap import MODELS
 from tests.helpers import to_axes
 
 TEXTURE = torch.rand(1, 3, 64, 64, 64, generator=torch.Generator().manual_seed(0))

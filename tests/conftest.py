@@ -107,7 +107,7 @@ def nerfkit(capsys):
         capsys.readouterr()
         returned = main([str(argument) for argument in arguments])
         captured = capsys.readouterr()
-        assert status in (returned, None), captured.out + captured.err
+        assert returned == status, captured.out + captured.err
         return captured
 
     return run

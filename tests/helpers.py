@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from nerfkit.cameras.poses import from_axes
-from nerfkit.config.resolve import WITHOUT_CONFIG
 from nerfkit.config.settings import Settings
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.extent import Subject
-from nerfkit.render.models import new_model
+from nerfkit.models.registry import WITHOUT_CONFIG, new_model
 from nerfkit.runs.folder import RunFolder
-from nerfkit.train.steppers import new_stepper
+from nerfkit.training.step import Trainer
 
 SMALL_VALUES = {
     "datadir": "builtin:tiny",
@@ -88,14 +87,21 @@ def same_weights(first, second):
     return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
 
 
-def stepper(store, team=None, **changes):
-    """Of a fresh model on the tiny scene, started."""
+def trainer(store, world=None, extra_loss=None, **changes):
+    """Return the Trainer of a fresh model on the tiny scene."""
     settings = small_settings(**changes)
     model = new_model(settings)
     model.subject = Subject(distance=4.0)
-    made = new_stepper(model, model.prepare(settings.compute, True, team), store, settings)
-    made.start({})
-    return made
+    model.prepare(settings.compute, True, world)
+    return Trainer(model, store, {}, extra_loss)
+
+
+def mean_gradient(made):
+    """Return Adam's means. After one step they are a tenth of the gradient."""
+    state = made.state()
+    if "adam.table" in state:
+        return torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
+    return torch.cat([part.flatten() for name, part in state.items() if name.endswith(".mean")])
 
 
 def flat_weights(model):

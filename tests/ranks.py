@@ -79,8 +79,8 @@ if __name__ == "__main__":
     from nerfkit.cli import main
     from nerfkit.host import ranks
 
-    with ranks.joined("cpu") as team:
-        ranks.joined = lambda device: contextlib.nullcontext(team)
+    with ranks.joined("cpu") as world:
+        ranks.joined = lambda device: contextlib.nullcontext(world)
         exec(sys.argv[2])
         for command in json.loads(Path(sys.argv[1]).read_text()):
             assert main(command) == 0, command

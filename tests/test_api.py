@@ -1,11 +1,13 @@
 """The public Python API."""
 
 import dataclasses
+import json
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -28,8 +30,16 @@ BACKENDS = pytest.mark.parametrize(
 
 
 def test_the_public_names_and_a_lazy_import():
-    names = "Camera InputError Run RunError Scene Sight composite fit importance_depths load_run"
-    assert sorted(api.__all__) == [*names.split(), "load_scene", "render_field", "stratified_depths"]
+    names = (
+        "Camera InputError Model RayBatch RayOutput Run RunError Scene Sight composite fit importance_depths"
+    )
+    assert sorted(api.__all__) == [
+        *names.split(),
+        "load_run",
+        "load_scene",
+        "render_field",
+        "stratified_depths",
+    ]
     assert all(getattr(api, name).__doc__ for name in api.__all__)
     subprocess.run(
         [sys.executable, "-c", "import sys, nerfkit; sys.exit('torch' in sys.modules)"], check=True
@@ -170,8 +180,12 @@ def test_bad_calls(call, words):
         call()
 
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
 def example(name, capsys):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+    with mock.patch("sys.argv", [name]):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     return list(map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out)))
 
 
@@ -184,3 +198,19 @@ def test_the_example_of_a_pose(capsys):
 @pytest.mark.slow
 def test_the_example_of_a_field(capsys):
     assert example("custom_field.py", capsys)[0] > 24
+
+
+@pytest.mark.slow
+def test_the_example_of_a_depth_loss(capsys):
+    without, with_loss = example("depth_loss.py", capsys)
+    assert with_loss < 0.8 * without
+
+
+@pytest.mark.slow
+def test_the_example_of_a_model(nerfkit):
+    model, sizes = (
+        ("--model", f"{EXAMPLES / 'tensorf.py'}:TensoRF"),
+        ("--N_samples", 32, "--N_importance", 16),
+    )
+    nerfkit("train", "--datadir", "builtin:tiny", *model, *sizes, "--lrate", 0.02, "--N_iters", 200)
+    assert json.loads(nerfkit("eval", "logs/tiny-TensoRF", *model, "--json").out)["psnr"] > 22

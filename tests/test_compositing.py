@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nerfkit.kernels import composite, sample_weights
-from nerfkit.kernels.reference.encoding import encode, encoded_width
+from nerfkit.kernels.reference.network import encode, encoded_width
 from nerfkit.kernels.reference.sampling import even_depths, importance_depths, interval_lengths, jittered
 
 
@@ -17,8 +17,8 @@ def test_a_uniform_slab_follows_beer_lambert_however_it_is_cut(seeded):
     lengths, density = torch.rand(5, 40, dtype=torch.float64), torch.rand(5, 1, dtype=torch.float64) / 5
     colour = torch.rand(5, 1, 3, dtype=torch.float64)
     passed = torch.exp(-density * lengths.sum(dim=1, keepdim=True))
-    seen = composite(sample_weights(density.expand(5, 40), lengths), colour.expand(5, 40, 3), 0.3)
-    torch.testing.assert_close(seen, colour[:, 0] * (1 - passed) + 0.3 * passed)
+    seen = composite(sample_weights(density.expand(5, 40), lengths), colour.expand(5, 40, 3))
+    torch.testing.assert_close(seen, colour[:, 0] * (1 - passed))
 
 
 def test_a_colour_ramp_in_fog_matches_its_integral():
@@ -28,16 +28,16 @@ def test_a_colour_ramp_in_fog_matches_its_integral():
         torch.full((1, count), density).double(), torch.full((1, count), 1 / count).double()
     )
     exact = (1 - math.exp(-density) * (1 + density)) / density
-    assert float(composite(weights, ramp, 0.0)[0, 0]) == pytest.approx(exact, abs=1e-6)
+    assert float(composite(weights, ramp)[0, 0]) == pytest.approx(exact, abs=1e-6)
 
 
 def test_weights_match_a_loop_over_the_samples(seeded):
     density, lengths = torch.randn(12).relu() * 5, torch.rand(12)
     lengths[-1], density[-1] = 1e10, 0.5
-    light, expected = 1.0, []
+    transmittance, expected = 1.0, []
     for sigma, length in zip(density.tolist(), lengths.tolist(), strict=True):
-        expected.append(light * (1 - math.exp(-sigma * length)))
-        light -= expected[-1]
+        expected.append(transmittance * (1 - math.exp(-sigma * length)))
+        transmittance -= expected[-1]
     torch.testing.assert_close(sample_weights(density[None], lengths[None])[0], torch.tensor(expected))
 
 
@@ -45,14 +45,14 @@ def test_gradcheck(seeded):
     inputs = [
         torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 7), (3, 7), (3, 7, 3))
     ]
-    assert torch.autograd.gradcheck(lambda d, length, c: composite(sample_weights(d, length), c, 1.0), inputs)
+    assert torch.autograd.gradcheck(lambda d, length, c: composite(sample_weights(d, length), c), inputs)
 
 
-@pytest.mark.parametrize(("density", "expected"), [(0.0, 1.0), (1e30, 0.25)])
+@pytest.mark.parametrize(("density", "expected"), [(0.0, 0.0), (1e30, 0.25)])
 def test_empty_and_solid_rays_have_finite_values_and_gradients(density, expected):
     densities = torch.full((1, 8), density, requires_grad=True)
     lengths = interval_lengths(torch.linspace(2, 6, 8)[None], torch.ones(1, 3))
-    seen = composite(sample_weights(densities, lengths), torch.full((1, 8, 3), 0.25), 1.0)
+    seen = composite(sample_weights(densities, lengths), torch.full((1, 8, 3), 0.25))
     seen.sum().backward()
     assert seen.tolist() == [[expected] * 3]
     assert densities.grad.isfinite().all()

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.config.files import config_text, find_config, read_config, shipped_configs
+from nerfkit.config.files import EASYSHIP_FOLDER, config_text, find_config, read_config, shipped_configs
 from nerfkit.config.options import ConfigError
-from nerfkit.config.resolve import EASYSHIP_FOLDER, resolve
 from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.runs.resolve import resolve
 
 CLEAN = "expname = café 1\ndatadir = scene\nN_rand = 1024\nwhite_bkgd = True\nraw_noise_std = 1.0\n"
 VALUES = {"expname": "café 1", "datadir": "scene", "N_rand": 1024, "white_bkgd": True, "raw_noise_std": 1.0}

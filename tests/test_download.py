@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.config.resolve import EASYSHIP_FOLDER
+from nerfkit.config.files import EASYSHIP_FOLDER
 from nerfkit.data import download
 
 

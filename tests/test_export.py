@@ -10,9 +10,9 @@ import torch
 
 from nerfkit.data.builtin import true_surface
 from nerfkit.outputs.export import fusion
-from nerfkit.render.images import Picture
+from nerfkit.rendering.images import Picture
 from nerfkit.runs.checkpoint import save_checkpoint
-from nerfkit.runs.opening import open_run
+from nerfkit.runs.history import open_run
 from tests.helpers import tiny
 
 MESHES = [pytest.mark.extra("trimesh"), pytest.mark.extra("skimage")]

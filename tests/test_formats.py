@@ -16,15 +16,14 @@ from PIL import Image, ImageOps
 
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.rays import camera_rays
-from nerfkit.config.resolve import resolve
 from nerfkit.config.settings import DataSettings
 from nerfkit.data import limits, pixels
 from nerfkit.data.extent import scene_depths
-from nerfkit.data.formats import json_file
 from nerfkit.data.images import read_rgba
 from nerfkit.data.load import load_scene
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError
+from nerfkit.runs.resolve import resolve
 from tests.captures import (
     hits,
     photo,
@@ -309,7 +308,7 @@ def test_limits_are_refused_at_once(monkeypatch):
     (SCENE / "transforms.json").write_text("[" * 10**6)
     with pytest.raises(InputError, match="nested deeper"):
         load()
-    monkeypatch.setattr(json_file, "MOST_JSON_BYTES", 1000)
+    monkeypatch.setattr(limits, "MOST_JSON_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit of"):
         load()
 

@@ -13,29 +13,44 @@ import pytest
 import torch
 
 from nerfkit.cameras.lens import Lens
-from nerfkit.cameras.rays import Rays
+from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.data.pixels import PixelStore
-from nerfkit.fields.hashgrid import HashField
-from nerfkit.kernels import Draw, Ledger, Marching, Rates, Work
-from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, layout, marching, network, rays, tracer
-from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, Shots
-from nerfkit.kernels.reference.hashgrid import adam as plain_adam
-from nerfkit.kernels.reference.hashgrid import compositing as plain_compositing
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import Work
+from nerfkit.kernels.adam import HashNetworkAdam, SparseAdam
+from nerfkit.kernels.buffers import as_arrays
+from nerfkit.kernels.chunks import ChunkSizes
+from nerfkit.kernels.cpu import pixels
+from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, layout, marching, network
+from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
+from nerfkit.kernels.hash_renderer import unjittered
+from nerfkit.kernels.hash_types import (
+    ENCODED,
+    FEATURES,
+    GEOMETRY,
+    LEVELS,
+    RENDERED_COLUMNS,
+    VIEW,
+    WEIGHTS,
+    Marching,
+)
+from nerfkit.kernels.pixel_types import TrainingImages
+from nerfkit.kernels.reference import compositing as plain_compositing
+from nerfkit.kernels.reference import pixels as plain_pixels
 from nerfkit.kernels.reference.hashgrid import network as plain_network
-from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
-from nerfkit.kernels.reference.hashgrid.marching import forces, march
-from nerfkit.kernels.reference.hashgrid.rays import draw_rays
-from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
+from nerfkit.kernels.reference.hashgrid.marching import march, rigid_gradients
+from nerfkit.kernels.reference.hashgrid.network import blend, locate
+from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer, render_columns
 from nerfkit.kernels.reference.random import uniforms
-from nerfkit.kernels.room import Room
-from nerfkit.render.space import contract
-from nerfkit.train.hashgrid.focus import Focus
+from nerfkit.models.hashgrid.field import HashField
+from nerfkit.rendering.batch import RayBatch
+from nerfkit.rendering.space import contract
+from nerfkit.training.pixels import ErrorMap
 from tests.helpers import relative_error, tiny
 
 BOX = np.array([2.4, 2.0, 2.8])
 MARCHING = Marching((-1.2, -1.0, -1.4), 0.1, 0.5, 5.5, 0.037, 0.05, 0.02, 0.07)
 CURVED = MARCHING._replace(far=900.0, centre=(0.1, -0.2, 0.3), radius=0.55)
-views = tracer.as_arrays
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +65,11 @@ def rough_net(bits=10):
     return field.net()
 
 
+def new_lists(size=1024):
+    entries = np.zeros(size + 2 * layout.AHEAD, np.int32)
+    return layout.Lists(np.full(size, -1, np.int32), entries, np.zeros((size, FEATURES), np.float32))
+
+
 def ragged_cells(share=0.2):
     cells = torch.zeros(24, 20, 28, dtype=torch.bool)
     cells[1:-1, 1:-1, 1:-1] = torch.rand(22, 18, 26) < share
@@ -57,17 +77,17 @@ def ragged_cells(share=0.2):
     return cells
 
 
-def awkward_shots(count=layout.GROUP):
+def awkward_rays(count=layout.GROUP):
     origins = torch.nn.functional.normalize(torch.randn(count, 3), dim=1) * 3
     directions = (torch.randn(count, 3) * 0.9 - origins) * 0.3
     origins[0], directions[1] = torch.zeros(3), -directions[1]  # from inside, and facing away
     origins[2], directions[2] = torch.tensor([0.31, 0.22, 3.0]), torch.tensor([0.0, 0, -1])
     origins[3], directions[3] = torch.tensor([-1.2, 0.22, 3.0]), torch.tensor([0.0, 0, -1])  # along a face
-    return Shots(origins, directions, torch.rand(count, 2), torch.rand(count, 3))
+    return torch.cat([origins, directions, torch.rand(count, 2)], dim=1)
 
 
 @pytest.mark.parametrize("white", [True, False])
-def test_drawing_rays(white):
+def test_sampling_pixels(white):
     frames = [
         frame.shrunk(factor) for frame, factor in zip(tiny().splits["train"], (1, 1.5, 3), strict=False)
     ]
@@ -75,17 +95,30 @@ def test_drawing_rays(white):
     frames = [replace(f, camera=replace(f.camera, lens=lens)) for f, lens in zip(frames, lenses, strict=True)]
     frames[1] = replace(frames[1], usable=lambda: np.arange(32 * 32).reshape(32, 32) > 200)
     store = PixelStore(frames, white)
-    focus, draw = Focus(store), Draw(0xFEDCBA98, 20_001, 0.7)
-    expected, (shots, targets, _) = draw_rays(focus.source, draw), layout.new_batch(draw.rays)
-    for first, end in ((0, 77), (77, 77), (77, draw.rays)):
-        rays.draw_rays(views(focus.source), draw, first, end, shots, targets)
-    for ours, theirs in zip((*shots, *targets), (*expected[0], *expected[1]), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-6, rtol=0)
-    assert len(set(targets.pixels)) > 0.95 * len(store.rgba)
+    arrays, cpu = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1])), torch.device("cpu")
+    images = TrainingImages(*arrays, camera_table(store.cameras).float(), float(white), 0.7)
+    tiles, key, tables = ErrorMap(store, cpu, cpu, None).tiles, 0xFEDCBA98, []
+    for kernels, parts in (
+        (plain_pixels, [range(20_001)]),
+        (pixels, [range(77), range(77, 77), range(77, 20_001)]),
+    ):
+        chosen = [kernels.tile_pixels(images, tiles, key, part, 20_001) for part in parts]
+        pairs = zip(chosen, parts, strict=True)
+        tables.append(
+            torch.cat(
+                [kernels.gather_batch(images, *each, tiles.weights, key, part.start) for each, part in pairs]
+            )
+        )
+    np.testing.assert_allclose(*tables, atol=2e-6, rtol=0)
+    places, batch = torch.cat([each[0] for each in chosen]), RayBatch.of(tables[1], None)
+    assert (
+        len(places.unique()) > 0.95 * len(store.rgba)
+        and (batch.weight > 0).tolist() == store.usable[places].tolist()
+    )
     # Where a pixel is clear, the truth is whatever background its ray was given.
-    clear = (store.rgba[targets.pixels] == [255 * white] * 3 + [0]).all(axis=1)
+    clear = (store.rgba[places] == [255 * white] * 3 + [0]).all(axis=1)
     assert clear.any()
-    np.testing.assert_allclose(targets.colours[clear], shots.backgrounds[clear], atol=1e-6)
+    np.testing.assert_allclose(batch.colour[clear], batch.background[clear], atol=1e-6)
 
 
 def test_the_random_numbers_are_even_and_unrelated():
@@ -100,10 +133,10 @@ def test_the_random_numbers_are_even_and_unrelated():
 @pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
 @pytest.mark.parametrize("space", [MARCHING, CURVED], ids=["bounded", "contracted"])
 def test_marching(space, spacing, share):
-    shots, cells, settings = awkward_shots(), ragged_cells(share), space._replace(spacing=spacing)
-    expected, scratch = march(shots, cells, settings), layout.new_scratch(128)
-    grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in shots.origins]
-    live = marching.launch(views(shots), 0, len(shots.origins), grids, settings, scratch)
+    rays, cells, settings = awkward_rays(), ragged_cells(share), space._replace(spacing=spacing)
+    expected, scratch = march(rays, cells, settings), layout.new_scratch(128)
+    grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
+    live = marching.launch(rays.numpy(), grids, settings, scratch)
     while live:
         live, count = marching.advance(grids, 0.0, scratch, live, 3)
         for place in range(3, 3 + count):
@@ -117,11 +150,14 @@ def test_marching(space, spacing, share):
 
 
 def test_contracted_samples_lie_on_their_rays_and_at_most_a_spacing_apart():
-    shots, settings = awkward_shots(8), CURVED._replace(low=(-1.5, -1.5, -1.5), far=20.0)
-    marched = march(shots, torch.ones(30, 30, 30, dtype=torch.bool), settings)
+    rays, settings = awkward_rays(8), CURVED._replace(low=(-1.5, -1.5, -1.5), far=20.0)
+    marched = march(rays, torch.ones(30, 30, 30, dtype=torch.bool), settings)
     depths = torch.linspace(settings.near, settings.far, 20_000)
     curves = (
-        contract(Rays(*shots[:2]).at(depths[None]) - torch.tensor(settings.centre), settings.radius) + 1.5
+        contract(
+            Rays(rays[:, :3], rays[:, 3:6]).at(depths[None]) - torch.tensor(settings.centre), settings.radius
+        )
+        + 1.5
     )
     for ray, curve in enumerate(curves):
         points = marched.points[marched.rays == ray]
@@ -131,14 +167,15 @@ def test_contracted_samples_lie_on_their_rays_and_at_most_a_spacing_apart():
         assert (points.diff(dim=0).norm(dim=1) <= settings.spacing * 1.001).all()
 
 
-def test_forces_are_the_gradients_for_moving_points_in_the_world():
+def test_rigid_gradients_are_those_for_moving_points_in_the_world():
     twist, world, upstream = torch.zeros(6, requires_grad=True), torch.randn(9, 3), torch.randn(9, 3)
     points = contract(
         world + twist[:3] + torch.linalg.cross(twist[None, 3:], world), CURVED.radius
     ) - torch.tensor(CURVED.low)
     points.backward(upstream)
     torch.testing.assert_close(
-        forces(points.detach(), upstream, torch.tensor(CURVED.low), CURVED.radius).sum(dim=0), twist.grad
+        rigid_gradients(points.detach(), upstream, torch.tensor(CURVED.low), CURVED.radius).sum(dim=0),
+        twist.grad,
     )
 
 
@@ -163,18 +200,21 @@ def test_encoding_forward_and_backward(count):
     table = net.table.clone().requires_grad_()
     expected, upstream = blend(table, *locate(net, points)), torch.randn(count, ENCODED)
     scratch.points[:, 5 : 5 + count] = points.T
-    encoding.encode(views(net), scratch, 5, count)
+    encoding.encode(as_arrays(net), scratch, 5, count)
     np.testing.assert_allclose(scratch.rows[5 : 5 + count, :ENCODED], expected.detach(), atol=2e-4)
 
     expected.backward(upstream)
-    trail, gradient = layout.new_trail(np.linspace(0, 1, 4), 256), np.zeros(net.table.shape, np.float32)
+    saved, gradient = (
+        layout.new_saved_samples(np.linspace(0, 1, 4), 256),
+        np.zeros(net.table.shape, np.float32),
+    )
     for task, part in ((0, slice(0, count // 2)), (2, slice(count // 2, count))):
-        places = slice(trail.starts[task], trail.starts[task] + len(points[part]))
-        trail.counts[task, 0], trail.points[:, places] = len(points[part]), points[part].T
-        trail.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
+        places = slice(saved.starts[task], saved.starts[task] + len(points[part]))
+        saved.counts[task, 0], saved.points[:, places] = len(points[part]), points[part].T
+        saved.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
     for level in range(LEVELS):
-        lists = _, entries, sums = layout.new_lists(1024)
-        used = encoding.scatter(views(net), level, trail, scratch, lists)
+        lists = _, entries, sums = new_lists()
+        used = encoding.scatter(as_arrays(net), level, saved, scratch, lists, 0)
         assert len(set(entries[:used])) == used
         gradient[entries[:used] + int(net.hashing[level, 4])] = sums[:used]
     np.testing.assert_allclose(gradient, table.grad, atol=2e-4)
@@ -221,9 +261,9 @@ def test_thinning():
     owners, ranks = interleaved(counts)
     logits = torch.randn(len(owners)) * 2 - 0.5
     logits[5] = 30
-    thickness = torch.zeros(7, 30).index_put((owners, ranks), logits.exp() * MARCHING.fog)
+    thickness = torch.zeros(7, 30).index_put((owners, ranks), logits.exp() * MARCHING.thickness_scale)
     expected = plain_compositing.thin(thickness, phases, MARCHING)[owners, ranks]
-    scratch.light[:7], scratch.faint[:7] = 1, phases
+    scratch.transmittance[:7], scratch.faint[:7] = 1, phases
     block = slice(9, 9 + len(owners))
     scratch.owners[block], scratch.thickness[block] = owners, logits
     scratch.points[0, block] = scratch.rows[block, 0] = np.arange(len(owners))
@@ -245,30 +285,28 @@ def test_thinning_keeps_each_samples_thickness_on_average():
 def test_compositing_forward_and_backward():
     counts, scratch = torch.tensor([9, 0, 70, 1, 0, 20, 4]), layout.new_scratch(256)
     places = owners, _ = interleaved(counts)
-    count, backgrounds, upstream = len(owners), torch.rand(7, 3), torch.randn(7, 3)
+    count, upstream = len(owners), torch.randn(7, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
     logits, raw = (torch.randn(count) * 2 - 3).requires_grad_(), torch.randn(count, 3).requires_grad_()
     with torch.no_grad():
         logits[7] = 28
-    thickness, colours = torch.zeros(7, 70).index_put(places, logits.exp()), torch.zeros(7, 70, 3)
-    shown, weights = plain_compositing.composite(
-        thickness, colours.index_put(places, raw.sigmoid()), backgrounds
+    thickness = torch.zeros(7, 70).index_put(places, logits.exp())
+    steps = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float()
+    expected, weights = render_columns(
+        thickness, torch.zeros(7, 70, 3).index_put(places, raw.sigmoid()), steps
     )
-    steps, tighten = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float(), torch.rand(7) / 50
-    spreads = plain_compositing.spread(weights, steps)
-    apart = (steps[:, :, None] - steps[:, None]).abs()
-    torch.testing.assert_close(
-        spreads, torch.einsum("ri,rj,rij->r", weights, weights, apart), atol=1e-4, rtol=1e-4
-    )
-    ((shown * upstream).sum() + spreads @ tighten).backward()
+    pairs = torch.einsum("ri,rj,rij->r", weights, weights, (steps[:, :, None] - steps[:, None]).abs())
+    torch.testing.assert_close(plain_compositing.distortion(weights, steps), pairs, atol=1e-4, rtol=1e-4)
+    expected[:, :6].backward(upstream)
 
     scratch.owners[:count], scratch.thickness[:count] = owners, logits.detach().exp()
-    scratch.colours[:count, :3] = raw.detach().sigmoid()
-    compositing.composite(scratch, count, backgrounds.numpy())
-    np.testing.assert_allclose(scratch.shown[:7, :3], shown.detach(), atol=1e-5)
+    scratch.colours[:count, :3], scratch.steps[:count] = raw.detach().sigmoid(), steps[places]
+    rendered = np.full((7, RENDERED_COLUMNS), np.nan, np.float32)
+    compositing.composite(scratch, count, rendered)
+    compositing.find_middles(scratch, count, rendered)
+    np.testing.assert_allclose(rendered, expected.detach(), atol=1e-5, rtol=1e-4)
     np.testing.assert_allclose(scratch.weights[:count], weights.detach()[places], atol=1e-5)
-    np.testing.assert_array_equal(scratch.shown[1, :3], backgrounds[1])
-    scratch.shown[:7, :3], scratch.shown[:7, 3], scratch.steps[:count] = upstream, tighten, steps[places]
-    compositing.composite_backward(scratch, count, backgrounds.numpy())
+    scratch.upstream[:7] = upstream
+    compositing.composite_backward(scratch, count, rendered)
     np.testing.assert_allclose(scratch.thickness[:count], logits.grad, atol=1e-5)
     np.testing.assert_allclose(scratch.colours[:count, :3], raw.grad, atol=1e-5)
 
@@ -279,14 +317,16 @@ def test_adam_moves_only_the_listed_entries(count):
     listed, gradient = torch.randperm(1024)[:count], torch.randn(count, FEATURES) * 1e-4
     moments[listed[:1]], gradient[:1] = 0, 0
     before, ours = table.clone(), (table.numpy().copy(), moments.numpy().copy())
-    lists = slots, entries, sums = layout.new_lists(1024)
-    slots[listed.numpy()], entries[:count], sums[:count] = np.arange(count), listed, gradient
-    adam.step_entries(*ours, lists, count, 0.01)
-    plain_adam.step_entries(table, moments, listed, gradient, 0.01)
+    lists = _, entries, sums = new_lists()
+    entries[:count], sums[:count] = listed, gradient
+    adam.step_entries(*ours, lists, count, 0.01, 0.5)
+    twin = SparseAdam(table, ProcessGroup(), is_sharded=False)
+    twin.moments, twin.gradient[listed], twin.touched[listed] = moments, gradient, 1
+    twin.step(*torch.tensor([[0.01], [0.5]]), torch.tensor([True]))
     np.testing.assert_allclose(ours[0], table, atol=1e-6)
     assert relative_error(ours[1], moments) < 1e-6
     assert (ours[0] != before.numpy()).any(axis=1).sum() == max(0, count - 1)
-    assert (slots == -1).all() and not sums.any()
+    assert not sums.any() and not twin.gradient.any()
 
 
 def test_adam_is_torchs_once_the_bias_correction_has_faded():
@@ -304,71 +344,80 @@ def test_adam_is_torchs_once_the_bias_correction_has_faded():
 
 
 def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
-    """Everything that a tracer computes. After one step from rest, Adam's means are a tenth of the gradient."""
+    """Return all that a renderer computes. After one step from rest, Adam's means are a tenth of the gradient."""
     torch.manual_seed(0)
-    net, cells, work = rough_net(), ragged_cells(0.5), Work()
-    made, focus = make(net), Focus(PixelStore(tiny().splits["train"][:5], white=True))
-    made.enter(cells.to(device), settings)
+    net, cells = rough_net()._make(part.to(device) for part in rough_net()), ragged_cells(0.5).to(device)
+    for_weights = HashNetworkAdam(net.weights.requires_grad_(), ProcessGroup())
+    made, time_to_live = make(net, Work()), torch.zeros_like(cells, dtype=torch.uint8)
+    made.set_grid(cells, settings, time_to_live)
+    made.set_trained_levels(levels)
+    for_table, table = made.table_adam(ProcessGroup(), is_sharded=False), awkward_rays(count).to(device)
+    with torch.no_grad():
+        picture = made.render(unjittered(Rays(table[:150, :3], table[:150, 3:6])))
     results = {
-        "colours": made.render(Rays(*awkward_shots(150)[:2]).to(device), 1.0, work),
-        "logits": made.logits((torch.rand(1500, 3) * 2).to(device), work),
+        "picture": picture[:, :4],
+        "depths": picture[:, 4:],
+        "logits": made.log_density((torch.rand(1500, 3) * 2).to(device)),
     }
-    moments = torch.zeros(len(net.table), 2, FEATURES), torch.zeros(2, WEIGHTS)
-    ledger = Ledger(
-        *(part.to(device) for part in (*moments, torch.zeros(cells.shape, dtype=torch.uint8))),
-        torch.zeros(5, 6).double(),
-    )
-    outcome = made.learn(focus.source, ledger, Draw(7, count, 1.0, 1e-3), Rates(0.01, 0.002, levels), work)
-    results |= {"error": torch.tensor(outcome.error), "kept": torch.tensor(float(outcome.kept))}
+    upstream = (torch.rand(count, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])).to(device)
+    rays, outputs = table[:, :6].clone().requires_grad_(), []
+    for part in (slice(count // 3), slice(count // 3, count)):  # the second adds to the gradient of the first
+        outputs.append(torch.column_stack(made(Rays(rays[part, :3], rays[part, 3:]), table[part, 6:])))
+        outputs[-1][:, :6].backward(upstream[part])
+    for each in (for_table, for_weights):
+        each.step(*torch.tensor([[0.01], [1.0]], device=device), torch.tensor([True], device=device))
+    rendered = torch.cat(outputs)
     results |= {
-        "for_table": ledger.table[:, 0],
-        "for_weights": ledger.weights[0],
-        "life": ledger.life.float(),
+        "rendered": rendered[:, :6],
+        "kept": rendered[:, 7].sum(),
+        "time_to_live": time_to_live.float(),
     }
-    results |= {"tile_errors": focus.source.deck.errors, "forces": ledger.forces}
-    return {name: value.cpu() for name, value in results.items()} | {
-        "weights": net.weights,
-        "table": net.table,
+    results |= {
+        "for_table": for_table.moments[:, 0],
+        "for_weights": for_weights.moments[0],
+        "for_rays": rays.grad,
+    }
+    return {
+        name: value.detach().cpu()
+        for name, value in (results | {"weights": net.weights, "table": net.table}).items()
     }
 
 
-def plain(net):
-    return TorchTracer(net, Room(300, 1000))
+def plain(net, work):
+    return TorchHashRenderer(net, work, ChunkSizes(300, 1000))
 
 
 def assert_same_step(ours, theirs):
     assert theirs["kept"] > 300
     for name in ours:
-        assert relative_error(ours[name], theirs[name]) < (0.03 if name in ("life", "forces") else 2e-3), name
+        assert relative_error(ours[name], theirs[name]) < (
+            0.03 if name in ("time_to_live", "for_rays") else 2e-3
+        ), name
 
 
 def test_a_whole_step():
-    ours = whole_step(tracer.CpuTracer)
-    assert ours["life"].any()
+    ours = whole_step(CpuHashRenderer)
+    assert ours["time_to_live"].any()
     assert_same_step(ours, whole_step(plain))
 
 
 def test_a_whole_step_in_a_contracted_space_with_the_fine_levels_held():
-    ours = whole_step(tracer.CpuTracer, CURVED, levels=3)
-    assert ours["forces"].all() and not ours["for_table"][rough_net().hashing[3, 4] :].any()
+    ours = whole_step(CpuHashRenderer, CURVED, levels=3)
+    assert ours["for_rays"].any() and not ours["for_table"][rough_net().hashing[3, 4] :].any()
     assert_same_step(ours, whole_step(plain, CURVED, levels=3))
 
 
 def test_samples_that_overflow_the_buffers_are_traced_again():
-    dense = MARCHING._replace(spacing=0.004, fog=0.001, least_weight=1e-4)
-    ours = whole_step(tracer.CpuTracer, dense, 1500)
+    dense = MARCHING._replace(spacing=0.004, thickness_scale=0.001, min_weight=1e-4)
+    ours = whole_step(CpuHashRenderer, dense, 1500)
     assert ours["kept"] > 60_000
     assert_same_step(ours, whole_step(plain, dense, 1500))
 
 
-@pytest.mark.parametrize("make", [tracer.CpuTracer, plain])
+@pytest.mark.parametrize("make", [CpuHashRenderer, plain])
 def test_rays_that_all_miss(make):
     results = whole_step(make, MARCHING._replace(low=(50.0, 50.0, 50.0)))
-    assert (
-        results["kept"] == 0
-        and results["error"] > 0
-        and results["colours"].unique(dim=0).tolist() == [[1, 1, 1, 0, 0]]
-    )
+    assert results["kept"] == 0 and not results["picture"].any() and not results["for_rays"].any()
     assert torch.equal(results["table"], rough_net().table) and torch.equal(
         results["weights"], rough_net().weights
     )
@@ -379,7 +428,7 @@ def test_any_number_of_threads_gives_the_same_step_every_time():
     try:
         for threads in (1, 19, 19):
             torch.set_num_threads(threads)
-            results.append(whole_step(tracer.CpuTracer))
+            results.append(whole_step(CpuHashRenderer))
     finally:
         torch.set_num_threads(usual)
     assert all(torch.equal(results[1][name], results[2][name]) for name in results[0])
@@ -387,20 +436,15 @@ def test_any_number_of_threads_gives_the_same_step_every_time():
 
 
 @pytest.mark.gpu
-def test_a_whole_step_on_a_card():
-    def on_card(net):
-        return plain(net._make(part.cuda() for part in net))
-
-    ours, theirs = whole_step(on_card, device="cuda"), whole_step(plain)
-    del ours["weights"], ours["table"]  # the card trained its own copies
-    assert_same_step(ours, theirs)
+def test_a_whole_step_on_a_gpu():
+    assert_same_step(whole_step(plain, device="cuda"), whole_step(plain))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {network.NATIVE}))
 def test_the_register_width_of_other_processors(tmp_path, lanes):
     """NEON's, AVX2's and AVX-512's layouts all run here, because LLVM splits or widens vectors as it must."""
-    shutil.copytree(Path(tracer.__file__).parents[3], tmp_path / "nerfkit")
+    shutil.copytree(Path(network.__file__).parents[3], tmp_path / "nerfkit")
     source = tmp_path / "nerfkit" / "kernels" / "cpu" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
     script = "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, adam.NATIVE)"

@@ -10,16 +10,15 @@ import pytest
 import safetensors.torch
 import torch
 
-from nerfkit.config.resolve import resolve
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels.reference.hashgrid.rays import record_errors
-from nerfkit.render.hashgrid import HashModel
-from nerfkit.render.images import Renderer
+from nerfkit.models.hashgrid.model import HashModel
+from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
-from nerfkit.train.hashgrid.focus import Focus
-from nerfkit.train.hashgrid.step import HashStepper
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.pixels import ErrorMap
+from nerfkit.training.step import Trainer
 from tests.helpers import checkpoint_of, edit_json, metrics, tiny, write_scene
 
 RUN = Path("logs/run")
@@ -41,14 +40,13 @@ def score(nerfkit):
     return lambda *arguments: json.loads(nerfkit("eval", RUN, "--json", *arguments).out)["psnr"]
 
 
-def stepper(frames=None, **changes):
+def trainer(frames=None, **changes):
     flags = {"model": "hash", "datadir": "builtin:tiny", "near": 2.0, "far": 6.0, "device": "cpu"}
     settings = resolve(None, flags | {"batch_samples": 2048, "N_iters": 300} | changes)
     model, store = HashModel(settings), PixelStore(frames or tiny().splits["train"], white=True)
     model.subject = Subject(distance=4.0)
-    made = HashStepper(model, model.prepare(settings.compute, training=True), store, settings)
-    made.start({})
-    return made
+    model.prepare(settings.compute, training=True, fused=True)
+    return Trainer(model, store, {})
 
 
 @pytest.mark.parametrize(
@@ -89,15 +87,13 @@ def test_pictures_without_alpha_get_bounds_from_the_cameras(caplog):
             frame, read=lambda *_: np.dstack([frame.pixels(True)[..., :3], np.full((32, 32), 255, np.uint8)])
         )
 
-    made = stepper([opaque(frame) for frame in tiny().splits["train"]], N_iters=500)
+    made = trainer([opaque(frame) for frame in tiny().splits["train"]], N_iters=500)
     assert "taken to be unbounded" in caplog.text
     before = made.model.occupancy.volume
     for step in range(500):
         made.step(step, 0)
     view = tiny().splits["val"][1]
-    error = (
-        Renderer(made.model, made.backend).image(view.camera) / 255 - view.pixels(True)[..., :3] / 255
-    ) ** 2
+    error = (Renderer(made.model).image(view.camera) / 255 - view.pixels(True)[..., :3] / 255) ** 2
     assert error.mean() < 0.01
     assert made.model.occupancy.volume < 0.7 * before
 
@@ -111,11 +107,11 @@ def test_a_small_object_does_not_collapse(seed):
         return replace(frame, camera=camera, read=lambda *_: picture)
 
     frames = [distant(frame) for frame in tiny().splits["train"]]
-    made, truth = stepper(frames, seed=seed, N_iters=150), frames[5].pixels(True)
+    made, truth = trainer(frames, seed=seed, N_iters=150), frames[5].pixels(True)
     assert (truth[..., 3] > 0).mean() < 0.05
     for step in range(150):
         made.step(step, 0)
-    error = (Renderer(made.model, made.backend).image(frames[5].camera) / 255 - truth[..., :3] / 255) ** 2
+    error = (Renderer(made.model).image(frames[5].camera) / 255 - truth[..., :3] / 255) ** 2
     assert error.mean() < 0.05 * ((1 - truth[..., :3] / 255) ** 2).mean()
 
 
@@ -165,11 +161,11 @@ def test_a_run_too_short_to_notice_says_that_its_picture_is_blank(fit):
 
 
 def test_a_density_that_overflows_or_vanishes(caplog):
-    made = stepper()
+    made = trainer()
     with torch.no_grad():
         made.model.field.table.mul_(1e9)
-    assert all(np.isfinite(made.step(step, 0).final) for step in range(5))
-    made = stepper()
+    assert all(np.isfinite(made.step(step, 0).mse) for step in range(5))
+    made = trainer()
     made.model.fog = torch.tensor(1e-30)
     with pytest.raises(RunError, match="lost all its density"):
         for step in range(300):
@@ -211,14 +207,18 @@ def test_a_checkpoint_whose_parts_do_not_fit_is_refused(fit, name, change):
 
 
 def test_pixels_are_drawn_where_the_error_is_and_the_logged_error_is_of_all():
-    focus = Focus(PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"]], white=True))
-    errors = focus.source.deck.errors
+    store, cpu = (
+        PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"]], white=True),
+        torch.device("cpu"),
+    )
+    error_map = ErrorMap(store, cpu, cpu, None)
+    errors = error_map.errors
     errors[:] = torch.where(torch.arange(len(errors)) % 10 == 0, 0.1, 0.001)
-    focus.deal()
-    cards = focus.source.deck.cards
-    assert (cards % 10 == 0).float().mean() > 0.35
-    estimate = record_errors(focus.source.deck, cards, errors[cards])
-    assert estimate == pytest.approx(np.average(errors, weights=focus._sizes), rel=0.1)
+    error_map.rebuild()
+    _, _, chosen, weights = error_map.tiles
+    assert (chosen % 10 == 0).float().mean() > 0.35
+    estimate = float((errors * weights[:, 1])[chosen].mean())
+    assert estimate == pytest.approx(np.average(errors, weights=error_map._sizes), rel=0.1)
 
 
 class TestSettings:

@@ -15,20 +15,22 @@ import torch
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
-from nerfkit.fields.classic import ClassicField, FieldShape
-from nerfkit.kernels import REJOIN_LAYER, Samples, Work, blocked, choose_backend, race
+from nerfkit.kernels import Requirements, Work, autotune, blocked, choose_backend
 from nerfkit.kernels.buffers import BufferPool
-from nerfkit.kernels.cpu import network as cpu
+from nerfkit.kernels.cpu.nerf import network as cpu
 from nerfkit.kernels.reference import network as reference
-from nerfkit.kernels.reference.encoding import encode
+from nerfkit.kernels.reference.network import encode
+from nerfkit.kernels.types import REJOIN_LAYER, Samples
+from nerfkit.models.nerf.field import FieldShape, NerfField
 from tests.helpers import relative_error
 
 
 def blocks(dtype, emulate=False):
-    return functools.partial(blocked.shade, blocking=blocked.Blocking(dtype, 256, emulate))
+    return functools.partial(blocked.query_network, blocking=blocked.Blocking(dtype, 256, emulate))
 
 
-FLOAT32 = {"numba": cpu.shade, "blocked": blocks(torch.float32)}
+CLASSIC = Requirements("nerf", 1000, 1000)
+FLOAT32 = {"numba": cpu.query_network, "blocked": blocks(torch.float32)}
 SHAPES = {
     "paper": FieldShape(),
     "odd widths": FieldShape(depth=7, width=50, position_octaves=3, view_octaves=2),
@@ -41,7 +43,7 @@ SHAPES = {
 def case(shape, seed=0, rays=70, device="cpu"):
     """A field, and ragged rays of which some are empty and some samples have no density."""
     torch.manual_seed(seed)
-    field = ClassicField(shape)
+    field = NerfField(shape)
     with torch.no_grad():
         for parameter in field.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
@@ -57,17 +59,17 @@ def case(shape, seed=0, rays=70, device="cpu"):
 def run(kernel, field, samples, opaque=4.0):
     """Outputs and gradients under a random upstream gradient, which is zero for some samples."""
     work = Work()
-    shaded = kernel(field.network(), samples, work, opaque)
+    output = kernel(field.network(), samples, work, opaque)
     generator = torch.Generator().manual_seed(1)
-    upstream = torch.randn(len(shaded.density), 4, generator=generator)
+    upstream = torch.randn(len(output.density), 4, generator=generator)
     upstream *= torch.rand(len(upstream), 1, generator=generator) > 0.3
-    loss = (torch.column_stack(shaded) * upstream.to(shaded.density.device)).sum()
+    loss = (torch.column_stack(output) * upstream.to(output.density.device)).sum()
     names, parameters = zip(*field.named_parameters(), strict=True)
-    return shaded._asdict() | dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)), work
+    return output._asdict() | dict(zip(names, torch.autograd.grad(loss, parameters), strict=True)), work
 
 
 def assert_twins(kernel, field, samples, opaque, values, gradients):
-    actual, expected = (run(each, field, samples, opaque)[0] for each in (kernel, reference.shade))
+    actual, expected = (run(each, field, samples, opaque)[0] for each in (kernel, reference.query_network))
     for name, tensor in expected.items():
         assert tensor.abs().sum() > 0, name
         assert relative_error(actual[name], tensor) < (
@@ -141,7 +143,7 @@ def test_work_counts_what_was_evaluated(kernel):
     field, samples = case(SHAPES["paper"], rays=200)
     flops, total = field.network().flops, len(samples.points)
     assert flops == 1_186_816
-    assert run(reference.shade, field, samples)[1] == Work(total, 3 * total * flops)
+    assert run(reference.query_network, field, samples)[1] == Work(total, 3 * total * flops)
 
     nothing = run(FLOAT32[kernel], field, samples._replace(noise=samples.noise - 100))[1]
     assert nothing == Work(total, total * flops)
@@ -164,7 +166,7 @@ def test_any_number_of_threads_gives_the_same_answer_every_time():
     try:
         for threads in (1, 5, 5):
             torch.set_num_threads(threads)
-            results.append(run(cpu.shade, field, samples)[0])
+            results.append(run(cpu.query_network, field, samples)[0])
     finally:
         torch.set_num_threads(usual)
     for name, tensor in results[0].items():
@@ -176,8 +178,8 @@ def test_any_number_of_threads_gives_the_same_answer_every_time():
 def test_the_tile_width_of_other_processors(tmp_path):
     """LLVM splits a vector that is too wide, so the AVX-512 layout runs anywhere, as does the narrow one."""
     script = (
-        "from nerfkit.kernels.cpu import tiles; from tests.test_kernels import *\n"
-        "assert_twins(cpu.shade, *case(SHAPES['odd widths']), 4.0, 1e-5, 3e-3); print(tiles.PANEL)"
+        "from nerfkit.kernels.cpu.nerf import tiles; from tests.test_kernels import *\n"
+        "assert_twins(cpu.query_network, *case(SHAPES['odd widths']), 4.0, 1e-5, 3e-3); print(tiles.PANEL)"
     )
     other = str(48 - cpu.PANEL)
     package = tmp_path / "nerfkit"
@@ -218,14 +220,14 @@ def test_a_buffer_is_reused_only_once_its_lease_has_ended():
 def test_the_choice_of_backend_is_stated(monkeypatch, features, settings, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    assert choose_backend(ComputeSettings(device="cpu", **settings)).description.endswith(expected)
+    assert choose_backend(ComputeSettings(device="cpu", **settings), CLASSIC).description.endswith(expected)
 
 
 @pytest.mark.parametrize(("slowed", "winner"), [(blocked, "fp32"), (cpu, "bf16")])
 def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
     monkeypatch, tmp_path, slowed, winner
 ):
-    clock, shade = [0.0], slowed.shade
+    clock, query_network = [0.0], slowed.query_network
 
     def ticking():
         clock[0] += 1
@@ -233,30 +235,33 @@ def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
 
     def slow(*arguments, **keywords):
         clock[0] += 2
-        return shade(*arguments, **keywords)
+        return query_network(*arguments, **keywords)
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(race, "cache_dir", lambda: tmp_path)
-    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=ticking))
+    monkeypatch.setattr(autotune, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=ticking))
     network = case(SHAPES["one layer, no encoding"])[0].network()
     with monkeypatch.context() as patch:
-        patch.setattr(slowed, "shade", slow)
-        first = choose_backend(ComputeSettings(device="cpu"), network)
+        patch.setattr(slowed, "query_network", slow)
+        first = choose_backend(ComputeSettings(device="cpu"), CLASSIC._replace(network=network))
     assert first.precision == winner
     assert ("measured 3.0 times" in first.description) == (winner == "fp32")
-    assert choose_backend(ComputeSettings(device="cpu"), network).description == first.description
+    assert (
+        choose_backend(ComputeSettings(device="cpu"), CLASSIC._replace(network=network)).description
+        == first.description
+    )
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])
 def test_a_device_that_is_not_there_is_an_error(device):
     with pytest.raises(InputError, match=f"device {device}"):
-        choose_backend(ComputeSettings(device=device))
+        choose_backend(ComputeSettings(device=device), CLASSIC)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_fresh_trunk_is_sparse_and_alive_in_every_layer(seed):
-    field = ClassicField(FieldShape(), torch.Generator().manual_seed(seed))
+    field = NerfField(FieldShape(), torch.Generator().manual_seed(seed))
     hidden = position = encode(torch.rand(2000, 3, generator=torch.Generator().manual_seed(seed)) * 2 - 1, 10)
     for index, layer in enumerate(field.trunk):
         hidden = layer(torch.cat([position, hidden], dim=1) if index == REJOIN_LAYER else hidden).relu()

@@ -10,7 +10,7 @@ import pytest
 from nerfkit.cameras.poses import similarity
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.load import load_scene
-from nerfkit.data.video import sharpest_frames
+from nerfkit.data.prepare import sharpest_frames
 from nerfkit.outputs.video import write_video
 from tests.captures import sharp_capture, write_photos
 

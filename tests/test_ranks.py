@@ -19,9 +19,10 @@ import torch
 
 from nerfkit.host import ranks
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.opening import open_run
+from nerfkit.runs.history import open_run
 from tests.helpers import SMALL, checkpoint_of, flat_weights, metrics, relative_error, write_scene
 from tests.ranks import finished, on_ranks, rank_of, running, torchrun, wait_until
+from tests.watch.test_live import SPIN
 
 HASH = ("--model", "hash", "--lrate", 0.03, "--hash_bits", 12)
 CASES = {
@@ -107,8 +108,8 @@ def test_two_ranks_train_as_one_and_a_run_resumes_at_any_count(nerfkit):
 @pytest.mark.extra("triton")
 def test_two_ranks_on_the_cards_kernels(nerfkit, monkeypatch):
     """Interpreted. Each ends without its pictures, which would take the interpreter minutes."""
-    setup = "from nerfkit.kernels import trust; trust._examine = lambda *_: (None, False)\n"
-    setup += "from nerfkit.train.pictures import Pictures; Pictures.closing = lambda *_: ('', '')"
+    setup = "from nerfkit.kernels import self_test; self_test._examine = lambda *_: (None, False)\n"
+    setup += "from nerfkit.training.pictures import Pictures; Pictures.closing = lambda *_: ('', '')"
     setup += "; Pictures.preview_is_due = lambda _: False"
     sizes = "--N_rand", 32, "--N_samples", 8, "--N_importance", 4, "--batch_samples", 128
     names = "classic-sharded", "hash-sharded"
@@ -128,10 +129,10 @@ def test_two_ranks_on_the_cards_kernels(nerfkit, monkeypatch):
 def test_views_and_frames_come_back_in_order_from_uneven_ranks(trained, nerfkit):
     setup = """
 import random, time
-from nerfkit.render.images import Renderer
+from nerfkit.rendering.images import Renderer
 def picture(*arguments, usual=Renderer.picture):
-    time.sleep(random.random() * 0.05 * team.rank)
-    Path(f"rank{team.rank}").touch()
+    time.sleep(random.random() * 0.05 * world.rank)
+    Path(f"rank{world.rank}").touch()
     return usual(*arguments)
 Renderer.picture = picture
 """
@@ -157,7 +158,7 @@ def test_a_failure_on_any_rank_ends_the_shared_work_on_all():
     setup = """
 import numpy as np
 from nerfkit.errors import RunError
-from nerfkit.host.sharing import shared_map
+from nerfkit.host.process_group import shared_map
 def job(item):
     if item == bad:
         raise RunError(f"item {item}")
@@ -165,15 +166,15 @@ def job(item):
 for bad, leaves_at in [(None, n) for n in range(6)] + [(n, None) for n in range(5)] + [(3, 2)]:
     seen = []
     try:
-        with contextlib.closing(shared_map(team, job, range(5))) as results:
+        with contextlib.closing(shared_map(world, job, range(5))) as results:
             for (array,) in results:
                 if len(seen) == leaves_at:
                     break
                 seen.append(len(array))
     except RunError as error:
         assert str(error) == f"item {bad}"
-    assert seen == (list(range(bad if leaves_at is None else leaves_at)) if team.leads else [])
-    assert team.poll(team.rank) == [0, 1]
+    assert seen == (list(range(bad if leaves_at is None else leaves_at)) if world.is_main else [])
+    assert world.poll(world.rank) == [0, 1]
 print("in step")
 """
     assert on_ranks([], setup=setup).count("in step") == 2
@@ -266,14 +267,18 @@ def test_two_hosts_that_share_no_disk(nerfkit):
 def test_the_watchdog_names_a_rank_whose_core_is_taken(nerfkit):
     cores, folder = sorted(os.sched_getaffinity(0))[:2], RunFolder(Path("logs/classic"))
     with running(
-        torchrun("-m", "nerfkit.train", *command("classic", 10**6, "--i_print", 0, "--N_rand", 2048)[1:])
+        torchrun(
+            "-m",
+            "nerfkit.train",
+            *command("classic", 10**6, "--i_print", 0, "--N_rand", 2048, "--max_time", 150)[1:],
+        )
     ) as process:
         wait_until(folder.telemetry.exists, process)
         for rank, core in enumerate(cores):
             for thread in rank_of(process, rank).threads():
                 with contextlib.suppress(ProcessLookupError):  # it has ended since it was listed
                     os.sched_setaffinity(thread.id, {core})
-        with running(subprocess.Popen([sys.executable, "-c", "while True: pass"])) as busy:
+        with running(subprocess.Popen([sys.executable, "-c", SPIN])) as busy:
             os.sched_setaffinity(busy.pid, {cores[1]})
             warning = next(line for line in process.stdout if "holds the others up" in line)
     assert f"Rank 1 on {socket.gethostname()}" in warning and "wait for a core" in warning
@@ -297,11 +302,11 @@ def test_cpu_ranks_divide_the_cores_unless_the_user_has(monkeypatch, cores, give
 
 def test_ranks_with_other_settings_or_images_are_refused():
     from nerfkit.errors import InputError
-    from nerfkit.host.team import Team
-    from nerfkit.train.company import require_one_run
+    from nerfkit.host.process_group import ProcessGroup
+    from nerfkit.training.ranks import require_one_run
     from tests.helpers import small_settings
 
-    class Pair(Team):
+    class Pair(ProcessGroup):
         def poll(self, value):
             return [value, value | changes]
 

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from nerfkit.cameras.rays import Rays
-from nerfkit.config.resolve import resolve
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data import download
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import choose_backend
+from nerfkit.kernels.pixel_types import BATCH_COLUMNS, COLOUR, JITTER
+from nerfkit.models.schedule import apply_hull
 from nerfkit.outputs.scores import psnr
-from nerfkit.render.classic import Draws
-from nerfkit.render.hull import carve
-from nerfkit.render.images import Renderer
-from nerfkit.train.classic.skipping import apply_hull
-from nerfkit.train.start import starting_point
+from nerfkit.rendering.batch import RayBatch
+from nerfkit.rendering.hull import carve
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.start import starting_point
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.real_data
@@ -41,15 +40,15 @@ def test_colours_and_gradients_are_those_of_nerf_pytorch(lego, real_data, backen
         key: torch.tensor(value)
         for key, value in np.load(real_data / "lego_weights" / "expected.npz").items()
     }
-    colours, opacity = torch.zeros(2, 256, 3), torch.zeros(256)
     model.zero_grad()
-    compute = ComputeSettings(device="cpu", backend=backend, precision="fp32")
-    for piece in model.pieces(
-        Rays(expected["origins"], expected["directions"]), choose_backend(compute), Draws()
-    ):
-        (((piece.colour - expected["target"][piece.rays]) ** 2).sum() / 768).backward()
-        colours[piece.level, piece.rays] = piece.colour.detach()
-        opacity[piece.rays] = piece.weights.detach().sum(dim=1)
+    model.settings = model.settings.changed(perturb=0)
+    model.prepare(ComputeSettings(device="cpu", backend=backend, precision="fp32"))
+    table = torch.ones(256, BATCH_COLUMNS)
+    table[:, :JITTER] = torch.cat([expected["origins"], expected["directions"]], dim=1)
+    table[:, COLOUR : COLOUR + 3] = expected["target"]
+    output = model.get_outputs(batch := RayBatch.of(table, torch.zeros(3).long()))
+    sum(model.get_loss_dict(output, batch).values()).backward()
+    colours, opacity = torch.stack([output.extras["coarse"], output.colour]).detach(), output.opacity.detach()
 
     torch.testing.assert_close(
         colours, torch.stack([expected["rgb_coarse"], expected["rgb"]]), atol=1e-3, rtol=0
@@ -68,15 +67,14 @@ def test_the_default_path_renders_within_a_tenth_of_a_decibel(lego, monkeypatch)
     truth = np.stack([frame.pixels(True).reshape(-1, 4)[chosen, :3] for frame in frames])
 
     def score(**compute):
-        renderer = Renderer(start.model, choose_backend(ComputeSettings(device="cpu", **compute)))
+        start.model.prepare(ComputeSettings(device="cpu", **compute))
+        renderer = Renderer(start.model)
         return psnr(np.stack([renderer.pixels(frame.camera, chosen) for frame in frames]), truth)
 
     plain = score(backend="reference")
     assert plain > 31
     monkeypatch.setattr(start.model, "occupancy", None)  # restores it afterwards
-    assert apply_hull(
-        start.model, PixelStore(scene.splits["train"], True), choose_backend(ComputeSettings("cpu"))
-    )
+    assert apply_hull(start.model, PixelStore(scene.splits["train"], True))
     assert score(precision="fp32") == pytest.approx(plain, abs=0.1)
     assert score(precision="bf16") == pytest.approx(plain, abs=0.1)
 
@@ -111,6 +109,17 @@ def test_sound_scenes_get_no_correction(real_data, nerfkit, name, format, axes, 
     assert {found["cause"] for found in report["findings"]} <= {"missing_images", "image_size"}
     assert report["fov_x"]["used"] == report["fov_x"]["stated"]
     assert report["misfit_pixels"] < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "mean", "worst"), [("lego", ("--half_res",), 99, 99), ("fox", ("--factor", 4), 99, 99)]
+)
+def test_the_hash_model_learns_a_real_scene(real_data, nerfkit, name, flags, mean, worst):
+    """The steps and the batch are fixed, so the score does not depend on the machine's speed or its cores."""
+    place = "--datadir", real_data / name, *flags, "--expname", "run", "--device", "cpu"
+    nerfkit("train", "--model", "hash", *place, "--N_iters", 800, "--batch_samples", 4096)
+    scores = json.loads(nerfkit("eval", "logs/run", "--json", "--device", "cpu").out)
+    assert scores["psnr"] > mean and min(view["psnr"] for view in scores["per_view"]) > worst
 
 
 def test_the_digest_of_easyship(real_data):

@@ -14,22 +14,23 @@ import pytest
 import torch
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import PATHS, suitable
+from nerfkit.cameras.paths import PATHS, suitable, through
 from nerfkit.cameras.poses import from_quaternion, look_at, to_quaternion
 from nerfkit.cameras.rays import Rays, camera_rays
-from nerfkit.cameras.splines import through
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.builtin import true_surface
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels import Marching, depths_at, middle, steady_shots
+from nerfkit.kernels import depths_at, middle
+from nerfkit.kernels.hash_renderer import unjittered
+from nerfkit.kernels.hash_types import Marching
 from nerfkit.kernels.reference.hashgrid.marching import plan
 from nerfkit.outputs import film, layers
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path
-from nerfkit.outputs.pipeline import run_stages
+from nerfkit.outputs.film import run_stages
 from nerfkit.outputs.scores import psnr
-from nerfkit.render.images import Renderer
-from nerfkit.render.space import Space, contract
-from nerfkit.runs.opening import open_run, renderer_of
+from nerfkit.rendering.images import Renderer
+from nerfkit.rendering.space import Space, contract
+from nerfkit.runs.history import open_run, renderer_of
 from tests.helpers import checkpoint_of, tiny
 
 MODELS = pytest.mark.parametrize("model", ["nerf", "hash"])
@@ -238,9 +239,9 @@ def test_a_steps_depth_is_that_of_its_point(radius):
     torch.manual_seed(0)
     rays, cells = Rays(torch.randn(50, 3) * 0.3, torch.randn(50, 3)), torch.ones(30, 30, 30)
     marching = Marching((-1.5,) * 3, 0.1, 0.1, 40.0, 0.02, 1, 1, 1, (0.1, 0.2, -0.1), radius)
-    paths = plan(shots := steady_shots(rays, 0), cells, marching)
+    paths = plan(table := unjittered(rays), cells, marching)
     steps = (paths.steps[:, 0] - 1) * torch.rand(50)
-    points = rays.at(depths_at(shots, cells, marching, steps)[:, None])[:, 0]
+    points = rays.at(depths_at(table, cells, marching, steps)[:, None])[:, 0]
     points = contract(points - torch.tensor(marching.centre), radius) if radius else points
     torch.testing.assert_close(points + 1.5, paths.at(torch.arange(50), steps), atol=1e-4, rtol=0)
 

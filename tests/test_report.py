@@ -9,7 +9,7 @@ import imageio.v3 as iio
 import numpy as np
 import pytest
 
-from nerfkit.outputs.report.timeline import Timeline
+from nerfkit.outputs.report.charts import Timeline
 from nerfkit.watch.records import Sample, Session
 from nerfkit.watch.telemetry import encode
 from tests.watch.simulation import simulate

@@ -15,10 +15,9 @@ import safetensors.torch
 import torch
 
 from nerfkit.bench.hashgrid import Plan
-from nerfkit.kernels import choose_backend
-from nerfkit.render.images import Renderer
+from nerfkit.rendering.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
-from nerfkit.train import pictures, progress
+from nerfkit.training import meter, pictures
 from tests.helpers import SMALL, checkpoint_of, metrics, same_weights, tiny
 
 RUN = Path("logs/run")
@@ -118,9 +117,9 @@ def test_the_preview_comes_by_the_clock_and_is_renewed(train, monkeypatch):
 
 
 def test_a_long_eta_suggests_a_quicker_way(train, monkeypatch):
-    monkeypatch.setattr(progress, "_SETTLED_S", 0)
+    monkeypatch.setattr(meter, "_SETTLED_S", 0)
     assert "--max_time 600" not in train()
-    monkeypatch.setattr(progress.Schedule, "seconds_left", lambda *_: 7200)
+    monkeypatch.setattr("nerfkit.config.settings.TrainSettings.seconds_left", lambda *_: 7200)
     printed = train("--no_reload", "--backend", "reference")
     assert printed.count("2.0 more hours") == printed.count("drop --backend reference") == 1
 
@@ -283,7 +282,8 @@ def test_a_checkpoint_renders_alone_and_render_factor_matches_shrinking(train):
     train("--N_iters", 100)
     train("--render_only", "--render_test", "--render_factor", 2)
     saved = newest()
-    full = Renderer(saved.model, choose_backend(saved.settings.compute)).image(saved.cameras["test"][0])
+    saved.model.prepare(saved.settings.compute)
+    full = Renderer(saved.model).image(saved.cameras["test"][0])
     small = iio.imread(RUN / "renderonly_test_000100" / "r_0.png")
     assert np.abs(full.reshape(16, 2, 16, 2, 3).mean(axis=(1, 3)) - small).mean() < 3
 

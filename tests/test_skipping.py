@@ -9,15 +9,11 @@ import torch
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.pixels import PixelStore
-from nerfkit.render import pruning
-from nerfkit.render.hull import carve
-from nerfkit.render.occupancy import Occupancy
+from nerfkit.models import schedule
+from nerfkit.rendering.hull import carve
+from nerfkit.rendering.occupancy import OccupancyGrid
 from nerfkit.runs.checkpoint import load_checkpoint
 from tests.helpers import checkpoint_of, edit_json, metrics, tiny
-
-
-def holds(grid, points):
-    return grid.holds(Rays(points, torch.zeros_like(points)), torch.zeros(len(points), 1))[:, 0]
 
 
 def occupancy(run="logs/run"):
@@ -27,8 +23,8 @@ def occupancy(run="logs/run"):
 @pytest.mark.parametrize("seed", range(3))
 def test_lookups_match_plain_indexing_and_survive_saving(seed):
     torch.manual_seed(seed)
-    grid = Occupancy(torch.nn.functional.pad(torch.rand(3, 5, 7) > 0.5, (1,) * 6), torch.randn(3), 0.3)
-    grid = Occupancy.from_state(grid.state())
+    grid = OccupancyGrid(torch.nn.functional.pad(torch.rand(3, 5, 7) > 0.5, (1,) * 6), torch.randn(3), 0.3)
+    grid = OccupancyGrid.from_state(grid.state())
     rays, depths = Rays(grid.low + torch.rand(60, 3), torch.randn(60, 3)), torch.rand(60, 9) * 2
     expected = [
         all(0 <= i < n for i, n in zip(cell, grid.cells.shape, strict=True)) and bool(grid.cells[tuple(cell)])
@@ -47,8 +43,8 @@ def test_the_hull_holds_every_solid_and_little_else():
         torch.tensor([-0.25, 0.3, 0.55]) + 0.33 * sphere,
         torch.tensor([-0.4, 0.35, -0.2]) + 0.4 * cube,
     ]
-    assert holds(hull.grid, torch.cat(solids)).all()
-    assert holds(hull.grid, 1.5 * sphere).float().mean() < 0.05
+    assert hull.grid.contains(torch.cat(solids)).all()
+    assert hull.grid.contains(1.5 * sphere).float().mean() < 0.05
     assert hull.agreement == 1
     assert hull.share < 0.1
 
@@ -107,7 +103,7 @@ def test_without_alpha_empty_space_is_learned(train, scene_folder, nerfkit, monk
     for split, frames in tiny().splits.items():
         for frame in frames:
             iio.imwrite(scene_folder / split / f"{frame.name}.png", frame.pixels(True)[..., :3])
-    monkeypatch.setattr(pruning, "_RAYS_PER_ROUND", 8192)
+    monkeypatch.setattr(schedule, "_RAYS_PER_UPDATE", 8192)
     arguments = ("--datadir", scene_folder, "--camera_axes", "RUB", "--i_print", 50)
     assert "found from the density" in train(*arguments, "--N_iters", 100)
     train(*arguments, "--N_iters", 500)

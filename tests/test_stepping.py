@@ -1,19 +1,22 @@
 """Accumulating, clipping, skipping, and making do with less memory, on the CPU's backends."""
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from nerfkit.config.resolve import resolve
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
-from nerfkit.kernels import Backend, room
-from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
-from nerfkit.render.images import Renderer
-from nerfkit.train.step import MOST_SKIPS
-from tests.helpers import flat_weights, relative_error, stepper, tiny
+from nerfkit.kernels import chunks
+from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.step import MOST_SKIPS
+from tests.helpers import flat_weights, mean_gradient, relative_error, tiny, trainer
 
 HASH = {"model": "hash", "lrate": 0.03, "batch_samples": 1000, "hash_bits": 12}
 MODELS = pytest.mark.parametrize(
@@ -27,20 +30,48 @@ def store():
 
 
 def first_gradient(made):
-    """Adam's first mean is a tenth of it."""
     made.step(0, 0)
-    state = made.state()
-    if "adam.table" in state:
-        return 10 * torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
-    return 10 * torch.cat([part.flatten() for name, part in state.items() if name.endswith(".mean")])
+    return 10 * mean_gradient(made)
+
+
+@pytest.mark.parametrize("is_opaque", [False, True], ids=["bounded", "with the distortion loss and poses"])
+def test_the_fused_step_is_the_general_one(is_opaque):
+    frames = [
+        replace(frame, usable=lambda: np.arange(64).reshape(8, 8) > 9) for frame in tiny().splits["train"]
+    ]
+    store = PixelStore(frames, white=True)
+    store.rgba[:, 3] |= 255 * is_opaque
+    fused, general = (trainer(store, **HASH, N_iters=100, refine_poses=is_opaque) for _ in range(2))
+    assert fused.is_fused
+    general.is_fused = False
+    for step in range(3):
+        ours, theirs = fused.step(step, 0), general.step(step, 0)
+        assert ours.losses.keys() == ({"rgb", "distortion"} if is_opaque else {"rgb"})
+        assert ours.losses == pytest.approx(theirs.losses, rel=1e-3) and ours.mse == pytest.approx(
+            theirs.mse, rel=1e-3
+        )
+        assert ours.statistics[0] == pytest.approx(theirs.statistics[0], rel=0.01)
+    state = general.state()
+    for key, tensor in fused.state().items():
+        assert tensor.isinf().any() or relative_error(tensor.double(), state[key].double()) < 0.01, key
+    assert relative_error(fused.model.field.weights, general.model.field.weights) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "needs",
+    [{"grad_clip": 1.0}, {"accumulate": 2}, {"extra_loss": lambda *_: 0.0}],
+    ids=lambda needs: next(iter(needs)),
+)
+def test_a_step_that_needs_more_is_not_fused(store, needs):
+    assert not trainer(store, **HASH, **needs).is_fused
 
 
 @MODELS
 def test_accumulated_batches_are_one_large_batch(store, changes):
     plain = changes | {"no_batching": False, "perturb": 0}
-    large = stepper(store, **plain | {"N_rand": 768, "batch_samples": 3000})
+    large = trainer(store, **plain | {"N_rand": 768, "batch_samples": 3000})
     assert (
-        relative_error(first_gradient(made := stepper(store, accumulate=3, **plain)), first_gradient(large))
+        relative_error(first_gradient(made := trainer(store, accumulate=3, **plain)), first_gradient(large))
         < 1e-3
     )
     assert made.backend.work.rays == large.backend.work.rays
@@ -48,13 +79,13 @@ def test_accumulated_batches_are_one_large_batch(store, changes):
 
 @MODELS
 def test_clipping_shortens_a_long_gradient_and_leaves_a_short_one(store, changes):
-    free = first_gradient(stepper(store, **changes))
+    free = first_gradient(trainer(store, **changes))
     assert (
-        relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) / 4, **changes)), free / 4)
+        relative_error(first_gradient(trainer(store, grad_clip=float(free.norm()) / 4, **changes)), free / 4)
         < 1e-3
     )
     assert (
-        relative_error(first_gradient(stepper(store, grad_clip=float(free.norm()) * 2, **changes)), free)
+        relative_error(first_gradient(trainer(store, grad_clip=float(free.norm()) * 2, **changes)), free)
         < 1e-4
     )
 
@@ -64,10 +95,10 @@ def test_clipping_shortens_a_long_gradient_and_leaves_a_short_one(store, changes
 def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_error(
     store, caplog, changes, clip
 ):
-    made = stepper(store, grad_clip=clip, **changes)
+    made = trainer(store, grad_clip=clip, **changes)
     made.step(0, 0)
     if changes:
-        made._course.best = 0.001  # else it would start again
+        made.schedule.best_error = 0.001  # else it would start again
     poisoned = made.model.field.weights if changes else made.model.fields[1].colour.bias
     poisoned.data[-2], sound = math.nan, float(poisoned.data[-2])
     before = (
@@ -88,32 +119,30 @@ def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_er
 
 
 def test_float16_finds_its_loss_scale(store):
-    made = stepper(store, precision="fp16")
-    made._optimiser.scale = 2.0**34
+    made = trainer(store, precision="fp16")
+    made.optimizer.scale.fill_(2.0**34)
     skipped = [made.step(step, 0).is_skip for step in range(20)]
-    assert skipped[0] and not skipped[-1] and made._optimiser.scale == 2.0 ** (34 - sum(skipped))
+    assert skipped[0] and not skipped[-1] and made.optimizer.scale == 2.0 ** (34 - sum(skipped))
 
 
 @pytest.mark.parametrize("changes", [{}, HASH | {"backend": "reference"}], ids=["classic", "plain hash"])
 def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, caplog, changes):
-    made = stepper(store, **changes)
-    expected = first_gradient(made), Renderer(made.model, made.backend).image(store.cameras[3])
-    kind, name = (TorchTracer, "choose") if changes else (Backend, "shade")
+    made = trainer(store, **changes)
+    expected = first_gradient(made), Renderer(made.model).image(store.cameras[3])
+    kind, name = (TorchHashRenderer, "choose") if changes else (NerfRenderer, "query")
     usual, limit, calls = getattr(kind, name), [100 if changes else 1000], []
 
     def short_of_memory(self, *arguments):
-        calls.append(size := len(arguments[0].origins if changes else arguments[1].points))
+        calls.append(size := len(arguments[0] if changes else arguments[1].points))
         if size > limit[0] or len(calls) == 9:  # the second comes after some gradients have been added
             raise torch.OutOfMemoryError("CUDA out of memory")
         return usual(self, *arguments)
 
     monkeypatch.setattr(kind, name, short_of_memory)
-    made = stepper(store, chunk=1024, **changes)
+    made = trainer(store, chunk=1024, **changes)
     assert relative_error(first_gradient(made), expected[0]) < 2e-3
     limit[0] //= 4
-    assert (
-        abs(Renderer(made.model, made.backend).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
-    )
+    assert abs(Renderer(made.model).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
     assert caplog.text.count("Memory ran out, so") == 2
     limit[0] = -1
     with pytest.raises(RunError, match="one ray in flight"):
@@ -122,13 +151,15 @@ def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, 
 
 def test_another_error_is_not_retried():
     with pytest.raises(RuntimeError, match="illegal"):
-        room.Room(8, 8).retrying(lambda: (_ for _ in ()).throw(RuntimeError("an illegal memory access")))
+        chunks.ChunkSizes(8, 8).retrying(
+            lambda: (_ for _ in ()).throw(RuntimeError("an illegal memory access"))
+        )
 
 
 def test_auto_chunks_fit_the_free_memory(monkeypatch):
     def fitted(free, device="cuda", **given):
-        monkeypatch.setattr(room, "free_bytes", lambda device: free)
-        chosen = room.Room.fitted(
+        monkeypatch.setattr(chunks, "free_bytes", lambda device: free)
+        chosen = chunks.ChunkSizes.fitted(
             ComputeSettings(**{"chunk": "auto", "netchunk": "auto"} | given),
             torch.device(device),
             30_000,

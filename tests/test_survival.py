@@ -15,11 +15,10 @@ import safetensors.torch
 import torch
 
 from nerfkit.errors import InputError
-from nerfkit.kernels import Backend
+from nerfkit.kernels.nerf_renderer import NerfRenderer
 from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.runs.claim import Claim
-from nerfkit.runs.folder import RunFolder
-from nerfkit.train import loop
+from nerfkit.runs.folder import RunFolder, RunLock
+from nerfkit.training import loop
 from tests.helpers import SMALL, checkpoint_of, flat_weights, metrics
 
 RUN = RunFolder(Path("logs/run"))
@@ -37,11 +36,11 @@ def same_state(*runs):
 
 
 def on_step(monkeypatch, action):
-    """Calls `action(stepper, step)` before each step."""
+    """Calls `action(trainer, step)` before each step."""
 
-    def timed(stepper, step, elapsed, usual=loop.timed_step):
-        action(stepper, step)
-        return usual(stepper, step, elapsed)
+    def timed(trainer, step, elapsed, usual=loop.timed_step):
+        action(trainer, step)
+        return usual(trainer, step, elapsed)
 
     monkeypatch.setattr(loop, "timed_step", timed)
 
@@ -72,7 +71,7 @@ def test_checkpoints_are_also_taken_by_the_clock(train, monkeypatch):
 def test_ten_steps_and_ten_resumed_are_twenty(train, monkeypatch, changes):
     train(*changes, "--N_iters", 20, "--expname", "straight")
     with monkeypatch.context() as patch:
-        on_step(patch, lambda stepper, step: step == 9 and signal.raise_signal(signal.SIGTERM))
+        on_step(patch, lambda trainer, step: step == 9 and signal.raise_signal(signal.SIGTERM))
         train(*changes, "--N_iters", 20, status=130)
     assert steps()[0] in (9, 10) and "Resuming" in train(*changes, "--N_iters", 20)
     assert same_state("logs/run", "logs/straight")
@@ -82,16 +81,16 @@ def test_a_signal_does_not_wait_for_a_long_step(train, monkeypatch):
     train("--expname", "straight", "--netchunk", 100)
     calls = []
 
-    def shade(self, *arguments, usual=Backend.shade):
+    def query(self, *arguments, usual=NerfRenderer.query):
         calls.append(self.work.rays)
-        if calls.count(3 * 256) == 2:  # early in the third step
+        if calls.count(2 * 256) == 2:  # early in the third step
             signal.raise_signal(signal.SIGINT)
         return usual(self, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Backend, "shade", shade)
+        patch.setattr(NerfRenderer, "query", query)
         train("--netchunk", 100, status=130)
-    assert steps() == [2] and calls.count(3 * 256) == 2 < calls.count(256) / 4
+    assert steps() == [2] and calls.count(2 * 256) == 2 < calls.count(256) / 4
     train("--netchunk", 100)
     assert same_state("logs/run", "logs/straight")
 
@@ -165,7 +164,7 @@ def test_a_full_disk_damages_nothing_and_the_run_outlasts_it(train, monkeypatch)
 
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def fill(stepper, step):
+    def fill(trainer, step):
         if step in (4, 12):
             resource.setrlimit(
                 resource.RLIMIT_FSIZE, ((RUN.path / "metrics.jsonl").stat().st_size + 50, usual[1])
@@ -195,7 +194,7 @@ def test_a_full_disk_damages_nothing_and_the_run_outlasts_it(train, monkeypatch)
 def test_a_string_of_steps_that_are_not_finite_keeps_the_last_good_checkpoint(train, monkeypatch):
     on_step(
         monkeypatch,
-        lambda stepper, step: step == 5 and stepper.model.fields[0].trunk[0].bias.data.fill_(math.nan),
+        lambda trainer, step: step == 5 and trainer.model.fields[0].trunk[0].bias.data.fill_(math.nan),
     )
     said = train("--N_iters", 99, "--i_weights", 2, "--i_print", 2, "--keep_checkpoints", 1, status=1)
     assert "Step 6 is not finite, and is skipped" in said and "up to 30 were not finite" in said
@@ -205,7 +204,7 @@ def test_a_string_of_steps_that_are_not_finite_keeps_the_last_good_checkpoint(tr
 def test_a_run_that_ends_among_skipped_steps_does_not_save_them(train, monkeypatch):
     on_step(
         monkeypatch,
-        lambda stepper, step: step == 5 and stepper.model.fields[0].trunk[0].bias.data.fill_(math.nan),
+        lambda trainer, step: step == 5 and trainer.model.fields[0].trunk[0].bias.data.fill_(math.nan),
     )
     assert "not finite" in train("--N_iters", 9, "--i_weights", 2, "--keep_checkpoints", 1, status=1)
     assert steps() == [4]
@@ -213,7 +212,7 @@ def test_a_run_that_ends_among_skipped_steps_does_not_save_them(train, monkeypat
 
 def test_two_runs_cannot_share_a_folder(train, nerfkit):
     train()
-    with Claim(RUN):
+    with RunLock(RUN):
         for arguments in (("--N_iters", 8), ("--no_reload",)):
             assert "another run is using this folder" in train(*arguments, status=2)
         train("--render_only", "--render_test")
@@ -222,7 +221,7 @@ def test_two_runs_cannot_share_a_folder(train, nerfkit):
 
 
 def test_a_run_that_began_second_and_found_no_folder_is_refused_too(train):
-    with Claim(RUN) as late:
+    with RunLock(RUN) as late:
         train()
         with pytest.raises(InputError, match="has just written here"):
             late.create()

@@ -21,8 +21,7 @@ from nerfkit.cameras.paths import orbit
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.viewer import Viewer, painter
-from nerfkit.render.images import Renderer
-from nerfkit.runs.opening import open_run, renderer_of
+from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.watch.findings import WARNING, finding
 from tests.browser import needs_browser, new_page
 from tests.helpers import SMALL, checkpoint_of, tiny
@@ -41,7 +40,7 @@ def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeyp
     )
     made, shown = painter.Painter(SimpleNamespace(part=part)), []
     for camera in orbit(tiny().cameras("train"), 8):
-        made.wish, start = painter.Wish(camera.resized(400, 300), False), clock[0]
+        made.wish, start = painter.ViewRequest(camera.resized(400, 300), False), clock[0]
         shown.append(made.advance())
     assert 0.04 < clock[0] - start < 0.06 and not made.can_sharpen
     clock[0] += 1
@@ -56,12 +55,12 @@ def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeyp
 def test_with_no_browser_it_never_takes_a_turn_and_listens_only_on_loopback(train, monkeypatch):
     heard = []
 
-    def look(self, usual=Viewer.wants_a_turn):
+    def look(self, usual=Viewer.wants_to_render):
         heard.extend(each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN")
         return usual(self)
 
-    monkeypatch.setattr(Viewer, "wants_a_turn", look)
-    monkeypatch.setattr(Viewer, "take_a_turn", lambda *arguments: pytest.fail("it took a turn"))
+    monkeypatch.setattr(Viewer, "wants_to_render", look)
+    monkeypatch.setattr(Viewer, "render_pending", lambda *arguments: pytest.fail("it took a turn"))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         shown = int(re.search(r"http://127.0.0.1:(\d+)", train("--viewer", "--viewer_port", port))[1])
@@ -75,14 +74,14 @@ def test_findings_are_shown_as_text(trained):
     checkpoint = open_run(trained("hash"))
     with contextlib.closing(
         Viewer(
-            Renderer(checkpoint.model, checkpoint.model.prepare(ComputeSettings())),
+            renderer_of(checkpoint, ComputeSettings()),
             checkpoint,
             Path(),
             "127.0.0.1",
             18_400,
         )
     ) as viewer:
-        viewer.take_a_turn("<img src=x>", [finding("thermal", WARNING, 0, "GPU <0> is hot.")])
+        viewer.render_pending("<img src=x>", [finding("thermal", WARNING, 0, "GPU <0> is hot.")])
         assert (
             "&lt;img src=x&gt;" in viewer.panel._status.content
             and "GPU &lt;0&gt; is hot. Check" in viewer.panel._status.content
@@ -96,7 +95,6 @@ def served(*arguments):
         command,
         stdout=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         yield process, next(line.split()[1] for line in process.stdout if line.startswith("Viewer: "))

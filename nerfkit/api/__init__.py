@@ -6,10 +6,15 @@ from nerfkit.api.runs import Run, fit, load_run
 from nerfkit.api.scene import Scene, load_scene
 from nerfkit.errors import InputError, RunError
 from nerfkit.kernels import Sight
+from nerfkit.models.base import Model
+from nerfkit.rendering.batch import RayBatch, RayOutput
 
 __all__ = [
     "Camera",
     "InputError",
+    "Model",
+    "RayBatch",
+    "RayOutput",
     "Run",
     "RunError",
     "Scene",

@@ -13,6 +13,7 @@ from nerfkit import kernels
 from nerfkit.cameras.rays import Rays
 from nerfkit.errors import InputError
 from nerfkit.kernels import Sight, sampling
+from nerfkit.models.base import query_field
 
 
 def stratified_depths(near: float, far: float, count: int, like: Tensor, *, jitter: bool = False) -> Tensor:
@@ -38,11 +39,9 @@ def composite(
 
     Each sample stands for the stretch up to the next, and the last for none.
     """
-    weights = kernels.sample_weights(
-        density, F.pad(depths.diff(dim=1), (0, 1)) * directions.norm(dim=1, keepdim=True)
-    )
+    weights = kernels.sample_weights(density, sampling.interval_lengths(depths, directions, last=0.0))
     opacity = weights.sum(dim=1)
-    shown = kernels.composite(weights, colour, 0.0) + background * (1 - opacity[:, None])
+    shown = kernels.composite(weights, colour) + background * (1 - opacity[:, None])
     return Sight(shown, opacity, kernels.middle(weights, depths)), weights
 
 
@@ -65,14 +64,9 @@ def render_field(
     """
     rays, shape = flat_rays(origins, directions)
 
-    def look(depths: Tensor) -> tuple[Sight, Tensor]:
+    def render(depths: Tensor) -> tuple[Sight, Tensor]:
         views = F.normalize(rays.directions, dim=1).repeat_interleave(depths.shape[1], dim=0)
-        density, colour = field(rays.at(depths).flatten(0, 1), views)
-        if density.numel() != len(views) or colour.shape != views.shape:
-            shapes = f"{list(density.shape)} and {list(colour.shape)}"
-            raise InputError(
-                f"for N = {len(views)} points a field must give [N] densities and [N, 3] colours, not {shapes}"
-            )
+        density, colour = query_field(field, rays.at(depths).flatten(0, 1), views)
         return composite(
             density.reshape(depths.shape),
             colour.reshape(*depths.shape, 3),
@@ -84,8 +78,8 @@ def render_field(
     depths = stratified_depths(near, far, samples, rays.directions, jitter=jitter)
     if importance:
         with torch.no_grad():
-            depths = importance_depths(depths, look(depths)[1], importance, jitter=jitter)
-    return Sight(*(each.reshape(shape + each.shape[1:]) for each in look(depths)[0]))
+            depths = importance_depths(depths, render(depths)[1], importance, jitter=jitter)
+    return Sight(*(each.reshape(shape + each.shape[1:]) for each in render(depths)[0]))
 
 
 def flat_rays(origins: Tensor, directions: Tensor) -> tuple[Rays, torch.Size]:

@@ -1,17 +1,23 @@
-"""The public scene."""
+"""The public scene, and settings that are given as keywords."""
 
+import functools
 import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nerfkit.api.camera import Camera, wrapped
-from nerfkit.api.keywords import checked, split_named
-from nerfkit.config.resolve import resolve
+from nerfkit.config.files import BUILTIN_PREFIX, suggestion
+from nerfkit.config.options import ConfigError
+from nerfkit.config.settings import OPTIONS
 from nerfkit.data import load
+from nerfkit.data.builtin import surface_points
+from nerfkit.data.scene import SPLITS
 from nerfkit.errors import InputError
-from nerfkit.train.placing import depth_range
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.start import depth_range
 
 
 class Scene:
@@ -25,6 +31,15 @@ class Scene:
         self._keywords, settings = keywords, resolve(None, keywords)
         self._scene, self._white = load.load_scene(settings.data)[0], settings.data.white_bkgd
         self.near, self.far = depth_range(settings, self._scene, None)
+        self._datadir = settings.data.datadir
+
+    @functools.cached_property
+    def points(self) -> Tensor:
+        """[N, 3] sparse points on the surfaces: COLMAP's, or else the matches that calibration found. N may be 0."""
+        points, (*centre, scale) = self._scene.points, self._scene.normalisation
+        if self._datadir.startswith(BUILTIN_PREFIX):
+            points = (surface_points(self._datadir.removeprefix(BUILTIN_PREFIX)) - centre) * scale
+        return torch.zeros(0, 3) if points is None else torch.tensor(points, dtype=torch.float32)
 
     def cameras(self, split: str = "train") -> list[Camera]:
         """Of "train", "val" or "test"."""
@@ -44,3 +59,21 @@ def load_scene(datadir: str | os.PathLike[str], **settings: Any) -> Scene:
     `settings` are its keys for the scene, such as `half_res=True`.
     """
     return Scene(checked({"datadir": os.fspath(datadir), **settings}, ["data"]))
+
+
+def checked(keywords: Mapping[str, Any], groups: Collection[str] | None = None) -> dict[str, Any]:
+    for key in keywords:
+        if key not in OPTIONS:
+            raise InputError(f"unknown setting {key!r}.{suggestion(key, '')}")
+        if groups and OPTIONS[key].group not in groups:
+            raise InputError(f"{key} has no effect here. It is a setting for `fit`")
+    try:
+        return {key: OPTIONS[key].parse(str(value), "keyword") for key, value in keywords.items()}
+    except ConfigError as error:
+        raise InputError(str(error)) from None
+
+
+def split_named(split: str) -> str:
+    if split not in SPLITS:
+        raise InputError(f"no split is called {split!r}. There are {', '.join(SPLITS)}")
+    return split

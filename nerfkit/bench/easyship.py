@@ -1,8 +1,9 @@
-"""The Easyship workload, timed on the reference backend and on the default path."""
+"""The Easyship workload: timed on the reference backend and the default path, or run as a load for `doctor`."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,17 @@ from nerfkit import __version__
 from nerfkit.bench.ceiling import ceilings
 from nerfkit.bench.hashgrid import Plan, time_hash
 from nerfkit.config.files import shipped_configs
-from nerfkit.config.resolve import resolve
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes
 from nerfkit.kernels import Work, choose_device
-from nerfkit.render.classic import ClassicModel
-from nerfkit.train.meter import Meter
-from nerfkit.train.start import starting_point
-from nerfkit.train.step import Errors, Stepper, timed_step
-from nerfkit.train.steppers import new_stepper
-from nerfkit.train.watching import baseline_key
+from nerfkit.models.registry import new_model
+from nerfkit.models.schedule import StepResult
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.meter import Meter
+from nerfkit.training.start import starting_point
+from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.watching import baseline_key, start_monitor
+from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import save_paces
 
@@ -42,7 +44,7 @@ class Case:
 
 
 # At least, before the timing and in it. The host then runs as far ahead of the card at its end as at its start.
-_CARD_STEPS = 100
+_GPU_STEPS = 100
 _REFERENCE = {"backend": "reference", "precision": "fp32"}
 
 QUICK = (
@@ -66,13 +68,13 @@ class Workload:
         self.settings, self.subject = start.settings, start.model.subject
         self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
-    def steps(self, changes: Mapping[str, Any]) -> tuple[Stepper, Iterator[tuple[Errors, float, Work]]]:
-        """A fresh model's stepper, and its training steps as `timed_step` gives them."""
+    def steps(self, changes: Mapping[str, Any]) -> tuple[Trainer, Iterator[tuple[StepResult, float, Work]]]:
+        """A fresh model's trainer, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
-        model = ClassicModel(settings)
-        stepper = new_stepper(model, model.prepare(settings.compute, training=True), self.store, settings)
-        stepper.start({})
-        return stepper, (timed_step(stepper, step, 0) for step in range(settings.train.N_iters))
+        model = new_model(settings)
+        model.prepare(settings.compute, training=True)
+        trainer = Trainer(model, self.store, {})
+        return trainer, (timed_step(trainer, step, 0) for step in range(settings.train.N_iters))
 
 
 def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | None) -> dict[str, Any]:
@@ -101,11 +103,11 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
     log.info("Timing %s.", case.name.replace("_", " "))
     device = choose_device(workload.settings.compute.device)[0]
     if device.type == "cuda":
-        case = replace(case, after=max(case.after, _CARD_STEPS), steps=max(case.steps, _CARD_STEPS))
+        case = replace(case, after=max(case.after, _GPU_STEPS), steps=max(case.steps, _GPU_STEPS))
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     total = case.after + case.steps
-    stepper, steps = workload.steps(
+    trainer, steps = workload.steps(
         {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
     )
     meter = Meter()
@@ -115,8 +117,8 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
     figures = meter.take()
     timed_steps = {"first_step": case.after + 1, "last_step": total}
     return {
-        "backend": stepper.backend.description,
-        "key": baseline_key(stepper.backend, stepper.model.occupancy is not None),
+        "backend": trainer.backend.description,
+        "key": baseline_key(trainer.backend, trainer.model.occupancy is not None),
         **timed_steps,
         "step_s": 1 / figures["iters_per_s"],
         **figures,
@@ -131,3 +133,18 @@ def save(result: Mapping[str, Any]) -> Path:
         for run in result["runs"].values()
     }
     return save_paces(paces, result["date"])
+
+
+def run_load(seconds: float, between_steps: Callable[[Monitor], None]) -> Monitor:
+    """Train for `seconds`, writing nothing, and return the watchdog that saw it."""
+    workload = Workload({"precrop_iters": 0, "N_iters": 10**9, "max_time": seconds})
+    trainer, steps = workload.steps({})
+    end = time.monotonic() + seconds
+    with contextlib.closing(start_monitor(trainer, 0, 0.0, None)) as monitor:
+        trainer.phase = monitor.tally.phase
+        for _, _, work in steps:
+            monitor.tally.step(work.samples, work.flops)
+            between_steps(monitor)
+            if time.monotonic() >= end:
+                break
+    return monitor

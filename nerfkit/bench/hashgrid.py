@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 
-from nerfkit.config.models import HASH_RATE
 from nerfkit.config.settings import Settings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
-from nerfkit.render.hashgrid import HashModel
-from nerfkit.render.images import Renderer
-from nerfkit.train.hashgrid.step import HashStepper
-from nerfkit.train.meter import Meter
-from nerfkit.train.step import timed_step
+from nerfkit.models.hashgrid.model import HashModel
+from nerfkit.models.registry import HASH_RATE
+from nerfkit.rendering.images import Renderer
+from nerfkit.training.meter import Meter
+from nerfkit.training.step import Trainer, timed_step
 
 log = logging.getLogger(__name__)
 
-_RENDERS, _CARD_WARM_UP = 3, 20
+_RENDERS, _GPU_WARM_UP = 3, 20
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
     settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)
     model, usual = HashModel(settings), torch.get_num_threads()
     model.subject = subject
-    stepper = _stepper(model, settings, store, {})
+    trainer = _trainer(model, settings, store, {})
     for step in range(plan.after):
-        stepper.step(step, 0)
-    default, step = stepper.backend, plan.after
+        trainer.step(step, 0)
+    default, step = trainer.backend, plan.after
 
     cases = {"reference": ("reference", usual), "default": ("auto", usual)}
     if default.device.type == "cpu" and usual > 1:
@@ -51,15 +50,15 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
     meters, runs = {name: Meter() for name in cases}, {}
     for name, (backend, threads) in list(cases.items()) * plan.turns:
         with _threads(threads):
-            stepper = _stepper(model, settings.changed(backend=backend), store, stepper.state())
-            for _ in range(1 if default.device.type == "cpu" else _CARD_WARM_UP):  # fills the caches
-                stepper.step(step, 0)
+            trainer = _trainer(model, settings.changed(backend=backend), store, trainer.state())
+            for _ in range(1 if default.device.type == "cpu" else _GPU_WARM_UP):  # fills the caches
+                trainer.step(step, 0)
                 step += 1
             end = time.perf_counter() + plan.seconds
             while not meters[name].steps or time.perf_counter() < end:
-                meters[name].add(*timed_step(stepper, step, 0))
+                meters[name].add(*timed_step(trainer, step, 0))
                 step += 1
-        runs[name] = {"backend": stepper.backend.description, "threads": threads}
+        runs[name] = {"backend": trainer.backend.description, "threads": threads}
     figures = {name: meter.take() for name, meter in meters.items()}
     timed = {
         name: runs[name]
@@ -68,20 +67,20 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
         for name, rates in figures.items()
     }
     camera = store.cameras[0]
+    model.use_backend(default)
     render = {
         "width": camera.width,
         "height": camera.height,
-        "seconds": _render_s(Renderer(model, default), store),
+        "seconds": _render_s(Renderer(model), store),
     }
     return {"runs": timed, "render": render}
 
 
-def _stepper(
+def _trainer(
     model: HashModel, settings: Settings, store: PixelStore, state: dict[str, torch.Tensor]
-) -> HashStepper:
-    stepper = HashStepper(model, model.prepare(settings.compute, training=True), store, settings)
-    stepper.start(state)
-    return stepper
+) -> Trainer:
+    model.prepare(settings.compute, training=True, fused=True)
+    return Trainer(model, store, state)
 
 
 def _render_s(renderer: Renderer, store: PixelStore) -> float:

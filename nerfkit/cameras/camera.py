@@ -7,7 +7,9 @@ import numpy as np
 
 from nerfkit.cameras.lens import Lens
 
-ROW_LENGTH = 25
+# The columns of `Camera.row`. The 3 x 4 pose comes first, by rows, and the terms of a `Lens` come last.
+FX, FY, CX, CY, WIDTH, HEIGHT, LENS = range(12, 19)
+FISHEYE, ROW_LENGTH = 24, 25
 NO_LENS = Lens()
 
 
@@ -30,9 +32,9 @@ class Camera:
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> "Camera":
-        fx, fy, cx, cy, width, height = row[12:18].tolist()
+        fx, fy, cx, cy, width, height = row[FX:LENS].tolist()
         return cls(
-            row[:12].reshape(3, 4), fx, fy, cx, cy, round(width), round(height), Lens(*row[18:].tolist())
+            row[:FX].reshape(3, 4), fx, fy, cx, cy, round(width), round(height), Lens(*row[LENS:].tolist())
         )
 
     def row(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.camera import ROW_LENGTH, Camera
+from nerfkit.cameras.camera import FX, LENS, ROW_LENGTH, WIDTH, Camera
 from nerfkit.cameras.lens import undistort
 
 
@@ -36,10 +36,10 @@ def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 
     Each reaches 1 along the camera's axis. A fisheye may see sideways, so there each has length 1.
     """
-    fx, fy, cx, cy, _, _, *lens = cameras[:, 12:].unbind(dim=1)
+    fx, fy, cx, cy, _, _, *lens = cameras[:, FX:].unbind(dim=1)
     x, y = (columns - cx) / fx, (rows - cy) / fy
     z = torch.ones_like(x)
-    if cameras[:, 18:].any():
+    if cameras[:, LENS:].any():
         x, y = undistort(x, y, lens)
         angle = torch.hypot(x, y) * lens[-1]  # 0 unless it is a fisheye
         x, y, z = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
@@ -48,7 +48,7 @@ def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 
 def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
     """Float32 rays for [R] pixel indices, counted along rows, and a table of R cameras or of one."""
-    pose, width = cameras[:, :12].view(-1, 3, 4), cameras[:, 16].long()
+    pose, width = cameras[:, :FX].view(-1, 3, 4), cameras[:, WIDTH].long()
     rows = pixels // width
     local = local_directions(cameras, pixels - rows * width + 0.5, rows + 0.5)
     directions = (

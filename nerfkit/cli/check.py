@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
+from nerfkit.config.files import BUILTIN_PREFIX, absolute
 from nerfkit.config.flags import add_flags, flag_values
-from nerfkit.config.resolve import BUILTIN_PREFIX, absolute
 from nerfkit.config.settings import DataSettings
 from nerfkit.errors import InputError
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from nerfkit.data.check import check_report
     from nerfkit.data.load import examine_scene
     from nerfkit.outputs.camera_plot import draw_cameras
-    from nerfkit.outputs.media import write_png
+    from nerfkit.outputs.layers import write_png
 
     examined = examine_scene(DataSettings(datadir, **given))
     report = check_report(examined)

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.config.resolve import EASYSHIP_FOLDER
+from nerfkit.config.files import EASYSHIP_FOLDER
 from nerfkit.errors import InputError
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nerfkit.cli.console import show
 from nerfkit.errors import InputError
-from nerfkit.host.cache import cache_dir
+from nerfkit.host.files import cache_dir
 from nerfkit.watch import verdict
 from nerfkit.watch.examine import Examination, examine_machine, examine_path, with_monitor
 from nerfkit.watch.findings import INFO
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with contextlib.suppress(KeyboardInterrupt) if arguments.watch else contextlib.nullcontext():
         if arguments.load:
-            from nerfkit.bench.load import run_load
+            from nerfkit.bench.easyship import run_load
             from nerfkit.host.process import tune_process
 
             tune_process()

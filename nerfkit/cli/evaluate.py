@@ -29,10 +29,17 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.outputs.evaluate import Request, evaluate
 
     tune_process()
-    request = Request(arguments.run, arguments.split, arguments.out, arguments.moved_to, arguments.sheets)
-    with joined(compute.device) as team:
-        rendered, used = evaluate(request, compute, team)
-    if not team.leads:
+    request = Request(
+        arguments.run,
+        arguments.split,
+        arguments.out,
+        arguments.moved_to,
+        arguments.sheets,
+        arguments.own_model,
+    )
+    with joined(compute.device) as world:
+        rendered, used = evaluate(request, compute, world)
+    if not world.is_main:
         return
     if arguments.json:
         scores = {"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files)}

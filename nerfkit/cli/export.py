@@ -70,13 +70,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.files import require_writable
     from nerfkit.host.process import tune_process
+    from nerfkit.models.nerf.peer_export import require_exportable
     from nerfkit.outputs.export.geometry import Shape, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
-    from nerfkit.runs.opening import open_run, renderer_of
-    from nerfkit.runs.peer_export import require_exportable
+    from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
-    checkpoint = open_run(arguments.run)
+    checkpoint = open_run(arguments.run, arguments.own_model)
     if is_weights:
         require_exportable(checkpoint.settings, arguments.run)
     require_writable(out)

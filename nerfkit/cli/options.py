@@ -13,6 +13,12 @@ from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 def add_run(parser: argparse.ArgumentParser) -> None:
     """A trained run, and the hardware to render it on."""
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
+    parser.add_argument(
+        "--model",
+        dest="own_model",
+        metavar="FILE.py:CLASS",
+        help="the code of your own model, if the run has one",
+    )
     add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"), FITTED_CHUNKS)
 
 

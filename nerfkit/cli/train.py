@@ -3,7 +3,7 @@
 import argparse
 
 from nerfkit.config.flags import add_flags, flag_values
-from nerfkit.config.resolve import resolve
+from nerfkit.runs.resolve import resolve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = resolve(arguments.config, flag_values(arguments))
+    flags = flag_values(arguments)
+    settings = resolve(arguments.config, flags)
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.train.run import train
+    from nerfkit.models.custom import custom_model
+    from nerfkit.training.run import train
 
     tune_process()
-    with joined(settings.compute.device) as team:
-        train(settings, team)
+    custom = custom_model(flags.get("model"))
+    with joined(settings.compute.device) as world:
+        train(settings, world, custom)

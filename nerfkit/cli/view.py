@@ -28,10 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.viewer import Viewer
-    from nerfkit.runs.opening import open_run, renderer_of
+    from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
-    checkpoint = open_run(arguments.run)
+    checkpoint = open_run(arguments.run, arguments.own_model)
     folder = arguments.run if arguments.run.is_dir() else arguments.run.parent
     viewer = Viewer(renderer_of(checkpoint, compute), checkpoint, folder, arguments.host, arguments.port)
     with contextlib.closing(viewer), contextlib.suppress(KeyboardInterrupt):

@@ -3,6 +3,7 @@
 import codecs
 import difflib
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import ALIASES, OPTIONS, Settings
 
 ARGS_VERSION = 1
+BUILTIN_PREFIX = "builtin:"
+EASYSHIP_FOLDER = Path("data/nerf_synthetic/Easyship")
 _MAX_BYTES = 1 << 20
 
 # A wheel carries the checkout's `configs/` inside this package.
@@ -37,6 +40,11 @@ def find_config(name: str) -> Path:
     ):
         return shipped[path.stem.lower()]
     raise ConfigError(f"{name}: no such config file. The shipped configs are: {', '.join(shipped)}")
+
+
+def absolute(path: str) -> str:
+    # Not `Path.resolve`: a scene reached through a link keeps the link's name.
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def decode_text(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """Every training setting, in groups. The names and defaults are those of nerf-pytorch and jrender."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ def _names_axes(text: str) -> bool:
 
 
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
+_MODEL = Rule(
+    lambda name: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", name)), "one of nerf, hash, FILE.py:CLASS"
+)
 _ANGLE = Rule(lambda degrees: 0 < degrees < 180, "between 0 and 180 degrees")
 _SHARE = Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")
 
@@ -52,7 +56,9 @@ class DataSettings:
 class ModelSettings:
     """The model, and the classic model's networks"""
 
-    model: str = option("nerf", "nerf is the paper's, and hash is far quicker", one_of("nerf", "hash"))
+    model: str = option(
+        "nerf", "nerf is the paper's, hash is far quicker, and FILE.py:CLASS is your own", _MODEL
+    )
     netdepth: int = option(8, "layers in the coarse network", between(1, 64))
     netwidth: int = option(256, "units in each of them", between(2, 4096))
     netdepth_fine: int = option(8, "layers in the fine network", between(1, 64))
@@ -115,6 +121,22 @@ class TrainSettings:
     accumulate: int = option(1, "batches whose gradients are averaged for each step", between(1, 4096))
     refine_poses: bool = option(False, "optimise the training poses too, and write them out")
     seed: int = option(0, "seed of the weights and of every random draw", at_least(0))
+
+    # Under `max_time`, schedules fit whichever limit comes first. These take the steps done and the run's clock.
+
+    def time_used(self, elapsed: float) -> float:
+        return elapsed / self.max_time if self.max_time else 0.0
+
+    def progress(self, step: int, elapsed: float) -> float:
+        """Return how far the run has come, from 0 to 1."""
+        return min(1.0, max(step / max(1, self.N_iters), self.time_used(elapsed)))
+
+    def finished(self, step: int, elapsed: float) -> bool:
+        return step >= self.N_iters or self.time_used(elapsed) >= 1
+
+    def seconds_left(self, step: int, elapsed: float, seconds_per_step: float) -> float:
+        by_steps = (self.N_iters - step) * seconds_per_step
+        return max(0.0, by_steps if self.max_time is None else min(by_steps, self.max_time - elapsed))
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,19 @@
 """Bounds on what a scene's files may ask for, far above real use. Past them a file is refused before it is read."""
 
+import json
+import re
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from nerfkit.config.files import decode_text
 from nerfkit.errors import InputError
 
 MOST_FRAMES = 200_000
 MOST_SIDE, MOST_PIXELS = 32_768, 1 << 28  # of an image
 MOST_JSON_BYTES, MOST_JSON_DEPTH = 256 << 20, 64
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 def check_frames(count: int, path: Path) -> None:
@@ -20,3 +27,24 @@ def check_size(width: float, height: float, where: object) -> None:
             f"{where}: an image of {width:g}x{height:g} is outside the limits of 1 to {MOST_SIDE:,} pixels a side "
             f"and {MOST_PIXELS:,} in all"
         )
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MOST_JSON_BYTES:
+            raise InputError(f"{path}: over the limit of {MOST_JSON_BYTES >> 20} MB for a JSON file")
+        text = decode_text(path.read_bytes())
+        if _depth(text) > MOST_JSON_DEPTH:
+            raise InputError(f"{path}: nested deeper than the limit of {MOST_JSON_DEPTH} levels")
+        return json.loads(text)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON ({error})") from None
+
+
+def _depth(text: str) -> int:
+    brackets = np.frombuffer(re.sub(r"[^][{}]+", "", _STRING.sub("", text)).encode(), np.uint8)
+    return int(np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum(dtype=np.int32).max(initial=0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.poses import from_axes, inverse
-from nerfkit.config.resolve import BUILTIN_PREFIX
+from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.calibration import Verdict, calibrate, stated_verdict

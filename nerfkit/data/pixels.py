@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
-from nerfkit.host.cache import cache_dir
+from nerfkit.host.files import cache_dir
 from nerfkit.host.process import free_memory_bytes
 from nerfkit.host.threads import parallel_map
 

@@ -1,19 +1,23 @@
 """Making a scene from plain photos or a video, with COLMAP's structure from motion."""
 
+import contextlib
+import itertools
 import logging
 import math
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from tqdm import tqdm
 
 from nerfkit.data.images import Picture, list_images, read_rgba
 from nerfkit.data.scene import spread
-from nerfkit.data.video import sharpest_frames
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.extras import require
 from nerfkit.host.threads import parallel_map, thread_count
 
 log = logging.getLogger(__name__)
@@ -22,6 +26,7 @@ _LEAST_IMAGES = 3
 _MOST_EXHAUSTIVE = 100  # images. Beyond that, each is matched only with those that follow it.
 _SEARCHED_SIDE, _FEATURES = 1600, 4096
 _VIDEO_FRAMES = 100
+_JUDGED_SIDE = 640
 
 
 def prepare(source: Path, out: Path, frames: int | None, side: int, fisheye: bool) -> str:
@@ -123,3 +128,31 @@ def _reconstruct(pycolmap: Any, images: Path, scratch: Path, count: int, fisheye
     options = {"num_threads": threads, "random_seed": 0, "min_model_size": _LEAST_IMAGES}
     models = pycolmap.incremental_mapping(database, images, scratch / "models", options)
     return max(models.values(), key=lambda model: model.num_reg_images(), default=None)
+
+
+def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
+    """[height, width, 3] uint8: the sharpest frame of each of `count` equal stretches, upright."""
+    require("reading a video", "imageio_ffmpeg")
+    import imageio_ffmpeg
+
+    name = str(path.resolve())  # so that ffmpeg cannot take it for an option or an address
+    try:
+        total = imageio_ffmpeg.count_frames_and_secs(name)[0]
+        with contextlib.closing(imageio_ffmpeg.read_frames(name)) as stream:
+            width, height = next(stream)["size"]
+            frames = (np.frombuffer(data, np.uint8).reshape(height, width, 3) for data in stream)
+            numbered = enumerate(tqdm(frames, "Reading the video", total, leave=False, delay=1, disable=None))
+            for _, stretch in itertools.groupby(numbered, lambda pair: pair[0] * count // max(total, 1)):
+                yield max((frame for _, frame in stretch), key=_sharpness)
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"{path}: cannot be read as a video ({str(error).strip().splitlines()[-1]})"
+        ) from None
+
+
+def _sharpness(frame: np.ndarray) -> float:
+    scale = min(1.0, _JUDGED_SIDE / max(frame.shape))
+    grey = cv2.resize(
+        cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA
+    )
+    return float(cv2.Laplacian(grey, cv2.CV_32F).var())

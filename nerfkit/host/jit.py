@@ -10,7 +10,7 @@ from typing import Any
 import numba
 from numba.core import event
 
-from nerfkit.host.cache import cache_dir
+from nerfkit.host.files import cache_dir
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def helper(function: Callable[..., Any]) -> Any:
 def _digest(package: Path) -> str:
     root = Path(__file__).parents[1]
     folders = [package, *(folder for folder in package.parents if root in folder.parents)]
-    shared = [Path(__file__), root / "cameras" / "lens.py"]
+    shared = [Path(__file__), root / "cameras" / "lens.py", root / "cameras" / "camera.py"]
     paths = [*shared, *(path for folder in folders for path in sorted(folder.glob("*.py")))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nerfkit.errors import InputError, RunError
-from nerfkit.host.team import Team
+from nerfkit.host.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -25,28 +25,28 @@ _POLL_S = 0.02
 
 
 @contextlib.contextmanager
-def joined(device: str) -> Iterator[Team]:
-    """The team that the environment describes, or a team of one. `device` is the setting."""
+def joined(device: str) -> Iterator[ProcessGroup]:
+    """The world that the environment describes, or a group of one. `device` is the setting."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
-        yield Team()
+        yield ProcessGroup()
         return
     try:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
         rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
-        team = Team(rank, size, local_rank, local_size)
+        world = ProcessGroup(rank, size, local_rank, local_size)
         store = next(dist.rendezvous("env://", rank, size, timeout=_MEETING))[0]
     except (KeyError, ValueError) as error:
         raise InputError(f"RANK and WORLD_SIZE are set, but not as torchrun sets them ({error})") from None
     except RuntimeError as error:
         raise RunError(f"the other ranks cannot be reached ({str(error).splitlines()[0]})") from None
-    on_cards = device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dist.is_nccl_available()
+    on_gpus = device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dist.is_nccl_available()
     _divide_the_cores(local_size)
-    backend = "cpu:gloo,cuda:nccl" if on_cards else "gloo"
-    team.call(lambda: dist.init_process_group(backend, None, _PATIENCE, size, rank, _fresh(store, team)))
-    log.info("%d ranks have joined, over %s.", size, "NCCL" if on_cards else "gloo")
-    yield team
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    world.call(lambda: dist.init_process_group(backend, None, _PATIENCE, size, rank, _fresh(store, world)))
+    log.info("%d ranks have joined, over %s.", size, "NCCL" if on_gpus else "gloo")
+    yield world
     # Not after a failure: the others may be waiting for this rank, and its exit is what tells them.
-    team.sum_(torch.zeros(1))
+    world.sum_(torch.zeros(1))
     dist.destroy_process_group()
 
 
@@ -67,19 +67,19 @@ def _divide_the_cores(ranks: int) -> None:
     torch.set_num_threads(max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // ranks))
 
 
-def _fresh(store: Any, team: Team) -> Any:
+def _fresh(store: Any, world: ProcessGroup) -> Any:
     """A part of the store that no earlier attempt has written to.
 
     The store outlives a restart, with the addresses of the dead ranks in it, and hosts count restarts differently. So
     each rank calls with a new name, and the first answers to that name with its own.
     """
     name = uuid.uuid4().hex
-    if not team.leads:
-        store.set(f"nerfkit/call/{team.rank}", name)
+    if not world.is_main:
+        store.set(f"nerfkit/call/{world.rank}", name)
         name = store.get(f"nerfkit/answer/{name}").decode()
-        store.set(f"nerfkit/{name}/{team.rank}", "")
-    deadline, others = time.monotonic() + _MEETING.total_seconds(), range(1, team.size)
-    while team.leads and not store.check([f"nerfkit/{name}/{rank}" for rank in others]):
+        store.set(f"nerfkit/{name}/{world.rank}", "")
+    deadline, others = time.monotonic() + _MEETING.total_seconds(), range(1, world.size)
+    while world.is_main and not store.check([f"nerfkit/{name}/{rank}" for rank in others]):
         if time.monotonic() > deadline:
             raise RuntimeError("some have not started")
         for rank in others:

@@ -1,18 +1,23 @@
-"""Which kernels run, on what, in which precision. Triton is imported only once a card has been licensed to use it."""
+"""Which kernels run, on what, in which precision. Triton is imported only once a GPU has passed its self-test."""
 
 import functools
 import logging
 import math
-from dataclasses import dataclass, field, replace
+import sys
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
 from nerfkit.config.settings import ComputeSettings
-from nerfkit.host.team import Team
-from nerfkit.kernels import blocked
-from nerfkit.kernels.classic_types import Album, Course, Trainer
-from nerfkit.kernels.cpu import network as cpu
-from nerfkit.kernels.cpu.hashgrid.tracer import CpuTracer
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import blocked, self_test
+from nerfkit.kernels.autotune import exercise, speed_ratio
+from nerfkit.kernels.chunks import ChunkSizes, free_bytes
+from nerfkit.kernels.cpu import pixels as cpu_pixels
+from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer, warm_up
+from nerfkit.kernels.cpu.nerf import network as cpu
 from nerfkit.kernels.devices import (
     DTYPES,
     choose_device,
@@ -21,145 +26,194 @@ from nerfkit.kernels.devices import (
     open_device,
     synchronize,
 )
-from nerfkit.kernels.hash_types import HashNet, Tracer
-from nerfkit.kernels.race import exercise, speed_ratio
+from nerfkit.kernels.graphs import GraphCache, SampleBudget
+from nerfkit.kernels.hash_renderer import HashRenderer
+from nerfkit.kernels.hash_types import HashNet
+from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import network as reference
-from nerfkit.kernels.reference.hashgrid.tracer import TorchTracer
-from nerfkit.kernels.room import Room
-from nerfkit.kernels.trust import Exam, Licence, is_interpreting
-from nerfkit.kernels.types import Kernel, Network, Samples, Shaded, Work
+from nerfkit.kernels.reference import pixels as reference_pixels
+from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer
+from nerfkit.kernels.self_test import SelfTest, SelfTestConfig, is_interpreting
+from nerfkit.kernels.types import Kernel, Network, Samples, Work
 
 log = logging.getLogger(__name__)
 
 OPAQUE = -math.log(1e-4)
-"""The tuned path leaves a ray at this optical thickness, where 1e-4 of its light is left."""
+"""The tuned kernels of the classic model leave a ray at this optical thickness, where its transmittance is 1e-4."""
 
 _CPU_BLOCK, _GPU_BLOCK = 4096, 65_536
-# Plain torch is fastest on a CPU in pieces whose buffers the allocator reuses.
-_CPU_REFERENCE_SAMPLES, _CPU_REFERENCE_RAYS = 8192, 4096
+_CPU_TORCH_SAMPLES = 12_288  # plain torch is fastest on a CPU in pieces whose buffers the allocator reuses
 _CLEARLY_FASTER = 1.1
-_TABLE_BYTES = 160  # for each sample of a ray in flight, evaluated or not
+_MOST_FOR_IMAGES = 0.4  # of a GPU's free memory
+_LOSS_SCALING = " with loss scaling (this GPU has no bfloat16)"
 
 
-@dataclass(frozen=True)
+class Requirements(NamedTuple):
+    """What a model asks of a backend."""
+
+    kernels: str  # "nerf" or "hash", or empty for a field that is plain torch
+    ray_bytes: int  # of memory for each ray in flight
+    sample_floats: int  # activations for each sample in flight
+    network: Network | None = None  # the classic model's largest, on the CPU, for timing the precisions
+    samples: tuple[int, int] = (0, 0)  # its N_samples and N_importance
+    point_gradients: bool = False  # whether training it needs gradients for the samples' positions
+
+
+@dataclass
 class Backend:
+    """A device, and the kernels that were chosen for it."""
+
     device: torch.device
     precision: str
+    kernels: str  # as in Requirements
     is_reference: bool
     description: str
-    room: Room
-    kernel: Kernel
-    team: Team = field(default_factory=Team)
-    licence: Licence | None = None  # if a card was examined
+    chunks: ChunkSizes
+    world: ProcessGroup = field(default_factory=ProcessGroup)
+    self_test: SelfTest | None = None  # if a GPU was tested
     uses_triton: bool = False
-    is_plain: bool = False  # the classic network is the reference's, though the rest is not
-    work: Work = field(default_factory=Work)
+    replaced: frozenset[str] = frozenset()  # the Triton kernels whose twins run in their place
+    point_gradients: bool = False
+
+    def __post_init__(self) -> None:
+        self.work = Work()
+        self.budget = SampleBudget(self.device, self.work) if self.uses_triton else None
+        self.graphs = (
+            GraphCache(self.device, self.self_test.note_failure)
+            if self.uses_triton and self.self_test
+            else None
+        )
 
     @property
     def hardware(self) -> str:
         return f"{self.device.type} ({hardware_name(self.device)})"
 
-    @property
-    def samples_in_flight(self) -> int:
-        is_small = self.device.type == "cpu" and (self.is_reference or self.is_plain)
-        return min(self.room.samples, _CPU_REFERENCE_SAMPLES) if is_small else self.room.samples
-
-    def shade(self, network: Network, samples: Samples) -> Shaded:
-        """Density and colour, differentiable in the network's weights. Adds to `work`."""
-        return self.kernel(network, samples, self.work)
-
-    def with_point_gradients(self) -> "Backend":
-        """The same, with the plain network, which alone gives the samples' points a gradient."""
+    @functools.cached_property
+    def plain_nerf_renderer(self) -> NerfRenderer:
+        """The renderer with the plain network, which alone gives the samples' positions a gradient."""
         opaque = math.inf if self.is_reference else OPAQUE
-        kernel = functools.partial(reference.shade, dtype=DTYPES[self.precision], opaque=opaque)
-        if self.uses_triton:
-            from nerfkit.kernels.cuda.classic.encoding import encode
-
-            kernel = functools.partial(kernel, encoder=encode)
-        return replace(self, kernel=kernel, is_plain=True, uses_triton=False)
-
-    def trainer(self, course: Course, album: Album | None) -> Trainer:
-        """The classic model's whole step, for a backend that `uses_triton`."""
-        from nerfkit.kernels.cuda.classic.trainer import CardTrainer
-
-        assert self.uses_triton and self.licence
-        return CardTrainer(
-            course, album, DTYPES[self.precision], self.room, self.team, self.licence.note_failure
+        kernel = functools.partial(reference.query_network, dtype=DTYPES[self.precision], opaque=opaque)
+        return NerfRenderer(
+            kernel, self.work, _CPU_TORCH_SAMPLES if self.device.type == "cpu" else sys.maxsize
         )
 
-    def tracer(self, net: HashNet, differentiable: bool = False) -> Tracer:
-        """The hash model's kernels, for this network."""
-        if self.uses_triton and self.licence and not differentiable:
-            from nerfkit.kernels.cuda.hashgrid.tracer import CardTracer
+    @functools.cached_property
+    def nerf_renderer(self) -> NerfRenderer:
+        """The classic model's fastest renderer for pictures."""
+        if self.is_reference or self.point_gradients or self.kernels != "nerf":
+            return self.plain_nerf_renderer
+        return NerfRenderer(_tuned(self.device, self.precision)[1], self.work)
 
-            return CardTracer(net, DTYPES[self.precision], self.room, self.team, self.licence.note_failure)
-        if self.device.type != "cpu":
-            return TorchTracer(net, self.room, self.team)
-        if self.is_reference or differentiable:
-            return TorchTracer(net, self.room, self.team, _CPU_REFERENCE_RAYS)
-        return CpuTracer(net, self.team)
+    @functools.cached_property
+    def nerf_training_renderer(self) -> NerfRenderer:
+        """The classic model's fastest renderer for training batches."""
+        if self.budget is None:
+            return self.nerf_renderer
+        from nerfkit.kernels.cuda.nerf.renderer import TritonNerfRenderer
 
-    def warm_up(self, network: Network) -> None:
-        """Compile or load the kernels now, so that no clock counts it."""
-        ones = torch.ones(1, network.coordinates, device=self.device)
-        samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
-        with torch.enable_grad():
-            exercise(self.kernel, network.map(lambda tensor: tensor.detach().requires_grad_()), samples)
-        synchronize(self.device)
+        dtype = DTYPES[self.precision]
+        return TritonNerfRenderer(self.nerf_renderer.kernel, self.budget, dtype, self.replaced)
+
+    def hash_renderer(self, net: HashNet, differentiable: bool = False) -> HashRenderer:
+        """Bind the hash model's kernels to `net`. Only the plain ones render `differentiable` pictures."""
+        if self.budget and self.graphs and not differentiable:
+            from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer
+
+            dtype = DTYPES[self.precision]
+            return TritonHashRenderer(net, dtype, self.chunks, self.budget, self.graphs, self.replaced)
+        if self.device.type != "cpu" or self.is_reference or differentiable:
+            return TorchHashRenderer(net, self.work, self.chunks)
+        return CpuHashRenderer(net, self.work)
+
+    def pixel_kernels(self, images: TrainingImages, on_host: bool) -> tuple[ModuleType, TrainingImages]:
+        """Return the module that samples these images, and the images where it needs them."""
+        if self.uses_triton and self_test.PIXELS not in self.replaced:
+            size = sum(part.nbytes for part in images if isinstance(part, torch.Tensor))
+            if on_host:
+                log.info("With masks or valid_ratio, each batch is sampled on the host, which is slower.")
+            elif size > _MOST_FOR_IMAGES * (free := free_bytes(self.device)):
+                words = "The images need %.3g GB, and the GPU has %.3g GB free, so batches are sampled on the host."
+                log.info(words, size / 1e9, free / 1e9)
+            else:
+                from nerfkit.kernels.cuda import pixels
+
+                moved = (
+                    part.to(self.device, copy=True) if isinstance(part, torch.Tensor) else part
+                    for part in images
+                )
+                return pixels, TrainingImages._make(moved)
+        # Only the hash model's steps are short enough to be worth a compiled sampler.
+        return cpu_pixels if self.kernels == "hash" and not self.is_reference else reference_pixels, images
+
+    def warm_up(self, network: Network | None, training: bool, fused: bool) -> None:
+        """Compile or load the kernels now, so that no clock counts it. The self-test has compiled Triton's."""
+        if network:
+            ones = torch.ones(1, network.coordinates, device=self.device)
+            samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
+            with torch.enable_grad():
+                leaves = network.map(lambda tensor: tensor.detach().to(self.device).requires_grad_())
+                exercise(self.nerf_renderer.kernel, leaves, samples)
+            synchronize(self.device)
+        elif self.kernels == "hash" and not self.is_reference:
+            if training:
+                cpu_pixels.warm_up()
+            if self.device.type == "cpu" and not self.uses_triton:
+                warm_up(training, fused)
 
 
 def choose_backend(
-    compute: ComputeSettings,
-    network: Network | None = None,
-    samples: tuple[int, int] = (64, 128),
-    training: bool = False,
-    team: Team | None = None,
+    compute: ComputeSettings, needs: Requirements, training: bool = False, world: ProcessGroup | None = None
 ) -> Backend:
-    """The classic model's. `samples` are N_samples and N_importance.
-
-    `network`, on the CPU, is the largest that will run. With it, `auto` can measure which precision is faster.
-    """
-    team = team or Team()
-    device, place = choose_device(compute.device, team.local_rank)
-    is_reference, precision, note = compute.backend == "reference", compute.precision, ""
+    """Choose the device, the precision and the kernels. The description gives the reasons. Every rank must call it."""
+    world, is_reference = world or ProcessGroup(), compute.backend == "reference"
+    device, place = choose_device(compute.device, world.local_rank)
+    precision, note, is_classic = compute.precision, "", needs.kernels == "nerf"
     if precision == "auto":
-        precision, note = team.poll(("fp32", "") if is_reference else best_precision(device, network))[0]
-    if not has_precision(device, precision):
-        note = " (emulated on this hardware, which is slower than fp32)"
+        has_choice = not is_reference and (is_classic or device.type == "cuda")
+        precision, note = world.poll(best_precision(device, needs.network) if has_choice else ("fp32", ""))[0]
+    elif not has_precision(device, precision):
+        if is_classic:
+            note = " (emulated on this hardware, which is slower than fp32)"
+        elif device.type == "cuda":
+            precision, note = "fp16", _LOSS_SCALING
 
-    kernel: Kernel
-    licence, uses_triton = None, False
-    if is_reference:
-        name, kernel = "reference backend", functools.partial(reference.shade, dtype=DTYPES[precision])
-    else:
-        name, kernel = _tuned(device, precision)
-        if training and (device.type == "cpu" or has_precision(device, precision)):
-            licence, uses_triton = licensed(device, Exam("nerf", precision, *samples), team)
-        name = "Triton kernels and cuBLAS" if uses_triton else name
+    test, uses_triton, replaced = None, False, frozenset[str]()
+    is_gpu = device.type == "cuda" or (device.type == "cpu" and is_interpreting())
+    can_use_triton = is_gpu and needs.kernels and not is_reference and not needs.point_gradients
+    if can_use_triton and (
+        not is_classic or (training and (is_interpreting() or has_precision(device, precision)))
+    ):
+        test = SelfTest(device, SelfTestConfig(needs.kernels, precision, *needs.samples))
+        # The ranks' steps must be of one kind, so what any rank cannot use, none does.
+        verdicts = world.poll([test.passed, test.replaced])
+        uses_triton = all(passed for passed, _ in verdicts)
+        replaced = frozenset(name for _, names in verdicts for name in names)
+        if test.passed and not uses_triton:
+            log.info("Another rank cannot use the Triton kernels, so none does.")
+
+    name = "reference backend" if is_reference else "plain torch"
+    if uses_triton:
+        name = "Triton kernels" + " and cuBLAS" * is_classic
+    elif is_classic and not (is_reference or needs.point_gradients):
+        name = _tuned(device, precision)[0]
+    elif not is_classic:
+        name = "Numba kernels" if needs.kernels and device.type == "cpu" and not is_reference else name
+        is_granted, precision = compute.precision in ("auto", "fp32"), "fp32"
+        note = "" if is_granted else f" (here this model has no {compute.precision} path)"
     open_device(device, make_current=training)
-    units = sum(len(layer.bias) for layer in network.layers()) if network else 4096
-    room = Room.fitted(compute, device, _TABLE_BYTES * sum(samples), 2 * units * DTYPES[precision].itemsize)
-    description = f"{place}, {name}, {precision}{note}"
-    return Backend(device, precision, is_reference, description, room, kernel, team, licence, uses_triton)
-
-
-def licensed(device: torch.device, exam: Exam, team: Team) -> tuple[Licence | None, bool]:
-    """The card's verdict, and whether to use Triton. The ranks' steps must be of one kind, so all do or none."""
-    if device.type != "cuda" and not (device.type == "cpu" and is_interpreting()):
-        return None, False
-    licence = Licence(device, exam)
-    warnings = team.poll(licence.warning)
-    if any(warnings) and not licence.warning:
-        log.info("Another rank cannot use the Triton kernels, so none does.")
-    return licence, not any(warnings)
+    itemsize = DTYPES[precision].itemsize if is_classic else 4
+    chunks = ChunkSizes.fitted(compute, device, needs.ray_bytes, needs.sample_floats * itemsize)
+    chosen = device, precision, needs.kernels, is_reference, f"{place}, {name}, {precision}{note}", chunks
+    return Backend(*chosen, world, test, uses_triton, replaced, needs.point_gradients)
 
 
 def best_precision(device: torch.device, network: Network | None = None) -> tuple[str, str]:
-    """And a note that gives the reason."""
+    """Return the fastest precision, and a note that gives the reason."""
     if not has_precision(device, "bf16"):
-        if device.type == "cuda":
-            return "fp16", " with loss scaling (this card has no bfloat16)"
-        return "fp32", " (this hardware has no bfloat16)"
+        return (
+            ("fp16", _LOSS_SCALING) if device.type == "cuda" else ("fp32", " (this hardware has no bfloat16)")
+        )
     if device.type == "cpu" and network is not None:
         ratio = speed_ratio(_tuned(device, "fp32")[1], _tuned(device, "bf16")[1], network)
         if ratio > _CLEARLY_FASTER:
@@ -169,7 +223,9 @@ def best_precision(device: torch.device, network: Network | None = None) -> tupl
 
 def _tuned(device: torch.device, precision: str) -> tuple[str, Kernel]:
     if device.type == "cpu" and precision == "fp32":
-        return "Numba kernels", functools.partial(cpu.shade, opaque=OPAQUE)
+        return "Numba kernels", functools.partial(cpu.query_network, opaque=OPAQUE)
     rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     blocking = blocked.Blocking(DTYPES[precision], rows, emulate=not has_precision(device, precision))
-    return "blocked torch products", functools.partial(blocked.shade, opaque=OPAQUE, blocking=blocking)
+    return "blocked torch products", functools.partial(
+        blocked.query_network, opaque=OPAQUE, blocking=blocking
+    )

@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.kernels.buffers import BufferPool
-from nerfkit.kernels.chain import POSITION, VIEW, Chain, as_chain, chain_gradient
-from nerfkit.kernels.products import ALIGN, Products
-from nerfkit.kernels.reference.encoding import encode
-from nerfkit.kernels.types import Network, Samples, Shaded, Work
+from nerfkit.kernels.chain import ALIGN, POSITION, VIEW, Chain, Products, as_chain, chain_gradient
+from nerfkit.kernels.reference.network import encode
+from nerfkit.kernels.types import FieldOutput, Network, Samples, Work
 
 _GRAIN = 256  # block sizes are multiples of this
 _LEAST_ADVANCE = 16  # samples a ray moves on by in one round
@@ -30,11 +29,13 @@ class Blocking(NamedTuple):
     emulate: bool = False
 
 
-def shade(network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking) -> Shaded:
-    """The twin of `reference.network.shade`. Few hidden samples are evaluated."""
+def query_network(
+    network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking
+) -> FieldOutput:
+    """The twin of `reference.network.query_network`. Few hidden samples are evaluated."""
     chain, tensors = as_chain(network, ALIGN)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
-    return Shaded(*_Shade.apply(_Pass(chain, tensors, blocking, work), samples, opaque, keep, *tensors))
+    return FieldOutput(*_Query.apply(_Pass(chain, tensors, blocking, work), samples, opaque, keep, *tensors))
 
 
 class _Pass(Products):
@@ -52,7 +53,7 @@ class _Pass(Products):
             yield slice(start, start + size), size + -size % _GRAIN
 
 
-class _Shade(torch.autograd.Function):
+class _Query(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, run: _Pass, samples: Samples, opaque: float, keep: bool, *tensors: Tensor
@@ -102,7 +103,7 @@ class _Shade(torch.autograd.Function):
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
         density, colour, memory, *tensors = ctx.saved_tensors
         run, row_of_sample = ctx.state
-        live, gradient = chain_gradient(Shaded(density, colour), d_density, d_colour)
+        live, gradient = chain_gradient(FieldOutput(density, colour), d_density, d_colour)
         grads = [torch.zeros_like(tensor) for tensor in tensors]
         store, scratch = run.store(memory), run.store(run.lease(_scratch, run.blocking.rows))
         for part, padded in run.blocks(len(live)):

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,6 +42,11 @@ def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
 def huge_zeros(*shape: int) -> Tensor:
     """Float32 on huge pages, for tables that are read all over."""
     return torch.from_numpy(aligned(shape, np.float32))
+
+
+def as_arrays(value: Any) -> Any:
+    """Return the same named tuple with NumPy views in place of its tensors, as the CPU kernels take it."""
+    return value._make([part.numpy() if isinstance(part, Tensor) else part for part in value])
 
 
 def _allocate(size: int) -> np.ndarray:

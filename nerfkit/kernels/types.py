@@ -1,7 +1,7 @@
-"""What the kernels take and give.
+"""What the kernels of the classic model take and give, and the types that all kernels share.
 
 N  samples, packed ray after ray and near to far      R  rays
-C  coordinates of a sample: 3, or 4 with its depth    W  width of the network
+C  coordinates of a sample: 3, or 4 with its depth    W  width of the network    S  samples on each ray
 """
 
 import itertools
@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from nerfkit.cameras.rays import Rays
 
 REJOIN_LAYER = 5
 """The index of the trunk layer that is given the encoded position a second time."""
@@ -57,7 +59,7 @@ class Network:
 
 
 class Samples(NamedTuple):
-    """Points to shade. The tuned kernels give none of these a gradient."""
+    """Points at which to evaluate a network. The tuned kernels give none of these a gradient."""
 
     points: Tensor  # [N, C]
     lengths: Tensor  # [N] the stretch of its ray that each sample stands for
@@ -66,11 +68,30 @@ class Samples(NamedTuple):
     views: Tensor  # [R, 3] unit directions
 
 
-class Shaded(NamedTuple):
+class FieldOutput(NamedTuple):
     """A sample that has no density, or is hidden, is 0 in both, and passes no gradient on."""
 
     density: Tensor  # [N]
     colour: Tensor  # [N, 3]
+
+
+class RaySamples(NamedTuple):
+    """Rays with the same number of samples each, in the coordinates of the field."""
+
+    rays: Rays
+    views: Tensor  # [R, 3] unit directions
+    depths: Tensor  # [R, S] near to far
+    kept: Tensor  # [R, S] bool. The other samples are in empty space, and are not evaluated.
+    noise: Tensor  # [R, S] added to the density before its ReLU
+
+
+class Composited(NamedTuple):
+    """The result of volume rendering. Only `colour` and `weights` have a gradient on every backend."""
+
+    colour: Tensor  # [R, 3] over black
+    weights: Tensor  # [R, S]
+    density: Tensor  # [R, S]
+    valid: Tensor | None = None  # [R] bool, if some rays' samples may not have fitted a fixed buffer
 
 
 class Sight(NamedTuple):
@@ -89,7 +110,7 @@ class Work:
     flops: int = 0
     rays: int = 0  # trained on
     dropped: int = 0  # rays left out of the loss, because their samples did not fit a step's buffers
-    card_s: float = 0.0  # that a card spent on its own share of the steps, where the host's clock cannot tell
+    gpu_s: float = 0.0  # that a GPU spent on its own share of the steps, where the host's clock cannot tell
 
     def forward(self, samples: int, flops_each: int) -> None:
         self.samples += samples
@@ -99,14 +120,10 @@ class Work:
         self.flops += 2 * samples * flops_each
 
 
-Kernel = Callable[[Network, Samples, Work], Shaded]
+Kernel = Callable[[Network, Samples, Work], FieldOutput]
 
 
-FIRST_LOSS_SCALE, LOSS_SCALE_STEPS = 2.0**16, 2000
-"""In float16 the loss is scaled up. The scale halves at an overflow, and doubles after so many good steps."""
-
-
-def stretches(rays: range, parts: int) -> list[range]:
+def split_evenly(rays: range, parts: int) -> list[range]:
     """`rays` in this many nearly equal parts, none of them empty."""
-    ends = [rays.start + len(rays) * part // parts for part in range(parts + 1)]
+    ends = [rays.start + len(rays) * part // max(1, parts) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(ends) if stop > start]

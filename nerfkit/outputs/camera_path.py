@@ -10,8 +10,8 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.lens import Lens
-from nerfkit.cameras.splines import through
-from nerfkit.data.formats.json_file import read_json
+from nerfkit.cameras.paths import through
+from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
 
 VERSION = 1

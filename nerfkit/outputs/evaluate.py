@@ -8,11 +8,11 @@ from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.load import load_scene
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
-from nerfkit.host.team import Team
+from nerfkit.host.process_group import ProcessGroup
 from nerfkit.outputs.views import Rendered, render_frames
 from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.matching import camera_difference
-from nerfkit.runs.opening import open_run, renderer_of
 
 
 class Request(NamedTuple):
@@ -21,6 +21,7 @@ class Request(NamedTuple):
     out: Path | None = None
     datadir: str | None = None  # if the scene has moved
     sheets: bool = False
+    model: str | None = None  # FILE.py:CLASS, if the run has a model of the user's
 
 
 def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
@@ -39,10 +40,10 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
 
 
 def evaluate(
-    request: Request, compute: ComputeSettings, team: Team | None = None
+    request: Request, compute: ComputeSettings, world: ProcessGroup | None = None
 ) -> tuple[Rendered, dict[str, str | int]]:
     """Render every view of the split at the training size. Also returns the split, step and folder used."""
-    run, checkpoint = request.run, open_run(request.run)
+    run, checkpoint = request.run, open_run(request.run, request.model)
     scene = scene_of(checkpoint, request.datadir)
     split = request.split or scene.held_out()[0]
     if not scene.splits[split]:
@@ -58,5 +59,5 @@ def evaluate(
     }
     if {folder.resolve() for folder in (out, sheets) if folder} & sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
-    rendered = render_frames(renderer_of(checkpoint, compute, team), scene.splits[split], out, sheets)
+    rendered = render_frames(renderer_of(checkpoint, compute, world), scene.splits[split], out, sheets)
     return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}

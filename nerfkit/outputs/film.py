@@ -4,11 +4,13 @@ import contextlib
 import io
 import itertools
 import logging
+import queue
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -18,16 +20,16 @@ from nerfkit.data.scene import spread
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.extras import require
 from nerfkit.host.files import require_writable
-from nerfkit.host.sharing import shared_map
+from nerfkit.host.process_group import shared_map
 from nerfkit.outputs import layers
-from nerfkit.outputs.media import png_bytes, write_bytes
-from nerfkit.outputs.pipeline import run_stages
+from nerfkit.outputs.layers import png_bytes, write_bytes
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
-from nerfkit.render.images import Picture, Renderer
+from nerfkit.rendering.images import Picture, Renderer
 
 log = logging.getLogger(__name__)
 
 _GLIMPSES, _GLIMPSE_SIDE = 4, 32  # from which the depth's colour scale is set
+_END = object()
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,10 @@ class _Encoded(NamedTuple):
 
 def make_film(renderer: Renderer, cameras: Sequence[Camera], order: Order) -> None:
     """Every rank must call it."""
-    team, has_depth = renderer.backend.team, bool({"depth", "normals"} & set(order.layers))
-    pictures = shared_map(team, lambda camera: renderer.picture(camera, has_depth, order.alpha), cameras)
+    world, has_depth = renderer.backend.world, bool({"depth", "normals"} & set(order.layers))
+    pictures = shared_map(world, lambda camera: renderer.picture(camera, has_depth, order.alpha), cameras)
     with contextlib.closing(pictures):
-        if not team.leads:
+        if not world.is_main:
             list(pictures)
             return
         film = _Film(renderer, cameras, order)
@@ -170,3 +172,46 @@ class _Film:
                     videos[layer](image)
 
             yield write
+
+
+def run_stages(items: Iterable[Any], stages: Sequence[Callable[[Any], Any]]) -> None:
+    """Pass each item through the stages, in order. `items` is iterated on this thread.
+
+    When anything fails, the stages before it stop, those after it finish what they have, and the failure is raised.
+    """
+    queues: list[queue.Queue[Any]] = [queue.Queue(maxsize=1) for _ in stages]
+    faults: dict[int, BaseException] = {}
+
+    def work(index: int) -> None:
+        # It goes on taking items after a failure, so that no stage is left waiting to hand one over.
+        while (item := queues[index].get()) is not _END:
+            if all(failed < index for failed in list(faults)):
+                try:
+                    item = stages[index](item)
+                except BaseException as error:
+                    faults[index] = error
+                    continue
+                for later in queues[index + 1 : index + 2]:
+                    later.put(item)
+            del item
+        for later in queues[index + 1 : index + 2]:
+            later.put(_END)
+
+    threads = [
+        threading.Thread(target=work, args=(n,), name="nerfkit-stage", daemon=True)
+        for n in range(len(stages))
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        for item in items:
+            queues[0].put(item)
+            del item
+            if faults:
+                break
+    finally:
+        queues[0].put(_END)
+        for thread in threads:
+            thread.join()
+    if faults:
+        raise faults[max(faults)]

@@ -1,14 +1,32 @@
-"""Pictures of what is not colour: depth, normals and error."""
+"""Writing pictures, and making those of what is not colour: depth, normals and error."""
+
+from pathlib import Path
 
 import cv2
+import imageio.v3 as iio
 import numpy as np
 import torch
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
+from nerfkit.host.files import replacing
 
 _ROWS_AT_ONCE = 128
 _WORST_ERROR = 0.25  # the top of the error's colour scale
+
+
+def png_bytes(image: np.ndarray) -> bytes:
+    # Higher levels take several times as long, and save a tenth.
+    return iio.imwrite("<bytes>", image, extension=".png", plugin="pillow", compress_level=3)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_png(path: Path, image: np.ndarray) -> None:
+    write_bytes(path, png_bytes(image))
 
 
 def depth_scale(depths: np.ndarray) -> tuple[float, float]:

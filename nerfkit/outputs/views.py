@@ -12,11 +12,10 @@ from tqdm import tqdm
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.data.scene import Frame
-from nerfkit.host.sharing import shared_map
-from nerfkit.outputs.layers import coloured_error
-from nerfkit.outputs.media import write_png
+from nerfkit.host.process_group import shared_map
+from nerfkit.outputs.layers import coloured_error, write_png
 from nerfkit.outputs.scores import psnr, ssim
-from nerfkit.render.images import Renderer
+from nerfkit.rendering.images import Renderer
 
 _ORBIT_FRAMES = 40
 
@@ -56,10 +55,10 @@ def render_frames(
 
     Every rank must call it, and only the first gets the results. `sheets` gets the render, the truth and the error.
     """
-    rendered, team = Rendered([], []), renderer.backend.team
-    images = shared_map(team, lambda frame: [renderer.image(frame.camera)], frames)
+    rendered, world = Rendered([], []), renderer.backend.world
+    images = shared_map(world, lambda frame: [renderer.image(frame.camera)], frames)
     bar = tqdm(
-        images, folder.name, len(frames), False, unit="view", delay=1, disable=None if team.leads else True
+        images, folder.name, len(frames), False, unit="view", delay=1, disable=None if world.is_main else True
     )
     with contextlib.closing(images), bar:
         for (image,), frame in zip(bar, frames, strict=False):

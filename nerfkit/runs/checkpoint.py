@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from nerfkit.config.settings import OPTIONS, Settings
 from nerfkit.data.scene import AS_GIVEN
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.files import replacing
-from nerfkit.render.models import Model, new_model
-from nerfkit.render.occupancy import Occupancy
+from nerfkit.models.base import Model
+from nerfkit.models.custom import Custom
+from nerfkit.models.registry import MODELS, new_model
+from nerfkit.rendering.occupancy import OccupancyGrid
 
 VERSION = 1
 _HEADER_KEY = "nerfkit"
@@ -49,7 +52,7 @@ class Checkpoint:
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     model = checkpoint.model
     groups = {
-        "model": model.state_dict(),
+        "model": _unshared(model.field_module.state_dict()),
         "occupancy": model.occupancy.state() if model.occupancy else {},
         "cameras": {split: camera_table(cameras) for split, cameras in checkpoint.cameras.items()},
         "training": checkpoint.training,
@@ -83,8 +86,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         raise RunError(f"{path}: cannot be written ({cause}). Earlier checkpoints are intact") from None
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
-    """Read to the CPU."""
+def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
+    """Read a checkpoint to the CPU. A user's model is made by `custom`, and never by what the file says."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -101,22 +104,34 @@ def load_checkpoint(path: Path) -> Checkpoint:
         for key, tensor in tensors.items():
             group, _, name = key.partition(".")
             groups.setdefault(group, {})[name] = tensor
-        return _assemble(header, groups, path)
+        return _assemble(header, groups, path, custom)
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
 
 
-def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path: Path) -> Checkpoint:
+def _assemble(
+    header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path: Path, custom: Custom | None
+) -> Checkpoint:
     if unknown := sorted(set(header["settings"]) - set(OPTIONS)):
         raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
     settings = Settings.of(header["settings"])
-    with torch.device("meta"):  # takes no memory, whatever sizes the header claims
-        model = new_model(settings)
-    model.load_state_dict(groups["model"], assign=True)
+    require_code(settings, custom, str(path))
+    if settings.model.model in MODELS:
+        with torch.device("meta"):  # takes no memory, whatever sizes the header claims
+            model = new_model(settings)
+        model.load_state_dict(groups["model"], assign=True)
+    else:
+        model = new_model(settings, custom)
+        try:
+            model.field_module.load_state_dict(groups["model"])
+        except RuntimeError as error:  # the file is sound, and must not be set aside
+            raise InputError(
+                f"{path}: its weights do not fit this model. {' '.join(str(error).split())}"
+            ) from None
     if "occupancy" in groups:
-        model.occupancy = Occupancy.from_state(groups["occupancy"])
+        model.occupancy = OccupancyGrid.from_state(groups["occupancy"])
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
     x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
@@ -124,6 +139,21 @@ def _assemble(header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path
     return Checkpoint(
         settings, model, cameras, *progress, groups.get("training", {}), (x, y, z, scale), thumbnails
     )
+
+
+def require_code(settings: Settings, custom: Custom | None, source: str) -> None:
+    """Refuse settings from `source` that name a user's model, unless the user has given its code."""
+    if settings.model.model not in MODELS and custom is None:
+        raise InputError(
+            f"{source} is of your own model, {settings.model.model}. No code is run because a file names it, "
+            "so pass --model FILE.py:CLASS again, or model= in Python"
+        )
+
+
+def _unshared(state: dict[str, Any]) -> dict[str, Tensor]:
+    """Copy tied weights, which safetensors refuses."""
+    uses = Counter(tensor.data_ptr() for tensor in state.values())
+    return {name: tensor.clone() if uses[tensor.data_ptr()] > 1 else tensor for name, tensor in state.items()}
 
 
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:

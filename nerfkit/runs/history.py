@@ -1,15 +1,20 @@
-"""A run's checkpoints: finding the newest that is sound, and keeping only the last few."""
+"""A run's checkpoints: opening the newest that is sound, and keeping only the last few."""
 
 import contextlib
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
-from nerfkit.host.team import Team
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.models.custom import Custom, custom_model
+from nerfkit.models.registry import MODELS
+from nerfkit.rendering.images import CameraRange, Renderer
 from nerfkit.runs.checkpoint import Checkpoint, Damaged, is_safetensors, load_checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
 
@@ -18,7 +23,9 @@ log = logging.getLogger(__name__)
 _PICKLES = ".tar", ".pt", ".pth", ".ckpt"
 
 
-def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Path]:
+def open_checkpoint(
+    path: Path, custom: Custom | None = None, set_aside: bool = False
+) -> tuple[Checkpoint, Path]:
     """The file that `path` names, or the newest sound checkpoint of the run folder that it names.
 
     `set_aside` renames the damaged ones that were passed over, so that they never count among the newest again.
@@ -29,7 +36,7 @@ def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Pa
             "nerfkit train --datadir SCENE --ft_path FILE --N_iters 0"
         )
     if path.is_file():
-        return load_checkpoint(path), path
+        return load_checkpoint(path, custom), path
     if not path.exists():
         raise InputError(f"{path}: no such run folder or checkpoint")
     if not RunFolder(path).is_run():
@@ -37,7 +44,7 @@ def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Pa
     faults: dict[Path, Damaged] = {}
     for file in reversed(RunFolder(path).checkpoints()):
         try:
-            checkpoint = load_checkpoint(file)
+            checkpoint = load_checkpoint(file, custom)
         except Damaged as error:
             faults[file] = error
             continue
@@ -51,16 +58,18 @@ def open_checkpoint(path: Path, set_aside: bool = False) -> tuple[Checkpoint, Pa
     raise InputError(f"{path}: the run has no checkpoint yet")
 
 
-def from_first_rank(team: Team, own: tuple[Checkpoint, Path] | None) -> tuple[Checkpoint, Path] | None:
+def from_first_rank(
+    world: ProcessGroup, own: tuple[Checkpoint, Path] | None, custom: Custom | None
+) -> tuple[Checkpoint, Path] | None:
     """What `open_checkpoint` gave the first rank. It is sent, since the others' hosts may not have that disk."""
-    if team.size == 1 or (name := team.poll(own and str(own[1]))[0]) is None:
+    if world.size == 1 or (name := world.poll(own and str(own[1]))[0]) is None:
         return own
-    parcels = team.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
+    parcels = world.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
     if own:
         return own
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
         parcels[0][0].numpy().tofile(copy := Path(scratch, Path(name).name))
-        return load_checkpoint(copy), Path(name)
+        return load_checkpoint(copy, custom), Path(name)
 
 
 def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
@@ -71,3 +80,20 @@ def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
         with contextlib.suppress(OSError):  # on Windows, while another program reads it
             old.unlink()
     return path
+
+
+def open_run(run: Path, model: Any = None) -> Checkpoint:
+    """Open a run folder or one checkpoint, without what only training needs. `model` is a user's own."""
+    checkpoint = open_checkpoint(run, custom_model(model))[0]
+    name, checkpoint.training = checkpoint.settings.model.model, {}
+    if name in MODELS and model not in (None, name):
+        raise InputError(f"{run}: it holds the built-in {name} model, and takes no other")
+    return checkpoint
+
+
+def renderer_of(
+    checkpoint: Checkpoint, compute: ComputeSettings, world: ProcessGroup | None = None
+) -> Renderer:
+    backend = checkpoint.model.prepare(compute, False, world)
+    log.info("Rendering step %d on %s.", checkpoint.step, backend.description)
+    return Renderer(checkpoint.model, camera_range=CameraRange.of(checkpoint.model, checkpoint.cameras))

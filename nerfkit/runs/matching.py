@@ -1,7 +1,5 @@
 """Whether a checkpoint belongs with these settings and this scene."""
 
-import dataclasses
-
 import cv2
 import numpy as np
 import torch
@@ -11,6 +9,7 @@ from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.host.threads import parallel_map
+from nerfkit.models.registry import entry, short_name
 from nerfkit.runs.checkpoint import Checkpoint
 
 _SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
@@ -19,11 +18,9 @@ _SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """The settings under which the checkpoint's weights would not fit or would mean something else."""
     before, now = checkpoint.settings.values(), settings.values()
-    is_classic = before["model"] == now["model"] == "nerf"
-    shape = dataclasses.asdict(settings.model) if is_classic else ("model", "hash_bits")
-    keys = [key for key in (*shape, "white_bkgd") if before[key] != now[key]]
-    if is_classic and bool(before["N_importance"]) != bool(now["N_importance"]):
-        keys.append("N_importance")
+    own, is_same = entry(now["model"]), short_name(before["model"]) == short_name(now["model"])
+    keys = [key for key in (*own.shape * is_same, "white_bkgd") if before[key] != now[key]]
+    keys += [key for key in own.switches if bool(before[key]) != bool(now[key])] if is_same else ["model"]
     return ", ".join(f"{key} = {before[key]}, not {now[key]}" for key in keys) or None
 
 

@@ -1,24 +1,26 @@
 """What `nerfkit doctor` examines: this machine, a run's telemetry, or saved `nvidia-smi` output."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nerfkit.watch import evidence
+from nerfkit.watch.causes import faults
 from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.fallbacks import fallback_finding, fallback_findings
-from nerfkit.watch.findings import SEVERITIES, Finding
+from nerfkit.watch.findings import CRITICAL, INFO, SEVERITIES, WARNING, Finding, duration, finding
 from nerfkit.watch.install import install_findings, torch_build
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.published import Comparison, not_comparable
 from nerfkit.watch.records import Gpu, Host, Sample, Session, WatchError
 from nerfkit.watch.sensors import Sensors
 from nerfkit.watch.smi import read_smi
-from nerfkit.watch.snapshot import snapshot_findings
 from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
 
 _GLANCE_S, _PATIENCE_S = 0.2, 5.0
 _SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
+_NORMAL = "That is normal unless the speed falls with it."
 
 
 @dataclass(frozen=True)
@@ -145,3 +147,57 @@ def _examine_smi(path: Path) -> Examination:
     if any(gpu.throttle_reasons is None for gpu in last.gpus):
         notes.append("It has no throttle reasons for some cards, so throttling cannot be ruled out.")
     return Examination(str(path), last.gpus, findings, notes=notes)
+
+
+def snapshot_findings(sample: Sample) -> list[Finding]:
+    """At most one finding for each cause and device: the gravest."""
+    found: dict[tuple[str, int | None], Finding] = {}
+    for index, gpu in enumerate(sample.gpus):
+        for each in (*faults([sample], index, 1.0), *_card(index, gpu)):
+            found.setdefault((each.cause, index), each)
+    return [*found.values(), *_host(sample.host)]
+
+
+def _card(index: int, gpu: Gpu) -> Iterator[Finding]:
+    reasons, free = gpu.throttle_reasons or (), evidence.free_share(gpu)
+    if gpu.lost:
+        yield finding("gpu_lost", CRITICAL, index, evidence.lost_text(index))
+    if "sw_thermal_slowdown" in reasons:
+        text = f"GPU {index} raises its thermal flag while idle, as some laptops always do."
+        yield finding("thermal", INFO, index, text, "Look again under load.")
+    if "sw_power_cap" in reasons:
+        yield finding("power_cap", INFO, index, evidence.cap_text(index, gpu), _NORMAL)
+    if evidence.nearly_full(gpu) and evidence.is_busy(gpu):
+        yield finding("memory_pressure", WARNING, index, evidence.memory_text(index, gpu))
+    elif free is not None and free < 0.1:
+        yield finding("memory_pressure", INFO, index, evidence.memory_text(index, gpu), _NORMAL)
+    if (gpu.processes or 0) > 1:
+        text = f"GPU {index} runs {gpu.processes} compute processes."
+        yield finding("gpu_contention", INFO, index, text, "Jobs on one card share its time.")
+    for cause, seconds, why in (
+        ("thermal", gpu.thermal_s, "heat"),
+        ("power_brake", gpu.power_brake_s, "a power brake"),
+        ("power_cap", gpu.power_cap_s, "its power limit"),
+    ):
+        if seconds and seconds >= 1:
+            text = f"GPU {index} has been held back by {why} for {duration(seconds)} since the driver loaded."
+            yield finding(cause, INFO, index, text, "A total does not say when. Look again under load.")
+
+
+def _host(host: Host) -> Iterator[Finding]:
+    cores, available, total = host.cores or 1, host.memory_available_mib, host.memory_total_mib
+    if available is not None and total and available < 0.03 * total:
+        yield finding(
+            "memory_pressure", WARNING, None, f"The host has {available:,.0f} of {total:,.0f} MiB available."
+        )
+    if host.other_cores is not None and host.other_cores > 0.4 * cores:
+        yield finding(
+            "cpu_contention", INFO, None, f"Other processes use {host.other_cores:.1f} of {cores} cores."
+        )
+    if host.quota_cores is not None and host.quota_cores < cores:
+        yield finding(
+            "cpu_quota",
+            INFO,
+            None,
+            f"A CPU quota allows {host.quota_cores:.3g} of the {cores} cores in sight.",
+        )

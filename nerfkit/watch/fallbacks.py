@@ -3,7 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ class Verdict:
     packages: str  # as `packages` gives them
     key: str  # a digest of all else that it depends on; empty if the next run tries again
     warning: str | None  # None if the kernels passed
+    replaced: Sequence[str] = ()  # if the warning is only about these kernels, whose twins run instead
 
     def text(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n"

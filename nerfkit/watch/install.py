@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, finding
-from nerfkit.watch.guard import Guard
 from nerfkit.watch.nvml import Driver
-from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.sensors import Guard, Sensors
 
 _GET_TORCH = "https://pytorch.org/get-started/locally/"
 _OLDEST_FOR_CUDA_13, _NEWEST_FOR_CUDA_12_6 = (7, 5), (9, 0)

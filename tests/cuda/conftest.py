@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import trust
-from nerfkit.kernels.trust import Exam
+from nerfkit.kernels import self_test
+from nerfkit.kernels.self_test import SelfTestConfig
 from tests.helpers import tiny
 
 
 @pytest.fixture(autouse=True)
 def _own_verdicts(monkeypatch, tmp_path):
-    monkeypatch.setattr(trust, "cache_dir", lambda: tmp_path)
+    monkeypatch.setattr(self_test, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr("nerfkit.cli.doctor.cache_dir", lambda: tmp_path)
 
 
@@ -29,7 +29,7 @@ def interpreter(monkeypatch):
 @pytest.fixture
 def card(interpreter, monkeypatch):
     """And it has passed its exam."""
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
 
 
 @pytest.fixture
@@ -42,11 +42,11 @@ def exams(interpreter, monkeypatch, capsys):
     def run(command, **options):
         sat.append(command)
         capsys.readouterr()
-        status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
+        status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
         return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
 
     monkeypatch.setattr(
-        trust, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
+        self_test, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
     )
     return sat
 

@@ -11,13 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
-from nerfkit.config.resolve import resolve
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import backend, trust
-from nerfkit.render.models import new_model
-from nerfkit.train.start import starting_point
-from nerfkit.train.steppers import new_stepper
-from tests.helpers import flat_weights, relative_error
+from nerfkit.kernels import backend, self_test
+from nerfkit.models.registry import new_model
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.start import starting_point
+from nerfkit.training.step import Trainer
+from tests.helpers import flat_weights, mean_gradient, relative_error
 
 
 def install(tools, capability):
@@ -25,12 +25,12 @@ def install(tools, capability):
     import ptx_emulator
 
     from nerfkit.kernels.cuda.checks import hashgrid
-    from nerfkit.kernels.cuda.hashgrid import stage, unfused
+    from nerfkit.kernels.cuda.hashgrid import renderer, unfused
 
     ptx_emulator.install(capability)
     torch.use_deterministic_algorithms(True)  # torch.empty then holds NaNs, so an unwritten output shows
     if capability < 80:
-        stage.network_for = hashgrid.network_for = lambda device: unfused
+        renderer.network_for = hashgrid.network_for = lambda device: unfused
 
 
 def faults(function, *arguments):
@@ -47,9 +47,9 @@ def faults(function, *arguments):
 
 def check(model, name, dtype):
     from nerfkit.kernels.cuda.checks import CHECKS, run_check
-    from nerfkit.kernels.cuda.checks.trial import Trial
+    from nerfkit.kernels.cuda.checks.inputs import CheckSetup
 
-    run_check(CHECKS[model][name], Trial(torch.device("cpu"), dtype, 0, 64, 128))
+    run_check(CHECKS[model][name], CheckSetup(torch.device("cpu"), dtype, 0, 64, 128))
 
 
 @triton.jit
@@ -77,13 +77,12 @@ def steps_beside_the_reference(flags, count):
     def started(occupancy=None, **changes):
         model = new_model(settings := start.settings.changed(**changes))
         model.subject, model.occupancy = start.model.subject, occupancy
-        stepper = new_stepper(model, model.prepare(settings.compute, True), store, settings)
-        stepper.start({})
-        return stepper
+        model.prepare(settings.compute, True)
+        return Trainer(model, store, {})
 
     with (
         mock.patch.object(backend, "is_interpreting", lambda: True),
-        mock.patch.object(trust, "_examine", lambda device, exam: (None, False)),
+        mock.patch.object(self_test, "_examine", lambda device, exam: (None, False)),
     ):
         ours = started()
     is_hash = start.settings.model.model == "hash"
@@ -95,19 +94,12 @@ def steps_beside_the_reference(flags, count):
         # Adam's first steps follow each gradient's sign, so a rounding error would otherwise grow from step to step.
         for target, source in zip(theirs.model.parameters(), ours.model.parameters(), strict=True):
             target.detach().copy_(source.detach())
-        for stepper, loss, movement in zip((ours, theirs), losses, movements, strict=True):
+        for trainer, loss, movement in zip((ours, theirs), losses, movements, strict=True):
             if is_hash:
-                stepper._course.samples_a_ray = 4.0  # a GPU's late counts would give it other batches
-            before = flat_weights(stepper.model)
-            loss.append(stepper.step(step, 0).final)
-            movement.append(flat_weights(stepper.model) - before)
+                trainer.schedule.samples_a_ray = 4.0  # a GPU's late counts would give it other batches
+            before = flat_weights(trainer.model)
+            loss.append(trainer.step(step, 0).mse)
+            movement.append(flat_weights(trainer.model) - before)
     # A GPU reports its losses late, so only the first is compared.
-    pairs = [loss[0] for loss in losses], map(_mean_gradients, (ours, theirs)), map(sum, movements)
+    pairs = [loss[0] for loss in losses], map(mean_gradient, (ours, theirs)), map(sum, movements)
     return [relative_error(*pair) for pair in pairs]
-
-
-def _mean_gradients(stepper):
-    state = stepper.state()
-    if "adam.table" in state:
-        return torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
-    return torch.cat([part.flatten() for name, part in state.items() if name.endswith("mean")])

@@ -13,26 +13,26 @@ import types
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from nerfkit.kernels import trust
-from tests.cuda.spies import Tape, tensors
+from nerfkit.kernels import self_test
+from tests.cuda.spies import Tape, refuse_reads, tensors
 
 _CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as", "reshape_as"}
 _TO_NUMPY = {"numpy", "__array__"}
 _INDEXING = {"__getitem__", "__setitem__"}
 
 
-def is_on_card(tensor):
+def is_on_gpu(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "is_on_card", False)
+        return getattr(tensor.untyped_storage(), "is_on_gpu", False)
 
 
 def _put(values, but=()):
     with torch._C.DisableTorchFunction():
         spared = [each.untyped_storage() for each in but]
         for storage in (each.untyped_storage() for each in tensors(values)):
-            storage.is_on_card = not any(storage is each for each in spared)
+            storage.is_on_gpu = not any(storage is each for each in spared)
     return values
 
 
@@ -41,19 +41,38 @@ def _check_mixing(name, args, kwargs):
     if name in _INDEXING:
         indices = [each for each in tensors(args[1]) if each.dim()]
         is_by_list = isinstance(args[1], list)
-        if not is_on_card(args[0]) and any(map(is_on_card, indices)):
+        if not is_on_gpu(args[0]) and any(map(is_on_gpu, indices)):
             raise RuntimeError("a tensor of the host's is indexed by one of the card's")
         given = [args[0], *tensors(args[2:])] if indices or is_by_list else []  # else it is a copy
-    if name not in _CROSSING and any(map(is_on_card, given)):
+    if name not in _CROSSING and any(map(is_on_gpu, given)):
         is_changed = (name.endswith("_") and not name.endswith("__")) or name in ("__iadd__", "__imul__")
-        if any(not is_on_card(each) and (each.dim() or (is_changed and each is args[0])) for each in given):
+        if any(not is_on_gpu(each) and (each.dim() or (is_changed and each is args[0])) for each in given):
             raise RuntimeError(f"{name} mixes the host's tensors with the card's")
+
+
+class _NoReads(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(map(is_on_gpu, tensors(args))):
+            refuse_reads(func, args)
+        with torch._C.DisableTorchFunction():
+            return func(*args, **(kwargs or {}))
 
 
 class Card(TorchFunctionMode):
     def __init__(self, kind):
         super().__init__()
         self.device = torch.device(kind, 0)
+        self._refuses = False
+
+    @contextlib.contextmanager
+    def refusing_transfers(self):
+        """Within this, only a copy that does not block may cross between the host and the GPU."""
+        self._refuses = True
+        try:
+            with _NoReads():
+                yield
+        finally:
+            self._refuses = False
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -61,8 +80,13 @@ class Card(TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._moved(name, *args, **kwargs)
-        if name in _TO_NUMPY and is_on_card(args[0]):
+        if name in _TO_NUMPY and is_on_gpu(args[0]):
             raise TypeError("a tensor of the card's is given to NumPy")
+        is_copy = (
+            name == "copy_" and not kwargs.get("non_blocking") and is_on_gpu(args[0]) != is_on_gpu(args[1])
+        )
+        if is_copy or (name == "tolist" and is_on_gpu(args[0])):
+            self._refuse_while_capturing()
         if name in ("backward", "grad"):
             return self._differentiated(func, args, kwargs)
         kwargs.pop("pin_memory", None)
@@ -73,10 +97,10 @@ class Card(TorchFunctionMode):
             if name in ("as_tensor", "asarray"):
                 return self._moved("to", func(*args, **kwargs), self.device if is_bound else "cpu")
         elif name.startswith("new_") or name.endswith("_like"):
-            is_bound = is_on_card(given[0])
+            is_bound = is_on_gpu(given[0])
         else:
             _check_mixing(name, args, kwargs)
-            is_bound = is_on_card(args[0]) if name in _CROSSING | _INDEXING else any(map(is_on_card, given))
+            is_bound = is_on_gpu(args[0]) if name in _CROSSING | _INDEXING else any(map(is_on_gpu, given))
         result = func(*args, **kwargs)
         if not is_bound:
             return result
@@ -84,11 +108,11 @@ class Card(TorchFunctionMode):
             raise RuntimeError(f"{name} draws on the card with a generator of the host's")
         if name in ("tensor", "new_tensor"):
             self._refuse_while_capturing()
-        return self._admitted(result, [each for each in given if not is_on_card(each)])
+        return self._admitted(result, [each for each in given if not is_on_gpu(each)])
 
     def _attribute(self, getter, tensor):
         value, name = getter(tensor), getattr(getter.__self__, "__name__", "")
-        if not is_on_card(tensor):
+        if not is_on_gpu(tensor):
             return value
         said = {"device": self.device, "is_cpu": False, f"is_{self.device.type}": True}
         return said.get(name, _put(value) if name == "grad" else value)
@@ -97,10 +121,10 @@ class Card(TorchFunctionMode):
         if name in ("cpu", "cuda"):
             args = (name,)
         elif args and isinstance(args[0], Tensor):
-            args = (self.device if is_on_card(args[0]) else "cpu", args[0].dtype)
+            args = (self.device if is_on_gpu(args[0]) else "cpu", args[0].dtype)
         device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
-        is_bound = is_on_card(tensor) if device is None else device.type != "cpu"
-        if crosses := is_bound != is_on_card(tensor):
+        is_bound = is_on_gpu(tensor) if device is None else device.type != "cpu"
+        if crosses := is_bound != is_on_gpu(tensor):
             self._refuse_while_capturing()
         moved = tensor.to(dtype or tensor.dtype, copy=copy or crosses)
         return self._admitted(moved) if is_bound else moved
@@ -108,7 +132,7 @@ class Card(TorchFunctionMode):
     def _differentiated(self, func, args, kwargs):
         result = func(*args, **kwargs)
         if result is not None:
-            _put([slope for slope, each in zip(result, tensors(args[1]), strict=True) if is_on_card(each)])
+            _put([slope for slope, each in zip(result, tensors(args[1]), strict=True) if is_on_gpu(each)])
         return result
 
     def _admitted(self, result, hosts=()):
@@ -117,7 +141,7 @@ class Card(TorchFunctionMode):
         return _put(result, but=hosts)
 
     def _refuse_while_capturing(self):
-        if Tape.recording:
+        if Tape.recording or self._refuses:
             raise RuntimeError("a copy between the host and the card cannot be captured")
 
 
@@ -211,7 +235,7 @@ def _use_interpreter(monkeypatch):
     launcher = kernel.__getitem__
 
     def launch(self, grid, *arguments, **options):
-        if not all(map(is_on_card, tensors(arguments, options))):
+        if not all(map(is_on_gpu, tensors(arguments, options))):
             raise ValueError("a kernel is given a tensor of the host's")
         call = functools.partial(launcher(self, grid), *arguments, **options)
         if Tape.recording:
@@ -224,7 +248,7 @@ def _use_interpreter(monkeypatch):
 
 
 @contextlib.contextmanager
-def pretend_card(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
+def pretend_gpu(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
     """`problem` is the exam's verdict."""
     card, run, apply = Card(kind), threading.Thread.run, torch.autograd.function.BackwardCFunction.apply
 
@@ -234,12 +258,12 @@ def pretend_card(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
 
     def backward_on_card(node, *slopes):
         with card:
-            return apply(node, *_put(slopes))
+            return apply(node, *(_put(slopes) if any(map(is_on_gpu, node.saved_tensors)) else slopes))
 
     if kind == "cuda":
         for name, part in driver(capability).items():
             monkeypatch.setattr(torch.cuda, name, part)
-        monkeypatch.setattr(trust, "_examine", lambda device, exam: (problem, True))
+        monkeypatch.setattr(self_test, "_examine", lambda device, exam: (problem, True))
         if problem is None:
             _use_interpreter(monkeypatch)
     else:

@@ -65,7 +65,7 @@ class Tape(TorchDispatchMode):
 def use_tapes(monkeypatch):
     """Returns the list of the tapes that are made."""
     from nerfkit.kernels.cuda.language import kernel
-    from nerfkit.kernels.cuda.replay import Replayer
+    from nerfkit.kernels.graphs import GraphCache
 
     launcher, tapes = kernel.__getitem__, []
 
@@ -90,48 +90,5 @@ def use_tapes(monkeypatch):
         self._graphs[key] = tape
 
     monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: functools.partial(launch, self, grid))
-    monkeypatch.setattr(Replayer, "run", run)
+    monkeypatch.setattr(GraphCache, "run", run)
     return tapes
-
-
-class Customs(TorchDispatchMode):
-    """With `meta` as the card, it refuses whatever crosses to or from the host."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        given = tensors(args, kwargs)
-        if any(each.is_meta for each in given):
-            refuse_reads(func, args)
-        result = func(*args, **(kwargs or {}))
-        places = {each.device.type for each in (*given, *tensors(result))}
-        assert places != {"cpu", "meta"}, f"{func} mixes the host's tensors with the card's"
-        # `new_tensor` and `torch.tensor` copy before any operation is dispatched.
-        assert not (func is torch.ops.aten.lift_fresh.default and result.is_meta), (
-            "a tensor is made from host data"
-        )
-        return result
-
-
-def use_meta_card(monkeypatch):
-    """Kernels only check where their tensors are. Returns the list of the launches."""
-    from nerfkit.kernels.cuda.language import kernel
-    from nerfkit.kernels.cuda.replay import Late
-
-    launches = []
-
-    def launch(*arguments, **options):
-        assert all(each.is_meta for each in tensors(arguments)), "a kernel is given a tensor of the host's"
-        launches.append(arguments)
-
-    def refuse(*arguments, **options):
-        made = tensor(*arguments, **options)
-        assert not (made.is_meta and torch._C._len_torch_dispatch_stack()), "a tensor is made from host data"
-        return made
-
-    tensor = torch.tensor
-    monkeypatch.setattr(torch, "tensor", refuse)
-    monkeypatch.setattr(
-        torch.Tensor, "new_tensor", lambda self, data: refuse(data, dtype=self.dtype, device=self.device)
-    )
-    monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: launch)
-    monkeypatch.setattr(Late, "exchange", lambda _, figures, **note: ([1.0] * len(figures), note, True))
-    return launches

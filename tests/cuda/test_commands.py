@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from nerfkit import load_run
-from nerfkit.kernels.trust import Exam
-from nerfkit.train import pictures
-from tests.cuda.pretend import pretend_card
+from nerfkit.kernels.self_test import SelfTestConfig
+from nerfkit.training import pictures
+from tests.cuda.pretend import pretend_gpu
 from tests.helpers import metrics
 
 MODELS = {
@@ -30,7 +30,7 @@ MODELS = {
     ],
 )
 def test_the_pretend_card_refuses_what_a_real_one_does(monkeypatch, fault, said):
-    with pretend_card(monkeypatch, "mps"), pytest.raises((RuntimeError, TypeError), match=said):
+    with pretend_gpu(monkeypatch, "mps"), pytest.raises((RuntimeError, TypeError), match=said):
         fault(torch.ones(3).to("mps"))
 
 
@@ -38,7 +38,7 @@ def test_the_pretend_card_refuses_what_a_real_one_does(monkeypatch, fault, said)
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfkit, kind, model):
-    with monkeypatch.context() as patch, pretend_card(patch, kind, problem="Triton is not installed"):
+    with monkeypatch.context() as patch, pretend_gpu(patch, kind, problem="Triton is not installed"):
         assert f"Running on {kind}" in train(*MODELS[model], "--device", kind)
         assert "Resuming" in train(*MODELS[model], "--device", kind, "--N_iters", 18)
         there = json.loads(nerfkit("eval", "logs/run", "--device", kind, "--json").out)
@@ -51,12 +51,14 @@ def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfk
 
 @pytest.mark.slow
 @pytest.mark.extra("triton")
-@pytest.mark.parametrize("exam", [Exam("hash", "fp16"), Exam("nerf", "fp16", 12, 4)], ids=str)
+@pytest.mark.parametrize(
+    "exam", [SelfTestConfig("hash", "fp16"), SelfTestConfig("nerf", "fp16", 12, 4)], ids=str
+)
 def test_the_exam_passes(interpreter, monkeypatch, capsys, exam):
     from nerfkit.kernels.cuda.checks.__main__ import main
 
     monkeypatch.delenv("NERFKIT_INTERPRET")
-    with pretend_card(monkeypatch):
+    with pretend_gpu(monkeypatch):
         assert main(torch.device("cuda", 0), exam) == 0, capsys.readouterr().out
 
 
@@ -73,7 +75,7 @@ def test_the_kernels_train_past_the_first_upkeep(interpreter, monkeypatch, train
     least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_LEAST_PIXELS": 9}
     for name, value in least.items():
         monkeypatch.setattr(pictures, name, value)
-    with monkeypatch.context() as patch, pretend_card(patch):
+    with monkeypatch.context() as patch, pretend_gpu(patch):
         printed = train(*MODELS[model], "--device", "cuda", "--precision", "auto", "--N_iters", 18)
         there = colours(device="cuda")
     assert "Triton kernels" in printed and "fp16 with loss scaling" in printed

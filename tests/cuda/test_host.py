@@ -14,27 +14,27 @@ import torch
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import RunError
-from nerfkit.kernels import choose_backend, choose_hash_backend, toolchain, trust
-from nerfkit.kernels.trust import Exam, Licence
-from tests.cuda.pretend import pretend_card
+from nerfkit.kernels import Requirements, choose_backend, self_test
+from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
+from tests.cuda.pretend import pretend_gpu
 
 pytestmark = pytest.mark.extra("triton")
 
-CPU, EXAM = torch.device("cpu"), Exam("nerf", "fp32", 8, 4)
+CPU, EXAM = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 # The real self-test, up to Triton's own attempt to build its launcher for a GPU.
 WITH_A_DRIVER = """
 import sys, torch
-from nerfkit.kernels.cuda.checks.__main__ import Exam, main
+from nerfkit.kernels.cuda.checks.__main__ import SelfTestConfig, main
 from triton.backends.nvidia.driver import CudaDriver
 CudaDriver.is_active = staticmethod(lambda: True)
-sys.exit(main(torch.device("cuda", 0), Exam("hash", "bf16")))
+sys.exit(main(torch.device("cuda", 0), SelfTestConfig("hash", "bf16")))
 """
 
 
 def is_cached(monkeypatch):
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: ("it was examined again", True))
-    return "examined again" not in (Licence(CPU, EXAM).warning or "")
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: ("it was examined again", True))
+    return "examined again" not in (SelfTest(CPU, EXAM).warning or "")
 
 
 @pytest.mark.slow
@@ -46,13 +46,13 @@ def test_triton_cannot_build_its_launcher(monkeypatch, tmp_path, nerfkit, missin
     compiler.write_text(f'#!/bin/bash\nexec {shutil.which("gcc")} "${{@/"-I{include}"/-I.}}"\n')
     compiler.chmod(0o755)
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "_COMMAND", (sys.executable, "-c", WITH_A_DRIVER))
+        patch.setattr(self_test, "_COMMAND", (sys.executable, "-c", WITH_A_DRIVER))
         patch.delenv("TRITON_INTERPRET", raising=False)
         patch.delenv("CC", raising=False)
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
         patch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
         patch.setenv(*(("CC", str(compiler)) if missing == "headers" else ("PATH", str(tmp_path))))
-        warning = Licence(CPU, EXAM).warning
+        warning = SelfTest(CPU, EXAM).warning
         advice = json.loads(nerfkit("doctor", "--json", status=1).out)["findings"][-1]["advice"]
         assert not is_cached(patch)
     package = f"python3.{sys.version_info.minor}-dev" if missing == "headers" else "build-essential"
@@ -81,14 +81,15 @@ def test_triton_cannot_build_its_launcher(monkeypatch, tmp_path, nerfkit, missin
     ],
 )
 def test_each_compilers_words(said, words):
-    assert words in toolchain.build_problem(f"{said}\nmarching failed (CalledProcessError: Command 'cc')")
+    assert words in self_test.build_problem(f"{said}\nmarching failed (CalledProcessError: Command 'cc')")
 
 
 def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
-    Licence(CPU, EXAM)
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
+    SelfTest(CPU, EXAM)
     assert is_cached(monkeypatch)
-    monkeypatch.setattr(trust, "toolchain", lambda: (toolchain.toolchain()[0], not toolchain.toolchain()[1]))
+    compiler, has_headers = self_test.toolchain()
+    monkeypatch.setattr(self_test, "toolchain", lambda: (compiler, not has_headers))
     assert not is_cached(monkeypatch)
 
 
@@ -109,11 +110,11 @@ def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
 def test_only_a_verdict_on_the_kernels_is_cached(exams, monkeypatch, error, lasts):
     from nerfkit.kernels.cuda.checks import CHECKS
 
-    def check(trial):
+    def check(setup):
         raise error
 
     monkeypatch.setitem(CHECKS, "nerf", {"marching": check})
-    assert f"marching failed ({type(error).__name__}" in Licence(CPU, EXAM).warning
+    assert f"marching failed ({type(error).__name__}" in SelfTest(CPU, EXAM).warning
     assert is_cached(monkeypatch) == lasts
 
 
@@ -133,7 +134,7 @@ def test_the_command_that_installs_triton(monkeypatch, platform, python, command
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         patch.setattr(sys, "executable", python)
-        reason = toolchain.triton_is_missing()
+        reason = self_test.triton_is_missing()
     assert command in reason
 
 
@@ -143,7 +144,7 @@ def exclusive(interpreter, monkeypatch, capsys):
     from nerfkit.kernels.cuda.checks import CHECKS
     from nerfkit.kernels.cuda.checks.__main__ import main
 
-    gpu, examine = SimpleNamespace(process="parent", holder=None, checked_by=[]), trust._examine
+    gpu, examine = SimpleNamespace(process="parent", holder=None, checked_by=[]), self_test._examine
 
     def make_context(device=None):
         if gpu.holder not in (None, gpu.process):
@@ -153,33 +154,37 @@ def exclusive(interpreter, monkeypatch, capsys):
 
     def child(command, **options):
         gpu.process = "child"
-        status = main(torch.device(command[-2]), Exam(*json.loads(command[-1])))
+        status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
         gpu.process, gpu.holder = "parent", None if gpu.holder == "child" else gpu.holder
         return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
 
-    def check(trial):
+    def check(setup):
         gpu.checked_by.append(gpu.process)
         assert torch.is_grad_enabled() and torch.rand(1) < 1
 
     monkeypatch.delenv("NERFKIT_INTERPRET")
     monkeypatch.setattr(
-        trust, "subprocess", SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
+        self_test, "subprocess", SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
     )
     for model in CHECKS:
         monkeypatch.setitem(CHECKS, model, {"marching": check})
-    with pretend_card(monkeypatch, capability=(9, 0)):
-        monkeypatch.setattr(trust, "_examine", examine)
+    with pretend_gpu(monkeypatch, capability=(9, 0)):
+        monkeypatch.setattr(self_test, "_examine", examine)
         for name in ("set_device", "mem_get_info", "synchronize", "Stream"):
             monkeypatch.setattr(torch.cuda, name, make_context)
         yield gpu
 
 
-@pytest.mark.parametrize("choose", [choose_backend, choose_hash_backend])
+def choose(kernels="hash"):
+    return choose_backend(ComputeSettings(device="cuda"), Requirements(kernels, 1000, 1000), training=True)
+
+
+@pytest.mark.parametrize("kernels", ["nerf", "hash"])
 @pytest.mark.parametrize(("holder", "checker"), [(None, "child"), ("parent", "parent")])
-def test_a_gpu_in_exclusive_process_mode_gets_the_kernels(exclusive, caplog, choose, holder, checker):
+def test_a_gpu_in_exclusive_process_mode_gets_the_kernels(exclusive, caplog, kernels, holder, checker):
     exclusive.holder, seed = holder, torch.get_rng_state()
     with torch.no_grad():
-        assert choose(ComputeSettings(device="cuda"), training=True).uses_triton
+        assert choose(kernels).uses_triton
     assert exclusive.checked_by == [checker] and exclusive.holder == "parent"
     assert torch.equal(torch.get_rng_state(), seed) and ("the checks run here" in caplog.text) == bool(holder)
     assert all(record.levelno < logging.WARNING for record in caplog.records)
@@ -189,7 +194,7 @@ def test_a_gpu_that_another_program_holds_is_an_error_and_no_verdict(exclusive, 
     for is_tested in (False, True):
         exclusive.holder = "another program"
         with pytest.raises(RunError, match="exclusive-process mode"):
-            choose_hash_backend(ComputeSettings(device="cuda"), training=True)
+            choose()
         assert bool(list(Path(tmp_path, "verdicts").glob("*.json"))) == is_tested
         exclusive.holder = None
-        assert choose_hash_backend(ComputeSettings(device="cuda"), training=True).uses_triton
+        assert choose().uses_triton

@@ -11,21 +11,21 @@ import torch
 
 pytestmark = pytest.mark.extra("triton")
 
-HASH = "drawing rays", "marching", "the hash encoding", "the small network", "choosing samples", "compositing"
-CLASSIC = "drawing rays", "selecting samples", "resampling", "the positional encoding", "compositing"
+HASH = "marching", "the hash encoding", "the small network", "choosing samples", "sparse Adam"
+CLASSIC = "the occupancy lookup", "packing samples", "resampling", "the positional encoding"
 NAMES = [
     (model, name)
     for model, names in (("hash", HASH), ("nerf", CLASSIC))
-    for name in (*names, "Adam", "a whole step")
+    for name in ("pixel sampling", *names, "compositing", "a whole pass")
 ]
 
 
 def check(model, name, device, dtype, seed, *counts):
     from nerfkit.kernels.cuda.checks import CHECKS, run_check
-    from nerfkit.kernels.cuda.checks.trial import Trial
+    from nerfkit.kernels.cuda.checks.inputs import CheckSetup
 
     assert {(model, name) for model in CHECKS for name in CHECKS[model]} == set(NAMES)
-    run_check(CHECKS[model][name], Trial(torch.device(device), dtype, seed, *counts))
+    run_check(CHECKS[model][name], CheckSetup(torch.device(device), dtype, seed, *counts))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_under_the_interpreter(interpreter, model, name, dtype, seed):
 
 @pytest.mark.parametrize("counts", [(3, 0), (3, 1), (64, 128), (130, 600)], ids=str)
 def test_other_counts_of_samples(interpreter, counts):
-    for name in ("selecting samples", "resampling", "compositing"):
+    for name in ("the occupancy lookup", "packing samples", "resampling", "compositing"):
         check("nerf", name, "cpu", torch.float32, 3, *counts)
 
 
@@ -52,7 +52,7 @@ def test_the_network_of_cards_before_ampere(interpreter, monkeypatch, dtype):
 
 
 def test_a_comparison_fails_when_it_should():
-    from nerfkit.kernels.cuda.checks.trial import Disagreement, agree
+    from nerfkit.kernels.cuda.checks.inputs import Disagreement, agree
 
     theirs, stray = torch.ones(100, 2), torch.ones(100, 2).index_fill(0, torch.tensor([3]), 9)
     agree("one stray row", stray, theirs, astray=0.01)

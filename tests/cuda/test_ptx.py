@@ -66,7 +66,7 @@ def test_a_users_own_kernel_keeps_the_instructions_of_sm_90(emulated):
     ids=["bf16", "fp32"],
 )
 @pytest.mark.parametrize(
-    "flags", [{"N_rand": 64}, {"model": "hash", "hash_bits": 14, "batch_samples": 1000}], ids=["nerf", "hash"]
+    "flags", [{"N_rand": 64}, {"model": "hash", "hash_bits": 14, "batch_samples": 1024}], ids=["nerf", "hash"]
 )
 def test_steps_on_easyship_agree_with_the_reference_on_sm_90(
     emulated, real_data, flags, precision, tolerances, record_property

@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from nerfkit.kernels.cuda.replay import Replayer
+from nerfkit.kernels.graphs import GraphCache
 from tests.cuda.pretend import driver
 
 
@@ -62,26 +62,26 @@ def test_a_failed_capture_never_leaves_a_graph_without_its_workspace(monkeypatch
     gpu.failures = dict.fromkeys((3, 4), functools.partial(torch.OutOfMemoryError, "CUDA out of memory"))
     if is_refused := seed % 2:
         gpu.failures[5] = functools.partial(RuntimeError, "operation not permitted when stream is capturing")
-    replayer = Replayer(torch.device("cuda", 0), failures.append)
+    graphs = GraphCache(torch.device("cuda", 0), failures.append)
     keys = [0, 1, 3, *(choices.randrange(6) for _ in range(200))]
     for key in keys:
-        replayer.run(key, functools.partial(gpu.job, key))
+        graphs.run(key, functools.partial(gpu.job, key))
         if choices.random() < 0.1:
             gpu.errors.clear()
     assert gpu.done == collections.Counter(keys) and len(failures) == is_refused
     assert caplog.text.count("Memory ran out") == 1
     assert gpu.captures <= 14  # a job that did not fit is not tried again, so the others settle as graphs
-    assert is_refused or set(replayer._graphs) == {0, 1, 2, 5}
+    assert is_refused or set(graphs._graphs) == {0, 1, 2, 5}
 
 
 def test_an_interrupted_capture_is_not_replayed(monkeypatch):
     gpu = Gpu(monkeypatch)
-    gpu.failures, replayer = {1: KeyboardInterrupt}, Replayer(torch.device("cuda", 0), pytest.fail)
-    replayer.run(0, functools.partial(gpu.job, 0))
+    gpu.failures, graphs = {1: KeyboardInterrupt}, GraphCache(torch.device("cuda", 0), pytest.fail)
+    graphs.run(0, functools.partial(gpu.job, 0))
     with pytest.raises(KeyboardInterrupt):
-        replayer.run(1, functools.partial(gpu.job, 1))
+        graphs.run(1, functools.partial(gpu.job, 1))
     gpu.failures.clear()
     for key in (0, 1, 0, 1):
-        replayer.run(key, functools.partial(gpu.job, key))
+        graphs.run(key, functools.partial(gpu.job, key))
         gpu.errors.clear()
     assert gpu.done == {0: 3, 1: 3}

@@ -1,4 +1,4 @@
-"""A card on which something goes wrong trains on plain torch, and says so once."""
+"""On a GPU where something goes wrong, plain torch takes over as much as it must, and the run says so once."""
 
 import importlib.util
 import json
@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from nerfkit.config.settings import ComputeSettings
-from nerfkit.kernels import backend, choose_hash_backend, trust
-from nerfkit.kernels.trust import Exam, Licence
+from nerfkit.kernels import Requirements, backend, self_test
+from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
+from tests.cuda.spies import use_tapes
+from tests.cuda.test_steps import CLASSIC, HASH
+from tests.helpers import mean_gradient, relative_error, trainer
 
-CPU, EXAM = torch.device("cpu"), Exam("nerf", "fp32", 8, 4)
+CPU, EXAM = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
 
 
 def doctor(nerfkit, *path, status=1):
@@ -24,37 +27,76 @@ def doctor(nerfkit, *path, status=1):
 
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize("fault", ["disagrees with its plain twin", "failed (OutOfResources"])
-def test_a_kernel_that_disagrees_or_does_not_compile(exams, train, nerfkit, monkeypatch, fault):
+def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(exams, train, nerfkit, monkeypatch, fault):
     from triton.runtime.errors import OutOfResources
 
-    from nerfkit.kernels.cuda.classic import sampling
+    from nerfkit.kernels.cuda.nerf import sampling
 
-    def broken(*arguments, right=sampling.resample):
+    def broken(*arguments, right=sampling.pack):
         if "OutOfResources" in fault:
             raise OutOfResources(300_000, 232_448, "shared memory")
-        return right(*arguments) * 1.001
+        return (packed := right(*arguments))._replace(points=packed.points * 1.001)
 
-    monkeypatch.setattr(sampling, "resample", broken)
+    monkeypatch.setattr(sampling, "pack", broken)
     printed = train()
     assert (
         printed.count("warning") == 1
-        and f"because resampling {fault}" in printed
+        and f"because packing samples {fault}" in printed
         and "Triton kernels" not in printed
     )
     for found in (doctor(nerfkit), doctor(nerfkit, "logs/run")):
         assert len(found) == 1 and found[0]["evidence"] in printed
-    assert f"because resampling {fault}" in train("--no_reload") and len(exams) == 1
+    assert f"because packing samples {fault}" in train("--no_reload") and len(exams) == 1
+
+
+@pytest.mark.extra("triton")
+@pytest.mark.parametrize(
+    ("model", "name", "function"),
+    [
+        ("nerf", self_test.LOOKUP, "nerf.sampling.occupied"),
+        ("nerf", self_test.RESAMPLING, "nerf.sampling.resample"),
+        ("nerf", self_test.ENCODING, "nerf.encoding.encode_into"),
+        ("nerf", self_test.PIXELS, "pixels.gather_batch"),
+        ("hash", self_test.NETWORK, "hashgrid.network.forward"),
+        ("hash", self_test.ADAM, "adam.TritonSparseAdam.step"),
+    ],
+)
+@pytest.mark.slow
+def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
+    exams, store, monkeypatch, caplog, model, name, function
+):
+    from triton.runtime.errors import OutOfResources
+
+    from nerfkit.kernels.cuda.checks import CHECKS
+
+    def broken(*arguments, **options):
+        raise OutOfResources(300_000, 232_448, "shared memory")
+
+    changes = HASH if model == "hash" else CLASSIC
+    with monkeypatch.context() as patch:
+        patch.delenv("NERFKIT_INTERPRET")
+        plain = trainer(store, **changes)
+    monkeypatch.setitem(CHECKS, model, {key: CHECKS[model][key] for key in (name, "compositing")})
+    monkeypatch.setattr(f"nerfkit.kernels.cuda.{function}", broken)
+    use_tapes(monkeypatch)
+    made = trainer(store, **changes)
+    assert (
+        made.backend.uses_triton and caplog.text.count(f"plain torch takes the place of {name}, because") == 1
+    )
+    made.step(0, 0), plain.step(0, 0)
+    assert relative_error(mean_gradient(made), mean_gradient(plain)) < 0.01
+    assert trainer(store, **changes).backend.replaced == {name} and len(exams) == 2
 
 
 @pytest.mark.extra("triton")
 @pytest.mark.slow
 def test_a_sound_card_passes_in_a_process_of_its_own_and_only_once(interpreter, nerfkit, monkeypatch):
-    assert Licence(CPU, EXAM).warning is None
-    monkeypatch.setattr(trust, "_COMMAND", (sys.executable, "-c", "raise SystemExit(3)"))
-    assert Licence(CPU, EXAM).warning is None
-    assert Licence(CPU, EXAM._replace(samples=9)).warning
-    monkeypatch.setattr(trust, "packages", lambda: "a newer torch")
-    assert Licence(CPU, EXAM).warning
+    assert SelfTest(CPU, EXAM).warning is None
+    monkeypatch.setattr(self_test, "_COMMAND", (sys.executable, "-c", "raise SystemExit(3)"))
+    assert SelfTest(CPU, EXAM).warning is None
+    assert SelfTest(CPU, EXAM._replace(samples=9)).warning
+    monkeypatch.setattr(self_test, "packages", lambda: "a newer torch")
+    assert SelfTest(CPU, EXAM).warning
 
 
 @pytest.mark.extra("triton")
@@ -83,11 +125,11 @@ def test_a_sound_card_passes_in_a_process_of_its_own_and_only_once(interpreter, 
     ids=["crash", "hang", "hung driver", "crashed driver", "killed", "broken Triton"],
 )
 def test_an_exam_that_does_not_finish(monkeypatch, program, words, lasts):
-    monkeypatch.setattr(trust, "_PATIENCE_S", 1 if "sleep" in program else 60)
-    monkeypatch.setattr(trust, "_COMMAND", (sys.executable, "-c", program))
-    assert words in Licence(CPU, EXAM).warning
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
-    assert bool(Licence(CPU, EXAM).warning) == lasts
+    monkeypatch.setattr(self_test, "_PATIENCE_S", 1 if "sleep" in program else 60)
+    monkeypatch.setattr(self_test, "_COMMAND", (sys.executable, "-c", program))
+    assert words in SelfTest(CPU, EXAM).warning
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
+    assert bool(SelfTest(CPU, EXAM).warning) == lasts
 
 
 def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
@@ -99,42 +141,42 @@ def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
     assert printed.count("because Triton is not installed") == 1 and ", fp32 (here" in printed
     assert "Triton is not installed" in doctor(nerfkit)[0]["evidence"]
     monkeypatch.setattr("nerfkit.watch.fallbacks.packages", lambda: "triton too")
-    assert "kernel_fallback" not in nerfkit("doctor", "--json", status=None).out
+    assert "kernel_fallback" not in nerfkit("doctor", "--json").out
 
 
 @pytest.mark.parametrize(
     "damage", [b"", b"[]", b'{"version": 1}', b'{"version": 2, "warning": null}', b"\xff\xfe"]
 )
 def test_a_damaged_verdict_means_another_exam(monkeypatch, tmp_path, damage):
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: (None, True))
-    Licence(CPU, EXAM)
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
+    SelfTest(CPU, EXAM)
     next(tmp_path.glob("verdicts/*.json")).write_bytes(damage)
-    monkeypatch.setattr(trust, "_examine", lambda device, exam: ("it was examined", True))
-    assert "it was examined" in Licence(CPU, EXAM).warning
+    monkeypatch.setattr(self_test, "_examine", lambda device, exam: ("it was examined", True))
+    assert "it was examined" in SelfTest(CPU, EXAM).warning
 
 
 @pytest.fixture
 def failing_capture(monkeypatch):
-    from nerfkit.kernels.cuda.replay import Replayer
+    from nerfkit.kernels.graphs import GraphCache
 
-    def start(self, *arguments, usual=Replayer.__init__):
+    def start(self, *arguments, usual=GraphCache.__init__):
         usual(self, *arguments)
         self._captures = True
 
     def capture(self, key, job):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(Replayer, "__init__", start)
-    monkeypatch.setattr(Replayer, "_warm_up", lambda self, job: job())
-    monkeypatch.setattr(Replayer, "_capture", capture)
+    monkeypatch.setattr(GraphCache, "__init__", start)
+    monkeypatch.setattr(GraphCache, "_warm_up", lambda self, job: job())
+    monkeypatch.setattr(GraphCache, "_capture", capture)
 
 
 @pytest.mark.extra("triton")
 def test_a_capture_that_fails_in_the_exam(exams, failing_capture, monkeypatch):
     from nerfkit.kernels.cuda.checks import CHECKS
 
-    monkeypatch.setitem(CHECKS, "nerf", {"a whole step": CHECKS["nerf"]["a whole step"]})
-    assert "plain torch, because a whole step failed" in (warning := Licence(CPU, EXAM).warning)
+    monkeypatch.setitem(CHECKS, "nerf", {"a whole pass": CHECKS["nerf"]["a whole pass"]})
+    assert "plain torch, because a whole pass failed" in (warning := SelfTest(CPU, EXAM).warning)
     assert "CUDA graph" in warning
 
 
@@ -153,9 +195,10 @@ def test_auto_precision_by_the_cards_generation(monkeypatch, capability, precisi
 
 def test_mps_runs_the_torch_path(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr("nerfkit.kernels.hash_backend._warm_up", lambda *arguments, **options: None)
     compute = ComputeSettings(device="mps")
-    chosen = choose_hash_backend(compute, training=True), backend.choose_backend(compute, training=True)
+    chosen = [
+        backend.choose_backend(compute, Requirements(name, 9, 9), training=True) for name in ("hash", "nerf")
+    ]
     assert [(each.uses_triton, each.precision, "torch" in each.description) for each in chosen] == [
         (False, "fp32", True)
     ] * 2

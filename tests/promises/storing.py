@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from nerfkit.cameras.lens import Lens
-from nerfkit.kernels import trust
+from nerfkit.kernels import self_test
 from nerfkit.outputs.camera_path import camera_path_text
 from nerfkit.watch import saved
 from nerfkit.watch.examine import replay
@@ -74,7 +74,7 @@ def _runs(target):
         if "peer.tar" in flags:
             command("train", *SMALL, *_NARROW, *_FRONT, "--expname", "peer")
             command("export", "logs/peer", "--out", "peer.tar", "--steps", 0)
-        with mock.patch("nerfkit.config.resolve.absolute", str):  # so that it names no folder of this machine
+        with mock.patch("nerfkit.runs.resolve.absolute", str):  # so that it names no folder of this machine
             command("train", *SMALL, *flags, "--basedir", ".", "--expname", name)
         shutil.copytree(name, target / name, ignore=shutil.ignore_patterns(".lock", "*.png"))
         shutil.rmtree(name)
@@ -161,13 +161,13 @@ def _verdicts(target):
         if (path := target / "verdicts" / f"{name}.json").exists():
             continue
         with mock.patch.multiple(
-            trust,
+            self_test,
             cache_dir=lambda name=name: Path(name),
             hardware_name=lambda device: "NVIDIA GeForce RTX 3090",
             packages=lambda: "nerfkit 0.1.0, torch 2.0.0, triton 2.0.0",
             _examine=lambda device, exam, problem=problem: (problem, True),
         ):
-            trust.Licence(torch.device("cpu"), trust.Exam("hash", "fp32"))
+            self_test.SelfTest(torch.device("cpu"), self_test.SelfTestConfig("hash", "fp32"))
         path.parent.mkdir(exist_ok=True)
         shutil.copy(next(Path(name).rglob("*.json")), path)
 

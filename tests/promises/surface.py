@@ -18,6 +18,12 @@ _STORED = RELEASED / "run1-checkpoint1-baselines1"
 _TINY = ("--datadir", "builtin:tiny", "--device", "cpu")
 # Whether these are there depends on the machine.
 _VARYING = re.compile(r"\.one_thread|ceiling_gflops\.torch_(bf16|fp16)")
+# These classes also have members for nerfkit's own use, which docs/api.md leaves out.
+_DOCUMENTED = {
+    "Model": "forward get_outputs get_loss_dict get_param_groups after_step near far background",
+    "RayBatch": "origins directions background is_training colour weight image pixel mse",
+    "RayOutput": "__init__ colour opacity depth extras",
+}
 
 
 def python():
@@ -139,6 +145,11 @@ def _facts(action):
 def _python(name, thing):
     yield name
     if inspect.isclass(thing):
+        if thing.__name__ in _DOCUMENTED:
+            for member in _DOCUMENTED[thing.__name__].split():
+                assert hasattr(thing, member) or member in thing.__doc__
+                yield from _python(f"{name}.{member}", getattr(thing, member, None))
+            return
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
         yield from (f"{name}.{field.name}" for field in fields if not field.name.startswith("_"))
         yield from (

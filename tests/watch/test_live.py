@@ -101,6 +101,7 @@ def test_a_run_records_its_steps_and_names_the_keys_that_change_its_cost(train, 
         "forward",
         "backward",
         "optimiser",
+        "occupancy",
     }
     assert {name for sample in samples for name in sample.pauses} >= {"checkpoint", "render"}
     result = json.loads(nerfkit("doctor", RUN, "--json").out)

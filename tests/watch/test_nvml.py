@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from nerfkit.runs.folder import RunFolder
-from nerfkit.train import watching
+from nerfkit.training import watching
 from nerfkit.watch import Watchdog, examine, install
 from nerfkit.watch.install import TorchBuild
 from nerfkit.watch.nvml import open_driver

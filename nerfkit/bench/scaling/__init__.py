@@ -14,12 +14,12 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 from nerfkit import __version__
 from nerfkit.bench.scaling.rank import RANKS, measure
 from nerfkit.config.files import shipped_configs
-from nerfkit.config.resolve import resolve
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.threads import thread_count
 from nerfkit.kernels import choose_device
 from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel
 from nerfkit.outputs.report.measurements import VERSION
+from nerfkit.runs.resolve import resolve
 
 log = logging.getLogger(__name__)
 

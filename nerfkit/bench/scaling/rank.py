@@ -16,29 +16,61 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from nerfkit.bench.easyship import Workload
-from nerfkit.bench.scaling.mirror import Mirror
-from nerfkit.config.models import HASH_RATE
+from nerfkit.bench.scaling.fake_group import FakeProcessGroup
 from nerfkit.config.settings import Settings
 from nerfkit.host.process import tune_process
-from nerfkit.host.team import Team
+from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import DTYPES, Backend, synchronize
 from nerfkit.kernels.hash_types import ENCODED, LEVELS
+from nerfkit.models.base import Model
+from nerfkit.models.registry import HASH_RATE, new_model
 from nerfkit.outputs.report.cost import Costs, Line, Link, Shape
-from nerfkit.render.classic import ClassicModel
-from nerfkit.render.models import Model, new_model
-from nerfkit.train.hashgrid import recipe
-from nerfkit.train.step import Stepper
-from nerfkit.train.steppers import new_stepper
+from nerfkit.training.step import Trainer
 
 RANKS = 2
 STEPS = {"nerf": (8, 3), "hash": (500, 60)}
 """Before the timing, and in a turn. A card takes ten times as many."""
+
+
+class _Batching(NamedTuple):
+    """How a model's workload is sized."""
+
+    unit: str
+    key: str  # the setting that gives a batch's size in that unit
+    usual: Callable[[Any], float]  # that size, from its Trainer
+    changes: Mapping[str, Any]  # to the Easyship settings
+    layers: Callable[
+        [Any], tuple[int, int, int, bool]
+    ]  # from the model: depth, width, units, and a dense gradient
+
+
+_BATCHING = {
+    "nerf": _Batching(
+        "rays",
+        "N_rand",
+        lambda trainer: trainer.model.settings.train.N_rand,
+        {},
+        lambda model: (
+            model.fields[-1].shape.depth,
+            model.fields[-1].shape.width,
+            sum(len(layer.bias) for layer in model.fields[-1].network().layers()),
+            True,
+        ),
+    ),
+    "hash": _Batching(
+        "samples",
+        "batch_samples",
+        lambda trainer: trainer.schedule.batch_samples,
+        {"lrate": HASH_RATE},
+        lambda model: (LEVELS, ENCODED, 4 * ENCODED, False),
+    ),
+}
 _SIZES = 0.5, 1.5  # of the usual batch
 _LARGE, _REPEATS, _BUSY_S = 4 << 20, 40, 0.004  # for the link
 
@@ -58,29 +90,29 @@ def measure(
     os.environ.setdefault(
         "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     )
-    workload, team = Workload(flags), Team(rank, RANKS, rank * is_whole, RANKS)
-    on_cards = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
+    workload, world = Workload(flags), ProcessGroup(rank, RANKS, rank * is_whole, RANKS)
+    on_gpus = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_cards else "gloo", (folder / "store").as_uri(), None, RANKS, rank
+        "cpu:gloo,cuda:nccl" if on_gpus else "gloo", (folder / "store").as_uri(), None, RANKS, rank
     )
-    cases = {name: _Cases(workload, name, team, is_whole) for name in models}
+    cases = {name: _Cases(workload, name, world, is_whole) for name in models}
     backend, links = next(iter(cases.values())).backend, []
     for _ in range(turns):
-        links.append(_link(team, backend.device if on_cards else torch.device("cpu")))
+        links.append(_link(world, backend.device if on_gpus else torch.device("cpu")))
         for each in cases.values():
             each.take_turn()
     result = {
         "device": backend.hardware,
         "link": Link(*map(statistics.median, zip(*links, strict=True)))._asdict(),
-        "link_kind": "NCCL" if on_cards else "gloo on the loopback interface",
+        "link_kind": "NCCL" if on_gpus else "gloo on the loopback interface",
         "models": {name: each.result() for name, each in cases.items()},
     }
-    if team.leads:
+    if world.is_main:
         (folder / "result.json").write_text(json.dumps(result))
     dist.destroy_process_group()
 
 
-def _link(team: Team, device: torch.device) -> Link:
+def _link(world: ProcessGroup, device: torch.device) -> Link:
     """Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
 
     def seconds(size: int) -> float:
@@ -92,7 +124,7 @@ def _link(team: Team, device: torch.device) -> Link:
                 part.add_(1)
                 if (start := time.perf_counter()) > busy_until:
                     break
-            team.sum_(tensor)
+            world.sum_(tensor)
             synchronize(device)
             times.append(time.perf_counter() - start)
         return statistics.fmean(times[1:])  # the first waits for the other rank
@@ -102,34 +134,40 @@ def _link(team: Team, device: torch.device) -> Link:
 
 
 class _Cases:
-    def __init__(self, workload: Workload, name: str, team: Team, is_whole: bool) -> None:
-        self._store, self._team, self._is_whole, self._name = workload.store, team, is_whole, name
-        settings = workload.settings.changed(model=name, N_iters=10**9, precrop_iters=0)
-        self._settings = settings.changed(lrate=HASH_RATE) if name == "hash" else settings
+    def __init__(self, workload: Workload, name: str, world: ProcessGroup, is_whole: bool) -> None:
+        self._store, self._world, self._is_whole, self._batching = (
+            workload.store,
+            world,
+            is_whole,
+            _BATCHING[name],
+        )
+        self._settings = workload.settings.changed(
+            model=name, N_iters=10**9, precrop_iters=0, **self._batching.changes
+        )
         self._model = new_model(self._settings)
-        self._model.subject, alone = workload.subject, Team(local_rank=team.local_rank)
-        self.backend = self._model.prepare(self._settings.compute, True, alone)
+        self._model.subject, alone = workload.subject, ProcessGroup(local_rank=world.local_rank)
+        self.backend = self._model.prepare(self._settings.compute, True, alone, fused=True)
         self._after, self._steps = (
             count * (1 if self.backend.device.type == "cpu" else 10) for count in STEPS[name]
         )
-        stepper = self._started(self._model, self._settings, replace(self.backend, team=team), {})
+        trainer = self._started(self._model, self._settings, replace(self.backend, world=world), {})
         for step in range(self._after):
-            stepper.step(step, 0)
-        self._state, self._figures = stepper.state(), defaultdict[tuple[str, float], list[list[float]]](list)
-        self._batch = settings.train.N_rand
-        if name == "hash":
-            self._batch = round(recipe.batch_samples(self._after) * recipe.batch_scale(stepper.backend))
+            trainer.step(step, 0)
+        self._state, self._figures = trainer.state(), defaultdict[tuple[str, float], list[list[float]]](list)
+        self._batch = round(self._batching.usual(trainer))
 
     def take_turn(self) -> None:
-        team = self._team
+        world = self._world
         for size in _SIZES:
-            self._time("alone", size, Team(), runs=team.leads)
-            self._time("mirror", size, Mirror(team.rank, team.size), runs=team.leads or self._is_whole)
+            self._time("alone", size, ProcessGroup(), runs=world.is_main)
+            self._time(
+                "mirror", size, FakeProcessGroup(world.rank, world.size), runs=world.is_main or self._is_whole
+            )
         if self._is_whole:
-            self._time("real", 1.0, team, runs=True)
+            self._time("real", 1.0, world, runs=True)
 
     def result(self) -> dict[str, Any] | None:
-        if not self._team.leads:
+        if not self._world.is_main:
             return None
 
         def line(case: str, figure: Callable[[Sequence[float]], float], ranks: int = 1) -> Line:
@@ -141,7 +179,7 @@ class _Cases:
 
         _, _, samples, reductions, reduced_bytes, gathers, _ = self._figures["mirror", _SIZES[0]][0]
         costs = Costs(
-            unit="rays" if self._name == "nerf" else "samples",
+            unit=self._batching.unit,
             batch=self._batch,
             alone_s=line("alone", lambda row: row[0]),
             own_s=line("mirror", lambda row: row[1], RANKS),
@@ -162,47 +200,40 @@ class _Cases:
     def _shape(self, samples_each: float) -> Shape:
         model, size = self._model, DTYPES[self.backend.precision].itemsize
         parameters = sum(each.numel() for each in model.parameters())
-        if isinstance(model, ClassicModel):
-            shape = model.fields[-1].shape
-            units = sum(len(layer.bias) for layer in model.fields[-1].network().layers())
-            return Shape(
-                parameters, shape.depth, samples_each, shape.width * size, units * size, is_dense=True
-            )
-        return Shape(parameters, LEVELS, samples_each, ENCODED * size, 4 * ENCODED * size, is_dense=False)
+        depth, width, units, is_dense = self._batching.layers(model)
+        return Shape(parameters, depth, samples_each, width * size, units * size, is_dense)
 
     def _started(
         self, model: Model, settings: Settings, backend: Backend, state: dict[str, torch.Tensor]
-    ) -> Stepper:
-        stepper = new_stepper(model, backend, self._store, settings)
-        stepper.start(state)
-        return stepper
+    ) -> Trainer:
+        model.settings = settings
+        model.use_backend(backend)
+        return Trainer(model, self._store, state)
 
-    def _time(self, case: str, size: float, team: Team, runs: bool) -> None:
-        """A row of means for a step: its seconds, those before the exchange, its samples, and what a Mirror counts."""
+    def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
+        """Record a step's mean seconds, those before the exchange, its samples, and what it would send."""
         if runs:
-            batch = {
-                "N_rand" if self._name == "nerf" else "batch_samples": max(RANKS, round(size * self._batch))
-            }
+            batch = {self._batching.key: max(RANKS, round(size * self._batch))}
             model, state = copy.deepcopy((self._model, self._state))
-            stepper = self._started(
-                model, self._settings.changed(**batch), replace(self.backend, team=team), state
+            trainer = self._started(
+                model, self._settings.changed(**batch), replace(self.backend, world=world), state
             )
             first = self._after + max(1, self._steps // 6)
             for step in range(self._after, first):  # fills the caches, and settles the count of rays
-                stepper.step(step, 0)
-        self._team.sum_(torch.zeros(1))
+                trainer.step(step, 0)
+        self._world.sum_(torch.zeros(1))
         own_s = torch.zeros(self._steps, dtype=torch.float64)
-        totals = self._totals(stepper, first, own_s) if runs else []
+        totals = self._totals(trainer, first, own_s) if runs else []
         # In a real step each rank waits for whichever took longest over its own share.
-        waited_s = float((self._team.max_(own_s.clone()) - own_s).sum())
+        waited_s = float((self._world.max_(own_s.clone()) - own_s).sum())
         if runs:
             totals[:2] = totals[0] + waited_s, float(own_s.sum()) + waited_s
             self._figures[case, size].append([total / self._steps for total in totals])
 
-    def _totals(self, stepper: Stepper, first: int, own_s: torch.Tensor) -> list[float]:
+    def _totals(self, trainer: Trainer, first: int, own_s: torch.Tensor) -> list[float]:
         """It fills in each step's `own_s`, and leaves their total 0."""
-        backend = stepper.backend
-        mirror = backend.team if isinstance(backend.team, Mirror) else Mirror()
+        backend = trainer.backend
+        mirror = backend.world if isinstance(backend.world, FakeProcessGroup) else FakeProcessGroup()
 
         def counters() -> list[float]:
             synchronize(backend.device)
@@ -212,6 +243,6 @@ class _Cases:
         before = counters()
         for step in range(first, first + self._steps):
             start, mirror.met_at = time.perf_counter(), None
-            stepper.step(step, 0)
+            trainer.step(step, 0)
             own_s[step - first] = (mirror.met_at or start) - start
         return [now - then for now, then in zip(counters(), before, strict=True)]

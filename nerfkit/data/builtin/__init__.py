@@ -57,6 +57,13 @@ def true_surface(name: str, camera: Camera) -> np.ndarray:
     return points
 
 
+def surface_points(name: str) -> np.ndarray:
+    """Return [N, 3] points that the training views see, like those that structure from motion finds in photos."""
+    cameras = [camera.resized(16, 16) for camera in builtin_scene(name).cameras("train")]
+    points = np.concatenate([true_surface(name, camera) for camera in cameras])
+    return points[np.isfinite(points[:, 0])]
+
+
 def _picture(tables: tuple[np.ndarray, ...], camera: Camera, width: int, height: int) -> np.ndarray:
     rgba = np.zeros((height, width, 4), np.uint8)
     trace(tables, camera.resized(width, height).row(), 2 if width > 100 else 4, rgba)

@@ -7,9 +7,16 @@ import numpy as np
 
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.calibration.colours import detect_axes
-from nerfkit.data.calibration.epipolar import Evidence, Reading
 from nerfkit.data.calibration.matches import MOST_VIEWS, find_matches
-from nerfkit.data.calibration.search import ALL_AXES, best_convention, best_zoom, misfit, wrong_frames
+from nerfkit.data.calibration.search import (
+    ALL_AXES,
+    Evidence,
+    Reading,
+    best_convention,
+    best_zoom,
+    misfit,
+    wrong_frames,
+)
 from nerfkit.data.findings import INFO, WARNING, Finding, fault
 from nerfkit.data.scene import Scene
 

@@ -14,8 +14,7 @@ from tqdm import tqdm
 
 from nerfkit.data.images import flatten
 from nerfkit.data.scene import Frame, spread
-from nerfkit.host.cache import cache_dir
-from nerfkit.host.files import replacing
+from nerfkit.host.files import cache_dir, replacing
 from nerfkit.host.threads import parallel_map
 
 _VERSION = 1

@@ -1,6 +1,12 @@
-"""A COLMAP model beside its images."""
+"""A COLMAP model beside its images, in its text or its binary files."""
 
+import contextlib
+import itertools
+import mmap
+import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,13 +14,152 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.poses import from_quaternion, inverse
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.colmap_files import Intrinsics, View, read_cameras, read_points, read_views
 from nerfkit.data.formats.frames import FrameMaker, hold_out, image_folder, numbers
 from nerfkit.data.images import ImageFinder, Picture
+from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
 
+MODELS = {
+    0: ("SIMPLE_PINHOLE", "f cx cy"),
+    1: ("PINHOLE", "fx fy cx cy"),
+    2: ("SIMPLE_RADIAL", "f cx cy k1"),
+    3: ("RADIAL", "f cx cy k1 k2"),
+    4: ("OPENCV", "fx fy cx cy k1 k2 p1 p2"),
+    5: ("OPENCV_FISHEYE", "fx fy cx cy k1 k2 k3 k4"),
+    6: ("FULL_OPENCV", "fx fy cx cy k1 k2 p1 p2 k3 d1 d2 d3"),  # d: the terms of a denominator
+    8: ("SIMPLE_RADIAL_FISHEYE", "f cx cy k1"),
+    9: ("RADIAL_FISHEYE", "f cx cy k1 k2"),
+    14: ("SIMPLE_FISHEYE", "f cx cy"),
+    15: ("FISHEYE", "fx fy cx cy"),
+}
+_TERMS = {name: terms.split() for name, terms in MODELS.values()}
+_MOST_POINTS = 200_000  # the first so many say enough about the scene's extent
 _PLACES = ("sparse/0", "sparse", "colmap/sparse/0", "colmap_text", "colmap_sparse/0", ".")
+
+
+class Intrinsics(NamedTuple):
+    model: str
+    width: int
+    height: int
+    terms: dict[str, float]
+
+
+class View(NamedTuple):
+    name: str
+    camera: int
+    rotation: tuple[float, ...]  # world to camera, as a quaternion with w first
+    translation: tuple[float, ...]
+
+
+def read_cameras(path: Path) -> dict[int, Intrinsics]:
+    cameras = {}
+    with _records(path) as records:
+        for record in records:
+            if isinstance(record, _Cursor):
+                key, number, width, height = record.take("IiQQ")
+                model = MODELS.get(number, (f"number {number}",))[0]
+                values = record.take(f"{len(_terms(model))}d")
+            else:
+                key, model, width, height, *values = record.split()
+            if len(values) != len(_terms(model)):
+                raise ValueError(f"a {model} camera has {len(_terms(model))} parameters, not {len(values)}")
+            terms = dict(zip(_terms(model), map(float, values), strict=True))
+            cameras[int(key)] = Intrinsics(model, int(width), int(height), terms)
+    return cameras
+
+
+def read_views(path: Path) -> list[View]:
+    views = []
+    with _records(path, lines_each=2) as records:
+        for record in records:
+            if isinstance(record, _Cursor):
+                _, *pose, camera = record.take("I7dI")
+                name = record.text()
+                record.skip(24 * record.take("Q")[0])
+            else:
+                _, *pose, camera, name = record.split(maxsplit=9)
+            if len(pose) != 7:
+                raise ValueError("an image needs an ID, seven numbers of pose, a camera and a name")
+            views.append(View(name, int(camera), tuple(map(float, pose[:4])), tuple(map(float, pose[4:]))))
+            check_frames(len(views), path)
+    return views
+
+
+def read_points(path: Path) -> np.ndarray:
+    """[points, 3]"""
+    points = []
+    with _records(path) as records:
+        for record in itertools.islice(records, _MOST_POINTS):
+            if isinstance(record, _Cursor):
+                x, y, z, track = record.take("8x3d11xQ")
+                record.skip(8 * track)
+            else:
+                _, x, y, z, _ = record.split(maxsplit=4)
+            points.append((float(x), float(y), float(z)))
+    table = np.array(points).reshape(-1, 3)
+    return table[(np.abs(table) < 1e30).all(axis=1)]
+
+
+def _terms(model: str) -> list[str]:
+    if model not in _TERMS:
+        raise ValueError(
+            f"camera model {model} is not supported. `colmap image_undistorter` makes pinhole images"
+        )
+    return _TERMS[model]
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data, self._at = data, 0
+
+    def take(self, layout: str) -> tuple[Any, ...]:
+        start = self._at
+        self.skip(struct.calcsize("<" + layout))
+        return struct.unpack_from("<" + layout, self._data, start)
+
+    def text(self) -> str:
+        end = self._data.find(b"\0", self._at)
+        return self.take(f"{(end if end >= 0 else len(self._data)) - self._at}sx")[0].decode(errors="replace")
+
+    def skip(self, size: int) -> None:
+        self._at += size
+        if self._at > len(self._data):
+            raise ValueError("the file is cut short")
+
+
+@contextlib.contextmanager
+def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
+    """For each record, a _Cursor at its start or its first line. A fault in the block is given its place."""
+    place = ""
+
+    def binary(cursor: _Cursor) -> Iterator[_Cursor]:
+        nonlocal place
+        for index in range(cursor.take("Q")[0]):
+            place = f", record {index}"
+            yield cursor
+
+    def text(lines: Iterator[tuple[int, str]]) -> Iterator[str]:
+        nonlocal place
+        for number, line in lines:
+            if line.strip() and not line.lstrip().startswith("#"):
+                place = f", line {number}"
+                yield line.strip()
+                # An image's second line lists its keypoints in threes, and may be blank.
+                if lines_each == 2 and len(next(lines, (0, ""))[1].split()) % 3:
+                    raise ValueError("the next line should be this image's keypoints, or blank")
+
+    try:
+        if path.suffix == ".bin":
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                yield binary(_Cursor(data))
+        else:
+            with path.open(encoding="utf-8-sig", errors="replace") as lines:
+                yield text(enumerate(lines, start=1))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}{place}: {error}") from None
 
 
 def model_folder(root: Path) -> Path | None:

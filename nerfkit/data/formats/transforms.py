@@ -12,9 +12,8 @@ from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.lens import Lens
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, image_folder, numbers
-from nerfkit.data.formats.json_file import read_json
 from nerfkit.data.images import ImageFinder, Picture
-from nerfkit.data.limits import check_frames
+from nerfkit.data.limits import check_frames, read_json
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.errors import InputError
 

@@ -248,12 +248,12 @@ def lowest_bit(code: Code, bits: Value) -> Value:
 
 
 @emitted
-def next_ticket(code: Code, counter: Memory) -> Value:
+def fetch_add(code: Code, counter: Memory) -> Value:
     """Add 1 to `counter[0]`, atomically, and return what it was."""
     return Value(code.builder, code.builder.atomic_rmw("add", counter.pointer, I64(1), "acq_rel"))
 
 
 @emitted
-def tickets_taken(code: Code, counter: Memory) -> Value:
+def load_acquire(code: Code, counter: Memory) -> Value:
     """`counter[0]`. What a thread wrote before it took one of them can then be read."""
     return Value(code.builder, code.builder.load_atomic(counter.pointer, "acquire", 8))

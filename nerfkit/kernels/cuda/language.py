@@ -1,27 +1,27 @@
-"""What all the kernels share: how they are declared, and their random numbers."""
+"""What all the kernels share: how they are declared, and a few small functions."""
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-from nerfkit.kernels.reference import random
-
 Ptr: TypeAlias = tl.tensor
 Val: TypeAlias = tl.tensor  # a number, a block of them, or a tuple of those
 
-GOLDEN, MIXER = tl.constexpr(random.GOLDEN), tl.constexpr(random.MIXER)
 KERNELS: list[Any] = []
 _MISCOMPILES_WGMMA = triton.__version__.startswith(("3.6.", "3.7."))
 
 
 class kernel:
-    """Declares one. It is compiled once whatever its integers are, so what was checked is what runs."""
+    """Declares a Triton kernel. It is compiled once whatever its integers are, so what was checked is what runs."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        integers = [name for name, kind in function.__annotations__.items() if kind is tl.int32]
+        integers = [
+            name for name, kind in function.__annotations__.items() if kind is tl.int32 or kind is tl.int64
+        ]
         self._compiled = triton.jit(function, do_not_specialize=integers)
         KERNELS.append(self._compiled)
 
@@ -48,22 +48,13 @@ class dot_kernel(kernel):
         return {}
 
 
+def constants(module: ModuleType, names: str) -> list[Any]:
+    """Return some of a module's numbers as compile-time constants."""
+    return [tl.constexpr(getattr(module, name)) for name in names.split()]
+
+
 def programs(count: int, block: Any) -> int:
     return max(1, -(-count // int(block)))
-
-
-@triton.jit
-def mix(words: Val) -> Val:
-    """Of uint32s."""
-    words = (words ^ (words >> 16)) * MIXER
-    words = (words ^ (words >> 16)) * MIXER
-    return words ^ (words >> 16)
-
-
-@triton.jit
-def uniform(key: Val, counter: Val) -> Val:
-    """One of `reference.random.uniforms`. The counter is the ray times their count, plus the column."""
-    return (mix(key.to(tl.uint32) + counter.to(tl.uint32) * GOLDEN) >> 8).to(tl.float32) * (1.0 / 16777216)
 
 
 @triton.jit

@@ -1,24 +1,28 @@
-"""Emission and absorption along a ray.
+"""Emission and absorption along a ray, choosing the samples that count, and the distortion loss.
 
 R  rays      S  samples on each, near to far
+
+R  rays      S  samples on each, near to far, padded with zeros
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nerfkit.kernels.hash_types import Marching
+
 
 def sample_weights(density: Tensor, lengths: Tensor) -> Tensor:
     """[R, S], [R, S] -> [R, S]: the chance that the ray ends in each sample's interval."""
     thickness = density * lengths
     # Shifted, not `cumsum - thickness`: a last interval of 1e10 would swallow the sum.
-    before = F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0))
-    return torch.exp(-before) * -torch.expm1(-thickness)
+    transmittance = torch.exp(-F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0)))
+    return transmittance * -torch.expm1(-thickness)
 
 
-def composite(weights: Tensor, colour: Tensor, background: float) -> Tensor:
-    """[R, S], [R, S, 3] -> [R, 3]: the colour seen in front of a grey level."""
-    return (weights[..., None] * colour).sum(dim=1) + background * (1 - weights.sum(dim=1, keepdim=True))
+def composite(weights: Tensor, colour: Tensor) -> Tensor:
+    """[R, S], [R, S, 3] -> [R, 3]: the colour seen in front of black."""
+    return (weights[..., None] * colour).sum(dim=1)
 
 
 def middle(weights: Tensor, places: Tensor) -> Tensor:
@@ -30,3 +34,29 @@ def middle(weights: Tensor, places: Tensor) -> Tensor:
     total = passed[:, -1:]
     shares = passed.clamp(0.25 * total, 0.75 * total).diff(dim=1)
     return (shares * places).sum(dim=1) / shares.sum(dim=1).clamp(min=1e-12)
+
+
+def thin(thickness: Tensor, phases: Tensor, marching: Marching) -> Tensor:
+    """[R, S] optical thicknesses, [R] in [0, 1) -> [R, S], most of them 0.
+
+    Samples behind `min_transmittance` are dropped. Faint ones are added up along the ray,
+    and whichever completes `min_weight` stands for them all. With a random phase that is unbiased, so a
+    faint sample gets its gradient on average, and costs a colour and a backward pass only now and then.
+    """
+    transmittance = torch.exp(-F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0)))
+    units = transmittance * thickness / marching.min_weight
+    is_faint = units < 1
+    passed = torch.cat([phases[:, None], torch.where(is_faint, units, 0)], dim=1).cumsum(dim=1).floor()
+    merged = torch.where(passed.diff(dim=1) > 0, marching.min_weight / transmittance, 0)
+    return torch.where(
+        transmittance <= marching.min_transmittance, 0, torch.where(is_faint, merged, thickness)
+    )
+
+
+def distortion(weights: Tensor, steps: Tensor) -> Tensor:
+    """[R, S], [R, S] -> [R]: the sum over all pairs of samples of their distance times both their weights.
+
+    It is least when a ray's colour comes from one surface. This is the distortion loss of Mip-NeRF 360.
+    """
+    moments = weights * steps
+    return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)

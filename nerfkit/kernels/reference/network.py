@@ -1,27 +1,36 @@
-"""The classic NeRF network, on every sample it is given."""
+"""The positional encoding and the network of the NeRF paper, on every sample that they are given."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.kernels.reference.encoding import encode
-from nerfkit.kernels.types import REJOIN_LAYER, Network, Samples, Shaded, Work
+from nerfkit.kernels.types import REJOIN_LAYER, FieldOutput, Network, Samples, Work
 
 
-def shade(
+def encoded_width(coordinates: int, octaves: int) -> int:
+    return coordinates * (1 + 2 * octaves)
+
+
+def encode(x: Tensor, octaves: int) -> Tensor:
+    """[N, C] -> [N, C * (1 + 2 * octaves)]: x, sin x, cos x, sin 2x, cos 2x, sin 4x, ..."""
+    scales = 2.0 ** torch.arange(octaves, dtype=x.dtype, device=x.device)
+    angles = x[:, None, :] * scales[:, None]  # [N, octaves, C]
+    waves = torch.stack([angles.sin(), angles.cos()], dim=2)  # [N, octaves, 2, C]
+    return torch.cat([x, waves.flatten(1)], dim=1)
+
+
+def query_network(
     network: Network,
     samples: Samples,
     work: Work,
     opaque: float = math.inf,
     dtype: torch.dtype = torch.float32,
-    encoder: Callable[[Tensor, int], Tensor] = encode,
-) -> Shaded:
+) -> FieldOutput:
     """Density and colour of each sample. One behind an optical thickness above `opaque` is hidden."""
     with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):
-        raw_density, logits = _evaluate(network, samples, encoder)
+        raw_density, logits = _evaluate(network, samples)
     density = F.relu(raw_density.to(samples.noise.dtype) + samples.noise)
     if opaque < math.inf:
         density = density * (_thickness_before(density.detach(), samples) <= opaque)
@@ -31,13 +40,11 @@ def shade(
     work.forward(count, flops)
     if density.requires_grad:
         density.register_hook(lambda _: work.backward(count, flops))
-    return Shaded(density, colour)
+    return FieldOutput(density, colour)
 
 
-def _evaluate(
-    network: Network, samples: Samples, encoder: Callable[[Tensor, int], Tensor]
-) -> tuple[Tensor, Tensor]:
-    position = encoder(samples.points, network.position_octaves)
+def _evaluate(network: Network, samples: Samples) -> tuple[Tensor, Tensor]:
+    position = encode(samples.points, network.position_octaves)
     hidden = position
     for index, layer in enumerate(network.trunk):
         if index == REJOIN_LAYER:
@@ -45,7 +52,7 @@ def _evaluate(
         hidden = F.linear(hidden, *layer).relu_()  # [N, W]
     raw_density = F.linear(hidden, *network.density)[:, 0]
     if network.feature is not None and network.view is not None:
-        views = encoder(samples.views, network.view_octaves).repeat_interleave(samples.counts, dim=0)
+        views = encode(samples.views, network.view_octaves).repeat_interleave(samples.counts, dim=0)
         hidden = torch.cat([F.linear(hidden, *network.feature), views], dim=1)
         hidden = F.linear(hidden, *network.view).relu_()  # [N, W / 2]
     return raw_density, F.linear(hidden, *network.colour)

@@ -27,13 +27,13 @@ def mix(words: Tensor) -> Tensor:
     return words ^ words >> 16
 
 
-def uniforms(key: int, rays: Tensor, count: int = 8) -> Tensor:
+def uniforms(key: int | Tensor, rays: Tensor, count: int = 8) -> Tensor:
     """[R] indices -> [R, count] in [0, 1)."""
     counters = (count * rays[:, None] + torch.arange(count, device=rays.device)) & _WORD
     return (mix(key + counters * GOLDEN) >> 8) * 2.0**-24
 
 
-def normals(key: int, rays: Tensor, count: int) -> Tensor:
+def normals(key: int | Tensor, rays: Tensor, count: int) -> Tensor:
     """[R] indices -> [R, count], by the method of Box and Muller."""
     radii, turns = uniforms(key, rays, 2 * count).split(count, dim=1)
     return (-2 * (1 - radii).log()).sqrt() * (2 * torch.pi * turns).cos()

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nerfkit.cameras.rays import Rays
+
 FLOOR = 1e-5  # added to every weight, so that an empty ray samples evenly
 ENDLESS = 1e10  # the last sample stands for all that lies behind it
 
@@ -41,9 +43,25 @@ def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tenso
     return low + (uniform - start) / torch.where(span < FLOOR, 1, span) * (edges.gather(1, above) - low)
 
 
-def interval_lengths(depths: Tensor, directions: Tensor) -> Tensor:
+def interval_lengths(depths: Tensor, directions: Tensor, last: float = ENDLESS) -> Tensor:
     """[R, S], [R, 3] -> [R, S]: the distance from each sample to the next."""
-    return F.pad(depths.diff(dim=1), (0, 1), value=ENDLESS) * directions.norm(dim=1, keepdim=True)
+    return F.pad(depths.diff(dim=1), (0, 1), value=last) * directions.norm(dim=1, keepdim=True)
+
+
+def cell_indices(shape: torch.Size, low: Tensor, side: float, rays: Rays, depths: Tensor) -> Tensor:
+    """Return the [R, S] flat int32 indices of samples in a grid. One outside it falls in the nearest cell."""
+    origins, steps = (rays.origins.detach() - low) / side, rays.directions.detach() / side
+    index = torch.zeros(depths.shape, dtype=torch.int32, device=depths.device)
+    for axis, size in enumerate(shape):
+        along = torch.addcmul(origins[:, axis, None], steps[:, axis, None], depths)
+        index.mul_(size).add_(along.nan_to_num_().clamp_(0, size - 1).int())
+    return index
+
+
+def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor) -> Tensor:
+    """[R, P, S] depths -> [R, S] bool: whether any of a sample's P probes is in an occupied cell."""
+    indices = cell_indices(cells.shape, low, side, rays, probes.flatten(1))
+    return cells.view(-1).index_select(0, indices.view(-1)).view(probes.shape).amax(dim=1)
 
 
 def _midpoints(depths: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.cameras.rig import subject
 from nerfkit.errors import RunError
-from nerfkit.render.images import Renderer
+from nerfkit.rendering.images import Renderer
 
 log = logging.getLogger(__name__)
 

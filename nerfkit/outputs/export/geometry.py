@@ -10,9 +10,8 @@ import numpy as np
 from nerfkit.cameras.camera import NO_LENS
 from nerfkit.data.scene import spread
 from nerfkit.outputs.export.fusion import Mesh, visible_surface
-from nerfkit.outputs.media import write_bytes
-from nerfkit.render.classic import ClassicModel
-from nerfkit.render.images import Renderer
+from nerfkit.outputs.layers import write_bytes
+from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -31,8 +30,10 @@ class Shape(NamedTuple):
 
 def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: Shape) -> Mesh:
     """In the coordinates of the data's files."""
-    is_slow = isinstance(renderer.model, ClassicModel) and renderer.backend.device.type == "cpu"
-    (count, fineness), training = _SPARING if is_slow else _AMPLE, checkpoint.training_cameras
+    (count, fineness), training = (
+        _SPARING if renderer.model.renders_slowly else _AMPLE,
+        checkpoint.training_cameras,
+    )
     cameras = []
     for camera in (training[index] for index in spread(len(training), shape.views or count)):
         scale = fineness * shape.resolution / camera.pixels**0.5

@@ -9,12 +9,10 @@ import torch
 
 from nerfkit.data.scene import Frame, spread
 from nerfkit.errors import InputError
+from nerfkit.models.nerf import peer_export
 from nerfkit.outputs.evaluate import scene_of
-from nerfkit.outputs.export.clearing import cleared
 from nerfkit.outputs.scores import psnr
-from nerfkit.render.classic import ClassicModel
-from nerfkit.render.images import Renderer
-from nerfkit.runs import peer_export
+from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -26,19 +24,8 @@ def export_weights(
     checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
 ) -> dict[str, float | None]:
     """Returns PSNRs: `psnr` of the export and `psnr_before` of the run, if its data is there; and `agreement`."""
-    model, backend = renderer.model, renderer.backend
-    assert isinstance(model, ClassicModel)
-    if model.occupancy is not None:
-        log.info(
-            "nerf-pytorch skips no space, so the skipped space is first trained to be empty, for %d steps.",
-            steps,
-        )
-    exported = cleared(model, backend, checkpoint.training_cameras, steps)
-    peer_export.export_weights(path, exported, checkpoint.step)
-    log.info("Give nerf-pytorch these flags: %s", peer_export.flags(checkpoint.settings))
-    for note in peer_export.caveats(model):
-        log.warning("%s", note)
-
+    model = renderer.model
+    exported = peer_export.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
     try:
         frames = scene_of(checkpoint).held_out()[1]
     except InputError:
@@ -51,9 +38,7 @@ def export_weights(
     for frame in (frames[index] for index in spread(len(frames), _VIEWS)):
         count = frame.camera.pixels
         chosen = torch.from_numpy(np.random.default_rng(0).choice(count, min(_PIXELS, count), replace=False))
-        before, after = (
-            each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported, backend))
-        )
+        before, after = (each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported)))
         scores["agreement"].append(psnr(after, before))
         if frame.read:
             truth = frame.pixels(bool(model.background)).reshape(-1, 4)[chosen, :3]

@@ -11,10 +11,9 @@ from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
-from nerfkit.outputs.report.charts import time_charts
+from nerfkit.outputs.report.charts import Timeline, time_charts
 from nerfkit.outputs.report.explorer import explorer, script
 from nerfkit.outputs.report.measurements import load_measurements
-from nerfkit.outputs.report.timeline import Timeline
 from nerfkit.runs.folder import RunFolder
 from nerfkit.watch.examine import Examination, examine_path
 from nerfkit.watch.findings import duration
@@ -45,7 +44,7 @@ def write_report(run: Path, out: Path) -> Path:
         charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
         phases="".join(_phases(timeline)),
         pictures="".join(_pictures(run)) or "<p>The run has written no picture yet.</p>",
-        scaling=_scaling("hash" if "\nmodel = hash" in settings_text else "nerf"),
+        scaling=_scaling(settings_text.partition("\nmodel = ")[2].partition("\n")[0]),
         settings=escape(settings_text),
     )
     return _write(out, run.resolve().name, body)

@@ -9,6 +9,7 @@ from importlib import resources
 from string import Template
 from typing import Any
 
+from nerfkit.models.registry import MODELS
 from nerfkit.outputs.report import cost
 from nerfkit.outputs.report.cost import Costs, Link, Setting
 
@@ -21,7 +22,7 @@ _LINKS = {
     "NVLink 3": 300,
 }
 """Nominal gigabytes a second, each way."""
-_NAMES = {"nerf": "classic", "hash": "hash"}
+_NAMES = {name: entry.title for name, entry in MODELS.items()}
 
 
 def script() -> tuple[str, str]:

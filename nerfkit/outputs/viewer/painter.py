@@ -9,14 +9,14 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.outputs import layers
-from nerfkit.render.images import Picture, Renderer
+from nerfkit.rendering.images import Picture, Renderer
 
 _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take the rest of a tenth of a second.
 _RESTS_AFTER_S, _STRETCH_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
 _FIRST_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
 
 
-class Wish(NamedTuple):
+class ViewRequest(NamedTuple):
     camera: Camera  # at the size of the browser's window
     shows_depth: bool
 
@@ -24,8 +24,8 @@ class Wish(NamedTuple):
 class Painter:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer, self._pixels_per_s = renderer, _FIRST_PIXELS / _FRAME_S
-        self.wish: Wish | None = None  # set from the server's thread
-        self._painted: Wish | None = None
+        self.wish: ViewRequest | None = None  # set from the server's thread
+        self._painted: ViewRequest | None = None
         self._moved_at, self._shown_at, self._row = -math.inf, -math.inf, 0
         self.sharp_since: float | None = None
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.outputs.camera_path import camera_path_text
-from nerfkit.outputs.media import write_bytes
+from nerfkit.outputs.layers import write_bytes
 from nerfkit.watch.findings import INFO, Finding
 
 _FPS, _PATH_HEIGHT = 30, 720

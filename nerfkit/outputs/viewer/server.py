@@ -19,10 +19,9 @@ from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.cameras.poses import from_axes, from_quaternion
 from nerfkit.cameras.rig import subject, up_direction
 from nerfkit.errors import InputError
-from nerfkit.outputs.viewer.painter import Painter, Wish
+from nerfkit.outputs.viewer.painter import Painter, ViewRequest
 from nerfkit.outputs.viewer.panel import Panel
-from nerfkit.render.images import Renderer
-from nerfkit.render.reach import Reach
+from nerfkit.rendering.images import CameraRange, Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.watch.findings import Finding
 
@@ -72,7 +71,7 @@ class Viewer:
         server.on_client_disconnect(lambda client: self._clients.pop(client.client_id, None))
         log.info("Viewer: http://%s:%d", f"[{host}]" if ":" in host else host, server.get_port())
 
-    def wants_a_turn(self) -> bool:
+    def wants_to_render(self) -> bool:
         """For a training run, after each step. With no browser it costs one test."""
         if not self._clients:
             return False
@@ -83,7 +82,7 @@ class Viewer:
         sharpens = now > self._next_still and any(painter.can_sharpen for painter in painters)
         return sharpens or now > self._next_status or any(painter.has_moved for painter in painters)
 
-    def take_a_turn(self, status: str, findings: Sequence[Finding]) -> None:
+    def render_pending(self, status: str, findings: Sequence[Finding]) -> None:
         """A moving camera has the device for as long as it moves, but for a step now and then."""
         start = time.monotonic()
         if start > self._next_status:
@@ -124,7 +123,9 @@ class Viewer:
     def _greet(self, client: Any) -> None:
         self._clients[client.client_id] = (
             client,
-            Painter(replace(self._renderer, reach=Reach.of(self._renderer.model, self._cameras))),
+            Painter(
+                replace(self._renderer, camera_range=CameraRange.of(self._renderer.model, self._cameras))
+            ),
         )
         client.camera.on_update(lambda _: self._note(client))
         self._note(client)
@@ -135,7 +136,7 @@ class Viewer:
 
     def _note(self, client: Any) -> None:
         if (camera := _camera_of(client)) and (known := self._clients.get(client.client_id)):
-            wish, before = Wish(camera, self.panel.layer.value == "depth"), known[1].wish
+            wish, before = ViewRequest(camera, self.panel.layer.value == "depth"), known[1].wish
             if (
                 not before
                 or before.shows_depth != wish.shows_depth

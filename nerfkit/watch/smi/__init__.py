@@ -5,8 +5,7 @@ from pathlib import Path
 
 from nerfkit.watch.records import Gpu, Sample, WatchError
 from nerfkit.watch.smi.csv_log import read_csv
-from nerfkit.watch.smi.query_text import read_text
-from nerfkit.watch.smi.query_xml import read_xml
+from nerfkit.watch.smi.query import read_text, read_xml
 
 _LARGEST = 256 << 20
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(\S*)")

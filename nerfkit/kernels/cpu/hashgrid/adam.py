@@ -1,18 +1,23 @@
 """Adam, without bias correction, for the entries that a step touched and for the networks."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nerfkit.host.jit import stage
+from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.kernels.adam import SparseAdam
+from nerfkit.kernels.buffers import aligned
 from nerfkit.kernels.cpu.hashgrid.layout import AHEAD, Lists
-from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
-from nerfkit.kernels.hash_types import DECAYS, EPSILON_SQUARED, FEATURES, WEIGHTS
+from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted, fetch_add
+from nerfkit.kernels.hash_types import BETAS, EPSILON, FEATURES, LEVELS, WEIGHTS
 
 
 def _step(values: Memory, means: Memory, squares: Memory, gradient: Value, rate: Value) -> None:
-    mean = means.vector(0, gradient.lanes) * DECAYS[0] + gradient * (1 - DECAYS[0])
-    square = squares.vector(0, gradient.lanes) * DECAYS[1] + gradient * gradient * (1 - DECAYS[1])
+    mean = means.vector(0, gradient.lanes) * BETAS[0] + gradient * (1 - BETAS[0])
+    square = squares.vector(0, gradient.lanes) * BETAS[1] + gradient * gradient * (1 - BETAS[1])
     means[0], squares[0] = mean, square
-    values[0] = values.vector(0, gradient.lanes) - (mean * rate).over_root(square + EPSILON_SQUARED)
+    values[0] = values.vector(0, gradient.lanes) - (mean * rate).over_root(square + EPSILON**2)
 
 
 @emitted
@@ -20,19 +25,20 @@ def _listed(
     code: Code,
     table: Memory,
     moments: Memory,
-    slots: Memory,
     entries: Memory,
     sums: Memory,
     count: Value,
     rate: Value,
+    factor: Value,
 ) -> None:
     with code.loop(count) as slot:
         entry, later = entries[slot], entries[slot + AHEAD]
         table.prefetch(later * FEATURES)
         moments.prefetch(later * (2 * FEATURES))
         means = moments + entry * (2 * FEATURES)
-        _step(table + entry * FEATURES, means, means + FEATURES, sums.vector(slot * FEATURES, FEATURES), rate)
-        slots[entry], sums[slot * FEATURES] = code.integer(-1), code.floats([0] * FEATURES)
+        gradient = sums.vector(slot * FEATURES, FEATURES) * factor
+        _step(table + entry * FEATURES, means, means + FEATURES, gradient, rate)
+        sums[slot * FEATURES] = code.floats([0] * FEATURES)
 
 
 @emitted
@@ -48,11 +54,128 @@ def _dense(code: Code, weights: Memory, moments: Memory, gradient: Memory, rate:
 
 
 @stage
-def step_entries(table: np.ndarray, moments: np.ndarray, lists: Lists, count: int, rate: float) -> None:
-    """Apply what `scatter` listed for one level, and leave the lists empty."""
-    _listed(table, moments, lists.slots, lists.entries, lists.sums, count, rate)
+def step_entries(
+    table: np.ndarray, moments: np.ndarray, lists: Lists, count: int, rate: float, factor: float
+) -> None:
+    """Apply what `scatter` listed for one level, and leave its sums at zero."""
+    _listed(table, moments, lists.entries, lists.sums, count, rate, factor)
 
 
 @stage
 def step_weights(weights: np.ndarray, moments: np.ndarray, gradient: np.ndarray, rate: float) -> None:
     _dense(weights, moments, gradient, rate)
+
+
+@stage
+def set_slots(lists: Lists, count: int, is_open: bool) -> None:
+    """Make `slots` point at the listed entries, so that more can be added, or leave it all -1 again."""
+    for slot in range(count):
+        lists.slots[lists.entries[slot]] = slot if is_open else -1
+
+
+@stage
+def _add_rows(lists: Lists, count: int, entries: np.ndarray, rows: np.ndarray) -> int:
+    set_slots(lists, count, True)
+    for index in range(len(entries)):
+        if lists.slots[entries[index]] < 0:
+            lists.slots[entries[index]], lists.entries[count] = count, entries[index]
+            count += 1
+        for feature in range(FEATURES):
+            lists.sums[lists.slots[entries[index]], feature] += rows[index, feature]
+    set_slots(lists, count, False)
+    return count
+
+
+@stage
+def sum_of_squares(values: np.ndarray) -> float:
+    total = np.float32(0)
+    for index in range(len(values)):
+        total += values[index] * values[index]
+    return float(total)
+
+
+@stage
+def _step_levels(
+    table: np.ndarray,
+    moments: np.ndarray,
+    starts: np.ndarray,
+    listed: tuple,
+    terms: tuple,
+    counter: np.ndarray,
+) -> None:
+    entries, sums, counts = listed
+    while True:
+        level = LEVELS - 1 - fetch_add(counter)  # the largest first
+        if level < 0:
+            break
+        first = starts[level]
+        _listed(
+            table[first:], moments[first:], entries[level], sums[level], counts[level], terms[0], terms[1]
+        )
+
+
+class CpuSparseAdam(SparseAdam):
+    """Its gradient is a list for each level, which stays in the cache and is all that passes between ranks."""
+
+    def _allocate_gradient(self) -> None:
+        pass  # `set_levels` does
+
+    def set_levels(self, hashing: np.ndarray) -> None:
+        self._starts, size = hashing[:, 4].astype(np.int64), 1 << 32 - int(hashing[:, 3].min())
+        self.entries = aligned((LEVELS, size + 2 * AHEAD), np.int32)  # within their level
+        self.sums, self.counts = aligned((LEVELS, size, FEATURES), np.float32), np.zeros(LEVELS, np.int64)
+        self.slots = aligned((thread_count(), size), np.int32)  # each thread's own
+        self.slots.fill(-1)
+
+    def zero_grad(self) -> None:
+        for level, count in enumerate(self.counts):
+            self.sums[level, :count] = 0
+        self.counts.fill(0)
+
+    def all_reduce(self) -> None:
+        ranks = self.world.gather([torch.from_numpy(part) for level in self._levels() for part in level])
+        self.zero_grad()
+        for level in range(LEVELS):
+            lists = Lists(self.slots[0], self.entries[level], self.sums[level])
+            for theirs in ranks:  # in order, so that every rank gets the same bits
+                entries, rows = theirs[2 * level].numpy(), theirs[2 * level + 1].numpy()
+                self.counts[level] = _add_rows(lists, self.counts[level], entries, rows)
+
+    def grad_norm(self) -> Tensor:
+        return torch.tensor(sum(sum_of_squares(rows.ravel()) for _, rows in self._levels()) ** 0.5)
+
+    def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
+        if self.is_sharded:
+            self._keep_owned()
+        if not is_finite:
+            self.zero_grad()
+            return
+        starts = np.zeros_like(self._starts) if self.is_sharded else self._starts
+        arrays = self.values[self.owned].numpy(), self.moments.numpy(), starts
+        arguments = (
+            *arrays,
+            (self.entries, self.sums, self.counts),
+            (float(rate), float(factor)),
+            np.zeros(1, int),
+        )
+        on_every_thread(lambda _: _step_levels(*arguments), len(self.slots))
+        self.counts.fill(0)
+
+    def all_gather(self) -> None:
+        for entries, values in self.world.gather([self._updated, self.values[self._updated]]):
+            self.values.index_copy_(0, entries, values)
+
+    def _levels(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [
+            (self.entries[level, :count], self.sums[level, :count]) for level, count in enumerate(self.counts)
+        ]
+
+    def _keep_owned(self) -> None:
+        """Drop the other ranks' entries, and count the rest from the start of this rank's share."""
+        for level, (entries, rows) in enumerate(self._levels()):
+            places = entries + (self._starts[level] - self.owned.start)
+            mine = np.flatnonzero((places >= 0) & (places < len(self.moments)))
+            entries[: len(mine)], rows[: len(mine)], self.counts[level] = places[mine], rows[mine], len(mine)
+            rows[len(mine) :] = 0
+        updated = np.concatenate([entries for entries, _ in self._levels()])
+        self._updated = torch.from_numpy(updated).long() + self.owned.start

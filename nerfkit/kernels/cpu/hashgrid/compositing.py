@@ -8,7 +8,7 @@ import numpy as np
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid.layout import VIEW_AT, Scratch
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
-from nerfkit.kernels.hash_types import VIEW, Marching
+from nerfkit.kernels.hash_types import DISTORTION, KEPT, MIDDLE, OPACITY, STEP_SUM, VALID, VIEW, Marching
 
 _F = np.float32
 
@@ -29,22 +29,27 @@ def _move_row(code: Code, source: Memory, view: Memory, row: Memory) -> None:
 @stage
 def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
     """Turn a block's logits into `thickness`, and move the samples that count to its front. Returns their end."""
-    thickness, light, faint, points = scratch.thickness, scratch.light, scratch.faint, scratch.points
-    least, dark = _F(marching.least_weight), _F(marching.least_light)
-    _exponentials(thickness[first:], count, 1.0, marching.fog, thickness[first:])
+    thickness, transmittance, faint, points = (
+        scratch.thickness,
+        scratch.transmittance,
+        scratch.faint,
+        scratch.points,
+    )
+    least, opaque_at = _F(marching.min_weight), _F(marching.min_transmittance)
+    _exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
     _exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
     end, sources = first, scratch.corners[0, 0]
     for index in range(count):  # without branches, which would be coin tosses
         ray, own = scratch.owners[first + index], thickness[first + index]
-        before = light[ray]
-        light[ray] = before * scratch.passed[index]
+        before = transmittance[ray]
+        transmittance[ray] = before * scratch.passed[index]
         is_faint = before * own < least
         total = faint[ray] + (before * own / least if is_faint else _F(0))
         chosen = total >= 1
         faint[ray] = total - _F(chosen)
         thickness[end], scratch.owners[end] = least / before if is_faint else own, ray
         sources[end - first] = first + index
-        end += (before > dark) & (chosen | (not is_faint))
+        end += (before > opaque_at) & (chosen | (not is_faint))
     for place in range(first, end):
         source = sources[place - first]
         for axis in range(3):
@@ -55,68 +60,62 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
 
 
 @stage
-def composite(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
-    """From the `thickness` and `colours` of `count` samples, to the colour `shown` by each ray."""
-    light, shown = scratch.light, scratch.shown
+def composite(scratch: Scratch, count: int, out: np.ndarray) -> None:
+    """From the `thickness` and `colours` of `count` samples, fill in each ray's row of `out`, except for MIDDLE."""
+    transmittance = scratch.transmittance
     _exponentials(scratch.thickness, count, -1.0, 1.0, scratch.passed)
-    for ray in range(len(backgrounds)):
-        light[ray], shown[ray, 0], shown[ray, 1], shown[ray, 2] = 1, 0, 0, 0
+    for ray in range(len(out)):
+        for column in range(VALID):
+            out[ray, column] = 0
+        transmittance[ray], out[ray, VALID] = 1, 1
     for sample in range(count):
-        ray = scratch.owners[sample]
-        behind = light[ray] * scratch.passed[sample]
-        weight = light[ray] - behind
-        light[ray], scratch.behind[sample], scratch.weights[sample] = behind, behind, weight
+        ray, step = scratch.owners[sample], scratch.steps[sample]
+        behind = transmittance[ray] * scratch.passed[sample]
+        weight = transmittance[ray] - behind
+        transmittance[ray], scratch.behind[sample], scratch.weights[sample] = behind, behind, weight
         for channel in range(3):
-            shown[ray, channel] += weight * scratch.colours[sample, channel]
-    for ray in range(len(backgrounds)):
-        for channel in range(3):
-            shown[ray, channel] += light[ray] * backgrounds[ray, channel]
+            out[ray, channel] += weight * scratch.colours[sample, channel]
+        out[ray, DISTORTION] += _F(2) * weight * (step * out[ray, OPACITY] - out[ray, STEP_SUM])
+        out[ray, OPACITY] += weight
+        out[ray, STEP_SUM] += weight * step
+        out[ray, KEPT] += 1
 
 
 @stage
-def measure(scratch: Scratch, count: int, out: np.ndarray) -> None:
-    """After `composite`, fill in a row of `Tracer.render` for each ray."""
+def find_middles(scratch: Scratch, count: int, out: np.ndarray) -> None:
+    """After `composite`, fill in the column MIDDLE."""
     sums = scratch.sums
     for ray in range(len(out)):
-        for channel in range(3):
-            out[ray, channel] = scratch.shown[ray, channel]
-        out[ray, 3], sums[ray, 0], sums[ray, 1] = 0, 0, 0
-    for sample in range(count):
-        out[scratch.owners[sample], 3] += scratch.weights[sample]
+        sums[ray, 0] = 0
     for sample in range(count):
         ray = scratch.owners[sample]
-        before, quarter = sums[ray, 0], _F(0.25) * out[ray, 3]
+        before, quarter = sums[ray, 0], _F(0.25) * out[ray, OPACITY]
         sums[ray, 0] = after = before + scratch.weights[sample]
-        sums[ray, 1] += max(min(after, _F(3) * quarter) - max(before, quarter), _F(0)) * scratch.steps[sample]
+        out[ray, MIDDLE] += (
+            max(min(after, _F(3) * quarter) - max(before, quarter), _F(0)) * scratch.steps[sample]
+        )
     for ray in range(len(out)):
-        out[ray, 4] = sums[ray, 1] / max(_F(0.5) * out[ray, 3], _F(1e-12))
+        out[ray, MIDDLE] /= max(_F(0.5) * out[ray, OPACITY], _F(1e-12))
 
 
 @stage
-def composite_backward(scratch: Scratch, count: int, backgrounds: np.ndarray) -> None:
-    """From the gradient in `shown`, to those of the logits of density and colour, which replace the values."""
-    upstream, colours, sums = scratch.shown, scratch.colours, scratch.sums
-    hidden = scratch.light  # becomes the gradient's product with the colour that comes from behind a sample
-    for ray in range(len(backgrounds)):
-        along = _F(0)
-        for channel in range(3):
-            along += upstream[ray, channel] * backgrounds[ray, channel]
-        hidden[ray] *= along
-        sums[ray, 0], sums[ray, 1] = 0, 0
-    for sample in range(count):
-        ray = scratch.owners[sample]
-        sums[ray, 0] += scratch.weights[sample]
-        sums[ray, 1] += scratch.weights[sample] * scratch.steps[sample]
+def composite_backward(scratch: Scratch, count: int, rendered: np.ndarray) -> None:
+    """From `upstream`, find the gradients for the logits of density and colour, which replace the values."""
+    upstream, colours, sums = scratch.upstream, scratch.colours, scratch.sums
+    hidden = scratch.transmittance  # becomes the sum of weight times `along` over the samples behind
+    for ray in range(len(rendered)):
+        hidden[ray], sums[ray, 0], sums[ray, 1] = 0, rendered[ray, OPACITY], rendered[ray, STEP_SUM]
     for sample in range(count - 1, -1, -1):
-        ray, weight, along = scratch.owners[sample], scratch.weights[sample], _F(0)
+        ray, weight, step = scratch.owners[sample], scratch.weights[sample], scratch.steps[sample]
+        along = upstream[ray, OPACITY] + upstream[ray, STEP_SUM] * step  # the loss's gradient for the weight
         for channel in range(3):
             value = colours[sample, channel]
             along += upstream[ray, channel] * value
             colours[sample, channel] = upstream[ray, channel] * weight * value * (_F(1) - value)
         colours[sample, 3] = 0
         # The sums are those of the samples in front less those behind, in which this one cancels.
-        along += upstream[ray, 3] * _F(2) * (scratch.steps[sample] * sums[ray, 0] - sums[ray, 1])
+        along += upstream[ray, DISTORTION] * _F(2) * (step * sums[ray, 0] - sums[ray, 1])
         sums[ray, 0] -= _F(2) * weight
-        sums[ray, 1] -= _F(2) * weight * scratch.steps[sample]
+        sums[ray, 1] -= _F(2) * weight * step
         scratch.thickness[sample] *= scratch.behind[sample] * along - hidden[ray]
         hidden[ray] += weight * along

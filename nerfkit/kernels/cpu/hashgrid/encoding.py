@@ -2,10 +2,12 @@
 
 import itertools
 
+import numpy as np
+
 from nerfkit.host.jit import stage
-from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, ROW, Lists, Scratch, Trail
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, ROW, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
-from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet
+from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet, Marching
 
 
 def _tetrahedron(point: list[Value], hashing: Memory) -> tuple[list[Value], list[Value], list[Value]]:
@@ -106,13 +108,13 @@ def _share_out(
 
 
 @stage
-def scatter(net: HashNet, level: int, trail: Trail, scratch: Scratch, lists: Lists) -> int:
-    """List the entries of one level that the trail touched, with their gradients, and return their count."""
+def scatter(net: HashNet, level: int, saved: SavedSamples, scratch: Scratch, lists: Lists, used: int) -> int:
+    """Add the saved samples' gradients to one level's lists, which hold `used` entries. Returns the new count."""
     slots, entries, sums = lists
-    used, corners, shares, points = 0, scratch.corners[0], scratch.shares[0], trail.points
-    for task in range(len(trail.counts)):
-        end = trail.starts[task] + trail.counts[task, 0]
-        for first in range(trail.starts[task], end, BLOCK):
+    corners, shares, points = scratch.corners[0], scratch.shares[0], saved.points
+    for task in range(len(saved.counts)):
+        end = saved.starts[task] + saved.counts[task, SAVED]
+        for first in range(saved.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
             _locate(
                 points[0, first:],
@@ -124,7 +126,7 @@ def scatter(net: HashNet, level: int, trail: Trail, scratch: Scratch, lists: Lis
                 shares,
             )
             used = _share_out(
-                corners, shares, count, trail.features[level, first], slots, entries, sums, used
+                corners, shares, count, saved.features[level, first], slots, entries, sums, used
             )
     return used
 
@@ -165,7 +167,7 @@ def _add_slopes(
 
 
 @stage
-def point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
+def _point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
     """From the features' `gradients` for at most BLOCK rows, to their points' in `slopes`."""
     points, apart = scratch.points[0, first:], scratch.points.shape[1]
     for axis in range(3):
@@ -176,3 +178,29 @@ def point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> N
         _add_slopes(
             points, apart, count, net.scales[level], net.hashing[level], table, upstream, scratch.slopes
         )
+
+
+@stage
+def add_ray_gradients(
+    net: HashNet, marching: Marching, scratch: Scratch, first: int, count: int, rigid: np.ndarray
+) -> None:
+    """From a block's feature `gradients`, add to each ray's [6] for shifting it and turning it."""
+    _point_gradients(net, scratch, first, count)
+    points, slopes, low = scratch.points, scratch.slopes, marching.low
+    for sample in range(count):
+        place, total = first + sample, rigid[scratch.owners[first + sample]]
+        x, y, z = points[0, place] + low[0], points[1, place] + low[1], points[2, place] + low[2]
+        a, b, c = np.float64(slopes[0, sample]), np.float64(slopes[1, sample]), np.float64(slopes[2, sample])
+        total[3] += y * c - z * b  # the contraction commutes with turning
+        total[4] += z * a - x * c
+        total[5] += x * b - y * a
+        if marching.radius:
+            unit = 1 / (2 * marching.radius) ** 2
+            square = (x * x + y * y + z * z) * unit
+            outward = 2 * (x * a + y * b + z * c) * unit / (1 + square)
+            a = (1 - square) * (a - outward * x)
+            b = (1 - square) * (b - outward * y)
+            c = (1 - square) * (c - outward * z)
+        total[0] += a
+        total[1] += b
+        total[2] += c

@@ -16,12 +16,11 @@ from nerfkit.kernels.hash_types import (
     ENCODED,
     FEATURES,
     GEOMETRY,
+    GRADIENT_COLUMNS,
     LEVELS,
     VIEW,
     WEIGHTS,
     WIDTH,
-    Shots,
-    Targets,
 )
 
 GROUP, BLOCK = 64, 64
@@ -37,11 +36,11 @@ class Scratch(NamedTuple):
     # For each ray of the group
     lines: np.ndarray  # [GROUP, 16] its path and its count of steps, as `marching` defines them
     cursors: np.ndarray  # [GROUP, 4] how far it has marched
-    light: np.ndarray  # [GROUP] its transmittance so far
+    transmittance: np.ndarray  # [GROUP] its transmittance so far
     faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of the least weight
     views: np.ndarray  # [GROUP, VIEW]
     live: np.ndarray  # [GROUP] the rays that are still marching
-    shown: np.ndarray  # [GROUP, 4] its colour; backward, the loss's gradient for that and for its spread
+    upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
     sums: np.ndarray  # [GROUP, 2] of weights, and of weights times steps
     # For each sample of a block
     corners: np.ndarray  # [LEVELS, CORNERS, BLOCK] entries of the table
@@ -56,20 +55,23 @@ class Scratch(NamedTuple):
     thickness: np.ndarray  # [capacity] optical; backward, the gradient for its logarithm
     passed: np.ndarray  # [capacity] the share of the light that gets through it
     weights: np.ndarray  # [capacity] its share of the ray's colour
-    behind: np.ndarray  # [capacity] the light left behind it
+    behind: np.ndarray  # [capacity] the transmittance behind it
     colours: np.ndarray  # [capacity, 4]; backward, the gradient for their logits
 
 
-class Trail(NamedTuple):
-    """What each task of a training step leaves for the update."""
+class SavedSamples(NamedTuple):
+    """What each task of a training step keeps of its samples, for the backward pass and the table's gradient."""
 
-    # [tasks, 8] samples kept, or -1 if they did not fit; samples evaluated; 1 if not finite.
-    counts: np.ndarray
-    starts: np.ndarray  # [tasks + 1] each task's part of the next three
+    counts: np.ndarray  # [tasks, 8], with the columns SAVED, EVALUATED and NOT_FINITE
+    starts: np.ndarray  # [tasks + 1] each task's part of the next four
     points: np.ndarray  # [3, capacity]
-    weights: np.ndarray  # [capacity]
-    features: np.ndarray  # [LEVELS, capacity, FEATURES] gradients
+    along: np.ndarray  # [2, capacity] the optical thickness and the step
+    owners: np.ndarray  # [capacity] its ray, within its group
+    features: np.ndarray  # [LEVELS, capacity, FEATURES]; backward, their gradients
     network: np.ndarray  # [tasks, WEIGHTS] gradients
+
+
+SAVED, EVALUATED, NOT_FINITE = range(3)  # the first is -1 if the samples did not fit
 
 
 class Lists(NamedTuple):
@@ -80,30 +82,16 @@ class Lists(NamedTuple):
     sums: np.ndarray  # [entries, FEATURES] their gradients, and 0 beyond
 
 
-def new_lists(entries: int) -> Lists:
-    slots = aligned((entries,), np.int32)
-    slots[:] = -1
-    return Lists(slots, aligned((entries + 1 + AHEAD,), np.int32), aligned((entries, FEATURES), np.float32))
-
-
-def new_trail(shares: np.ndarray, capacity: int) -> Trail:
-    """For tasks that begin at these shares of the batch."""
+def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
+    """Allocate room for tasks that begin at these shares of the batch."""
     tasks = len(shares) - 1
     starts = ((shares * capacity / BLOCK).astype(np.int64) + 4 * np.arange(tasks + 1)) * BLOCK
     size = int(starts[-1]) + 16  # keeps the axes and the levels out of each other's cache sets
-    shapes = (3, size), (size,), (LEVELS, size, FEATURES), (tasks, WEIGHTS)
-    return Trail(aligned((tasks, 8), np.int64), starts, *(aligned(shape, np.float32) for shape in shapes))
-
-
-def new_batch(rays: int) -> tuple[Shots, Targets, np.ndarray]:
-    shots = Shots(*(np.zeros((rays, columns), np.float32) for columns in (3, 3, 2, 3)))
-    targets = Targets(
-        np.zeros((rays, 3), np.float32),
-        np.zeros(rays, np.int32),
-        np.zeros(rays, np.int64),
-        np.zeros(rays, np.float32),
+    points, along, features = (
+        aligned(shape, np.float32) for shape in ((3, size), (2, size), (LEVELS, size, FEATURES))
     )
-    return shots, targets, np.zeros(rays + 1, np.float32)
+    counts, network = aligned((tasks, 8), np.int64), aligned((tasks, WEIGHTS), np.float32)
+    return SavedSamples(counts, starts, points, along, aligned((size,), np.int32), features, network)
 
 
 def new_scratch(capacity: int) -> Scratch:
@@ -116,11 +104,11 @@ def new_scratch(capacity: int) -> Scratch:
     return Scratch(
         lines=floats(GROUP, 16),
         cursors=integers(GROUP, 4),
-        light=floats(GROUP),
+        transmittance=floats(GROUP),
         faint=floats(GROUP),
         views=floats(GROUP, VIEW),
         live=integers(GROUP),
-        shown=floats(GROUP, 4),
+        upstream=floats(GROUP, GRADIENT_COLUMNS),
         sums=floats(GROUP, 2),
         corners=integers(LEVELS, CORNERS, BLOCK),
         shares=floats(LEVELS, CORNERS, BLOCK),

@@ -17,7 +17,8 @@ from nerfkit.kernels.buffers import aligned
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, Scratch
 from nerfkit.kernels.cpu.hashgrid.network import encode_view
 from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, lowest_bit
-from nerfkit.kernels.hash_types import Marching, Shots
+from nerfkit.kernels.hash_types import Marching
+from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 
 _SPAN = 16
 _MOST_STEPS = 1 << 20
@@ -129,27 +130,25 @@ def _curved(
 
 
 @stage
-def launch(shots: Shots, first: int, count: int, grids: Grids, marching: Marching, scratch: Scratch) -> int:
+def launch(rays: np.ndarray, grids: Grids, marching: Marching, scratch: Scratch) -> int:
     """Start a group of rays. Returns how many are `live`: those that cross the grid's box."""
     live = 0
-    for ray in range(count):
-        origin = shots.origins[first + ray]
-        direction = shots.directions[first + ray]
-        line = scratch.lines[ray]
+    for ray in range(len(rays)):
+        origin, direction, line = rays[ray, :DIRECTION], rays[ray, DIRECTION:JITTER], scratch.lines[ray]
         shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
         if marching.radius:
             steps = _curved(origin, direction, shrink, marching, line)
         else:
             steps = _straight(origin, direction, marching.spacing * shrink, grids.fine, marching, line)
-        steps -= shots.dice[first + ray, 0]
+        steps -= rays[ray, JITTER]
         if not steps > 0:
             continue
-        line[_U0] += shots.dice[first + ray, 0] * line[_DU]
+        line[_U0] += rays[ray, JITTER] * line[_DU]
         line[_STEPS] = min(np.ceil(steps), _MOST_STEPS)
         encode_view(direction[0] * shrink, direction[1] * shrink, direction[2] * shrink, scratch.views[ray])
         cursor = scratch.cursors[ray]
         cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
-        scratch.light[ray], scratch.faint[ray] = 1, shots.dice[first + ray, 1]
+        scratch.transmittance[ray], scratch.faint[ray] = 1, rays[ray, JITTER + 1]
         scratch.live[live] = ray
         live += 1
     return live
@@ -161,19 +160,21 @@ def _lowest(count: int) -> int:
 
 
 @stage
-def advance(grids: Grids, least_light: float, scratch: Scratch, live: int, first: int) -> tuple[int, int]:
+def advance(
+    grids: Grids, min_transmittance: float, scratch: Scratch, live: int, first: int
+) -> tuple[int, int]:
     """Put the next few samples of each live ray in `points` and `owners`, from `first` on.
 
     Returns the count of rays that may have more, and of samples, which is at most BLOCK.
     """
     fine, coarse, points = grids.fine, grids.coarse, scratch.points
-    lit = 0
+    going = 0
     for index in range(live):
         ray = scratch.live[index]
-        scratch.live[lit] = ray
-        lit += scratch.light[ray] > least_light
-    each, end, live = min(BLOCK // max(lit, 1), _MOST_AT_ONCE), first, 0
-    for index in range(lit):
+        scratch.live[going] = ray
+        going += scratch.transmittance[ray] > min_transmittance
+    each, end, live = min(BLOCK // max(going, 1), _MOST_AT_ONCE), first, 0
+    for index in range(going):
         ray = scratch.live[index]
         line, cursor = scratch.lines[ray], scratch.cursors[ray]
         # The first step of the 16 spans in hand and those still to try; likewise for the 16 steps in hand.

@@ -1,19 +1,62 @@
 """The density and colour networks, fused: a block's activations never leave the cache."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nerfkit.host.jit import helper, stage
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, GEOMETRY_AT, HIDDEN_AT, ROW, Scratch
-from nerfkit.kernels.cpu.hashgrid.products import Matrix, multiply
-from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
+from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
 from nerfkit.kernels.hash_types import GEOMETRY, LAYER_STARTS, LAYERS, LOGIT_LIMIT
 
+# Registers across one row of a tile, and in the whole tile. AVX2 has 16 in all, and the others 32.
+_ACROSS, _TILE = (2, 8) if NATIVE == 8 else (4, 16)
+ROWS_AT_ONCE = 8
+"""A product may run on to the next multiple of this many rows."""
 _LAST = len(LAYERS) - 1
 # Each layer's input is at this column of a row, and its output at the next layer's.
 _INPUT_AT = (0, HIDDEN_AT, GEOMETRY_AT, COLOUR_AT)
 _HAS_RELU = tuple(layer not in (1, _LAST) for layer in range(len(LAYERS)))
+
+
+class Matrix(NamedTuple):
+    memory: Memory
+    down: int  # floats from one row to the next
+    across: int = 1
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.memory, self.across, self.down)
+
+
+def multiply(
+    code: Code,
+    a: Matrix,
+    b: Matrix,
+    rows: Any,
+    inner: Any,
+    columns: int,
+    finish: Callable[[Value, Any, Value], None],
+) -> None:
+    """Call `finish(row, column, vector)` for each piece of `a @ b`. The rows of `b` must be contiguous."""
+    lanes = min(NATIVE, columns)
+    across = max(count for count in range(1, _ACROSS + 1) if columns % (count * lanes) == 0)
+    height = ROWS_AT_ONCE if across * ROWS_AT_ONCE <= _TILE else ROWS_AT_ONCE // 2
+    if isinstance(rows, int):
+        height = min(height, rows)
+    with code.loop(columns, across * lanes) as left, code.loop(rows, height) as top:
+        totals = [[Variable(code.floats([0] * lanes)) for _ in range(across)] for _ in range(height)]
+        with code.loop(inner) as index:
+            factors = [b.memory.vector(index * b.down + left + part * lanes, lanes) for part in range(across)]
+            column = a.memory + (top * a.down + index * a.across)
+            for row, parts in enumerate(totals):
+                scalar = column[row * a.down]
+                for total, factor in zip(parts, factors, strict=True):
+                    total.set(factor * scalar + total.get())
+        for row, parts in enumerate(totals):
+            for part, total in enumerate(parts):
+                finish(top + row, left + part * lanes, total.get())
 
 
 def _output(layer: int, rows: Memory, colours: Memory) -> Matrix:

@@ -1,4 +1,4 @@
-"""Rays to colours, and points to densities. Each thread takes work by ticket until none is left."""
+"""Rays to colours, and points to densities. Threads take tasks from a shared counter until none is left."""
 
 from typing import Any
 
@@ -6,42 +6,42 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import network
-from nerfkit.kernels.cpu.hashgrid.compositing import composite, measure, thin
+from nerfkit.kernels.cpu.hashgrid.compositing import composite, find_middles, thin
 from nerfkit.kernels.cpu.hashgrid.encoding import encode
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GROUP, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
-from nerfkit.kernels.cpu.vectors import next_ticket
-from nerfkit.kernels.hash_types import HashNet, Marching, Shots
+from nerfkit.kernels.cpu.vectors import fetch_add
+from nerfkit.kernels.hash_types import HashNet, Marching
 
 _POINTS_A_TASK = 16 * BLOCK
-_START: Any = np.int64(0)  # for a plain 0, Numba would compile each stage a second time
+START: Any = np.int64(0)  # for a plain 0, Numba would compile each stage a second time
 
 
 @stage
 def trace(
-    net: HashNet, grids: Grids, marching: Marching, shots: Shots, first: int, end: int, scratch: Scratch
+    net: HashNet, grids: Grids, marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch
 ) -> tuple[int, int]:
-    """The colours `shown` by a group of rays. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live, kept, evaluated = launch(shots, first, end - first, grids, marching, scratch), _START, 0
+    """Render a group of rays to `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
+    live, kept, evaluated = launch(rays, grids, marching, scratch), START, 0
     while live:
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
-        live, count = advance(grids, marching.least_light, scratch, live, kept)
+        live, count = advance(grids, marching.min_transmittance, scratch, live, kept)
         encode(net, scratch, kept, count)
         network.density(net.weights, scratch, kept, count)
         kept = thin(marching, scratch, kept, count)
         evaluated += count
     network.colour(net.weights, scratch, kept)
-    composite(scratch, kept, shots.backgrounds[first:end])
+    composite(scratch, kept, out)
     return kept, evaluated
 
 
 @stage
 def find_logits(
-    net: HashNet, points: np.ndarray, out: np.ndarray, scratch: Scratch, tickets: np.ndarray
+    net: HashNet, points: np.ndarray, out: np.ndarray, scratch: Scratch, counter: np.ndarray
 ) -> None:
     while True:
-        task = next_ticket(tickets) * _POINTS_A_TASK
+        task = fetch_add(counter) * _POINTS_A_TASK
         if task >= len(points):
             return
         for first in range(task, min(task + _POINTS_A_TASK, len(points)), BLOCK):
@@ -49,8 +49,8 @@ def find_logits(
             for index in range(count):
                 for axis in range(3):
                     scratch.points[axis, index] = points[first + index, axis]
-            encode(net, scratch, _START, count)
-            network.density(net.weights, scratch, _START, count)
+            encode(net, scratch, START, count)
+            network.density(net.weights, scratch, START, count)
             for index in range(count):
                 out[first + index] = scratch.thickness[index]
 
@@ -60,20 +60,20 @@ def render(
     net: HashNet,
     grids: Grids,
     marching: Marching,
-    shots: Shots,
+    rays: np.ndarray,
     out: np.ndarray,
     scratch: Scratch,
-    tickets: np.ndarray,
+    counter: np.ndarray,
 ) -> tuple[int, int]:
-    """Returns this thread's totals of what `trace` does."""
+    """Render groups of rays until none is left, and return this thread's totals of what `trace` counts."""
     all_kept = all_evaluated = 0
     while True:
-        first = next_ticket(tickets) * GROUP
+        first = fetch_add(counter) * GROUP
         if first >= len(out):
             return all_kept, all_evaluated
         end = min(first + GROUP, len(out))
-        kept, evaluated = trace(net, grids, marching, shots, first, end, scratch)
+        kept, evaluated = trace(net, grids, marching, rays[first:end], out[first:end], scratch)
         if kept < 0:
             return -1, 0
         all_kept, all_evaluated = all_kept + kept, all_evaluated + evaluated
-        measure(scratch, kept, out[first:end])
+        find_middles(scratch, kept, out[first:end])

@@ -6,12 +6,13 @@ import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import InterpreterError, OutOfResources
 
-from nerfkit.kernels.cuda.checks import classic, hashgrid, steps
-from nerfkit.kernels.cuda.checks.trial import Disagreement, Trial
+from nerfkit.kernels import self_test as names
+from nerfkit.kernels.cuda.checks import hashgrid, nerf, passes
+from nerfkit.kernels.cuda.checks.inputs import CheckSetup, Disagreement
 from nerfkit.kernels.devices import DTYPES, synchronize
-from nerfkit.kernels.trust import CHECKING, Exam
+from nerfkit.kernels.self_test import CHECKING, SelfTestConfig
 
-Check = Callable[[Trial], None]
+Check = Callable[[CheckSetup], None]
 
 # Errors that only a kernel or a graph can cause. Any other, a failing assembler included, can come from the host: a
 # full disk, too little memory, a missing library.
@@ -20,40 +21,44 @@ _KERNEL_WORDS = "illegal memory access", "illegal instruction", "misaligned addr
 
 CHECKS: dict[str, dict[str, Check]] = {
     "hash": {
-        "drawing rays": hashgrid.check_drawing,
+        names.PIXELS: passes.check_pixels,
         "marching": hashgrid.check_marching,
         "the hash encoding": hashgrid.check_encoding,
-        "the small network": hashgrid.check_network,
+        names.NETWORK: hashgrid.check_network,
         "choosing samples": hashgrid.check_choosing,
         "compositing": hashgrid.check_compositing,
-        "Adam": steps.check_sparse_adam,
-        "a whole step": steps.check_hash_step,
+        names.ADAM: passes.check_sparse_adam,
+        "a whole pass": passes.check_hash_pass,
     },
     "nerf": {
-        "drawing rays": classic.check_drawing,
-        "selecting samples": classic.check_selecting,
-        "resampling": classic.check_resampling,
-        "the positional encoding": classic.check_encoding,
-        "compositing": classic.check_compositing,
-        "Adam": steps.check_dense_adam,
-        "a whole step": steps.check_classic_step,
+        names.PIXELS: passes.check_pixels,
+        names.LOOKUP: nerf.check_lookup,
+        "packing samples": nerf.check_packing,
+        names.RESAMPLING: nerf.check_resampling,
+        names.ENCODING: nerf.check_encoding,
+        "compositing": nerf.check_compositing,
+        "a whole pass": passes.check_nerf_pass,
     },
 }
 
 
-def run_check(check: Check, trial: Trial) -> None:
+def run_check(check: Check, setup: CheckSetup) -> None:
     """Raises Disagreement, or whatever the kernel's compiler or the card does."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(trial.seed)
-        check(trial)
+        torch.default_generator.manual_seed(setup.seed)
+        check(setup)
 
 
-def self_test(device: torch.device, exam: Exam, announce: Callable[[str], None]) -> tuple[str | None, bool]:
+def self_test(
+    device: torch.device, config: SelfTestConfig, announce: Callable[[str], None]
+) -> tuple[str | None, bool]:
     """Run a model's checks. Returns the first problem, if any, and whether the result is about the kernels."""
-    for name, check in CHECKS[exam.model].items():
+    for name, check in CHECKS[config.model].items():
+        if name in config.replaced:
+            continue
         announce(f"{CHECKING} {name}")
         try:
-            run_check(check, Trial(device, DTYPES[exam.precision], 0, exam.samples, exam.added))
+            run_check(check, CheckSetup(device, DTYPES[config.precision], 0, *config[2:]))
             synchronize(device)
         except Exception as error:
             fault = "disagrees with its plain twin" if isinstance(error, Disagreement) else "failed"

@@ -1,4 +1,4 @@
-"""The process that `trust` starts. Its last line says what it was doing, or what went wrong."""
+"""The process that `SelfTest` starts. Its last line says what it was doing, or what went wrong."""
 
 import functools
 import json
@@ -9,12 +9,12 @@ import triton
 
 from nerfkit.kernels.cuda.checks import self_test
 from nerfkit.kernels.devices import is_taken
-from nerfkit.kernels.trust import GPU_TAKEN, HOST_FAULT, KERNEL_FAULT, Exam
+from nerfkit.kernels.self_test import GPU_TAKEN, HOST_FAULT, KERNEL_FAULT, SelfTestConfig
 
 say = functools.partial(print, flush=True)
 
 
-def main(device: torch.device, exam: Exam) -> int:
+def main(device: torch.device, config: SelfTestConfig) -> int:
     try:
         if device.type == "cuda":
             if not triton.knobs.runtime.interpret:
@@ -26,10 +26,10 @@ def main(device: torch.device, exam: Exam) -> int:
     except Exception as error:
         say(*f"{doing} failed ({type(error).__name__}: {error})".split())
         return GPU_TAKEN if is_taken(error) else HOST_FAULT
-    problem, is_about_kernels = self_test(device, exam, say)
+    problem, is_about_kernels = self_test(device, config, say)
     say(problem or "every check passed")
     return 0 if problem is None else KERNEL_FAULT if is_about_kernels else HOST_FAULT
 
 
 if __name__ == "__main__":
-    sys.exit(main(torch.device(sys.argv[1]), Exam(*json.loads(sys.argv[2]))))
+    sys.exit(main(torch.device(sys.argv[1]), SelfTestConfig(*json.loads(sys.argv[2]))))

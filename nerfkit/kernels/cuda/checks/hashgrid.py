@@ -1,32 +1,31 @@
-"""The hash model's kernels."""
+"""The checks of the hash model's kernels."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.kernels.cuda.checks.trial import Trial, agree, awkward_rays, ragged_cells, random_images
-from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, layout, marching, rays
-from nerfkit.kernels.cuda.hashgrid.stage import Stage, as_points, as_table, network_for
+from nerfkit.kernels.chunks import ChunkSizes
+from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, ragged_cells
+from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, marching
+from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer, as_points, network_for
+from nerfkit.kernels.graphs import GraphCache, SampleBudget
 from nerfkit.kernels.hash_types import (
     ENCODED,
     FEATURES,
+    GRADIENT_COLUMNS,
     LEVELS,
     VIEW,
     WEIGHTS,
-    Deck,
-    Draw,
     HashNet,
     Marching,
-    Pictures,
-    Shots,
-    Source,
 )
-from nerfkit.kernels.reference.compositing import middle
+from nerfkit.kernels.pixel_types import DIRECTION, JITTER
+from nerfkit.kernels.reference.compositing import thin
 from nerfkit.kernels.reference.hashgrid import network as plain
-from nerfkit.kernels.reference.hashgrid.compositing import composite, spread, thin
-from nerfkit.kernels.reference.hashgrid.encoding import blend, locate
 from nerfkit.kernels.reference.hashgrid.marching import march, plan
-from nerfkit.kernels.reference.hashgrid.rays import draw_rays
+from nerfkit.kernels.reference.hashgrid.network import blend, locate
+from nerfkit.kernels.reference.hashgrid.renderer import render_columns
+from nerfkit.kernels.types import Work
 
 STRAIGHT = Marching((-1.2, -1.0, -1.4), 0.2, 0.5, 5.5, 0.027, 0.05, 0.02, 0.07)
 CURVED = STRAIGHT._replace(far=900.0, centre=(0.1, -0.2, 0.3), radius=0.55)
@@ -42,20 +41,14 @@ def rough_net() -> HashNet:
     )
 
 
-def random_source(background: float = 1.0) -> Source:
-    rgba, starts, cameras = random_images()
-    tiles = torch.cartesian_prod(torch.arange(3), torch.tensor([0, 8]), torch.tensor([0, 8])).int()
-    pictures = Pictures(rgba, torch.rand(len(rgba)) > 0.1, starts, tiles, 8, cameras, background)
-    cards = torch.randint(len(tiles), (41,)).sort().values.int()
-    return Source(pictures, Deck(cards, *(torch.rand(len(tiles)) + 0.5 for _ in range(3))))
-
-
-def _staged(trial: Trial, net: HashNet, cells: Tensor, course: Marching) -> tuple[Stage, Shots, Tensor]:
-    stage = Stage(trial.card(net), trial.dtype)
-    stage.enter(trial.card(cells), course)
-    stage.whole.set((layout.COUNT, _RAYS))
-    shots = Shots(*awkward_rays(_RAYS), torch.rand(_RAYS, 2), torch.rand(_RAYS, 3))
-    return stage, shots, trial.card(as_table(shots, None, _ROWS))
+def _renderer(
+    setup: CheckSetup, net: HashNet, cells: Tensor, path: Marching
+) -> tuple[TritonHashRenderer, Tensor]:
+    """Return a renderer on the device, and [_RAYS, RAY_COLUMNS] on the CPU."""
+    parts = ChunkSizes(999, 9999), SampleBudget(setup.device, Work()), GraphCache(setup.device, print)
+    renderer = TritonHashRenderer(setup.to_device(net), setup.dtype, *parts)
+    renderer.set_grid(setup.to_device(cells), path)
+    return renderer, torch.cat([*awkward_rays(_RAYS), torch.rand(_RAYS, 2)], dim=1)
 
 
 def _spread_out(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Tensor:
@@ -65,48 +58,42 @@ def _spread_out(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Te
     return torch.zeros(len(steps), width).scatter_add_(1, places, values)[:_RAYS]
 
 
-def check_drawing(trial: Trial) -> None:
-    for background in (0.0, 1.0):
-        source = random_source(background)
-        draw = Draw(0xFEDCBA98, 300, 0.7)
-        stage = Stage(trial.card(rough_net()), trial.dtype)
-        stage.whole.set((layout.KEY, draw.key), (layout.RAYS, 300), (layout.FIRST, 150), (layout.CARDS, 41))
-        stage.real.set((layout.TINT, draw.tint))
-        shots = torch.zeros(_ROWS, int(layout.ROW), device=trial.device)
-        rays.draw(trial.card(source.pictures), trial.card(source.deck.cards), *stage.dials, shots)
-        agree(
-            "the rays", shots, as_table(*draw_rays(source, draw, range(150, 278)), _ROWS), 1e-5, astray=0.02
+def check_marching(setup: CheckSetup) -> None:
+    for path in (STRAIGHT, CURVED):
+        renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
+        paths, views = marching.plan(
+            setup.to_device(F.pad(rays, (0, 0, 0, _ROWS - _RAYS))), _RAYS, *renderer.numbers
         )
-
-
-def check_marching(trial: Trial) -> None:
-    for course in (STRAIGHT, CURVED):
-        stage, shots, table = _staged(trial, rough_net(), cells := ragged_cells(), course)
-        paths, views = marching.plan(table, *stage.dials)
-        steps, counts = marching.march(paths, stage.cells, *stage.dials, stage.slots[0])
-        expected, theirs = march(shots, cells, course), torch.zeros(_RAYS, stage.slots[0])
+        steps, counts = marching.march(paths, renderer.cells, *renderer.numbers, renderer.slots[0])
+        expected, theirs = march(rays, cells, path), torch.zeros(_RAYS, renderer.slots[0])
         theirs[expected.rays, expected.steps.long()] = 1 + expected.ranks.float()
-        ranks = torch.arange(1, stage.slots[0] + 1).expand(_ROWS, -1)
-        agree("the steps", _spread_out(steps, ranks, counts, stage.slots[0]), theirs, 0, astray=0.05)
-        agree("the views", views[:_RAYS], plain.encode_view(shots.directions))
+        ranks = torch.arange(1, renderer.slots[0] + 1).expand(_ROWS, -1)
+        agree("the steps", _spread_out(steps, ranks, counts, renderer.slots[0]), theirs, 0, astray=0.05)
+        agree("the views", views[:_RAYS], plain.encode_view(rays[:, DIRECTION:JITTER]))
 
 
-def check_encoding(trial: Trial) -> None:
+def check_encoding(setup: CheckSetup) -> None:
     net, points, upstream = rough_net(), torch.rand(150, 3) * 2, torch.randn(150, ENCODED)
     points[:3] = torch.tensor([[0.0, 0, 0], [0.3, 0.3, 0.3], [0.7, 0.7, 0.1]])  # ties between the axes
-    stage, (padded, total) = Stage(trial.card(net), trial.dtype), trial.card(as_points(points))
+    renderer, (padded, total) = (
+        _renderer(setup, net, ragged_cells(), STRAIGHT)[0],
+        setup.to_device(as_points(points)),
+    )
     corners, shares = locate(net, points.requires_grad_())
     expected = blend(net.table.requires_grad_(), corners, shares)
     for_table, for_points = torch.autograd.grad(expected, (net.table, points), upstream)
     agree(
-        "the features", encoding.encode(stage.net, padded, total, trial.dtype)[:150], expected, trial.rounding
+        "the features",
+        encoding.encode(renderer.net, padded, total, setup.dtype)[:150],
+        expected,
+        setup.rounding,
     )
 
-    upstream = trial.card(F.pad(upstream, (0, 0, 0, len(padded) - 150), value=1))
-    gradient, slopes = torch.zeros_like(stage.net.table), padded.new_zeros(len(padded), 3)
+    upstream = setup.to_device(F.pad(upstream, (0, 0, 0, len(padded) - 150), value=1))
+    gradient, slopes = torch.zeros_like(renderer.net.table), padded.new_zeros(len(padded), 3)
     touched = gradient.new_zeros(len(gradient), dtype=torch.uint8)
-    stage.whole.set((layout.OPEN_LEVELS, LEVELS - 1))
-    encoding.scatter(stage.net, padded, total, upstream, stage.whole.values, gradient, touched)
+    renderer.set_trained_levels(LEVELS - 1)
+    encoding.scatter(renderer.net, padded, total, upstream, renderer.numbers[0], gradient, touched)
     for_table[-256:] = 0
     agree("the table's gradient", gradient, for_table)
     agree(
@@ -116,13 +103,13 @@ def check_encoding(trial: Trial) -> None:
         0,
         astray=0.01,
     )
-    encoding.slopes(stage.net, padded, total, upstream, slopes)
+    encoding.slopes(renderer.net, padded, total, upstream, slopes)
     agree("the points' gradient", slopes[3:150], for_points[3:], astray=0.02)
 
 
-def check_network(trial: Trial) -> None:
+def check_network(setup: CheckSetup) -> None:
     weights = (torch.randn(WEIGHTS) * 0.2).requires_grad_()
-    features = torch.randn(192, ENCODED).to(trial.dtype)
+    features = torch.randn(192, ENCODED).to(setup.dtype)
     views, owners, upstream = torch.randn(20, VIEW), torch.randint(20, (150,)), torch.randn(192, 4)
     inputs = features[:150].float().requires_grad_()
     logits, geometry = plain.density(weights, inputs)
@@ -131,31 +118,31 @@ def check_network(trial: Trial) -> None:
     for_weights, for_inputs = torch.autograd.grad(raw, (weights, inputs), upstream[:150])
 
     points, total = as_points(F.pad(owners[:, None].float(), (3, 0)))
-    network = network_for(trial.device)
-    arguments = trial.card((weights, features, points[:192], views, total))
-    outputs, gradient = network.forward(*arguments)[:150], torch.zeros(WEIGHTS, device=trial.device)
-    agree("the colours", outputs[:, :3], colours, trial.rounding)
-    agree("the densities", outputs[:, 3], logits, trial.rounding)
+    network = network_for(setup.device)
+    arguments = setup.to_device((weights, features, points[:192], views, total))
+    outputs, gradient = network.forward(*arguments)[:150], torch.zeros(WEIGHTS, device=setup.device)
+    agree("the colours", outputs[:, :3], colours, setup.rounding)
+    agree("the densities", outputs[:, 3], logits, setup.rounding)
     # A ReLU that rounds to the other side of 0 changes a gradient by far more than the rounding itself.
-    slopes = network.backward(*arguments, trial.card(upstream), gradient)
-    agree("the features' gradient", slopes[:150], for_inputs, 5 * trial.rounding, astray=0.05)
+    slopes = network.backward(*arguments, setup.to_device(upstream), gradient)
+    agree("the features' gradient", slopes[:150], for_inputs, 5 * setup.rounding, astray=0.05)
     for ours, theirs in zip(*map(plain.matrices, (gradient, for_weights)), strict=True):
-        agree("the weights' gradient", ours, theirs, 0.02 + 5 * trial.rounding)
+        agree("the weights' gradient", ours, theirs, 0.02 + 5 * setup.rounding)
 
 
-def check_choosing(trial: Trial) -> None:
-    net, course = rough_net(), CURVED if trial.seed % 2 else STRAIGHT
-    stage, shots, table = _staged(trial, net, cells := ragged_cells(), course)
-    paths, _, chosen = stage.choose(table)
-    marched, width = march(shots, cells, course), stage.slots[0]
+def check_choosing(setup: CheckSetup) -> None:
+    net, path = rough_net(), CURVED if setup.seed % 2 else STRAIGHT
+    renderer, rays = _renderer(setup, net, cells := ragged_cells(), path)
+    paths, _, chosen = renderer.choose(setup.to_device(rays))
+    marched, width = march(rays, cells, path), renderer.slots[0]
     # The twin rounds the same two factors, since thinning turns on a sample's last digits.
     first, second = plain.matrices(net.weights)[:2]
     features = blend(net.table, *locate(net, marched.points))
-    logits = (features.to(trial.dtype).float() @ first.to(trial.dtype).float()).relu() @ second[:, 0]
+    logits = (features.to(setup.dtype).float() @ first.to(setup.dtype).float()).relu() @ second[:, 0]
     thickness = torch.zeros(_RAYS, width).index_put(
-        (marched.rays, marched.steps.long()), logits.exp() * course.fog
+        (marched.rays, marched.steps.long()), logits.exp() * path.thickness_scale
     )
-    expected = thin(thickness.clamp(max=float(choosing.OPAQUE.value)), shots.dice[:, 1], course)
+    expected = thin(thickness.clamp(max=float(choosing.OPAQUE.value)), rays[:, JITTER + 1], path)
     agree("the thicknesses", _spread_out(*chosen[:3], width), expected, 2e-3, astray=0.1)
 
     counts, capacity = chosen.counts.cpu(), 64 * (int(chosen.ends[-1]) // 100)  # too small for the last rays
@@ -164,44 +151,42 @@ def check_choosing(trial: Trial) -> None:
     used = (torch.arange(chosen.steps.shape[1]) < counts[:, None]) & stays[:, None]
     owners = used.nonzero()[:, 0]
     agree("the rays that fit", fits, stays, 0)
-    packed = torch.column_stack(
-        [plan(shots, cells, course).at(owners, chosen.steps.cpu()[used]), owners / 100]
-    )
+    packed = torch.column_stack([plan(rays, cells, path).at(owners, chosen.steps.cpu()[used]), owners / 100])
     agree("the points", points[: int(total)] / points.new_tensor([1, 1, 1, 100]), packed)
 
 
-def check_compositing(trial: Trial) -> None:
-    stage, shots, table = _staged(trial, rough_net(), ragged_cells(), STRAIGHT)
+def check_compositing(setup: CheckSetup) -> None:
+    renderer = _renderer(setup, rough_net(), ragged_cells(), STRAIGHT)[0]
     for slots in (64, 32):
         counts = (torch.randint(slots + 1, (_ROWS,)) * (torch.rand(_ROWS) > 0.2)).int()
         used = torch.arange(slots) < counts[:, None]
         steps = torch.randint(1, 9, (_ROWS, slots)).cumsum(1).float()
         logs = (torch.randn(_ROWS, slots) * 1.5 - 3).requires_grad_()
         logits = torch.randn(_ROWS, slots, 3).requires_grad_()
-        colours, weights = composite(
-            logs.exp() * used, logits.sigmoid(), F.pad(shots.backgrounds, (0, 0, 0, _ROWS - _RAYS))
-        )
-        chosen = trial.card(choosing.Chosen(steps, logs.exp(), counts, counts.cumsum(0).int(), counts))
-        outputs = trial.card(F.pad(logits.sigmoid()[used], (0, 1)))
-        seen = compositing.forward(table, chosen, outputs)
-        agree("the colours", seen[:, :4], torch.column_stack([colours, weights.sum(dim=1)]))
-        agree("the middles", seen[:, 4], middle(weights, steps), 1e-3)
+        columns, weights = render_columns(logs.exp() * used, logits.sigmoid(), steps)
+        chosen = setup.to_device(choosing.Chosen(steps, logs.exp(), counts, counts.cumsum(0).int(), counts))
+        outputs = setup.to_device(F.pad(logits.sigmoid()[used], (0, 1)))
+        for index, column in enumerate(compositing.forward(chosen, outputs).T):
+            agree(
+                f"column {index} of the rendered rays", column, columns[:, index], 1e-4 if index < 4 else 1e-3
+            )
 
-    upstream, points = torch.randn(_ROWS, 4) * torch.tensor([1, 1, 1, 0.01]), torch.rand(len(outputs), 4) * 2
-    expected = torch.autograd.grad(
-        torch.column_stack([colours, spread(weights, steps)]), (logits, logs), upstream
+    upstream, points = (
+        torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01]),
+        torch.rand(len(outputs), 4) * 2,
     )
-    life = torch.zeros_like(stage.cells, dtype=torch.uint8)
+    expected = torch.autograd.grad(columns[:, :GRADIENT_COLUMNS], (logits, logs), upstream)
+    time_to_live = torch.zeros_like(renderer.cells, dtype=torch.uint8)
     slopes = compositing.backward(
-        table, chosen, outputs, trial.card(upstream), trial.card(points), stage.dials, life
+        chosen, outputs, setup.to_device(upstream), setup.to_device(points), renderer.numbers, time_to_live
     )
     agree("the colours' gradient", slopes[:, :3], expected[0][used])
     agree("the densities' gradient", slopes[:, 3], expected[1][used], 1e-3)
     cells = (points[weights[used] > 0.02, :3] / STRAIGHT.side).long().unbind(dim=1)
     agree(
         "the cells renewed",
-        life.flatten() > 0,
-        torch.zeros(life.shape).index_put(cells, torch.ones(1)).flatten(),
+        time_to_live.flatten() > 0,
+        torch.zeros(time_to_live.shape).index_put(cells, torch.ones(1)).flatten(),
         0,
         0.01,
     )

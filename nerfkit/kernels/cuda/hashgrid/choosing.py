@@ -1,7 +1,7 @@
 """Finding the samples that count, and packing them.
 
 One kernel encodes, finds densities and thins, a few samples from each of a few rays at a time. So a ray stops when its
-light runs out, and the many samples that are evaluated and dropped never reach memory.
+transmittance is spent, and the many samples that are evaluated and dropped never reach memory.
 
 R  rays      K  slots for each ray's kept samples      N  packed samples
 """
@@ -17,15 +17,16 @@ from nerfkit.kernels import hash_types
 from nerfkit.kernels.cuda.hashgrid.encoding import features_at
 from nerfkit.kernels.cuda.hashgrid.layout import (
     ENCODED,
-    FOG,
     GEOMETRY,
+    JITTER,
     KEPT_BLOCK,
-    LEAST_LIGHT,
-    LEAST_WEIGHT,
+    MIN_TRANSMITTANCE,
+    MIN_WEIGHT,
     PADDED,
-    PHASE,
+    RAY_ROW,
     ROW,
     SAMPLE_BLOCK,
+    THICKNESS_SCALE,
     WIDTH,
 )
 from nerfkit.kernels.cuda.hashgrid.marching import load_path, point_at
@@ -49,28 +50,28 @@ class Chosen(NamedTuple):
 
 
 def most_kept(marching: Marching, most_steps: int) -> int:
-    """On one ray, in whole blocks.
+    """Return a bound on the samples that one ray keeps, in whole blocks.
 
-    A sample of thickness up to 1 counts for at most 1.6 times its weight, in least weights. A thicker one takes a
-    factor of e from the light.
+    A sample of thickness up to 1 counts for at most 1.6 times its weight over `min_weight`. A thicker one takes a
+    factor of e from the transmittance.
     """
-    bound = 1.6 / marching.least_weight - math.log(marching.least_light) + 2
+    bound = 1.6 / marching.min_weight - math.log(marching.min_transmittance) + 2
     return programs(math.ceil(min(bound, most_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
 
 
 def choose(
     net: HashNet,
-    shots: Tensor,
+    rays: Tensor,
     paths: Tensor,
     marched: tuple[Tensor, Tensor],
-    real: Tensor,
+    floats: Tensor,
     slots: int,
     dtype: torch.dtype,
 ) -> Chosen:
     steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
     counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
     _choose[(programs(len(paths), _RAYS),)](
-        *(shots, paths, *marched, *net, real, steps, thickness, counts, evaluated),
+        *(rays, paths, *marched, *net, floats, steps, thickness, counts, evaluated),
         *(marched[0].shape[1], slots, _TYPES[dtype]),
         num_warps=8,
     )
@@ -78,17 +79,17 @@ def choose(
 
 
 def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The [N, 4] points of the rays that fit, their [1] total, and [R] uint8: whether each ray does."""
+    """The [N, 4] points of the rays that fit, their [1] total, and [R] bool: whether each ray does."""
     points, fits = paths.new_zeros(capacity, 4), (chosen.ends <= capacity) | (chosen.counts == 0)
     _pack[(programs(len(paths), _PACKED_RAYS),)](
         paths, chosen.steps, chosen.counts, chosen.ends, points, chosen.steps.shape[1], capacity, num_warps=8
     )
-    return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits.view(torch.uint8)
+    return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits
 
 
 @dot_kernel
 def _choose(
-    shots: Ptr,
+    rays: Ptr,
     paths: Ptr,
     marched: Ptr,
     lengths: Ptr,
@@ -96,7 +97,7 @@ def _choose(
     weights: Ptr,
     scales: Ptr,
     hashing: Ptr,
-    real: Ptr,
+    floats: Ptr,
     steps: Ptr,
     thickness: Ptr,
     counts: Ptr,
@@ -106,8 +107,12 @@ def _choose(
     TYPE: tl.constexpr,
 ) -> None:
     ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
-    length, faint = tl.load(lengths + ray), tl.load(shots + ray * ROW + PHASE)
-    fog, dark, least = tl.load(real + FOG), tl.load(real + LEAST_LIGHT), tl.load(real + LEAST_WEIGHT)
+    length, faint = tl.load(lengths + ray), tl.load(rays + ray * RAY_ROW + JITTER + 1)
+    thickness_scale, min_transmittance, min_weight = (
+        tl.load(floats + THICKNESS_SCALE),
+        tl.load(floats + MIN_TRANSMITTANCE),
+        tl.load(floats + MIN_WEIGHT),
+    )
     kept, passed, start = tl.zeros([_RAYS, 1], tl.int32), tl.zeros([_RAYS, 1], tl.float32), 0
     while start < tl.max(length):
         rank = start + tl.arange(0, _ALONG)[None, :]
@@ -120,17 +125,23 @@ def _choose(
         hidden = relu(product(features, tl.load(first, inside, 0.0), TYPE))
         logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
         logit = tl.reshape(logit, [_RAYS, _ALONG])
-        own = tl.minimum(tl.exp(tl.minimum(tl.maximum(logit, -_LOGIT_LIMIT), _LOGIT_LIMIT)) * fog, OPAQUE)
+        own = tl.minimum(
+            tl.exp(tl.minimum(tl.maximum(logit, -_LOGIT_LIMIT), _LOGIT_LIMIT)) * thickness_scale, OPAQUE
+        )
         own = tl.where(live, own, 0.0)
 
-        light = tl.exp(own - passed - tl.cumsum(own, 1))
-        units = light * own / least
+        transmittance = tl.exp(own - passed - tl.cumsum(own, 1))
+        units = transmittance * own / min_weight
         is_faint = units < 1
         units = tl.where(is_faint, units, 0.0)
         reached = faint + tl.cumsum(units, 1)
-        keeps = live & (light > dark) & (~is_faint | (tl.floor(reached) > tl.floor(reached - units)))
+        keeps = (
+            live
+            & (transmittance > min_transmittance)
+            & (~is_faint | (tl.floor(reached) > tl.floor(reached - units)))
+        )
         place = kept + tl.cumsum(keeps.to(tl.int32), 1) - 1
-        own_or_merged = tl.where(is_faint, least / tl.maximum(light, dark), own)
+        own_or_merged = tl.where(is_faint, min_weight / tl.maximum(transmittance, min_transmittance), own)
         tl.store(steps + ray * slots + place, step.to(tl.float32), keeps & (place < slots))
         # A NaN is stored as it is, so that the step is seen not to be finite.
         tl.store(thickness + ray * slots + place, own_or_merged + 0 * logit, keeps & (place < slots))
@@ -140,7 +151,7 @@ def _choose(
         faint += tl.sum(units, 1, keep_dims=True)
         faint -= tl.floor(faint)
         start += _ALONG
-        length = tl.where(tl.exp(-passed) > dark, length, tl.minimum(length, start))
+        length = tl.where(tl.exp(-passed) > min_transmittance, length, tl.minimum(length, start))
     tl.store(counts + ray, tl.minimum(kept, slots))
     tl.store(evaluated + ray, length)
 

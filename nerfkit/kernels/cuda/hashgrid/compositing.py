@@ -10,36 +10,36 @@ from torch import Tensor
 
 from nerfkit.kernels import hash_types
 from nerfkit.kernels.cuda.hashgrid.choosing import Chosen
-from nerfkit.kernels.cuda.hashgrid.layout import BACKGROUND, KEPT_BLOCK, ROW, SIDE, SIZES
-from nerfkit.kernels.cuda.language import Ptr, Val, absorbed, cell_of, kernel, load3, programs
+from nerfkit.kernels.cuda.hashgrid.layout import KEPT_BLOCK, SIDE, SIZES
+from nerfkit.kernels.cuda.language import Ptr, Val, absorbed, cell_of, constants, kernel, load3, programs
 
 _RAYS = tl.constexpr(16)
-_SURFACE_WEIGHT, _LEASE = tl.constexpr(hash_types.SURFACE_WEIGHT), tl.constexpr(hash_types.LEASE)
+SURFACE_WEIGHT, TIME_TO_LIVE, OPACITY, STEP_SUM, DISTORTION, GRADIENT_ROW, RENDERED_ROW = constants(
+    hash_types, "SURFACE_WEIGHT TIME_TO_LIVE OPACITY STEP_SUM DISTORTION GRADIENT_COLUMNS RENDERED_COLUMNS"
+)
 
 
-def forward(shots: Tensor, chosen: Chosen, outputs: Tensor) -> Tensor:
-    """[R, 5], as `Tracer.render` gives it."""
-    seen = shots.new_empty(len(shots), 5)
-    _forward[(programs(len(shots), _RAYS),)](
-        shots, *chosen[:4], outputs, seen, chosen.steps.shape[1], len(outputs), num_warps=8
-    )
-    return seen
+def forward(chosen: Chosen, outputs: Tensor) -> Tensor:
+    """Return [R, RENDERED_COLUMNS], from the networks' [N, 4] outputs."""
+    rays, slots = chosen.steps.shape
+    rendered = outputs.new_empty(rays, hash_types.RENDERED_COLUMNS)
+    _forward[(programs(rays, _RAYS),)](*chosen[:4], outputs, rendered, slots, len(outputs), num_warps=8)
+    return rendered
 
 
 def backward(
-    shots: Tensor,
     chosen: Chosen,
     outputs: Tensor,
     upstream: Tensor,
     points: Tensor,
-    dials: tuple[Tensor, Tensor],
-    life: Tensor,
+    numbers: tuple[Tensor, Tensor],
+    ttl: Tensor,
 ) -> Tensor:
-    """From [R, 4] gradients for colour and spread to [N, 4] for the logits. It also renews `life`."""
+    """Turn [R, GRADIENT_COLUMNS] into [N, 4] for the logits, and renew the time to live of the cells that show."""
     assert chosen.steps.shape[1] == int(KEPT_BLOCK), "training must thin its samples"
     slopes = torch.empty_like(outputs)
-    _backward[(programs(len(shots), _RAYS),)](
-        shots, *chosen[:4], outputs, upstream, points, *dials, life, slopes, len(outputs), num_warps=8
+    _backward[(programs(len(upstream), _RAYS),)](
+        *chosen[:4], outputs, upstream, points, *numbers, ttl, slopes, len(outputs), num_warps=8
     )
     return slopes
 
@@ -53,13 +53,12 @@ def _stretch(counts: Ptr, ends: Ptr, ray: Val, capacity: Val) -> Val:
 
 @kernel
 def _forward(
-    shots: Ptr,
     steps: Ptr,
     thickness: Ptr,
     counts: Ptr,
     ends: Ptr,
     outputs: Ptr,
-    seen: Ptr,
+    rendered: Ptr,
     slots: tl.int32,
     capacity: tl.int32,
 ) -> None:
@@ -70,9 +69,10 @@ def _forward(
         rank = start + tl.arange(0, KEPT_BLOCK)[None, :]
         whole += tl.sum(tl.load(thickness + ray * slots + rank, rank < count, 0.0), 1, keep_dims=True)
         start += KEPT_BLOCK
-    opacity, behind = absorbed(whole), load3(shots + ray * ROW + BACKGROUND)
-    red, green, blue = behind[0] * tl.exp(-whole), behind[1] * tl.exp(-whole), behind[2] * tl.exp(-whole)
-    passed, middle, start = tl.zeros_like(whole), tl.zeros_like(whole), 0
+    opacity, start = absorbed(whole), 0
+    red, green, blue = tl.zeros_like(whole), tl.zeros_like(whole), tl.zeros_like(whole)
+    passed, middle = tl.zeros_like(whole), tl.zeros_like(whole)
+    step_sum, distortion = tl.zeros_like(whole), tl.zeros_like(whole)
     while start < longest:
         rank = start + tl.arange(0, KEPT_BLOCK)[None, :]
         live, rows = rank < count, outputs + 4 * (first + rank)
@@ -83,17 +83,21 @@ def _forward(
         green += tl.sum(weight * tl.load(rows + 1, live, 0.0), 1, keep_dims=True)
         blue += tl.sum(weight * tl.load(rows + 2, live, 0.0), 1, keep_dims=True)
         share = tl.maximum(tl.minimum(gone + weight, 0.75 * opacity) - tl.maximum(gone, 0.25 * opacity), 0.0)
-        middle += tl.sum(share * tl.load(steps + ray * slots + rank, live, 0.0), 1, keep_dims=True)
+        step = tl.load(steps + ray * slots + rank, live, 0.0)
+        middle += tl.sum(share * step, 1, keep_dims=True)
+        in_front = step * (gone + weight) - step_sum - tl.cumsum(weight * step, 1)
+        distortion += tl.sum(2 * weight * in_front, 1, keep_dims=True)
+        step_sum += tl.sum(weight * step, 1, keep_dims=True)
         passed += tl.sum(own, 1, keep_dims=True)
         start += KEPT_BLOCK
-    row = red, green, blue, opacity, middle / tl.maximum(0.5 * opacity, 1e-12)
-    for column in tl.static_range(5):
-        tl.store(seen + 5 * ray + column, row[column])
+    kept, middle = tl.load(counts + ray), middle / tl.maximum(0.5 * opacity, 1e-12)
+    row = red, green, blue, opacity, step_sum, distortion, middle, kept, count == kept
+    for column in tl.static_range(RENDERED_ROW):
+        tl.store(rendered + RENDERED_ROW * ray + column, row[column].to(tl.float32))
 
 
 @kernel
 def _backward(
-    shots: Ptr,
     steps: Ptr,
     thickness: Ptr,
     counts: Ptr,
@@ -101,9 +105,9 @@ def _backward(
     outputs: Ptr,
     upstream: Ptr,
     points: Ptr,
-    whole: Ptr,
-    real: Ptr,
-    life: Ptr,
+    integers: Ptr,
+    floats: Ptr,
+    ttl: Ptr,
     slopes: Ptr,
     capacity: tl.int32,
 ) -> None:
@@ -115,21 +119,29 @@ def _backward(
     through = tl.cumsum(own, 1)
     weight = tl.exp(own - through) * absorbed(own)
 
-    # `along` is the loss's gradient for each weight. For the spread, it takes the samples in front less those behind.
+    # `along` is the loss's gradient for each weight. The distortion takes the samples in front less those behind.
     mass = 2 * tl.cumsum(weight, 1) - tl.sum(weight, 1, keep_dims=True)
     moment = 2 * tl.cumsum(weight * step, 1) - tl.sum(weight * step, 1, keep_dims=True)
-    along = 2 * tl.load(upstream + 4 * ray + 3) * (step * mass - moment)
+    given = upstream + GRADIENT_ROW * ray
+    along = tl.load(given + OPACITY) + tl.load(given + STEP_SUM) * step
+    along += 2 * tl.load(given + DISTORTION) * (step * mass - moment)
     for channel in tl.static_range(3):
-        colour, slope = tl.load(outputs + rows + channel, live, 0.0), tl.load(upstream + 4 * ray + channel)
-        along += slope * (colour - tl.load(shots + ray * ROW + BACKGROUND + channel))
+        colour, slope = tl.load(outputs + rows + channel, live, 0.0), tl.load(given + channel)
+        along += slope * colour
         tl.store(slopes + rows + channel, slope * weight * colour * (1 - colour), live)
     hidden = tl.cumsum(weight * along, 1, reverse=True) - weight * along
     tl.store(
         slopes + rows + 3, own * (tl.exp(-through) * along - tl.where(rank + 1 < count, hidden, 0.0)), live
     )
 
-    shows, scale, sizes = live & (weight > _SURFACE_WEIGHT), 1 / tl.load(real + SIDE), load3(whole + SIZES)
+    shows, scale, sizes = (
+        live & (weight > SURFACE_WEIGHT),
+        1 / tl.load(floats + SIDE),
+        load3(integers + SIZES),
+    )
     x = tl.load(points + rows, shows, 0.0)
     y = tl.load(points + rows + 1, shows, 0.0)
     z = tl.load(points + rows + 2, shows, 0.0)
-    tl.store(life + cell_of(x * scale, y * scale, z * scale, sizes[0], sizes[1], sizes[2]), _LEASE, shows)
+    tl.store(
+        ttl + cell_of(x * scale, y * scale, z * scale, sizes[0], sizes[1], sizes[2]), TIME_TO_LIVE, shows
+    )

@@ -12,10 +12,10 @@ from nerfkit.kernels.cuda.hashgrid.layout import (
     ENCODED,
     FEATURES,
     LEVELS,
-    OPEN_LEVELS,
     PADDED,
     PADDED_LEVELS,
     SAMPLE_BLOCK,
+    TRAINED_LEVELS,
 )
 from nerfkit.kernels.cuda.language import Ptr, Val, kernel, load3, programs
 from nerfkit.kernels.hash_types import HashNet
@@ -35,13 +35,13 @@ def scatter(
     points: Tensor,
     total: Tensor,
     upstream: Tensor,
-    whole: Tensor,
+    integers: Tensor,
     gradient: Tensor,
     touched: Tensor,
 ) -> None:
     """Add [N, ENCODED] `upstream` to the table's `gradient`, and mark the entries."""
     _scatter[(programs(len(points), SAMPLE_BLOCK),)](
-        points, total, upstream, net.scales, net.hashing, whole, gradient, touched, num_warps=8
+        points, total, upstream, net.scales, net.hashing, integers, gradient, touched, num_warps=8
     )
 
 
@@ -105,13 +105,20 @@ def _encode(points: Ptr, total: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, feat
 
 @kernel
 def _scatter(
-    points: Ptr, total: Ptr, upstream: Ptr, scales: Ptr, hashing: Ptr, whole: Ptr, gradient: Ptr, touched: Ptr
+    points: Ptr,
+    total: Ptr,
+    upstream: Ptr,
+    scales: Ptr,
+    hashing: Ptr,
+    integers: Ptr,
+    gradient: Ptr,
+    touched: Ptr,
 ) -> None:
     start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
     if start < count:
         rows = start + tl.arange(0, SAMPLE_BLOCK)[:, None, None]
         level, columns = tl.arange(0, PADDED_LEVELS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
-        live = (rows < count) & (level < tl.minimum(tl.load(whole + OPEN_LEVELS), LEVELS))
+        live = (rows < count) & (level < tl.minimum(tl.load(integers + TRAINED_LEVELS), LEVELS))
         x, y, z = load3(points + 4 * rows)
         entries, shares, _ = _locate(x, y, z, scales, hashing)
         slope = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)

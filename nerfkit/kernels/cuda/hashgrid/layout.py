@@ -1,26 +1,23 @@
 """Where the kernels find things.
 
-A `shots` row is a ray, and a `paths` row is its `reference.hashgrid.marching.Paths`. `whole` and `real` are the dials.
+A row of `rays` has RAY_COLUMNS, and a row of `paths` is a ray's `reference.hashgrid.marching.Paths`. The numbers that
+may change between replays of a graph are in two tensors, `integers` and `floats`.
 """
 
 import triton.language as tl
 
-from nerfkit.kernels import hash_types
+from nerfkit.kernels import hash_types, pixel_types
+from nerfkit.kernels.cuda.language import constants
 
 _constant = tl.constexpr
 
-ROW = _constant(16)
-ORIGIN, DIRECTION, SHIFT, PHASE, BACKGROUND, COLOUR, COUNTED, TILE = map(
-    _constant, (0, 3, 6, 7, 8, 11, 14, 15)
-)
-A, B, C, E, U0, DU, STEPS = map(_constant, (0, 3, 6, 9, 10, 11, 12))
+ORIGIN, DIRECTION, JITTER, RAY_ROW = constants(pixel_types, "ORIGIN DIRECTION JITTER RAY_COLUMNS")
+A, B, C, E, U0, DU, STEPS, ROW = map(_constant, (0, 3, 6, 9, 10, 11, 12, 16))  # of a path
 
-# The batch's key and its rays; the first and the count of those in this part; and the grid's three sizes.
-KEY, RAYS, FIRST, COUNT, CARDS, OPEN_LEVELS, SIZES = map(_constant, range(7))
-WHOLE_DIALS = 9
-TINT, TIGHTEN, TABLE_RATE, WEIGHTS_RATE, CLIP, SIDE, NEAR, FAR, SPACING, FOG = map(_constant, range(10))
-LEAST_LIGHT, LEAST_WEIGHT, RADIUS, LOW, CENTRE = map(_constant, (10, 11, 12, 13, 16))
-REAL_DIALS = 19
+TRAINED_LEVELS, SIZES, INTEGERS = map(_constant, (0, 1, 4))  # the grid has three sizes
+# These are the numbers of a Marching, in their order.
+LOW, SIDE, NEAR, FAR, SPACING, THICKNESS_SCALE = map(_constant, (0, 3, 4, 5, 6, 7))
+MIN_TRANSMITTANCE, MIN_WEIGHT, CENTRE, RADIUS, FLOATS = map(_constant, (8, 9, 10, 13, 14))
 
 LEVELS, FEATURES, ENCODED = map(_constant, (hash_types.LEVELS, hash_types.FEATURES, hash_types.ENCODED))
 WIDTH, GEOMETRY, VIEW = map(_constant, (hash_types.WIDTH, hash_types.GEOMETRY, hash_types.VIEW))

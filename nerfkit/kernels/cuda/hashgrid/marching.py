@@ -12,17 +12,17 @@ from torch import Tensor
 
 from nerfkit.kernels.cuda.hashgrid.layout import (
     CENTRE,
-    COUNT,
     DIRECTION,
     DU,
     FAR,
+    JITTER,
     LOW,
     NEAR,
     ORIGIN,
     RADIUS,
     RAY_BLOCK,
+    RAY_ROW,
     ROW,
-    SHIFT,
     SIDE,
     SIZES,
     SPACING,
@@ -46,18 +46,20 @@ def most_steps(shape: torch.Size, marching: Marching) -> int:
     return math.ceil(length / marching.spacing) + 1
 
 
-def plan(shots: Tensor, whole: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-    """The [R, ROW] paths, and the [R, VIEW] encoded directions."""
-    paths, views = torch.empty_like(shots), shots.new_empty(len(shots), int(VIEW))
-    _plan[(programs(len(shots), RAY_BLOCK),)](shots, whole, real, paths, views)
+def plan(rays: Tensor, count: int, integers: Tensor, floats: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the [R, ROW] paths and the [R, VIEW] encoded directions. The rays after `count` are padding."""
+    paths, views = rays.new_empty(len(rays), int(ROW)), rays.new_empty(len(rays), int(VIEW))
+    _plan[(programs(len(rays), RAY_BLOCK),)](rays, integers, floats, paths, views, count)
     return paths, views
 
 
-def march(paths: Tensor, cells: Tensor, whole: Tensor, real: Tensor, slots: int) -> tuple[Tensor, Tensor]:
+def march(
+    paths: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int
+) -> tuple[Tensor, Tensor]:
     """[R, S] int32 steps, near to far, and the [R] count of them."""
     steps, counts = (paths.new_empty(len(paths), *shape, dtype=torch.int32) for shape in ((slots,), ()))
     _march[(programs(len(paths), _RAYS),)](
-        paths, cells.view(torch.uint8), whole, real, steps, counts, slots, num_warps=8
+        paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=8
     )
     return steps, counts
 
@@ -80,39 +82,39 @@ def point_at(path: Val, step: Val) -> Val:
 
 
 @kernel
-def _plan(shots: Ptr, whole: Ptr, real: Ptr, paths: Ptr, views: Ptr) -> None:
+def _plan(rays: Ptr, integers: Ptr, floats: Ptr, paths: Ptr, views: Ptr, count: tl.int32) -> None:
     ray = tl.program_id(0) * RAY_BLOCK + tl.arange(0, RAY_BLOCK)
-    shot, rows = shots + ray * ROW, paths + ray * ROW
-    x, y, z = load3(shot + DIRECTION)
+    row, rows = rays + ray * RAY_ROW, paths + ray * ROW
+    x, y, z = load3(row + DIRECTION)
     length = tl.maximum(tl.sqrt(x * x + y * y + z * z), 1e-20)
-    if tl.load(real + RADIUS) != 0:
-        u0, du, steps = _curved(shot, real, length, rows)
+    if tl.load(floats + RADIUS) != 0:
+        u0, du, steps = _curved(row, floats, length, rows)
     else:
-        u0, du, steps = _straight(shot, whole, real, length, rows)
-    shift = tl.load(shot + SHIFT)
+        u0, du, steps = _straight(row, integers, floats, length, rows)
+    shift = tl.load(row + JITTER)
     tl.store(rows + U0, u0 + shift * du)
     tl.store(rows + DU, du)
-    marches = (ray < tl.load(whole + COUNT)) & (steps > shift) & (steps < 1e7)  # false for a NaN
+    marches = (ray < count) & (steps > shift) & (steps < 1e7)  # false for a NaN
     tl.store(rows + STEPS, tl.where(marches, tl.ceil(steps - shift), 0.0))
     _encode_view(x / length, y / length, z / length, views + ray * VIEW)
 
 
 @triton.jit
-def _straight(shot: Ptr, whole: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
+def _straight(row: Ptr, integers: Ptr, floats: Ptr, length: Val, rows: Ptr) -> Val:
     zeros = tl.zeros_like(length)
-    enter = zeros + tl.load(real + NEAR)
-    leave = zeros + tl.load(real + FAR)
-    step = tl.load(real + SPACING) / length
+    enter = zeros + tl.load(floats + NEAR)
+    leave = zeros + tl.load(floats + FAR)
+    step = tl.load(floats + SPACING) / length
     for axis in tl.static_range(3):
-        start = tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis)
-        heading = tl.load(shot + DIRECTION + axis)
+        start = tl.load(row + ORIGIN + axis) - tl.load(floats + LOW + axis)
+        heading = tl.load(row + DIRECTION + axis)
         inverse = 1 / tl.where(heading == 0, 1e-20, heading)  # avoids 0 / 0 on a face
-        extent = tl.load(whole + SIZES + axis).to(tl.float32) * tl.load(real + SIDE)
+        extent = tl.load(integers + SIZES + axis).to(tl.float32) * tl.load(floats + SIDE)
         enter = tl.maximum(enter, tl.minimum(-start * inverse, (extent - start) * inverse))
         leave = tl.minimum(leave, tl.maximum(-start * inverse, (extent - start) * inverse))
     for axis in tl.static_range(3):
-        start = tl.load(shot + ORIGIN + axis) - tl.load(real + LOW + axis)
-        heading = tl.load(shot + DIRECTION + axis)
+        start = tl.load(row + ORIGIN + axis) - tl.load(floats + LOW + axis)
+        heading = tl.load(row + DIRECTION + axis)
         tl.store(rows + A + axis, start + tl.minimum(enter, leave) * heading)
         tl.store(rows + B + axis, step * heading)
         tl.store(rows + C + axis, zeros)
@@ -121,11 +123,11 @@ def _straight(shot: Ptr, whole: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
 
 
 @triton.jit
-def _curved(shot: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
-    radius = tl.load(real + RADIUS)
-    origin = load3(shot)
-    centre = load3(real + CENTRE)
-    direction = load3(shot + DIRECTION)
+def _curved(row: Ptr, floats: Ptr, length: Val, rows: Ptr) -> Val:
+    radius = tl.load(floats + RADIUS)
+    origin = load3(row)
+    centre = load3(floats + CENTRE)
+    direction = load3(row + DIRECTION)
     x = (origin[0] - centre[0]) / radius
     y = (origin[1] - centre[1]) / radius
     z = (origin[2] - centre[2]) / radius
@@ -135,17 +137,17 @@ def _curved(shot: Ptr, real: Ptr, length: Val, rows: Ptr) -> Val:
     height = tl.sqrt(1 + nearest[0] * nearest[0] + nearest[1] * nearest[1] + nearest[2] * nearest[2])
     bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
     for axis in tl.static_range(3):
-        apex, low = 2 * radius * nearest[axis] / (height + 1), tl.load(real + LOW + axis)
+        apex, low = 2 * radius * nearest[axis] / (height + 1), tl.load(floats + LOW + axis)
         tl.store(rows + A + axis, apex - low)
         tl.store(rows + B + axis, speed * heading[axis])
         tl.store(rows + C + axis, -apex - bend * low)
     tl.store(rows + E, bend)
-    near = tl.load(real + NEAR) * length / radius - closest
-    far = tl.load(real + FAR) * length / radius - closest
+    near = tl.load(floats + NEAR) * length / radius - closest
+    far = tl.load(floats + FAR) * length / radius - closest
     far = tl.minimum(far, 1e15)  # its square must be finite
     enter = near / (height + tl.sqrt(height * height + near * near))
     leave = far / (height + tl.sqrt(height * height + far * far))
-    step = tl.load(real + SPACING) / speed
+    step = tl.load(floats + SPACING) / speed
     return enter, step, (leave - enter) / step
 
 
@@ -161,10 +163,12 @@ def _encode_view(x: Val, y: Val, z: Val, rows: Ptr) -> None:
 
 
 @kernel
-def _march(paths: Ptr, cells: Ptr, whole: Ptr, real: Ptr, steps: Ptr, counts: Ptr, slots: tl.int32) -> None:
+def _march(
+    paths: Ptr, cells: Ptr, integers: Ptr, floats: Ptr, steps: Ptr, counts: Ptr, slots: tl.int32
+) -> None:
     ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
     path, length = load_path(paths + ray * ROW), tl.load(paths + ray * ROW + STEPS).to(tl.int32)
-    sizes, scale = load3(whole + SIZES), 1 / tl.load(real + SIDE)
+    sizes, scale = load3(integers + SIZES), 1 / tl.load(floats + SIDE)
     size_x, size_y, size_z = sizes[0].to(tl.int32), sizes[1].to(tl.int32), sizes[2].to(tl.int32)
     found, longest, start = tl.zeros([_RAYS, 1], tl.int32), tl.max(length), 0
     while start < longest:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nerfkit.kernels.hash_types import Marching, Shots
+from nerfkit.cameras.rays import Rays
+from nerfkit.kernels.hash_types import Marching
+from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 
 
 class Marched(NamedTuple):
@@ -35,16 +37,17 @@ class Paths(NamedTuple):
         return ((self.c[rays] * u + self.b[rays]) * u + self.a[rays]) / (1 + self.e[rays] * u * u)
 
 
-def plan(shots: Shots, cells: Tensor, marching: Marching) -> Paths:
-    """With the steps shifted by the dice, and their count whole. It is 0 or less for a ray that misses."""
-    paths = _curved(shots, marching) if marching.radius else _straight(shots, cells, marching)
-    shifts = shots.dice[:, :1]
+def plan(rays: Tensor, cells: Tensor, marching: Marching) -> Paths:
+    """Return the paths of [R, RAY_COLUMNS] rays, jittered. The count of steps is 0 or less for a ray that misses."""
+    lines = Rays(rays[:, :DIRECTION], rays[:, DIRECTION:JITTER])
+    paths = _curved(lines, marching) if marching.radius else _straight(lines, cells, marching)
+    shifts = rays[:, JITTER, None]
     return paths._replace(u0=paths.u0 + shifts * paths.du, steps=(paths.steps - shifts).ceil())
 
 
-def depths_at(shots: Shots, cells: Tensor, marching: Marching, steps: Tensor) -> Tensor:
-    """[R] steps, which need not be whole -> [R] depths."""
-    paths, (origins, directions) = plan(shots, cells, marching), shots[:2]
+def depths_at(rays: Tensor, cells: Tensor, marching: Marching, steps: Tensor) -> Tensor:
+    """Return the [R] depths of [R] steps, which need not be whole."""
+    paths, origins, directions = plan(rays, cells, marching), rays[:, :DIRECTION], rays[:, DIRECTION:JITTER]
     u = torch.addcmul(paths.u0, paths.du, steps[:, None])
     if not marching.radius:
         offsets = paths.a + paths.b * u + origins.new_tensor(marching.low) - origins
@@ -55,8 +58,8 @@ def depths_at(shots: Shots, cells: Tensor, marching: Marching, steps: Tensor) ->
     return (closest + beyond) / lengths
 
 
-def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
-    paths = plan(shots, cells, marching)
+def march(rays: Tensor, cells: Tensor, marching: Marching) -> Marched:
+    paths = plan(rays, cells, marching)
     crossing = (paths.steps > 0).nonzero()[:, 0]
     a, b, c, e, u0, du, counts = (part[crossing] for part in paths)
 
@@ -73,8 +76,8 @@ def march(shots: Shots, cells: Tensor, marching: Marching) -> Marched:
     return Marched(rays, ranks, paths.at(rays, steps[taken]), steps[taken])
 
 
-def _straight(shots: Shots, cells: Tensor, marching: Marching) -> Paths:
-    starts, directions = shots.origins - shots.origins.new_tensor(marching.low), shots.directions
+def _straight(rays: Rays, cells: Tensor, marching: Marching) -> Paths:
+    starts, directions = rays.origins - rays.origins.new_tensor(marching.low), rays.directions
     inverse = 1 / torch.where(directions == 0, 1e-20, directions)  # avoids 0 / 0 on a face
     one, other = -starts * inverse, (starts.new_tensor(cells.shape) * marching.side - starts) * inverse
     enter = torch.minimum(one, other).amax(dim=1, keepdim=True).clamp(min=marching.near)
@@ -91,14 +94,14 @@ def _straight(shots: Shots, cells: Tensor, marching: Marching) -> Paths:
     )
 
 
-def _curved(shots: Shots, marching: Marching) -> Paths:
+def _curved(rays: Rays, marching: Marching) -> Paths:
     """A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
     stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
     """
-    radius, low = marching.radius, shots.origins.new_tensor(marching.low)
-    starts = (shots.origins - low.new_tensor(marching.centre)) / radius
-    lengths = shots.directions.norm(dim=1, keepdim=True)
-    headings = shots.directions / lengths
+    radius, low = marching.radius, rays.origins.new_tensor(marching.low)
+    starts = (rays.origins - low.new_tensor(marching.centre)) / radius
+    lengths = rays.directions.norm(dim=1, keepdim=True)
+    headings = rays.directions / lengths
     closest = -(starts * headings).sum(dim=1, keepdim=True)
     nearest = starts + closest * headings
     height = (1 + nearest.square().sum(dim=1, keepdim=True)).sqrt()
@@ -110,14 +113,14 @@ def _curved(shots: Shots, marching: Marching) -> Paths:
     return Paths(apex - low, speed * headings, -apex - bend * low, bend, enter, step, (leave - enter) / step)
 
 
-def forces(points: Tensor, gradients: Tensor, low: Tensor, radius: float) -> Tensor:
+def rigid_gradients(points: Tensor, gradients: Tensor, low: Tensor, radius: float) -> Tensor:
     """[N, 3], [N, 3] -> [N, 6]: gradients for shifting samples in the world, and turning them about the centre."""
     places = points + low
-    torques = torch.linalg.cross(places, gradients)  # the contraction commutes with turning
+    turns = torch.linalg.cross(places, gradients)  # the contraction commutes with turning
     if radius:
         unit = places / (2 * radius)
         square = unit.square().sum(dim=1, keepdim=True)
         gradients = (1 - square) * (
             gradients - 2 * unit * (unit * gradients).sum(dim=1, keepdim=True) / (1 + square)
         )
-    return torch.cat([gradients, torques], dim=1)
+    return torch.cat([gradients, turns], dim=1)

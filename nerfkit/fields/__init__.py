@@ -1,1 +1,0 @@
-"""Radiance fields: the trainable weights."""

@@ -1,0 +1,157 @@
+"""The processes that share a run. A lone process is a group of one, for which every collective does nothing.
+
+Every rank must make the same collective calls in the same order.
+"""
+
+import json
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.signals import Abandoned
+
+_ALIGN = 8  # bytes, so that a tensor of any type can be viewed where it lands
+T = TypeVar("T")
+_KINDS = {kind.__name__: kind for kind in (KeyboardInterrupt, Abandoned, InputError, RunError)}
+
+
+@dataclass
+class ProcessGroup:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the ranks of this host
+    local_size: int = 1
+    waited_s: float = 0.0  # in collectives so far, on the host's clock
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        """This rank's part of `range(count)`, or another's."""
+        rank = self.rank if rank is None else rank
+        return range(count * rank // self.size, count * (rank + 1) // self.size)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        self.call(lambda: dist.all_reduce(tensor))
+        return tensor
+
+    def max_(self, tensor: Tensor) -> Tensor:
+        self.call(lambda: dist.all_reduce(tensor, dist.ReduceOp.MAX))
+        return tensor
+
+    def complete_(self, tensor: Tensor) -> Tensor:
+        """Fill in the rows of the other ranks' shares."""
+        for rank in range(self.size):
+            rows = self.share(len(tensor), rank)
+            self.broadcast_(tensor[rows.start : rows.stop], rank)
+        return tensor
+
+    def whole(self, own: Tensor, count: int) -> Tensor:
+        """On the CPU, all `count` rows of which each rank has its share."""
+        if self.size == 1:
+            return own
+        whole, rows = torch.empty(count, *own.shape[1:], dtype=own.dtype), self.share(count)
+        whole[rows.start : rows.stop] = own
+        return self.complete_(whole)
+
+    def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Every rank's tensors, in the order of the ranks. Only their first dimensions may differ."""
+        if self.size == 1:
+            return [list(tensors)]
+        sizes = torch.zeros(self.size, len(tensors), dtype=torch.int64)
+        sizes[self.rank] = torch.tensor([tensor.nbytes for tensor in tensors])
+        parcel, gathered = pack(tensors), []
+        for rank, theirs in enumerate(self.sum_(sizes).tolist()):
+            received = parcel if rank == self.rank else parcel.new_empty(sum(map(_padded, theirs)))
+            gathered.append(unpack(self.broadcast_(received, rank), theirs, tensors))
+        return gathered
+
+    def poll(self, value: Any) -> list[Any]:
+        """Every rank's value. They travel as JSON, since a pickle from another host could run code."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        return [json.loads(theirs.numpy().tobytes()) for (theirs,) in self.gather([text])]
+
+    def call(self, collective: Callable[[], object]) -> None:
+        if self.size > 1:
+            start = time.perf_counter()
+            try:
+                collective()
+            except RuntimeError as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise RunError(f"rank {self.rank} has lost touch with the others ({cause})") from None
+            self.waited_s += time.perf_counter() - start
+
+    def broadcast_(self, tensor: Tensor, rank: int) -> Tensor:
+        if tensor.numel():
+            self.call(lambda: dist.broadcast(tensor, rank))
+        return tensor
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Their bytes, on the first one's device."""
+    places = [_padded(tensor.nbytes) for tensor in tensors]
+    parcel = tensors[0].new_empty(sum(places), dtype=torch.uint8)
+    for part, tensor in zip(parcel.split(places), tensors, strict=True):
+        part[: tensor.nbytes].view(tensor.dtype).copy_(tensor.flatten())
+    return parcel
+
+
+def unpack(parcel: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
+    parts = zip(parcel.split(list(map(_padded, sizes))), sizes, like, strict=True)
+    return [
+        part[:size].view(each.dtype).view(-1, *each.shape[1:]).to(each.device) for part, size, each in parts
+    ]
+
+
+def _padded(size: int) -> int:
+    return size + -size % _ALIGN
+
+
+def shared_map(
+    world: ProcessGroup, job: Callable[[T], Sequence[np.ndarray]], items: Sequence[T]
+) -> Generator[Sequence[np.ndarray], None, None]:
+    """The results in order on the first rank, and none on the others. Every rank must iterate, and then close it.
+
+    The ranks take one job each in a round. If a job fails they all raise, and if the first rank leaves they all do.
+    """
+    if world.size == 1:
+        yield from map(job, items)
+        return
+    for start in range(0, len(items), world.size):
+        arrays: Sequence[np.ndarray] = ()
+        fault = None
+        try:
+            arrays = job(items[start + world.rank]) if start + world.rank < len(items) else ()
+        except (KeyboardInterrupt, InputError, RunError) as error:
+            fault = type(error).__name__, str(error)
+        reports = world.poll({"fault": fault, "arrays": [(each.dtype.str, each.shape) for each in arrays]})
+        if reports[0] is None:
+            return
+        parcel = bytearray(b"".join(each.tobytes() for each in arrays) or b"\0")
+        parcels = world.gather([torch.frombuffer(parcel, dtype=torch.uint8)])
+        for report, (theirs,) in list(zip(reports, parcels, strict=True))[: len(items) - start]:
+            if report["fault"]:
+                raise _KINDS[report["fault"][0]](report["fault"][1])
+            try:
+                if world.is_main:
+                    yield _unpacked(theirs.numpy(), report["arrays"])
+            except GeneratorExit:
+                if start + world.size < len(items) and not any(each["fault"] for each in reports):
+                    world.poll(None)  # the others have begun the next round
+                raise
+
+
+def _unpacked(parcel: np.ndarray, layout: Sequence[tuple[str, Sequence[int]]]) -> list[np.ndarray]:
+    arrays, start = [], 0
+    for dtype, shape in layout:
+        arrays.append(np.frombuffer(parcel, dtype, int(np.prod(shape)), start).reshape(shape).copy())
+        start += arrays[-1].nbytes
+    return arrays

@@ -1,0 +1,56 @@
+"""Which of two kernels trains a network faster on this CPU.
+
+bfloat16 doubles the rate of dense products, and the float32 kernels skip most of the products. Which
+wins depends on the processor, so it is measured. The verdict is cached, so that a resumed run keeps
+its precision.
+"""
+
+import contextlib
+import hashlib
+import time
+
+import torch
+
+from nerfkit import __version__
+from nerfkit.host.files import cache_dir, replacing
+from nerfkit.kernels.devices import hardware_name
+from nerfkit.kernels.types import Kernel, Network, Samples, Work
+
+_RAYS, _SAMPLES, _ROUNDS = 64, 128, 4
+
+
+def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
+    """How many times as fast as `second` the `first` is."""
+    key = f"{hardware_name(torch.device('cpu'))} {torch.__version__} {__version__} {network.flops}"
+    path = cache_dir() / f"race-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
+    with contextlib.suppress(OSError, ValueError):
+        return float(path.read_text())
+    samples = _near_a_surface(network.coordinates)
+    # In turns and at their best, which leaves out compiling and the machine's other work.
+    times = [[_seconds(kernel, network, samples) for kernel in (first, second)] for _ in range(_ROUNDS)]
+    ratio = min(pair[1] for pair in times) / min(pair[0] for pair in times)
+    with contextlib.suppress(OSError), replacing(path) as partial:
+        partial.write_text(repr(ratio))
+    return ratio
+
+
+def exercise(kernel: Kernel, network: Network, samples: Samples) -> None:
+    """A forward and a backward pass that leave the weights' gradients alone."""
+    output = kernel(network, samples, Work())
+    torch.autograd.grad(output.density.sum() + output.colour.sum(), network.trunk[0].weight)
+
+
+def _seconds(kernel: Kernel, network: Network, samples: Samples) -> float:
+    start = time.perf_counter()
+    exercise(kernel, network, samples)
+    return time.perf_counter() - start
+
+
+def _near_a_surface(coordinates: int) -> Samples:
+    """Short stretches of rays, as importance sampling makes them, in which every sample has a gradient."""
+    starts, steps = torch.rand(2, _RAYS, 1, coordinates, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    points = (starts + steps * torch.linspace(0, 0.5, _SAMPLES)[:, None]).flatten(0, 1)
+    views, count = torch.nn.functional.normalize(steps[:, 0, :3]), len(points)
+    return Samples(
+        points, torch.zeros(count), torch.full((count,), 1e3), torch.full((_RAYS,), _SAMPLES), views
+    )

@@ -1,0 +1,92 @@
+"""How much may be in flight at once, and making do with less when memory runs out."""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from nerfkit.config.options import AUTO
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.errors import RunError
+from nerfkit.host.process import free_memory_bytes
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FOR_SAMPLES, _FOR_RAYS = 0.4, 0.2  # shares of the free memory
+# More gains nothing: on a CPU the cache is outgrown, and a card is already busy.
+_MOST_ON_CPU, _MOST_ON_GPU = (1 << 15, 1 << 16), (1 << 17, 1 << 19)
+_LEAST = 64
+_CPU_TORCH_RAYS = 4096  # past this many, plain torch's tables of samples outgrow a CPU's cache
+
+
+@dataclass
+class ChunkSizes:
+    """The most rays and samples that are in flight at once, which are `--chunk` and `--netchunk`."""
+
+    rays: int
+    samples: int
+
+    @classmethod
+    def fitted(
+        cls, compute: ComputeSettings, device: torch.device, ray_bytes: int, sample_bytes: int
+    ) -> "ChunkSizes":
+        """`chunk` and `netchunk`, each of which under `auto` is the largest power of two that fits."""
+        free, most = free_bytes(device), _MOST_ON_GPU if device.type == "cuda" else _MOST_ON_CPU
+        fitting = free * _FOR_RAYS / ray_bytes, free * _FOR_SAMPLES / sample_bytes
+        return cls(
+            *(
+                min(limit, 1 << max(_LEAST, int(fits)).bit_length() - 1) if given == AUTO else int(given)
+                for given, fits, limit in zip((compute.chunk, compute.netchunk), fitting, most, strict=True)
+            )
+        )
+
+    def torch_rays(self, device: torch.device) -> int:
+        """Return the most rays that plain torch should take at once."""
+        return min(self.rays, _CPU_TORCH_RAYS) if device.type == "cpu" else self.rays
+
+    def retrying(self, attempt: Callable[[], T], release: Callable[[], None] = lambda: None) -> T:
+        """Call `attempt`, with half the sizes each time that memory runs out. It must be safe to repeat."""
+        before = self.rays, self.samples
+        while True:
+            try:
+                result = attempt()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            else:
+                if (self.rays, self.samples) != before:
+                    log.warning(
+                        "Memory ran out, so the batch was done again with --chunk %d and --netchunk %d.",
+                        self.rays,
+                        self.samples,
+                    )
+                return result
+            # Outside the handler, whose traceback holds the failed attempt's tensors.
+            if self.rays == self.samples == 1:
+                raise RunError(
+                    "memory ran out with one ray in flight. Close other programs, or use a smaller model"
+                )
+            self.rays, self.samples = max(1, self.rays // 2), max(1, self.samples // 2)
+            release()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS, Triton, MPS and the CPU's allocator each have their own words for it."""
+    words = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "not enough memory"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        word in str(error) for word in words
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_memory_bytes()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

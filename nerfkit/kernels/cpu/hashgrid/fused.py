@@ -1,0 +1,174 @@
+"""The hash model's default training step as one call from every thread.
+
+It only accelerates `training.step`, and a test holds it to that. A step takes milliseconds, so it pays to keep the
+activations in the cache, and to run no Python between the passes while the other cores wait.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.host.jit import stage
+from nerfkit.kernels import pixel_types as column
+from nerfkit.kernels.cpu.hashgrid import adam, network
+from nerfkit.kernels.cpu.hashgrid.encoding import scatter
+from nerfkit.kernels.cpu.hashgrid.layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
+from nerfkit.kernels.cpu.hashgrid.tracing import START
+from nerfkit.kernels.cpu.hashgrid.training import (
+    FINISHED,
+    STARTED,
+    UPDATING,
+    Job,
+    all_finished,
+    backward_group,
+    begin_task,
+    trace_group,
+)
+from nerfkit.kernels.cpu.pixels import sample_rows
+from nerfkit.kernels.cpu.vectors import fetch_add
+from nerfkit.kernels.hash_types import DISTORTION, LEVELS, MIDDLE, OPACITY, STEP_SUM, WEIGHTS
+from nerfkit.kernels.pixel_types import Tiles, TrainingImages
+
+_F = np.float32
+_NETWORKS, _RAYS = LEVELS, LEVELS + 1  # the tasks that follow one for each level of the table
+_ERROR = MIDDLE  # training has no use for this column, so it holds each ray's squared error
+
+
+class Update(NamedTuple):
+    """What a step samples from, and what it changes besides the parameters."""
+
+    images: TrainingImages
+    tiles: Tiles
+    key: int
+    levels: int  # of the table that are trained
+    rigid: np.ndarray  # [rays, 6] for each ray's gradient, or empty if the poses are fixed
+    sampled: tuple[np.ndarray, np.ndarray, np.ndarray]  # receives each ray's pixel, tile and row of the batch
+    table_moments: np.ndarray
+    network_moments: np.ndarray
+    tile_errors: np.ndarray
+    pose_gradient: np.ndarray
+    means: np.ndarray  # [3] the colour loss, the distortion loss, and the squared error of all the pixels
+
+
+@stage
+def step(
+    job: Job,
+    update: Update,
+    out: np.ndarray,
+    numbers: tuple[float, float, float],
+    scratch: Scratch,
+    lists: Lists,
+) -> bool:
+    """`numbers` are the two learning rates and the distortion loss's weight. False means: call again.
+
+    Nothing is updated if a task's samples did not fit, or its gradient is not finite.
+    """
+    counts, batch = job.saved.counts, update.sampled[2]
+    while True:
+        task = fetch_add(job.counters[STARTED])
+        if task >= len(counts):
+            break
+        _forward_and_backward(job, task, update, out, numbers[2], scratch)
+        fetch_add(job.counters[FINISHED])
+    if not all_finished(job):
+        return False
+    for task in range(len(counts)):
+        if counts[task, SAVED] < 0 or counts[task, NOT_FINITE]:
+            return True
+    while True:
+        task = fetch_add(job.counters[UPDATING])
+        if task > _RAYS:
+            break
+        _update(job, task, update, batch, out, numbers, scratch, lists)
+    return True
+
+
+@stage
+def _update(
+    job: Job,
+    task: int,
+    update: Update,
+    batch: np.ndarray,
+    out: np.ndarray,
+    numbers: tuple,
+    scratch: Scratch,
+    lists: Lists,
+) -> None:
+    if task == _NETWORKS:
+        _update_networks(job, update.network_moments, numbers[1])
+    elif task == _RAYS:
+        _record_rays(update, batch, out, numbers[2])
+    elif task >= LEVELS - update.levels:
+        level = LEVELS - 1 - task  # the largest first
+        count, first = scatter(job.net, level, job.saved, scratch, lists, START), job.net.hashing[level, 4]
+        adam.set_slots(lists, count, False)
+        adam.step_entries(job.net.table[first:], update.table_moments[first:], lists, count, numbers[0], 1.0)
+
+
+@stage
+def _forward_and_backward(
+    job: Job, task: int, update: Update, out: np.ndarray, distortion_weight: float, scratch: Scratch
+) -> None:
+    batch, total = update.sampled[2], _F(0)
+    start, stop = begin_task(job, task, len(batch))
+    sample_rows(update.images, update.tiles, update.key, start, stop, update.sampled)
+    for first in range(start, stop, GROUP):
+        rays, rendered = batch[first : min(first + GROUP, stop)], out[first : min(first + GROUP, stop)]
+        rigid = update.rigid[first : first + len(rays)]
+        rigid[:] = 0
+        place, kept = trace_group(job, task, rays, rendered, scratch)
+        if kept < 0:
+            return
+        for ray in range(len(rays)):
+            row, upstream, error = rays[ray], scratch.upstream[ray], _F(0)
+            share = row[column.WEIGHT] / _F(len(batch))
+            upstream[OPACITY], upstream[STEP_SUM], upstream[DISTORTION] = 0, 0, share * distortion_weight
+            for channel in range(3):
+                behind = row[column.BACKGROUND + channel]
+                miss = (
+                    rendered[ray, channel]
+                    + (_F(1) - rendered[ray, OPACITY]) * behind
+                    - row[column.COLOUR + channel]
+                )
+                upstream[channel] = share * _F(2 / 3) * miss
+                upstream[OPACITY] -= upstream[channel] * behind
+                error += miss * miss
+            rendered[ray, _ERROR] = error * _F(1 / 3) * _F(row[column.WEIGHT] > 0)
+            total += error
+        backward_group(job, task, place, kept, rendered, rigid, scratch)
+    for index in range(WEIGHTS):  # the first layer's gradient has every feature's gradient as a factor
+        total += job.saved.network[task, index]
+    job.saved.counts[task, NOT_FINITE] = not abs(total) < np.inf  # `isfinite` is optimised away
+
+
+@stage
+def _update_networks(job: Job, moments: np.ndarray, rate: float) -> None:
+    sums = job.saved.network
+    total, gradient = sums[0], sums[1]
+    for task in range(1, len(sums)):
+        for index in range(WEIGHTS):
+            total[index] += sums[task, index]
+    for index in range(WEIGHTS):
+        gradient[index] = total[network.SUM_OF[index]]
+    adam.step_weights(job.net.weights, moments, gradient, rate)
+    for index in range(WEIGHTS):
+        job.transposed[index] = job.net.weights[network.TRANSPOSING[index]]
+
+
+@stage
+def _record_rays(update: Update, batch: np.ndarray, out: np.ndarray, distortion_weight: float) -> None:
+    colour = distortion = mse = 0.0
+    for ray in range(len(batch)):
+        row, tile, error = batch[ray], int(batch[ray, column.TILE]), out[ray, _ERROR]
+        colour += row[column.WEIGHT] * error
+        distortion += row[column.WEIGHT] * out[ray, DISTORTION] * distortion_weight
+        mse += row[column.IMPORTANCE] * error
+        for axis in range(6 if len(update.rigid) else 0):
+            update.pose_gradient[int(row[column.IMAGE]), axis] += update.rigid[ray, axis]
+        if ray + 1 == len(batch) or batch[ray + 1, column.TILE] != tile:
+            update.tile_errors[tile] += _F(column.TILE_MOMENTUM) * (error - update.tile_errors[tile])
+    update.means[0], update.means[1], update.means[2] = (
+        colour / len(batch),
+        distortion / len(batch),
+        mse / len(batch),
+    )

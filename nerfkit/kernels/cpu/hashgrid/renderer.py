@@ -1,0 +1,201 @@
+"""Running the hash model's kernels on every thread, in memory that lasts from step to step."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.kernels.adam import SparseAdam
+from nerfkit.kernels.buffers import aligned, as_arrays
+from nerfkit.kernels.cpu.hashgrid import fused, layout, network, tracing, training
+from nerfkit.kernels.cpu.hashgrid.adam import CpuSparseAdam
+from nerfkit.kernels.cpu.hashgrid.marching import pack_grids
+from nerfkit.kernels.cpu.pixels import one_pixel
+from nerfkit.kernels.hash_renderer import HashRenderer
+from nerfkit.kernels.hash_types import (
+    FEATURES,
+    FLOPS,
+    GRADIENT_COLUMNS,
+    LEVELS,
+    RENDERED_COLUMNS,
+    WEIGHTS,
+    HashNet,
+    Marching,
+    count_work,
+)
+from nerfkit.kernels.pixel_types import BATCH_COLUMNS, RAY_COLUMNS, TileBatch
+from nerfkit.kernels.types import Work
+
+T = TypeVar("T")
+
+_FIRST_ROWS = 16 * layout.BLOCK  # they double whenever samples do not fit, and the work is done again
+_SAVED_PER_ROW = 32
+# Of each thread's tasks. They shrink so that the threads finish together. Each task has a gradient of the
+# networks to be added up, so many threads get fewer.
+_TASK_SIZES, _FEWER_SIZES, _MANY_THREADS = (8, 4, 2, 1), (3, 1), 8
+_NAP_S = 1e-4
+
+
+class CpuHashRenderer(HashRenderer):
+    can_fuse = True
+
+    def __init__(self, net: HashNet, work: Work) -> None:
+        super().__init__(net, work)
+        self._arrays, self._threads = as_arrays(self.net), thread_count()
+        self._scratch = [layout.new_scratch(_FIRST_ROWS) for _ in range(self._threads)]
+        self._job: training.Job | None = None
+        self._views: tuple[Any, ...] = (None,)
+
+    def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
+        super().set_grid(cells, marching, time_to_live)
+        self._grids = pack_grids(cells.contiguous().numpy(), marching)
+        if self._job:
+            self._job = self._new_job(self._job.saved)
+
+    def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
+        self.adam = CpuSparseAdam(self.net.table, world, is_sharded)
+        self.adam.set_levels(self._arrays.hashing)
+        return self.adam
+
+    def log_density(self, points: Tensor) -> Tensor:
+        where, out = _floats(points), np.empty(len(points), np.float32)
+        self._run(lambda scratch, counter: tracing.find_logits(self._arrays, where, out, scratch, counter))
+        count_work(self.work, len(points), 0)
+        return torch.from_numpy(out)
+
+    def render(self, rays: Tensor) -> Tensor:
+        out = np.empty((len(rays), RENDERED_COLUMNS), np.float32)
+        arguments = self._arrays, self._grids, self.marching, _floats(rays), out
+        while min(counts := self._run(lambda *own: tracing.render(*arguments, *own)))[0] < 0:
+            self._grow()
+        kept, evaluated = map(sum, zip(*counts, strict=True))
+        count_work(self.work, evaluated, kept)
+        return torch.from_numpy(out)
+
+    def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
+        table, out = _floats(rays), np.empty((len(rays), RENDERED_COLUMNS), np.float32)
+        kept = self._trace(lambda job, thread: training.forward(job, table, out, self._scratch[thread]))
+        return torch.from_numpy(out), (table, out, kept)
+
+    def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
+        (rays, rendered, kept), job = saved, self._job
+        assert job is not None
+        job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
+        rigid = np.zeros((len(rays) * for_rays, 6), np.float32)
+        arguments = rays, rendered, _floats(upstream), rigid, self.trained_levels
+        self._on_threads(
+            job, lambda job, n: training.backward(job, *arguments, self._scratch[n], self.adam.slots[n])
+        )
+        self.work.backward(kept, FLOPS)
+        for_weights = torch.from_numpy(job.saved.network.sum(axis=0)[network.SUM_OF])
+        return for_weights, torch.from_numpy(rigid) if for_rays else None
+
+    def fused_step(
+        self, batch: TileBatch, network_moments: Tensor, numbers: tuple[float, float, float]
+    ) -> tuple[list[float], int]:
+        if (
+            self._views[0] is not batch.tiles
+        ):  # Python runs on one core while the others wait, so these are kept
+            changed = self.adam.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
+            self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
+        count, lists, means = batch.rays, self._lists, np.full(3, math.nan)
+        sampled = (
+            np.empty(count, np.int64),
+            np.empty(count, np.int32),
+            np.empty((count, BATCH_COLUMNS), np.float32),
+        )
+        rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
+        given = batch.key, self.trained_levels, rigid, sampled
+        update = fused.Update._make(
+            [*self._views[1], *given, *self._views[2], batch.pose_gradient.numpy(), means]
+        )
+        out = np.empty((count, RENDERED_COLUMNS), np.float32)
+
+        def share(job: training.Job, thread: int) -> bool:
+            return fused.step(job, update, out, numbers, self._scratch[thread], lists[thread])
+
+        kept = self._trace(share)
+        self.work.backward(kept, FLOPS)
+        return means.tolist(), kept
+
+    def _trace(self, share: Callable[[training.Job, int], bool | None]) -> int:
+        """Run a pass that marches, again with more room if need be, and return the count of samples kept."""
+        while True:
+            self._job = job = self._job or self._new_job(None)
+            self._on_threads(job, share)
+            kept, evaluated = job.saved.counts[:, : layout.NOT_FINITE].T.tolist()
+            if min(kept) >= 0:
+                count_work(self.work, sum(evaluated), sum(kept))
+                return sum(kept)
+            self._grow()
+
+    def _on_threads(self, job: training.Job, share: Callable[[training.Job, int], bool | None]) -> None:
+        def run(thread: int) -> None:
+            while share(job, thread) is False:
+                time.sleep(_NAP_S)  # gives this core to whichever thread was kept from one
+
+        job.counters.fill(0)
+        on_every_thread(run, self._threads)
+
+    def _new_job(self, saved: layout.SavedSamples | None) -> training.Job:
+        sizes = np.repeat(_TASK_SIZES if self._threads < _MANY_THREADS else _FEWER_SIZES, self._threads)
+        shares, transposed = np.cumsum([0, *sizes]) / sizes.sum(), aligned((WEIGHTS,), np.float32)
+        transposed[:] = self._arrays.weights[network.TRANSPOSING]
+        saved = saved or layout.new_saved_samples(shares, _SAVED_PER_ROW * len(self._scratch[0].rows))
+        grid = self._grids, self.marching, self.time_to_live.numpy()
+        gradient = self.adam.entries, self.adam.sums, self.adam.counts
+        return training.Job(
+            self._arrays, transposed, *grid, shares, saved, *gradient, aligned((3, 8), np.int64)
+        )
+
+    @functools.cached_property
+    def _lists(self) -> list[layout.Lists]:
+        """Each thread's own, which the fused step uses for one level after another."""
+        like = self.adam.entries[0], self.adam.sums[0]
+        return [
+            layout.Lists(slots, *(aligned(each.shape, each.dtype) for each in like))
+            for slots in self.adam.slots
+        ]
+
+    def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
+        counter = np.zeros(1, np.int64)
+        return on_every_thread(lambda thread: work(self._scratch[thread], counter), self._threads)
+
+    def _grow(self) -> None:
+        self._scratch = [layout.new_scratch(2 * len(scratch.rows)) for scratch in self._scratch]
+        self._job = None
+
+
+def warm_up(training: bool, fused: bool) -> None:
+    """Compile or load the kernels that will be used, by running them on a model of one cell."""
+    hashing, batch = torch.full((LEVELS, 5), 31, dtype=torch.int32), torch.ones(1, RAY_COLUMNS)
+    one = torch.ones(1)
+    net = HashNet(torch.ones(33, FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
+    renderer, marching = (
+        CpuHashRenderer(net, Work()),
+        Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1),
+    )
+    renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)
+    renderer.render(batch)
+    if training:
+        adam = renderer.table_adam(ProcessGroup(), is_sharded=False)
+        renderer.log_density(torch.ones(1, 3))
+        if fused:
+            renderer.fused_step(
+                TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6)), torch.ones(2, WEIGHTS), (1.0, 1.0, 0.0)
+            )
+        else:
+            renderer.backward(renderer.forward(batch)[1], torch.ones(1, GRADIENT_COLUMNS), for_rays=False)
+            adam.all_reduce()
+            adam.step(one, adam.grad_norm(), one > 0)
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)

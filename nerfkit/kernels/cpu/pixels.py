@@ -1,0 +1,159 @@
+"""Sampling training pixels on a CPU. The twins are in `reference.pixels`.
+
+Each loop waits for memory once a ray. Kept short, the loops let many of those waits overlap.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.camera import CX, CY, FISHEYE, FX, FY, HEIGHT, LENS, ROW_LENGTH, WIDTH
+from nerfkit.cameras.lens import undistort
+from nerfkit.host.jit import helper, stage
+from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.kernels import pixel_types as column
+from nerfkit.kernels.buffers import as_arrays
+from nerfkit.kernels.pixel_types import Tiles, TrainingImages
+from nerfkit.kernels.reference.pixels import window_pixels  # noqa: F401 (it is quick enough as it is)
+from nerfkit.kernels.reference.random import GOLDEN, MIXER
+from nerfkit.kernels.types import split_evenly
+
+_F = np.float32
+_undistort = helper(undistort)
+
+
+def tile_pixels(
+    images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int
+) -> tuple[Tensor, Tensor]:
+    pixels, chosen = np.empty(len(rays), np.int64), np.empty(len(rays), np.int32)
+    _tile_pixels(as_arrays(images), as_arrays(tiles), key, rays.start, total, pixels, chosen)
+    return torch.from_numpy(pixels), torch.from_numpy(chosen)
+
+
+def gather_batch(
+    images: TrainingImages, pixels: Tensor, tiles: Tensor, weights: Tensor, key: int, first: int
+) -> Tensor:
+    batch = np.empty((len(pixels), column.BATCH_COLUMNS), np.float32)
+    arrays, parts = as_arrays(images), split_evenly(range(len(pixels)), thread_count()) or [range(0)]
+    places, chosen, both = pixels.numpy(), tiles.numpy(), weights.numpy()
+
+    def gather(thread: int) -> None:
+        some = slice(parts[thread].start, parts[thread].stop)
+        _gather_batch(arrays, places[some], chosen[some], both, key, first + some.start, batch[some])
+
+    on_every_thread(gather, len(parts))
+    return torch.from_numpy(batch)
+
+
+def one_pixel() -> tuple[TrainingImages, Tiles]:
+    """Return the least that can be sampled, for compiling the kernels."""
+    camera, corner = torch.ones(1, ROW_LENGTH), torch.zeros(1, 3, dtype=torch.int32)
+    images = TrainingImages(
+        torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long(), camera, 1.0, 1.0
+    )
+    return images, Tiles(corner, 1, corner[0], torch.ones(1, 2))
+
+
+def warm_up() -> None:
+    images, tiles = one_pixel()
+    gather_batch(images, *tile_pixels(images, tiles, 0, range(1), 1), tiles.weights, 0, 0)
+
+
+@stage
+def sample_rows(images: TrainingImages, tiles: Tiles, key: int, start: int, stop: int, into: tuple) -> None:
+    """Fill in some rows of a step's pixels, tiles and batch, which are `into`."""
+    pixels, chosen, batch = into
+    _tile_pixels(images, tiles, key, start, len(batch), pixels[start:stop], chosen[start:stop])
+    _gather_batch(
+        images, pixels[start:stop], chosen[start:stop], tiles.weights, key, start, batch[start:stop]
+    )
+
+
+@helper
+def _uniform(key: int, ray: int, which: int) -> np.float32:
+    mixed = (key + (8 * ray + which) * GOLDEN) & 0xFFFFFFFF
+    for _ in range(2):
+        mixed = ((mixed ^ mixed >> 16) * MIXER) & 0xFFFFFFFF
+    return _F((mixed ^ mixed >> 16) >> 8) * _F(2.0**-24)
+
+
+@stage
+def _tile_pixels(
+    images: TrainingImages,
+    tiles: Tiles,
+    key: int,
+    first: int,
+    total: int,
+    pixels: np.ndarray,
+    chosen: np.ndarray,
+) -> None:
+    for ray in range(len(pixels)):
+        quantile = (first + ray + np.float64(_uniform(key, first + ray, 0))) * (len(tiles.quantiles) / total)
+        chosen[ray] = tiles.quantiles[min(int(quantile), len(tiles.quantiles) - 1)]
+    for ray in range(len(pixels)):
+        pixels[ray] = tiles.corners[chosen[ray], 0]
+    for ray in range(len(pixels)):
+        image, x, y = pixels[ray], tiles.corners[chosen[ray], 1], tiles.corners[chosen[ray], 2]
+        width, height = int(images.cameras[image, WIDTH]), int(images.cameras[image, HEIGHT])
+        x += int(_uniform(key, first + ray, 1) * _F(min(tiles.side, width - x)))
+        y += int(_uniform(key, first + ray, 2) * _F(min(tiles.side, height - y)))
+        pixels[ray] = images.starts[image] + y * width + x
+
+
+@stage
+def _gather_batch(
+    images: TrainingImages,
+    pixels: np.ndarray,
+    tiles: np.ndarray,
+    weights: np.ndarray,
+    key: int,
+    first: int,
+    batch: np.ndarray,
+) -> None:
+    for ray in range(len(pixels)):
+        usable = images.usable[pixels[ray]] if len(images.usable) else True
+        batch[ray, column.COLOUR] = images.rgba[pixels[ray], 0]
+        batch[ray, column.WEIGHT] = weights[tiles[ray], 0] * _F(usable)
+        batch[ray, column.IMPORTANCE] = weights[tiles[ray], 1] * _F(usable)
+    starts, image = images.starts, 0
+    for ray in range(len(pixels)):
+        row, pixel, rgba = batch[ray], pixels[ray], images.rgba[pixels[ray]]
+        if pixel < starts[image] or (image + 1 < len(starts) and pixel >= starts[image + 1]):
+            image, span = 0, len(starts)
+            while span > 1:
+                image += span // 2 * (starts[image + span // 2] <= pixel)
+                span -= span // 2
+        within, width = np.uint32(pixel - starts[image]), np.uint32(images.cameras[image, WIDTH])
+        row[column.PIXEL], row[column.PIXEL + 1] = within % width, within // width
+        row[column.TILE], row[column.IMAGE], row[column.INDEX] = tiles[ray], image, first + ray
+        _pixel_ray(images.cameras[image], row)
+        alpha = _F(rgba[3] if images.background else max(rgba[0], rgba[1], rgba[2], rgba[3]))
+        for channel in range(3):
+            shift = images.random_background * (_uniform(key, first + ray, 3 + channel) - images.background)
+            row[column.BACKGROUND + channel] = images.background + shift
+            row[column.COLOUR + channel] = (rgba[channel] + shift * (255 - alpha)) * (1 / 255)
+        row[column.JITTER], row[column.JITTER + 1] = (
+            _uniform(key, first + ray, 6),
+            _uniform(key, first + ray, 7),
+        )
+
+
+@helper
+def _pixel_ray(camera: np.ndarray, row: np.ndarray) -> None:
+    """Fill in the origin and the direction of a batch's row, from its pixel."""
+    x = (row[column.PIXEL] + 0.5 - camera[CX]) / camera[FX]
+    y = (row[column.PIXEL + 1] + 0.5 - camera[CY]) / camera[FY]
+    z, has_lens = 1.0, False
+    for term in camera[LENS:]:
+        has_lens |= term != 0
+    if has_lens:
+        x, y = _undistort(x, y, camera[LENS:])
+        angle = math.sqrt(x * x + y * y) * camera[FISHEYE]  # 0 unless it is a fisheye
+        if angle > 0:
+            x, y, z = x * math.sin(angle) / angle, y * math.sin(angle) / angle, math.cos(angle)
+    for axis in range(3):
+        right, up, back = camera[4 * axis], camera[4 * axis + 1], camera[4 * axis + 2]
+        row[column.ORIGIN + axis] = camera[4 * axis + 3]
+        row[column.DIRECTION + axis] = right * x - up * y - back * z

@@ -1,0 +1,86 @@
+"""The checks of the classic model's kernels."""
+
+import torch
+import torch.nn.functional as F
+
+from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, ragged_cells
+from nerfkit.kernels.cuda.nerf import compositing, encoding, sampling
+from nerfkit.kernels.reference.compositing import composite, sample_weights
+from nerfkit.kernels.reference.network import encode
+from nerfkit.kernels.reference.sampling import importance_depths, interval_lengths, occupied
+
+_RAYS = 45
+
+
+def _depths(count: int) -> torch.Tensor:
+    return (torch.rand(_RAYS, count) * 4 + 1).sort().values
+
+
+def _counts(setup: CheckSetup) -> set[int]:
+    return {setup.samples, setup.samples + setup.added}
+
+
+def check_lookup(setup: CheckSetup) -> None:
+    for count in _counts(setup):
+        probes = _depths(count)[:, None] + torch.tensor([[0.0], [0.1]])
+        inputs = ragged_cells(), torch.tensor([-1.2, -1.0, -1.4]), 0.2, awkward_rays(_RAYS), probes
+        agree("the samples", sampling.occupied(*setup.to_device(inputs)), occupied(*inputs), 0, astray=0.05)
+
+
+def check_packing(setup: CheckSetup) -> None:
+    for count in _counts(setup):
+        lines, views, depths = awkward_rays(_RAYS), torch.randn(_RAYS, 3), _depths(count)
+        kept = torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
+        ends = kept.sum(dim=1).cumsum(0, dtype=torch.int32)
+        capacity = int(ends[-1]) * 3 // 4
+        packed = sampling.pack(*setup.to_device((lines, views, depths, kept, ends, capacity)))
+        stays = kept & (ends <= capacity)[:, None]
+        points = torch.cat([lines.at(depths), depths[..., None]], dim=2)[stays]
+        agree(
+            "the rows", packed.rows, torch.where(stays, stays.flatten().cumsum(0).view_as(stays) - 1, -1), 0
+        )
+        agree("the points", packed.points, F.pad(points, (0, 0, 0, capacity - len(points))))
+        agree("the views", packed.views[: len(points)], views[stays.nonzero()[:, 0]], 0)
+
+
+def check_resampling(setup: CheckSetup) -> None:
+    if setup.added:
+        weights = torch.rand(_RAYS, setup.samples) ** 8 * (torch.rand(_RAYS, 1) > 0.2)
+        inputs = _depths(setup.samples), weights, torch.rand(_RAYS, setup.added)
+        ours, theirs = sampling.resample(*setup.to_device(inputs)), importance_depths(*inputs)
+        agree("the depths", ours.flatten(), theirs.flatten(), astray=0.01)
+
+
+def check_encoding(setup: CheckSetup) -> None:
+    for coordinates, octaves in ((3, 10), (4, 2), (3, 0)):
+        values = torch.randn(75, coordinates) * 2
+        expected = encode(values, octaves)
+        padded = torch.ones(75, 96, dtype=setup.dtype, device=setup.device)
+        encoding.encode_into(padded, setup.to_device(F.pad(values, (0, 1)))[:, :-1], octaves, offset=1)
+        agree("the encoding", padded, F.pad(expected, (1, 95 - expected.shape[1])), setup.rounding)
+
+
+def check_compositing(setup: CheckSetup) -> None:
+    for count in _counts(setup):
+        kept = torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
+        rows = torch.where(kept, kept.flatten().cumsum(0).view_as(kept) - 1, -1).int()
+        raw = torch.randn(int(kept.sum()) + 5).requires_grad_()
+        stored = torch.randn(int(kept.sum()) + 5, 32).to(setup.dtype)
+        logits = stored[:, :3].float().requires_grad_()
+        noise = torch.randn(kept.shape)
+        upstream = torch.randn(_RAYS, 3), torch.randn(kept.shape)
+        inputs = compositing.RawSamples(
+            rows, _depths(count), awkward_rays(_RAYS).directions, noise, raw, stored
+        )
+        density = (raw[rows] + noise).relu() * kept
+        weights = sample_weights(density, interval_lengths(inputs.depths, inputs.directions))
+        colours = composite(weights, logits[rows].sigmoid())
+        ours = compositing.forward(setup.to_device(inputs))
+        for name, *pair in zip(
+            ("the colours", "the weights", "the densities"), ours, (colours, weights, density), strict=True
+        ):
+            agree(name, pair[0], pair[1])
+        slopes = compositing.backward(*setup.to_device((inputs, *upstream)))
+        expected = torch.autograd.grad((colours, weights), (logits, raw), upstream)
+        agree("the colours' gradient", slopes[:, :3], expected[0])
+        agree("the densities' gradient", slopes[:, 3], expected[1], 1e-3)

@@ -1,0 +1,81 @@
+"""The classic model's kernels put together for training on a GPU, with no shape that depends on the data."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.kernels import self_test
+from nerfkit.kernels.chain import ALIGN, POSITION, VIEW, Products, as_chain
+from nerfkit.kernels.cuda.nerf import compositing, encoding, sampling
+from nerfkit.kernels.graphs import SampleBudget
+from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.reference.network import encode
+from nerfkit.kernels.types import Composited, Kernel, Network, RaySamples
+
+
+class TritonNerfRenderer(NerfRenderer):
+    has_fixed_shapes = True
+
+    def __init__(
+        self, kernel: Kernel, budget: SampleBudget, dtype: torch.dtype, replaced: Collection[str]
+    ) -> None:
+        super().__init__(kernel, budget.work)
+        self._budget, self._dtype = budget, dtype
+        self._encode_into = _plain_encode_into if self_test.ENCODING in replaced else encoding.encode_into
+        if self_test.LOOKUP not in replaced:
+            self.occupied = sampling.occupied
+        if self_test.RESAMPLING not in replaced:
+            self.resample = sampling.resample
+
+    def render(self, network: Network, samples: RaySamples, level: int) -> Composited:
+        rays = Rays(*(part.contiguous() for part in samples.rays))
+        views, depths, kept, noise = (part.contiguous() for part in samples[1:])
+        counts = kept.sum(dim=1, dtype=torch.int32)
+        ends = counts.cumsum(0, dtype=torch.int32)
+        capacity = self._budget.capacity(level, ends, depths.shape[1])
+        packed, fits = (
+            sampling.pack(rays, views, depths, kept, ends, capacity),
+            (ends <= capacity) | (counts == 0),
+        )
+        self._budget.record(level, counts * fits, counts, fits, (network.flops, 2 * network.flops))
+
+        chain, tensors = as_chain(network, ALIGN)
+        products = Products(chain, tensors, self._dtype)
+        block = products.store(depths.new_empty(capacity * products.row_length, dtype=self._dtype))
+        self._encode_into(
+            block.sides[POSITION], packed.points[:, : network.coordinates], chain.position_octaves
+        )
+        self._encode_into(block.sides[VIEW], packed.views, chain.view_octaves, offset=1)
+        tables = packed.rows, depths, rays.directions, noise
+        return Composited._make([*_Render.apply(products, block, tables, *tensors), fits])
+
+
+class _Render(torch.autograd.Function):
+    """From encoded samples to colours, weights and densities. It is differentiable in the chain's `tensors`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, products: Products, block: Any, tables: tuple, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        inputs = compositing.RawSamples._make([*tables, products.forward(block), block.outputs[-1]])
+        ctx.state, outputs = (products, block, inputs), compositing.forward(inputs)
+        ctx.save_for_backward(*tensors)
+        ctx.mark_non_differentiable(outputs[2])
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, for_colours: Tensor, for_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (products, block, inputs), gradients = ctx.state, list(map(torch.zeros_like, ctx.saved_tensors))
+        upstream = compositing.backward(inputs, for_colours.contiguous(), for_weights.contiguous())
+        products.backward(block, upstream, gradients)
+        return None, None, None, *gradients
+
+
+def _plain_encode_into(out: Tensor, values: Tensor, octaves: int, offset: int = 0) -> Tensor:
+    encoded = encode(values, octaves)
+    return out.copy_(F.pad(encoded, (offset, out.shape[1] - offset - encoded.shape[1])))

@@ -1,0 +1,68 @@
+"""What the kernels that sample training pixels take and give.
+
+A batch is a float32 table with a row for each ray, so that a CUDA graph has one input to copy.
+
+T  tiles of the training images
+"""
+
+from typing import Any, NamedTuple
+
+Array = Any  # a tensor, or for the CPU kernels a NumPy view of one
+
+ORIGIN, DIRECTION = 0, 3
+JITTER = 6  # two uniform numbers: one shifts the samples along the ray, and one chooses among the faint ones
+RAY_COLUMNS = 8
+"""The columns up to here are all that the hash model's kernels need to know of a ray."""
+BACKGROUND, COLOUR = 8, 11  # the true colour is over that background
+WEIGHT = 14  # in the loss. It is 0 for a masked pixel.
+IMPORTANCE = 15  # the importance weight, which turns a mean over sampled pixels into one over all pixels
+TILE, IMAGE, PIXEL = 16, 17, 18  # the pixel is a column and a row
+INDEX = 20  # of the ray, among those of all the step's batches and ranks
+BATCH_COLUMNS = 21
+
+TILE_MOMENTUM = 0.2
+"""A sampled pixel's share in its tile's error. Of several in one step, the last counts."""
+
+
+class TrainingImages(NamedTuple):
+    """The pixels of all the training images, one image after another."""
+
+    rgba: Array  # [pixels, 4] uint8, over `background`
+    usable: Array  # [pixels] bool, or empty if no image has a mask
+    starts: Array  # [images] int64: each one's first pixel
+    cameras: Array  # [images, ROW_LENGTH] float32, as `Camera.row`
+    background: float
+    random_background: float  # how far each ray's background moves from that towards a random colour
+
+
+class Window(NamedTuple):
+    """A rectangle of pixels, which are taken in the order of an endless shuffle."""
+
+    key: int
+    position: int  # of the first ray, in the shuffle
+    start: int  # the rectangle's first pixel
+    size: int  # its count of pixels
+    columns: int
+    stride: int  # from one of its rows to the next
+
+
+class Tiles(NamedTuple):
+    """A distribution over square tiles of the training images."""
+
+    corners: Array  # [T, 3] int32: the image, and the column and row of the first pixel
+    side: int
+    quantiles: (
+        Array  # int32: the inverse of the CDF, which lists each tile as often as its probability demands
+    )
+    weights: Array  # [T, 2] the columns WEIGHT and IMPORTANCE
+
+
+class TileBatch(NamedTuple):
+    """A step's batch that is still to be sampled, for a kernel that does so itself."""
+
+    images: TrainingImages
+    tiles: Tiles
+    errors: Array  # [T] the error map, which the step brings up to date
+    key: int
+    rays: int
+    pose_gradient: Array  # [images, 6], to which the step adds, or empty

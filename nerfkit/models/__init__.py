@@ -1,0 +1,1 @@
+"""The Model interface, its registry, and the built-in models. Nothing outside asks which model it has."""

@@ -1,0 +1,76 @@
+"""A user's own model. Only a flag or an argument ever names code to run, and never a checkpoint or a config."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nerfkit.config.settings import Settings
+from nerfkit.errors import InputError
+from nerfkit.models.base import RESERVED, FieldModel, Model
+from nerfkit.models.registry import MODELS
+
+
+class Custom(NamedTuple):
+    """The means to make a user's model."""
+
+    name: str  # FILE.py:CLASS, which a run records as its `model`
+    make: Callable[[], Any]
+
+    def build(self, settings: Settings) -> Model:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.train.seed)
+            try:
+                module = self.make()
+            except Exception as error:
+                raise InputError(f"{self.name}: it cannot be made without arguments ({error!r})") from error
+        if not isinstance(module, nn.Module):
+            raise InputError(f"{self.name}: it gives a {type(module).__name__}, and not a torch.nn.Module")
+        model = module if isinstance(module, Model) else FieldModel(module)
+        is_new = not isinstance(getattr(model, "settings", None), Settings)
+        if is_new and (taken := [name for name in RESERVED if hasattr(model, name)]):
+            raise InputError(
+                f"{self.name}: nerfkit sets a Model's `{taken[0]}` itself. Give yours another name"
+            )
+        model.configure(settings)
+        return model
+
+
+def custom_model(model: Any) -> Custom | None:
+    """Take a module, its class, or FILE.py:CLASS. Returns None for nothing, or the name of a built-in model."""
+    if model is None or (isinstance(model, str) and model in MODELS):
+        return None
+    if isinstance(model, str):
+        return Custom(model, _imported(model))
+    if not callable(model):
+        raise InputError(
+            f"a model must be a name, a torch.nn.Module or its class, not a {type(model).__name__}"
+        )
+    named = model if hasattr(model, "__name__") else type(model)
+    name = f"{named.__module__.rpartition('.')[2]}.py:{named.__name__.strip('<>')}"
+    return Custom(name, (lambda: model) if isinstance(model, nn.Module) else model)
+
+
+def _imported(name: str) -> Callable[[], Any]:
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).expanduser().absolute()
+    if path.suffix != ".py":
+        raise InputError(f"a model of your own is named as FILE.py:CLASS, not {name!r}")
+    if not path.is_file():
+        raise InputError(f"{file}: no such file, so the model {attribute} cannot be loaded")
+    spec = importlib.util.spec_from_file_location(f"nerfkit_model_{path.stem}", path)
+    assert spec and spec.loader
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import its neighbours
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)  # a fault in the user's code keeps its traceback
+    if not callable(found := getattr(module, attribute, None)):
+        known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
+        raise InputError(
+            f"{file}: it defines no class called {attribute}" + f", only {', '.join(known)}" * bool(known)
+        )
+    return found

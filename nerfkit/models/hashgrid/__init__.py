@@ -1,0 +1,1 @@
+"""The hash model, which follows Instant-NGP."""

@@ -1,0 +1,181 @@
+"""Fitting a fresh hash model to its scene."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.rays import camera_rays
+from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import spread
+from nerfkit.kernels.hash_types import TIME_TO_LIVE
+from nerfkit.models.hashgrid.field import HashField
+from nerfkit.rendering.hull import trusted_hull
+from nerfkit.rendering.occupancy import OccupancyGrid, OccupancyUpdater
+from nerfkit.rendering.space import contract, expand
+
+if TYPE_CHECKING:
+    from nerfkit.models.hashgrid.model import HashModel
+
+log = logging.getLogger(__name__)
+
+# Of the first grid. A hull is quick to carve at this, and the density soon says more than outlines can.
+_HULL_RESOLUTION, _OPEN_RESOLUTION = 64, 56
+_POSE_SLACK = math.radians(4)  # by which the outlines are widened while poses are being refined
+_LARGEST_SIZE = 4.0  # times the cameras' distance. Most of a larger volume is background.
+_COARSEST_CUBES = 12  # across the scene
+# Pixels along a cube of the finest level. A contraction shrinks all but its centre, and so needs smaller ones.
+_HULL_FINEST, _OPEN_FINEST = 2.0, 1.0
+# Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
+_HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
+# How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air.
+_RANDOM_BACKGROUND = 0.3
+_BASELINE_PIXELS = 50_000
+_MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
+_FARTHEST = 40  # radii. All that lies beyond is in the outermost cells.
+_LEAST_SHARE = 0.2  # of the views that see the best-seen cell
+_PARTS_ACROSS, _IN_FRONT = 32, 0.9
+
+
+class Scale(NamedTuple):
+    """Lengths in the scene's units. Every other is set from them, so the units do not matter."""
+
+    size: float  # roughly the scene's longest side; from its volume, which stray cells hardly change
+    pixel: float  # the width of a pixel, at the subject
+    distance: float  # from the cameras to the subject
+
+
+def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpdater]:
+    """Give `model` its bounds, and a field that fills them with an even density."""
+    settings, distance, device = model.settings, model.subject.distance, model.fog.device
+    hull = trusted_hull(
+        store, model.near, model.far, _HULL_RESOLUTION, _POSE_SLACK * settings.train.refine_poses
+    )
+    if hull:
+        bounds, first, thickness, finest = hull.grid, hull.grid.cells, _HULL_THICKNESS, _HULL_FINEST
+        ends = zip(bounds.low.tolist(), bounds.cells.shape, strict=True)
+        spans = ", ".join(f"{low:.4g} to {low + cells * bounds.side:.4g}" for low, cells in ends)
+        log.info("Bounds, from the outlines: %s.", spans)
+    else:
+        (bounds, first), thickness, finest = _contract(model, store), _OPEN_THICKNESS, _OPEN_FINEST
+
+    pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
+    scale = Scale(min(2 * bounds.volume ** (1 / 3), _LARGEST_SIZE * distance), pixel, distance)
+    box, cubes = np.array(bounds.cells.shape) * bounds.side, (scale.size / _COARSEST_CUBES, pixel * finest)
+    model.field = HashField.laid_out(box, *cubes, settings.hash.hash_bits, settings.train.seed).to(device)
+    updater = OccupancyUpdater(bounds.to(device), TIME_TO_LIVE, first * TIME_TO_LIVE)
+    model.fog, model.occupancy = torch.tensor(thickness / scale.size, device=device), updater.grid()
+    return scale, updater
+
+
+def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, torch.Tensor]:
+    """Give the model a contracted space. Returns its bounds, and the cells to start in."""
+    middle, distance, points = model.subject
+    log.info(
+        "The scene is taken to be unbounded, with most detail within %.3g of (%.3g, %.3g, %.3g).",
+        distance,
+        *middle,
+    )
+    model.contraction = model.contraction.new_tensor([*middle, distance])
+    centre, radius = model.contraction[:3].cpu(), float(model.contraction[3])
+    bounds = seen_space(store.cameras, (model.near, model.far), centre, radius, _OPEN_RESOLUTION)
+    if points is None:
+        return bounds, bounds.cells
+    return bounds, likely_cells(bounds, store.cameras, torch.from_numpy(points).float(), centre, radius)
+
+
+def random_background_for(store: PixelStore) -> float:
+    """Return 0 for opaque pictures of the plain background, which would otherwise have to be learnt as a wall."""
+    images = [store.image(index) for index in spread(len(store.cameras), 16)]
+    edges = np.concatenate(
+        [edge for image in images for edge in (image[0], image[-1], image[:, 0], image[:, -1])]
+    )
+    is_plain = (np.abs(edges[:, :3] - 255.0 * store.white).max(axis=1) < 4) & (edges[:, 3] == 255)
+    return 0.0 if is_plain.mean() > 0.5 else _RANDOM_BACKGROUND
+
+
+class BaselineErrors(NamedTuple):
+    """Mean squared errors that a model reaches without learning anything, by which a collapse is recognised."""
+
+    blank: float  # of empty space, or of a picture of one colour if that is less
+    flat: float  # of the right outlines, filled with one colour
+
+    @classmethod
+    def of(cls, store: PixelStore, random_background: float) -> "BaselineErrors":
+        random, background = np.random.default_rng(0), float(store.white)
+        places = np.sort(random.integers(len(store.rgba), size=_BASELINE_PIXELS))
+        usable = store.usable[places] if len(store.usable) else np.ones(_BASELINE_PIXELS, bool)
+        rgba = store.rgba[places[usable] if usable.any() else places] / 255
+        alpha, shift = rgba[:, 3:], random_background * (random.random((len(rgba), 3)) - background)
+        truth, own = rgba[:, :3] + shift * (1 - alpha), rgba[:, :3] - background * (1 - alpha)
+        colour = (own * alpha).sum(axis=0) / max(float((alpha**2).sum()), 1e-9)
+        blank = min(np.mean((truth - background - shift) ** 2), truth.var(axis=0).mean())
+        return cls(float(blank), float(np.mean((own - alpha * colour) ** 2)))
+
+
+def seen_space(
+    cameras: Sequence[Camera],
+    depths: tuple[float, float],
+    centre: Tensor,
+    radius: float,
+    resolution: int,
+) -> OccupancyGrid:
+    """With `resolution` cells across the whole ball.
+
+    Close to a camera, space that few others see is left out: a model would paint that camera's picture there, and
+    leave a floater. Farther off, one view is enough, since whatever it alone shows must be somewhere.
+    """
+    side, shape = 4 * radius / resolution, (resolution + 4,) * 3
+    corner, far = -2 * radius - 2 * side, min(depths[1], depths[0] + _FARTHEST * radius)
+    along = torch.logspace(-2, 0, _DEPTHS) - 0.01
+    along = depths[0] + (far - depths[0]) * along / along[-1]
+    counts, behind = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape, dtype=torch.bool)
+    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+        rays = camera_rays(camera.resized(_RAYS_ACROSS, _RAYS_ACROSS))
+        points = rays._replace(origins=rays.origins - centre).at(along.expand(len(rays.origins), -1))
+        x, y, z = ((contract(points, radius) - corner) / side).long().unbind(dim=2)
+        flat = (x * shape[1] + y) * shape[2] + z
+        counts += torch.zeros_like(behind).view(-1).index_fill_(0, flat.view(-1), True).view(shape)
+        distant = along > min(0.7 * float((rays.origins[0] - centre).norm()), (depths[0] + far) / 2)
+        behind.view(-1).index_fill_(0, flat[:, distant].reshape(-1), True)
+    seen = behind | (counts >= max(1.0, _LEAST_SHARE * int(counts.max())))
+    places = F.max_pool3d(seen[None].float(), 3, stride=1, padding=1)[0].nonzero()
+    first = places.amin(dim=0) - 1  # leaves an empty layer all round
+    cells = torch.zeros((places.amax(dim=0) - first + 2).tolist(), dtype=torch.bool)
+    cells[(places - first).unbind(dim=1)] = True
+    return OccupancyGrid(cells, corner + side * first, side)
+
+
+def likely_cells(
+    grid: OccupancyGrid, cameras: Sequence[Camera], points: Tensor, centre: Tensor, radius: float
+) -> Tensor:
+    """`grid.cells`, less those that two views see in front of all the known points in that part of the picture.
+
+    A plain surface has no points, and would be lost with them, so this is only where a model starts.
+    """
+    places = grid.cells.nonzero()
+    middles = centre + expand(grid.low + grid.side * (places + 0.5), radius)
+    votes = torch.zeros(len(places), dtype=torch.int32)
+    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+        coarse = camera.shrunk(max(camera.width, camera.height) / _PARTS_ACROSS)
+        _, parts, depths = _project(points, coarse)
+        nearest = torch.zeros(coarse.pixels).scatter_reduce_(0, parts, 1 / depths, "amax")  # inverse depths
+        nearest = F.max_pool2d(nearest.view(1, coarse.height, coarse.width), 3, stride=1, padding=1).view(-1)
+        inside, parts, depths = _project(middles, coarse)
+        votes[inside] += (nearest[parts] > 0) & (depths * nearest[parts] < _IN_FRONT)
+    return grid.cells.index_put(places[votes >= 2].unbind(dim=1), torch.tensor(False))
+
+
+def _project(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
+    """Which points are in the frame, and the pixel and the depth of each of those."""
+    projection = torch.from_numpy(camera.projection()).float()
+    x, y, depths = torch.addmm(projection[:, 3:], projection[:, :3], points.T)
+    x, y = x / depths, y / depths
+    inside = (depths > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
+    return inside, y[inside].long() * camera.width + x[inside].long(), depths[inside]

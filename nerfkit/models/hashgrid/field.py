@@ -1,0 +1,83 @@
+"""A multiresolution hash grid, and the two small networks behind it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nerfkit.kernels import huge_zeros
+from nerfkit.kernels.hash_types import FEATURES, LAYERS, LEVELS, WEIGHTS, HashNet
+
+_FIRST_FEATURES = 1e-4  # at most, so that the field starts even
+# 2^32 over the plastic number and its square, which spread a lattice evenly.
+_MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
+
+
+class HashField(nn.Module):
+    """Empty until it is `laid_out` for a box, or loaded."""
+
+    scales: Tensor
+    hashing: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(0, FEATURES))
+        self.weights = nn.Parameter(torch.zeros(WEIGHTS))
+        self.register_buffer("scales", torch.ones(LEVELS))
+        self.register_buffer("hashing", torch.zeros(LEVELS, 5, dtype=torch.int32))
+
+    @classmethod
+    def laid_out(cls, box: np.ndarray, coarsest: float, finest: float, bits: int, seed: int) -> "HashField":
+        """For a box of these three sides, with lattice cubes of these sides, and at most 2^`bits` entries a level."""
+        field, scales = cls(), 1 / np.geomspace(coarsest, min(finest, coarsest / 2), LEVELS)
+        rows, entries = [], 0
+        for scale in scales:
+            multipliers, level_bits = _hash(box * scale, bits)
+            rows.append([*multipliers, 32 - level_bits, entries])
+            entries += 1 << level_bits
+        field.scales = torch.from_numpy(scales).float()
+        field.hashing = torch.from_numpy(np.array(rows, np.int64).astype(np.int32))
+        field.table = nn.Parameter(huge_zeros(entries, FEATURES))
+        field.randomise(seed)
+        return field
+
+    @torch.no_grad()
+    def randomise(self, seed: int) -> None:
+        """Start again, with an even density and a grey colour."""
+        random = np.random.default_rng(seed)
+        self.table.copy_(
+            torch.from_numpy((random.random(self.table.shape, np.float32) * 2 - 1) * _FIRST_FEATURES)
+        )
+        layers = [random.uniform(-1, 1, math.prod(shape)) * math.sqrt(6 / sum(shape)) for shape in LAYERS]
+        self.weights.copy_(torch.from_numpy(np.concatenate(layers)))
+
+    def net(self) -> HashNet:
+        return HashNet(self.table, self.weights, self.scales, self.hashing)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Take the table's size from the file. The kernels trust `hashing`, so it is checked here."""
+        table, hashing = state[prefix + "table"], state[prefix + "hashing"]
+        floats = table, state[prefix + "weights"], state[prefix + "scales"]
+        if hashing.dtype != torch.int32 or any(part.dtype != torch.float32 for part in floats):
+            raise ValueError("the hash grid's tensors are of the wrong type")
+        for *_, shift, first in hashing.tolist():
+            if not (0 < shift < 32 and 0 <= first <= len(table) - (1 << 32 - shift)):
+                raise ValueError("a level of the hash grid lies outside its table")
+        self.table = nn.Parameter(huge_zeros(len(table), FEATURES))
+        state[prefix + "table"] = self.table.detach().copy_(table)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _hash(cubes: np.ndarray, most_bits: int) -> tuple[list[int], int]:
+    """The multipliers and the bits of a level with this many lattice cubes along each axis."""
+    # Corner (i, j, k) is at (j + k - i, i + k - j, i + j - k) half cubes. If the box is small enough, those
+    # are counted off row by row, and nothing collides. An odd row and an even layer make every count even.
+    x, y, z = (2 * math.ceil(count) + 4 for count in cubes)
+    row, layer = x + 1, (x + 1) * y
+    bits = (layer * z // 2).bit_length()
+    strides = (row + layer - 1) // 2, (layer + 1 - row) // 2, (row + 1 - layer) // 2
+    if bits > most_bits:  # neighbours along i stay neighbours, and so often share a cache line
+        return [1 << 32 - most_bits, *_MULTIPLIERS], most_bits
+    return [stride << 32 - bits for stride in strides], bits

@@ -1,0 +1,1 @@
+"""The classic model, which is that of the NeRF paper."""

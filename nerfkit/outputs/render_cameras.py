@@ -1,0 +1,51 @@
+"""The cameras that `nerfkit render` is asked for."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import PATHS, suitable, through
+from nerfkit.data.scene import SPLITS
+from nerfkit.errors import InputError
+from nerfkit.outputs.camera_path import read_camera_path
+from nerfkit.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_FRAMES = 120
+
+
+def choose_cameras(
+    checkpoint: Checkpoint, path: str, frames: int | None
+) -> tuple[list[Camera], float | None]:
+    """And the frames a second, if `path` is a file that gives them."""
+    training = checkpoint.training_cameras
+    if path == "auto":
+        path, reason = suitable(training)
+        log.info("The path is `%s`, because %s.", path, reason)
+    if path in PATHS:
+        return PATHS[path](training, frames or _FRAMES), None
+    if path in SPLITS:
+        if not (cameras := training if path == "train" else checkpoint.cameras[path]):
+            raise InputError(f"--path {path}: the run's scene has no such split")
+        count = min(frames or len(cameras), len(cameras))
+        return [cameras[index] for index in np.arange(count) * len(cameras) // count], None
+    if not Path(path).exists():
+        raise InputError(f"--path {path}: no such file, and not one of auto, {', '.join((*PATHS, *SPLITS))}")
+    cameras, fps = read_camera_path(Path(path))
+    if frames in (None, len(cameras)):
+        return cameras, fps
+    return through(cameras, frames or 1), fps and fps * (frames or 1) / len(cameras)
+
+
+def at_size(camera: Camera, width: int, height: int | None) -> Camera:
+    """With the same vertical field of view. Another shape shows more or less at the sides, and stretches nothing."""
+    height = height or max(1, round(camera.height * width / camera.width))
+    if abs(width / height - camera.width / camera.height) * height < 1:
+        return camera.resized(width, height)
+    scale = height / camera.height
+    centre = width / 2 + (camera.cx - camera.width / 2) * scale, camera.cy * scale
+    return replace(camera.zoomed(scale), cx=centre[0], cy=centre[1], width=width, height=height)

@@ -1,1 +1,0 @@
-"""From rays to pixels: sampling, empty-space skipping, and whole images."""

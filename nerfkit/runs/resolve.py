@@ -1,0 +1,57 @@
+"""From a config file and flags to the settings of a run."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nerfkit.config.files import (
+    BUILTIN_PREFIX,
+    EASYSHIP_FOLDER,
+    absolute,
+    find_config,
+    read_config,
+    shipped_configs,
+)
+from nerfkit.config.options import ConfigError
+from nerfkit.config.settings import Settings
+from nerfkit.models.registry import entry, note_idle_keys, short_name, with_peers_sizes
+
+log = logging.getLogger(__name__)
+
+
+def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
+    """Flags override the file, which overrides the defaults. Paths come back absolute."""
+    path = None if config is None else find_config(config)
+    values: dict[str, Any] | None = None if path is None else with_peers_sizes(read_config(path))
+    if values is not None and "datadir" not in flags and _lacks_easyship(values):
+        name = values["expname"].replace("Easyship", "builtin-ship")
+        values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name}
+        log.warning(
+            "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene. "
+            "To get the real one, run `nerfkit data get easyship`.",
+            EASYSHIP_FOLDER,
+        )
+    values = entry(((values or {}) | dict(flags)).get("model") or "nerf").values(values, flags)
+    given = {key: value for key, value in (values | dict(flags)).items() if value is not None}
+    note_idle_keys(given)
+    settings = Settings.of(given)
+
+    datadir, run = settings.data.datadir, settings.run
+    if not datadir:
+        raise ConfigError("no scene given. Pass --datadir FOLDER, --datadir builtin:ship, or --config FILE")
+    if not datadir.startswith(BUILTIN_PREFIX):
+        datadir = absolute(datadir)
+    scene = Path(datadir.removeprefix(BUILTIN_PREFIX)).name
+    return settings.changed(
+        datadir=datadir,
+        basedir=absolute(run.basedir),
+        ft_path=run.ft_path and absolute(run.ft_path),
+        expname=run.expname or f"{scene}-{short_name(settings.model.model)}",
+    )
+
+
+def _lacks_easyship(values: Mapping[str, Any]) -> bool:
+    if Path(values.get("datadir", "")) != EASYSHIP_FOLDER or EASYSHIP_FOLDER.exists():
+        return False
+    return any(values == with_peers_sizes(read_config(path)) for path in shipped_configs().values())

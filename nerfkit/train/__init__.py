@@ -1,1 +1,0 @@
-"""Training: batches, the step, the loop, and what a run writes on its way."""

@@ -1,1 +1,0 @@
-"""Training the classic model."""

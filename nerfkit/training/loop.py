@@ -1,0 +1,168 @@
+"""The training loop. Every rank runs it, and only the first writes."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+import torch
+
+from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import Scene
+from nerfkit.host.signals import Abandoned, StopRequest
+from nerfkit.outputs.board import Board
+from nerfkit.outputs.viewer import Viewer
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.folder import RunFolder
+from nerfkit.training.losses import ExtraLoss
+from nerfkit.training.meter import Meter, Progress, log_line, quicker_ways
+from nerfkit.training.pictures import Pictures, due, surviving
+from nerfkit.training.ranks import RankReports, StepFlags, broadcast_weights
+from nerfkit.training.saving import Saver
+from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.watching import Thermostat, start_monitor
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    """Moves `state` on until the schedule ends or the user stops it, saving it either way."""
+
+    def __init__(
+        self,
+        state: Checkpoint,
+        scene: Scene,
+        store: PixelStore,
+        folder: RunFolder,
+        extra_loss: ExtraLoss | None,
+    ) -> None:
+        self._state, self._scene, self._folder, self._world = state, scene, folder, state.model.backend.world
+        self._store, self._extra_loss, self._meter, self._is_stopped = store, extra_loss, Meter(), False
+        self._viewer: Viewer | None = None
+
+    def run(self) -> None:
+        state, backend, folder, is_main = (
+            self._state,
+            self._state.model.backend,
+            self._folder,
+            self._world.is_main,
+        )
+        run = state.settings.run
+        with contextlib.ExitStack() as stack:
+            self._stop = stack.enter_context(StopRequest())
+            self._board = Board(
+                folder.path / "tensorboard" if run.tensorboard and is_main else None, state.step
+            )
+            stack.callback(self._board.close)
+            renderer = Renderer(state.model, self._stop.check)
+            if run.viewer and is_main:
+                self._viewer = Viewer(renderer, state, folder.path, run.viewer_host, run.viewer_port)
+                stack.callback(self._viewer.close)
+            self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
+            self._trainer = Trainer(state.model, self._store, state.training, self._extra_loss)
+            state.training = {}  # the trainer has its own copy
+            self._saver = Saver(state, self._trainer, self._scene, folder)
+            broadcast_weights(self._world, state.model)
+
+            skipping, telemetry = state.model.occupancy is not None, folder.telemetry if is_main else None
+            self._monitor = start_monitor(self._trainer, state.step, self._clock(), telemetry)
+            stack.callback(self._monitor.close)
+            self._trainer.phase, self._trainer.between = self._monitor.tally.phase, self._stop.check
+            self._pictures = Pictures(renderer, self._scene, folder, state.settings, self._board)
+            quicker = quicker_ways(state.settings, backend, skipping)
+            with contextlib.closing(Progress(state.settings.train, state.step, quicker, is_main)) as progress:
+                self._train(progress)
+            self._finish()
+
+    def _train(self, progress: Progress) -> None:
+        state, train, world, viewer = self._state, self._state.settings.train, self._world, self._viewer
+        thermostat = Thermostat(self._monitor, state.settings.compute.pause_above)
+        reports = RankReports(world, self._monitor)
+        # The clock is first read after a step, so that even a tiny `max_time` leaves a model.
+        while not self._is_stopped and not train.finished(state.step, state.elapsed_s):
+            waited_s = world.waited_s
+            try:
+                result, seconds, work = timed_step(self._trainer, state.step, state.elapsed_s)
+            except Abandoned:
+                self._is_stopped = True
+                return
+            reports.add_step(work.gpu_s or seconds - (world.waited_s - waited_s), work)
+            wishes = self._stop.requested, thermostat.too_hot(), self._pictures.preview_is_due()
+            flags = reports.agree(
+                StepFlags(self._clock(), *wishes, bool(viewer and viewer.wants_to_render()))
+            )
+            state.step, state.elapsed_s, self._is_stopped = state.step + 1, flags.elapsed_s, flags.stops
+            self._monitor.tally.step(work.samples, work.flops)
+            self._meter.add(result, seconds, work)
+            progress.update(state.step, state.elapsed_s, seconds, result.mse)
+            if due(state.step, state.settings.run.i_print):
+                self._log()
+            if self._saver.is_due(not result.is_skip) or flags.too_hot:
+                with self._pause("checkpoint"):
+                    self._saver.save()
+            if not flags.stops and self._interlude(flags, thermostat, progress):
+                self._is_stopped = any(world.poll(self._stop.requested))
+
+    def _interlude(self, flags: StepFlags, thermostat: Thermostat, progress: Progress) -> bool:
+        """Whatever is due between steps. Returns whether anything was."""
+        state, train = self._state, self._state.settings.train
+        if draws := flags.previews or self._pictures.any_due(state.step):
+            with self._pause("render"):
+                if flags.previews and not train.finished(state.step, state.elapsed_s):
+                    with surviving():
+                        self._pictures.preview(state.step)
+                self._pictures.periodic(state.step)
+        if flags.is_watched:
+            with self._pause("viewer"), surviving():
+                if self._viewer:
+                    self._viewer.render_pending(progress.text, list(self._monitor.diagnosis.findings))
+        if flags.too_hot:
+            with self._pause("cooling"):
+                if thermostat.too_hot():
+                    thermostat.wait(lambda: self._stop.requested or train.finished(state.step, self._clock()))
+        return draws or flags.is_watched or flags.too_hot
+
+    def _finish(self) -> None:
+        state = self._state
+        with self._pause("checkpoint"):
+            self._saver.save(is_last=True)
+        self._log()
+        path = self._folder.checkpoint_path(state.step)
+        if self._is_stopped:
+            log.info("Stopped at step %d and saved %s. The same command resumes.", state.step, path)
+            raise KeyboardInterrupt
+        if not self._world.is_main:
+            return
+        log.info("Finished at step %d, after %.0f s. Checkpoint: %s", state.step, state.elapsed_s, path)
+        if self._trainer.poses:
+            log.info("Refined poses: %s", self._folder.refined_poses)
+        with self._monitor.tally.pause("render"):
+            score, picture = self._pictures.closing(state.step)
+        self._monitor.close()
+        for line in self._monitor.summary():
+            log.info("%s", line)
+        log.info("%s\nPicture, beside the truth: %s", score, picture)
+        if self._viewer:
+            log.info("To go on looking, run `nerfkit view %s`.", self._folder.path)
+
+    def _clock(self) -> float:
+        return time.perf_counter() - self._zero
+
+    @contextlib.contextmanager
+    def _pause(self, reason: str) -> Iterator[None]:
+        """It ends on all the ranks at once, so that waiting for another's pause never counts as a slow step."""
+        with self._monitor.tally.pause(reason):
+            yield
+            self._world.sum_(torch.zeros(1))
+
+    def _log(self) -> None:
+        if not self._meter.scored:
+            return
+        state, figures = self._state, self._meter.take(self._world)
+        log.info("%s", log_line(state.step, figures))
+        if self._world.is_main:
+            self._folder.append_metrics({"step": state.step, "elapsed_s": state.elapsed_s, **figures})
+            self._board.scalars("losses", figures.pop("losses"), state.step)
+            self._board.scalars("train", figures, state.step)
+            self._board.sensors(self._monitor.latest, state.step)

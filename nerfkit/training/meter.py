@@ -1,0 +1,155 @@
+"""What a run reports as it goes: the figures of a log line, the progress bar, and advice when its ETA is long."""
+
+import contextlib
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from nerfkit.config.settings import Settings, TrainSettings
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import Backend, Work
+from nerfkit.models.registry import entry
+from nerfkit.models.schedule import StepResult
+from nerfkit.outputs.scores import decibels
+
+log = logging.getLogger(__name__)
+
+_RATES = {"rays_per_s": "rays/s", "samples_per_s": "samples/s", "tflops": "TFLOP/s"}
+_MEMORY_S = 20  # the speed is an average over about this long
+_SETTLED_S = 10  # of steps, before the ETA is trusted enough to give advice
+_LONG_S = 3600
+
+
+class Meter:
+    """Sums over the steps since the last line. Time and work between steps, such as renders, are left out."""
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def add(self, result: StepResult, seconds: float, work: Work) -> None:
+        self.steps += 1
+        self._seconds += seconds
+        if not result.is_skip:
+            self.scored += 1
+            self._error += result.mse
+            for name, term in result.losses.items():
+                self._losses[name] += term
+        self._dropped += work.dropped
+        self._rays += work.rays
+        self._samples += work.samples
+        self._flops += work.flops
+
+    def take(self, world: ProcessGroup | None = None) -> dict[str, Any]:
+        """The means and rates, after which the sums start again. Some step must have been `scored`."""
+        world = world or ProcessGroup()
+        sums = self._seconds, self._rays, self._samples, self._flops / 1e12, self._dropped
+        seconds, *work, dropped = world.sum_(torch.tensor(sums, dtype=torch.float64)).tolist()
+        rates = {name: amount / seconds for name, amount in zip(_RATES, work, strict=True)}
+        figures = {
+            # This is the colours' squared errors alone, so that runs with different losses can be compared.
+            "loss": (self._error + self._losses.get("rgb_coarse", 0)) / self.scored,
+            "losses": {name: total / self.scored for name, total in self._losses.items()},
+            "psnr": decibels(self._error / self.scored),
+            "iters_per_s": self.steps * world.size / seconds,
+            **rates,
+            "world_size": world.size,
+            **{f"total_{name}": rate * world.size for name, rate in rates.items()},
+            "skipped_steps": self.steps - self.scored,
+            "dropped_rays": int(dropped),
+        }
+        self._reset()
+        return figures
+
+    def _reset(self) -> None:
+        self.steps = self.scored = self._dropped = self._rays = self._samples = self._flops = 0
+        self._seconds, self._error, self._losses = 0.0, 0.0, defaultdict[str, float](float)
+
+
+def log_line(step: int, figures: Mapping[str, Any]) -> str:
+    def rates(prefix: str) -> str:
+        return "  ".join(f"{figure(figures[prefix + name])} {unit}" for name, unit in _RATES.items())
+
+    line = f"step {step:>6}  loss {figures['loss']:.4g}  PSNR {figures['psnr']:.2f} dB  "
+    line += f"{figure(figures['iters_per_s'])} it/s  {rates('')}"
+    line += f" per device; on all {figures['world_size']}: {rates('total_')}" * (figures["world_size"] > 1)
+    if terms := [
+        f"{name} {term:.3g}" for name, term in figures["losses"].items() if not name.startswith("rgb")
+    ]:
+        line += f"  [{', '.join(terms)}]"
+    losses = [
+        f"{figures[name]} {name.replace('_', ' ')}"
+        for name in ("skipped_steps", "dropped_rays")
+        if figures[name]
+    ]
+    return line + f"  ({', '.join(losses)})" * bool(losses)
+
+
+def figure(value: float) -> str:
+    """At least three significant digits, so that a small rate never reads as 0."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+class Progress:
+    def __init__(self, train: TrainSettings, step: int, quicker: str, shown: bool = True) -> None:
+        self._train, self._quicker = train, quicker
+        self._steps = self._seconds = self._stepping = 0.0
+        self._first, self._advised, self.text = step, False, ""
+        on_screen = sys.stderr.isatty()
+        self._bar = tqdm(
+            desc=f"step {step}",
+            total=1.0,
+            bar_format="{percentage:3.0f}%|{bar}| {desc}",
+            mininterval=0.2 if on_screen else 30,  # a log file needs few copies of it
+            maxinterval=3600,
+            miniters=0,
+            dynamic_ncols=on_screen,
+            disable=not shown,
+        )
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self._seconds / self._steps
+
+    def update(self, step: int, elapsed: float, seconds: float, error: float) -> None:
+        """Record a step that took `seconds`."""
+        fade = 0.5 ** (seconds / _MEMORY_S)
+        self._steps, self._seconds = self._steps * fade + 1, self._seconds * fade + seconds
+        self._stepping += seconds
+        left = self._train.seconds_left(step, elapsed, self.seconds_per_step)
+        self._bar.n = elapsed / (elapsed + left) if left else 1.0
+        speed = f"{figure(1 / self.seconds_per_step)} it/s"
+        self._bar.desc = self.text = (
+            f"step {step}, {speed}, {decibels(error):.1f} dB, ETA {tqdm.format_interval(left)}"
+        )
+        # Ctrl-C also ends a `tee` that reads the bar, and the run must still reach its save.
+        with contextlib.suppress(OSError):
+            if step == self._first + 1:
+                self._bar.refresh()
+            self._bar.update(0)
+        if not self._advised and self._stepping > _SETTLED_S and left > _LONG_S:
+            self._advised = True
+            log.info(
+                "At this speed the run needs %.1f more hours. For a quicker result, %s.",
+                left / 3600,
+                self._quicker,
+            )
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._bar.close()
+
+
+def quicker_ways(settings: Settings, backend: Backend, skipping: bool) -> str:
+    ways = ["add --max_time 600, which fits the run into ten minutes"]
+    if quicker := entry(settings.model.model).quicker:
+        ways.append(quicker)
+    if backend.is_reference:
+        ways.append("drop --backend reference")
+    elif not skipping:
+        ways.append("drop --skip_empty off")
+    return ", or ".join(ways) + ". Ctrl-C saves, and the same command resumes"

@@ -1,0 +1,161 @@
+"""The pictures that a run writes: the preview, the periodic renders, and the closing score."""
+
+import contextlib
+import logging
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nerfkit.config.settings import Settings
+from nerfkit.data.scene import Frame, Scene, spread
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.signals import Abandoned
+from nerfkit.outputs.board import Board
+from nerfkit.outputs.layers import write_png
+from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.video import write_video
+from nerfkit.outputs.views import orbit_frames, render_frames
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_FIRST_PREVIEW_S, _PREVIEW_EVERY_S = 20, 60
+_PREVIEW_BUDGET_S, _FINAL_BUDGET_S, _SCORE_BUDGET_S = 2.5, 12, 6
+_PREVIEW_PIXELS, _LEAST_PIXELS = 200 * 200, 24 * 24
+_SCORED_VIEWS = 3
+
+
+def due(step: int, interval: int) -> bool:
+    return step > 0 and interval > 0 and step % interval == 0
+
+
+@contextlib.contextmanager
+def surviving() -> Iterator[None]:
+    """A picture is never worth a run."""
+    try:
+        yield
+    except Abandoned:
+        pass  # the stop request ends the loop, which saves
+    # A full disk, a damaged held-out image, a model gone astray.
+    except (OSError, InputError, RunError) as error:
+        log.warning("A picture could not be made (%s). Training goes on.", error)
+
+
+class Pictures:
+    def __init__(
+        self, renderer: Renderer, scene: Scene, folder: RunFolder, settings: Settings, board: Board
+    ) -> None:
+        self._board, self._is_main = board, renderer.backend.world.is_main
+        self._renderer, self._scene, self._folder, self._run = renderer, scene, folder, settings.run
+        self._white = settings.data.white_bkgd
+        self._split, self._held_out = scene.held_out(settings.data.testskip)
+        self._tests = scene.splits["test"][:: max(1, settings.data.testskip)]
+        self._next_preview, self._previewed = time.monotonic() + _FIRST_PREVIEW_S, False
+        self._rays_per_s: float | None = None
+
+    def any_due(self, step: int) -> bool:
+        run = self._run
+        return any(due(step, interval) for interval in (run.i_img, run.i_testset, run.i_tottest, run.i_video))
+
+    def preview_is_due(self) -> bool:
+        return self._is_main and time.monotonic() >= self._next_preview
+
+    def preview(self, step: int) -> None:
+        if self._is_main:
+            self._next_preview = time.monotonic() + _PREVIEW_EVERY_S
+            path = self._folder.path / "preview.png"
+            frame = self._affordable(self._held_out[0], _PREVIEW_BUDGET_S, _PREVIEW_PIXELS)
+            self._write(path, "preview", self._beside_truth(frame)[0], step)
+            if not self._previewed:
+                self._previewed = True
+                log.info("Preview, renewed every minute: %s", path)
+
+    def periodic(self, step: int) -> None:
+        """Every rank must call it. A failure costs one kind of picture, and the ranks stay in step."""
+        run = self._run
+        if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
+            frames = (self._tests or self._held_out)[:: 1 if due(step, run.i_tottest) else run.faketestskip]
+            with surviving():
+                self._render(list(frames), "testset", step)
+        if due(step, run.i_video):
+            with surviving():
+                self._render(orbit_frames(self._scene.cameras("train")), "video", step, video=True)
+        if due(step, run.i_img) and self._is_main:
+            frame = self._held_out[(step // run.i_img - 1) % len(self._held_out)]
+            with surviving():
+                picture, score = self._beside_truth(frame)
+                self._write(path := self._folder.numbered("val", step, ".png"), "val", picture, step)
+                self._board.scalars("val", {"psnr": score}, step)
+                log.info("%s view %s: PSNR %.2f dB, %s", self._split, frame.name, score, path)
+
+    def render_only(self, step: int) -> None:
+        if not self._run.render_test:
+            self._render(orbit_frames(self._scene.cameras("train")), "renderonly_path", step, video=True)
+        elif self._tests:
+            self._render(list(self._tests[:: self._run.faketestskip]), "renderonly_test", step, video=True)
+        else:
+            raise InputError("render_test: the scene has no test views")
+
+    def closing(self, step: int) -> tuple[str, Path]:
+        """A sentence with the score of a few views, and a picture. It takes about 20 s whatever the speed."""
+        frames = self._scene.held_out()[1]
+        frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
+        path = self._folder.path / "final.png"
+        picture, _ = self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))
+        self._write(path, "final", picture, step)
+        render, truth = (half.reshape(-1, 3) / 255 for half in np.hsplit(picture, 2))
+        if np.mean((render - truth) ** 2) > truth.var(axis=0).mean() > 0:
+            log.warning(
+                "The final picture is no better than a blank one. Train for longer, or check --lrate and the cameras."
+            )
+
+        most = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0])
+        scores = []
+        for frame in frames:
+            # Pixels drawn at full size estimate the real score, which a smaller picture would flatter.
+            count = frame.camera.pixels
+            chosen = np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
+            truth = frame.pixels(self._white).reshape(-1, 4)[chosen, :3]
+            scores.append(psnr(self._renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
+        views = "training views (none is held out)" if self._split == "train" else f"{self._split} views"
+        sampled = f", from {most:,} random pixels of each" if most < frames[0].camera.pixels else ""
+        return f"PSNR {statistics.fmean(scores):.2f} dB on {len(frames)} {views}{sampled}.", path
+
+    def _write(self, path: Path, name: str, picture: np.ndarray, step: int) -> None:
+        write_png(path, picture)
+        self._board.image(name, picture, step)
+
+    def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
+        folder = self._folder.numbered(kind, step)
+        rendered = render_frames(
+            self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder
+        )
+        log.info("%s: %s", folder, rendered.summary())
+        if video and self._is_main and write_video(folder / "video.mp4", rendered.files):
+            log.info("Video: %s", folder / "video.mp4")
+
+    def _beside_truth(self, frame: Frame) -> tuple[np.ndarray, float]:
+        start = time.perf_counter()
+        image = self._renderer.image(frame.camera)
+        self._rays_per_s = frame.camera.pixels / (time.perf_counter() - start)
+        truth = frame.pixels(self._white)[..., :3]
+        return np.hstack([image, truth]), psnr(image, truth)
+
+    def _affordable(self, frame: Frame, seconds: float, most: float) -> Frame:
+        return _with_pixels(frame, min(self._pixels_in(seconds, frame), most))
+
+    def _pixels_in(self, seconds: float, frame: Frame) -> int:
+        if self._rays_per_s is None:
+            self._beside_truth(_with_pixels(frame, _LEAST_PIXELS))
+        assert self._rays_per_s is not None
+        return max(_LEAST_PIXELS, int(seconds * self._rays_per_s))
+
+
+def _with_pixels(frame: Frame, pixels: float) -> Frame:
+    return frame.shrunk(math.sqrt(frame.camera.pixels / pixels))

@@ -1,0 +1,79 @@
+"""What the ranks of a run tell each other between steps."""
+
+import dataclasses
+import platform
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from nerfkit.config.settings import Settings
+from nerfkit.errors import InputError
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import Work
+from nerfkit.watch.monitor import Monitor
+from nerfkit.watch.ranks import suspicion
+from nerfkit.watch.records import Rank
+
+_REPORT_EVERY_S = 2.0
+_FREE_TO_DIFFER = {"datadir", "basedir", "expname", "ft_path", "device", "chunk", "netchunk", "pause_above"}
+
+
+class StepFlags(NamedTuple):
+    """What goes by a clock or a signal, and so could differ between ranks."""
+
+    elapsed_s: float
+    stops: bool
+    too_hot: bool
+    previews: bool
+    is_watched: bool  # the viewer has a picture to make
+
+
+class RankReports:
+    def __init__(self, world: ProcessGroup, monitor: Monitor) -> None:
+        self._world, self._monitor, self._next_report = world, monitor, 0.0
+        self._steps, self._own_s, self._samples = 0, 0.0, 0
+
+    def add_step(self, own_s: float, work: Work) -> None:
+        self._steps += 1
+        self._own_s += own_s
+        self._samples += work.samples
+
+    def agree(self, flags: StepFlags) -> StepFlags:
+        """The latest clock, and whatever any rank wants."""
+        if self._world.size == 1:
+            return flags
+        elapsed_s, *wishes = self._world.max_(torch.tensor(flags, dtype=torch.float64)).tolist()
+        if elapsed_s >= self._next_report:
+            self._next_report = elapsed_s + _REPORT_EVERY_S
+            self._report()
+        return StepFlags(elapsed_s, *map(bool, wishes))
+
+    def _report(self) -> None:
+        found = suspicion(self._monitor.recent, self._monitor.session)
+        blame = (found.cause, found.evidence, found.advice) if found else ()
+        own = Rank(
+            platform.node(), round(self._own_s / self._steps, 6), round(self._samples / self._steps), *blame
+        )
+        self._monitor.tally.ranks(tuple(Rank(**each) for each in self._world.poll(dataclasses.asdict(own))))
+        self._steps, self._own_s, self._samples = 0, 0.0, 0
+
+
+def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.Tensor) -> None:
+    """Hosts have their own copies of the command and the data, and must agree on them."""
+    values = world.poll(
+        {key: value for key, value in settings.values().items() if key not in _FREE_TO_DIFFER}
+    )
+    pictures = [each.float() for (each,) in world.gather([thumbnails])]
+    for rank in range(1, world.size):
+        for key, first in values[0].items():
+            if values[rank].get(key) != first:
+                raise InputError(f"rank {rank} has {key} = {values[rank].get(key)}, and rank 0 has {first}")
+        if pictures[rank].shape != pictures[0].shape or (pictures[rank] - pictures[0]).abs().max() > 2:
+            raise InputError(f"rank {rank} has other training images than rank 0")
+
+
+def broadcast_weights(world: ProcessGroup, model: nn.Module) -> None:
+    """Another processor may round the first weights differently."""
+    for parameter in model.parameters():
+        world.broadcast_(parameter.detach(), 0)

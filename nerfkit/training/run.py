@@ -1,0 +1,143 @@
+"""One training command, from its settings to its last picture."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import torch
+
+from nerfkit.config.settings import Settings
+from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import Scene
+from nerfkit.errors import InputError
+from nerfkit.host.extras import require
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.models.custom import Custom
+from nerfkit.models.schedule import apply_hull, wants_skipping
+from nerfkit.outputs.board import Board
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint, require_code
+from nerfkit.runs.folder import RunFolder, RunLock
+from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
+from nerfkit.runs.matching import picture_difference, thumbnails_of
+from nerfkit.training.loop import Loop
+from nerfkit.training.losses import ExtraLoss
+from nerfkit.training.pictures import Pictures
+from nerfkit.training.ranks import require_one_run
+from nerfkit.training.start import AFRESH, starting_point
+from nerfkit.training.step import may_fuse
+from nerfkit.watch.install import unused_gpu_findings
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    settings: Settings,
+    world: ProcessGroup | None = None,
+    custom: Custom | None = None,
+    extra_loss: ExtraLoss | None = None,
+) -> RunFolder:
+    """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read."""
+    world, run = world or ProcessGroup(), settings.run
+    folder = RunFolder.of(settings) if world.is_main else RunFolder(Path(run.basedir, run.expname))
+    require_code(settings, custom, "the config")
+    if run.tensorboard:
+        require("--tensorboard", "tensorboard")
+    if run.viewer:
+        require("--viewer", "viser")
+    if settings.compute.device == "auto" and not torch.cuda.is_available():
+        for found in unused_gpu_findings():
+            log.warning("%s", found)
+    lock, has_own = RunLock(folder), world.is_main and bool(folder.checkpoints())
+    # Rendering a run changes none of its records, so it may be done while the run goes on.
+    with lock if world.is_main and not (run.render_only and has_own) else contextlib.nullcontext():
+        afresh = bool(run.ft_path) if run.render_only else run.no_reload and not lock.is_restart()
+        own = _own_checkpoint(folder, world, afresh, custom, set_aside=not run.render_only)
+        if run.render_only and not (own or run.ft_path):
+            raise InputError(
+                f"{folder.path}: there is no checkpoint to render. Train first, or pass --ft_path"
+            )
+        if own and run.ft_path:
+            log.info(
+                "The run has a checkpoint of its own, which comes before ft_path unless --no_reload is given."
+            )
+        source, (state, scene) = own and own[1], starting_point(settings, own, custom)
+        del own  # its copy of the weights
+        if run.render_only:
+            _render_only(state, scene, folder, world, lock if not has_own else None, is_imported=not source)
+        else:
+            _train(state, scene, folder, world, lock, source, extra_loss)
+    return folder
+
+
+def _own_checkpoint(
+    folder: RunFolder, world: ProcessGroup, afresh: bool, custom: Custom | None, set_aside: bool
+) -> tuple[Checkpoint, Path] | None:
+    own = None
+    if world.is_main and not afresh and folder.checkpoints():
+        try:
+            own = open_checkpoint(folder.path, custom, set_aside)
+        except InputError as error:
+            raise InputError(f"{error}{AFRESH}") from None
+    return from_first_rank(world, own, custom)
+
+
+def _render_only(
+    state: Checkpoint,
+    scene: Scene,
+    folder: RunFolder,
+    world: ProcessGroup,
+    lock: RunLock | None,
+    is_imported: bool,
+) -> None:
+    """`lock` is for a folder that has no checkpoint, which gets one so that `nerfkit eval` can score the weights."""
+    settings, model = state.settings, state.model
+    backend = model.prepare(settings.compute, False, world)
+    log.info("Running on %s.", backend.description)
+    if is_imported and model.occupancy is None and wants_skipping(model):
+        apply_hull(model, PixelStore(scene.splits["train"], settings.data.white_bkgd))
+    if lock is not None and world.is_main:
+        lock.create()
+        folder.write_settings(settings)
+        add_checkpoint(folder, state)
+    Pictures(Renderer(model), scene, folder, settings, Board()).render_only(state.step)
+
+
+def _train(
+    state: Checkpoint,
+    scene: Scene,
+    folder: RunFolder,
+    world: ProcessGroup,
+    lock: RunLock,
+    own: Path | None,
+    extra_loss: ExtraLoss | None,
+) -> None:
+    settings, train = state.settings, state.settings.train
+    store = PixelStore(scene.splits["train"], settings.data.white_bkgd)
+    if own and (difference := picture_difference(state, scene, store)):
+        raise InputError(f"{own} was trained with {difference}{AFRESH}")
+    finished = train.finished(state.step, state.elapsed_s)
+    if own and finished:
+        limit = "--N_iters" if state.step >= train.N_iters else "--max_time"
+        log.info(
+            "%s is already finished. Raise %s to go on, or pass --no_reload to start afresh.",
+            folder.path,
+            limit,
+        )
+        return
+    state.thumbnails = thumbnails_of(store)
+    require_one_run(world, settings, state.thumbnails)
+    backend = state.model.prepare(settings.compute, True, world, may_fuse(train, world, extra_loss))
+    log.info("Running on %s%s.", backend.description, f", as each of {world.size} ranks" * (world.size > 1))
+    if finished:
+        log.info("N_iters is %d and the model is at step %d, so no step is taken.", train.N_iters, state.step)
+    if world.is_main:
+        lock.create()
+        if own:
+            log.info("Resuming.")
+            folder.rewind_metrics(state.step)
+        elif earlier := folder.set_aside():
+            log.info("Starting afresh. The run's earlier files are now in %s.", earlier)
+        folder.write_settings(settings)
+        lock.note_launch()
+    Loop(state, scene, store, folder, extra_loss).run()

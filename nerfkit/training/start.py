@@ -1,0 +1,115 @@
+"""Where a run starts from: its own checkpoint, another file's weights, or nothing."""
+
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from nerfkit.config.settings import DataSettings, Settings
+from nerfkit.data.extent import Subject, scene_depths, scene_subject
+from nerfkit.data.load import describe, load_scene
+from nerfkit.data.scene import SPLITS, Scene
+from nerfkit.errors import InputError
+from nerfkit.models.custom import Custom
+from nerfkit.models.registry import entry, new_model
+from nerfkit.runs.checkpoint import Checkpoint, is_safetensors
+from nerfkit.runs.history import open_checkpoint
+from nerfkit.runs.matching import camera_difference, model_difference
+
+log = logging.getLogger(__name__)
+
+AFRESH = ". Pass --no_reload to start afresh, or another --expname"
+_PEERS_RANGE = 2.0, 6.0
+_ENDLESS = 1000  # times the scene's own far
+
+
+def starting_point(
+    settings: Settings, own: tuple[Checkpoint, Path] | None, custom: Custom | None = None
+) -> tuple[Checkpoint, Scene]:
+    """The model and the scene, with every setting resolved. `own` is the run's checkpoint, to resume from."""
+    earlier, source = own or (None, None)
+    if own is None and settings.run.ft_path:
+        source = Path(settings.run.ft_path)
+        if not source.is_file() or is_safetensors(source):
+            earlier, source = open_checkpoint(source, custom)
+    advice = AFRESH if own else ""
+    if earlier and (difference := model_difference(earlier, settings)):
+        raise InputError(f"{source} was trained with {difference}{advice}")
+
+    scene, data = load_scene(
+        _with_earlier_corrections(settings.data, earlier.settings.data) if own and earlier else settings.data
+    )
+    other_cameras = earlier and camera_difference(earlier, scene)
+    if own and other_cameras:
+        raise InputError(f"{source} was trained with {other_cameras}{advice}")
+    near, far = depth_range(settings, scene, earlier.settings if earlier and not other_cameras else None)
+    settings = settings.changed(**asdict(data), near=near, far=far)
+    log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
+
+    grid = (
+        earlier.model.occupancy if earlier else None
+    )  # a user's own instance is about to be configured again
+    start = Checkpoint(settings, model := new_model(settings, custom), {})
+    model.subject = _subject(settings, scene)
+    if earlier:
+        model.load_state_dict(earlier.model.state_dict())
+        model.occupancy = grid
+        start = replace(earlier, settings=settings, model=model, elapsed_s=earlier.elapsed_s if own else 0.0)
+        if other_cameras:
+            start.training, outcome = model.move_to_other_cameras(start.training)
+            log.info("%s was trained on other cameras, so %s.", source, outcome)
+    else:
+        model.fit_to_scene(scene, for_peer_weights=source is not None)
+        if source:
+            start.step, start.pixel_shift = model.import_weights(source)
+    if source:
+        log.info("%s step %d of %s.", "Found" if own else "Loaded", start.step, source)
+
+    scene = scene.with_cameras(lambda camera: camera.shifted(start.pixel_shift))
+    refined = (
+        {"refined": start.cameras["refined"]} if "refined" in start.cameras and not other_cameras else {}
+    )
+    start.cameras = {split: scene.cameras(split) for split in SPLITS} | refined
+    start.normalisation = scene.normalisation
+    return start, scene
+
+
+def _with_earlier_corrections(data: DataSettings, earlier: DataSettings) -> DataSettings:
+    """A resumed run keeps the cameras that it was trained with, whatever a new calibration would find."""
+    keys = "camera_axes", "invert_poses", "focal_scale", "skip_frames"
+    unset = {key: getattr(earlier, key) for key in keys if getattr(data, key) == getattr(DataSettings(), key)}
+    is_same = (data.datadir, data.fov_x, data.calibrate) == (
+        earlier.datadir,
+        earlier.fov_x,
+        earlier.calibrate,
+    )
+    return replace(data, **unset) if is_same else data
+
+
+def depth_range(settings: Settings, scene: Scene, earlier: Settings | None) -> tuple[float, float]:
+    """Settle near and far. `earlier` holds the settings of a checkpoint of the same cameras."""
+    near, far = settings.sampling.near, settings.sampling.far
+    if near is None or far is None:
+        usual = (earlier.sampling.near, earlier.sampling.far) if earlier else _found_range(settings, scene)
+        near, far = usual[0] if near is None else near, usual[1] if far is None else far
+    assert near is not None and far is not None
+    if near >= far:
+        raise InputError(f"near ({near:g}) must be less than far ({far:g})")
+    if settings.sampling.lindisp and near == 0:
+        raise InputError("lindisp needs near to be above 0")
+    return float(near), float(far)
+
+
+def _found_range(settings: Settings, scene: Scene) -> tuple[float, float]:
+    if (found := scene_depths(scene)) is None:
+        log.warning(
+            "The cameras face no common subject and no points are known, so near is 2 and far is 6. Check them."
+        )
+        found = _PEERS_RANGE
+    is_endless = entry(settings.model.model).is_unbounded and not scene.is_transparent()
+    return found[0], found[1] * (_ENDLESS if is_endless else 1)
+
+
+def _subject(settings: Settings, scene: Scene) -> Subject:
+    near, far = settings.sampling.near, settings.sampling.far
+    assert near is not None and far is not None
+    return scene_subject(scene, near, min(far, (scene_depths(scene) or (near, far))[1]))

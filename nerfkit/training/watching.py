@@ -1,0 +1,104 @@
+"""What the trainer tells the watchdog, and the one thing it does on the watchdog's word: cool down."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+
+from nerfkit.config.files import read_config, shipped_configs
+from nerfkit.config.settings import Settings
+from nerfkit.kernels import Backend
+from nerfkit.training.step import Trainer
+from nerfkit.watch import cuda
+from nerfkit.watch.monitor import Monitor
+from nerfkit.watch.published import not_comparable
+from nerfkit.watch.records import Session, WatchError
+from nerfkit.watch.saved import saved_pace
+from nerfkit.watch.sensors import Sensors
+
+log = logging.getLogger(__name__)
+
+_COOL_BY_C = 5  # below the limit, so that the run does not stop again at once
+_POLL_S = 0.2
+
+
+def cost_differences(settings: Settings) -> tuple[str, ...]:
+    """The settings that make a step cost other than one of the Easyship workload."""
+    ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
+    keys: tuple[str, ...] = (
+        "refine_poses",
+        "accumulate",
+        "N_rand",
+        "N_samples",
+        "N_importance",
+        *asdict(settings.model),
+    )
+    keys = ("model",) if ours["model"] != theirs["model"] else keys
+    return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
+
+
+def baseline_key(backend: Backend, skipping: bool) -> str:
+    """Names a saved benchmark. Stored files depend on this spelling."""
+    path = "reference" if backend.is_reference else "default" if skipping else "skipping_off"
+    return f"{backend.hardware}, {path}, {backend.precision}"
+
+
+def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path | None) -> Monitor:
+    settings, backend, skipping = trainer.model.settings, trainer.backend, trainer.model.occupancy is not None
+    differences, saved, train = cost_differences(settings), None, settings.train
+    differences += (f"world_size = {backend.world.size} (not 1)",) * (backend.world.size > 1)
+    differences += ("an extra loss",) * bool(trainer.extra_loss)
+    if differences:
+        log.info("%s", not_comparable(differences))
+    else:
+        try:
+            saved = saved_pace(baseline_key(backend, skipping))
+        except WatchError as error:
+            log.warning("%s.", error)
+    on_gpu = backend.device.type == "cuda"
+    sensors = (
+        Sensors(cuda.gpu_uuid(torch, backend.device), cuda.allocator_reader(torch, backend.device))
+        if on_gpu
+        else Sensors()
+    )
+    allowed = train.max_time and train.max_time - elapsed_s
+    session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved, trainer.schedule.grows)
+    session = replace(session, fallback=backend.self_test.warning if backend.self_test else None)
+    return Monitor(session, sensors, step, telemetry, lambda level, text: log.log(level, "%s", text))
+
+
+class Thermostat:
+    """`--pause_above`. It only waits, and changes no setting of the card."""
+
+    def __init__(self, monitor: Monitor, limit_c: float | None) -> None:
+        self._monitor, self._limit, self._warned = monitor, limit_c, False
+
+    def too_hot(self) -> bool:
+        if self._limit is None:
+            return False
+        temperature, latest = self._temperature(), self._monitor.latest
+        if temperature is None and latest and self._monitor.sensors.driver and not self._warned:
+            self._warned = True
+            log.warning(
+                "No temperature can be read for this run's device, so pause_above does not protect it."
+            )
+        return temperature is not None and temperature > self._limit
+
+    def wait(self, give_up: Callable[[], bool]) -> None:
+        assert self._limit is not None
+        target, start = self._limit - _COOL_BY_C, time.monotonic()
+        log.warning(
+            "The GPU is over %g °C. The run is saved, and waits until it is at %g.", self._limit, target
+        )
+        while (temperature := self._temperature()) is not None and temperature > target and not give_up():
+            time.sleep(_POLL_S)
+        reading = "cannot be read" if temperature is None else f"is {temperature:g} °C"
+        log.info("The pause ends after %.0f s. The GPU's temperature %s.", time.monotonic() - start, reading)
+
+    def _temperature(self) -> float | None:
+        latest = self._monitor.latest
+        cards = self._monitor.session.cards(latest) if latest else []
+        return latest.gpus[cards[0]].temperature_c if latest and cards else None
