@@ -13,7 +13,7 @@ import torch
 from nerfkit.cli import main
 from tests.helpers import SMALL, write_scene
 
-# Triton reads this when it is imported. With a card, its kernels are tested there.
+# Triton reads this when it is imported. With a GPU, its kernels are tested there.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -71,7 +71,7 @@ def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path
 
 
 class Thermostat:
-    """`--pause_above`. It only waits, and changes no setting of the card."""
+    """`--pause_above`. It only waits, and changes no setting of the GPU."""
 
     def __init__(self, monitor: Monitor, limit_c: float | None) -> None:
         self._monitor, self._limit, self._warned = monitor, limit_c, False
