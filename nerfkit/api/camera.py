@@ -13,7 +13,7 @@ from nerfkit.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Camera:
-    """Change one with `dataclasses.replace`.
+    """A camera's pose and intrinsics. Change one with `dataclasses.replace`.
 
     Attributes:
         pose: [3, 4] or [4, 4], camera to world, with x right, y up and z back. It may require a gradient.
@@ -38,7 +38,7 @@ class Camera:
             raise InputError("a camera needs focal lengths and a size above 0, and six terms of distortion")
 
     def rays(self) -> tuple[Tensor, Tensor]:
-        """[height, width, 3] origins and directions through the pixels' centres, differentiable in the pose.
+        """Return [height, width, 3] origins and directions through the pixels' centres, differentiable in the pose.
 
         A direction has length 1 along the camera's axis, so that a ray's parameter is depth. A fisheye's has length 1.
         """
@@ -52,7 +52,7 @@ class Camera:
         return pose[:3, 3].expand_as(directions), directions
 
     def resized(self, width: int, height: int) -> "Camera":
-        """The same view on another grid of pixels."""
+        """Return the same view on another grid of pixels."""
         return wrapped(_unwrapped(self).resized(width, height), self.pose)
 
 

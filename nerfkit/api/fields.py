@@ -17,7 +17,7 @@ from nerfkit.models.base import query_field
 
 
 def stratified_depths(near: float, far: float, count: int, like: Tensor, *, jitter: bool = False) -> Tensor:
-    """[R, count] even depths for [R, 3] rays `like`. `jitter` moves each at random within its own stretch."""
+    """Return [R, count] even depths for [R, 3] rays `like`. `jitter` moves each at random within its stratum."""
     if not (near < far and count >= 3):
         raise InputError("sampling needs near to be less than far, and at least 3 samples")
     even = sampling.even_depths(near, far, count, in_disparity=False).to(like).expand(len(like), -1)
@@ -25,7 +25,7 @@ def stratified_depths(near: float, far: float, count: int, like: Tensor, *, jitt
 
 
 def importance_depths(depths: Tensor, weights: Tensor, count: int, *, jitter: bool = False) -> Tensor:
-    """[R, S], [R, S] -> [R, S + count]: `depths`, and more where the weights are, sorted. Those have no gradient."""
+    """Return the [R, S] `depths` and `count` more where the [R, S] weights are, sorted. Those have no gradient."""
     shape = len(depths), count
     uniform = torch.rand(shape, device=depths.device) if jitter else torch.linspace(0, 1, count).expand(shape)
     added = sampling.importance_depths(depths.detach(), weights.detach(), uniform.to(depths))
@@ -35,7 +35,7 @@ def importance_depths(depths: Tensor, weights: Tensor, count: int, *, jitter: bo
 def composite(
     density: Tensor, colour: Tensor, depths: Tensor, directions: Tensor, background: float | Tensor = 1.0
 ) -> tuple[Sight, Tensor]:
-    """[R, S], [R, S, 3], [R, S], [R, 3] -> what the rays see, and the samples' [R, S] weights.
+    """Return what [R, 3] rays see, and the [R, S] weights, from [R, S] densities and depths and [R, S, 3] colours.
 
     Each sample stands for the stretch up to the next, and the last for none.
     """
@@ -83,7 +83,7 @@ def render_field(
 
 
 def flat_rays(origins: Tensor, directions: Tensor) -> tuple[Rays, torch.Size]:
-    """And the shape that they had, without its last 3."""
+    """Return [..., 3] origins and directions as a row of rays, and the shape that they had."""
     try:
         both = torch.broadcast_tensors(origins, directions)
     except RuntimeError:

@@ -53,7 +53,7 @@ class Run:
         self.field: nn.Module = checkpoint.model.field_module.requires_grad_(False).eval()
 
     def cameras(self, split: str = "train") -> list[Camera]:
-        """Of "train", "val" or "test", at the training size, and refined if the run refined them."""
+        """Return the cameras of "train", "val" or "test", at the training size, and refined if they were."""
         checkpoint = self._checkpoint
         return list(
             map(
@@ -63,7 +63,7 @@ class Run:
         )
 
     def render_rays(self, origins: Tensor, directions: Tensor) -> Sight:
-        """[..., 3], [..., 3] -> what they see, on their own device. It is differentiable in both, and in `field`.
+        """Return what [..., 3] rays see, on their own device. It is differentiable in them, and in `field`.
 
         Near, far and the depth are in lengths of the direction. `Camera.rays` gives the lengths that training used.
         """
@@ -81,7 +81,7 @@ class Run:
         return Sight(*(each.reshape(shape + each.shape[1:]) for each in joined))
 
     def render(self, camera: Camera) -> Sight:
-        """A picture of [height, width] pixels. It is differentiable in `camera.pose`, and in `field`."""
+        """Render a picture of [height, width] pixels. It is differentiable in `camera.pose`, and in `field`."""
         return self.render_rays(*camera.rays())
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:

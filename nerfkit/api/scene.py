@@ -42,11 +42,11 @@ class Scene:
         return torch.zeros(0, 3) if points is None else torch.tensor(points, dtype=torch.float32)
 
     def cameras(self, split: str = "train") -> list[Camera]:
-        """Of "train", "val" or "test"."""
+        """Return the cameras of "train", "val" or "test"."""
         return list(map(wrapped, self._scene.cameras(split_named(split))))
 
     def image(self, index: int, split: str = "train") -> Tensor:
-        """[height, width, 3] from 0 to 1, at its camera's size and over the background."""
+        """Return an image as [height, width, 3] from 0 to 1, at its camera's size and over the background."""
         frame = self._scene.splits[split_named(split)][index]
         if frame.read is None:
             raise InputError(f"{split} view {frame.name} is a pose without an image")

@@ -43,7 +43,7 @@ class _View(NamedTuple):
 def trusted_hull(
     store: PixelStore, near: float, far: float, resolution: float = math.inf, slack: float = 0
 ) -> Hull | None:
-    """`carve`, if the pictures have outlines that agree. Otherwise this says why not."""
+    """Carve a hull if the pictures have outlines that agree, and otherwise say why not."""
     hull = carve(store, near, far, resolution, slack)
     if hull is None:
         log.info("No hull is carved: the pictures have no transparent background.")
@@ -110,7 +110,7 @@ def _view(store: PixelStore, index: int, slack: float) -> _View:
 
 
 def _without_lens(clear: np.ndarray, camera: Camera) -> np.ndarray:
-    """The mask as a pinhole camera would see it. What the real one did not see is not clear."""
+    """Return the mask as a pinhole camera would see it. What the real one did not see is not clear."""
     rows, columns = np.indices(clear.shape) + 0.5
     x, y = (columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy
     if camera.lens.fisheye:
@@ -122,7 +122,7 @@ def _without_lens(clear: np.ndarray, camera: Camera) -> np.ndarray:
 
 
 def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float) -> Tensor:
-    """Indices of the cells in which some view may see the object, and which no view sees through."""
+    """Return the indices of the cells in which some view may see the object, and which no view sees through."""
     radius = side * math.sqrt(3) / 2
     index, points = torch.arange(len(centres)), centres.T.contiguous()
     alive, seen = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)

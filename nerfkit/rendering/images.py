@@ -94,7 +94,7 @@ class Renderer:
     def part(
         self, camera: Camera, indices: Tensor | range, depth: bool = False, cut_out: bool = False
     ) -> Picture:
-        """Some pixels, in a row. Under `cut_out` the background is taken out of the colours, as PNG's alpha needs."""
+        """Render some pixels, in a row. `cut_out` takes the background out of the colours, as PNG's alpha needs."""
         picture = Picture(np.empty((len(indices), 4), np.uint8), np.empty(len(indices) * depth, np.float32))
         for start in range(0, len(indices), _PIXELS_AT_ONCE):
             stretch = slice(start, start + _PIXELS_AT_ONCE)
@@ -117,9 +117,9 @@ class Renderer:
         return Picture(rgba.reshape(camera.height, camera.width, 4), depths.reshape(-1, camera.width))
 
     def pixels(self, camera: Camera, indices: Tensor) -> np.ndarray:
-        """[len(indices), 3] uint8."""
+        """Render some pixels as [len(indices), 3] uint8."""
         return self.part(camera, indices).rgba[:, :3]
 
     def image(self, camera: Camera) -> np.ndarray:
-        """[height, width, 3] uint8."""
+        """Render a view as [height, width, 3] uint8."""
         return np.ascontiguousarray(self.picture(camera).rgba[..., :3])

@@ -31,7 +31,7 @@ class OccupancyGrid:
     def around(
         cls, cameras: Sequence[Camera], near: float, far: float, resolution: int, space: Space = _WORLD
     ) -> "OccupancyGrid":
-        """A full grid that holds every sample of these cameras, with `resolution` cells on its longest side."""
+        """Make a full grid that holds every sample of these cameras, with `resolution` cells on its longest side."""
         corners = []
         for camera in cameras:
             # With a lens, the middle of an edge may reach farther than its ends.
@@ -52,7 +52,7 @@ class OccupancyGrid:
 
     @property
     def volume(self) -> float:
-        """Of the occupied cells."""
+        """The volume of the occupied cells."""
         return int(self.cells.count_nonzero()) * self.side**3
 
     def holds(self, rays: Rays, depths: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class OccupancyGrid:
         return self.holds(Rays(points, points), torch.zeros_like(points[:, :1]))[:, 0]
 
     def probes(self, edges: Tensor) -> Tensor:
-        """[P, S] depths, spread over each stretch between [S + 1] others."""
+        """Return [P, S] depths, about a cell apart, within each stratum between [S + 1] edges."""
         lengths = edges.diff()
         count = min(_MOST_PROBES, math.ceil(float(lengths.max()) / self.side))
         return edges[:-1] + lengths * (torch.arange(count, device=edges.device)[:, None] + 0.5) / count

@@ -53,11 +53,11 @@ class Space(NamedTuple):
         return 1.0 if self.is_ndc else self.scale
 
     def to(self, device: torch.device) -> "Space":
-        """With its pose there, so that `rays` and `views` copy nothing from the host."""
+        """Return the same space with its pose on a device, so that `rays` and `views` copy nothing from the host."""
         return self._replace(pose=torch.as_tensor(self.pose, dtype=torch.float32, device=device))
 
     def rays(self, rays: Rays) -> Rays:
-        """The rays that are sampled. In NDC they run from 0 at the near plane to 1 at infinity."""
+        """Return the rays that are sampled. In NDC they run from 0 at the near plane to 1 at infinity."""
         if not self.is_ndc:
             return rays
         pose = torch.as_tensor(self.pose, dtype=rays.origins.dtype, device=rays.origins.device)
@@ -99,7 +99,7 @@ class Space(NamedTuple):
         return rays, 1 - 1 / ahead.clamp(min=1)[:, None], stretch * (ahead >= 1)
 
     def views(self, rays: Rays) -> Tensor:
-        """[R, 3] unit directions of sampled rays, as they were before any projection."""
+        """Return the [R, 3] unit directions of sampled rays, as they were before any projection."""
         directions = rays.directions
         if self.is_ndc:  # a ray's end says where it was heading
             slopes = self._zoomed(rays.origins + directions, -1)
@@ -107,7 +107,7 @@ class Space(NamedTuple):
         return torch.nn.functional.normalize(directions, dim=1)
 
     def depths(self, rays: Rays, sampled: Tensor) -> Tensor:
-        """[R] along the world's rays, from [R] along those that are sampled."""
+        """Turn [R] depths along the sampled rays into depths along the world's."""
         if not self.is_ndc:
             return sampled
         pose = rays.origins.new_tensor(self.pose)

@@ -166,6 +166,6 @@ def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
 
 
 def is_safetensors(path: Path) -> bool:
-    """By its name or its first bytes: eight of length, then a JSON object."""
+    """Tell a safetensors file by its name or its first bytes: eight of length, then a JSON object."""
     with path.open("rb") as file:
         return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'

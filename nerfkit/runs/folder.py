@@ -38,7 +38,7 @@ class RunFolder:
 
     @classmethod
     def of(cls, settings: Settings) -> "RunFolder":
-        """The folder that `settings` name. It need not exist, but may not be another program's."""
+        """Return the folder that `settings` name. It need not exist, but may not be another program's."""
         folder = cls(Path(settings.run.basedir, settings.run.expname))
         if folder.path.exists() and not folder.is_run():
             if not folder.path.is_dir():
@@ -106,7 +106,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"step_{step:06d}.safetensors"
 
     def checkpoints(self) -> list[Path]:
-        """From the oldest."""
+        """List the run's checkpoints, from the oldest."""
         paths = (self.path / "checkpoints").glob("*")
         steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
         return [steps[step] for step in sorted(steps)]
@@ -124,7 +124,7 @@ class RunFolder:
             log.warning("%s cannot be written (%s).", self.path / "metrics.jsonl", error.strerror)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Less any line that a crash cut short."""
+        """Read the metrics, less any line that a crash cut short."""
         path, lines = self.path / "metrics.jsonl", []
         for text in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError):
@@ -142,7 +142,7 @@ class RunFolder:
 
 
 class RunLock(contextlib.ExitStack):
-    """The lock is the system's, so it ends with the process however that ends."""
+    """Keeps a folder to one run at a time. The lock is the system's, so it ends with the process however that ends."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()

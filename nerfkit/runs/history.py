@@ -26,7 +26,7 @@ _PICKLES = ".tar", ".pt", ".pth", ".ckpt"
 def open_checkpoint(
     path: Path, custom: Custom | None = None, set_aside: bool = False
 ) -> tuple[Checkpoint, Path]:
-    """The file that `path` names, or the newest sound checkpoint of the run folder that it names.
+    """Open the file that `path` names, or the newest sound checkpoint of the run folder that it names.
 
     `set_aside` renames the damaged ones that were passed over, so that they never count among the newest again.
     """
@@ -61,7 +61,7 @@ def open_checkpoint(
 def from_first_rank(
     world: ProcessGroup, own: tuple[Checkpoint, Path] | None, custom: Custom | None
 ) -> tuple[Checkpoint, Path] | None:
-    """What `open_checkpoint` gave the first rank. It is sent, since the others' hosts may not have that disk."""
+    """Send every rank what `open_checkpoint` gave the first, since their hosts may not have that disk."""
     if world.size == 1 or (name := world.poll(own and str(own[1]))[0]) is None:
         return own
     parcels = world.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
@@ -73,7 +73,7 @@ def from_first_rank(
 
 
 def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
-    """The oldest go only once the new one is safely on the disk."""
+    """Write a checkpoint. The oldest go only once the new one is safely on the disk."""
     path, keep = folder.checkpoint_path(checkpoint.step), checkpoint.settings.run.keep_checkpoints
     save_checkpoint(checkpoint, path)
     for old in folder.checkpoints()[:-keep] if keep else ():

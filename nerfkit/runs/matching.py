@@ -16,7 +16,7 @@ _SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
 
 
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
-    """The settings under which the checkpoint's weights would not fit or would mean something else."""
+    """Name the settings under which the checkpoint's weights would not fit or would mean something else."""
     before, now = checkpoint.settings.values(), settings.values()
     own, is_same = entry(now["model"]), short_name(before["model"]) == short_name(now["model"])
     keys = [key for key in (*own.shape * is_same, "white_bkgd") if before[key] != now[key]]
@@ -25,7 +25,7 @@ def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
 
 
 def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
-    """How the scene's training cameras differ from the checkpoint's. The image size is free to."""
+    """Say how the scene's training cameras differ from the checkpoint's, other than in their image size."""
     before, now = checkpoint.cameras["train"], scene.cameras("train")
     data = checkpoint.settings.data
     if len(before) != len(now):
@@ -42,7 +42,7 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
 
 
 def thumbnails_of(store: PixelStore) -> Tensor:
-    """[images, 4, 4, 3] uint8. A digest would change with the image size, or with the JPEG decoder."""
+    """Return [images, 4, 4, 3] uint8. A digest would change with the image size, or with the JPEG decoder."""
 
     def shrunk(index: int) -> np.ndarray:
         return cv2.resize(store.image(index), (4, 4), interpolation=cv2.INTER_AREA)[..., :3]
@@ -51,7 +51,7 @@ def thumbnails_of(store: PixelStore) -> Tensor:
 
 
 def picture_difference(checkpoint: Checkpoint, scene: Scene, store: PixelStore) -> str | None:
-    """How the training images differ from the checkpoint's, whose cameras are the same."""
+    """Say how the training images differ from the checkpoint's, whose cameras are the same."""
     if checkpoint.thumbnails is None:
         return None
     changes = (checkpoint.thumbnails.int() - thumbnails_of(store).int()).abs().flatten(1).amax(dim=1)

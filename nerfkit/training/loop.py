@@ -42,18 +42,12 @@ class Loop:
         self._viewer: Viewer | None = None
 
     def run(self) -> None:
-        state, backend, folder, is_main = (
-            self._state,
-            self._state.model.backend,
-            self._folder,
-            self._world.is_main,
-        )
-        run = state.settings.run
+        state, folder, is_main = self._state, self._folder, self._world.is_main
+        run, backend = state.settings.run, state.model.backend
+        logs = folder.path / "tensorboard" if run.tensorboard and is_main else None
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(StopRequest())
-            self._board = Board(
-                folder.path / "tensorboard" if run.tensorboard and is_main else None, state.step
-            )
+            self._board = Board(logs, state.step)
             stack.callback(self._board.close)
             renderer = Renderer(state.model, self._stop.check)
             if run.viewer and is_main:
@@ -89,9 +83,8 @@ class Loop:
                 return
             reports.add_step(work.gpu_s or seconds - (world.waited_s - waited_s), work)
             wishes = self._stop.requested, thermostat.too_hot(), self._pictures.preview_is_due()
-            flags = reports.agree(
-                StepFlags(self._clock(), *wishes, bool(viewer and viewer.wants_to_render()))
-            )
+            is_watched = bool(viewer and viewer.wants_to_render())
+            flags = reports.agree(StepFlags(self._clock(), *wishes, is_watched))
             state.step, state.elapsed_s, self._is_stopped = state.step + 1, flags.elapsed_s, flags.stops
             self._monitor.tally.step(work.samples, work.flops)
             self._meter.add(result, seconds, work)
@@ -105,7 +98,7 @@ class Loop:
                 self._is_stopped = any(world.poll(self._stop.requested))
 
     def _interlude(self, flags: StepFlags, thermostat: Thermostat, progress: Progress) -> bool:
-        """Whatever is due between steps. Returns whether anything was."""
+        """Do whatever is due between steps. Returns whether anything was."""
         state, train = self._state, self._state.settings.train
         if draws := flags.previews or self._pictures.any_due(state.step):
             with self._pause("render"):
@@ -151,7 +144,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _pause(self, reason: str) -> Iterator[None]:
-        """It ends on all the ranks at once, so that waiting for another's pause never counts as a slow step."""
+        """Time a pause. It ends on all the ranks at once, so that waiting for another's never counts as a slow step."""
         with self._monitor.tally.pause(reason):
             yield
             self._world.sum_(torch.zeros(1))

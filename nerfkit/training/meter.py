@@ -45,7 +45,7 @@ class Meter:
         self._flops += work.flops
 
     def take(self, world: ProcessGroup | None = None) -> dict[str, Any]:
-        """The means and rates, after which the sums start again. Some step must have been `scored`."""
+        """Return the means and rates, after which the sums start again. Some step must have been `scored`."""
         world = world or ProcessGroup()
         sums = self._seconds, self._rays, self._samples, self._flops / 1e12, self._dropped
         seconds, *work, dropped = world.sum_(torch.tensor(sums, dtype=torch.float64)).tolist()
@@ -90,7 +90,7 @@ def log_line(step: int, figures: Mapping[str, Any]) -> str:
 
 
 def figure(value: float) -> str:
-    """At least three significant digits, so that a small rate never reads as 0."""
+    """Format a number with at least three significant digits, so that a small rate never reads as 0."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 

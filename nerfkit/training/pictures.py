@@ -37,7 +37,7 @@ def due(step: int, interval: int) -> bool:
 
 @contextlib.contextmanager
 def surviving() -> Iterator[None]:
-    """A picture is never worth a run."""
+    """Turn a failure to make a picture into a warning, so that training goes on."""
     try:
         yield
     except Abandoned:
@@ -77,7 +77,7 @@ class Pictures:
                 log.info("Preview, renewed every minute: %s", path)
 
     def periodic(self, step: int) -> None:
-        """Every rank must call it. A failure costs one kind of picture, and the ranks stay in step."""
+        """Write the pictures that are due. Every rank must call it, and a failure costs only one kind of picture."""
         run = self._run
         if due(step, run.i_testset) or (run.i_testset and due(step, run.i_tottest)):
             frames = (self._tests or self._held_out)[:: 1 if due(step, run.i_tottest) else run.faketestskip]
@@ -103,7 +103,7 @@ class Pictures:
             raise InputError("render_test: the scene has no test views")
 
     def closing(self, step: int) -> tuple[str, Path]:
-        """A sentence with the score of a few views, and a picture. It takes about 20 s whatever the speed."""
+        """Return a sentence with the score of a few views, and a picture. It takes about 20 s whatever the speed."""
         frames = self._scene.held_out()[1]
         frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
         path = self._folder.path / "final.png"

@@ -23,7 +23,7 @@ _ARM = 0.1
 
 
 class PoseRefiner:
-    """Each camera can turn about itself, swing round its subject, and move along its axis.
+    """Adam for the poses, in which each camera can turn, swing round its subject, and move along its axis.
 
     Turning and stepping sideways move a picture almost alike, so as coordinates they would leave a long, narrow valley.
     A swing is the difference of the two, and changes only the parallax.
@@ -111,7 +111,7 @@ class PoseRefiner:
         self._align()
 
     def _align(self) -> None:
-        """Moving the cameras and the scene together changes no picture, so nothing else holds them in place."""
+        """Align the poses with those given. Moving them with the scene changes no picture, so they would drift."""
 
         def marks(poses: np.ndarray) -> np.ndarray:
             arms = poses[..., :3].swapaxes(1, 2) * _ARM * self._distance
@@ -123,5 +123,5 @@ class PoseRefiner:
 
 
 def _rotation(vectors: np.ndarray) -> np.ndarray:
-    """[N, 3] small rotation vectors -> [N, 3, 3]."""
+    """Turn [N, 3] small rotation vectors into [N, 3, 3] matrices."""
     return from_quaternion(np.column_stack([np.ones(len(vectors)), vectors / 2]))

@@ -40,7 +40,7 @@ class RankReports:
         self._samples += work.samples
 
     def agree(self, flags: StepFlags) -> StepFlags:
-        """The latest clock, and whatever any rank wants."""
+        """Return the latest clock, and whatever any rank wants."""
         if self._world.size == 1:
             return flags
         elapsed_s, *wishes = self._world.max_(torch.tensor(flags, dtype=torch.float64)).tolist()
@@ -60,7 +60,7 @@ class RankReports:
 
 
 def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.Tensor) -> None:
-    """Hosts have their own copies of the command and the data, and must agree on them."""
+    """Refuse ranks whose settings or images differ, since each host has its own copies."""
     values = world.poll(
         {key: value for key, value in settings.values().items() if key not in _FREE_TO_DIFFER}
     )
@@ -74,6 +74,6 @@ def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.T
 
 
 def broadcast_weights(world: ProcessGroup, model: nn.Module) -> None:
-    """Another processor may round the first weights differently."""
+    """Give every rank the first one's weights, since another processor may round the first weights differently."""
     for parameter in model.parameters():
         world.broadcast_(parameter.detach(), 0)

@@ -90,7 +90,7 @@ def _render_only(
     lock: RunLock | None,
     is_imported: bool,
 ) -> None:
-    """`lock` is for a folder that has no checkpoint, which gets one so that `nerfkit eval` can score the weights."""
+    """Render without training. Given `lock`, the folder also gets a checkpoint, so that `eval` can score it."""
     settings, model = state.settings, state.model
     backend = model.prepare(settings.compute, False, world)
     log.info("Running on %s.", backend.description)

@@ -35,7 +35,7 @@ class Saver:
         return self._is_owed and is_sound
 
     def save(self, is_last: bool = False) -> None:
-        """Every rank must call it. A failure is an error only if there will be no other chance."""
+        """Save the run. Every rank must call it. A failure is an error only if there will be no other chance."""
         state, trainer, world, fault = self._state, self._trainer, self._trainer.backend.world, None
         if self._saved_step == state.step:
             return
@@ -68,7 +68,7 @@ class Saver:
 
 
 def write_transforms(path: Path, scene: Scene, training: Sequence[Camera]) -> None:
-    """Every frame that has an image, with these cameras for the training frames, in their order and first."""
+    """Write a `transforms.json` of every frame that has an image, with these cameras for the training frames."""
     document: dict[str, Any] = {"nerfkit_version": VERSION, "frames": []}
     for split, frames in scene.splits.items():
         cameras = training if split == "train" else scene.cameras(split)

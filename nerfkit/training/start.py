@@ -25,7 +25,7 @@ _ENDLESS = 1000  # times the scene's own far
 def starting_point(
     settings: Settings, own: tuple[Checkpoint, Path] | None, custom: Custom | None = None
 ) -> tuple[Checkpoint, Scene]:
-    """The model and the scene, with every setting resolved. `own` is the run's checkpoint, to resume from."""
+    """Return the model and the scene, with every setting resolved. `own` is the run's checkpoint, to resume from."""
     earlier, source = own or (None, None)
     if own is None and settings.run.ft_path:
         source = Path(settings.run.ft_path)

@@ -5,7 +5,6 @@ behind the model's `get_outputs`. On a GPU, the same code is captured in CUDA gr
 """
 
 import copy
-import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.signals import Abandoned
 from nerfkit.kernels import Work, key_of
-from nerfkit.kernels.graphs import DeviceScalars, GpuTimer
+from nerfkit.kernels.graphs import DeviceScalars, GpuTimer, GraphCache
 from nerfkit.kernels.pixel_types import BATCH_COLUMNS
 from nerfkit.kernels.types import split_evenly
 from nerfkit.models.base import Model
@@ -58,9 +57,8 @@ class Trainer:
             self.schedule = model.new_schedule(store, state)
             self.optimizer = Optimizer(self.schedule.optimizers, backend, self._train.grad_clip, state)
             self.pixels = PixelSampler(store, self._train, self.schedule, backend, state)
-            self.poses = (
-                self._new_poses(state) if self._train.refine_poses or "poses.refined" in state else None
-            )
+            has_poses = self._train.refine_poses or "poses.refined" in state
+            self.poses = self._new_poses(state) if has_poses else None
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if not state or isinstance(error, InputError):
                 raise
@@ -71,17 +69,14 @@ class Trainer:
         if backend.graphs and backend.budget:
             backend.graphs.clear()
             backend.budget.is_exact = not self._graphs
-        self._totals = StepTotals(
-            backend.device, self.schedule.samples_by_error, is_delayed=bool(self._graphs)
-        )
+        self._totals = StepTotals(backend.device, self.schedule.samples_by_error, bool(self._graphs))
         self._keys = DeviceScalars(backend.device, torch.int64, 3)
         self._table = torch.zeros(0, BATCH_COLUMNS)  # the graphs' input
         # In float16 an overflow now and then is how the loss scale is found.
         self._skips, self._has_warned = 0, backend.precision == "fp16"
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext  # times a part of the step
-        self.between: Callable[[], None] = lambda: (
-            None
-        )  # may raise Abandoned, and the step then changes nothing
+        # It is called between the parts of a batch. If it raises Abandoned, the step changes nothing.
+        self.between: Callable[[], None] = lambda: None
 
     def step(self, step: int, elapsed: float) -> StepResult:
         """Take the step that follows `step` earlier ones, at `elapsed` seconds on the run's clock."""
@@ -104,9 +99,8 @@ class Trainer:
         backend, optimizer, totals = self.backend, self.optimizer, self._totals
         if not self.model.training:
             self.model.train()
-        self._keys.set(
-            (0, key_of(self._train.seed, JITTER, step)), (1, key_of(self._train.seed, NOISE, step)), (2, step)
-        )
+        jitter, noise = (key_of(self._train.seed, stream, step) for stream in (JITTER, NOISE))
+        self._keys.set(*enumerate((jitter, noise, step)))
         optimizer.set_rates(plan.rates)
         if totals.begin(plan.rays) and self._graphs:
             self._graphs.clear()
@@ -120,32 +114,26 @@ class Trainer:
             if totals.all_reduce(backend.world):
                 self._discard_gradients()
                 raise Abandoned
-            self._run(("update", plan.rays), self._update, optimizer.is_capturable)
+            if self._graphs and optimizer.is_capturable:
+                self._graphs.run(("update", plan.rays), self._update)
+            else:
+                self._update()
             optimizer.all_gather()
             if backend.budget:
                 backend.budget.finish_step()
             return totals.read(timer, backend.work)
 
     def _accumulate(self, step: int, plan: Plan) -> None:
-        backend = self.backend
-        for rays in split_evenly(backend.world.share(plan.rays), self._train.accumulate):
+        for rays in split_evenly(self.backend.world.share(plan.rays), self._train.accumulate):
             with self.phase("input"):
                 table = self.pixels.sample(step, rays, plan)
             for part in self.model.split_batch(RayBatch.of(table, self._keys.values)):
                 rows = table[part.start : part.stop]
-                if not self._graphs:
+                if self._graphs:
+                    self._replay_backward(self._graphs, rows, plan.rays)
+                else:
                     self.between()
                     self._backward(rows, plan.rays, self.phase)
-                    continue
-                if len(part) > len(self._table):
-                    self._table = rows.new_zeros(2 * len(part), BATCH_COLUMNS)
-                    self._graphs.clear()
-                key = len(part), plan.rays, *(backend.budget.allowances.values() if backend.budget else ())
-                with self.phase("learning"):
-                    self._run(
-                        key,
-                        functools.partial(self._backward, self._table[: len(part)].copy_(rows), plan.rays),
-                    )
 
     def _backward(self, table: Tensor, all_rays: int, phase: Callable = nullcontext) -> None:
         """Render some of the step's rays, and add the gradient of their losses to the optimiser's."""
@@ -194,8 +182,15 @@ class Trainer:
         parts = self.schedule, self.optimizer, self.pixels.error_map, self.poses
         return {key: tensor for part in parts if part for key, tensor in part.state().items()}
 
-    def _run(self, key: object, job: Callable[[], None], is_capturable: bool = True) -> None:
-        self._graphs.run(key, job) if self._graphs and is_capturable else job()
+    def _replay_backward(self, graphs: GraphCache, rows: Tensor, all_rays: int) -> None:
+        """Run `_backward` as a graph, of which there is one for each size of its rays and their samples."""
+        if len(rows) > len(self._table):
+            self._table = rows.new_zeros(2 * len(rows), BATCH_COLUMNS)
+            graphs.clear()
+        allowances = self.backend.budget.allowances.values() if self.backend.budget else ()
+        with self.phase("learning"):
+            table = self._table[: len(rows)].copy_(rows)
+            graphs.run((len(rows), all_rays, *allowances), lambda: self._backward(table, all_rays))
 
     def _new_poses(self, state: Mapping[str, Tensor]) -> PoseRefiner:
         poses = PoseRefiner(

@@ -26,7 +26,7 @@ _POLL_S = 0.2
 
 
 def cost_differences(settings: Settings) -> tuple[str, ...]:
-    """The settings that make a step cost other than one of the Easyship workload."""
+    """Name the settings that make a step cost other than one of the Easyship workload."""
     ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
     keys: tuple[str, ...] = (
         "refine_poses",
@@ -71,7 +71,7 @@ def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path
 
 
 class Thermostat:
-    """`--pause_above`. It only waits, and changes no setting of the GPU."""
+    """Carries out `--pause_above`. It only waits, and changes no setting of the GPU."""
 
     def __init__(self, monitor: Monitor, limit_c: float | None) -> None:
         self._monitor, self._limit, self._warned = monitor, limit_c, False

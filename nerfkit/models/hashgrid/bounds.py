@@ -126,7 +126,7 @@ def seen_space(
     radius: float,
     resolution: int,
 ) -> OccupancyGrid:
-    """With `resolution` cells across the whole ball.
+    """Return the part of a contracted space that the cameras see, with `resolution` cells across the whole ball.
 
     Close to a camera, space that few others see is left out: a model would paint that camera's picture there, and
     leave a floater. Farther off, one view is enough, since whatever it alone shows must be somewhere.
@@ -155,7 +155,7 @@ def seen_space(
 def likely_cells(
     grid: OccupancyGrid, cameras: Sequence[Camera], points: Tensor, centre: Tensor, radius: float
 ) -> Tensor:
-    """`grid.cells`, less those that two views see in front of all the known points in that part of the picture.
+    """Return `grid.cells`, less those that two views see in front of all the known points near them.
 
     A plain surface has no points, and would be lost with them, so this is only where a model starts.
     """
@@ -173,7 +173,7 @@ def likely_cells(
 
 
 def _project(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
-    """Which points are in the frame, and the pixel and the depth of each of those."""
+    """Return which points are in the frame, and the pixel and the depth of each of those."""
     projection = torch.from_numpy(camera.projection()).float()
     x, y, depths = torch.addmm(projection[:, 3:], projection[:, :3], points.T)
     x, y = x / depths, y / depths

@@ -16,7 +16,7 @@ _MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
 
 
 class HashField(nn.Module):
-    """Empty until it is `laid_out` for a box, or loaded."""
+    """The table and the networks' weights, which are empty until they are `laid_out` for a box, or loaded."""
 
     scales: Tensor
     hashing: Tensor
@@ -30,7 +30,7 @@ class HashField(nn.Module):
 
     @classmethod
     def laid_out(cls, box: np.ndarray, coarsest: float, finest: float, bits: int, seed: int) -> "HashField":
-        """For a box of these three sides, with lattice cubes of these sides, and at most 2^`bits` entries a level."""
+        """Make a field for a box, whose levels' cubes range between these sides, each with at most 2^`bits` entries."""
         field, scales = cls(), 1 / np.geomspace(coarsest, min(finest, coarsest / 2), LEVELS)
         rows, entries = [], 0
         for scale in scales:
@@ -71,7 +71,7 @@ class HashField(nn.Module):
 
 
 def _hash(cubes: np.ndarray, most_bits: int) -> tuple[list[int], int]:
-    """The multipliers and the bits of a level with this many lattice cubes along each axis."""
+    """Return the multipliers and the bits of a level with this many lattice cubes along each axis."""
     # Corner (i, j, k) is at (j + k - i, i + k - j, i + j - k) half cubes. If the box is small enough, those
     # are counted off row by row, and nothing collides. An odd row and an even layer make every count even.
     x, y, z = (2 * math.ceil(count) + 4 for count in cubes)

@@ -48,7 +48,7 @@ class HashModel(Model):
         self.register_buffer("contraction", torch.zeros(4))
 
     def forward(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        """In an unbounded scene the density depends a little on the direction, as the spacing of the samples does."""
+        """Query the field. Under a contraction, density depends a little on the direction, as the spacing does."""
         points, directions, shape = flat_inputs(points, directions, self.fog)
         grid, factor, radius = self.occupancy, self.fog, float(self.contraction[3])
         assert grid is not None

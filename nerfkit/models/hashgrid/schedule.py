@@ -180,7 +180,7 @@ class HashSchedule(Schedule):
         self.best_error = math.inf  # the least so far, once the model has been worth keeping
 
     def _own_batch_scale(self) -> float:
-        """It goes by the host's cores, however they are divided among ranks."""
+        """Return a factor on the batch, by the host's cores, however they are divided among ranks."""
         batches = thread_count() * self.world.local_size / _THREADS_A_BATCH
         return (
             min(max(batches, 1), _MOST_BATCHES) if self.model.backend.device.type == "cpu" else _MOST_BATCHES
@@ -208,7 +208,7 @@ class HashSchedule(Schedule):
         return model.occupancy
 
     def _check_health(self, step: int) -> None:
-        """A rate above the default is under suspicion. At the default, starting again would change nothing."""
+        """Restart a collapsed model if its rate is above the default. At the default, that would change nothing."""
         error, best = self._recent_error, self.best_error
         if min(self.train.lrate, self._rate_limit) > HASH_RATE:
             if error > (self._baseline.flat if best == math.inf else _RELAPSE * best):

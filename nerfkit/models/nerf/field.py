@@ -63,7 +63,7 @@ class NerfField(nn.Module):
         nn.init.constant_(self.density.bias, density)
 
     def network(self) -> Network:
-        """The live parameters, as the kernels take them."""
+        """Return the live parameters, as the kernels take them."""
         return Network(
             trunk=tuple(map(_linear, self.trunk)),
             density=_linear(self.density),
@@ -81,7 +81,7 @@ def _linear(layer: nn.Module) -> Linear:
 
 @torch.no_grad()
 def initialise_trunk(trunk: list[nn.Linear], coordinates: int, generator: torch.Generator | None) -> None:
-    """A layer's inputs are the encoded position, the layer before, or the two in that order."""
+    """Draw the first weights. A layer's inputs are the encoded position, the layer before, or the two in that order."""
     width, encoded = trunk[0].weight.shape
     share = min(0.5, max(_LEAST_SHARE, _LEAST_UNITS / width))
     # For z ~ N(-shift, 1), which is positive that often: the mean and the mean square of relu(z).
@@ -104,7 +104,7 @@ def initialise_trunk(trunk: list[nn.Linear], coordinates: int, generator: torch.
 
 
 def _position_scales(encoded: int, coordinates: int) -> Tensor:
-    """[encoded] deviations that give a sum of variance about 1: a sine's mean square is a half."""
+    """Return [encoded] deviations that give a sum of variance about 1. A sine's mean square is a half."""
     octave = (torch.arange(encoded) // coordinates - 1).clamp(min=0) // 2
     scales = _OCTAVE_FALL**octave
     return scales * math.sqrt(2) / scales.norm()

@@ -112,7 +112,7 @@ class NerfModel(Model):
 
 
 class NerfSchedule(Schedule):
-    """This also sees to it that the networks have density. A ReLU that is zero everywhere would stay so for ever."""
+    """A schedule that also revives a network whose density, a ReLU, is zero everywhere and so has no gradient."""
 
     model: NerfModel
 

@@ -76,7 +76,7 @@ def export_weights(
 
 
 def flags(settings: Settings) -> str:
-    """Those that nerf-pytorch needs in order to build and sample these networks."""
+    """Return the flags that nerf-pytorch needs in order to build and sample these networks."""
     values = settings.values()
     keys = (
         "netdepth netwidth netdepth_fine netwidth_fine multires multires_views i_embed N_samples N_importance"
@@ -86,7 +86,7 @@ def flags(settings: Settings) -> str:
 
 
 def caveats(model: NerfModel) -> list[str]:
-    """What nerf-pytorch's own loaders will not arrange."""
+    """Return a sentence for each thing that nerf-pytorch's own loaders will not arrange."""
     space = model.space
     if space.is_ndc:
         return [

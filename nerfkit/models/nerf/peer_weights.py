@@ -94,7 +94,7 @@ def _renamed(network: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _difference(state: Mapping[str, Tensor], field: NerfField, suffix: str) -> str | None:
-    """The setting that keeps `state` from fitting, if any."""
+    """Name the setting that keeps `state` from fitting, if any."""
     shapes = {key: tuple(tensor.shape) for key, tensor in state.items()}
     wanted = {key: tuple(tensor.shape) for key, tensor in field.state_dict().items()}
     if shapes == wanted:
