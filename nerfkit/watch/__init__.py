@@ -1,4 +1,4 @@
-"""Sensors -> samples -> findings. Nothing here imports torch or the rest of nerfkit.
+"""The watchdog samples sensors and turns the samples into findings. It imports neither torch nor the rest of nerfkit.
 
 `Watchdog` and `Finding` are public. The submodules are not.
 """

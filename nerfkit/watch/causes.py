@@ -1,161 +1,138 @@
-"""From sensor readings to causes."""
+"""Find the causes of a slowdown in the sensors' readings."""
 
 from collections.abc import Iterator, Sequence
 
 from nerfkit.watch import evidence
-from nerfkit.watch.evidence import BRAKE, CAP, SLOWDOWN, THERMAL, History, free_share, is_busy, typical
+from nerfkit.watch.evidence import BRAKE, CAP, HW_THERMAL, SLOWDOWN, THERMAL, History, is_busy, median_of
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding
 from nerfkit.watch.records import Sample
 
-_CLOCK_FELL = 0.9
-_CPU_COOLING = "Check the processor's cooling."
+_CLOCK_FELL = 0.9  # as a share of the usual clock
 
 
-def faults(
-    samples: Sequence[Sample], index: int, least: float, usual_clock: float | None = None
-) -> Iterator[Finding]:
-    """What holds a card back for `least` of the time, and is wrong whatever the speed."""
-    card = History(samples, index)
-    if card.held(BRAKE, "power_brake_s") >= least:
-        yield finding(
-            "power_brake", CRITICAL, index, evidence.brake_text(index, card.example(BRAKE), usual_clock)
-        )
+def faults(samples: Sequence[Sample], index: int, least: float, usual_mhz: float | None) -> Iterator[Finding]:
+    """Yield what throttles GPU `index` for a share `least` of the time, and is a fault whatever the speed."""
+    history = History(samples, index)
+    if history.throttled_share(BRAKE, "power_brake_s") >= least:
+        text = evidence.brake_text(index, history.example(BRAKE), usual_mhz)
+        yield finding("power_brake", CRITICAL, index, text)
     # Laptops raise the software flag at rest, so that one counts only under load.
-    hardware = card.held(THERMAL[1:]) >= least
-    if hardware or (card.held(THERMAL, "thermal_s") >= least and any(map(is_busy, card.readings))):
-        text = evidence.thermal_text(index, card.example(THERMAL), usual_clock)
+    hardware, busy = history.throttled_share(HW_THERMAL) >= least, any(map(is_busy, history.readings))
+    if hardware or (busy and history.throttled_share(THERMAL, "thermal_s") >= least):
+        text = evidence.thermal_text(index, history.example(THERMAL), usual_mhz)
         yield finding("thermal", CRITICAL if hardware else WARNING, index, text)
     # The general flag is also raised by the two above, and briefly whenever the clock changes.
-    if card.held(SLOWDOWN) - card.held(BRAKE + THERMAL[1:]) >= max(least, 0.5):
-        yield finding(
-            "hw_slowdown", WARNING, index, evidence.slowdown_text(index, card.example(SLOWDOWN), usual_clock)
-        )
+    if history.throttled_share(SLOWDOWN) - history.throttled_share(BRAKE + HW_THERMAL) >= max(least, 0.5):
+        text = evidence.slowdown_text(index, history.example(SLOWDOWN), usual_mhz)
+        yield finding("hw_slowdown", WARNING, index, text)
 
 
-def capped(samples: Sequence[Sample], index: int, usual_clock: float | None) -> Iterator[Finding]:
-    """A healthy busy card sits at its power limit too, so the limit is blamed only if the clock has fallen."""
-    card = History(samples, index)
-    clock, top = card.typical("sm_clock_mhz"), card.typical("max_sm_clock_mhz")
-    usual = usual_clock or (top and 0.7 * top)  # few cards hold their top clock under load
+def capped(samples: Sequence[Sample], index: int, usual_mhz: float | None) -> Iterator[Finding]:
+    """Blame the power or temperature limit only if the clock has fallen: a healthy busy GPU is at its limit too."""
+    history = History(samples, index)
+    clock, top = history.median("sm_clock_mhz"), history.median("max_sm_clock_mhz")
+    usual = usual_mhz or (top and 0.7 * top)  # few GPUs hold their top clock under load
     if clock is None or not usual or clock > _CLOCK_FELL * usual:
         return
-    headroom = card.typical("headroom_c")
+    headroom = history.median("headroom_c")
     if headroom is not None and headroom <= 1:  # whatever the flags say, or if there are none
-        yield finding("thermal", WARNING, index, evidence.thermal_text(index, card.readings[-1], usual_clock))
-    elif card.held(CAP, "power_cap_s") >= 0.5:
-        yield finding("power_cap", WARNING, index, evidence.cap_text(index, card.example(CAP), usual_clock))
+        text = evidence.thermal_text(index, history.readings[-1], usual_mhz)
+        yield finding("thermal", WARNING, index, text)
+    elif history.throttled_share(CAP, "power_cap_s") >= 0.5:
+        yield finding("power_cap", WARNING, index, evidence.cap_text(index, history.example(CAP), usual_mhz))
 
 
 def explain(
-    now: Sequence[Sample], before: Sequence[Sample], cards: Sequence[int], added_s: float
+    now: Sequence[Sample], before: Sequence[Sample], gpus: Sequence[int], added_s: float
 ) -> Iterator[Finding]:
-    """Causes of a slowdown, the likeliest first.
+    """Yield the causes of a slowdown, the likeliest first.
 
     `before` are samples from when the run was healthy, and may be empty. `added_s` is the time lost in a step.
     """
-    for index in cards:
-        usual_clock = History(before, index).typical("sm_clock_mhz")
-        yield from faults(now, index, 0.15, usual_clock)
-        yield from capped(now, index, usual_clock)
-    for index in cards:
-        yield from _crowded(now, before, index)
+    for index in gpus:
+        usual_mhz = History(before, index).median("sm_clock_mhz")
+        yield from faults(now, index, 0.15, usual_mhz)
+        yield from capped(now, index, usual_mhz)
+    for index in gpus:
+        yield from _gpu_contention(now, before, index)
     yield from _host(now, before)
-    yield from _starved(now, before, cards, added_s)
+    for text in _input_stalls(now, before, gpus, added_s):
+        yield finding("input_stall", WARNING, None, text)
 
 
-def _crowded(now: Sequence[Sample], before: Sequence[Sample], index: int) -> Iterator[Finding]:
-    card, earlier = History(now, index), History(before, index)
-    count, usual = card.typical("processes"), earlier.typical("processes") or 1
-    utilization = card.typical("utilization_percent")
+def _gpu_contention(now: Sequence[Sample], before: Sequence[Sample], index: int) -> Iterator[Finding]:
+    history, earlier = History(now, index), History(before, index)
+    count, usual = history.median("processes"), earlier.median("processes") or 1
+    utilization = history.median("utilization_percent")
     if count is not None and count > usual and (utilization is None or utilization >= 80):
         text = f"GPU {index} now runs {count:.0f} processes{f', not {usual:.0f}' if before else ''}."
         yield finding("gpu_contention", WARNING, index, text)
 
-    retries = [
-        sample.allocator.retries
-        for sample in now
-        if sample.allocator and sample.allocator.retries is not None
-    ]
-    free = free_share(card.readings[-1])
-    was_free = free_share(earlier.readings[-1]) if earlier.readings else None
+    retries = [s.allocator.retries for s in now if s.allocator and s.allocator.retries is not None]
+    free = evidence.free_share(history.readings[-1])
+    was_free = evidence.free_share(earlier.readings[-1]) if earlier.readings else None
     if retries and retries[-1] > retries[0]:
         text = f"GPU {index} ran out of memory and flushed torch's cache {retries[-1] - retries[0]} times."
         yield finding("memory_pressure", WARNING, index, text)
     elif free is not None and free < 0.03 and (was_free is None or was_free > free + 0.005):
-        text = evidence.memory_text(index, card.readings[-1]) + " A driver may then spill into host memory."
-        yield finding("memory_pressure", WARNING, index, text)
+        text = evidence.memory_text(index, history.readings[-1])
+        yield finding("memory_pressure", WARNING, index, f"{text} A driver may then spill into host memory.")
 
 
 def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
     hosts, earlier = [sample.host for sample in now], [sample.host for sample in before]
 
     def level(name: str) -> float:
-        return typical(hosts, name) or 0.0
+        return median_of(hosts, name) or 0.0
 
     def rise(name: str) -> float:
-        return level(name) - (typical(earlier, name) or 0.0)
+        return level(name) - (median_of(earlier, name) or 0.0)
 
     cores, own = level("cores") or 1, level("own_cores")
     if rise("thermal_share") > 0.1:
         text = f"The processor is throttled for heat {level('thermal_share'):.0%} of the time."
-        yield finding("thermal", WARNING, None, text, _CPU_COOLING)
+        yield finding("thermal", WARNING, None, text, "Check the processor's cooling.")
     if rise("memory_pressure") > 0.1:
         text = f"The host stalls on memory {level('memory_pressure'):.0%} of the time"
-        available = typical(hosts, "memory_available_mib")
-        yield finding(
-            "memory_pressure",
-            WARNING,
-            None,
-            text + ("." if available is None else f", with {available:,.0f} MiB available."),
-        )
+        available = median_of(hosts, "memory_available_mib")
+        text += "." if available is None else f", with {available:,.0f} MiB available."
+        yield finding("memory_pressure", WARNING, None, text)
     if level("quota_share") > 0.25 and (rise("quota_share") > 0.1 or rise("quota_cores") < 0):
         limit = f" of {level('quota_cores'):.3g} cores" if level("quota_cores") else ""
         text = f"The CPU quota{limit} runs out in {level('quota_share'):.0%} of the scheduler's periods."
         yield finding("cpu_quota", WARNING, None, text)
-    takers = {}
+    contenders = {}
     if rise("steal_cores") > 0.08 * cores:
-        text = (
-            f"The hypervisor gives {level('steal_cores') / cores:.0%} of this machine's CPU time to others."
-        )
+        stolen = level("steal_cores") / cores
+        text = f"The hypervisor gives {stolen:.0%} of this machine's CPU time to others."
         advice = "Move to dedicated cores, or to another host."
-        takers["steal_cores"] = finding("cpu_contention", WARNING, None, text, advice)
+        contenders["steal_cores"] = finding("cpu_contention", WARNING, None, text, advice)
     full = own + level("other_cores") + level("steal_cores") > 0.85 * cores
     if rise("other_cores") > 0.15 and (full or rise("waiting_cores") > 0.1):
-        was = (
-            f", down from {usual:.1f}"
-            if (usual := typical(earlier, "own_cores")) and usual > own + 0.1
-            else ""
-        )
+        usual = median_of(earlier, "own_cores")
+        was = f", down from {usual:.1f}" if usual and usual > own + 0.1 else ""
         text = f"Other processes use {level('other_cores'):.1f} of {cores:.0f} cores, and this one gets {own:.1f}{was}."
-        takers["other_cores"] = finding("cpu_contention", WARNING, None, text)
+        contenders["other_cores"] = finding("cpu_contention", WARNING, None, text)
     # A crowded machine also loses more to its hypervisor, so whichever takes the most comes first.
-    yield from (takers[name] for name in sorted(takers, key=rise, reverse=True))
+    yield from (contenders[name] for name in sorted(contenders, key=rise, reverse=True))
 
 
-def _starved(
-    now: Sequence[Sample], before: Sequence[Sample], cards: Sequence[int], added_s: float
-) -> Iterator[Finding]:
+def _input_stalls(
+    now: Sequence[Sample], before: Sequence[Sample], gpus: Sequence[int], added_s: float
+) -> Iterator[str]:
     def input_s(samples: Sequence[Sample]) -> float:
-        return sum(sample.phases.get("input", 0) for sample in samples) / max(
-            1, sum(sample.steps for sample in samples)
-        )
+        steps = sum(sample.steps for sample in samples)
+        return sum(sample.phases.get("input", 0) for sample in samples) / max(1, steps)
+
+    def io_pressure(samples: Sequence[Sample]) -> float:
+        return median_of([sample.host for sample in samples], "io_pressure") or 0
 
     if input_s(now) - input_s(before) > 0.5 * added_s:
         was = f", up from {input_s(before) * 1e3:,.0f}" if before else ""
-        yield finding(
-            "input_stall", WARNING, None, f"Each step waits {input_s(now) * 1e3:,.0f} ms for its input{was}."
-        )
-    for index in cards:
-        busy, usual = (History(samples, index).typical("utilization_percent") for samples in (now, before))
+        yield f"Each step waits {input_s(now) * 1e3:,.0f} ms for its input{was}."
+    for index in gpus:
+        busy, usual = (History(samples, index).median("utilization_percent") for samples in (now, before))
         if busy is not None and usual and busy < 0.87 * usual:
-            text = (
-                f"GPU {index} waits for the host: it is busy {busy:.0f}% of the time, down from {usual:.0f}%."
-            )
-            yield finding("input_stall", WARNING, None, text)
-    stalled, usual = (
-        typical([sample.host for sample in samples], "io_pressure") or 0 for samples in (now, before)
-    )
-    if stalled - usual > 0.15:
-        yield finding(
-            "input_stall", WARNING, None, f"The host stalls on its disks {stalled:.0%} of the time."
-        )
+            yield f"GPU {index} waits for the host: it is busy {busy:.0f}% of the time, down from {usual:.0f}%."
+    if io_pressure(now) - io_pressure(before) > 0.15:
+        yield f"The host stalls on its disks {io_pressure(now):.0%} of the time."

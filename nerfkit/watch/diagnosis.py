@@ -1,7 +1,8 @@
-"""Findings as a pure function of the recorded samples: when each starts, and when it clears."""
+"""Decide when each finding starts and when it clears, as a pure function of the recorded samples."""
 
+import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from nerfkit.watch import causes, evidence
@@ -16,11 +17,11 @@ from nerfkit.watch.slowdown import Slowdown
 Key = tuple[str, int | None]  # a cause and its device, or _RANK and the slow rank
 _RANK = "rank"
 
-_RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a card's flags are judged
+_RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a GPU's flags are judged
 _SLOW_STEP_S = 3.0
 _CLEAR_S = 15.0
-# A fault waits this long for the speed to show its cost, so that one message can tell both.
-_PATIENCE_S = 18.0
+# A fault waits this long for the speed to show its cost, so that one message can report both.
+_WAIT_FOR_SPEED_S = 18.0
 _HARMLESS = frozenset(("gpu_idle", "sw_power_cap", "applications_clocks_setting"))
 
 
@@ -40,12 +41,12 @@ class _Track:
 
     @property
     def confirmed(self) -> bool:
-        """Three samples in a row agree, or two where steps are so slow that a third is long in coming."""
+        """Return whether three samples in a row agree, or two if steps are so slow that a third would be late."""
         return self.count >= 3 or (self.count == 2 and self.last.t - self.first.t >= _SLOW_STEP_S)
 
 
 class Diagnosis:
-    """Feed it one session's samples in order. Its memory grows only with the number of findings."""
+    """Turns one session's samples, given in order, into findings. Its memory grows only with their number."""
 
     def __init__(self, session: Session) -> None:
         self.findings: list[Finding] = []
@@ -54,8 +55,8 @@ class Diagnosis:
         self._stragglers = Stragglers()
         self._tracks: dict[Key, _Track] = {}
         self._leaks: dict[int | None, Leak] = {}
-        self._top_clocks: dict[int, float] = {}  # the best that each card has sustained under load
-        self._totals = [0.0, 0.0, 0.0]  # steps, seconds and FLOP
+        self._top_clocks: dict[int, float] = {}  # the best that each GPU has sustained under load
+        self._steps, self._busy_s, self._flops = 0, 0.0, 0.0  # totals of the session
         self._peak_gb: dict[bool, float] = {}  # by whether the run was paused
 
     def add(self, sample: Sample) -> list[Event]:
@@ -66,91 +67,76 @@ class Diagnosis:
         stepped = sample.steps > 0 and sample.busy_s > 0 and "suspended" not in sample.pauses
         if stepped:
             self._slowdown.add(sample)
-            self._totals = [
-                a + b for a, b in zip(self._totals, (sample.steps, sample.busy_s, sample.flops), strict=True)
-            ]
+            self._steps += sample.steps
+            self._busy_s += sample.busy_s
+            self._flops += sample.flops
         if sample.allocator and sample.allocator.reserved_mib is not None:
             testing, used = "render" in sample.pauses, sample.allocator.reserved_mib * 2**20 / 1e9
             self._peak_gb[testing] = max(used, self._peak_gb.get(testing, 0))
 
         self._stragglers.add(sample)
-        cards = self._session.cards(sample)
-        leaks = list(self._leaking(sample, cards))
-        by_sensors = {
-            _key(found): found
-            for found in (*self._faults(sample, cards), *leaks, *self._stragglers.findings())
-        }
-        answering = [index for index in cards if not sample.gpus[index].lost]
-        by_speed = {
-            _key(found): found for found in self._slowdown.findings(answering, next(iter(leaks), None))
-        }
-        return [
-            *self._clear(sample, by_sensors | by_speed),
-            *self._start(sample, stepped, by_sensors, by_speed),
-        ]
+        gpus = self._session.cards(sample)
+        leaks = list(self._leaking(sample, gpus))
+        by_sensors = _by_key([*self._faults(sample, gpus), *leaks, self._stragglers.finding])
+        answering = [index for index in gpus if not sample.gpus[index].lost]
+        by_speed = _by_key(self._slowdown.findings(answering, leaks[0] if leaks else None))
+        cleared = list(self._clear(sample, by_sensors | by_speed))
+        return [*cleared, *self._start(sample, stepped, by_sensors, by_speed)]
 
     @property
     def settled(self) -> bool:
-        """Whether enough steps have been seen to judge the speed."""
+        """Return whether enough steps have been seen to judge the speed."""
         return self._slowdown.pace is not None
 
     def comparison(self) -> Comparison | None:
-        """The session's mean speed against the published one, if it runs that workload."""
-        steps, seconds, flops = self._totals
-        if self._session.differences != () or not steps:
+        """Return the session's mean speed against the published one, if it runs that workload."""
+        if self._session.differences != () or not self._steps:
             return None
-        return Comparison(
-            steps / seconds, flops / seconds / 1e12, self._peak_gb.get(False), self._peak_gb.get(True)
-        )
+        iters_per_s, tflops = self._steps / self._busy_s, self._flops / self._busy_s / 1e12
+        return Comparison(iters_per_s, tflops, self._peak_gb.get(False), self._peak_gb.get(True))
 
-    def _faults(self, sample: Sample, cards: list[int]) -> Iterator[Finding]:
+    def _faults(self, sample: Sample, gpus: list[int]) -> Iterator[Finding]:
         recent, healthy = self._recent, self._slowdown.healthy
-        for index in cards:
+        for index in gpus:
             if sample.gpus[index].lost:
                 yield finding("gpu_lost", CRITICAL, index, evidence.lost_text(index))
-            elif len(recent) >= _RECENT_SAMPLES and (sample.step is None or not self._quiet(index)):
-                usual = (
-                    History(healthy.samples, index).typical("sm_clock_mhz")
-                    if healthy
-                    else self._top_clocks.get(index)
-                )
+            elif len(recent) >= _RECENT_SAMPLES and (sample.step is None or not self._unthrottled(index)):
+                usual = self._top_clocks.get(index)
+                if healthy:
+                    usual = History(healthy.samples, index).median("sm_clock_mhz")
                 yield from causes.faults(recent, index, 0.5, usual)
                 if sample.step is None:
                     yield from self._without_steps(index, usual)
 
-    def _quiet(self, index: int) -> bool:
-        """A shortcut for the usual case: no flag worth a look, and no counter moving."""
+    def _unthrottled(self, index: int) -> bool:
+        """Return whether no throttle flag is set and no counter moves, a shortcut for the usual case."""
         readings = [sample.gpus[index] for sample in self._recent if index < len(sample.gpus)]
         first, last = readings[0], readings[-1]
         still = (first.thermal_s, first.power_brake_s) == (last.thermal_s, last.power_brake_s)
         return still and all(_HARMLESS.issuperset(gpu.throttle_reasons or ()) for gpu in readings)
 
-    def _without_steps(self, index: int, usual_clock: float | None) -> Iterator[Finding]:
-        """Beside another program there is no speed, so the clock of a busy card stands in for it."""
-        card = History(self._recent, index)
-        if not all(map(is_busy, card.readings)):
+    def _without_steps(self, index: int, usual_mhz: float | None) -> Iterator[Finding]:
+        """Judge a busy GPU by its clock, since another program's steps are not reported to us."""
+        history = History(self._recent, index)
+        if not all(map(is_busy, history.readings)):
             return
-        if clock := card.typical("sm_clock_mhz"):
-            self._top_clocks[index] = max(clock, usual_clock or 0)
-        # Heavier work lowers a capped card's clock a little, so only a deep fall counts.
-        if usual_clock and clock and clock < 0.8 * usual_clock:
-            yield from causes.capped(self._recent, index, usual_clock)
-        if all(map(evidence.nearly_full, card.readings)):
-            yield finding("memory_pressure", WARNING, index, evidence.memory_text(index, card.readings[-1]))
+        if clock := history.median("sm_clock_mhz"):
+            self._top_clocks[index] = max(clock, usual_mhz or 0)
+        # Heavier work lowers a capped GPU's clock a little, so only a deep fall counts.
+        if usual_mhz and clock and clock < 0.8 * usual_mhz:
+            yield from causes.capped(self._recent, index, usual_mhz)
+        if all(map(evidence.nearly_full, history.readings)):
+            text = evidence.memory_text(index, history.readings[-1])
+            yield finding("memory_pressure", WARNING, index, text)
 
-    def _leaking(self, sample: Sample, cards: list[int]) -> Iterator[Finding]:
+    def _leaking(self, sample: Sample, gpus: list[int]) -> Iterator[Finding]:
         levels: list[tuple[int | None, str, float | None, float | None]] = []
         if sample.step is not None:
-            levels.append(
-                (None, "This process's memory", sample.host.memory_own_mib, sample.host.memory_available_mib)
-            )
-        for index in cards:
-            gpu = sample.gpus[index]
-            used = (
-                sample.allocator.allocated_mib
-                if sample.allocator and len(cards) == 1
-                else gpu.memory_used_mib
-            )
+            host = sample.host
+            levels.append((None, "This process's memory", host.memory_own_mib, host.memory_available_mib))
+        for index in gpus:
+            gpu, allocator = sample.gpus[index], sample.allocator
+            used = allocator.allocated_mib if allocator and len(gpus) == 1 else gpu.memory_used_mib
             levels.append((index, f"The memory in use on GPU {index}", used, gpu.memory_free_mib))
         for device, what, used, free in levels:
             if used is not None:
@@ -167,18 +153,16 @@ class Diagnosis:
             track.last = sample
             track.count += stepped or key in by_sensors
             if track.place is not None:
-                slowest = self.findings[track.place].slowest_iters_per_s
-                if pace and (slowest is None or 1 / pace.step_s < slowest):
-                    self.findings[track.place] = replace(
-                        self.findings[track.place], slowest_iters_per_s=1 / pace.step_s
-                    )
+                known = self.findings[track.place]
+                if pace and 1 / pace.step_s < (known.slowest_iters_per_s or math.inf):
+                    self.findings[track.place] = replace(known, slowest_iters_per_s=1 / pace.step_s)
                 continue
             if not track.confirmed or (key not in by_sensors and self._explained(key[0])):
                 continue
             if key not in by_speed:
                 found = replace(found, since_step=track.first.step, since_s=track.first.t)
                 if key[0] not in ("gpu_lost", "memory_leak", _RANK):
-                    if sample.step is not None and sample.t - track.first.t < _PATIENCE_S:
+                    if sample.step is not None and sample.t - track.first.t < _WAIT_FOR_SPEED_S:
                         continue
                     found = self._slowdown.with_speed(found)
             track.place = len(self.findings)
@@ -186,7 +170,7 @@ class Diagnosis:
             yield Event(found, False, str(found))
 
     def _first_sign(self, found: Finding) -> Sample:
-        """The earliest recent sample in which the card showed a flag, for a fault that is dated by them."""
+        """Return the earliest recent sample in which the GPU showed a throttle flag, to date a fault by."""
         for sample in self._recent:
             gpus = () if found.device is None else sample.gpus[found.device :]
             if gpus and not _HARMLESS.issuperset(gpus[0].throttle_reasons or ()):
@@ -194,17 +178,15 @@ class Diagnosis:
         return self._recent[-1]
 
     def _explained(self, cause: str) -> bool:
-        """Whether a slowdown already has a cause. It keeps that one until it clears, however the evidence flickers.
+        """Return whether a slowdown already has a cause, which it keeps until it clears, however noisy the evidence.
 
         That also covers the time after a cause has gone, in which the window is still slow.
         """
-        told = {key[0] for key, track in self._tracks.items() if track.place is not None}
-        weak = (
-            {"more_work"}
-            if cause == "unknown"
-            else {"more_work", "memory_leak", "unknown", "below_reference"}
-        )
-        return cause != "more_work" and bool(told - weak)
+        reported = {key[0] for key, track in self._tracks.items() if track.place is not None}
+        weak = {"more_work"}
+        if cause != "unknown":
+            weak |= {"memory_leak", "unknown", "below_reference"}
+        return cause != "more_work" and bool(reported - weak)
 
     def _clear(self, sample: Sample, present: dict[Key, Finding]) -> Iterator[Event]:
         for key, track in list(self._tracks.items()):
@@ -221,5 +203,5 @@ class Diagnosis:
                 yield Event(found, True, f"Cleared: {title(found)}.{speed}")
 
 
-def _key(found: Finding) -> Key:
-    return (found.cause, found.device) if found.rank is None else (_RANK, found.rank)
+def _by_key(findings: Iterable[Finding | None]) -> dict[Key, Finding]:
+    return {(f.cause, f.device) if f.rank is None else (_RANK, f.rank): f for f in findings if f}

@@ -1,31 +1,32 @@
-"""Summaries of sensor readings over a stretch of samples, and the words for them."""
+"""Summarise sensor readings over some samples, and put them into words."""
 
 import statistics
 from collections.abc import Iterable, Sequence
 
 from nerfkit.watch.records import Gpu, Sample
 
-THERMAL = ("sw_thermal_slowdown", "hw_thermal_slowdown")
+# Groups of NVML's throttle reasons.
+THERMAL, HW_THERMAL = ("sw_thermal_slowdown", "hw_thermal_slowdown"), ("hw_thermal_slowdown",)
 BRAKE, CAP, SLOWDOWN = ("hw_power_brake_slowdown",), ("sw_power_cap",), ("hw_slowdown",)
 
 _BUSY_PERCENT = 30
 
 
-def typical(records: Iterable[object], name: str) -> float | None:
-    """The median of a sensor's readings, or None if it gave none."""
+def median_of(records: Iterable[object], name: str) -> float | None:
+    """Return the median of a sensor's readings, or None if it gave none."""
     values = [value for record in records if (value := getattr(record, name, None)) is not None]
     return statistics.median(values) if values else None
 
 
 def is_busy(gpu: Gpu) -> bool:
-    """A card that does not report its utilisation counts as busy unless it says that it is idle."""
+    """Return whether a GPU is busy. One that reports no utilisation counts as busy unless it says that it is idle."""
     if gpu.utilization_percent is None:
         return "gpu_idle" not in (gpu.throttle_reasons or ())
     return gpu.utilization_percent >= _BUSY_PERCENT
 
 
 def free_share(gpu: Gpu) -> float | None:
-    """Judged by what is free, because old drivers count their own reservation as used."""
+    """Return the share of memory that is free. What is used would mislead: old drivers count their own reservation."""
     total, free = gpu.memory_total_mib, gpu.memory_free_mib
     if free is None and total and gpu.memory_used_mib is not None:
         free = total - gpu.memory_used_mib
@@ -38,25 +39,21 @@ def nearly_full(gpu: Gpu) -> bool:
 
 
 class History:
-    """One card over some samples."""
+    """Holds the readings of one GPU over some samples."""
 
     def __init__(self, samples: Sequence[Sample], index: int) -> None:
         having = [sample for sample in samples if index < len(sample.gpus)]
         self.readings = [sample.gpus[index] for sample in having]
         self._times = [sample.t for sample in having]
 
-    def typical(self, name: str) -> float | None:
-        return typical(self.readings, name)
+    def median(self, name: str) -> float | None:
+        return median_of(self.readings, name)
 
     def showing(self, reasons: tuple[str, ...]) -> list[Gpu]:
-        return [
-            gpu
-            for gpu in self.readings
-            if gpu.throttle_reasons and any(r in gpu.throttle_reasons for r in reasons)
-        ]
+        return [gpu for gpu in self.readings if set(reasons) & set(gpu.throttle_reasons or ())]
 
-    def held(self, reasons: tuple[str, ...], counter: str | None = None) -> float:
-        """The share of the time that the card was held back. A counter sees what falls between samples."""
+    def throttled_share(self, reasons: tuple[str, ...], counter: str | None = None) -> float:
+        """Return the share of the time that the GPU was throttled. A counter sees what falls between samples."""
         share = len(self.showing(reasons)) / max(1, len(self.readings))
         if counter and len(self.readings) > 1 and self._times[-1] > self._times[0]:
             first, last = getattr(self.readings[0], counter), getattr(self.readings[-1], counter)
@@ -65,7 +62,7 @@ class History:
         return share
 
     def example(self, reasons: tuple[str, ...]) -> Gpu:
-        """The latest reading that shows one of `reasons`, or else the latest."""
+        """Return the latest reading that shows one of `reasons`, or else the latest."""
         return (self.showing(reasons) or self.readings)[-1]
 
 
@@ -91,31 +88,28 @@ def _temperature(gpu: Gpu) -> str | None:
     return None if gpu.temperature_c is None else f"{gpu.temperature_c:.0f} °C"
 
 
-def thermal_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
+def thermal_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
     memory = gpu.memory_temperature_c is not None and f"memory {gpu.memory_temperature_c:.0f} °C"
     fan = gpu.fan_percent is not None and f"fan {gpu.fan_percent:.0f}%"
-    text = f"GPU {index} is thermally throttled" + _listed(
-        _temperature(gpu), memory, fan, _clock(gpu, usual_clock)
-    )
+    readings = _listed(_temperature(gpu), memory, fan, _clock(gpu, usual_mhz))
+    text = f"GPU {index} is thermally throttled{readings}"
     if gpu.headroom_c is not None and gpu.headroom_c > 10 and not memory:
         text += f" The core is {gpu.headroom_c:.0f} °C below its limit, so the memory may be what is hot."
     return text
 
 
-def brake_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
-    return f"GPU {index} is held by an external power brake" + _listed(
-        _clock(gpu, usual_clock), _power(gpu), _temperature(gpu)
-    )
+def brake_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
+    readings = _listed(_clock(gpu, usual_mhz), _power(gpu), _temperature(gpu))
+    return f"GPU {index} is held by an external power brake{readings}"
 
 
-def slowdown_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
-    return f"GPU {index}'s hardware has cut its clock" + _listed(
-        _clock(gpu, usual_clock), _power(gpu), _temperature(gpu)
-    )
+def slowdown_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
+    readings = _listed(_clock(gpu, usual_mhz), _power(gpu), _temperature(gpu))
+    return f"GPU {index}'s hardware has cut its clock{readings}"
 
 
-def cap_text(index: int, gpu: Gpu, usual_clock: float | None = None) -> str:
-    return f"GPU {index} is held to its power limit" + _listed(_power(gpu), _clock(gpu, usual_clock))
+def cap_text(index: int, gpu: Gpu, usual_mhz: float | None = None) -> str:
+    return f"GPU {index} is held to its power limit" + _listed(_power(gpu), _clock(gpu, usual_mhz))
 
 
 def memory_text(index: int, gpu: Gpu) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 
 from nerfkit.watch import evidence
@@ -18,7 +19,7 @@ from nerfkit.watch.sensors import Sensors
 from nerfkit.watch.smi import read_smi
 from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
 
-_GLANCE_S, _PATIENCE_S = 0.2, 5.0
+_RATE_INTERVAL_S, _TIMEOUT_S = 0.2, 5.0
 _SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
 _NORMAL = "That is normal unless the speed falls with it."
 
@@ -39,39 +40,30 @@ class Examination:
 
 def examine_machine(sensors: Sensors, cache: Path | None = None) -> Examination:
     driver = sensors.wait_for_driver()
-    sensors.read(_PATIENCE_S)
-    time.sleep(_GLANCE_S)
-    sample = Sample(0.0, **sensors.read(_PATIENCE_S)._asdict())
+    sensors.read(_TIMEOUT_S)
+    time.sleep(_RATE_INTERVAL_S)
+    sample = Sample(0.0, **sensors.read(_TIMEOUT_S)._asdict())
     build = torch_build()
-    findings = [*install_findings(driver, build), *snapshot_findings(sample)]
+    findings = [*install_findings(driver, build), *_snapshot_findings(sample)]
     findings += fallback_findings(cache) if cache else []
-    notes = [
-        f"No GPU can be read: {driver.problem}." if driver.problem else f"NVIDIA driver {driver.version}."
-    ]
+    problem = driver.problem and f"No GPU can be read: {driver.problem}."
+    notes = [problem or f"NVIDIA driver {driver.version}."]
     if build:
-        notes.append(
-            f"torch {build.version}, {f'built for CUDA {build.cuda}' if build.cuda else 'without CUDA'}."
-        )
+        cuda = f"built for CUDA {build.cuda}" if build.cuda else "without CUDA"
+        notes.append(f"torch {build.version}, {cuda}.")
     return Examination("this machine", sample.gpus, findings, sample.host, notes=notes)
 
 
 def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
-    """An examination of this machine, brought up to date with what a watchdog has seen since."""
+    """Return an examination of this machine, updated with what a watchdog has seen since."""
     if (latest := monitor.latest) is None:
         return machine
     watched = {index: gpu for index, gpu in enumerate(latest.gpus) if gpu != Gpu()}
     devices = tuple(watched.get(index, gpu) for index, gpu in enumerate(machine.devices))
-    findings = [found for found in machine.findings if found.cause in ("install", "kernel_fallback")] + list(
-        monitor.diagnosis.findings
-    )
-    findings = _with_latest(findings, replace(latest, gpus=devices))
-    return replace(
-        machine,
-        devices=devices,
-        host=latest.host,
-        findings=findings,
-        comparison=monitor.diagnosis.comparison(),
-    )
+    findings = [found for found in machine.findings if found.cause in ("install", "kernel_fallback")]
+    findings = _with_latest(findings + monitor.diagnosis.findings, replace(latest, gpus=devices))
+    comparison = monitor.diagnosis.comparison()
+    return replace(machine, devices=devices, host=latest.host, findings=findings, comparison=comparison)
 
 
 def examine_path(path: Path) -> Examination:
@@ -87,7 +79,7 @@ def examine_path(path: Path) -> Examination:
 
 
 def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
-    """The findings that the sessions printed. Their times run on from one session to the next."""
+    """Return the findings that the sessions printed. Their times run on from one session to the next."""
     sessions: list[tuple[float, Diagnosis]] = []
     session, last, count, devices = Session(), Sample(0.0), 0, tuple[Gpu, ...]()
     for record in records:
@@ -100,9 +92,7 @@ def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
             last, count, devices = record, count + 1, record.gpus or devices
 
     findings = []
-    for (start, diagnosis), following in zip(
-        sessions, [*(start for start, _ in sessions[1:]), None], strict=True
-    ):
+    for (start, diagnosis), following in zip_longest(sessions, [start for start, _ in sessions[1:]]):
         for found in diagnosis.findings:
             until = following if found.until_s is None else found.until_s + start
             findings.append(replace(found, since_s=(found.since_s or 0) + start, until_s=until))
@@ -116,22 +106,18 @@ def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
 
 
 def _with_snapshots(findings: list[Finding], samples: Iterable[Sample]) -> list[Finding]:
-    """`findings`, and what single moments add to them: the gravest for each cause and device."""
-    told = {(found.cause, found.device) for found in findings}
-    seen = [found for sample in samples for found in snapshot_findings(sample)]
+    """Return `findings`, plus the most severe snapshot finding for each cause and device that they lack."""
+    reported = {(found.cause, found.device) for found in findings}
+    seen = [found for sample in samples for found in _snapshot_findings(sample)]
     seen.sort(key=lambda found: SEVERITIES.index(found.severity))
-    return findings + [
-        found for key, found in {(f.cause, f.device): f for f in seen}.items() if key not in told
-    ]
+    worst = {(found.cause, found.device): found for found in seen}
+    return findings + [found for key, found in worst.items() if key not in reported]
 
 
 def _with_latest(lasting: list[Finding], latest: Sample) -> list[Finding]:
     # With a history to go by, one moment of the general slowdown flag is just a change of clock.
-    return [
-        found
-        for found in _with_snapshots(lasting, [latest])
-        if found in lasting or found.cause != "hw_slowdown"
-    ]
+    findings = _with_snapshots(lasting, [latest])
+    return [found for found in findings if found in lasting or found.cause != "hw_slowdown"]
 
 
 def _examine_smi(path: Path) -> Examination:
@@ -141,24 +127,23 @@ def _examine_smi(path: Path) -> Examination:
         findings = _with_snapshots([], samples)
     else:
         findings = _with_latest(replay(str(path), [Session(), *samples]).findings, last)
-    notes = [
-        "One snapshot." if len(samples) == 1 else f"{len(samples):,} moments; the readings are the last."
-    ]
+    count = len(samples)
+    notes = ["One snapshot." if count == 1 else f"{count:,} moments; the readings are the last."]
     if any(gpu.throttle_reasons is None for gpu in last.gpus):
-        notes.append("It has no throttle reasons for some cards, so throttling cannot be ruled out.")
+        notes.append("It has no throttle reasons for some GPUs, so throttling cannot be ruled out.")
     return Examination(str(path), last.gpus, findings, notes=notes)
 
 
-def snapshot_findings(sample: Sample) -> list[Finding]:
-    """At most one finding for each cause and device: the gravest."""
+def _snapshot_findings(sample: Sample) -> list[Finding]:
+    """Return what one sample shows: the most severe finding for each cause and device."""
     found: dict[tuple[str, int | None], Finding] = {}
     for index, gpu in enumerate(sample.gpus):
-        for each in (*faults([sample], index, 1.0), *_card(index, gpu)):
+        for each in (*faults([sample], index, 1.0, None), *_gpu(index, gpu)):
             found.setdefault((each.cause, index), each)
     return [*found.values(), *_host(sample.host)]
 
 
-def _card(index: int, gpu: Gpu) -> Iterator[Finding]:
+def _gpu(index: int, gpu: Gpu) -> Iterator[Finding]:
     reasons, free = gpu.throttle_reasons or (), evidence.free_share(gpu)
     if gpu.lost:
         yield finding("gpu_lost", CRITICAL, index, evidence.lost_text(index))
@@ -173,7 +158,7 @@ def _card(index: int, gpu: Gpu) -> Iterator[Finding]:
         yield finding("memory_pressure", INFO, index, evidence.memory_text(index, gpu), _NORMAL)
     if (gpu.processes or 0) > 1:
         text = f"GPU {index} runs {gpu.processes} compute processes."
-        yield finding("gpu_contention", INFO, index, text, "Jobs on one card share its time.")
+        yield finding("gpu_contention", INFO, index, text, "Jobs on one GPU share its time.")
     for cause, seconds, why in (
         ("thermal", gpu.thermal_s, "heat"),
         ("power_brake", gpu.power_brake_s, "a power brake"),
@@ -187,17 +172,11 @@ def _card(index: int, gpu: Gpu) -> Iterator[Finding]:
 def _host(host: Host) -> Iterator[Finding]:
     cores, available, total = host.cores or 1, host.memory_available_mib, host.memory_total_mib
     if available is not None and total and available < 0.03 * total:
-        yield finding(
-            "memory_pressure", WARNING, None, f"The host has {available:,.0f} of {total:,.0f} MiB available."
-        )
+        text = f"The host has {available:,.0f} of {total:,.0f} MiB available."
+        yield finding("memory_pressure", WARNING, None, text)
     if host.other_cores is not None and host.other_cores > 0.4 * cores:
-        yield finding(
-            "cpu_contention", INFO, None, f"Other processes use {host.other_cores:.1f} of {cores} cores."
-        )
+        text = f"Other processes use {host.other_cores:.1f} of {cores} cores."
+        yield finding("cpu_contention", INFO, None, text)
     if host.quota_cores is not None and host.quota_cores < cores:
-        yield finding(
-            "cpu_quota",
-            INFO,
-            None,
-            f"A CPU quota allows {host.quota_cores:.3g} of the {cores} cores in sight.",
-        )
+        text = f"A CPU quota allows {host.quota_cores:.3g} of the {cores} visible cores."
+        yield finding("cpu_quota", INFO, None, text)

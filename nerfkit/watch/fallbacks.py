@@ -1,4 +1,4 @@
-"""The cached verdicts on the Triton kernels, one for each card and model, which `doctor` repeats."""
+"""Cache the results of the Triton kernels' self-test, one for each GPU and model, for `doctor` to report."""
 
 import contextlib
 import importlib.metadata
@@ -16,18 +16,18 @@ _PACKAGES = ("nerfkit", "torch", "triton", "triton-windows")
 
 @dataclass(frozen=True)
 class Verdict:
-    card: str
+    card: str  # the GPU's name
     packages: str  # as `packages` gives them
     key: str  # a digest of all else that it depends on; empty if the next run tries again
     warning: str | None  # None if the kernels passed
-    replaced: Sequence[str] = ()  # if the warning is only about these kernels, whose twins run instead
+    replaced: Sequence[str] = ()  # if the warning is only about these kernels, which run as plain torch
 
     def text(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> "Verdict | None":
-        """None for a file that is missing, damaged or of another version, since the check can be run again."""
+        """Return None for a file that is missing, damaged or of another version: the test can be run again."""
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             entries = json.loads(path.read_bytes())
             if entries.pop("version") == VERSION and isinstance(entries["warning"], str | None):
@@ -44,17 +44,16 @@ def packages() -> str:
 
 
 def fallback_finding(warning: str, again: str = "") -> Finding:
-    return finding(
-        "kernel_fallback", WARNING, None, warning, f"Results are the same, but slower. {again}".strip()
-    )
+    advice = f"Results are the same, but slower. {again}".strip()
+    return finding("kernel_fallback", WARNING, None, warning, advice)
 
 
 def fallback_findings(cache: Path) -> Iterator[Finding]:
-    """Those that hold for the packages now installed."""
-    told: set[str] = set()
+    """Yield a finding for each cached failure that applies to the packages now installed."""
+    reported: set[str] = set()
     for path in sorted((cache / FOLDER).glob("*.json")):
         verdict = Verdict.read(path)
-        if verdict and verdict.warning and verdict.warning not in told and verdict.packages == packages():
-            told.add(verdict.warning)
+        if verdict and verdict.warning and verdict.warning not in reported and verdict.packages == packages():
+            reported.add(verdict.warning)
             again = f"Delete {path} to try again." if verdict.key else "The next run tries again."
             yield fallback_finding(verdict.warning, again)

@@ -6,12 +6,12 @@ INFO, WARNING, CRITICAL = SEVERITIES = ("info", "warning", "critical")
 
 ADVICE = {
     "thermal": "Check the cooling or lower the power limit.",
-    "power_brake": "Check the power supply and the card's power cables, and any power policy of the server.",
+    "power_brake": "Check the power supply and the GPU's power cables, and any power policy of the server.",
     "power_cap": "Raise the power limit if the supply and the cooling allow it, and keep a laptop on mains power.",
-    "hw_slowdown": "Check the card's power cables and its cooling.",
+    "hw_slowdown": "Check the GPU's power cables and its cooling.",
     "memory_pressure": "Close other programs that hold memory, or use smaller chunks or batches.",
     "memory_leak": "Look for tensors or records that are kept from every step. Restarting frees the memory.",
-    "gpu_contention": "Stop the other job, or move one of the two to another card.",
+    "gpu_contention": "Stop the other job, or move one of the two to another GPU.",
     "gpu_lost": "Look for Xid errors in the kernel log. In a container, restart it; otherwise reboot.",
     "cpu_contention": "Stop the other programs, or give each its own cores.",
     "cpu_quota": "Raise the container's CPU limit, or set OMP_NUM_THREADS to fit within it.",
@@ -29,7 +29,7 @@ _TITLES = {
     "memory_pressure": "memory pressure",
     "memory_leak": "a memory leak",
     "gpu_contention": "sharing with other processes",
-    "gpu_lost": "a lost card",
+    "gpu_lost": "a lost GPU",
     "cpu_contention": "competition for the CPU",
     "cpu_quota": "the CPU quota",
     "input_stall": "waiting for input",
@@ -37,7 +37,7 @@ _TITLES = {
     "below_reference": "a speed below the reference",
     "unknown": "a slowdown of unknown cause",
     "install": "a fault in the installation",
-    "kernel_fallback": "a card that runs without the tuned kernels",
+    "kernel_fallback": "a GPU that runs without the tuned kernels",
 }
 
 
@@ -66,9 +66,9 @@ def finding(
 
 
 def title(*alike: Finding) -> str:
-    """A few words for one or more findings of the same cause."""
-    cards = sorted({found.device for found in alike if found.device is not None})
-    where = f" on GPU{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}" if cards else ""
+    """Return a few words that name one or more findings of the same cause."""
+    gpus = sorted({found.device for found in alike if found.device is not None})
+    where = f" on GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}" if gpus else ""
     ranks = sorted({found.rank for found in alike if found.rank is not None})
     return _TITLES[alike[0].cause] + where + f" on rank {', '.join(map(str, ranks))}" * bool(ranks)
 

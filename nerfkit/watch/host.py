@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +11,34 @@ import psutil
 from nerfkit.watch.records import Host
 
 _MIB = 2**20
+_BUSY_TIMES = "user", "nice", "system", "irq", "softirq"
 _LIST_CHILDREN_EVERY_S = 5  # it walks every process of the machine
 
 
 class HostSensors:
-    """Each `read` gives rates since the one before, so the first has none."""
+    """Reads the host's sensors. Rates are since the reading before, so the first reading has none."""
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root, self._process = root, psutil.Process()
-        self._cgroups = {
-            controller: list(self._cgroup_folders(controller)) for controller in ("cpu", "memory")
-        }
+        self._cgroups = {name: list(self._cgroup_folders(name)) for name in ("cpu", "memory")}
         self._before: dict[str, float] = {}
         self._children: list[psutil.Process] = []
         self._listed = -float("inf")
 
     def read(self) -> Host:
         counters, levels, failed = {"time": time.monotonic()}, dict[str, float](), []
-        sensors: list[tuple[Callable[[], dict[str, float]], dict[str, float]]] = [
-            (self._cpu, counters),
-            (self._waiting, counters),
-            (self._throttling, counters),
-            (self._heat, counters),
-            (self._pressure, counters),
-            (self._quota, levels),
-            (self._memory, levels),
-        ]
-        for sensor, values in sensors:
+        cumulative = self._cpu, self._waiting, self._throttling, self._heat, self._pressure
+        for sensor in (*cumulative, self._quota, self._memory):
             try:
-                values.update(sensor())
+                (counters if sensor in cumulative else levels).update(sensor())
             except (FileNotFoundError, PermissionError):
                 pass  # not supported
             except (OSError, ValueError, LookupError, psutil.Error):
                 failed.append(sensor.__name__.lstrip("_"))
 
         # A thread or a child that ends takes its share of a counter with it.
-        change = {
-            key: max(0.0, value - self._before[key]) for key, value in counters.items() if key in self._before
-        }
-        self._before = counters
+        before, self._before = self._before, counters
+        change = {key: max(0.0, value - before[key]) for key, value in counters.items() if key in before}
         seconds = change.pop("time", 0)
         rates = {key: value / seconds for key, value in change.items()} if seconds else {}
         if "busy" in rates:
@@ -67,9 +56,7 @@ class HostSensors:
     def _cpu(self) -> dict[str, float]:
         every = psutil.cpu_times(percpu=True)
         ours = [every[core]._asdict() for core in self._cores() if core < len(every)]
-        busy = sum(
-            times.get(kind, 0) for times in ours for kind in ("user", "nice", "system", "irq", "softirq")
-        )
+        busy = sum(times.get(kind, 0) for times in ours for kind in _BUSY_TIMES)
         if time.monotonic() > self._listed + _LIST_CHILDREN_EVERY_S:
             self._children, self._listed = self._process.children(recursive=True), time.monotonic()
         own = sum(self._process.cpu_times()[:4])
@@ -96,9 +83,8 @@ class HostSensors:
     def _quota(self) -> dict[str, float]:
         limits = []
         for folder in self._cgroups["cpu"]:
-            words = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-                folder / "cpu.cfs_period_us"
-            )
+            version_1 = folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+            words = _words(folder / "cpu.max") or [word for path in version_1 for word in _words(path)]
             if words and words[0] not in ("max", "-1"):
                 limits.append(int(words[0]) / int(words[1]))
         return {"quota_cores": min(limits)} if limits else {}
@@ -131,7 +117,7 @@ class HostSensors:
         return {f"memory_{name}_mib": size // _MIB for name, size in sizes.items()}
 
     def _cgroup_folders(self, controller: str) -> Iterator[Path]:
-        """This process's group and its ancestors, whose limits all apply, in cgroups v1 or v2."""
+        """Yield this process's cgroup (v1 or v2) and its ancestors, whose limits all apply."""
         with contextlib.suppress(OSError, ValueError):
             for line in (self._root / "proc/self/cgroup").read_text().splitlines():
                 _, controllers, group = line.split(":", 2)

@@ -15,7 +15,7 @@ from nerfkit.watch.sensors import Guard, Sensors
 
 _GET_TORCH = "https://pytorch.org/get-started/locally/"
 _OLDEST_FOR_CUDA_13, _NEWEST_FOR_CUDA_12_6 = (7, 5), (9, 0)
-_PATIENCE_S = 5.0
+_TIMEOUT_S = 5.0
 
 
 class TorchBuild(NamedTuple):
@@ -24,20 +24,16 @@ class TorchBuild(NamedTuple):
 
 
 def torch_build() -> TorchBuild | None:
-    """From the text of `torch/version.py`. None if torch is not installed."""
+    """Return torch's version and its CUDA version from the text of `torch/version.py`, or None without torch."""
     spec = importlib.util.find_spec("torch")
-    if (
-        spec is None
-        or spec.origin is None
-        or not (path := Path(spec.origin).with_name("version.py")).is_file()
-    ):
+    if not (spec and spec.origin and (path := Path(spec.origin).with_name("version.py")).is_file()):
         return None
     values = dict(re.findall(r"(?m)^(__version__|cuda)\b[^=\n]*= *['\"]([^'\"]+)", path.read_text()))
     return TorchBuild(values.get("__version__", "unknown"), values.get("cuda"))
 
 
 def pip_command(arguments: str) -> str:
-    """A command for PowerShell or a POSIX shell that installs into this Python's environment, activated or not."""
+    """Return a PowerShell or POSIX shell command that installs into this Python's environment, activated or not."""
     python = shlex.quote(sys.executable)
     if sys.platform == "win32":
         is_plain = re.fullmatch(r"[\w:\\.-]+", sys.executable)
@@ -46,7 +42,7 @@ def pip_command(arguments: str) -> str:
 
 
 def unused_gpu_findings() -> list[Finding]:
-    """The faults that keep torch from a GPU that this machine has, for a process whose torch sees none."""
+    """Return the faults that keep torch from using this machine's GPU, for a process whose torch sees none."""
     found = install_findings(Sensors().wait_for_driver(), torch_build())
     return [each for each in found if each.severity != INFO]
 
@@ -57,13 +53,12 @@ def install_findings(driver: Driver, build: TorchBuild | None) -> Iterator[Findi
         yield finding("install", WARNING, None, f"{driver.problem}.", advice)
     if build is None:
         yield finding("install", CRITICAL, None, "torch is not installed.", f"Install it: {_GET_TORCH}")
-    if build is None or not driver.cards:
+    if build is None or not driver.gpus:
         return
-    asking: Guard[list[tuple[int, int] | None]] = Guard(
-        lambda: [card.capability() for card in driver.cards], lambda _: []
-    )
-    asking.ask()
-    capabilities = asking.answer(_PATIENCE_S)
+    guard: Guard[list[tuple[int, int] | None]]
+    guard = Guard(lambda: [gpu.capability() for gpu in driver.gpus], lambda _: [])
+    guard.ask()
+    capabilities = guard.answer(_TIMEOUT_S)
     advice = _torch_advice(driver.cuda_major, [each for each in capabilities if each])
     if build.cuda is None:
         text = f"torch {build.version} is built without CUDA, so training cannot use the GPU."
@@ -78,17 +73,12 @@ def install_findings(driver: Driver, build: TorchBuild | None) -> Iterator[Findi
             text = f"CUDA 13 has dropped GPU {index}'s compute capability {capability[0]}.{capability[1]}."
             yield finding("install", WARNING, index, text, advice)
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
-        yield finding(
-            "install",
-            INFO,
-            None,
-            "CUDA_VISIBLE_DEVICES hides every GPU from torch.",
-            "Unset it to train on one.",
-        )
+        text = "CUDA_VISIBLE_DEVICES hides every GPU from torch."
+        yield finding("install", INFO, None, text, "Unset it to train on one.")
 
 
 def _torch_advice(driver_cuda: int | None, capabilities: Sequence[tuple[int, int]]) -> str:
-    """How to get a torch that runs on this driver and these GPUs. PyPI's has no CUDA on Windows."""
+    """Say how to get a torch that runs on this driver and these GPUs. PyPI's has no CUDA on Windows."""
     driver_cuda = driver_cuda or 13
     is_old = any(each < _OLDEST_FOR_CUDA_13 for each in capabilities)
     is_new = any(each > _NEWEST_FOR_CUDA_12_6 for each in capabilities)

@@ -1,4 +1,4 @@
-"""The background sampler: it reads the sensors, writes the telemetry, and tells of findings."""
+"""The background sampler: it reads the sensors, writes the telemetry, and reports findings."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ _SUSPENDED_S = 2.0  # a sampler that wakes this late was not running, and so nei
 
 
 class StepTally:
-    """Only reads the host's clock, so it never waits for a GPU."""
+    """Counts steps, phases and pauses between samples. It reads only the host's clock, so it never waits for a GPU."""
 
     def __init__(self, step: int | None) -> None:
         self._lock = threading.Lock()
@@ -76,18 +76,14 @@ class StepTally:
                 self._began += time.perf_counter() - start
 
     def take(self, suspended_s: float) -> dict[str, Any]:
-        """The fields of a Sample. `suspended_s` is how long the whole process has just stood still."""
+        """Return a Sample's fields, and reset. `suspended_s` is how long the whole process was just suspended."""
         with self._lock:
             self._count_pause()
             if suspended_s:
                 self._pauses["suspended"] += suspended_s
                 self._suspended = True  # the step that it cut into may not have ended yet
-            fields = {"step": self._step, "steps": self._steps, **_rounded(self._sums)}
-            fields |= {
-                "phases": _rounded(self._done_phases),
-                "pauses": _rounded(self._pauses),
-                "ranks": self._ranks,
-            }
+            fields = {"step": self._step, "steps": self._steps, "ranks": self._ranks, **_rounded(self._sums)}
+            fields |= {"phases": _rounded(self._done_phases), "pauses": _rounded(self._pauses)}
             self._reset()
         return fields
 
@@ -110,7 +106,7 @@ def _rounded(values: dict[str, float]) -> dict[str, Any]:
 
 
 class Monitor:
-    """Whatever goes wrong in here is reported once, and never reaches the trainer."""
+    """Samples on a background thread. An error in it is reported once, and never reaches the trainer."""
 
     def __init__(
         self,
@@ -139,14 +135,12 @@ class Monitor:
         self._thread.join(timeout=3 * INTERVAL_S)
 
     def summary(self) -> list[str]:
-        """What is worth saying at the end of a run."""
+        """Return the lines to print at the end of a run."""
         comparison = self.diagnosis.comparison()
         serious = [f for f in self.diagnosis.findings if f.severity != INFO]
         causes = "; ".join(dict.fromkeys(map(title, serious)))
-        lines = (
-            [f"The watchdog found: {causes}. Run `nerfkit doctor` on the run's folder."] if serious else []
-        )
-        return lines + ([str(comparison)] if comparison else [])
+        found = f"The watchdog found: {causes}. Run `nerfkit doctor` on the run's folder."
+        return ([found] if serious else []) + ([str(comparison)] if comparison else [])
 
     def _run(self) -> None:
         self._write(self.session)
@@ -159,9 +153,8 @@ class Monitor:
             try:
                 self._sample(now - self._zero, late if late > _SUSPENDED_S else 0.0)
             except Exception as error:
-                self._say_once(
-                    "error", logging.WARNING, f"The watchdog failed, and training goes on: {error!r}"
-                )
+                text = f"The watchdog failed, and training goes on: {error!r}"
+                self._say_once("error", text, logging.WARNING)
 
     def _sample(self, t: float, suspended_s: float) -> None:
         steps = self.tally.take(suspended_s)
@@ -170,21 +163,15 @@ class Monitor:
             self.latest, self.recent = sample, (*self.recent[-2:], sample)
         self._write(sample)
         if self.sensors.driver and self.sensors.driver.problem:
-            self._say_once(
-                "nvml", logging.INFO, f"The watchdog watches only the host: {self.sensors.driver.problem}."
-            )
+            self._say_once("nvml", f"The watchdog watches only the host: {self.sensors.driver.problem}.")
         for index, gpu in enumerate(sample.gpus):
             if gpu.failed and not gpu.lost:
-                self._say_once(
-                    f"gpu {index}", logging.INFO, f"Sensors of GPU {index} failed: {', '.join(gpu.failed)}."
-                )
+                self._say_once(f"gpu {index}", f"Sensors of GPU {index} failed: {', '.join(gpu.failed)}.")
         for event in self.diagnosis.add(sample):
-            self._say(
-                logging.INFO if event.cleared or event.finding.severity == INFO else logging.WARNING,
-                event.text,
-            )
+            is_warning = not event.cleared and event.finding.severity != INFO
+            self._say(logging.WARNING if is_warning else logging.INFO, event.text)
         if self.diagnosis.settled and not self._stop.is_set() and (comparison := self.diagnosis.comparison()):
-            self._say_once("published", logging.INFO, str(comparison))
+            self._say_once("published", str(comparison))
 
     def _write(self, record: Session | Sample) -> None:
         if self._telemetry is None:
@@ -199,11 +186,10 @@ class Monitor:
                     file.truncate(end)
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
-            self._say_once(
-                "write", logging.WARNING, f"{self._telemetry} cannot be written ({error.strerror})."
-            )
+            text = f"{self._telemetry} cannot be written ({error.strerror})."
+            self._say_once("write", text, logging.WARNING)
 
-    def _say_once(self, topic: str, level: int, message: str) -> None:
+    def _say_once(self, topic: str, message: str, level: int = logging.INFO) -> None:
         if topic not in self._said:
             self._said.add(topic)
             self._say(level, message)

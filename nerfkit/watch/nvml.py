@@ -1,4 +1,4 @@
-"""NVIDIA cards, read through NVML. Nothing here changes a setting or touches CUDA.
+"""Read NVIDIA GPUs through NVML. Nothing here changes a setting or touches CUDA.
 
 A driver that lacks a call says so only when it is made, so each sensor lists its calls, newest first.
 """
@@ -23,16 +23,16 @@ _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"
 
 @dataclass(frozen=True)
 class Driver:
-    cards: tuple["Card", ...] = ()
+    gpus: tuple["NvmlDevice", ...] = ()
     version: str | None = None
     cuda_major: int | None = None  # the newest CUDA that it runs
     problem: str | None = None  # why NVML cannot be used
     broken: bool = False  # there is a driver, and it does not work
-    first_index: int = 0  # of the first card, as nvidia-smi numbers them
+    first_index: int = 0  # of the first GPU, as nvidia-smi numbers them
 
 
 def open_driver(uuid: str | None = None) -> Driver:
-    """Every card, or the one with this UUID. NVML's indices need not be CUDA's, so they are never used to match."""
+    """Open every GPU, or the one with this UUID. NVML's indices need not be CUDA's, so they are never matched."""
     try:
         import pynvml
     except ImportError:
@@ -51,18 +51,17 @@ def open_driver(uuid: str | None = None) -> Driver:
     with contextlib.suppress(pynvml.NVMLError):
         first_index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) if uuid else 0
     major = version.partition(".")[0]
-    cards = tuple(Card(pynvml, key, int(major) if major.isdecimal() else 0) for key in keys)
-    return Driver(cards, version, cuda_major, first_index=first_index)
+    gpus = tuple(NvmlDevice(pynvml, key, int(major) if major.isdecimal() else 0) for key in keys)
+    return Driver(gpus, version, cuda_major, first_index=first_index)
 
 
-class Card:
+class NvmlDevice:
     def __init__(self, nvml: Any, key: str | int, driver: int) -> None:
         self._nvml, self._key = nvml, key
         self._handle: Any = None
         self._fixed: dict[str, Any] = {}
-        self._counters = (
-            _OLD_COUNTERS if driver in _OLD_DRIVERS else _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
-        )
+        new_counters = _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
+        self._counters = _OLD_COUNTERS if driver in _OLD_DRIVERS else new_counters
         self._failed: list[str] = []
         self._worked = self._lost = self._answered = False
 
@@ -70,14 +69,11 @@ class Card:
         return Gpu(self._fixed.get("name"), self._fixed.get("uuid"), failed=(f"all ({reason})",))
 
     def read(self) -> Gpu:
-        nvml = self._nvml
+        nvml, get = self._nvml, self._getter
         self._failed = []
         self._lost = self._answered = False
         if self._find_handle() is None:
             return Gpu(lost=self._lost, failed=("handle",))
-
-        def get(name: str, *arguments: Any) -> Callable[[], Any]:
-            return lambda: getattr(nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
 
         for key, calls in {
             "name": [get("Name")],
@@ -95,24 +91,19 @@ class Card:
             headroom = hottest - temperature
         top = self._fixed["max_sm_clock_mhz"]
         clock = self._sensor("sm_clock_mhz", get("ClockInfo", nvml.NVML_CLOCK_SM))
-        mask = self._sensor(
-            "throttle_reasons", get("CurrentClocksEventReasons"), get("CurrentClocksThrottleReasons")
-        )
+        reasons = get("CurrentClocksEventReasons"), get("CurrentClocksThrottleReasons")
+        mask = self._sensor("throttle_reasons", *reasons)
         memory = self._sensor("memory", get("MemoryInfo", nvml.nvmlMemory_v2), get("MemoryInfo"))
         busy = self._sensor("utilization_percent", get("UtilizationRates"))
         processes = self._sensor("processes", get("ComputeRunningProcesses"))
-        fields = self._fields(
-            get("FieldValues", [_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS, *self._counters])
-        )
-        software, hardware, brake = (fields.get(key) for key in self._counters or (None, None, None))
+        fields = self._fields([_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS, *self._counters])
+        sw_ns, hw_ns, brake_ns = (fields.get(key) for key in self._counters or (None, None, None))
 
-        def held_ns(name: str, policy: int, field: int) -> int | None:
+        def throttled_ns(name: str, policy: int, field: int) -> int | None:
             status = None if field in fields else self._sensor(name, get("ViolationStatus", policy))
             return fields.get(field) if status is None else status.violationTime
 
-        thermal = (
-            held_ns("thermal_s", _THERMAL, _THERMAL_NS) if software is None else software + (hardware or 0)
-        )
+        thermal = throttled_ns("thermal_s", _THERMAL, _THERMAL_NS) if sw_ns is None else sw_ns + (hw_ns or 0)
         values = {
             "temperature_c": temperature,
             "headroom_c": headroom,
@@ -121,8 +112,8 @@ class Card:
             "max_sm_clock_mhz": top or None,
             "throttle_reasons": None if mask is None else reason_names(mask),
             "thermal_s": _scaled(thermal, 1e9),
-            "power_cap_s": _scaled(held_ns("power_cap_s", _POWER, _POWER_CAP_NS), 1e9),
-            "power_brake_s": _scaled(brake, 1e9),
+            "power_cap_s": _scaled(throttled_ns("power_cap_s", _POWER, _POWER_CAP_NS), 1e9),
+            "power_brake_s": _scaled(brake_ns, 1e9),
             "fan_percent": self._sensor("fan_percent", get("FanSpeed")),
             "power_w": _scaled(self._sensor("power_w", get("PowerUsage")), 1e3),
             "power_limit_w": _scaled(self._sensor("power_limit_w", get("EnforcedPowerLimit")), 1e3),
@@ -130,26 +121,21 @@ class Card:
             "processes": None if processes is None else len(processes),
         }
         if memory is not None:
-            values |= {
-                f"memory_{part}_mib": getattr(memory, part) // _MIB for part in ("used", "free", "total")
-            }
-        # A container that loses its card gets "Unknown Error" from every call, not "GPU is lost".
+            for part in ("used", "free", "total"):
+                values[f"memory_{part}_mib"] = getattr(memory, part) // _MIB
+        # A container that loses its GPU gets "Unknown Error" from every call, not "GPU is lost".
         lost = self._lost or (self._worked and not self._answered)
         self._worked |= self._answered
         return Gpu(self._fixed["name"], self._fixed["uuid"], **values, lost=lost, failed=tuple(self._failed))
 
     def capability(self) -> tuple[int, int] | None:
-        """The CUDA compute capability."""
-        nvml = self._nvml
-        return self._find_handle() and self._sensor(
-            "capability", lambda: nvml.nvmlDeviceGetCudaComputeCapability(self._handle)
-        )
+        """Return the CUDA compute capability, as (major, minor)."""
+        return self._find_handle() and self._sensor("capability", self._getter("CudaComputeCapability"))
 
     def _find_handle(self) -> Any:
         if self._handle is None:
-            nvml, by_uuid = self._nvml, isinstance(self._key, str)
-            find = nvml.nvmlDeviceGetHandleByUUID if by_uuid else nvml.nvmlDeviceGetHandleByIndex
-            self._handle = self._sensor("handle", lambda: find(self._key))
+            find = f"nvmlDeviceGetHandleBy{'UUID' if isinstance(self._key, str) else 'Index'}"
+            self._handle = self._sensor("handle", lambda: getattr(self._nvml, find)(self._key))
         return self._handle
 
     def _sensor(self, name: str, *calls: Callable[[], Any]) -> Any:
@@ -175,14 +161,14 @@ class Card:
             self._failed.append(name)
         return None
 
-    def _fields(self, call: Callable[[], Any]) -> dict[int | None, int]:
+    def _getter(self, name: str, *arguments: Any) -> Callable[[], Any]:
+        return lambda: getattr(self._nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
+
+    def _fields(self, ids: list[int]) -> dict[int | None, int]:
         # The call succeeds even where single fields fail.
-        good = [field for field in self._sensor("fields", call) or () if field.nvmlReturn == 0]
-        return {
-            f.fieldId: getattr(f.value, _VALUE_MEMBERS[f.valueType])
-            for f in good
-            if f.valueType < len(_VALUE_MEMBERS)
-        }
+        fields = self._sensor("fields", self._getter("FieldValues", ids)) or ()
+        good = [field for field in fields if field.nvmlReturn == 0 and field.valueType < len(_VALUE_MEMBERS)]
+        return {field.fieldId: getattr(field.value, _VALUE_MEMBERS[field.valueType]) for field in good}
 
 
 def _scaled(value: float | None, unit: float) -> float | None:

@@ -1,12 +1,12 @@
-"""Which of a run's ranks holds the others up, and why."""
+"""Find which of a run's ranks holds the others up, and why."""
 
 import statistics
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nerfkit.watch.causes import explain
-from nerfkit.watch.evidence import typical
+from nerfkit.watch.evidence import median_of
 from nerfkit.watch.findings import WARNING, Finding, finding
 from nerfkit.watch.records import Rank, Sample, Session
 
@@ -15,11 +15,11 @@ _KEPT_WAITING = 0.2  # of its threads' time. The ranks of one host use each othe
 
 
 def suspicion(samples: Sequence[Sample], session: Session) -> Finding | None:
-    """What a rank's own sensors would blame, if it turned out to be slow."""
+    """Return the cause that a rank's own sensors suggest, in case it turns out to be the slow one."""
     if not samples:
         return None
     hosts = [sample.host for sample in samples]
-    own, waiting = (typical(hosts, name) or 0.0 for name in ("own_cores", "waiting_cores"))
+    own, waiting = (median_of(hosts, name) or 0.0 for name in ("own_cores", "waiting_cores"))
     # Other processes' load is left out, since that includes the other ranks.
     alone = [replace(sample, host=replace(sample.host, other_cores=None)) for sample in samples]
     step_s = sum(sample.busy_s for sample in samples) / max(1, sum(sample.steps for sample in samples))
@@ -32,27 +32,23 @@ def suspicion(samples: Sequence[Sample], session: Session) -> Finding | None:
 
 
 class Stragglers:
-    """All ranks step together, so the slow one shows only in the time that each spends on its own share."""
+    """Finds the slow rank. All step together, so it shows only in the time that each spends on its own share."""
 
     def __init__(self) -> None:
         self._rounds: deque[tuple[Rank, ...]] = deque(maxlen=_ROUNDS)
-        self._slow: Finding | None = None
+        self.finding: Finding | None = None
 
     def add(self, sample: Sample) -> None:
         if sample.ranks:
             self._rounds.append(sample.ranks)
-            self._slow = self._judge() if len(self._rounds) == _ROUNDS else None
-
-    def findings(self) -> Iterator[Finding]:
-        if self._slow:
-            yield self._slow
+            self.finding = self._judge() if len(self._rounds) == _ROUNDS else None
 
     def _judge(self) -> Finding | None:
         histories = list(zip(*self._rounds, strict=False))
         times = [statistics.median(report.own_s for report in reports) for reports in histories]
         rank = times.index(max(times))
         usual, reports = statistics.median(times[:rank] + times[rank + 1 :] or times), histories[rank]
-        if not times[rank] > usual * (_RECOVERED if self._slow else _SLOWER) > 0:
+        if not times[rank] > usual * (_RECOVERED if self.finding else _SLOWER) > 0:
             return None
         text = (
             f"Rank {rank} on {reports[-1].host} holds the others up: its share of a step takes "
@@ -63,11 +59,9 @@ class Stragglers:
         if 2 * len(blamed) >= _ROUNDS:
             cause, why, advice = blamed[-1].cause or "", blamed[-1].evidence, blamed[-1].advice
         elif work[rank] > _RECOVERED * statistics.median(work[:rank] + work[rank + 1 :]):
-            cause = "more_work"
-            why = "Its rays meet more of the scene."
+            cause, why = "more_work", "Its rays meet more of the scene."
             advice = "A larger batch evens that out."
         else:
-            cause = "unknown"
-            why = "No sensor shows why."
+            cause, why = "unknown", "No sensor shows why."
             advice = "Check whether its device is a slower one."
         return Finding(cause, WARNING, None, f"{text} {why}", advice or "", rank=rank)

@@ -35,12 +35,12 @@ class Gpu:
     name: str | None = None
     uuid: str | None = None
     temperature_c: float | None = None
-    headroom_c: float | None = None  # below the highest operating temperature; falls as the card heats
+    headroom_c: float | None = None  # below the highest operating temperature; falls as the GPU heats
     memory_temperature_c: float | None = None
     sm_clock_mhz: float | None = None
     max_sm_clock_mhz: float | None = None
     throttle_reasons: tuple[str, ...] | None = None
-    # Seconds held back since the driver loaded. Only differences mean much.
+    # Seconds throttled since the driver loaded. Only differences mean much.
     thermal_s: float | None = None
     power_cap_s: float | None = None
     power_brake_s: float | None = None
@@ -58,7 +58,7 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """Rates are since the sample before, and count cores: 2.0 is two cores kept busy."""
+    """Holds the host's readings. Rates are since the sample before, and count cores: 2.0 is two cores kept busy."""
 
     cores: int | None = None  # that this process may use
     own_cores: float | None = None  # used by this process and its children
@@ -79,7 +79,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Allocator:
-    """The counters of torch's CUDA allocator."""
+    """Holds the counters of torch's CUDA allocator."""
 
     allocated_mib: float | None = None
     reserved_mib: float | None = None
@@ -89,7 +89,7 @@ class Allocator:
 
 @dataclass(frozen=True, slots=True)
 class Rank:
-    """What one of several ranks reports of its recent steps."""
+    """Holds what one of several ranks reports of its recent steps."""
 
     host: str
     own_s: float  # of a step, less the time spent waiting for the others
@@ -119,7 +119,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """A speed: the seconds and the work of one step."""
+    """Describes a speed by the seconds and the work of one step."""
 
     step_s: float
     work: float  # FLOP where they are counted, else samples, else 1
@@ -127,19 +127,19 @@ class Pace:
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """What is known before the first sample. A resumed run begins a new session."""
+    """Holds what is known before the first sample. A resumed run begins a new session."""
 
     started: float = 0.0  # Unix time
     total_steps: int | None = None
     seconds_allowed: float | None = None
-    on_gpu: bool | None = None  # False keeps the cards from being blamed; None if it is not known
+    on_gpu: bool | None = None  # False keeps the GPUs from being blamed; None if it is not known
     # The settings that make a step cost other than the Easyship workload's. None for another trainer.
     differences: tuple[str, ...] | None = None
     saved: Pace | None = None  # this machine's saved benchmark, if it is of the same workload
     grows: bool = False  # its steps get heavier by design, which is therefore no finding
-    fallback: str | None = None  # the warning, if the run's card could not use the Triton kernels
+    fallback: str | None = None  # the warning, if the run's GPU could not use the Triton kernels
 
     def cards(self, sample: Sample) -> list[int]:
-        """Which of a sample's GPUs can slow this run. A known card comes last, at its own index."""
+        """Return the indices of the sample's GPUs that can slow this run. A run's own GPU is the last."""
         indices = list(range(len(sample.gpus)))
         return indices if self.on_gpu is None else indices[-1:] if self.on_gpu else []

@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def saved_path() -> Path:
-    """Not in the cache, because it cannot be measured again once the machine has gone slow."""
+    """Return the file's path. It is not in the cache, since it cannot be measured again once the machine is slow."""
     base = os.environ.get("XDG_STATE_HOME") or os.environ.get("APPDATA") or "~/.local/state"
     return Path(os.environ.get("NERFKIT_STATE") or Path(base, "nerfkit")).expanduser() / "baselines.json"
 

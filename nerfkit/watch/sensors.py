@@ -11,7 +11,7 @@ from nerfkit.watch.nvml import Driver, open_driver
 from nerfkit.watch.records import Allocator, Gpu, Host
 
 T = TypeVar("T")
-_START_TIMEOUT_S = 15  # without persistence mode the driver takes seconds for each card
+_START_TIMEOUT_S = 15  # without persistence mode the driver takes seconds for each GPU
 
 
 class Guard(Generic[T]):
@@ -53,7 +53,7 @@ class Readings(NamedTuple):
 
 
 class Sensors:
-    """The host can be read at once. The cards appear when NVML has started, which never holds up a reading."""
+    """Reads the host at once, and the GPUs when NVML has started, which never holds up a reading."""
 
     def __init__(self, gpu_uuid: str | None = None, allocator: Callable[[], Allocator] | None = None) -> None:
         self.driver: Driver | None = None
@@ -64,21 +64,21 @@ class Sensors:
         self._asked = time.monotonic()
         self._host = Guard(HostSensors().read, lambda why: Host(failed=(f"all ({why})",)))
         self._allocator = allocator and Guard(allocator, lambda why: Allocator(failed=(f"all ({why})",)))
-        self._cards: list[Guard[Gpu]] = []
+        self._gpus: list[Guard[Gpu]] = []
 
     def wait_for_driver(self) -> Driver:
         if self.driver is None:
             self.driver = self._opening.answer(self._asked + _START_TIMEOUT_S - time.monotonic())
-            self._cards = [Guard(card.read, card.unreadable) for card in self.driver.cards]
+            self._gpus = [Guard(gpu.read, gpu.unreadable) for gpu in self.driver.gpus]
         return self.driver
 
     def read(self, timeout: float) -> Readings:
         if self._opening.ready() or time.monotonic() > self._asked + _START_TIMEOUT_S:
             self.wait_for_driver()
-        guards: list[Guard[Any]] = [self._host, *self._cards, *([self._allocator] if self._allocator else [])]
+        guards: list[Guard[Any]] = [self._host, *self._gpus, *([self._allocator] if self._allocator else [])]
         for guard in guards:
             guard.ask()
         deadline = time.monotonic() + timeout
         host, *rest = [guard.answer(deadline - time.monotonic()) for guard in guards]
         unwatched = (Gpu(),) * (self.driver.first_index if self.driver else 0)  # they keep the numbering
-        return Readings((*unwatched, *rest[: len(self._cards)]), host, rest[-1] if self._allocator else None)
+        return Readings((*unwatched, *rest[: len(self._gpus)]), host, rest[-1] if self._allocator else None)

@@ -1,4 +1,4 @@
-"""A run's speed against its three baselines, and the finding that follows if it is low."""
+"""Compare a run's speed with its three baselines, and give a finding if it is low."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,11 +9,11 @@ from nerfkit.watch.causes import explain
 from nerfkit.watch.evidence import History
 from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding, rate
 from nerfkit.watch.records import Pace, Sample, Session
-from nerfkit.watch.speed import Baseline, Fall, Healthy, Wander, pace_of, seconds_allowed, work_of
+from nerfkit.watch.speed import Baseline, Fall, Fluctuation, Healthy, pace_of, seconds_allowed, work_of
 
 # Another day, scene and stage of training differ more than one run does from itself.
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
-_WORTH_TELLING = 0.95
+_WORTH_REPORTING = 0.95
 _SIGMAS = 5
 
 
@@ -22,7 +22,7 @@ class Slowdown:
         self._session, self._baseline = session, Baseline()
         self._slower, self._heavier = Fall(), Fall()
         self._below_saved = Fall(_BELOW_SAVED, _BACK_TO_SAVED)
-        self._wander = Wander()
+        self._fluctuation = Fluctuation()
         self._first: Sample | None = None
         self.pace: Pace | None = None  # of the latest window, once there is a baseline
         self.healthy: Healthy | None = None  # the baseline that says most about this pace
@@ -40,7 +40,7 @@ class Slowdown:
         allowed = seconds_allowed(self.healthy.pace, pace.work)
         self._slower.update(sample, allowed / pace.step_s, allowed / alone_s)
         if not self._slower.low:
-            self._wander.recovered()
+            self._fluctuation.recovered()
         if saved := self._session.saved:
             expected = seconds_allowed(saved, pace.work)
             self._below_saved.update(sample, expected / pace.step_s, expected / alone_s)
@@ -54,84 +54,71 @@ class Slowdown:
             share = 1.0  # a few heavy steps in a row
         self._heavier.update(sample, share, lightest.work * sample.steps / work_of(sample))
 
-    def findings(self, cards: Sequence[int], otherwise: Finding | None) -> Iterator[Finding]:
-        """`otherwise` is the cause to give for a fall that no sensor explains, if one is suspected."""
+    def findings(self, gpus: Sequence[int], otherwise: Finding | None) -> Iterator[Finding]:
+        """Yield the findings on speed. `otherwise` is the suspected cause of a fall that no sensor explains."""
         if self.pace is None or self.healthy is None or self._quickest is None:
             return
         if self._heavier.low and not self._session.grows:
             before, now = self._quickest.pace, self._since(self._heavier)[1]
             text = f"Each step does {now.work / before.work:.1f} times the work."
-            yield self._told(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)
+            yield self._with_cost(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)
 
         if self._slower.low:
             samples, now = self._since(self._slower)
             allowed = seconds_allowed(self.healthy.pace, now.work)
-            cause = next(explain(samples, self.healthy.samples, cards, now.step_s - allowed), otherwise)
-            if self._wander.worth_telling(allowed / now.step_s, explained=cause is not None):
+            cause = next(explain(samples, self.healthy.samples, gpus, now.step_s - allowed), otherwise)
+            if self._fluctuation.worth_reporting(allowed / now.step_s, explained=cause is not None):
                 cause = cause or finding("unknown", WARNING, None, "No sensor shows why.")
-                yield self._told(cause, self._slower, allowed, now)
-        elif shortfall := self._shortfall(cards):
+                yield self._with_cost(cause, self._slower, allowed, now)
+        elif shortfall := self._shortfall(gpus):
             text, added_s, device = shortfall
             below = finding("below_reference", WARNING, device, "No sensor shows why.")
-            cause = next(explain(list(self._baseline.window), (), cards, added_s), below)
-            yield _dated(
-                replace(cause, evidence=f"{text} {cause.evidence}"), self._below_saved.onset or self._first
-            )
+            cause = next(explain(list(self._baseline.window), (), gpus, added_s), below)
+            onset = self._below_saved.onset or self._first
+            yield _dated(replace(cause, evidence=f"{text} {cause.evidence}"), onset)
 
     def with_speed(self, fault: Finding) -> Finding:
-        """A finding from the sensors alone, with what it has cost so far."""
+        """Return a finding from the sensors alone, with what it has cost in speed so far."""
         if self.pace is None or self.healthy is None:
             return fault
         now = self._since(self._slower)[1]
         allowed = seconds_allowed(self.healthy.pace, now.work)
-        if allowed > _WORTH_TELLING * now.step_s:
+        if allowed > _WORTH_REPORTING * now.step_s:
             return fault
-        told = self._told(fault, self._slower, allowed, now)
-        return (
-            replace(told, since_step=fault.since_step, since_s=fault.since_s)
-            if told.since_s is None
-            else told
-        )
+        return self._with_cost(fault, self._slower, allowed, now)
 
-    def _shortfall(self, cards: Sequence[int]) -> tuple[str, float, int | None] | None:
-        """Against the saved or the published benchmark: the evidence, the time lost in a step, and the card."""
+    def _shortfall(self, gpus: Sequence[int]) -> tuple[str, float, int | None] | None:
+        """Return the evidence, seconds lost in a step and GPU, if below the saved or published benchmark."""
         pace, window, saved = self.pace, list(self._baseline.window), self._session.saved
         assert pace is not None
-        device = cards[0] if len(cards) == 1 else None
+        device = gpus[0] if len(gpus) == 1 else None
         if saved and self._below_saved.low:
             expected = seconds_allowed(saved, pace.work)
             text = f"Speed is {rate(1 / pace.step_s)} it/s, where the saved benchmark promises {rate(1 / expected)}."
             return text, pace.step_s - expected, device
         if self._session.differences == () and device is not None:
-            card = History(window, device)
-            comparison = published.Comparison(1 / pace.step_s, pace.work / pace.step_s / 1e12)
-            name = card.readings[-1].name if card.readings else None
-            utilization = card.typical("utilization_percent")
-            if published.of_that_class(name) and published.falls_short(
-                comparison.iters_per_s, comparison.tflops, utilization
-            ):
-                return f"{comparison} This {name} should do at least as well.", pace.step_s / 2, device
+            history = History(window, device)
+            name = history.readings[-1].name if history.readings else None
+            ours = published.Comparison(1 / pace.step_s, pace.work / pace.step_s / 1e12)
+            if published.matches_titan_rtx(name) and ours.falls_short(history.median("utilization_percent")):
+                return f"{ours} This {name} should do at least as well.", pace.step_s / 2, device
         return None
 
     def _since(self, fall: Fall) -> tuple[list[Sample], Pace]:
-        """The window's samples since the fall began, and their pace."""
+        """Return the window's samples since the fall began, and their pace."""
         window = list(self._baseline.window)
         recent = [sample for sample in window if fall.onset and sample.t >= fall.onset.t]
         samples = recent if len(recent) >= 3 else window
         return samples, pace_of(samples)
 
-    def _told(self, cause: Finding, fall: Fall, healthy_s: float, now: Pace) -> Finding:
+    def _with_cost(self, cause: Finding, fall: Fall, healthy_s: float, now: Pace) -> Finding:
         cause, session, latest = _dated(cause, fall.onset), self._session, self._baseline.window[-1]
         since = "" if cause.since_step is None else f" from step {cause.since_step:,}"
-        text = (
-            f"Speed fell from {rate(1 / healthy_s)} to {rate(1 / now.step_s)} it/s{since}. {cause.evidence}"
-        )
-        left = (
-            None if session.total_steps is None or latest.step is None else session.total_steps - latest.step
-        )
-        if session.seconds_allowed and (
-            left is None or latest.t + left * now.step_s > session.seconds_allowed
-        ):
+        speeds = f"from {rate(1 / healthy_s)} to {rate(1 / now.step_s)} it/s"
+        text = f"Speed fell {speeds}{since}. {cause.evidence}"
+        total, limit_s = session.total_steps, session.seconds_allowed
+        left = None if total is None or latest.step is None else total - latest.step
+        if limit_s and (left is None or latest.t + left * now.step_s > limit_s):
             text += f" The time left will fit {1 - healthy_s / now.step_s:.0%} fewer steps."
         elif left:
             text += f" The run will take {duration(left * (now.step_s - healthy_s))} longer."

@@ -1,4 +1,4 @@
-"""A run's speed, its own healthy speed, and whether the one has fallen below the other."""
+"""Measure a run's speed, learn its healthy speed, and detect a fall below that."""
 
 import functools
 import math
@@ -18,8 +18,8 @@ _WARM_UP_S, _WARM_UP_STEPS = 2.0, 2
 _OUTLIERS, _FAR_TOO_SLOW = 3, 1.6
 _BUCKETS_PER_DOUBLING = 2
 
-FALLEN, RECOVERED, _ALWAYS_TOLD = 0.81, 0.9, 0.6
-"""Shares of the healthy speed."""
+FALLEN, RECOVERED, _ALWAYS_REPORTED = 0.81, 0.9, 0.6
+"""These are shares of the healthy speed."""
 
 
 def work_of(sample: Sample) -> float:
@@ -31,7 +31,7 @@ def _unit_cost(sample: Sample) -> float:
 
 
 def pace_of(samples: Sequence[Sample]) -> Pace:
-    """Of samples that each have a step."""
+    """Return the mean pace of samples that each have a step, without the outliers."""
     kept = sorted(samples, key=_unit_cost)
     limit = _FAR_TOO_SLOW * _unit_cost(kept[len(kept) // 2])
     kept[-_OUTLIERS:] = [sample for sample in kept[-_OUTLIERS:] if _unit_cost(sample) <= limit]
@@ -40,7 +40,7 @@ def pace_of(samples: Sequence[Sample]) -> Pace:
 
 
 def seconds_allowed(known: Pace, work: float) -> float:
-    """The longest that a step of `work` may take on hardware that managed `known`.
+    """Return the longest that a step of `work` may take on hardware that managed `known`.
 
     Part of a step is overhead, so less work need not be quicker, and more is at worst slower in proportion.
     """
@@ -54,12 +54,12 @@ class Healthy:
 
     @functools.cached_property
     def scatter(self) -> float:
-        """How much the work of a step varied from sample to sample, as a share of it."""
+        """Return the standard deviation of a step's work from sample to sample, as a share of that work."""
         return statistics.stdev(work_of(sample) / sample.steps for sample in self.samples) / self.pace.work
 
 
 class Baseline:
-    """The best sustained pace at each amount of work per step. It never gets worse, so a slide cannot drag it."""
+    """Keeps the best sustained pace at each amount of work per step. It never gets worse, so a slow decline shows."""
 
     def __init__(self) -> None:
         self.window: deque[Sample] = deque()
@@ -89,7 +89,7 @@ class Baseline:
             self._block = []
 
     def known(self) -> list[Healthy]:
-        """Until there are three blocks to take a median of, the blocks themselves stand in."""
+        """Return the baselines. Until there are three blocks to take a median of, the blocks stand in."""
         return list(self._best.values() or self._blocks)
 
     def _learn(self, block: Healthy) -> None:
@@ -108,7 +108,7 @@ def _cost(healthy: Healthy) -> float:
 
 
 class Fall:
-    """Whether a share of the healthy speed is low, with hysteresis, and since when."""
+    """Tracks whether the speed, as a share of the healthy one, is low, with hysteresis, and since when."""
 
     def __init__(self, fallen: float = FALLEN, recovered: float = RECOVERED) -> None:
         self.low = False
@@ -117,7 +117,7 @@ class Fall:
         self._deficit = 0.0
 
     def update(self, sample: Sample, share: float, sample_share: float) -> None:
-        """`share` is the window's, and `sample_share` this sample's alone."""
+        """Take the share of the healthy speed over the window, and `sample_share` for this sample alone."""
         fallen, recovered = self._limits
         was_low, self.low = self.low, share < (recovered if self.low else fallen)
         # A cumulative sum dates the fall to where the deficit began, not to where the window noticed it.
@@ -129,15 +129,15 @@ class Fall:
             self.onset = sample
 
 
-class Wander:
-    """A shared machine's speed comes and goes for reasons that no sensor shows. That is told once, not each time."""
+class Fluctuation:
+    """Limits repeated reports on a shared machine, whose speed comes and goes for reasons that no sensor shows."""
 
     def __init__(self) -> None:
         self._limit = FALLEN
-        self._deepest: float | None = None  # of the fall under way, once it has been told
+        self._deepest: float | None = None  # of the fall under way, once it has been reported
         self._explained = False
 
-    def worth_telling(self, share: float, explained: bool) -> bool:
+    def worth_reporting(self, share: float, explained: bool) -> bool:
         self._explained |= explained
         if self._deepest is not None or share < self._limit:
             self._deepest = min(share, self._deepest or 1.0)
@@ -145,5 +145,5 @@ class Wander:
 
     def recovered(self) -> None:
         if self._deepest is not None and not self._explained:
-            self._limit = max(_ALWAYS_TOLD, RECOVERED * self._deepest)
+            self._limit = max(_ALWAYS_REPORTED, RECOVERED * self._deepest)
         self._deepest, self._explained = None, False

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def encode(record: Session | Sample) -> str:
-    """One line. What is at its default, such as a sensor that is not supported, is left out."""
+    """Return a record as a line of JSON. Fields at their defaults, such as unsupported sensors, are left out."""
     kind = {"type": "session", "version": VERSION} if isinstance(record, Session) else {"type": "sample"}
     return json.dumps(kind | _fields(record), default=_fields, separators=(",", ":"), allow_nan=False) + "\n"
 
@@ -25,7 +25,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def read_telemetry(path: Path) -> Iterator[Session | Sample]:
-    """The records in order. A line that a crash or a live writer has left unfinished is passed over."""
+    """Yield the records in order. A line that a crash or a live writer has left unfinished is skipped."""
     in_session = False
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
@@ -42,14 +42,9 @@ def read_telemetry(path: Path) -> Iterator[Session | Sample]:
                 elif entry["type"] == "sample" and in_session:
                     gpus = tuple(_build(Gpu, gpu) for gpu in entry.get("gpus", ()))
                     allocator = _build(Allocator, entry["allocator"]) if "allocator" in entry else None
-                    yield _build(
-                        Sample,
-                        entry,
-                        gpus=gpus,
-                        host=_build(Host, entry.get("host", {})),
-                        allocator=allocator,
-                        ranks=tuple(_build(Rank, rank) for rank in entry.get("ranks", ())),
-                    )
+                    host = _build(Host, entry.get("host", {}))
+                    ranks = tuple(_build(Rank, rank) for rank in entry.get("ranks", ()))
+                    yield _build(Sample, entry, gpus=gpus, host=host, allocator=allocator, ranks=ranks)
             except (LookupError, TypeError, AttributeError) as error:
                 raise WatchError(f"{path}, line {number}: not a telemetry record ({error})") from None
     if not in_session:
@@ -57,9 +52,5 @@ def read_telemetry(path: Path) -> Iterator[Session | Sample]:
 
 
 def _build(kind: type[T], entry: Mapping[str, Any], **nested: Any) -> T:
-    known = {
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in entry.items()
-        if hasattr(kind, key)
-    }
+    known = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items() if hasattr(kind, key)}
     return kind(**known | nested)

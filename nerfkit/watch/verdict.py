@@ -13,7 +13,8 @@ VERSION = 1
 
 
 def as_json(examination: Examination) -> dict[str, Any]:
-    comparison = examination.comparison
+    ours = examination.comparison
+    reference = ours and asdict(ours) | {"iters_ratio": ours.iters_ratio, "work_ratio": ours.work_ratio}
     return {
         "version": VERSION,
         "source": examination.source,
@@ -21,14 +22,13 @@ def as_json(examination: Examination) -> dict[str, Any]:
         "devices": [asdict(gpu) for gpu in examination.devices],
         "host": examination.host and asdict(examination.host),
         "findings": [asdict(found) for found in examination.findings],
-        "reference": comparison
-        and asdict(comparison) | {"iters_ratio": comparison.iters_ratio, "work_ratio": comparison.work_ratio},
+        "reference": reference,
         "notes": examination.notes,
     }
 
 
 def verdict(examination: Examination) -> str:
-    serious = [found for found in _gravest_first(examination.findings) if found.severity != INFO]
+    serious = [found for found in _by_severity(examination.findings) if found.severity != INFO]
     if not serious:
         return "OK: nothing wrong was found."
     causes: dict[str, list[Finding]] = {}
@@ -39,26 +39,22 @@ def verdict(examination: Examination) -> str:
 
 
 def as_text(examination: Examination, width: int) -> str:
-    findings = _gravest_first(examination.findings)
-    advised = [found for found in findings if found.severity != INFO]
+    findings = _by_severity(examination.findings)
     sections = {
-        "Evidence": [
-            evidence_text(found) + f" {found.advice}" * (found.severity == INFO) for found in findings
-        ],
+        "Evidence": [evidence_text(f) + f" {f.advice}" * (f.severity == INFO) for f in findings],
         f"Readings ({examination.source})": readings(examination),
-        "Advice": list(dict.fromkeys(found.advice for found in advised)),
+        "Advice": list(dict.fromkeys(found.advice for found in findings if found.severity != INFO)),
     }
     lines = textwrap.wrap(verdict(examination), width)
     for heading, entries in sections.items():
         if entries:
-            lines += ["", heading]
-            lines += [_item(entry, width) for entry in entries]
+            lines += ["", heading, *(_item(entry, width) for entry in entries)]
     # Names and paths come from files, and must not steer the terminal.
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in "\n".join(lines))
 
 
 def _item(text: str, width: int) -> str:
-    """An entry of a list, wrapped. A command in backticks stays on one line, so that it can be copied."""
+    """Return a wrapped entry of a list. A command in backticks stays on one line, so that it can be copied."""
     glued = re.sub(r"`[^`]+`", lambda command: command[0].replace(" ", "\0"), text)
     wrapper = textwrap.TextWrapper(width, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(glued).replace("\0", " ")
@@ -116,5 +112,5 @@ def _of(value: float | None, most: float | None, unit: str) -> str | None:
     return None if value is None else f"{value:,.0f}{f' of {most:,.0f}' if most else ''}{unit}"
 
 
-def _gravest_first(findings: list[Finding]) -> list[Finding]:
+def _by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: -SEVERITIES.index(found.severity))

@@ -24,8 +24,8 @@ class Watchdog:
     Args:
         total_steps: The length of the run, so that a finding can say what it will cost.
         telemetry: A file to append the samples to, which `nerfkit doctor` can read.
-        gpu_uuid: The card to watch, as `nvidia-smi -L` gives it. By default that is torch's current card
-            if torch has started CUDA, and otherwise every card.
+        gpu_uuid: The GPU to watch, as `nvidia-smi -L` gives it. By default that is torch's current GPU
+            if torch has started CUDA, and otherwise every GPU.
         on_message: Takes each message, on the background thread. By default they go to stderr.
     """
 
@@ -51,16 +51,16 @@ class Watchdog:
         self._monitor.tally.step(float(samples), 0.0)
 
     def pause(self, reason: str = "pause") -> AbstractContextManager[None]:
-        """A `with` block that is not training, such as validation or saving."""
+        """Return a context manager for time that is not training, such as validation or saving."""
         return self._monitor.tally.pause(reason)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """A `with` block that is one part of a step. A fall in the one named "input" is an `input_stall`."""
+        """Return a context manager for one part of a step. Time added to the phase "input" is an `input_stall`."""
         return self._monitor.tally.phase(name)
 
     @property
     def findings(self) -> list[Finding]:
-        """All so far, those that have cleared included."""
+        """Return all findings so far, including those that have cleared."""
         return list(self._monitor.diagnosis.findings)
 
     def close(self) -> None:

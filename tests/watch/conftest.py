@@ -37,14 +37,14 @@ def libraries(tmp_path_factory):
 
 
 class StandIn:
-    """Two healthy cards behind the real pynvml, in this process and in its children."""
+    """Two healthy GPUs behind the real pynvml, in this process and in its children."""
 
     def __init__(self, folder, libraries, monkeypatch):
         self._folder, self._libraries, self._monkeypatch = folder, libraries, monkeypatch
         folder.mkdir()
         monkeypatch.setenv("STAND_IN", str(folder))
-        for card in (0, 1):
-            self.set(card, init=0, uuid=f"GPU-{card}{card}", **HEALTHY)
+        for gpu in (0, 1):
+            self.set(gpu, init=0, uuid=f"GPU-{gpu}{gpu}", **HEALTHY)
         self.install("new", "595.71.05")
 
     def install(self, age, version):
@@ -53,10 +53,10 @@ class StandIn:
         self._monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(self._libraries[age])))
         self._monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
 
-    def set(self, card, **values):
+    def set(self, gpu, **values):
         """None makes a sensor unsupported."""
         for key, value in values.items():
-            path = self._folder / f"{card}.{key}"
+            path = self._folder / f"{gpu}.{key}"
             if value is None:
                 path.unlink(missing_ok=True)
             else:

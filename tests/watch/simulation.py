@@ -31,7 +31,7 @@ def simulate(
     """A sample a second. While `speed` is below 1, the sensors show the signs of `cause`.
 
     A healthy run has 8% noise in each step's time and 20% in its work, a slow 2% drift, a first step that
-    compiles, a warm-up that costs 3%, a card at its power limit, blips of the slowdown flag, bursts of
+    compiles, a warm-up that costs 3%, a GPU at its power limit, blips of the slowdown flag, bursts of
     other processes, announced pauses, stalls that nobody announced, and memory that steps up now and then.
     """
     rng = random.Random(seed)

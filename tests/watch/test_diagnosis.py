@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.published import of_that_class
+from nerfkit.watch.published import matches_titan_rtx
 from nerfkit.watch.records import Gpu, Host, Pace, Sample, Session
 from tests.watch.simulation import CAUSES, events, healthy_warnings, simulate, trial
 
@@ -44,7 +44,7 @@ def test_three_stalls_among_a_few_slow_steps_are_no_slowdown():
     assert events(samples)[0] == []
 
 
-def test_the_heat_story():
+def test_thermal_throttling_is_dated_explained_and_cleared():
     """Over 10 it/s for 300 steps, then down to 2.6 by step 1,000, at 90 degrees with the fan at 100%."""
 
     def speed(t, step):
@@ -81,7 +81,7 @@ def test_a_slow_slide_does_not_drag_the_baseline_down():
     assert float(re.search(r"from ([\d.]+) to", event.text)[1]) > 9.5
 
 
-def test_a_wandering_speed_is_told_once_unless_it_gets_worse_or_has_a_cause():
+def test_a_fluctuating_speed_is_reported_once_unless_it_gets_worse_or_has_a_cause():
     def run(last_dip, **fields):
         rates = [20, 15, 20, 15, 20]
         samples = [sample for n, rate in enumerate(rates) for sample in steady(100, 100 * n, rate)]
@@ -150,7 +150,7 @@ def test_a_counter_shows_throttling_that_falls_between_samples():
     assert causes(with_counter(steady(60), 0) + with_counter(steady(60, 60, 7), 0.3)) == [("thermal", 0)]
 
 
-def test_a_card_throttled_from_the_first_step_needs_no_fall():
+def test_a_gpu_throttled_from_the_first_step_needs_no_fall():
     hot = Gpu(throttle_reasons=("hw_slowdown", "hw_thermal_slowdown"))
     (found,) = events(steady(40, gpus=(Gpu(), hot)))[1].findings
     assert (found.cause, found.severity, found.device) == ("thermal", "critical", 1)
@@ -184,7 +184,7 @@ def test_the_published_reference(name, per_second, flops, busy, differences, war
         assert diagnosis.comparison().work_ratio == pytest.approx(per_second * flops / 6.9e12)
 
 
-def test_which_cards_are_held_to_it():
+def test_which_gpus_are_compared_with_the_published_speed():
     held = ["TITAN RTX", "GeForce RTX 4080 SUPER", "A100-SXM4-80GB", "H100 80GB HBM3", "RTX A6000", "L40S"]
     free = [
         "GeForce RTX 3080 Laptop GPU",
@@ -195,7 +195,7 @@ def test_which_cards_are_held_to_it():
         "A100 MIG 1g.5gb",
         "A40-4Q",
     ]
-    assert [name for name in held + free if of_that_class(f"NVIDIA {name}")] == held
+    assert [name for name in held + free if matches_titan_rtx(f"NVIDIA {name}")] == held
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ COMMON = Gpu(
 
 
 def read():
-    return open_driver().cards[0].read()
+    return open_driver().gpus[0].read()
 
 
 def test_an_old_driver(driver):
@@ -76,13 +76,13 @@ def test_unsupported_failed_and_zero_are_three_things(driver):
     )
 
 
-def test_a_card_is_found_by_uuid_and_keeps_its_number(driver):
+def test_a_gpu_is_found_by_uuid_and_keeps_its_number(driver):
     sensors = Sensors("GPU-11")
     sensors.wait_for_driver()
     assert sensors.read(5).gpus == (Gpu(), replace(COMMON, uuid="GPU-11"))
 
 
-def test_a_hung_card_holds_up_nothing_and_comes_back(driver, until):
+def test_a_hung_gpu_holds_up_nothing_and_comes_back(driver, until):
     sensors = Sensors()
     sensors.wait_for_driver()
     driver.set(0, fan="hang")
@@ -104,7 +104,7 @@ def test_a_driver_that_hangs_at_its_start_does_not_hold_up_the_host(driver):
 
 
 @pytest.mark.parametrize("error", ["E15", "E999"], ids=["off the bus", "taken from a container"])
-def test_a_card_lost_mid_run(driver, quick_samples, until, nerfkit, error):
+def test_a_gpu_lost_mid_run(driver, quick_samples, until, nerfkit, error):
     messages = []
     with Watchdog(gpu_uuid="GPU-11", telemetry="t.jsonl", on_message=messages.append) as dog:
         until(lambda: dog.step() or (dog._monitor.latest and dog._monitor.latest.gpus))
@@ -115,7 +115,7 @@ def test_a_card_lost_mid_run(driver, quick_samples, until, nerfkit, error):
     assert messages == [f"{found['evidence']} {found['advice']}"]
 
 
-def test_doctor_sees_every_card_without_importing_torch(driver):
+def test_doctor_sees_every_gpu_without_importing_torch(driver):
     driver.set(1, reasons=0x20, temperature=90, clock1=420)
     script = (
         "import sys, nerfkit.cli; status = nerfkit.cli.main(['doctor', '--json'])\n"
@@ -196,11 +196,11 @@ def test_watch_keeps_reporting_until_ctrl_c(driver):
     assert process.returncode == 1
 
 
-def test_pause_above_saves_and_waits_for_the_card_to_cool(
+def test_pause_above_saves_and_waits_for_the_gpu_to_cool(
     driver, quick_samples, train, monkeypatch, until, caplog
 ):
 
-    # The run is on the CPU, so it is told that the stand-in card is its own.
+    # The run is on the CPU, so it is told that the stand-in GPU is its own.
     session = watching.Session
     monkeypatch.setattr(watching, "Session", lambda *fields: replace(session(*fields), on_gpu=True))
     driver.set(1, temperature=91)

@@ -46,7 +46,7 @@ def test_the_slow_rank_and_its_cause(tmp_path, slow, cause):
     assert 20 < found.since_s < 32 and 58 < found.until_s < 70
 
 
-def test_a_rank_blames_its_own_card_and_never_the_other_ranks_load():
+def test_a_rank_blames_its_own_gpu_and_never_the_other_ranks_load():
     def blamed(gpu=None, **host):
         sample = Sample(
             1, 10, 10, 1.0, gpus=(gpu or Gpu(),), host=Host(cores=2, own_cores=1.0, other_cores=1.0, **host)

@@ -146,7 +146,7 @@ def test_what_one_snapshot_can_say(changes, expected):
 
 
 def log(rows, identified=True):
-    """Two cards, every two seconds. `rows` are the second card's mask and clock."""
+    """Two GPUs, every two seconds. `rows` are the second GPU's mask and clock."""
     lines = [
         f"timestamp, {'index, ' * identified}clocks_event_reasons.active, clocks.sm [MHz], utilization.gpu [%]"
     ]

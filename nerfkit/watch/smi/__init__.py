@@ -13,7 +13,7 @@ _HOW = "Save the output of `nvidia-smi -q`, `nvidia-smi -q -x` or `nvidia-smi --
 
 
 def read_smi(path: Path) -> list[Sample]:
-    """One sample for each moment in the file."""
+    """Return one sample for each snapshot in the file."""
     with path.open("rb") as file:
         data = file.read(_LARGEST + 1)
     if len(data) > _LARGEST:

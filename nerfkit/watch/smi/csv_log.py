@@ -34,22 +34,22 @@ _SAME_MOMENT_S = 0.05  # rows of one query are stamped milliseconds apart
 
 def read_csv(text: str) -> list[Sample]:
     moments: list[tuple[float | None, dict[str, Gpu]]] = []
-    cards: dict[str, None] = {}
+    gpu_ids: dict[str, None] = {}
     for row in _rows(text):
         time = seconds(row.get("timestamp", ""))
-        card = row.get("index") or row.get("pci.bus_id") or row.get("uuid")
+        gpu_id = row.get("index") or row.get("pci.bus_id") or row.get("uuid")
         began, latest = moments[-1] if moments else (None, {})
-        if card is None:  # then only the time tells the cards of one moment from the next moment
+        if gpu_id is None:  # then only the time tells the GPUs of one moment from the next moment
             together = time is not None and began is not None and abs(time - began) < _SAME_MOMENT_S
-            card = str(len(latest) if together else 0)
-        if not moments or card in latest:
+            gpu_id = str(len(latest) if together else 0)
+        if not moments or gpu_id in latest:
             moments.append((time, {}))
-        moments[-1][1][card] = as_gpu(row, bare_numbers=True)
-        cards[card] = None
-    if len(moments) > 1 and len(moments[-1][1]) < len(moments[-2][1]):  # cut short between two cards
+        moments[-1][1][gpu_id] = as_gpu(row, bare_numbers=True)
+        gpu_ids[gpu_id] = None
+    if len(moments) > 1 and len(moments[-1][1]) < len(moments[-2][1]):  # cut short between two GPUs
         moments.pop()
-    order = sorted(cards, key=lambda card: int(card) if card.isdecimal() and len(card) < 9 else 0)
-    return as_samples((time, [gpus.get(card, Gpu()) for card in order]) for time, gpus in moments)
+    order = sorted(gpu_ids, key=lambda gpu_id: int(gpu_id) if gpu_id.isdecimal() and len(gpu_id) < 9 else 0)
+    return as_samples((time, [gpus.get(gpu_id, Gpu()) for gpu_id in order]) for time, gpus in moments)
 
 
 def _rows(text: str) -> Iterator[dict[str, str]]:
@@ -64,20 +64,17 @@ def _rows(text: str) -> Iterator[dict[str, str]]:
             if cut and (len(cells) < len(header) or not _looks_whole(cells[-1], line)):
                 cells.pop()
             if len(cells) >= len(header) or (cut and len(cells) > 1):
-                yield {
-                    key: cell for key, cell in zip(header, cells, strict=False) if key and not is_absent(cell)
-                }
+                pairs = zip(header, cells, strict=False)
+                yield {key: cell for key, cell in pairs if key and not is_absent(cell)}
 
 
 def _looks_whole(cell: str, line: str) -> bool:
-    """A last number without a unit has been cut if the others on its line have theirs."""
+    """Return False for a last number that was cut short: it lacks a unit, and others on its line have theirs."""
     return not cell.replace(".", "").isdecimal() or not re.search(r"\d (W|MHz|MiB|%)", line)
 
 
 def _header(line: str) -> tuple[list[str | None], str] | None:
-    if "nvidia-smi" in line or not any(
-        word in line for word in ("temperature.", "clocks", "utilization.", "memory.", "power.", "fan.")
-    ):
+    if "nvidia-smi" in line or not re.search(r"clocks|(temperature|utilization|memory|power|fan)\.", line):
         return None
     delimiter = max(",;\t", key=line.count)
     columns = [_column(cell) for cell in _cells(line, delimiter)]
@@ -92,8 +89,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _column(heading: str) -> str | None:
-    name = (
-        heading.partition("[")[0].strip().lower().replace("clocks_throttle_reasons", "clocks_event_reasons")
-    )
+    name = heading.partition("[")[0].strip().lower()
+    name = name.replace("clocks_throttle_reasons", "clocks_event_reasons")
     group, _, reason = name.partition(".")
     return _COLUMNS.get(name) or (REASON + reason if group == "clocks_event_reasons" else None)

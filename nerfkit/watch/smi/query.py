@@ -36,10 +36,10 @@ _UNDER = {
     },
 }
 _REASON_HEADINGS = ("clocks event reasons", "clocks throttle reasons")
-_CARD = re.compile(r"gpu [0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
+_GPU_HEADING = re.compile(r"gpu [0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 _ROOT = "<nvidia_smi_log>"
 _COUNTER = "clocks_event_reasons_counters/clocks_event_reasons_counters_"
-_POWER_GROUPS = ("gpu_power_readings", "power_readings")
+_POWER_TAGS = ("gpu_power_readings", "power_readings")
 _PATHS = {
     "name": ["product_name"],
     "uuid": ["uuid"],
@@ -53,12 +53,8 @@ _PATHS = {
     "max_sm_clock_mhz": ["max_clocks/sm_clock"],
     "utilization_percent": ["utilization/gpu_util"],
     **{f"memory_{part}_mib": [f"fb_memory_usage/{part}"] for part in ("used", "free", "total")},
-    "power_w": [
-        f"{group}/{kind}power_draw" for group in _POWER_GROUPS for kind in ("", "average_", "instant_")
-    ],
-    "power_limit_w": [
-        f"{group}/{kind}_power_limit" for group in _POWER_GROUPS for kind in ("current", "enforced")
-    ],
+    "power_w": [f"{tag}/{kind}power_draw" for tag in _POWER_TAGS for kind in ("", "average_", "instant_")],
+    "power_limit_w": [f"{tag}/{kind}_power_limit" for tag in _POWER_TAGS for kind in ("current", "enforced")],
     "power_cap_us": [f"{_COUNTER}sw_power_cap"],
     "sw_thermal_us": [f"{_COUNTER}sw_therm_slowdown"],
     "hw_thermal_us": [f"{_COUNTER}hw_therm_slowdown"],
@@ -67,7 +63,7 @@ _PATHS = {
 _REASON_TAG = re.compile(r"clocks_(?:event|throttle)_reason_(\w+)")
 
 
-class _Card:
+class _GpuSection:
     def __init__(self) -> None:
         self.texts: dict[str, str] = {}
         self.processes: int | None = None
@@ -75,7 +71,7 @@ class _Card:
         self._mig_indent: int | None = None
 
     def take(self, indent: int, key: str, value: str | None) -> None:
-        # The slices of a MIG card have memory sections of their own, indented under this heading.
+        # The instances of a MIG GPU have memory sections of their own, indented under this heading.
         if self._mig_indent is not None and indent > self._mig_indent:
             return
         self._mig_indent = indent if key in ("mig device", "mig devices") and value is None else None
@@ -94,21 +90,21 @@ class _Card:
 
 
 def read_text(text: str) -> list[Sample]:
-    moments: list[tuple[float | None, list[_Card]]] = [(None, [_Card()])]
+    moments: list[tuple[float | None, list[_GpuSection]]] = [(None, [_GpuSection()])]
     for line in text.splitlines():
         line = line.lstrip(">")  # quoted in a reply
-        if _CARD.fullmatch(line.strip().lower()):
-            moments[-1][1].append(_Card())
+        if _GPU_HEADING.fullmatch(line.strip().lower()):
+            moments[-1][1].append(_GpuSection())
             continue
         key, colon, value = line.partition(":")
         key = " ".join(key.lower().split())
         if key == "timestamp":
-            moments.append((seconds(value), [_Card()]))
+            moments.append((seconds(value), [_GpuSection()]))
         elif key:
             moments[-1][1][-1].take(len(line) - len(line.lstrip()), key, value.strip() if colon else None)
     return as_samples(
-        (time, [as_gpu(card.texts, card.processes) for card in cards if has_readings(card.texts)])
-        for time, cards in moments
+        (time, [as_gpu(gpu.texts, gpu.processes) for gpu in gpus if has_readings(gpu.texts)])
+        for time, gpus in moments
     )
 
 
@@ -121,7 +117,7 @@ def read_xml(text: str) -> list[Sample]:
 
 
 def _parse(document: str) -> ElementTree.Element:
-    """As much of the tree as there is."""
+    """Return as much of the XML tree as the document holds."""
     parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(("start",))
     parser.feed(_ROOT)
     root: ElementTree.Element = next(iter(parser.read_events()))[1]  # type: ignore[assignment, misc]
@@ -132,15 +128,15 @@ def _parse(document: str) -> ElementTree.Element:
     return root
 
 
-def _gpu(card: ElementTree.Element) -> Gpu:
+def _gpu(gpu: ElementTree.Element) -> Gpu:
     texts = {}
     for key, paths in _PATHS.items():
-        found = [card.findtext(path, "").strip() for path in paths]
+        found = [gpu.findtext(path, "").strip() for path in paths]
         texts[key] = next((text for text in found if not is_absent(text)), "")
-    for element in card.iterfind("*/*"):
+    for element in gpu.iterfind("*/*"):
         if match := _REASON_TAG.fullmatch(element.tag):
             texts[REASON + match[1]] = (element.text or "").strip()
-    listed = card.find("processes")
+    listed = gpu.find("processes")
     if listed is None or (listed.text or "").strip() == "N/A":
         return as_gpu(texts)
     return as_gpu(texts, sum(kind.text in ("C", "M", "M+C") for kind in listed.iterfind("process_info/type")))

@@ -1,4 +1,4 @@
-"""From nvidia-smi's words to readings. Each format first gathers a card's texts under these names."""
+"""Convert nvidia-smi's text to readings. Each format first gathers a GPU's texts under these names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,45 +26,34 @@ def is_absent(text: str) -> bool:
 
 
 def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers: bool = False) -> Gpu:
-    """Unless `bare_numbers`, a number needs its unit: without one it may be the start of a longer number."""
-    numbers: dict[str, Any] = dict.fromkeys(_UNITS)
+    """Parse one GPU's texts. Unless `bare_numbers`, a number needs its unit, or it may have been cut short."""
+    values: dict[str, Any] = dict.fromkeys(_UNITS)
     failed = []
     for key, unit in _UNITS.items():
         match = _NUMBER.fullmatch(text := texts.get(key, ""))
         if match and (match[2] == unit or (bare_numbers and not match[2])):
-            numbers[key] = float(match[1]) if "." in match[1] else int(match[1])
+            values[key] = float(match[1]) if "." in match[1] else int(match[1])
         elif "Error" in text or "lost" in text:
             failed.append(key)
 
     # A virtual GPU answers 0 for what it does not know.
-    temperature = numbers["temperature_c"] = numbers["temperature_c"] or None
-    hottest = numbers.pop("hottest") or numbers["slowdown_at"]
-    if numbers["headroom_c"] is None and temperature and hottest:
-        numbers["headroom_c"] = hottest - temperature
-    clock, top = numbers.pop("graphics_clock"), numbers.pop("max_graphics_clock")
-    clock = clock if numbers["sm_clock_mhz"] is None else numbers["sm_clock_mhz"]
-    top = top if numbers["max_sm_clock_mhz"] is None else numbers["max_sm_clock_mhz"]
-    numbers |= {"sm_clock_mhz": None if top == 0 else clock, "max_sm_clock_mhz": top or None}
-    del numbers["slowdown_at"]
-    for total, parts in {
-        "thermal_s": ("sw_thermal", "hw_thermal"),
-        "power_cap_s": ("power_cap",),
-        "power_brake_s": ("power_brake",),
-    }.items():
-        known = [value for part in parts if (value := numbers.pop(f"{part}_us")) is not None]
-        numbers[total] = sum(known) / 1e6 if known else None
+    temperature = values["temperature_c"] = values["temperature_c"] or None
+    hottest, slowdown_at = values.pop("hottest"), values.pop("slowdown_at")
+    if values["headroom_c"] is None and temperature and (limit := hottest or slowdown_at):
+        values["headroom_c"] = limit - temperature
+    clock, top = values.pop("graphics_clock"), values.pop("max_graphics_clock")
+    clock = clock if values["sm_clock_mhz"] is None else values["sm_clock_mhz"]
+    top = top if values["max_sm_clock_mhz"] is None else values["max_sm_clock_mhz"]
+    values |= {"sm_clock_mhz": None if top == 0 else clock, "max_sm_clock_mhz": top or None}
+    for total in ("thermal", "power_cap", "power_brake"):
+        parts = ("sw_thermal", "hw_thermal") if total == "thermal" else (total,)
+        known = [value for part in parts if (value := values.pop(f"{part}_us")) is not None]
+        values[f"{total}_s"] = sum(known) / 1e6 if known else None
 
     name, uuid = (None if is_absent(text := texts.get(key, "")) else text for key in ("name", "uuid"))
     lost = any("GPU is lost" in text or "GPU requires reset" in text for text in texts.values())
-    return Gpu(
-        name,
-        uuid,
-        **numbers,
-        throttle_reasons=_reasons(texts),
-        processes=processes,
-        lost=lost,
-        failed=tuple(failed),
-    )
+    values |= {"throttle_reasons": _reasons(texts), "processes": processes}
+    return Gpu(name, uuid, **values, lost=lost, failed=tuple(failed))
 
 
 def _reasons(texts: Mapping[str, str]) -> tuple[str, ...] | None:
@@ -93,7 +82,7 @@ def seconds(stamp: str) -> float | None:
 
 
 def as_samples(moments: Iterable[tuple[float | None, Sequence[Gpu]]]) -> list[Sample]:
-    """Times count from the first moment. Moments without a usable time are taken to be a second apart."""
+    """Return samples timed from the first snapshot. Those without a usable time are taken to be a second apart."""
     samples: list[Sample] = []
     before = None
     for time, gpus in moments:
