@@ -15,18 +15,13 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--full", action="store_true", help="time later steps, for longer")
-    parser.add_argument("--model", dest="only", choices=("nerf", "hash"), help="time only this one")
-    parser.add_argument(
-        "--save", action="store_true", help="keep the result, so that later runs are held to it"
-    )
-    parser.add_argument(
-        "--scaling", action="store_true", help="time two ranks and their link, for the report's explorer"
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="with --scaling, also write the explorer as a page"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("--full", action="store_true", help="time later steps, for longer")
+    add("--model", dest="only", choices=("nerf", "hash"), help="time only this one")
+    add("--save", action="store_true", help="keep the result, as a baseline for later runs")
+    add("--scaling", action="store_true", help="time two ranks and their link, for the report's explorer")
+    add("--out", type=Path, metavar="FILE", help="with --scaling, also write the explorer as a page")
+    add("--json", action="store_true", help="print one JSON object")
     add_flags(parser, ("datadir", "N_rand", "device", "precision"))
 
 
@@ -48,9 +43,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     tune_process()
     cases, plan = (easyship.FULL, hashgrid.FULL) if arguments.full else (easyship.QUICK, hashgrid.QUICK)
-    result = easyship.benchmark(
-        flags, () if arguments.only == "hash" else cases, None if arguments.only == "nerf" else plan
-    )
+    only = arguments.only
+    result = easyship.benchmark(flags, () if only == "hash" else cases, None if only == "nerf" else plan)
     show(json.dumps(result) if arguments.json else _table(result))
     if arguments.save:
         log.info("Saved as this machine's baseline: %s", easyship.save(result))
@@ -64,9 +58,8 @@ def _run_scaling(arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
 
     if arguments.out:
         require_writable(arguments.out)
-    result = scaling.benchmark(
-        flags, [arguments.only] if arguments.only else ["nerf", "hash"], 9 if arguments.full else 3
-    )
+    models = [arguments.only] if arguments.only else ["nerf", "hash"]
+    result = scaling.benchmark(flags, models, 9 if arguments.full else 3)
     show(json.dumps(result) if arguments.json else _scaling_table(result))
     log.info("Kept in %s. `nerfkit report` now has the explorer.", save_measurements(result))
     if arguments.out:
@@ -79,11 +72,8 @@ def _scaling_table(result: dict[str, Any]) -> str:
     lines.append(f"{'ms a step':10}{'one device':>12}{'two, predicted':>16}{'two, measured':>15}{'error':>8}")
     for name, model in result["models"].items():
         alone, two = model["costs"]["alone_s"], model["two_ranks"]
-        real = (
-            f"{two['measured_step_s'] * 1e3:15.1f}{two['error']:+8.0%}"
-            if two["measured_step_s"]
-            else f"{'not run':>15}"
-        )
+        measured_s = two["measured_step_s"]
+        real = f"{measured_s * 1e3:15.1f}{two['error']:+8.0%}" if measured_s else f"{'not run':>15}"
         alone_s = alone["fixed"] + alone["each"] * model["costs"]["batch"]
         lines.append(f"{name:10}{alone_s * 1e3:12.1f}{two['predicted_step_s'] * 1e3:16.1f}{real}")
     return "\n".join(lines)
@@ -98,10 +88,8 @@ def _table(result: dict[str, Any]) -> str:
     if hashed := result["hash"]:
         lines += _rows("Hash model, whose speed-up is in samples/s", hashed["runs"])
         lines.append("A view of {width}x{height} takes {seconds:.2g} s.".format(**hashed["render"]))
-    ceiling = ", ".join(
-        f"{name.replace('_', ' ')} {rate:,.0f}" for name, rate in result["ceiling_gflops"].items()
-    )
-    return "\n".join([*lines, "", f"Matrix-product ceiling, GFLOP/s: {ceiling}"])
+    ceilings = (f"{name.replace('_', ' ')} {rate:,.0f}" for name, rate in result["ceiling_gflops"].items())
+    return "\n".join([*lines, "", f"Matrix-product ceiling, GFLOP/s: {', '.join(ceilings)}"])
 
 
 def _rows(title: str, runs: dict[str, Any]) -> list[str]:

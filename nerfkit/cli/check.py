@@ -7,35 +7,25 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
+from nerfkit.cli.options import given_flags
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
-from nerfkit.config.flags import add_flags, flag_values
+from nerfkit.config.flags import add_flags
 from nerfkit.config.settings import DataSettings
 from nerfkit.errors import InputError
 
-_KEYS = (
-    "dataset_type",
-    "camera_axes",
-    "invert_poses",
-    "fov_x",
-    "calibrate",
-    "do_intrinsic",
-    "factor",
-    "llffhold",
-    "shape",
-)
+_CAMERA_KEYS = "camera_axes", "invert_poses", "fov_x", "calibrate", "do_intrinsic"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("scene", metavar="DATADIR", help="the scene's folder")
-    parser.add_argument(
-        "--draw", type=Path, metavar="FILE.png", help="draw the cameras, as they will be used"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_flags(parser, _KEYS)
+    add = parser.add_argument
+    add("scene", metavar="DATADIR", help="the scene's folder")
+    add("--draw", type=Path, metavar="FILE.png", help="draw the cameras, as they will be used")
+    add("--json", action="store_true", help="print one JSON object")
+    add_flags(parser, ("dataset_type", *_CAMERA_KEYS, "factor", "llffhold", "shape"))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {key: value for key, value in flag_values(arguments).items() if value is not None}
+    given = given_flags(arguments)
     datadir = arguments.scene if arguments.scene.startswith(BUILTIN_PREFIX) else absolute(arguments.scene)
     if arguments.draw and arguments.draw.suffix.lower() != ".png":
         raise InputError(f"{arguments.draw}: --draw writes a PNG file, so its name must end in .png")
@@ -56,30 +46,24 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _text(datadir: str, report: dict[str, Any], faults: int, drawing: Path | None) -> str:
     fov, misfit = report["fov_x"], report["misfit_pixels"]
-    estimated = (
-        "the pictures do not settle it"
-        if fov["estimated"] is None
-        else f"{fov['estimated']:.2f} from the pictures"
-    )
+    estimated = "the images do not settle it"
+    if fov["estimated"] is not None:
+        estimated = f"{fov['estimated']:.2f} from the images"
+    depths = "unknown, so pass --near and --far" if report["near"] is None else "{near:.3g} to {far:.3g}"
+    matches = "not tested" if misfit is None else f"three in four fit the cameras to {misfit:.2f} pixels"
     rows = {
         "Format": report["format"],
         "Frames": ", ".join(f"{count} {split}" for split, count in report["frames"].items()),
         "Images": "{width}x{height}, {lens}".format(**report),
         "Poses": f"{report['poses'].replace('_', ' ')}, axes {report['axes']}",
         "Field of view": f"{fov['stated']:.2f} degrees stated, {estimated}",
-        "Depths": "unknown, so pass --near and --far"
-        if report["near"] is None
-        else "{near:.3g} to {far:.3g}".format(**report),
-        "Matches": "not tested"
-        if misfit is None
-        else f"three in four fit the cameras to {misfit:.2f} pixels",
+        "Depths": depths.format(**report),
+        "Matches": matches,
         **({"Drawing": drawing} if drawing else {}),
     }
     verdict = f"{faults} fault{'s' * (faults > 1)} found." if faults else "Nothing wrong was found."
     lines = [f"{datadir}: {verdict}", "", *(f"  {name:15}{value}" for name, value in rows.items())]
     for found in report["findings"]:
-        lines += [
-            "",
-            textwrap.fill("{severity}: {evidence} {advice}".format(**found), 100, break_long_words=False),
-        ]
+        text = "{severity}: {evidence} {advice}".format(**found)
+        lines += ["", textwrap.fill(text, 100, break_long_words=False)]
     return "\n".join(lines)

@@ -22,9 +22,8 @@ class _Console(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self._stream = stream
-        self._rank = (
-            "" if os.environ.get("WORLD_SIZE", "1") == "1" else os.environ.get("RANK", "").lstrip("0")
-        )
+        is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        self._rank = "" if is_alone else os.environ.get("RANK", "").lstrip("0")
 
     def emit(self, record: logging.LogRecord) -> None:
         urgent = record.levelno >= logging.WARNING

@@ -12,24 +12,18 @@ from nerfkit.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     get = actions.add_parser("get", help="Download a public scene, and check it.", allow_abbrev=False)
-    get.add_argument("scene", choices=("easyship",), type=str.lower)
-    get.add_argument("--out", type=Path, default=EASYSHIP_FOLDER, metavar="DIR", help="default: %(default)s")
-    get.add_argument(
-        "--url", help="the address or path of a zip file that holds the scene, instead of the usual ones"
-    )
+    add = get.add_argument
+    add("scene", choices=("easyship",), type=str.lower)
+    add("--out", type=Path, default=EASYSHIP_FOLDER, metavar="DIR", help="default: %(default)s")
+    add("--url", help="the address or path of a zip file that holds the scene, instead of the usual ones")
 
     prepare = actions.add_parser("prepare", help="Find the cameras of photos or a video.", allow_abbrev=False)
-    prepare.add_argument("source", type=Path, help="a folder of photos, or a video file")
-    prepare.add_argument(
-        "--out", type=Path, metavar="DIR", help="a new folder; default: data/<the source's name>-scene"
-    )
-    prepare.add_argument(
-        "--frames", type=int, metavar="N", help="use this many; default: all photos, or 100 of a video"
-    )
-    prepare.add_argument(
-        "--max_side", type=int, default=3200, metavar="PIXELS", help="shrink larger pictures [%(default)s]"
-    )
-    prepare.add_argument("--fisheye", action="store_true", help="the lens is a fisheye")
+    add = prepare.add_argument
+    add("source", type=Path, help="a folder of photos, or a video file")
+    add("--out", type=Path, metavar="DIR", help="a new folder; default: data/<the source's name>-scene")
+    add("--frames", type=int, metavar="N", help="use this many; default: all photos, or 100 of a video")
+    add("--max_side", type=int, default=3200, metavar="PIXELS", help="shrink larger images [%(default)s]")
+    add("--fisheye", action="store_true", help="the lens is a fisheye")
 
 
 def run(arguments: argparse.Namespace) -> None:

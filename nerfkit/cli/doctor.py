@@ -24,14 +24,11 @@ _REPORT_EVERY_S = 2.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path", nargs="?", type=Path, help="a run folder or saved nvidia-smi output; else this machine"
-    )
-    parser.add_argument("--load", type=float, metavar="SECONDS", help="run the Easyship workload meanwhile")
-    parser.add_argument("--watch", action="store_true", help="keep reporting, until Ctrl-C")
-    parser.add_argument(
-        "--json", action="store_true", help="print one JSON object, or a line each under --watch"
-    )
+    add = parser.add_argument
+    add("path", nargs="?", type=Path, help="a run folder or saved nvidia-smi output; else this machine")
+    add("--load", type=float, metavar="SECONDS", help="run the Easyship workload meanwhile")
+    add("--watch", action="store_true", help="keep reporting, until Ctrl-C")
+    add("--json", action="store_true", help="print one JSON object, or a line each under --watch")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,9 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
             "--load takes a number of seconds above 0, and tests this machine, so it takes no path"
         )
     sensors = None if arguments.path else Sensors()
-    printer = _Printer(
-        examine_path(arguments.path) if sensors is None else examine_machine(sensors, cache_dir()), arguments
-    )
+    first = examine_path(arguments.path) if sensors is None else examine_machine(sensors, cache_dir())
+    printer = _Printer(first, arguments)
     if arguments.watch:
         printer.report()
 
@@ -70,8 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 class _Printer:
     def __init__(self, first: Examination, arguments: argparse.Namespace) -> None:
         self._first = self.latest = first
-        self._json = arguments.json
-        self._watch = arguments.watch
+        self._json, self._watch = arguments.json, arguments.watch
         self._due = time.monotonic() + _REPORT_EVERY_S
 
     def report(self) -> None:
@@ -91,9 +86,6 @@ class _Printer:
 
     def reread(self, path: Path) -> None:
         before, self.latest = self.latest, examine_path(path)
-        states = [
-            [(found.cause, found.device, found.until_s) for found in each.findings]
-            for each in (before, self.latest)
-        ]
-        if self._json or states[0] != states[1]:
+        was, now = ([(f.cause, f.device, f.until_s) for f in each.findings] for each in (before, self.latest))
+        if self._json or was != now:
             self.report()

@@ -10,15 +10,12 @@ from nerfkit.cli.options import add_run, compute_of
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument(
-        "--split", choices=("val", "test", "train"), help="by default the first that has images"
-    )
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where the renders go; by default in the run")
-    parser.add_argument(
-        "--sheets", action="store_true", help="also write render, truth and error side by side"
-    )
-    parser.add_argument("--datadir", dest="moved_to", metavar="FOLDER", help="the scene, if it has moved")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("--split", choices=("val", "test", "train"), help="by default the first that has images")
+    add("--out", type=Path, metavar="DIR", help="where the renders go; by default in the run")
+    add("--sheets", action="store_true", help="also write render, ground truth and error side by side")
+    add("--datadir", dest="moved_to", metavar="FOLDER", help="the scene, if it has moved")
+    add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -29,14 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.outputs.evaluate import Request, evaluate
 
     tune_process()
-    request = Request(
-        arguments.run,
-        arguments.split,
-        arguments.out,
-        arguments.moved_to,
-        arguments.sheets,
-        arguments.own_model,
-    )
+    source, split, out = arguments.run, arguments.split, arguments.out
+    request = Request(source, split, out, arguments.moved_to, arguments.sheets, arguments.own_model)
     with joined(compute.device) as world:
         rendered, used = evaluate(request, compute, world)
     if not world.is_main:

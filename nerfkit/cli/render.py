@@ -10,39 +10,26 @@ from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_LAYERS, _MOST_SIDE = ("colour", "depth", "opacity", "normals"), 16_384
+_LAYERS, _MAX_SIDE = ("colour", "depth", "opacity", "normals"), 16_384
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="FILE_OR_DIR",
-        help="a .mp4, a .gif, one .png, or a folder for PNG frames",
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    outputs = "a .mp4, a .gif, one .png, or a folder for PNG frames"
+    add("--out", type=Path, required=True, metavar="FILE_OR_DIR", help=outputs)
+    add(
         "--path",
         default="auto",
         help="orbit, spiral, cameras (smoothly through the training cameras), train, val, test, or a nerfstudio "
         "camera-path JSON; auto suits the capture [auto]",
     )
-    parser.add_argument(
-        "--frames", type=number(int, 1, 10**6), metavar="N", help="[120, or all of a split or a file]"
-    )
-    parser.add_argument(
-        "--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]"
-    )
-    parser.add_argument("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
-    parser.add_argument(
-        "--layers",
-        type=_layers,
-        default=["colour"],
-        metavar="A,B",
-        help=f"any of {', '.join(_LAYERS)} [colour]",
-    )
-    parser.add_argument("--alpha", action="store_true", help="give PNG frames a transparent background")
+    add("--frames", type=number(int, 1, 10**6), metavar="N", help="[120, or all of a split or a file]")
+    add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
+    add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
+    layers = f"any of {', '.join(_LAYERS)} [colour]"
+    add("--layers", type=_layers, default=["colour"], metavar="A,B", help=layers)
+    add("--alpha", action="store_true", help="give PNG frames a transparent background")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -66,30 +53,21 @@ def run(arguments: argparse.Namespace) -> None:
     with joined(compute.device) as world:
         make_film(renderer_of(checkpoint, compute, world), cameras, order)
     places = ", ".join(str(order.place(layer)) for layer in order.layers)
-    log.info(
-        "%d frame%s of %dx%d: %s",
-        len(cameras),
-        "s" * (len(cameras) > 1),
-        cameras[0].width,
-        cameras[0].height,
-        places,
-    )
+    count, first = len(cameras), cameras[0]
+    log.info("%d frame%s of %dx%d: %s", count, "s" * (count > 1), first.width, first.height, places)
 
 
 def _size(text: str) -> tuple[int, int | None]:
     match = re.fullmatch(r"(\d{1,5})(?:\s*[xX\u00d7,]\s*(\d{1,5}))?", text.strip())
-    if not match or not all(0 < int(side) <= _MOST_SIDE for side in match.groups() if side):
-        raise argparse.ArgumentTypeError(
-            f"must be like 800 or 1920x1080, up to {_MOST_SIDE} a side, not {text!r}"
-        )
+    if not match or not all(0 < int(side) <= _MAX_SIDE for side in match.groups() if side):
+        message = f"must be like 800 or 1920x1080, up to {_MAX_SIDE} a side, not {text!r}"
+        raise argparse.ArgumentTypeError(message)
     return int(match[1]), int(match[2]) if match[2] else None
 
 
 def _layers(text: str) -> list[str]:
-    names = [
-        {"color": "colour", "rgb": "colour"}.get(name, name)
-        for name in text.lower().replace(",", " ").split()
-    ]
+    words = text.lower().replace(",", " ").split()
+    names = ["colour" if word in ("color", "rgb") else word for word in words]
     if not names or not set(names) <= set(_LAYERS):
         raise argparse.ArgumentTypeError(f"must be some of {', '.join(_LAYERS)}, not {text!r}")
     return list(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""Write a run's speed, sensors, findings and pictures as one HTML page."""
+"""Write a run's speed, sensors, findings and renders as one HTML page."""
 
 import argparse
 from pathlib import Path

@@ -11,9 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The defaults shown apply with --config. With --datadir alone, the full model is trained on white."
     )
-    parser.add_argument(
-        "--config", metavar="FILE", help="a file of `key = value` lines, or a shipped config's name"
-    )
+    parser.add_argument("--config", metavar="FILE", help="a `key = value` file, or a shipped config's name")
     add_flags(parser)
 
 

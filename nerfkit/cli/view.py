@@ -14,12 +14,9 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     port, host = RunSettings.viewer_port, RunSettings.viewer_host
-    parser.add_argument(
-        "--port", type=number(int, 1, 65_535), default=port, help=f"the first to try [{port}]"
-    )
-    parser.add_argument(
-        "--host", default=host, help=f"the address to listen on; there is no password [{host}]"
-    )
+    add = parser.add_argument
+    add("--port", type=number(int, 1, 65_535), default=port, help=f"the first to try [{port}]")
+    add("--host", default=host, help=f"the address to listen on; there is no password [{host}]")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -22,23 +22,19 @@ _SHIPPED = (Path(__file__).parent / "shipped_files", Path(__file__).parents[2] /
 
 
 def shipped_configs() -> dict[str, Path]:
-    """The configs that come with nerfkit, by name."""
+    """Return the configs that come with nerfkit, by name."""
     folder = next(folder for folder in _SHIPPED if folder.is_dir())
     return {path.stem: path for path in sorted(folder.glob("*.txt"))}
 
 
 def find_config(name: str) -> Path:
-    """The file at `name`, or else the shipped config called `easyship`, `configs/easyship.txt` or so."""
+    """Return the file at `name`, or else the shipped config called `easyship`, `configs/easyship.txt` or so."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
-    shipped = shipped_configs()
-    if (
-        path.parent in (Path(), Path("configs"))
-        and path.suffix in ("", ".txt")
-        and path.stem.lower() in shipped
-    ):
-        return shipped[path.stem.lower()]
+    shipped, stem = shipped_configs(), path.stem.lower()
+    if path.parent in (Path(), Path("configs")) and path.suffix in ("", ".txt") and stem in shipped:
+        return shipped[stem]
     raise ConfigError(f"{name}: no such config file. The shipped configs are: {', '.join(shipped)}")
 
 
@@ -48,7 +44,7 @@ def absolute(path: str) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    """Text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Decode text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16")
     if b"\0" in data[:2]:
@@ -57,7 +53,7 @@ def decode_text(data: bytes) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The values that a file sets. A later line overrides an earlier one."""
+    """Return the values that a file sets. A later line overrides an earlier one."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -78,7 +74,7 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ConfigError(f"{where}: expected `key = value`, not {line.strip()!r}") from None
         for spelled, word in pairs.items():
             key = spelled.removeprefix("--")
-            if key == "config":  # the peers' args.txt names the file that it came from
+            if key == "config":  # nerf-pytorch's args.txt names the file that it came from
                 continue
             key = ALIASES.get(key, key)
             if key not in OPTIONS:
@@ -91,14 +87,14 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def suggestion(key: str, prefix: str = "") -> str:
-    """A sentence that names the nearest known key, if one is near."""
+    """Return a sentence that names the nearest known key, if one is near."""
     known = {name.lower(): name for name in (*OPTIONS, *ALIASES, "config")}
     nearest = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1, cutoff=0.55)
     return f" Did you mean {prefix}{known[nearest[0]]}?" if nearest else ""
 
 
 def config_text(settings: Settings) -> str:
-    """`settings` as a file that `read_config` reads back unchanged."""
+    """Return `settings` as the text of a file that `read_config` reads back unchanged."""
     lines = [f"# nerfkit settings, format {ARGS_VERSION}"]
     for key, value in settings.values().items():
         if isinstance(value, str) and set(value) & set("#;'\""):

@@ -1,7 +1,7 @@
 """The training flags: one for every config key."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nerfkit.config.settings import ALIASES, GROUPS, OPTIONS
@@ -10,11 +10,9 @@ _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
 
 
 def add_flags(
-    parser: argparse.ArgumentParser,
-    keys: tuple[str, ...] = tuple(OPTIONS),
-    shown: Mapping[str, Any] | None = None,
+    parser: argparse.ArgumentParser, keys: Iterable[str] = OPTIONS, shown: Mapping[str, Any] | None = None
 ) -> None:
-    """`shown` are the command's own defaults, for the help."""
+    """Add a flag for each of `keys`. `shown` are the command's own defaults, for the help."""
     sections: dict[str, Any] = {}
     for key in keys:
         known = OPTIONS[key]
@@ -33,6 +31,6 @@ def add_flags(
 
 
 def flag_values(parsed: argparse.Namespace) -> dict[str, Any]:
-    """The values of the flags that were given. None, from `--key None`, unsets the config's value."""
+    """Return the values of the flags that were given. None, from `--key None`, unsets the config's value."""
     texts = {key: getattr(parsed, key, None) for key in OPTIONS}
     return {key: OPTIONS[key].parse(text, f"--{key}") for key, text in texts.items() if text is not None}

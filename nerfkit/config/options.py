@@ -17,7 +17,7 @@ class ConfigError(ValueError):
 
 @dataclass(frozen=True)
 class Rule:
-    """A condition on a value, and the words for it that follow "must be"."""
+    """Holds a condition on a value, and the words for it that follow "must be"."""
 
     holds: Callable[[Any], bool]
     words: str
@@ -55,18 +55,11 @@ class Option:
 
     @classmethod
     def of(cls, group: str, field: dataclasses.Field[Any]) -> "Option":
-        kind, *others = typing.get_args(field.type) or (field.type,)
-        return cls(
-            field.name,
-            group,
-            typing.cast(type, kind),
-            field.default,
-            **field.metadata,
-            takes_auto=str in others,
-        )
+        kind, *others = typing.get_args(field.type) or (typing.cast(type, field.type),)
+        return cls(field.name, group, kind, field.default, **field.metadata, takes_auto=str in others)
 
     def parse(self, text: str, where: str) -> Any:
-        """The value that `text` spells. `None`, as the peers save it, means "not set" and gives None."""
+        """Return the value that `text` spells. `None`, as nerf-pytorch saves it, means "not set" and gives None."""
         word = text.strip() if self.kind is str else text.partition("#")[0].strip()
         if word == "None" or (self.kind is not str and word.lower() in ("none", "null")):
             return None

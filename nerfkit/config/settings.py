@@ -15,9 +15,7 @@ def _names_axes(text: str) -> bool:
 
 
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
-_MODEL = Rule(
-    lambda name: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", name)), "one of nerf, hash, FILE.py:CLASS"
-)
+_MODEL = Rule(lambda s: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", s)), "one of nerf, hash, FILE.py:CLASS")
 _ANGLE = Rule(lambda degrees: 0 < degrees < 180, "between 0 and 180 degrees")
 _SHARE = Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")
 
@@ -41,7 +39,7 @@ class DataSettings:
     testskip: int = option(8, "use every n-th val and test view in a run's renders", at_least(0))
     camera_axes: str = option("auto", "where the poses' x, y and z point, such as RUB, LUF or RDF", _AXES)
     fov_x: float | None = option(None, "horizontal field of view in degrees, overriding the files", _ANGLE)
-    calibrate: str = option("auto", "off trusts the files, and tests no camera", one_of("auto", "off"))
+    calibrate: str = option("auto", "off skips the check of cameras against images", one_of("auto", "off"))
     invert_poses: bool | None = option(None, "the poses are world to camera; detected if left out")
     focal_scale: float | None = option(
         None, "multiply the files' focal lengths; detected if left out", POSITIVE
@@ -57,14 +55,14 @@ class ModelSettings:
     """The model, and the classic model's networks"""
 
     model: str = option(
-        "nerf", "nerf is the paper's, hash is far quicker, and FILE.py:CLASS is your own", _MODEL
+        "nerf", "nerf is the paper's, hash is a far quicker hash grid, and FILE.py:CLASS is your own", _MODEL
     )
     netdepth: int = option(8, "layers in the coarse network", between(1, 64))
-    netwidth: int = option(256, "units in each of them", between(2, 4096))
+    netwidth: int = option(256, "units in each coarse layer", between(2, 4096))
     netdepth_fine: int = option(8, "layers in the fine network", between(1, 64))
-    netwidth_fine: int = option(256, "units in each of them", between(2, 4096))
-    multires: int = option(10, "octaves in the encoding of position", between(0, 24))
-    multires_views: int = option(4, "octaves in the encoding of direction", between(0, 24))
+    netwidth_fine: int = option(256, "units in each fine layer", between(2, 4096))
+    multires: int = option(10, "frequencies in the positional encoding of location", between(0, 24))
+    multires_views: int = option(4, "frequencies in the encoding of view direction", between(0, 24))
     i_embed: int = option(0, "-1 turns both encodings off", one_of(0, -1))
     use_viewdirs: bool = option(False, "let colour depend on the view direction")
     embed_depth: bool = option(False, "encode a sample's depth along its ray as a fourth coordinate")
@@ -89,9 +87,7 @@ class SamplingSettings:
     near: float | None = option(None, "depth of the first sample; from the cameras if left out", at_least(0))
     far: float | None = option(None, "depth of the last sample; from the cameras if left out", POSITIVE)
     lindisp: bool = option(False, "space the samples evenly in inverse depth")
-    no_ndc: bool = option(
-        False, "sample a forward-facing capture in depth, not in normalised device coordinates"
-    )
+    no_ndc: bool = option(False, "sample a forward-facing capture in depth, not in NDC")
     spherify: bool = option(False, "the capture goes all the way round, which implies no_ndc")
     perturb: float = option(1.0, "0 turns off the jitter of samples in training", at_least(0))
     raw_noise_std: float = option(0.0, "noise added to the density in training", at_least(0))
@@ -106,9 +102,7 @@ class TrainSettings:
     max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
     N_rand: int = option(4096, "rays in a step", POSITIVE)
     lrate: float = option(5e-4, "Adam's learning rate; 0.03 for the hash model", POSITIVE)
-    lrate_decay: float = option(
-        250.0, "thousands of steps in which it falls tenfold; 0 is never", at_least(0)
-    )
+    lrate_decay: float = option(250.0, "thousands of steps for a tenfold decay; 0 is none", at_least(0))
     no_batching: bool = option(False, "draw each step's rays from one image")
     precrop_iters: int = option(0, "with no_batching, first steps that see only the centre", at_least(0))
     precrop_frac: float = option(0.5, "the centre's share of the width and height", _SHARE)
@@ -143,9 +137,9 @@ class TrainSettings:
 class ComputeSettings:
     """Hardware"""
 
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes CUDA where there is a card")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes CUDA where there is a GPU")
     backend: str = option("auto", "reference is plain torch on every sample", one_of("auto", "reference"))
-    precision: str = option("auto", "of the networks' products", one_of("auto", "fp32", "bf16", "fp16"))
+    precision: str = option("auto", "of the matrix products", one_of("auto", "fp32", "bf16", "fp16"))
     pause_above: float | None = option(
         None, "save and wait while the GPU is over this many degrees C", between(30, 120)
     )
@@ -157,7 +151,7 @@ class ComputeSettings:
 
 
 FITTED_CHUNKS: dict[str, Any] = {"chunk": AUTO, "netchunk": AUTO}
-"""The defaults wherever there is no peer's config to stay true to."""
+"""These are the defaults wherever no nerf-pytorch or jrender config has to be matched."""
 
 
 @dataclass(frozen=True)
@@ -177,13 +171,13 @@ class RunSettings:
     save_every: float = option(300.0, "seconds between checkpoints, besides those of i_weights", at_least(0))
     keep_checkpoints: int = option(3, "how many of the newest checkpoints are kept; 0 is all", at_least(0))
     i_testset: int = option(50_000, "steps between test renders", at_least(0))
-    faketestskip: int = option(1, "those render every n-th test view", POSITIVE)
+    faketestskip: int = option(1, "i_testset renders every n-th test view", POSITIVE)
     i_tottest: int = option(400_000, "steps between renders of all the test views", at_least(0))
     i_video: int = option(50_000, "steps between videos", at_least(0))
-    tensorboard: bool = option(False, "also log scalars and pictures for TensorBoard")
+    tensorboard: bool = option(False, "also log scalars and images for TensorBoard")
     viewer: bool = option(False, "show the model in a browser while it trains")
     viewer_port: int = option(8080, "the first port that the viewer tries", between(1, 65_535))
-    viewer_host: str = option("127.0.0.1", "the address that it listens on")
+    viewer_host: str = option("127.0.0.1", "the address that the viewer listens on")
 
 
 @dataclass(frozen=True)
@@ -198,7 +192,7 @@ class Settings:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Settings":
-        """Settings from values under their config keys; the rest take their defaults."""
+        """Return settings from values under their config keys. The rest take their defaults."""
         members: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
         for key, value in values.items():
             members[OPTIONS[key].group][key] = value
