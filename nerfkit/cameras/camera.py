@@ -1,4 +1,4 @@
-"""A camera."""
+"""A camera's pose, intrinsics and lens."""
 
 import math
 from dataclasses import dataclass, replace
@@ -26,22 +26,20 @@ class Camera:
 
     @classmethod
     def with_fov(cls, pose: np.ndarray, fov_x: float, width: int, height: int) -> "Camera":
-        """A centred camera with square pixels. `fov_x` is in degrees."""
+        """Return a centred camera with square pixels. `fov_x` is in degrees."""
         focal = focal_length(fov_x, width)
         return cls(pose, focal, focal, width / 2, height / 2, width, height)
 
     @classmethod
     def from_row(cls, row: np.ndarray) -> "Camera":
         fx, fy, cx, cy, width, height = row[FX:LENS].tolist()
-        return cls(
-            row[:FX].reshape(3, 4), fx, fy, cx, cy, round(width), round(height), Lens(*row[LENS:].tolist())
-        )
+        pose, lens = row[:FX].reshape(3, 4), Lens(*row[LENS:].tolist())
+        return cls(pose, fx, fy, cx, cy, round(width), round(height), lens)
 
     def row(self) -> np.ndarray:
-        """The pose by rows; fx, fy, cx, cy, width and height; and the lens."""
-        return np.array(
-            [*self.pose.ravel(), self.fx, self.fy, self.cx, self.cy, self.width, self.height, *self.lens]
-        )
+        """Return [ROW_LENGTH] numbers: the pose by rows; fx, fy, cx, cy, width and height; and the lens."""
+        intrinsics = self.fx, self.fy, self.cx, self.cy, self.width, self.height
+        return np.array([*self.pose.ravel(), *intrinsics, *self.lens])
 
     @property
     def position(self) -> np.ndarray:
@@ -60,36 +58,35 @@ class Camera:
         return self.width * self.height
 
     def resized(self, width: int, height: int) -> "Camera":
-        """The same view on another grid of pixels."""
+        """Return the same view at another resolution."""
         sx, sy = width / self.width, height / self.height
-        return Camera(
-            self.pose, self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy, width, height, self.lens
-        )
+        fx, fy, cx, cy = self.fx * sx, self.fy * sy, self.cx * sx, self.cy * sy
+        return Camera(self.pose, fx, fy, cx, cy, width, height, self.lens)
 
     def shrunk(self, factor: float) -> "Camera":
-        """Smaller by `factor`, rounded down. A factor of 1 or less changes nothing."""
+        """Return the view downscaled by `factor`, rounded down. A factor of 1 or less changes nothing."""
         if factor <= 1:
             return self
         return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
 
     def ideal(self) -> "Camera":
-        """Centred, and without distortion. A fisheye stays one."""
+        """Return the camera with a centred principal point and no distortion. A fisheye stays one."""
         return replace(self, cx=self.width / 2, cy=self.height / 2, lens=Lens(fisheye=self.lens.fisheye))
 
     def zoomed(self, scale: float) -> "Camera":
         return replace(self, fx=self.fx * scale, fy=self.fy * scale)
 
     def shifted(self, pixels: float) -> "Camera":
-        """With the principal point moved right and down."""
+        """Return the camera with its principal point moved right and down by `pixels`."""
         return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)
 
     def projection(self) -> np.ndarray:
-        """[3, 4]: takes a homogeneous world point to (x * depth, y * depth, depth), in pixels, without the lens."""
-        lens = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
+        """Return the [3, 4] matrix from a homogeneous world point to (x, y, 1) * depth in pixels, undistorted."""
+        intrinsics = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
         to_camera = np.linalg.inv(self.pose[:, :3])
-        return lens @ np.column_stack([to_camera, -to_camera @ self.position])
+        return intrinsics @ np.column_stack([to_camera, -to_camera @ self.position])
 
 
 def focal_length(fov: float, size: float) -> float:
-    """In pixels, for `size` pixels that span `fov` degrees."""
+    """Return the focal length in pixels, for `size` pixels that span `fov` degrees."""
     return size / 2 / math.tan(math.radians(fov) / 2)

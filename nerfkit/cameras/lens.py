@@ -19,7 +19,7 @@ class Lens(NamedTuple):
 
 
 def distort(x: Any, y: Any, lens: Any) -> tuple[Any, Any]:
-    """`lens` is indexed as a Lens is."""
+    """Apply radial and tangential distortion. `lens` is indexed as a Lens is."""
     square = x * x + y * y
     radial = 1 + square * (lens[0] + square * (lens[1] + square * (lens[2] + square * lens[3])))
     return (
@@ -29,7 +29,7 @@ def distort(x: Any, y: Any, lens: Any) -> tuple[Any, Any]:
 
 
 def undistort(seen_x: Any, seen_y: Any, lens: Any) -> tuple[Any, Any]:
-    """The inverse of `distort`, by Newton's method. The small tangential terms are left out of the Jacobian."""
+    """Invert `distort` by Newton's method. The small tangential terms are left out of the Jacobian."""
 
     def _at_least(value: Any, least: float) -> Any:
         return least + (value > least) * (value - least)

@@ -1,4 +1,4 @@
-"""Camera paths for videos. They go by the cameras' own sense of up, whatever the world's axes are."""
+"""Camera paths for videos. They take the up direction from the cameras, whatever the world's axes are."""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from nerfkit.cameras.rig import subject, up_direction
 _ONE_WAY = 0.8  # the length of the mean of the cameras' axes
 _WIDEST_GAP = math.radians(100)  # between the cameras' bearings, for them to go all the way round
 _JUMP = 2.5  # times the usual hop between neighbours
-_MOST_STOPS = 24  # on a path through the cameras. More would pass on every shake of the hand.
+_MAX_KEYFRAMES = 24  # on a path through the cameras. More would reproduce the camera shake.
 
 
 def suitable(cameras: Sequence[Camera]) -> tuple[str, str]:
-    """The name of the path that stays nearest to what the cameras saw, and the reason."""
-    if _face_one_way(cameras):
+    """Return the name of the path that stays nearest to what the cameras saw, and the reason."""
+    if _is_forward_facing(cameras):
         return "spiral", "the cameras all face one way"
     if (found := subject(cameras)) is None:
         return "cameras", "the cameras face no common subject"
@@ -28,47 +28,45 @@ def suitable(cameras: Sequence[Camera]) -> tuple[str, str]:
 
 
 def orbit(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """A circle round the cameras' subject at their usual distance and height, or among them if they face one way."""
-    return _round(cameras, frames, turns=1)
+    """Return a circle round the subject at the cameras' median distance and height, or among forward-facing ones."""
+    return _circles(cameras, frames, turns=1)
 
 
 def spiral(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """Two such circles, which rise and fall, or go to and fro."""
-    return _round(cameras, frames, turns=2)
+    """Return two turns of an orbit that rise and fall, or for forward-facing cameras move in and out."""
+    return _circles(cameras, frames, turns=2)
 
 
 def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """A smooth path through some of the cameras: as they were taken if that is a walk, else nearest first."""
-    marks = np.array([camera.position for camera in cameras])
-    marks = np.column_stack([marks / (marks.std() or 1), [camera.forward for camera in cameras]])
+    """Return a smooth path through some of the cameras: in capture order if that is a walk, else nearest first."""
+    places = np.array([camera.position for camera in cameras])
+    places = np.column_stack([places / (places.std() or 1), [camera.forward for camera in cameras]])
     order, left = [0], np.arange(1, len(cameras))
     while len(left):
-        nearest = np.linalg.norm(marks[left] - marks[order[-1]], axis=1).argmin()
+        nearest = np.linalg.norm(places[left] - places[order[-1]], axis=1).argmin()
         order, left = [*order, left[nearest]], np.delete(left, nearest)
-    taken, shortest = (np.linalg.norm(np.diff(each, axis=0), axis=1).sum() for each in (marks, marks[order]))
-    if taken < 1.5 * shortest:
+    hops = np.linalg.norm(np.diff(places[order], axis=0), axis=1)
+    if np.linalg.norm(np.diff(places, axis=0), axis=1).sum() < 1.5 * hops.sum():
         order = list(range(len(cameras)))
     # The last few are left over from all round, and a jump to one could cross the subject.
     elif len(order) > 2:
-        hops = np.linalg.norm(np.diff(marks[order], axis=0), axis=1)
-        order = max(
-            np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops))), key=len
-        ).tolist()
-    stops = np.linspace(0, len(order) - 1, min(len(order), _MOST_STOPS)).round().astype(int)
+        runs = np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops)))
+        order = max(runs, key=len).tolist()
+    stops = np.linspace(0, len(order) - 1, min(len(order), _MAX_KEYFRAMES)).round().astype(int)
     return through([replace(cameras[0].ideal(), pose=cameras[order[stop]].pose) for stop in stops], frames)
 
 
 PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}
 
 
-def _face_one_way(cameras: Sequence[Camera]) -> bool:
-    """Cameras that circle high above their subject all face down, and are still an orbit."""
+def _is_forward_facing(cameras: Sequence[Camera]) -> bool:
+    """Return whether the capture is forward-facing. A circle high above the subject faces down, and is not."""
     found, mean = subject(cameras), np.mean([camera.forward for camera in cameras], axis=0)
     return bool(np.linalg.norm(mean) > _ONE_WAY) and (found is None or not _go_round(cameras, found[0]))
 
 
 def _level_axes(cameras: Sequence[Camera], centre: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Towards the first camera, to its side, and up."""
+    """Return three unit vectors: horizontally towards the first camera, to its side, and up."""
     up = up_direction(cameras)
     across = np.cross(up, cameras[0].position - centre)
     is_overhead = np.linalg.norm(across) <= 1e-6 * np.linalg.norm(cameras[0].position - centre)
@@ -77,23 +75,20 @@ def _level_axes(cameras: Sequence[Camera], centre: np.ndarray) -> tuple[np.ndarr
 
 
 def _go_round(cameras: Sequence[Camera], centre: np.ndarray) -> bool:
-    x, y, _ = (
-        np.array(_level_axes(cameras, centre))
-        @ (np.array([camera.position for camera in cameras]) - centre).T
-    )
+    offsets = np.array([camera.position for camera in cameras]) - centre
+    x, y, _ = np.array(_level_axes(cameras, centre)) @ offsets.T
     bearings = np.sort(np.arctan2(y, x))
     return bool(np.diff(bearings, append=bearings[0] + 2 * math.pi).max() < _WIDEST_GAP)
 
 
-def _round(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
+def _circles(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
     phases, found = np.linspace(0, 2 * math.pi, frames, endpoint=False), subject(cameras)
-    if _face_one_way(cameras):
+    angles = turns * phases
+    if _is_forward_facing(cameras):
         mean = np.mean([camera.pose for camera in cameras], axis=0)
         middle = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
         radii = np.std([(camera.position - mean[:, 3]) @ middle[:, :3] for camera in cameras], axis=0)
-        waves = np.column_stack(
-            [np.cos(turns * phases), np.sin(turns * phases), (turns - 1) * np.sin(phases)]
-        )
+        waves = np.column_stack([np.cos(angles), np.sin(angles), (turns - 1) * np.sin(phases)])
         positions, up = mean[:, 3] + (waves * radii) @ middle[:, :3].T, middle[:, 1]
         targets = positions - middle[:, 2] if found is None else [found[0]] * frames
     elif found is None:
@@ -104,29 +99,22 @@ def _round(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
         distances = np.linalg.norm(offsets, axis=1)
         low, usual, high = np.quantile(offsets @ up / np.maximum(distances, 1e-12), [0.15, 0.5, 0.85])
         # A full sphere of cameras has a median height of 0, and things look better from a little above.
-        rises = (
-            np.full(frames, max(usual, min(0.25, high)))
-            if turns == 1
-            else low + (high - low) * np.sin(phases / 2) ** 2
-        )
-        rises, angles = rises.clip(-0.85, 0.85)[:, None], turns * phases[:, None]
-        level = (ahead * np.cos(angles) + across * np.sin(angles)) * np.sqrt(1 - rises**2)
+        height = max(usual, min(0.25, high))
+        rises = np.full(frames, height) if turns == 1 else low + (high - low) * np.sin(phases / 2) ** 2
+        rises = rises.clip(-0.85, 0.85)[:, None]
+        level = (np.outer(np.cos(angles), ahead) + np.outer(np.sin(angles), across)) * np.sqrt(1 - rises**2)
         positions, targets = found[0] + np.median(distances) * (level + up * rises), [found[0]] * frames
-    return [
-        replace(cameras[0].ideal(), pose=look_at(position, target, up))
-        for position, target in zip(positions, targets, strict=True)
-    ]
+    poses = (look_at(position, target, up) for position, target in zip(positions, targets, strict=True))
+    return [replace(cameras[0].ideal(), pose=pose) for pose in poses]
 
 
 def through(keys: Sequence[Camera], frames: int) -> list[Camera]:
-    """From the first key to the last at a nearly even pace. Position, turn and zoom each follow a cubic spline."""
-    turns = np.array([to_quaternion(key.pose[:, :3]) for key in keys])
-    # A quaternion and its negative are the same turn, and the one nearer to the last takes the short way.
-    turns[1:] *= np.cumprod(np.where((turns[1:] * turns[:-1]).sum(axis=1) < 0, -1, 1))[:, None]
-    positions = np.array([key.position for key in keys])
-    values = np.column_stack(
-        [positions, turns, [np.log(key.fy / key.height) for key in keys], [key.forward for key in keys]]
-    )
+    """Interpolate the keyframes at a nearly even speed. Position, rotation and zoom each follow a cubic spline."""
+    rotations = np.array([to_quaternion(key.pose[:, :3]) for key in keys])
+    # A quaternion and its negative are the same rotation, and the one nearer to the last takes the short way.
+    rotations[1:] *= np.cumprod(np.where((rotations[1:] * rotations[:-1]).sum(axis=1) < 0, -1, 1))[:, None]
+    positions, zooms = np.array([key.position for key in keys]), [np.log(key.fy / key.height) for key in keys]
+    values = np.column_stack([positions, rotations, zooms, [key.forward for key in keys]])
     weights = np.array([1 / (np.ptp(positions, axis=0).max() or 1)] * 3 + [1] * 5 + [0] * 3)
     gaps = np.linalg.norm(np.diff(values, axis=0) * weights, axis=1)
     values, times = values[np.append(True, gaps > 1e-9)], np.append(0, gaps[gaps > 1e-9].cumsum())
@@ -143,9 +131,10 @@ def through(keys: Sequence[Camera], frames: int) -> list[Camera]:
 
 
 def _pose(row: np.ndarray) -> np.ndarray:
-    """The quaternion alone would look away from the subject where the camera rolls, as it does overhead.
+    """Return the [3, 4] pose of an interpolated row: position, quaternion, log zoom and view direction.
 
-    So the aim has a spline of its own, and the quaternion's counts only as that one vanishes, in an about-turn.
+    The quaternion alone would look away from the subject where the camera rolls, as it does overhead. So the view
+    direction has a spline of its own, and the quaternion's counts only as that one vanishes, in an about-turn.
     """
     turn, aim = from_quaternion(row[3:7]), row[8:]
     return look_at(row[:3], row[:3] + aim - max(0.0, 1 - float(np.linalg.norm(aim))) * turn[:, 2], turn[:, 1])

@@ -2,23 +2,17 @@
 
 import numpy as np
 
-_DIRECTIONS = {
-    "R": (1, 0, 0),
-    "L": (-1, 0, 0),
-    "U": (0, 1, 0),
-    "D": (0, -1, 0),
-    "B": (0, 0, 1),
-    "F": (0, 0, -1),
-}
+_RIGHT, _UP, _BACK = np.eye(3, dtype=int)
+_DIRECTIONS = {"R": _RIGHT, "L": -_RIGHT, "U": _UP, "D": -_UP, "B": _BACK, "F": -_BACK}
 
 
 def axes_basis(axes: str) -> np.ndarray:
-    """[3, 3]: takes a direction in RUB to the same one in `axes`."""
+    """Return the [3, 3] matrix that takes a direction in RUB to the same one in `axes`."""
     return np.array([_DIRECTIONS[letter] for letter in axes.upper()], float)
 
 
 def from_axes(pose: np.ndarray, axes: str) -> np.ndarray:
-    """The RUB pose of a [3, 4] camera-to-world matrix whose x, y and z point as `axes` says."""
+    """Return the RUB pose of a [3, 4] camera-to-world matrix whose x, y and z point as `axes` says."""
     return np.column_stack([pose[:, :3] @ axes_basis(axes), pose[:, 3]])
 
 
@@ -27,7 +21,7 @@ def inverse(pose: np.ndarray) -> np.ndarray:
 
 
 def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
-    """[..., 4] with w first, of any length -> [..., 3, 3]."""
+    """Convert [..., 4] quaternions, with w first and of any length, to [..., 3, 3] rotations."""
     w, x, y, z = np.moveaxis(quaternion / np.linalg.norm(quaternion, axis=-1, keepdims=True), -1, 0)
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)],
@@ -38,7 +32,7 @@ def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
 
 
 def to_quaternion(rotation: np.ndarray) -> np.ndarray:
-    """The inverse of `from_quaternion`, of either sign. As an eigenvector, it is sound for a half turn too."""
+    """Invert `from_quaternion`, up to sign. As an eigenvector, the result is stable for a half turn too."""
     trace, twist = np.trace(rotation), (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
     products = np.block([[trace, twist], [twist[:, None], rotation + rotation.T - trace * np.eye(3)]])
     return np.linalg.eigh(products)[1][:, -1]
@@ -55,7 +49,7 @@ def unit(vector: np.ndarray) -> np.ndarray:
 
 
 def similarity(source: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-    """The scale, rotation and shift that bring [N, 3] points closest to others."""
+    """Return the scale, rotation and translation that best align [N, 3] points with others (Umeyama's method)."""
     a, b = source - source.mean(axis=0), target - target.mean(axis=0)
     left, values, right = np.linalg.svd(b.T @ a)
     signs = np.array([1, 1, np.sign(np.linalg.det(left @ right))])

@@ -22,17 +22,17 @@ class Rays(NamedTuple):
         return Rays(self.origins.to(device), self.directions.to(device))
 
     def at(self, depths: Tensor) -> Tensor:
-        """[R, S] -> [R, S, 3]"""
+        """Return the [R, S, 3] points at [R, S] depths."""
         return self.origins[:, None] + self.directions[:, None] * depths[..., None]
 
 
 def camera_table(cameras: Sequence[Camera]) -> Tensor:
-    """[cameras, ROW_LENGTH], each as `Camera.row` gives it."""
+    """Return a [cameras, ROW_LENGTH] tensor, with each camera as `Camera.row` gives it."""
     return torch.from_numpy(np.array([camera.row() for camera in cameras]).reshape(-1, ROW_LENGTH))
 
 
 def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
-    """[R, 3] in the cameras' own axes, for [R] places in their images.
+    """Return [R, 3] directions in camera coordinates, for [R] positions in the images, in pixels.
 
     Each reaches 1 along the camera's axis. A fisheye may see sideways, so there each has length 1.
     """
@@ -47,16 +47,14 @@ def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 
 
 def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
-    """Float32 rays for [R] pixel indices, counted along rows, and a table of R cameras or of one."""
+    """Return float32 rays for [R] row-major pixel indices, given a table of R cameras or of one."""
     pose, width = cameras[:, :FX].view(-1, 3, 4), cameras[:, WIDTH].long()
-    rows = pixels // width
+    rotation, rows = pose[..., :3], pixels // width
     local = local_directions(cameras, pixels - rows * width + 0.5, rows + 0.5)
-    directions = (
-        local @ pose[0, :, :3].T if len(cameras) == 1 else (pose[..., :3] * local[:, None]).sum(dim=2)
-    )
+    directions = local @ rotation[0].T if len(cameras) == 1 else (rotation * local[:, None]).sum(dim=2)
     return Rays(pose[..., 3].float().expand_as(directions), directions.float())
 
 
 def camera_rays(camera: Camera, pixels: Tensor | None = None) -> Rays:
-    """Rays for the given pixel indices of one camera, or for all."""
+    """Return rays for the given pixel indices of one camera, or for all."""
     return pixel_rays(camera_table([camera]), torch.arange(camera.pixels) if pixels is None else pixels)

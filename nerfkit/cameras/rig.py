@@ -13,7 +13,7 @@ _LEAST_SPREAD = 0.004
 
 
 def crossing(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The point nearest all the cameras' axes and its depth in each, or None if they do not cross."""
+    """Return the point nearest all the optical axes and its depth in each camera, or None if they do not cross."""
     positions = np.array([camera.position for camera in cameras])
     forward = np.array([camera.forward for camera in cameras])
     across = np.eye(3) - forward[:, :, None] * forward[:, None, :]  # projects out each axis
@@ -24,13 +24,13 @@ def crossing(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def subject(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
-    """`crossing`, if it lies in front of nearly every camera."""
+    """Return `crossing`, if it lies in front of nearly every camera."""
     found = crossing(cameras)
     return found if found is not None and (found[1] > 0).mean() >= 0.9 else None
 
 
 def depth_range(cameras: Sequence[Camera]) -> tuple[float, float] | None:
-    """Near and far for cameras around a subject, to two digits. None for other captures.
+    """Return near and far, to two digits, for cameras around a subject, and None for other captures.
 
     The subject is taken to be a ball of half the usual camera distance, or larger if a larger one
     fits in the frame. That gives the customary 2 and 6 for the Blender scenes.
@@ -45,7 +45,7 @@ def depth_range(cameras: Sequence[Camera]) -> tuple[float, float] | None:
 
 
 def up_direction(cameras: Sequence[Camera]) -> np.ndarray:
-    """The world's up. Cameras held level have their x axes at right angles to it."""
+    """Estimate the world's up direction. Cameras held level have their x axes at right angles to it."""
     right = np.array([camera.pose[:, 0] for camera in cameras])
     mean_up = np.mean([camera.pose[:, 1] for camera in cameras], axis=0)
     spread, directions = np.linalg.eigh(right.T @ right / len(right))

@@ -1,4 +1,4 @@
-"""Writes that readers never see half done, and the folder for results that can be made again."""
+"""Write files atomically, and find the cache folder."""
 
 import contextlib
 import errno
@@ -30,7 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def require_writable(path: Path) -> None:
-    """Before long work whose result would otherwise be lost."""
+    """Raise InputError if `path` cannot be written. Call it before long work whose result would be lost."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
@@ -39,7 +39,7 @@ def require_writable(path: Path) -> None:
 
 
 def append_line(path: Path, text: str) -> None:
-    """All of it, or on a full disk none."""
+    """Append the whole line, or none of it if the disk is full."""
     line = f"{text}\n".encode()
     with path.open("ab", buffering=0) as file:
         end = file.tell()
@@ -49,7 +49,7 @@ def append_line(path: Path, text: str) -> None:
 
 
 def _flush_folder(folder: Path) -> None:
-    """Else a power cut could undo the renaming, after an older file had been deleted on the strength of it."""
+    """Make a rename durable. Otherwise a power cut could undo it after an older file had been deleted."""
     with contextlib.suppress(OSError):  # Windows cannot open a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -60,7 +60,7 @@ def _flush_folder(folder: Path) -> None:
 
 @functools.cache
 def cache_dir() -> Path:
-    """A writable folder: `$NERFKIT_CACHE`, else the user's cache folder, else a temporary one."""
+    """Return a writable folder: `$NERFKIT_CACHE`, else the user's cache folder, else a temporary one."""
     base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or "~/.cache"
     folder = Path(os.environ.get("NERFKIT_CACHE") or Path(base, "nerfkit"))
     try:
@@ -68,9 +68,8 @@ def cache_dir() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError) as error:
-        log.warning(
-            "Cannot use %s as a cache (%s), so every start compiles. Set NERFKIT_CACHE.", folder, error
-        )
+        message = "Cannot use %s as a cache (%s), so every start compiles. Set NERFKIT_CACHE."
+        log.warning(message, folder, error)
         return Path(_scratch().name)
     return folder
 

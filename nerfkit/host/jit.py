@@ -33,7 +33,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def stage(function: Callable[..., Any]) -> Any:
-    """A kernel that allocates nothing. It counts no references, which threads would fight over."""
+    """Compile a kernel that allocates nothing, without the reference counting that threads would contend for."""
     return kernel(function, _nrt=False)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # malloc.h
 
 
 def tune_process() -> None:
-    """Settings that help every backend. They affect the whole process, so only commands call this."""
+    """Apply settings that help every backend. They affect the whole process, so only commands call this."""
     # Adam's state for a dead unit decays into denormals, which many CPUs handle slowly.
     # Threads inherit the flag, so it is set before any start.
     torch.set_flush_denormal(True)
@@ -26,15 +27,12 @@ def tune_process() -> None:
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    if info.exists():
-        for line in info.read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    found = re.search(r"(?m)^model name[^:\n]*:(.*)", info.read_text()) if info.exists() else None
+    return found[1].strip() if found else platform.processor() or platform.machine()
 
 
 def peak_memory_bytes() -> int:
-    """The most resident memory this process has held."""
+    """Return the most resident memory that this process has held."""
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
@@ -43,11 +41,10 @@ def peak_memory_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """What this process could still take, within its container's limit."""
+    """Return the memory that this process could still allocate, within its container's limit."""
     free = psutil.virtual_memory().available
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            free = min(
-                free, int(Path("/sys/fs/cgroup", name).read_text()) - psutil.Process().memory_info().rss
-            )
+            limit = int(Path("/sys/fs/cgroup", name).read_text())
+            free = min(free, limit - psutil.Process().memory_info().rss)
     return max(free, 0)

@@ -19,7 +19,7 @@ from nerfkit.host.signals import Abandoned
 
 _ALIGN = 8  # bytes, so that a tensor of any type can be viewed where it lands
 T = TypeVar("T")
-_KINDS = {kind.__name__: kind for kind in (KeyboardInterrupt, Abandoned, InputError, RunError)}
+_ERRORS = {kind.__name__: kind for kind in (KeyboardInterrupt, Abandoned, InputError, RunError)}
 
 
 @dataclass
@@ -35,7 +35,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def share(self, count: int, rank: int | None = None) -> range:
-        """This rank's part of `range(count)`, or another's."""
+        """Return this rank's shard of `range(count)`, or that of `rank`."""
         rank = self.rank if rank is None else rank
         return range(count * rank // self.size, count * (rank + 1) // self.size)
 
@@ -48,14 +48,14 @@ class ProcessGroup:
         return tensor
 
     def complete_(self, tensor: Tensor) -> Tensor:
-        """Fill in the rows of the other ranks' shares."""
+        """All-gather in place: fill in the rows of the other ranks' shards."""
         for rank in range(self.size):
             rows = self.share(len(tensor), rank)
             self.broadcast_(tensor[rows.start : rows.stop], rank)
         return tensor
 
     def whole(self, own: Tensor, count: int) -> Tensor:
-        """On the CPU, all `count` rows of which each rank has its share."""
+        """Return all `count` rows on the CPU, given this rank's shard of them."""
         if self.size == 1:
             return own
         whole, rows = torch.empty(count, *own.shape[1:], dtype=own.dtype), self.share(count)
@@ -63,19 +63,19 @@ class ProcessGroup:
         return self.complete_(whole)
 
     def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-        """Every rank's tensors, in the order of the ranks. Only their first dimensions may differ."""
+        """Return every rank's tensors, in the order of the ranks. Only their first dimensions may differ."""
         if self.size == 1:
             return [list(tensors)]
         sizes = torch.zeros(self.size, len(tensors), dtype=torch.int64)
         sizes[self.rank] = torch.tensor([tensor.nbytes for tensor in tensors])
-        parcel, gathered = pack(tensors), []
+        buffer, gathered = pack(tensors), []
         for rank, theirs in enumerate(self.sum_(sizes).tolist()):
-            received = parcel if rank == self.rank else parcel.new_empty(sum(map(_padded, theirs)))
+            received = buffer if rank == self.rank else buffer.new_empty(sum(map(_padded, theirs)))
             gathered.append(unpack(self.broadcast_(received, rank), theirs, tensors))
         return gathered
 
     def poll(self, value: Any) -> list[Any]:
-        """Every rank's value. They travel as JSON, since a pickle from another host could run code."""
+        """Return every rank's value. Values travel as JSON, since a pickle from another host could run code."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         return [json.loads(theirs.numpy().tobytes()) for (theirs,) in self.gather([text])]
 
@@ -96,19 +96,17 @@ class ProcessGroup:
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """Their bytes, on the first one's device."""
-    places = [_padded(tensor.nbytes) for tensor in tensors]
-    parcel = tensors[0].new_empty(sum(places), dtype=torch.uint8)
-    for part, tensor in zip(parcel.split(places), tensors, strict=True):
+    """Return the tensors' bytes in one flat buffer, on the first one's device."""
+    padded_sizes = [_padded(tensor.nbytes) for tensor in tensors]
+    buffer = tensors[0].new_empty(sum(padded_sizes), dtype=torch.uint8)
+    for part, tensor in zip(buffer.split(padded_sizes), tensors, strict=True):
         part[: tensor.nbytes].view(tensor.dtype).copy_(tensor.flatten())
-    return parcel
+    return buffer
 
 
-def unpack(parcel: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
-    parts = zip(parcel.split(list(map(_padded, sizes))), sizes, like, strict=True)
-    return [
-        part[:size].view(each.dtype).view(-1, *each.shape[1:]).to(each.device) for part, size, each in parts
-    ]
+def unpack(buffer: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
+    parts = zip(buffer.split(list(map(_padded, sizes))), sizes, like, strict=True)
+    return [part[:size].view(t.dtype).view(-1, *t.shape[1:]).to(t.device) for part, size, t in parts]
 
 
 def _padded(size: int) -> int:
@@ -118,7 +116,7 @@ def _padded(size: int) -> int:
 def shared_map(
     world: ProcessGroup, job: Callable[[T], Sequence[np.ndarray]], items: Sequence[T]
 ) -> Generator[Sequence[np.ndarray], None, None]:
-    """The results in order on the first rank, and none on the others. Every rank must iterate, and then close it.
+    """Yield the results in order on rank 0, and none on the others. Every rank must iterate, and then close it.
 
     The ranks take one job each in a round. If a job fails they all raise, and if the first rank leaves they all do.
     """
@@ -135,11 +133,11 @@ def shared_map(
         reports = world.poll({"fault": fault, "arrays": [(each.dtype.str, each.shape) for each in arrays]})
         if reports[0] is None:
             return
-        parcel = bytearray(b"".join(each.tobytes() for each in arrays) or b"\0")
-        parcels = world.gather([torch.frombuffer(parcel, dtype=torch.uint8)])
-        for report, (theirs,) in list(zip(reports, parcels, strict=True))[: len(items) - start]:
+        buffer = bytearray(b"".join(each.tobytes() for each in arrays) or b"\0")
+        buffers = world.gather([torch.frombuffer(buffer, dtype=torch.uint8)])
+        for report, (theirs,) in list(zip(reports, buffers, strict=True))[: len(items) - start]:
             if report["fault"]:
-                raise _KINDS[report["fault"][0]](report["fault"][1])
+                raise _ERRORS[report["fault"][0]](report["fault"][1])
             try:
                 if world.is_main:
                     yield _unpacked(theirs.numpy(), report["arrays"])
@@ -149,9 +147,9 @@ def shared_map(
                 raise
 
 
-def _unpacked(parcel: np.ndarray, layout: Sequence[tuple[str, Sequence[int]]]) -> list[np.ndarray]:
+def _unpacked(buffer: np.ndarray, layout: Sequence[tuple[str, Sequence[int]]]) -> list[np.ndarray]:
     arrays, start = [], 0
     for dtype, shape in layout:
-        arrays.append(np.frombuffer(parcel, dtype, int(np.prod(shape)), start).reshape(shape).copy())
+        arrays.append(np.frombuffer(buffer, dtype, int(np.prod(shape)), start).reshape(shape).copy())
         start += arrays[-1].nbytes
     return arrays

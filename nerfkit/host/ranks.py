@@ -18,15 +18,15 @@ from nerfkit.host.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
-_MEETING = datetime.timedelta(minutes=10)
+_JOIN_TIMEOUT = datetime.timedelta(minutes=10)
 # A rank that dies is noticed at once. This is for a rank that is only slow, as it is when it loads or renders.
-_PATIENCE = datetime.timedelta(hours=6)
+_TIMEOUT = datetime.timedelta(hours=6)
 _POLL_S = 0.02
 
 
 @contextlib.contextmanager
 def joined(device: str) -> Iterator[ProcessGroup]:
-    """The world that the environment describes, or a group of one. `device` is the setting."""
+    """Join the process group that the environment describes, or a group of one. `device` is the setting."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield ProcessGroup()
         return
@@ -34,7 +34,7 @@ def joined(device: str) -> Iterator[ProcessGroup]:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
         rank, size, local_rank, local_size = (int(os.environ[name]) for name in names)
         world = ProcessGroup(rank, size, local_rank, local_size)
-        store = next(dist.rendezvous("env://", rank, size, timeout=_MEETING))[0]
+        store = next(dist.rendezvous("env://", rank, size, timeout=_JOIN_TIMEOUT))[0]
     except (KeyError, ValueError) as error:
         raise InputError(f"RANK and WORLD_SIZE are set, but not as torchrun sets them ({error})") from None
     except RuntimeError as error:
@@ -42,7 +42,7 @@ def joined(device: str) -> Iterator[ProcessGroup]:
     on_gpus = device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dist.is_nccl_available()
     _divide_the_cores(local_size)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    world.call(lambda: dist.init_process_group(backend, None, _PATIENCE, size, rank, _fresh(store, world)))
+    world.call(lambda: dist.init_process_group(backend, None, _TIMEOUT, size, rank, _fresh(store, world)))
     log.info("%d ranks have joined, over %s.", size, "NCCL" if on_gpus else "gloo")
     yield world
     # Not after a failure: the others may be waiting for this rank, and its exit is what tells them.
@@ -51,14 +51,14 @@ def joined(device: str) -> Iterator[ProcessGroup]:
 
 
 def launch_name() -> str:
-    """The same for every attempt of one torchrun command, and empty without torchrun."""
+    """Return a name that is the same for every attempt of one torchrun command, and empty without torchrun."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or (agent := psutil.Process().parent()) is None:
         return ""
     return f"{agent.pid} {agent.create_time():.0f}"
 
 
 def _divide_the_cores(ranks: int) -> None:
-    """torchrun sets OMP_NUM_THREADS to 1 unless the user has set it."""
+    """Give each local rank its share of the cores, unless the user set OMP_NUM_THREADS. torchrun's default is 1."""
     agent = psutil.Process().parent()
     with contextlib.suppress(psutil.Error):
         if "OMP_NUM_THREADS" in (agent.environ() if launch_name() and agent else os.environ):
@@ -68,7 +68,7 @@ def _divide_the_cores(ranks: int) -> None:
 
 
 def _fresh(store: Any, world: ProcessGroup) -> Any:
-    """A part of the store that no earlier attempt has written to.
+    """Return a part of the rendezvous store that no earlier attempt has written to.
 
     The store outlives a restart, with the addresses of the dead ranks in it, and hosts count restarts differently. So
     each rank calls with a new name, and the first answers to that name with its own.
@@ -78,7 +78,7 @@ def _fresh(store: Any, world: ProcessGroup) -> Any:
         store.set(f"nerfkit/call/{world.rank}", name)
         name = store.get(f"nerfkit/answer/{name}").decode()
         store.set(f"nerfkit/{name}/{world.rank}", "")
-    deadline, others = time.monotonic() + _MEETING.total_seconds(), range(1, world.size)
+    deadline, others = time.monotonic() + _JOIN_TIMEOUT.total_seconds(), range(1, world.size)
     while world.is_main and not store.check([f"nerfkit/{name}/{rank}" for rank in others]):
         if time.monotonic() > deadline:
             raise RuntimeError("some have not started")

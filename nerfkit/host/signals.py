@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 
@@ -12,7 +12,7 @@ class Abandoned(KeyboardInterrupt):
 
 
 class StopRequest:
-    """While open, SIGINT and SIGTERM only set `requested`. A second Ctrl-C interrupts at once."""
+    """Makes SIGINT and SIGTERM only set `requested` while it is open. A second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
         self.requested, self._asked_at = False, 0.0
@@ -20,12 +20,11 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                kind: signal.signal(kind, self._handle) for kind in (signal.SIGINT, signal.SIGTERM)
-            }
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 

@@ -13,7 +13,7 @@ U = TypeVar("U")
 
 
 def thread_count() -> int:
-    """Torch's count, so that `OMP_NUM_THREADS` and `torch.set_num_threads` govern everything."""
+    """Return torch's thread count, so that `OMP_NUM_THREADS` and `torch.set_num_threads` govern everything."""
     return torch.get_num_threads()
 
 
@@ -28,7 +28,7 @@ def on_every_thread(work: Callable[[int], T], threads: int) -> list[T]:
 
 
 def parallel_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map` on all threads, in order."""
+    """Apply `work` to the items on all threads, and return the results in order."""
     return _pool(thread_count(), os.getpid()).map(work, items)
 
 
