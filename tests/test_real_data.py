@@ -112,7 +112,8 @@ def test_sound_scenes_get_no_correction(real_data, nerfkit, name, format, axes, 
 
 
 @pytest.mark.parametrize(
-    ("name", "flags", "mean", "worst"), [("lego", ("--half_res",), 99, 99), ("fox", ("--factor", 4), 99, 99)]
+    ("name", "flags", "mean", "worst"),
+    [("lego", ("--half_res",), 27.2, 24), ("fox", ("--factor", 4), 29.3, 25)],
 )
 def test_the_hash_model_learns_a_real_scene(real_data, nerfkit, name, flags, mean, worst):
     """The steps and the batch are fixed, so the score does not depend on the machine's speed or its cores."""

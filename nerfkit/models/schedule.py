@@ -38,7 +38,7 @@ class StepResult(NamedTuple):
     """What a step found, over all the ranks. A GPU reports that of a few steps ago."""
 
     mse: float  # of the colours. It is NaN if the step was skipped because it was not finite.
-    losses: Mapping[str, float] = {}
+    losses: Mapping[str, float] = {}  # this rank's share of each term
     statistics: Sequence[float] = ()  # the sums of `RayOutput.statistics`
     rays: int = 0
 

@@ -21,14 +21,8 @@ from nerfkit.rendering.batch import RayBatch, RayOutput
 ExtraLoss = Callable[[RayOutput, RayBatch], Tensor | Mapping[str, Tensor]]
 
 _MOST_TERMS = 24
-_SQUARES, _COUNTED, _ABANDONED, _STATISTICS, _TERMS, _FIGURES = (
-    0,
-    1,
-    2,
-    4,
-    8,
-    8 + _MOST_TERMS,
-)  # places in the sums
+_SQUARES, _COUNTED, _ABANDONED, _LOSS, _STATISTICS, _TERMS = 0, 1, 2, 3, 4, 8  # places in the sums
+_FIGURES = _TERMS + _MOST_TERMS
 
 
 def loss_terms(
@@ -101,15 +95,16 @@ class StepTotals:
             sums[_FIGURES:].view(-1, 2).index_copy_(0, batch.index, torch.stack([tiles, errors], dim=1))
 
     def all_reduce(self, world: ProcessGroup) -> bool:
-        """Add the other ranks' sums. Returns whether any has abandoned the step."""
-        world.sum_(self._sums[:_FIGURES])
+        """Add the other ranks' sums, but not their terms, whose names may differ. Returns whether any gave up."""
+        self._sums[_LOSS].add_(self._sums[_TERMS:_FIGURES].sum())
+        world.sum_(self._sums[:_TERMS])
         if self._keeps_errors:
             world.max_(self._sums[_FIGURES:])
         return not self._is_delayed and bool(self._sums[_ABANDONED])
 
     def checksum(self) -> Tensor:
         """Return a number that is finite if all the sums are."""
-        return self._sums[:_FIGURES].sum()
+        return self._sums[:_TERMS].sum()
 
     def ray_errors(self) -> tuple[Tensor, Tensor]:
         """Return each ray's [R] tile, counted from 1 and with 0 for none, and its [R] squared error."""

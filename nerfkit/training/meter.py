@@ -50,10 +50,13 @@ class Meter:
         sums = self._seconds, self._rays, self._samples, self._flops / 1e12, self._dropped
         seconds, *work, dropped = world.sum_(torch.tensor(sums, dtype=torch.float64)).tolist()
         rates = {name: amount / seconds for name, amount in zip(_RATES, work, strict=True)}
+        losses = defaultdict[str, float](float)
+        for name, total in (term for terms in world.poll(self._losses) for term in terms.items()):
+            losses[name] += total / self.scored
         figures = {
             # This is the colours' squared errors alone, so that runs with different losses can be compared.
-            "loss": (self._error + self._losses.get("rgb_coarse", 0)) / self.scored,
-            "losses": {name: total / self.scored for name, total in self._losses.items()},
+            "loss": self._error / self.scored + losses.get("rgb_coarse", 0),
+            "losses": dict(losses),
             "psnr": decibels(self._error / self.scored),
             "iters_per_s": self.steps * world.size / seconds,
             **rates,
