@@ -1,3 +1,5 @@
+"""Volume rendering, the positional encoding and the sampling of depths, against their definitions."""
+
 import math
 
 import pytest
@@ -16,17 +18,16 @@ def seeded(request):
 def test_a_uniform_slab_follows_beer_lambert_however_it_is_cut(seeded):
     lengths, density = torch.rand(5, 40, dtype=torch.float64), torch.rand(5, 1, dtype=torch.float64) / 5
     colour = torch.rand(5, 1, 3, dtype=torch.float64)
-    passed = torch.exp(-density * lengths.sum(dim=1, keepdim=True))
+    transmittance = torch.exp(-density * lengths.sum(dim=1, keepdim=True))
     seen = composite(sample_weights(density.expand(5, 40), lengths), colour.expand(5, 40, 3))
-    torch.testing.assert_close(seen, colour[:, 0] * (1 - passed))
+    torch.testing.assert_close(seen, colour[:, 0] * (1 - transmittance))
 
 
-def test_a_colour_ramp_in_fog_matches_its_integral():
+def test_a_colour_ramp_in_a_uniform_medium_matches_its_integral():
     count, density = 4000, 1.7
     ramp = ((torch.arange(count, dtype=torch.float64) + 0.5) / count)[None, :, None].expand(1, count, 3)
-    weights = sample_weights(
-        torch.full((1, count), density).double(), torch.full((1, count), 1 / count).double()
-    )
+    densities, lengths = (torch.full((1, count), value).double() for value in (density, 1 / count))
+    weights = sample_weights(densities, lengths)
     exact = (1 - math.exp(-density) * (1 + density)) / density
     assert float(composite(weights, ramp)[0, 0]) == pytest.approx(exact, abs=1e-6)
 
@@ -42,9 +43,8 @@ def test_weights_match_a_loop_over_the_samples(seeded):
 
 
 def test_gradcheck(seeded):
-    inputs = [
-        torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 7), (3, 7), (3, 7, 3))
-    ]
+    shapes = (3, 7), (3, 7), (3, 7, 3)
+    inputs = [torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     assert torch.autograd.gradcheck(lambda d, length, c: composite(sample_weights(d, length), c), inputs)
 
 
@@ -61,9 +61,8 @@ def test_empty_and_solid_rays_have_finite_values_and_gradients(density, expected
 def test_encoding_order():
     x = torch.tensor([[0.1, 0.2, 0.3]])
     assert encoded_width(3, 2) == 15
-    torch.testing.assert_close(
-        encode(x, 2), torch.cat([x, x.sin(), x.cos(), (2 * x).sin(), (2 * x).cos()], dim=1)
-    )
+    expected = torch.cat([x, x.sin(), x.cos(), (2 * x).sin(), (2 * x).cos()], dim=1)
+    torch.testing.assert_close(encode(x, 2), expected)
     assert torch.equal(encode(x, 0), x)
 
 
@@ -81,11 +80,11 @@ def test_jittered_samples_stay_sorted_and_cover_the_range(seeded):
 
 def test_importance_samples_follow_the_weights(seeded):
     depths, weights = torch.arange(8.0)[None], torch.rand(1, 8)
-    drawn = importance_depths(depths, weights, torch.rand(1, 50_000))
-    shares = torch.histc(drawn, bins=6, min=0.5, max=6.5) / 50_000
+    sampled = importance_depths(depths, weights, torch.rand(1, 50_000))
+    shares = torch.histc(sampled, bins=6, min=0.5, max=6.5) / 50_000
     torch.testing.assert_close(shares, weights[0, 1:-1] / weights[0, 1:-1].sum(), atol=0.01, rtol=0)
 
 
 def test_an_empty_ray_samples_evenly_to_both_ends():
-    drawn = importance_depths(torch.arange(6.0)[None], torch.zeros(1, 6), torch.linspace(0, 1, 5)[None])
-    assert drawn[0].tolist() == pytest.approx([0.5, 1.5, 2.5, 3.5, 4.5], abs=1e-4)
+    sampled = importance_depths(torch.arange(6.0)[None], torch.zeros(1, 6), torch.linspace(0, 1, 5)[None])
+    assert sampled[0].tolist() == pytest.approx([0.5, 1.5, 2.5, 3.5, 4.5], abs=1e-4)

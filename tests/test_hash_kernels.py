@@ -24,16 +24,7 @@ from nerfkit.kernels.cpu import pixels
 from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, layout, marching, network
 from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
 from nerfkit.kernels.hash_renderer import unjittered
-from nerfkit.kernels.hash_types import (
-    ENCODED,
-    FEATURES,
-    GEOMETRY,
-    LEVELS,
-    RENDERED_COLUMNS,
-    VIEW,
-    WEIGHTS,
-    Marching,
-)
+from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, Marching
 from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import compositing as plain_compositing
 from nerfkit.kernels.reference import pixels as plain_pixels
@@ -59,7 +50,7 @@ def _seeded():
 
 
 def rough_net(bits=10):
-    """With so few bits, the fine levels' entries collide all the time."""
+    """Return a random table and networks. With so few bits, the fine levels' entries collide all the time."""
     field = HashField.laid_out(BOX, 1.5, 0.04, bits, seed=1).requires_grad_(False)
     field.table.copy_(torch.randn(field.table.shape, generator=torch.Generator().manual_seed(1)))
     return field.net()
@@ -88,9 +79,7 @@ def awkward_rays(count=layout.GROUP):
 
 @pytest.mark.parametrize("white", [True, False])
 def test_sampling_pixels(white):
-    frames = [
-        frame.shrunk(factor) for frame, factor in zip(tiny().splits["train"], (1, 1.5, 3), strict=False)
-    ]
+    frames = [tiny().splits["train"][index].shrunk(factor) for index, factor in enumerate((1, 1.5, 3))]
     lenses = Lens(), Lens(-0.2, 0.05, 0.01, 0, 0.01, -0.02), Lens(0.1, fisheye=1.0)
     frames = [replace(f, camera=replace(f.camera, lens=lens)) for f, lens in zip(frames, lenses, strict=True)]
     frames[1] = replace(frames[1], usable=lambda: np.arange(32 * 32).reshape(32, 32) > 200)
@@ -98,23 +87,16 @@ def test_sampling_pixels(white):
     arrays, cpu = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1])), torch.device("cpu")
     images = TrainingImages(*arrays, camera_table(store.cameras).float(), float(white), 0.7)
     tiles, key, tables = ErrorMap(store, cpu, cpu, None).tiles, 0xFEDCBA98, []
-    for kernels, parts in (
-        (plain_pixels, [range(20_001)]),
-        (pixels, [range(77), range(77, 77), range(77, 20_001)]),
-    ):
+    whole, split = [range(20_001)], [range(77), range(77, 77), range(77, 20_001)]
+    for kernels, parts in ((plain_pixels, whole), (pixels, split)):
         chosen = [kernels.tile_pixels(images, tiles, key, part, 20_001) for part in parts]
         pairs = zip(chosen, parts, strict=True)
-        tables.append(
-            torch.cat(
-                [kernels.gather_batch(images, *each, tiles.weights, key, part.start) for each, part in pairs]
-            )
-        )
+        rows = [kernels.gather_batch(images, *each, tiles.weights, key, part.start) for each, part in pairs]
+        tables.append(torch.cat(rows))
     np.testing.assert_allclose(*tables, atol=2e-6, rtol=0)
     places, batch = torch.cat([each[0] for each in chosen]), RayBatch.of(tables[1], None)
-    assert (
-        len(places.unique()) > 0.95 * len(store.rgba)
-        and (batch.weight > 0).tolist() == store.usable[places].tolist()
-    )
+    assert len(places.unique()) > 0.95 * len(store.rgba)
+    assert (batch.weight > 0).tolist() == store.usable[places].tolist()
     # Where a pixel is clear, the truth is whatever background its ray was given.
     clear = (store.rgba[places] == [255 * white] * 3 + [0]).all(axis=1)
     assert clear.any()
@@ -125,9 +107,8 @@ def test_the_random_numbers_are_even_and_unrelated():
     numbers = torch.cat([uniforms(key, torch.arange(20_000)) for key in (0, 1)], dim=1)
     assert numbers.min() >= 0 and numbers.max() < 1
     assert (torch.histc(numbers, 16, 0, 1) / numbers.numel() * 16 - 1).abs().max() < 0.03
-    assert (
-        torch.corrcoef(torch.cat([numbers[1:], numbers[:-1]], dim=1).T) - torch.eye(32)
-    ).abs().max() < 0.03
+    correlations = torch.corrcoef(torch.cat([numbers[1:], numbers[:-1]], dim=1).T)
+    assert (correlations - torch.eye(32)).abs().max() < 0.03
 
 
 @pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
@@ -153,12 +134,8 @@ def test_contracted_samples_lie_on_their_rays_and_at_most_a_spacing_apart():
     rays, settings = awkward_rays(8), CURVED._replace(low=(-1.5, -1.5, -1.5), far=20.0)
     marched = march(rays, torch.ones(30, 30, 30, dtype=torch.bool), settings)
     depths = torch.linspace(settings.near, settings.far, 20_000)
-    curves = (
-        contract(
-            Rays(rays[:, :3], rays[:, 3:6]).at(depths[None]) - torch.tensor(settings.centre), settings.radius
-        )
-        + 1.5
-    )
+    centred = Rays(rays[:, :3], rays[:, 3:6]).at(depths[None]) - torch.tensor(settings.centre)
+    curves = contract(centred, settings.radius) + 1.5
     for ray, curve in enumerate(curves):
         points = marched.points[marched.rays == ray]
         apart = torch.cdist(points.double(), curve.double())
@@ -169,14 +146,11 @@ def test_contracted_samples_lie_on_their_rays_and_at_most_a_spacing_apart():
 
 def test_rigid_gradients_are_those_for_moving_points_in_the_world():
     twist, world, upstream = torch.zeros(6, requires_grad=True), torch.randn(9, 3), torch.randn(9, 3)
-    points = contract(
-        world + twist[:3] + torch.linalg.cross(twist[None, 3:], world), CURVED.radius
-    ) - torch.tensor(CURVED.low)
+    moved, low = world + twist[:3] + torch.linalg.cross(twist[None, 3:], world), torch.tensor(CURVED.low)
+    points = contract(moved, CURVED.radius) - low
     points.backward(upstream)
-    torch.testing.assert_close(
-        rigid_gradients(points.detach(), upstream, torch.tensor(CURVED.low), CURVED.radius).sum(dim=0),
-        twist.grad,
-    )
+    rigid = rigid_gradients(points.detach(), upstream, low, CURVED.radius)
+    torch.testing.assert_close(rigid.sum(dim=0), twist.grad)
 
 
 def test_the_lattice_blends_continuously_and_a_small_level_has_no_collisions():
@@ -204,10 +178,8 @@ def test_encoding_forward_and_backward(count):
     np.testing.assert_allclose(scratch.rows[5 : 5 + count, :ENCODED], expected.detach(), atol=2e-4)
 
     expected.backward(upstream)
-    saved, gradient = (
-        layout.new_saved_samples(np.linspace(0, 1, 4), 256),
-        np.zeros(net.table.shape, np.float32),
-    )
+    saved = layout.new_saved_samples(np.linspace(0, 1, 4), 256)
+    gradient = np.zeros(net.table.shape, np.float32)
     for task, part in ((0, slice(0, count // 2)), (2, slice(count // 2, count))):
         places = slice(saved.starts[task], saved.starts[task] + len(points[part]))
         saved.counts[task, 0], saved.points[:, places] = len(points[part]), points[part].T
@@ -251,7 +223,7 @@ def test_network_forward_and_backward(count):
 
 
 def interleaved(counts):
-    """The rays and ranks of ragged samples, in the order that marching gives them."""
+    """Return the rays and ranks of ragged samples, in the order that marching gives them."""
     ranks, owners = (torch.arange(int(counts.max()))[:, None] < counts).nonzero().unbind(dim=1)
     return owners, ranks
 
@@ -291,16 +263,15 @@ def test_compositing_forward_and_backward():
         logits[7] = 28
     thickness = torch.zeros(7, 70).index_put(places, logits.exp())
     steps = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float()
-    expected, weights = render_columns(
-        thickness, torch.zeros(7, 70, 3).index_put(places, raw.sigmoid()), steps
-    )
+    colours = torch.zeros(7, 70, 3).index_put(places, raw.sigmoid())
+    expected, weights = render_columns(thickness, colours, steps)
     pairs = torch.einsum("ri,rj,rij->r", weights, weights, (steps[:, :, None] - steps[:, None]).abs())
     torch.testing.assert_close(plain_compositing.distortion(weights, steps), pairs, atol=1e-4, rtol=1e-4)
     expected[:, :6].backward(upstream)
 
     scratch.owners[:count], scratch.thickness[:count] = owners, logits.detach().exp()
     scratch.colours[:count, :3], scratch.steps[:count] = raw.detach().sigmoid(), steps[places]
-    rendered = np.full((7, RENDERED_COLUMNS), np.nan, np.float32)
+    rendered = np.full(expected.shape, np.nan, np.float32)
     compositing.composite(scratch, count, rendered)
     compositing.find_middles(scratch, count, rendered)
     np.testing.assert_allclose(rendered, expected.detach(), atol=1e-5, rtol=1e-4)
@@ -353,12 +324,9 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
     made.set_trained_levels(levels)
     for_table, table = made.table_adam(ProcessGroup(), is_sharded=False), awkward_rays(count).to(device)
     with torch.no_grad():
-        picture = made.render(unjittered(Rays(table[:150, :3], table[:150, 3:6])))
-    results = {
-        "picture": picture[:, :4],
-        "depths": picture[:, 4:],
-        "logits": made.log_density((torch.rand(1500, 3) * 2).to(device)),
-    }
+        image = made.render(unjittered(Rays(table[:150, :3], table[:150, 3:6])))
+    logits = made.log_density((torch.rand(1500, 3) * 2).to(device))
+    results = {"image": image[:, :4], "depths": image[:, 4:], "logits": logits}
     upstream = (torch.rand(count, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])).to(device)
     rays, outputs = table[:, :6].clone().requires_grad_(), []
     for part in (slice(count // 3), slice(count // 3, count)):  # the second adds to the gradient of the first
@@ -367,20 +335,10 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
     for each in (for_table, for_weights):
         each.step(*torch.tensor([[0.01], [1.0]], device=device), torch.tensor([True], device=device))
     rendered = torch.cat(outputs)
-    results |= {
-        "rendered": rendered[:, :6],
-        "kept": rendered[:, 7].sum(),
-        "time_to_live": time_to_live.float(),
-    }
-    results |= {
-        "for_table": for_table.moments[:, 0],
-        "for_weights": for_weights.moments[0],
-        "for_rays": rays.grad,
-    }
-    return {
-        name: value.detach().cpu()
-        for name, value in (results | {"weights": net.weights, "table": net.table}).items()
-    }
+    results |= {"rendered": rendered[:, :6], "kept": rendered[:, 7].sum(), "for_rays": rays.grad}
+    results |= {"for_table": for_table.moments[:, 0], "for_weights": for_weights.moments[0]}
+    results |= {"weights": net.weights, "table": net.table, "time_to_live": time_to_live.float()}
+    return {name: value.detach().cpu() for name, value in results.items()}
 
 
 def plain(net, work):
@@ -390,9 +348,8 @@ def plain(net, work):
 def assert_same_step(ours, theirs):
     assert theirs["kept"] > 300
     for name in ours:
-        assert relative_error(ours[name], theirs[name]) < (
-            0.03 if name in ("time_to_live", "for_rays") else 2e-3
-        ), name
+        tolerance = 0.03 if name in ("time_to_live", "for_rays") else 2e-3
+        assert relative_error(ours[name], theirs[name]) < tolerance, name
 
 
 def test_a_whole_step():
@@ -417,10 +374,9 @@ def test_samples_that_overflow_the_buffers_are_traced_again():
 @pytest.mark.parametrize("make", [CpuHashRenderer, plain])
 def test_rays_that_all_miss(make):
     results = whole_step(make, MARCHING._replace(low=(50.0, 50.0, 50.0)))
-    assert results["kept"] == 0 and not results["picture"].any() and not results["for_rays"].any()
-    assert torch.equal(results["table"], rough_net().table) and torch.equal(
-        results["weights"], rough_net().weights
-    )
+    assert results["kept"] == 0 and not results["image"].any() and not results["for_rays"].any()
+    net = rough_net()
+    assert torch.equal(results["table"], net.table) and torch.equal(results["weights"], net.weights)
 
 
 def test_any_number_of_threads_gives_the_same_step_every_time():

@@ -41,7 +41,7 @@ SHAPES = {
 
 
 def case(shape, seed=0, rays=70, device="cpu"):
-    """A field, and ragged rays of which some are empty and some samples have no density."""
+    """Return a field, and ragged rays of which some are empty and some samples have no density."""
     torch.manual_seed(seed)
     field = NerfField(shape)
     with torch.no_grad():
@@ -50,14 +50,12 @@ def case(shape, seed=0, rays=70, device="cpu"):
     counts = torch.randint(45, (rays,)) * (torch.rand(rays) > 0.2)
     total = int(counts.sum())
     views = torch.nn.functional.normalize(torch.randn(rays, 3))
-    samples = Samples(
-        torch.randn(total, shape.coordinates), torch.rand(total), torch.randn(total), counts, views
-    )
+    samples = torch.randn(total, shape.coordinates), torch.rand(total), torch.randn(total), counts, views
     return field.to(device), Samples(*(tensor.to(device) for tensor in samples))
 
 
 def run(kernel, field, samples, opaque=4.0):
-    """Outputs and gradients under a random upstream gradient, which is zero for some samples."""
+    """Return outputs and gradients under a random upstream gradient, which is zero for some samples."""
     work = Work()
     output = kernel(field.network(), samples, work, opaque)
     generator = torch.Generator().manual_seed(1)
@@ -72,9 +70,8 @@ def assert_twins(kernel, field, samples, opaque, values, gradients):
     actual, expected = (run(each, field, samples, opaque)[0] for each in (kernel, reference.query_network))
     for name, tensor in expected.items():
         assert tensor.abs().sum() > 0, name
-        assert relative_error(actual[name], tensor) < (
-            values if name in ("density", "colour") else gradients
-        ), name
+        tolerance = values if name in ("density", "colour") else gradients
+        assert relative_error(actual[name], tensor) < tolerance, name
 
 
 @pytest.mark.parametrize("kernel", FLOAT32)
@@ -82,13 +79,8 @@ def assert_twins(kernel, field, samples, opaque, values, gradients):
 @pytest.mark.parametrize("opaque", [4.0, math.inf])
 def test_float32_kernels_match_the_reference(kernel, shape, opaque):
     # One ReLU that rounds to the other side of zero moves a gradient by about 1e-3, and the large network has several.
-    assert_twins(
-        FLOAT32[kernel],
-        *case(SHAPES[shape]),
-        opaque,
-        values=1e-5,
-        gradients=3e-3 if shape != "paper" else 1e-2,
-    )
+    gradients = 1e-2 if shape == "paper" else 3e-3
+    assert_twins(FLOAT32[kernel], *case(SHAPES[shape]), opaque, values=1e-5, gradients=gradients)
 
 
 @pytest.mark.parametrize("emulate", [False, True])
@@ -104,7 +96,7 @@ def test_half_precision_stays_near_the_reference(dtype, emulate, values, gradien
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_blocked_network_on_a_card(shape):
+def test_the_blocked_network_on_a_gpu(shape):
     assert_twins(FLOAT32["blocked"], *case(SHAPES[shape], device="cuda"), 4.0, values=1e-4, gradients=1e-2)
 
 
@@ -112,9 +104,8 @@ def test_the_blocked_network_on_a_card(shape):
 @pytest.mark.parametrize("rays", [0, 3])
 def test_no_samples_at_all(kernel, rays):
     field, _ = case(SHAPES["odd widths"])
-    empty = Samples(
-        torch.zeros(0, 3), torch.zeros(0), torch.zeros(0), torch.zeros(rays).long(), torch.ones(rays, 3)
-    )
+    none = torch.zeros(0)
+    empty = Samples(torch.zeros(0, 3), none, none, torch.zeros(rays).long(), torch.ones(rays, 3))
     results, work = run(FLOAT32[kernel], field, empty)
     assert not any(tensor.any() for tensor in results.values())
     assert work == Work(0, 0)
@@ -183,13 +174,11 @@ def test_the_tile_width_of_other_processors(tmp_path):
     )
     other = str(48 - cpu.PANEL)
     package = tmp_path / "nerfkit"
-    shutil.copytree(Path(cpu.__file__).parents[2], package)
-    source = package / "kernels" / "cpu" / "tiles.py"
+    shutil.copytree(Path(cpu.__file__).parents[3], package)
+    source = package / "kernels" / "cpu" / "nerf" / "tiles.py"
     source.write_text(re.sub(r"(?m)^PANEL = .*", f"PANEL = {other}", source.read_text()))
-    environment = os.environ | {
-        "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}",
-        "NERFKIT_CACHE": str(tmp_path),
-    }
+    paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
+    environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == other, done.stderr
 
@@ -241,16 +230,13 @@ def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(autotune, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=ticking))
-    network = case(SHAPES["one layer, no encoding"])[0].network()
+    needs = CLASSIC._replace(network=case(SHAPES["one layer, no encoding"])[0].network())
     with monkeypatch.context() as patch:
         patch.setattr(slowed, "query_network", slow)
-        first = choose_backend(ComputeSettings(device="cpu"), CLASSIC._replace(network=network))
+        first = choose_backend(ComputeSettings(device="cpu"), needs)
     assert first.precision == winner
     assert ("measured 3.0 times" in first.description) == (winner == "fp32")
-    assert (
-        choose_backend(ComputeSettings(device="cpu"), CLASSIC._replace(network=network)).description
-        == first.description
-    )
+    assert choose_backend(ComputeSettings(device="cpu"), needs).description == first.description
 
 
 @pytest.mark.parametrize("device", ["cuda:99", "gpu", "meta"])

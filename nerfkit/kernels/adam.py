@@ -15,11 +15,11 @@ from nerfkit.kernels.buffers import huge_zeros
 from nerfkit.kernels.hash_types import BETAS, EPSILON
 
 _ALIGN = 16  # floats, so that each parameter starts on a cache line
-_FADED = 1e6  # a count of steps at which the bias correction is 1
+_UNCORRECTED_STEPS = 1e6  # a count of steps at which the bias correction is 1
 
 
 class Adam(abc.ABC):
-    """The gradient and the moments of some parameters. If it is sharded, a rank has only its share of the moments."""
+    """Holds some parameters' gradient and moments. If it is sharded, a rank has only its share of the moments."""
 
     moments: Tensor
     is_capturable = True  # whether a CUDA graph can replay `grad_norm` and `step`
@@ -59,7 +59,7 @@ class Adam(abc.ABC):
 
 
 class DenseAdam(Adam):
-    """torch's fused Adam. The parameters and their gradients become views of two flat buffers."""
+    """Runs torch's fused Adam. The parameters and their gradients become views of two flat buffers."""
 
     def __init__(self, parameters: Mapping[str, Tensor], world: ProcessGroup, is_sharded: bool) -> None:
         self._parameters, first = parameters, next(iter(parameters.values()))
@@ -128,7 +128,7 @@ class HashNetworkAdam(DenseAdam):
     def __init__(self, weights: nn.Parameter, world: ProcessGroup) -> None:
         super().__init__({"weights": weights}, world, is_sharded=False)
         self.betas, self.epsilon = BETAS, EPSILON
-        self.steps.fill_(_FADED)
+        self.steps.fill_(_UNCORRECTED_STEPS)
 
     def state(self) -> dict[str, Tensor]:
         return {"adam.weights": self.moments}

@@ -1,4 +1,4 @@
-"""Which of two kernels trains a network faster on this CPU.
+"""Autotuning: measuring which of two kernels trains a network faster on this CPU.
 
 bfloat16 doubles the rate of dense products, and the float32 kernels skip most of the products. Which
 wins depends on the processor, so it is measured. The verdict is cached, so that a resumed run keeps
@@ -20,7 +20,7 @@ _RAYS, _SAMPLES, _ROUNDS = 64, 128, 4
 
 
 def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
-    """How many times as fast as `second` the `first` is."""
+    """Return how many times as fast as `second` the kernel `first` trains this network."""
     key = f"{hardware_name(torch.device('cpu'))} {torch.__version__} {__version__} {network.flops}"
     path = cache_dir() / f"race-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
     with contextlib.suppress(OSError, ValueError):
@@ -35,7 +35,7 @@ def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
 
 
 def exercise(kernel: Kernel, network: Network, samples: Samples) -> None:
-    """A forward and a backward pass that leave the weights' gradients alone."""
+    """Run a forward and a backward pass that leave the weights' gradients alone."""
     output = kernel(network, samples, Work())
     torch.autograd.grad(output.density.sum() + output.colour.sum(), network.trunk[0].weight)
 
@@ -47,10 +47,8 @@ def _seconds(kernel: Kernel, network: Network, samples: Samples) -> float:
 
 
 def _near_a_surface(coordinates: int) -> Samples:
-    """Short stretches of rays, as importance sampling makes them, in which every sample has a gradient."""
+    """Return short stretches of rays, as importance sampling makes them, in which every sample has a gradient."""
     starts, steps = torch.rand(2, _RAYS, 1, coordinates, generator=torch.Generator().manual_seed(0)) * 2 - 1
     points = (starts + steps * torch.linspace(0, 0.5, _SAMPLES)[:, None]).flatten(0, 1)
-    views, count = torch.nn.functional.normalize(steps[:, 0, :3]), len(points)
-    return Samples(
-        points, torch.zeros(count), torch.full((count,), 1e3), torch.full((_RAYS,), _SAMPLES), views
-    )
+    views, counts = torch.nn.functional.normalize(steps[:, 0, :3]), torch.full((_RAYS,), _SAMPLES)
+    return Samples(points, torch.zeros(len(points)), torch.full((len(points),), 1e3), counts, views)

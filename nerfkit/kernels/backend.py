@@ -12,20 +12,13 @@ import torch
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import blocked, self_test
+from nerfkit.kernels import blocked, devices, self_test
 from nerfkit.kernels.autotune import exercise, speed_ratio
 from nerfkit.kernels.chunks import ChunkSizes, free_bytes
 from nerfkit.kernels.cpu import pixels as cpu_pixels
 from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer, warm_up
 from nerfkit.kernels.cpu.nerf import network as cpu
-from nerfkit.kernels.devices import (
-    DTYPES,
-    choose_device,
-    hardware_name,
-    has_precision,
-    open_device,
-    synchronize,
-)
+from nerfkit.kernels.devices import DTYPES, has_precision
 from nerfkit.kernels.graphs import GraphCache, SampleBudget
 from nerfkit.kernels.hash_renderer import HashRenderer
 from nerfkit.kernels.hash_types import HashNet
@@ -79,35 +72,31 @@ class Backend:
     def __post_init__(self) -> None:
         self.work = Work()
         self.budget = SampleBudget(self.device, self.work) if self.uses_triton else None
-        self.graphs = (
-            GraphCache(self.device, self.self_test.note_failure)
-            if self.uses_triton and self.self_test
-            else None
-        )
+        test = self.self_test
+        self.graphs = GraphCache(self.device, test.note_failure) if self.uses_triton and test else None
 
     @property
     def hardware(self) -> str:
-        return f"{self.device.type} ({hardware_name(self.device)})"
+        return f"{self.device.type} ({devices.hardware_name(self.device)})"
 
     @functools.cached_property
     def plain_nerf_renderer(self) -> NerfRenderer:
-        """The renderer with the plain network, which alone gives the samples' positions a gradient."""
+        """Return the renderer with the plain network, which alone gives the samples' positions a gradient."""
         opaque = math.inf if self.is_reference else OPAQUE
         kernel = functools.partial(reference.query_network, dtype=DTYPES[self.precision], opaque=opaque)
-        return NerfRenderer(
-            kernel, self.work, _CPU_TORCH_SAMPLES if self.device.type == "cpu" else sys.maxsize
-        )
+        most_samples = _CPU_TORCH_SAMPLES if self.device.type == "cpu" else sys.maxsize
+        return NerfRenderer(kernel, self.work, most_samples)
 
     @functools.cached_property
     def nerf_renderer(self) -> NerfRenderer:
-        """The classic model's fastest renderer for pictures."""
+        """Return the classic model's fastest renderer for images."""
         if self.is_reference or self.point_gradients or self.kernels != "nerf":
             return self.plain_nerf_renderer
         return NerfRenderer(_tuned(self.device, self.precision)[1], self.work)
 
     @functools.cached_property
     def nerf_training_renderer(self) -> NerfRenderer:
-        """The classic model's fastest renderer for training batches."""
+        """Return the classic model's fastest renderer for training batches."""
         if self.budget is None:
             return self.nerf_renderer
         from nerfkit.kernels.cuda.nerf.renderer import TritonNerfRenderer
@@ -116,7 +105,7 @@ class Backend:
         return TritonNerfRenderer(self.nerf_renderer.kernel, self.budget, dtype, self.replaced)
 
     def hash_renderer(self, net: HashNet, differentiable: bool = False) -> HashRenderer:
-        """Bind the hash model's kernels to `net`. Only the plain ones render `differentiable` pictures."""
+        """Bind the hash model's kernels to `net`. Only the plain ones render `differentiable` images."""
         if self.budget and self.graphs and not differentiable:
             from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer
 
@@ -138,10 +127,7 @@ class Backend:
             else:
                 from nerfkit.kernels.cuda import pixels
 
-                moved = (
-                    part.to(self.device, copy=True) if isinstance(part, torch.Tensor) else part
-                    for part in images
-                )
+                moved = (x.to(self.device, copy=True) if isinstance(x, torch.Tensor) else x for x in images)
                 return pixels, TrainingImages._make(moved)
         # Only the hash model's steps are short enough to be worth a compiled sampler.
         return cpu_pixels if self.kernels == "hash" and not self.is_reference else reference_pixels, images
@@ -154,7 +140,7 @@ class Backend:
             with torch.enable_grad():
                 leaves = network.map(lambda tensor: tensor.detach().to(self.device).requires_grad_())
                 exercise(self.nerf_renderer.kernel, leaves, samples)
-            synchronize(self.device)
+            devices.synchronize(self.device)
         elif self.kernels == "hash" and not self.is_reference:
             if training:
                 cpu_pixels.warm_up()
@@ -167,7 +153,7 @@ def choose_backend(
 ) -> Backend:
     """Choose the device, the precision and the kernels. The description gives the reasons. Every rank must call it."""
     world, is_reference = world or ProcessGroup(), compute.backend == "reference"
-    device, place = choose_device(compute.device, world.local_rank)
+    device, place = devices.choose_device(compute.device, world.local_rank)
     precision, note, is_classic = compute.precision, "", needs.kernels == "nerf"
     if precision == "auto":
         has_choice = not is_reference and (is_classic or device.type == "cuda")
@@ -181,9 +167,8 @@ def choose_backend(
     test, uses_triton, replaced = None, False, frozenset[str]()
     is_gpu = device.type == "cuda" or (device.type == "cpu" and is_interpreting())
     can_use_triton = is_gpu and needs.kernels and not is_reference and not needs.point_gradients
-    if can_use_triton and (
-        not is_classic or (training and (is_interpreting() or has_precision(device, precision)))
-    ):
+    is_worthwhile = not is_classic or (training and (is_interpreting() or has_precision(device, precision)))
+    if can_use_triton and is_worthwhile:
         test = SelfTest(device, SelfTestConfig(needs.kernels, precision, *needs.samples))
         # The ranks' steps must be of one kind, so what any rank cannot use, none does.
         verdicts = world.poll([test.passed, test.replaced])
@@ -201,7 +186,7 @@ def choose_backend(
         name = "Numba kernels" if needs.kernels and device.type == "cpu" and not is_reference else name
         is_granted, precision = compute.precision in ("auto", "fp32"), "fp32"
         note = "" if is_granted else f" (here this model has no {compute.precision} path)"
-    open_device(device, make_current=training)
+    devices.open_device(device, make_current=training)
     itemsize = DTYPES[precision].itemsize if is_classic else 4
     chunks = ChunkSizes.fitted(compute, device, needs.ray_bytes, needs.sample_floats * itemsize)
     chosen = device, precision, needs.kernels, is_reference, f"{place}, {name}, {precision}{note}", chunks
@@ -211,9 +196,9 @@ def choose_backend(
 def best_precision(device: torch.device, network: Network | None = None) -> tuple[str, str]:
     """Return the fastest precision, and a note that gives the reason."""
     if not has_precision(device, "bf16"):
-        return (
-            ("fp16", _LOSS_SCALING) if device.type == "cuda" else ("fp32", " (this hardware has no bfloat16)")
-        )
+        if device.type == "cuda":
+            return "fp16", _LOSS_SCALING
+        return "fp32", " (this hardware has no bfloat16)"
     if device.type == "cpu" and network is not None:
         ratio = speed_ratio(_tuned(device, "fp32")[1], _tuned(device, "bf16")[1], network)
         if ratio > _CLEARLY_FASTER:
@@ -226,6 +211,5 @@ def _tuned(device: torch.device, precision: str) -> tuple[str, Kernel]:
         return "Numba kernels", functools.partial(cpu.query_network, opaque=OPAQUE)
     rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     blocking = blocked.Blocking(DTYPES[precision], rows, emulate=not has_precision(device, precision))
-    return "blocked torch products", functools.partial(
-        blocked.query_network, opaque=OPAQUE, blocking=blocking
-    )
+    kernel = functools.partial(blocked.query_network, opaque=OPAQUE, blocking=blocking)
+    return "blocked torch products", kernel

@@ -32,7 +32,7 @@ class Blocking(NamedTuple):
 def query_network(
     network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking
 ) -> FieldOutput:
-    """The twin of `reference.network.query_network`. Few hidden samples are evaluated."""
+    """Return densities and colours as `reference.network.query_network` does, but evaluate few hidden samples."""
     chain, tensors = as_chain(network, ALIGN)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
     return FieldOutput(*_Query.apply(_Pass(chain, tensors, blocking, work), samples, opaque, keep, *tensors))
@@ -47,7 +47,7 @@ class _Pass(Products):
         return pool.lease(rows * self.row_length, self.dtype, self.device)
 
     def blocks(self, count: int) -> Iterator[tuple[slice, int]]:
-        """Stretches of `range(count)`, each with the padded size of its block."""
+        """Yield slices of `range(count)`, each with the padded size of its block."""
         for start in range(0, count, self.blocking.rows):
             size = min(self.blocking.rows, count - start)
             yield slice(start, start + size), size + -size % _GRAIN

@@ -16,7 +16,7 @@ class BufferPool:
         self._free: list[np.ndarray] = []
 
     def lease(self, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """`count` uninitialised elements, which go back to the pool when the last view of them dies."""
+        """Return `count` uninitialised elements, which go back to the pool when the last view of them dies."""
         if device.type != "cpu":  # torch's allocator for the device is such a pool already
             return torch.empty(count, dtype=dtype, device=device)
         size = count * dtype.itemsize
@@ -33,14 +33,14 @@ class BufferPool:
 
 
 def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Zeros that start on a cache line."""
+    """Return zeros that start on a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _LINE, np.uint8)  # on huge pages, and not touched until it is used
     return memory[-memory.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
 
 
 def huge_zeros(*shape: int) -> Tensor:
-    """Float32 on huge pages, for tables that are read all over."""
+    """Return float32 zeros on huge pages, for tables that are read all over."""
     return torch.from_numpy(aligned(shape, np.float32))
 
 

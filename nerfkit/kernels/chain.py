@@ -41,7 +41,7 @@ class Chain(NamedTuple):
 
 
 def as_chain(network: Network, align: int) -> tuple[Chain, list[Tensor]]:
-    """The chain, and each layer's [outputs, hidden + side] weight followed by its bias."""
+    """Return the chain, and each layer's [outputs, hidden + side] weight followed by its bias."""
     layers: list[tuple[Tensor, Tensor, Tensor, int]] = []  # hidden weight, side weight, bias, side kind
     encoded = network.trunk[0].weight.shape[1]
     for index, (weight, bias) in enumerate(network.trunk):
@@ -49,14 +49,9 @@ def as_chain(network: Network, align: int) -> tuple[Chain, list[Tensor]]:
         layers.append((weight[:, side:], weight[:, :side], bias, POSITION if side else NO_SIDE))
 
     inner, direction, last = _colour_branch(network)
-    layers.append(
-        (
-            torch.cat([network.density.weight, inner.weight]),
-            torch.block_diag(direction.new_ones(1, 1), direction),  # the noise reaches the density alone
-            torch.cat([network.density.bias, inner.bias]),
-            VIEW,
-        )
-    )
+    head = Linear(*map(torch.cat, zip(network.density, inner, strict=True)))
+    view_weight = torch.block_diag(direction.new_ones(1, 1), direction)  # the noise reaches the density alone
+    layers.append((head.weight, view_weight, head.bias, VIEW))
     layers.append((F.pad(last.weight, (1, 0)), last.weight[:, :0], last.bias, NO_SIDE))
 
     links, tensors = [], []
@@ -70,7 +65,7 @@ def as_chain(network: Network, align: int) -> tuple[Chain, list[Tensor]]:
 
 
 def _colour_branch(network: Network) -> tuple[Linear, Tensor, Linear]:
-    """The head's colour units, their weights for the encoded direction, and the last layer."""
+    """Return the head's colour units, their weights for the encoded direction, and the last layer."""
     if network.feature is None or network.view is None:
         # The logits come straight from the trunk, and pass the head's ReLU as relu(x) - relu(-x).
         weight, bias = network.colour
@@ -89,7 +84,7 @@ def _padded(tensor: Tensor, align: int) -> Tensor:
 
 
 def chain_gradient(output: FieldOutput, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor, Tensor]:
-    """The [M] samples that have a gradient, and the [M, 4] gradients of their logits and density."""
+    """Return the [M] samples that have a gradient, and the [M, 4] gradients of their logits and density."""
     gradient = torch.cat([d_colour * output.colour * (1 - output.colour), d_density[:, None]], dim=1)
     live = ((output.density != 0) & (gradient != 0).any(dim=1)).nonzero()[:, 0]
     return live, gradient[live]
@@ -110,7 +105,7 @@ class Store(NamedTuple):
 
 
 class Products:
-    """A chain's products on one block of samples."""
+    """Runs a chain's matrix products, forward and backward, on one block of samples."""
 
     def __init__(
         self, chain: Chain, tensors: Sequence[Tensor], dtype: torch.dtype, emulate: bool = False
@@ -118,23 +113,15 @@ class Products:
         """`emulate` multiplies in float32 and rounds, for a CPU that lacks `dtype`."""
         self.chain, self.dtype, self.emulate, self.device = chain, dtype, emulate, tensors[0].device
         cast = [tensor.detach().to(dtype, copy=True) for tensor in tensors]
-        self._for_density = (
-            tensors[-4].detach()[0, : chain.links[-2].hidden].clone(),
-            tensors[-3].detach()[:1].clone(),
-        )
+        head_weight, head_bias = tensors[-4].detach(), tensors[-3].detach()
+        self._for_density = head_weight[0, : chain.links[-2].hidden].clone(), head_bias[:1].clone()
         pairs = list(zip(cast[::2], chain.links, strict=True))
         self.hidden_weights = [weight[:, : link.hidden].contiguous() for weight, link in pairs]
         self.side_weights = [weight[:, link.hidden :].contiguous() for weight, link in pairs]
         self.biases = cast[1::2]
         self._sides = {link.side_kind: link.side for link in chain.links if link.side_kind != NO_SIDE}
         self._widths = [*self._sides.values(), *(link.outputs for link in chain.links)]
-
-    @property
-    def row_length(self) -> int:
-        return sum(self._widths)
-
-    def weights(self) -> list[Tensor]:
-        return [*self.hidden_weights, *self.side_weights, *self.biases, *self._for_density]
+        self.row_length = sum(self._widths)  # activations for each sample
 
     def store(self, memory: Tensor) -> Store:
         rows = len(memory) // self.row_length

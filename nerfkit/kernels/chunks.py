@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FOR_SAMPLES, _FOR_RAYS = 0.4, 0.2  # shares of the free memory
-# More gains nothing: on a CPU the cache is outgrown, and a card is already busy.
+# More gains nothing: on a CPU the cache is outgrown, and a GPU is already busy.
 _MOST_ON_CPU, _MOST_ON_GPU = (1 << 15, 1 << 16), (1 << 17, 1 << 19)
 _LEAST = 64
 _CPU_TORCH_RAYS = 4096  # past this many, plain torch's tables of samples outgrow a CPU's cache
@@ -35,15 +35,14 @@ class ChunkSizes:
     def fitted(
         cls, compute: ComputeSettings, device: torch.device, ray_bytes: int, sample_bytes: int
     ) -> "ChunkSizes":
-        """`chunk` and `netchunk`, each of which under `auto` is the largest power of two that fits."""
+        """Return the sizes that `compute` asks for. Under `auto`, each is the largest power of two that fits."""
+
+        def size(given: int | str, fits: float, most: int) -> int:
+            return min(most, 1 << max(_LEAST, int(fits)).bit_length() - 1) if given == AUTO else int(given)
+
         free, most = free_bytes(device), _MOST_ON_GPU if device.type == "cuda" else _MOST_ON_CPU
-        fitting = free * _FOR_RAYS / ray_bytes, free * _FOR_SAMPLES / sample_bytes
-        return cls(
-            *(
-                min(limit, 1 << max(_LEAST, int(fits)).bit_length() - 1) if given == AUTO else int(given)
-                for given, fits, limit in zip((compute.chunk, compute.netchunk), fitting, most, strict=True)
-            )
-        )
+        rays = size(compute.chunk, free * _FOR_RAYS / ray_bytes, most[0])
+        return cls(rays, size(compute.netchunk, free * _FOR_SAMPLES / sample_bytes, most[1]))
 
     def torch_rays(self, device: torch.device) -> int:
         """Return the most rays that plain torch should take at once."""
@@ -60,17 +59,13 @@ class ChunkSizes:
                     raise
             else:
                 if (self.rays, self.samples) != before:
-                    log.warning(
-                        "Memory ran out, so the batch was done again with --chunk %d and --netchunk %d.",
-                        self.rays,
-                        self.samples,
-                    )
+                    words = "Memory ran out, so the batch was done again with --chunk %d and --netchunk %d."
+                    log.warning(words, self.rays, self.samples)
                 return result
             # Outside the handler, whose traceback holds the failed attempt's tensors.
             if self.rays == self.samples == 1:
-                raise RunError(
-                    "memory ran out with one ray in flight. Close other programs, or use a smaller model"
-                )
+                advice = "Close other programs, or use a smaller model"
+                raise RunError(f"memory ran out with one ray in flight. {advice}")
             self.rays, self.samples = max(1, self.rays // 2), max(1, self.samples // 2)
             release()
             gc.collect()
@@ -78,11 +73,10 @@ class ChunkSizes:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS, Triton, MPS and the CPU's allocator each have their own words for it."""
+    """Return whether memory ran out. cuBLAS, Triton, MPS and the CPU's allocator each have their own words for it."""
     words = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "not enough memory"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error) for word in words
-    )
+    says_so = any(word in str(error) for word in words)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -17,9 +17,9 @@ _CPU_FEATURES = {
 
 
 def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
-    """The device, and a description that gives the reason if the choice was ours. A rank has the card of its number.
+    """Return the device, and a description that gives the reason if the choice was ours.
 
-    No CUDA context is made until `open_device`.
+    A rank has the GPU of its number. No CUDA context is made until `open_device`.
     """
     reason = ""
     if name == "auto":
@@ -32,12 +32,11 @@ def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
         return torch.device("cpu"), f"cpu ({hardware_name(device)}{reason})"
     if device.type == "cuda":
         if not torch.cuda.is_available():
-            raise InputError(
-                ". ".join([f"device {name}: {_why_no_cuda()}", *map(str, unused_gpu_findings())])
-            )
+            sentences = f"device {name}: {_why_no_cuda()}", *map(str, unused_gpu_findings())
+            raise InputError(". ".join(sentences))
         device = torch.device("cuda", (device.index or 0) + local_rank)
         if device.index >= torch.cuda.device_count():
-            raise InputError(f"device {device}: torch sees only {torch.cuda.device_count()} CUDA cards")
+            raise InputError(f"device {device}: torch sees only {torch.cuda.device_count()} CUDA GPUs")
         return device, f"{device} ({hardware_name(device)})"
     if device.type == "mps" and torch.backends.mps.is_available():
         return device, "mps"
@@ -62,7 +61,7 @@ def open_device(device: torch.device, make_current: bool) -> None:
 
 
 def is_taken(error: BaseException) -> bool:
-    """Whether CUDA has refused this process a context, as it does when another holds a GPU exclusively."""
+    """Return whether CUDA has refused this process a context, as it does when another holds a GPU exclusively."""
     return "busy or unavailable" in str(error)
 
 
@@ -73,7 +72,7 @@ def hardware_name(device: torch.device) -> str:
 
 
 def has_precision(device: torch.device, precision: str) -> bool:
-    """Whether the hardware multiplies in it natively."""
+    """Return whether the device multiplies in this precision natively."""
     if precision == "fp32":
         return True
     if device.type == "cpu":
@@ -88,4 +87,4 @@ def synchronize(device: torch.device) -> None:
 
 
 def _why_no_cuda() -> str:
-    return "torch sees no CUDA card" if torch.version.cuda else "this build of torch has no CUDA"
+    return "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"

@@ -1,4 +1,4 @@
-"""Keeping a card busy: work that is replayed as graphs, numbers that reach it without a copy, and late readings."""
+"""Keeping a GPU busy: work that is replayed as graphs, numbers that reach it without a copy, and late readings."""
 
 import logging
 import math
@@ -15,26 +15,24 @@ from nerfkit.kernels.types import Work
 log = logging.getLogger(__name__)
 
 LAG = 4
-"""The host runs at most this many steps ahead of the card, and reads what happened so many steps ago."""
+"""The host runs at most this many steps ahead of the GPU, and reads what happened so many steps ago."""
 _MOST_GRAPHS = 48
-_BUCKETS = 4, 5, 6, 7  # quarters of a power of two
-_HEADROOM, _FADE = (
-    1.15,
-    0.998,
-)  # over the most samples that a ray needed lately, which is forgotten at this rate
+_QUARTERS = 1, 2, 4, 5, 6, 7, 8  # a capacity is one of these times a quarter of a power of two
+_HEADROOM = 1.15  # over the most samples that a ray needed lately
+_DECAY = 0.998  # the rate at which that need is forgotten
 _GRAIN = 256  # divides every capacity
 
 Job = Callable[[], None]
 
 
 def bucket(count: float, least: int) -> int:
-    """The smallest of a few capacities that holds `count`. `least` is a power of two, and divides them all."""
+    """Return the smallest of a few capacities that holds `count`. `least` is a power of two, and divides them all."""
     quarter = max(least, 1 << max(0, int(count).bit_length() - 3))
-    return next(quarter * quarters for quarters in (1, 2, *_BUCKETS, 8) if quarter * quarters >= count)
+    return next(quarter * quarters for quarters in _QUARTERS if quarter * quarters >= count)
 
 
 class DeviceScalars:
-    """The numbers that change between replays. A fill takes its value as a kernel's argument, so nothing is copied."""
+    """Holds numbers that change between replays. A fill's value is a kernel's argument, so nothing is copied."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
         self.values, self._known = torch.zeros(count, dtype=dtype, device=device), [0.0] * count
@@ -66,7 +64,7 @@ class GraphCache:
         self._has_warned = False
 
     def clear(self) -> None:
-        """Call when a tensor that a job uses has been replaced."""
+        """Forget every graph. Call it when a tensor that a job uses has been replaced."""
         self._destroy_graphs()
         self._too_large.clear()
 
@@ -104,7 +102,7 @@ class GraphCache:
         self._graphs, self._pool = {}, None
 
     def _warm_up(self, job: Job) -> None:
-        """On the capture's stream, which is where cuBLAS must find its workspace."""
+        """Run the job once on the capture's stream, which is where cuBLAS must find its workspace."""
         assert self._stream is not None
         usual = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(usual)
@@ -130,7 +128,7 @@ class GraphCache:
 
 
 class GpuTimer:
-    """Times a `with` block on the card, without waiting for it."""
+    """Times a `with` block on the GPU, without waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
@@ -145,7 +143,7 @@ class GpuTimer:
             event.record()
 
     def seconds(self) -> float:
-        """Once the card has passed the block's end."""
+        """Return the block's duration. Call it once the GPU has passed the block's end."""
         return self._events[0].elapsed_time(self._events[1]) / 1e3 if self._events else 0.0
 
 
@@ -154,13 +152,8 @@ class DelayedReader:
 
     def __init__(self, like: Tensor, lag: int = LAG) -> None:
         self._on_gpu = on_gpu = like.device.type == "cuda"
-        self._slots = deque(
-            (
-                torch.zeros(like.shape, dtype=like.dtype, pin_memory=on_gpu),
-                torch.cuda.Event() if on_gpu else None,
-            )
-            for _ in range(lag + 1)
-        )
+        copies = [torch.zeros(like.shape, dtype=like.dtype, pin_memory=on_gpu) for _ in range(lag + 1)]
+        self._slots = deque((copy, torch.cuda.Event() if on_gpu else None) for copy in copies)
         self._sent, self._notes = 0, deque[Mapping[str, Any]](maxlen=lag + 1)
 
     def exchange(self, figures: Tensor, **note: Any) -> tuple[list[Any], Mapping[str, Any], bool]:
@@ -192,13 +185,12 @@ class SampleBudget:
         self.allowances: dict[int, float] = {}  # samples for each ray, by level
         self._needs: dict[int, float] = {}
         self._flops: dict[int, tuple[int, int]] = {}
-        self._counts = torch.zeros(
-            2, 4, device=device
-        )  # samples evaluated and kept, rays dropped, and the need
+        # For each level: the samples evaluated and kept, the rays dropped, and the need.
+        self._counts = torch.zeros(2, 4, device=device)
         self._reader = DelayedReader(self._counts)
 
     def most_rays(self, samples: int, most_each: Sequence[int]) -> int:
-        """Return how many rays have room in `samples`, if each level gives one at most `most_each`."""
+        """Return how many rays fit in `samples`, if each level gives one at most `most_each`."""
         allowed = sum(min(most, self.allowances.get(level, most)) for level, most in enumerate(most_each))
         return max(1, int(samples / allowed))
 
@@ -231,5 +223,5 @@ class SampleBudget:
             self.work.forward(int(evaluated), flops[0])
             self.work.flops += int(kept) * flops[1]
             self.work.dropped += int(dropped) * is_new
-            self._needs[level] = max(need, _FADE * self._needs.get(level, 0))
+            self._needs[level] = max(need, _DECAY * self._needs.get(level, 0))
             self.allowances[level] = bucket(16 * max(1, _HEADROOM * self._needs[level]), 1) / 16

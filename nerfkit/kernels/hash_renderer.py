@@ -33,7 +33,7 @@ class HashRenderer(abc.ABC):
 
     @property
     def most_rays(self) -> int:
-        """The most rays that one training call should be given."""
+        """Return the most rays that one training call should be given."""
         return sys.maxsize
 
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
@@ -42,9 +42,9 @@ class HashRenderer(abc.ABC):
         Training sets `time_to_live`, a uint8 for each cell, wherever a sample has more than SURFACE_WEIGHT.
         """
         self.cells, self.marching = cells, marching
-        self.time_to_live = (
-            cells.new_zeros(1, 1, 1, dtype=torch.uint8) if time_to_live is None else time_to_live
-        )
+        if time_to_live is None:
+            time_to_live = cells.new_zeros(1, 1, 1, dtype=torch.uint8)
+        self.time_to_live = time_to_live
 
     def set_trained_levels(self, count: int) -> None:
         self.trained_levels = count
@@ -92,7 +92,7 @@ class HashRenderer(abc.ABC):
 
 
 def unjittered(rays: Rays) -> Tensor:
-    """Return [R, RAY_COLUMNS] for rendering a picture, which leaves nothing to chance."""
+    """Return [R, RAY_COLUMNS] for rendering an image, with the jitter fixed at one half."""
     return torch.cat([*rays, torch.full_like(rays.origins[:, :2], 0.5)], dim=1)
 
 

@@ -30,7 +30,7 @@ SURFACE_WEIGHT, TIME_TO_LIVE = 0.02, 3
 """A sample that gives this much of its pixel's colour keeps its cell occupied for this many updates of the grid."""
 
 # The columns of a rendered ray. Distances along it are counted in marching steps.
-RGB, OPACITY = 0, 3  # the colour is over black
+OPACITY = 3  # it follows the colour, which is over black
 STEP_SUM = 4  # of each sample's weight times its step
 DISTORTION = 5
 GRADIENT_COLUMNS = 6

@@ -16,9 +16,7 @@ from nerfkit.kernels.types import Composited, FieldOutput, Kernel, Network, RayS
 class NerfRenderer:
     """One backend's kernels for the classic model. Here only the network is a kernel, and the rest is torch."""
 
-    has_fixed_shapes = (
-        False  # True if no shape may depend on the data, so that a CUDA graph can replay the work
-    )
+    has_fixed_shapes = False  # True if no shape may depend on the data, so that a CUDA graph can replay it
 
     def __init__(self, kernel: Kernel, work: Work, most_samples: int = sys.maxsize) -> None:
         """`kernel` is fastest when it is given at most `most_samples` at once."""

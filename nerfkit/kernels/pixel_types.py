@@ -51,9 +51,7 @@ class Tiles(NamedTuple):
 
     corners: Array  # [T, 3] int32: the image, and the column and row of the first pixel
     side: int
-    quantiles: (
-        Array  # int32: the inverse of the CDF, which lists each tile as often as its probability demands
-    )
+    quantiles: Array  # int32: the inverse CDF, which lists each tile as often as its probability demands
     weights: Array  # [T, 2] the columns WEIGHT and IMPORTANCE
 
 

@@ -1,4 +1,4 @@
-"""Whether the Triton kernels may run on a card.
+"""The self-test, which decides whether the Triton kernels may run on a GPU.
 
 They are compared with their plain twins in a process of their own, so that a crash, a hang or a poisoned CUDA context
 costs only that process. A GPU in exclusive-process mode admits one process at a time, so that comes before
@@ -57,7 +57,7 @@ class SelfTestConfig(NamedTuple):
 
 
 def is_interpreting() -> bool:
-    """For development: the CPU stands in for a card, under Triton's interpreter."""
+    """Return whether the CPU stands in for a GPU, under Triton's interpreter. That is for development."""
     return os.environ.get("NERFKIT_INTERPRET") == os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -88,11 +88,8 @@ class SelfTest:
         problems: dict[str, str] = {}
         while True:
             problem, is_lasting = _examine(device, config._replace(replaced=tuple(problems)))
-            failed = [
-                name
-                for name in REPLACEABLE
-                if problem and problem.removeprefix(f"{CHECKING} ").startswith(name)
-            ]
+            subject = (problem or "").removeprefix(f"{CHECKING} ")
+            failed = [name for name in REPLACEABLE if subject.startswith(name)]
             if not (problem and failed and is_lasting) or failed[0] in problems:
                 break
             problems[failed[0]] = problem
@@ -111,10 +108,10 @@ class SelfTest:
 
 
 def _examine(device: torch.device, config: SelfTestConfig) -> tuple[str | None, bool]:
-    """What is wrong, if anything, and whether that is a verdict on the kernels, which alone is worth keeping."""
+    """Return what is wrong, if anything, and whether that is a verdict on the kernels, which alone is cached."""
     if importlib.util.find_spec("triton") is None:
         return triton_is_missing(), False
-    log.info("Compiling the kernels for this card, and checking them. Later starts reuse the result.")
+    log.info("Compiling the kernels for this GPU, and checking them. Later starts reuse the result.")
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     # LANGUAGE keeps the C compiler's messages in English, for `build_problem`.
     variables = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8", "LANGUAGE": "C"}
@@ -166,34 +163,29 @@ def _key(device: torch.device) -> str:
         torch.version.cuda,
         toolchain(),  # a pass does not hold on a host that shares the cache and cannot build the launcher
     )
-    return hashlib.sha256(repr(facts).encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()[
-        :16
-    ]
+    code = b"".join(path.read_bytes() for path in sources)
+    return hashlib.sha256(repr(facts).encode() + code).hexdigest()[:16]
 
 
 def _brief(text: str) -> str:
-    text = " ".join(text.split())
-    return (
-        text
-        if len(text) <= _LONGEST_REASON
-        else f"{text[: _LONGEST_REASON // 2]} ... {text[-_LONGEST_REASON // 2 :]}"
-    )
+    text, half = " ".join(text.split()), _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
 def triton_is_missing() -> str:
-    """The reason to give for a fallback when Triton is not installed, with the command that installs it."""
+    """Return the reason to give for a fallback when Triton is not installed, with the command that installs it."""
     package = "triton-windows" if sys.platform == "win32" else "triton"
     return f"Triton is not installed. Install it with `{pip_command(package)}`"
 
 
 def toolchain() -> tuple[str | None, bool]:
-    """The C compiler that Triton finds, unless it brings its own, and whether Python's headers are installed."""
+    """Return the C compiler that Triton finds, unless it brings its own, and whether Python's headers are installed."""
     compiler = shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")
     return compiler, Path(sysconfig.get_path("include"), "Python.h").is_file()
 
 
 def build_problem(output: str) -> str | None:
-    """Why Triton's launcher was not built, from all that the attempt printed. None if it names no such cause."""
+    """Return why Triton's launcher was not built, or None if the attempt's `output` names no such cause."""
     if "Failed to find C compiler" in output:
         return f"Triton finds no C compiler to build its launcher. {_COMPILER}"
     if "libcuda.so cannot found" in output:

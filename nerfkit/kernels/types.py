@@ -40,14 +40,14 @@ class Network:
 
     @property
     def flops(self) -> int:
-        """Operations in the dense products for one sample, forward. Backward is twice as many."""
+        """Return the operations in the dense products for one sample, forward. Backward takes twice as many."""
         return 2 * sum(layer.weight.numel() for layer in self.layers())
 
     def layers(self) -> list[Linear]:
         return [*self.trunk, *filter(None, (self.density, self.feature, self.view, self.colour))]
 
     def tensors(self) -> list[Tensor]:
-        """In the order of a field's parameters."""
+        """Return the weights and biases, in the order of a field's parameters."""
         return [tensor for layer in self.layers() for tensor in layer]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Network":
@@ -69,7 +69,7 @@ class Samples(NamedTuple):
 
 
 class FieldOutput(NamedTuple):
-    """A sample that has no density, or is hidden, is 0 in both, and passes no gradient on."""
+    """Samples' densities and colours. One that has no density, or is hidden, is 0 in both and passes no gradient."""
 
     density: Tensor  # [N]
     colour: Tensor  # [N, 3]
@@ -124,6 +124,6 @@ Kernel = Callable[[Network, Samples, Work], FieldOutput]
 
 
 def split_evenly(rays: range, parts: int) -> list[range]:
-    """`rays` in this many nearly equal parts, none of them empty."""
+    """Split `rays` into this many nearly equal parts, none of them empty."""
     ends = [rays.start + len(rays) * part // max(1, parts) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(ends) if stop > start]

@@ -1,14 +1,12 @@
-import json
 import os
 import subprocess
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.kernels import self_test
-from nerfkit.kernels.self_test import SelfTestConfig
+from tests.cuda.spies import run_self_test_here
 from tests.helpers import tiny
 
 
@@ -20,35 +18,30 @@ def _own_verdicts(monkeypatch, tmp_path):
 
 @pytest.fixture
 def interpreter(monkeypatch):
-    """The CPU stands in for a card."""
+    """Make the CPU stand in for a GPU."""
     if not os.environ.get("TRITON_INTERPRET"):
-        pytest.skip("needs Triton's interpreter, which is not used where there is a card")
+        pytest.skip("needs Triton's interpreter, which is not used where there is a GPU")
     monkeypatch.setenv("NERFKIT_INTERPRET", "1")
 
 
 @pytest.fixture
-def card(interpreter, monkeypatch):
-    """And it has passed its exam."""
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
+def tested_gpu(interpreter, monkeypatch):
+    """Make the CPU stand in for a GPU that has passed its self-test."""
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: (None, True))
 
 
 @pytest.fixture
-def exams(interpreter, monkeypatch, capsys):
-    """The exams are sat in this process, where a test can break a kernel. Returns the list of them."""
-    from nerfkit.kernels.cuda.checks.__main__ import main
-
-    sat = []
+def self_tests(interpreter, monkeypatch, capsys):
+    """Run the self-tests in this process, where a test can break a kernel. Returns the list of their commands."""
+    commands = []
 
     def run(command, **options):
-        sat.append(command)
-        capsys.readouterr()
-        status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
-        return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
+        commands.append(command)
+        return run_self_test_here(command, capsys)
 
-    monkeypatch.setattr(
-        self_test, "subprocess", SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
-    )
-    return sat
+    fake = SimpleNamespace(run=run, TimeoutExpired=subprocess.TimeoutExpired)
+    monkeypatch.setattr(self_test, "subprocess", fake)
+    return commands
 
 
 @pytest.fixture(scope="session")

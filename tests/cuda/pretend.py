@@ -1,6 +1,6 @@
-"""A card made of the CPU's memory, so that whole commands can run with `--device cuda` or `mps`.
+"""A GPU made of the CPU's memory, so that whole commands can run with `--device cuda` or `mps`.
 
-Its tensors say that they are on the card, and keep torch's rules for one: no mixing with the host's, and no NumPy.
+Its tensors say that they are on the GPU, and keep torch's rules for one: no mixing with the host's, and no NumPy.
 Triton's interpreter runs the kernels, and a `Tape` stands in for a graph.
 """
 
@@ -42,12 +42,12 @@ def _check_mixing(name, args, kwargs):
         indices = [each for each in tensors(args[1]) if each.dim()]
         is_by_list = isinstance(args[1], list)
         if not is_on_gpu(args[0]) and any(map(is_on_gpu, indices)):
-            raise RuntimeError("a tensor of the host's is indexed by one of the card's")
+            raise RuntimeError("a tensor of the host's is indexed by one of the GPU's")
         given = [args[0], *tensors(args[2:])] if indices or is_by_list else []  # else it is a copy
     if name not in _CROSSING and any(map(is_on_gpu, given)):
         is_changed = (name.endswith("_") and not name.endswith("__")) or name in ("__iadd__", "__imul__")
         if any(not is_on_gpu(each) and (each.dim() or (is_changed and each is args[0])) for each in given):
-            raise RuntimeError(f"{name} mixes the host's tensors with the card's")
+            raise RuntimeError(f"{name} mixes the host's tensors with the GPU's")
 
 
 class _NoReads(TorchDispatchMode):
@@ -58,7 +58,7 @@ class _NoReads(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-class Card(TorchFunctionMode):
+class PretendGpu(TorchFunctionMode):
     def __init__(self, kind):
         super().__init__()
         self.device = torch.device(kind, 0)
@@ -81,11 +81,10 @@ class Card(TorchFunctionMode):
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._moved(name, *args, **kwargs)
         if name in _TO_NUMPY and is_on_gpu(args[0]):
-            raise TypeError("a tensor of the card's is given to NumPy")
-        is_copy = (
-            name == "copy_" and not kwargs.get("non_blocking") and is_on_gpu(args[0]) != is_on_gpu(args[1])
-        )
-        if is_copy or (name == "tolist" and is_on_gpu(args[0])):
+            raise TypeError("a tensor of the GPU's is given to NumPy")
+        is_blocking_copy = name == "copy_" and not kwargs.get("non_blocking")
+        crosses = is_blocking_copy and is_on_gpu(args[0]) != is_on_gpu(args[1])
+        if crosses or (name == "tolist" and is_on_gpu(args[0])):
             self._refuse_while_capturing()
         if name in ("backward", "grad"):
             return self._differentiated(func, args, kwargs)
@@ -105,7 +104,7 @@ class Card(TorchFunctionMode):
         if not is_bound:
             return result
         if kwargs.get("generator") is not None:
-            raise RuntimeError(f"{name} draws on the card with a generator of the host's")
+            raise RuntimeError(f"{name} samples on the GPU with a generator of the host's")
         if name in ("tensor", "new_tensor"):
             self._refuse_while_capturing()
         return self._admitted(result, [each for each in given if not is_on_gpu(each)])
@@ -132,7 +131,7 @@ class Card(TorchFunctionMode):
     def _differentiated(self, func, args, kwargs):
         result = func(*args, **kwargs)
         if result is not None:
-            _put([slope for slope, each in zip(result, tensors(args[1]), strict=True) if is_on_gpu(each)])
+            _put([grad for grad, each in zip(result, tensors(args[1]), strict=True) if is_on_gpu(each)])
         return result
 
     def _admitted(self, result, hosts=()):
@@ -142,11 +141,11 @@ class Card(TorchFunctionMode):
 
     def _refuse_while_capturing(self):
         if Tape.recording or self._refuses:
-            raise RuntimeError("a copy between the host and the card cannot be captured")
+            raise RuntimeError("a copy between the host and the GPU cannot be captured")
 
 
 class _Graph(Tape):
-    """Capturing it does no work: what the job changed is put back."""
+    """A tape that, like a CUDA graph, does no work while it is captured: what the job changed is put back."""
 
     def __init__(self):
         super().__init__()
@@ -203,7 +202,7 @@ def _as_the_cpu():
 
 
 def driver(capability):
-    """What takes the place of each part of `torch.cuda` that nerfkit and torch's optimisers use."""
+    """Return what takes the place of each part of `torch.cuda` that nerfkit and torch's optimisers use."""
 
     def giving(value):
         return lambda *arguments, **options: value
@@ -212,7 +211,7 @@ def driver(capability):
     answers = {
         "is_available": True,
         "device_count": 1,
-        "get_device_name": "Pretend card",
+        "get_device_name": "Pretend GPU",
         "get_device_capability": capability,
         "get_device_properties": types.SimpleNamespace(uuid="0"),
         "mem_get_info": (1 << 30, 1 << 30),
@@ -249,27 +248,27 @@ def _use_interpreter(monkeypatch):
 
 @contextlib.contextmanager
 def pretend_gpu(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
-    """`problem` is the exam's verdict."""
-    card, run, apply = Card(kind), threading.Thread.run, torch.autograd.function.BackwardCFunction.apply
+    """Run a block on a pretend GPU, whose self-test finds `problem`."""
+    gpu, run, apply = PretendGpu(kind), threading.Thread.run, torch.autograd.function.BackwardCFunction.apply
 
-    def run_on_card(thread):
-        with Card(kind):
+    def run_on_gpu(thread):
+        with PretendGpu(kind):
             run(thread)
 
-    def backward_on_card(node, *slopes):
-        with card:
-            return apply(node, *(_put(slopes) if any(map(is_on_gpu, node.saved_tensors)) else slopes))
+    def backward_on_gpu(node, *grads):
+        with gpu:
+            return apply(node, *(_put(grads) if any(map(is_on_gpu, node.saved_tensors)) else grads))
 
     if kind == "cuda":
         for name, part in driver(capability).items():
             monkeypatch.setattr(torch.cuda, name, part)
-        monkeypatch.setattr(self_test, "_examine", lambda device, exam: (problem, True))
+        monkeypatch.setattr(self_test, "_examine", lambda device, config: (problem, True))
         if problem is None:
             _use_interpreter(monkeypatch)
     else:
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device=None: None)
-    monkeypatch.setattr(threading.Thread, "run", run_on_card)
-    monkeypatch.setattr(torch.autograd.function.BackwardCFunction, "apply", backward_on_card)
-    with card:
-        yield card
+    monkeypatch.setattr(threading.Thread, "run", run_on_gpu)
+    monkeypatch.setattr(torch.autograd.function.BackwardCFunction, "apply", backward_on_gpu)
+    with gpu:
+        yield gpu

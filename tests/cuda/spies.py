@@ -1,20 +1,16 @@
-"""What a card would do with a step, as far as a CPU can show it."""
+"""What a GPU would do with a step, as far as a CPU can show it."""
 
 import functools
+import json
+import subprocess
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_READS = (
-    "_local_scalar_dense",
-    "nonzero",
-    "masked_select",
-    "unique",
-    "equal",
-    "repeat_interleave",
-    "bincount",
-)
+from nerfkit.kernels.self_test import SelfTestConfig
+
+_READS = "_local_scalar_dense", "nonzero", "masked_select", "unique", "equal", "repeat_interleave", "bincount"
 
 
 def tensors(*values):
@@ -24,9 +20,17 @@ def tensors(*values):
 def refuse_reads(func, args):
     name = func.overloadpacket.__name__
     by_mask = name.startswith("index") and any(each.dtype == torch.bool for each in tensors(args[1:2]))
-    assert not by_mask and not any(read in name for read in _READS), (
-        f"{func} makes the host wait for the card"
-    )
+    waits = by_mask or any(read in name for read in _READS)
+    assert not waits, f"{func} makes the host wait for the GPU"
+
+
+def run_self_test_here(command, capsys):
+    """Do what `subprocess.run` would with the self-test's command, but in this process."""
+    from nerfkit.kernels.cuda.checks.__main__ import main
+
+    capsys.readouterr()
+    status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
+    return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
 
 
 class Tape(TorchDispatchMode):
@@ -44,12 +48,8 @@ class Tape(TorchDispatchMode):
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             outputs = [] if func._schema.is_mutable else tensors(result)
             # Detached copies keep the shapes of this moment.
-            frozen = torch.utils._pytree.tree_map_only(
-                torch.Tensor, torch.Tensor.detach, (args, kwargs or {}, outputs)
-            )
-            self.entries.append(
-                (functools.partial(func, *frozen[0], **frozen[1]), frozen[2], "empty" in str(func))
-            )
+            args, kwargs, outputs = tree_map_only(torch.Tensor, torch.detach, (args, kwargs or {}, outputs))
+            self.entries.append((functools.partial(func, *args, **kwargs), outputs, "empty" in str(func)))
         return result
 
     def reset(self):
@@ -63,7 +63,7 @@ class Tape(TorchDispatchMode):
 
 
 def use_tapes(monkeypatch):
-    """Returns the list of the tapes that are made."""
+    """Make GraphCache record tapes in place of graphs, and return the list of the tapes that are made."""
     from nerfkit.kernels.cuda.language import kernel
     from nerfkit.kernels.graphs import GraphCache
 

@@ -1,4 +1,4 @@
-"""Whole commands with `--device cuda` and `--device mps`, on a pretend card."""
+"""Whole commands with `--device cuda` and `--device mps`, on a pretend GPU."""
 
 import json
 import math
@@ -29,7 +29,7 @@ MODELS = {
         (lambda there: there.double(), "float64"),
     ],
 )
-def test_the_pretend_card_refuses_what_a_real_one_does(monkeypatch, fault, said):
+def test_the_pretend_gpu_refuses_what_a_real_one_does(monkeypatch, fault, said):
     with pretend_gpu(monkeypatch, "mps"), pytest.raises((RuntimeError, TypeError), match=said):
         fault(torch.ones(3).to("mps"))
 
@@ -51,21 +51,19 @@ def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfk
 
 @pytest.mark.slow
 @pytest.mark.extra("triton")
-@pytest.mark.parametrize(
-    "exam", [SelfTestConfig("hash", "fp16"), SelfTestConfig("nerf", "fp16", 12, 4)], ids=str
-)
-def test_the_exam_passes(interpreter, monkeypatch, capsys, exam):
+@pytest.mark.parametrize("config", [("hash", "fp16"), ("nerf", "fp16", 12, 4)], ids=str)
+def test_the_self_test_passes(interpreter, monkeypatch, capsys, config):
     from nerfkit.kernels.cuda.checks.__main__ import main
 
     monkeypatch.delenv("NERFKIT_INTERPRET")
     with pretend_gpu(monkeypatch):
-        assert main(torch.device("cuda", 0), exam) == 0, capsys.readouterr().out
+        assert main(torch.device("cuda", 0), SelfTestConfig(*config)) == 0, capsys.readouterr().out
 
 
 @pytest.mark.slow
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize("model", MODELS)
-def test_the_kernels_train_past_the_first_upkeep(interpreter, monkeypatch, train, model):
+def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypatch, train, model):
     def colours(**where):
         run = load_run("logs/run", **where)
         return run.render(run.cameras("val")[0].resized(6, 6))[0]

@@ -20,7 +20,7 @@ RUN = {"backend": "Triton kernels", "iters_per_s": 1, "samples_per_s": 1, "card_
 
 
 def script(name, monkeypatch, *arguments):
-    """The globals of a copy of a script in the test's folder, where it then keeps `offline/`."""
+    """Return the globals of a copy of a script in the test's folder, where it then keeps `offline/`."""
     Path("scripts").mkdir(exist_ok=True)
     shutil.copy(ROOT / "pyproject.toml", ".")
     monkeypatch.setattr(sys, "argv", [name, *arguments])
@@ -31,15 +31,14 @@ def write_wheel(folder, name):
     folder.mkdir(parents=True, exist_ok=True)
     with zipfile.ZipFile(folder / f"{name}-999-py3-none-any.whl", "w") as wheel:
         wheel.writestr(f"{name}.py", "")
-        wheel.writestr(
-            f"{name}-999.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 999\n"
-        )
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 999\n"
+        wheel.writestr(f"{name}-999.dist-info/METADATA", metadata)
         wheel.writestr(f"{name}-999.dist-info/WHEEL", "Wheel-Version: 1.0\n")
 
 
 @pytest.fixture
 def gpu_check(monkeypatch):
-    """Runs it with stages that pass, but for what `during(command, options)` raises. Returns its exit status."""
+    """Return a function that runs the script with stages that pass, but for what `during` raises."""
 
     def run(during=lambda command, options: None, speedup=12.0, backend="Triton kernels"):
         timed = {"default": RUN | {"speedup": speedup}}

@@ -17,10 +17,11 @@ from nerfkit.errors import RunError
 from nerfkit.kernels import Requirements, choose_backend, self_test
 from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from tests.cuda.pretend import pretend_gpu
+from tests.cuda.spies import run_self_test_here
 
 pytestmark = pytest.mark.extra("triton")
 
-CPU, EXAM = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
+CPU, CONFIG = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 # The real self-test, up to Triton's own attempt to build its launcher for a GPU.
 WITH_A_DRIVER = """
@@ -33,8 +34,8 @@ sys.exit(main(torch.device("cuda", 0), SelfTestConfig("hash", "bf16")))
 
 
 def is_cached(monkeypatch):
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: ("it was examined again", True))
-    return "examined again" not in (SelfTest(CPU, EXAM).warning or "")
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: ("it was tested again", True))
+    return "tested again" not in (SelfTest(CPU, CONFIG).warning or "")
 
 
 @pytest.mark.slow
@@ -52,7 +53,7 @@ def test_triton_cannot_build_its_launcher(monkeypatch, tmp_path, nerfkit, missin
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
         patch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
         patch.setenv(*(("CC", str(compiler)) if missing == "headers" else ("PATH", str(tmp_path))))
-        warning = SelfTest(CPU, EXAM).warning
+        warning = SelfTest(CPU, CONFIG).warning
         advice = json.loads(nerfkit("doctor", "--json", status=1).out)["findings"][-1]["advice"]
         assert not is_cached(patch)
     package = f"python3.{sys.version_info.minor}-dev" if missing == "headers" else "build-essential"
@@ -65,18 +66,9 @@ def test_triton_cannot_build_its_launcher(monkeypatch, tmp_path, nerfkit, missin
     [
         ("main.c:4:10: fatal error: 'Python.h' file not found", "Python.h is missing"),
         ("main.c:5: error: include file 'Python.h' not found", "Python.h is missing"),
-        (
-            "main.c(5): fatal error C1083: Cannot open include file: 'Python.h': No such file",
-            "Python.h is missing",
-        ),
-        (
-            "In file included from Python.h:23:\nfatal error: stdlib.h: No such file",
-            "stdlib.h: No such file). Install",
-        ),
-        (
-            "/usr/bin/ld: cannot find -lcuda\ncollect2: error: ld returned 1 exit status",
-            "(cannot find -lcuda)",
-        ),
+        ("main.c(5): fatal error C1083: Cannot open include file: 'Python.h': No", "Python.h is missing"),
+        ("In file included from Python.h:23:\nfatal error: stdlib.h: No such file", "such file). Install"),
+        ("/usr/bin/ld: cannot find -lcuda\ncollect2: error: ld returned 1", "(cannot find -lcuda)"),
         ("AssertionError: libcuda.so cannot found!", "TRITON_LIBCUDA_PATH"),
     ],
 )
@@ -85,8 +77,8 @@ def test_each_compilers_words(said, words):
 
 
 def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
-    SelfTest(CPU, EXAM)
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: (None, True))
+    SelfTest(CPU, CONFIG)
     assert is_cached(monkeypatch)
     compiler, has_headers = self_test.toolchain()
     monkeypatch.setattr(self_test, "toolchain", lambda: (compiler, not has_headers))
@@ -107,14 +99,14 @@ def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_only_a_verdict_on_the_kernels_is_cached(exams, monkeypatch, error, lasts):
+def test_only_a_verdict_on_the_kernels_is_cached(self_tests, monkeypatch, error, lasts):
     from nerfkit.kernels.cuda.checks import CHECKS
 
     def check(setup):
         raise error
 
     monkeypatch.setitem(CHECKS, "nerf", {"marching": check})
-    assert f"marching failed ({type(error).__name__}" in SelfTest(CPU, EXAM).warning
+    assert f"marching failed ({type(error).__name__}" in SelfTest(CPU, CONFIG).warning
     assert is_cached(monkeypatch) == lasts
 
 
@@ -122,11 +114,7 @@ def test_only_a_verdict_on_the_kernels_is_cached(exams, monkeypatch, error, last
     ("platform", "python", "command"),
     [
         ("linux", "/a b/python", "'/a b/python' -m pip install triton`"),
-        (
-            "win32",
-            r"C:\nerf\.venv\Scripts\python.exe",
-            r"`C:\nerf\.venv\Scripts\python.exe -m pip install triton-windows`",
-        ),
+        ("win32", r"C:\nerf\.venv\python.exe", r"`C:\nerf\.venv\python.exe -m pip install triton-windows`"),
         ("win32", r"C:\Jo's $x\python.exe", r"`& 'C:\Jo''s $x\python.exe' -m pip install triton-windows`"),
     ],
 )
@@ -140,9 +128,8 @@ def test_the_command_that_installs_triton(monkeypatch, platform, python, command
 
 @pytest.fixture
 def exclusive(interpreter, monkeypatch, capsys):
-    """A pretend GPU that admits one process. `holder` says which has it, and `checked_by` which ran the checks."""
+    """Yield a pretend GPU that admits one process. `holder` says which has it, and `checked_by` which tested it."""
     from nerfkit.kernels.cuda.checks import CHECKS
-    from nerfkit.kernels.cuda.checks.__main__ import main
 
     gpu, examine = SimpleNamespace(process="parent", holder=None, checked_by=[]), self_test._examine
 
@@ -154,18 +141,17 @@ def exclusive(interpreter, monkeypatch, capsys):
 
     def child(command, **options):
         gpu.process = "child"
-        status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
+        done = run_self_test_here(command, capsys)
         gpu.process, gpu.holder = "parent", None if gpu.holder == "child" else gpu.holder
-        return subprocess.CompletedProcess(command, status, capsys.readouterr().out.encode(), b"")
+        return done
 
     def check(setup):
         gpu.checked_by.append(gpu.process)
         assert torch.is_grad_enabled() and torch.rand(1) < 1
 
     monkeypatch.delenv("NERFKIT_INTERPRET")
-    monkeypatch.setattr(
-        self_test, "subprocess", SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
-    )
+    fake = SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
+    monkeypatch.setattr(self_test, "subprocess", fake)
     for model in CHECKS:
         monkeypatch.setitem(CHECKS, model, {"marching": check})
     with pretend_gpu(monkeypatch, capability=(9, 0)):

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its plain twin: interpreted, on a card if there is one, and compiled."""
+"""Each Triton kernel against its plain twin: interpreted, on a GPU if there is one, and compiled."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def test_other_counts_of_samples(interpreter, counts):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_the_network_of_cards_before_ampere(interpreter, monkeypatch, dtype):
+def test_the_network_of_gpus_before_ampere(interpreter, monkeypatch, dtype):
     from nerfkit.kernels.cuda.checks import hashgrid
     from nerfkit.kernels.cuda.hashgrid import unfused
 
@@ -55,20 +55,17 @@ def test_a_comparison_fails_when_it_should():
     from nerfkit.kernels.cuda.checks.inputs import Disagreement, agree
 
     theirs, stray = torch.ones(100, 2), torch.ones(100, 2).index_fill(0, torch.tensor([3]), 9)
-    agree("one stray row", stray, theirs, astray=0.01)
-    for ours, twin in (
-        (stray, theirs),
-        (theirs * 1.001, theirs),
-        (theirs * torch.nan, theirs),
-        (0 * theirs, 0 * theirs),
-    ):
+    agree("one stray row", stray, theirs, outliers=0.01)
+    for ours in (stray, theirs * 1.001, theirs * torch.nan):
         with pytest.raises(Disagreement):
-            agree("it", ours, twin)
+            agree("it", ours, theirs)
+    with pytest.raises(Disagreement):
+        agree("a twin of zeros", 0 * theirs, 0 * theirs)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model", "name"), NAMES)
-def test_on_a_card(model, name):
+def test_on_a_gpu(model, name):
     best = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
     for seed, dtype in enumerate((best, best, torch.float16)):
         check(model, name, "cuda", dtype, seed, 64, 128)
@@ -79,18 +76,13 @@ def test_on_a_card(model, name):
 def test_every_kernel_compiles(capability, record_property):
     script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, script, "--json", "--cards", str(capability)],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, script, "--json", "--gpus", str(capability)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     spills = {row["kernel"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
-    record_property(
-        "summary", f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}"
-    )
+    summary = f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}"
+    record_property("summary", summary)
     assert max(spills.values(), default=0) <= 512
     on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
     assert on_tensor_cores >= {"_choose", "_forward", "_backward"} or capability == 75

@@ -14,20 +14,17 @@ from tests.cuda.spies import use_tapes
 from tests.cuda.test_steps import CLASSIC, HASH
 from tests.helpers import mean_gradient, relative_error, trainer
 
-CPU, EXAM = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
+CPU, CONFIG = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
 
 
 def doctor(nerfkit, *path, status=1):
-    return [
-        found
-        for found in json.loads(nerfkit("doctor", *path, "--json", status=status).out)["findings"]
-        if found["cause"] == "kernel_fallback"
-    ]
+    findings = json.loads(nerfkit("doctor", *path, "--json", status=status).out)["findings"]
+    return [found for found in findings if found["cause"] == "kernel_fallback"]
 
 
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize("fault", ["disagrees with its plain twin", "failed (OutOfResources"])
-def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(exams, train, nerfkit, monkeypatch, fault):
+def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerfkit, monkeypatch, fault):
     from triton.runtime.errors import OutOfResources
 
     from nerfkit.kernels.cuda.nerf import sampling
@@ -39,14 +36,11 @@ def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(exams, train, nerfkit, 
 
     monkeypatch.setattr(sampling, "pack", broken)
     printed = train()
-    assert (
-        printed.count("warning") == 1
-        and f"because packing samples {fault}" in printed
-        and "Triton kernels" not in printed
-    )
+    assert printed.count("warning") == 1 and "Triton kernels" not in printed
+    assert f"because packing samples {fault}" in printed
     for found in (doctor(nerfkit), doctor(nerfkit, "logs/run")):
         assert len(found) == 1 and found[0]["evidence"] in printed
-    assert f"because packing samples {fault}" in train("--no_reload") and len(exams) == 1
+    assert f"because packing samples {fault}" in train("--no_reload") and len(self_tests) == 1
 
 
 @pytest.mark.extra("triton")
@@ -63,7 +57,7 @@ def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(exams, train, nerfkit, 
 )
 @pytest.mark.slow
 def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
-    exams, store, monkeypatch, caplog, model, name, function
+    self_tests, store, monkeypatch, caplog, model, name, function
 ):
     from triton.runtime.errors import OutOfResources
 
@@ -80,56 +74,44 @@ def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
     monkeypatch.setattr(f"nerfkit.kernels.cuda.{function}", broken)
     use_tapes(monkeypatch)
     made = trainer(store, **changes)
-    assert (
-        made.backend.uses_triton and caplog.text.count(f"plain torch takes the place of {name}, because") == 1
-    )
+    assert made.backend.uses_triton
+    assert caplog.text.count(f"plain torch takes the place of {name}, because") == 1
     made.step(0, 0), plain.step(0, 0)
     assert relative_error(mean_gradient(made), mean_gradient(plain)) < 0.01
-    assert trainer(store, **changes).backend.replaced == {name} and len(exams) == 2
+    assert trainer(store, **changes).backend.replaced == {name} and len(self_tests) == 2
 
 
 @pytest.mark.extra("triton")
 @pytest.mark.slow
-def test_a_sound_card_passes_in_a_process_of_its_own_and_only_once(interpreter, nerfkit, monkeypatch):
-    assert SelfTest(CPU, EXAM).warning is None
+def test_a_sound_gpu_passes_in_a_process_of_its_own_and_only_once(interpreter, nerfkit, monkeypatch):
+    assert SelfTest(CPU, CONFIG).warning is None
     monkeypatch.setattr(self_test, "_COMMAND", (sys.executable, "-c", "raise SystemExit(3)"))
-    assert SelfTest(CPU, EXAM).warning is None
-    assert SelfTest(CPU, EXAM._replace(samples=9)).warning
+    assert SelfTest(CPU, CONFIG).warning is None
+    assert SelfTest(CPU, CONFIG._replace(samples=9)).warning
     monkeypatch.setattr(self_test, "packages", lambda: "a newer torch")
-    assert SelfTest(CPU, EXAM).warning
+    assert SelfTest(CPU, CONFIG).warning
 
 
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize(
-    ("program", "words", "lasts"),
+    ("said", "program", "words", "lasts"),
     [
-        (
-            "import os; print('the check of marching', flush=True); os.abort()",
-            "the check of marching crashed",
-            True,
-        ),
-        (
-            "import time; print('the check of marching', flush=True); time.sleep(60)",
-            "marching did not end",
-            True,
-        ),
-        ("import time; print('opening the GPU', flush=True); time.sleep(60)", "GPU did not end", False),
-        ("import os; print('opening the GPU', flush=True); os.abort()", "opening the GPU crashed", False),
-        ("import os; print('the check of marching', flush=True); os.kill(os.getpid(), 9)", "crashed", False),
-        (
-            "raise ImportError('DLL load failed')",
-            "could not be started (ImportError: DLL load failed)",
-            False,
-        ),
+        ("the check of marching", "os.abort()", "the check of marching crashed", True),
+        ("the check of marching", "time.sleep(60)", "marching did not end", True),
+        ("opening the GPU", "time.sleep(60)", "GPU did not end", False),
+        ("opening the GPU", "os.abort()", "opening the GPU crashed", False),
+        ("the check of marching", "os.kill(os.getpid(), 9)", "crashed", False),
+        ("", "raise ImportError('DLL failed')", "could not be started (ImportError: DLL failed)", False),
     ],
     ids=["crash", "hang", "hung driver", "crashed driver", "killed", "broken Triton"],
 )
-def test_an_exam_that_does_not_finish(monkeypatch, program, words, lasts):
+def test_a_self_test_that_does_not_finish(monkeypatch, said, program, words, lasts):
+    program = f"import os, time; print({said!r}, flush=True); {program}"
     monkeypatch.setattr(self_test, "_PATIENCE_S", 1 if "sleep" in program else 60)
     monkeypatch.setattr(self_test, "_COMMAND", (sys.executable, "-c", program))
-    assert words in SelfTest(CPU, EXAM).warning
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
-    assert bool(SelfTest(CPU, EXAM).warning) == lasts
+    assert words in SelfTest(CPU, CONFIG).warning
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: (None, True))
+    assert bool(SelfTest(CPU, CONFIG).warning) == lasts
 
 
 def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
@@ -147,12 +129,12 @@ def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
 @pytest.mark.parametrize(
     "damage", [b"", b"[]", b'{"version": 1}', b'{"version": 2, "warning": null}', b"\xff\xfe"]
 )
-def test_a_damaged_verdict_means_another_exam(monkeypatch, tmp_path, damage):
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: (None, True))
-    SelfTest(CPU, EXAM)
+def test_a_damaged_verdict_means_another_self_test(monkeypatch, tmp_path, damage):
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: (None, True))
+    SelfTest(CPU, CONFIG)
     next(tmp_path.glob("verdicts/*.json")).write_bytes(damage)
-    monkeypatch.setattr(self_test, "_examine", lambda device, exam: ("it was examined", True))
-    assert "it was examined" in SelfTest(CPU, EXAM).warning
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: ("it was tested", True))
+    assert "it was tested" in SelfTest(CPU, CONFIG).warning
 
 
 @pytest.fixture
@@ -172,23 +154,23 @@ def failing_capture(monkeypatch):
 
 
 @pytest.mark.extra("triton")
-def test_a_capture_that_fails_in_the_exam(exams, failing_capture, monkeypatch):
+def test_a_capture_that_fails_in_the_self_test(self_tests, failing_capture, monkeypatch):
     from nerfkit.kernels.cuda.checks import CHECKS
 
     monkeypatch.setitem(CHECKS, "nerf", {"a whole pass": CHECKS["nerf"]["a whole pass"]})
-    assert "plain torch, because a whole pass failed" in (warning := SelfTest(CPU, EXAM).warning)
+    assert "plain torch, because a whole pass failed" in (warning := SelfTest(CPU, CONFIG).warning)
     assert "CUDA graph" in warning
 
 
 @pytest.mark.extra("triton")
-def test_a_capture_that_fails_later_costs_only_the_graphs(card, failing_capture, train, nerfkit):
+def test_a_capture_that_fails_later_costs_only_the_graphs(tested_gpu, failing_capture, train, nerfkit):
     printed = train("--N_rand", 16, "--N_iters", 2)
     assert printed.count("launched one by one") == 1 and "Triton kernels and cuBLAS" in printed
     assert "stream is capturing" in doctor(nerfkit)[0]["evidence"]
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 6), "bf16"), ((9, 0), "bf16")])
-def test_auto_precision_by_the_cards_generation(monkeypatch, capability, precision):
+def test_auto_precision_by_the_gpus_generation(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert backend.best_precision(torch.device("cuda"))[0] == precision
 
@@ -196,9 +178,6 @@ def test_auto_precision_by_the_cards_generation(monkeypatch, capability, precisi
 def test_mps_runs_the_torch_path(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     compute = ComputeSettings(device="mps")
-    chosen = [
-        backend.choose_backend(compute, Requirements(name, 9, 9), training=True) for name in ("hash", "nerf")
-    ]
-    assert [(each.uses_triton, each.precision, "torch" in each.description) for each in chosen] == [
-        (False, "fp32", True)
-    ] * 2
+    for name in ("hash", "nerf"):
+        chosen = backend.choose_backend(compute, Requirements(name, 9, 9), training=True)
+        assert not chosen.uses_triton and chosen.precision == "fp32" and "torch" in chosen.description

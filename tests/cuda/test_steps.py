@@ -1,4 +1,4 @@
-"""Whole steps as a card takes them."""
+"""Whole steps as a GPU takes them."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
+from nerfkit.kernels.graphs import LAG, DelayedReader, bucket
 from nerfkit.models.registry import new_model
 from nerfkit.rendering.images import Renderer
 from nerfkit.rendering.space import Space
@@ -28,8 +29,8 @@ HASH = {"model": "hash", "lrate": 0.03, "batch_samples": 256, "hash_bits": 10, "
 
 
 @pytest.fixture
-def both(card, monkeypatch, store):
-    """Makes a trainer on the card, whose graphs are tapes, and one of plain torch."""
+def both(tested_gpu, monkeypatch, store):
+    """Return a function that makes a trainer on the GPU, whose graphs are tapes, and one of plain torch."""
 
     def make(store=store, **changes):
         ours = trainer(store, **changes)
@@ -44,17 +45,13 @@ def both(card, monkeypatch, store):
 
 
 def error_of(model, store):
-    """On some training views, by the CPU's kernels."""
+    """Return the mean squared error on some training views, rendered by the CPU's kernels."""
     with mock.patch.dict(os.environ, NERFKIT_INTERPRET="0"):
         (model := copy.deepcopy(model)).prepare(ComputeSettings(precision="fp32"))
-    renderer = Renderer(model)
-    colours = [renderer.colours(camera_rays(store.cameras[n])).numpy() for n in (0, 9, 20)]
-    return np.mean(
-        [
-            (each - store.image(n)[..., :3].reshape(-1, 3) / 255) ** 2
-            for each, n in zip(colours, (0, 9, 20), strict=True)
-        ]
-    )
+    renderer, views = Renderer(model), (0, 9, 20)
+    colours = np.stack([renderer.colours(camera_rays(store.cameras[n])).numpy() for n in views])
+    truths = np.stack([store.image(n)[..., :3].reshape(-1, 3) / 255 for n in views])
+    return np.mean((colours - truths) ** 2)
 
 
 @pytest.mark.slow
@@ -69,7 +66,7 @@ def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes,
     for step in range(steps):
         for each in (ours, theirs):
             if "model" in changes:
-                each.schedule.samples_a_ray = 4.0  # the card's late counts would give it other batches
+                each.schedule.samples_a_ray = 4.0  # the GPU's late counts would give it other batches
             each.step(step, 0)
     reached, expected = error_of(ours.model, store), error_of(theirs.model, store)
     assert reached < 0.85 * first and reached == pytest.approx(expected, rel=0.08)
@@ -85,13 +82,13 @@ def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes,
         {"netchunk": 400, "embed_depth": True, "precrop_iters": 1, "perturb": 0, "skip_empty": False},
         {"valid_ratio": 0.5, "N_importance": 0, "use_viewdirs": False},
     ],
-    ids=["accumulated and clipped", "in parts", "drawn on the host"],
+    ids=["accumulated and clipped", "in parts", "sampled on the host"],
 )
 @pytest.mark.slow
 def test_the_classic_step_is_that_of_the_cpu(both, changes):
     ours, theirs = both(**CLASSIC | changes)
     errors = [[each.step(step, 0).losses for step in range(2)] for each in (ours, theirs)]
-    assert errors[0][0] == errors[0][1] == pytest.approx(errors[1][0], rel=1e-3)  # the card reports late
+    assert errors[0][0] == errors[0][1] == pytest.approx(errors[1][0], rel=1e-3)  # the GPU reports late
     assert relative_error(mean_gradient(ours), mean_gradient(theirs)) < 0.01
 
 
@@ -107,7 +104,7 @@ def test_an_extra_loss_runs_on_the_kernels_without_a_graph(both, changes):
         assert relative_error(ours.state()["forces"], theirs.state()["forces"]) < 0.03
 
 
-def test_a_checkpoint_moves_between_the_card_and_the_cpu(both, store):
+def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(both, store):
     ours, theirs = both(**CLASSIC)
     for step in range(3):
         theirs.step(step, 0)
@@ -119,7 +116,7 @@ def test_a_checkpoint_moves_between_the_card_and_the_cpu(both, store):
     assert ours.state()["adam.steps"] == 4
 
 
-def test_without_alpha_the_card_learns_the_same_empty_space(both):
+def test_without_alpha_the_gpu_learns_the_same_empty_space(both):
     opaque = PixelStore(tiny().splits["train"][:3], white=True)
     opaque.rgba[:, 3] = 255
     results = []
@@ -132,7 +129,7 @@ def test_without_alpha_the_card_learns_the_same_empty_space(both):
 
 @pytest.mark.parametrize("changes", [CLASSIC | {"skip_empty": False}, HASH], ids=["classic", "hash"])
 @pytest.mark.slow
-def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
+def test_an_overflow_drops_whole_rays_and_is_counted(tested_gpu, store, changes):
     made = trainer(store, **changes | {"batch_samples": 1024})
     made.backend.budget.allowances |= {0: 0.1, 1: 0.1}
     errors, work = made.step(0, 0), made.backend.work
@@ -144,7 +141,7 @@ def test_an_overflow_drops_whole_rays_and_is_counted(card, store, changes):
 
 
 @pytest.mark.parametrize("changes", [CLASSIC, HASH], ids=["classic", "hash"])
-def test_a_step_that_overflows_float16_changes_only_the_scale(card, store, changes):
+def test_a_step_that_overflows_float16_changes_only_the_scale(tested_gpu, store, changes):
     made = trainer(store, precision="fp16", **changes)
     made.step(0, 0)
     adam = made.optimizer
@@ -155,7 +152,7 @@ def test_a_step_that_overflows_float16_changes_only_the_scale(card, store, chang
     assert Trainer(made.model, store, made.state()).optimizer.scale == 2.0**59
 
 
-def test_pictures_that_do_not_fit_are_drawn_on_the_host(card, store, monkeypatch, caplog):
+def test_images_that_do_not_fit_are_sampled_on_the_host(tested_gpu, store, monkeypatch, caplog):
     resident = trainer(store, **HASH)
     expected = resident.step(0, 0).mse
     monkeypatch.setattr("nerfkit.kernels.backend.free_bytes", lambda device: 1000)
@@ -166,7 +163,7 @@ def test_pictures_that_do_not_fit_are_drawn_on_the_host(card, store, monkeypatch
 @pytest.mark.parametrize("changes", [CLASSIC, HASH], ids=["classic", "hash"])
 @pytest.mark.slow
 def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
-    card, store, monkeypatch, caplog, changes
+    tested_gpu, store, monkeypatch, caplog, changes
 ):
     def means(made):
         made.step(0, 0)
@@ -202,9 +199,8 @@ def test_a_step_neither_copies_to_the_gpu_nor_reads_from_it(interpreter, monkeyp
     with pretend_gpu(monkeypatch) as gpu:
         model = new_model(small_settings(**changes, device="cuda", precision="fp16", grad_clip=1.0))
         model.subject = Subject(distance=4.0)
-        model.space = (
-            Space.ndc(store.cameras[:1], 1.0) if changes is CLASSIC else Space.centred(np.zeros(3), 2.0)
-        )
+        is_ndc = changes is CLASSIC
+        model.space = Space.ndc(store.cameras[:1], 1.0) if is_ndc else Space.centred(np.zeros(3), 2.0)
         model.prepare(model.settings.compute, training=True)
         made = Trainer(model, store, {})
         made.step(0, 0)
@@ -234,21 +230,15 @@ def test_that_test_catches_each_kind_of_fault(monkeypatch, fault):
 
 
 def test_late_readings_and_capacities():
-    from nerfkit.kernels.graphs import LAG, DelayedReader, bucket
 
     late = DelayedReader(torch.zeros(1))
     read = [late.exchange(torch.tensor([float(step)]), step=step) for step in range(LAG + 4)]
-    assert (
-        [figures[0] for figures, _, _ in read]
-        == [note["step"] for _, note, _ in read]
-        == [0] * (LAG + 1) + [1, 2, 3]
-    )
+    steps = [0] * (LAG + 1) + [1, 2, 3]
+    assert [figures[0] for figures, _, _ in read] == [note["step"] for _, note, _ in read] == steps
     assert [figures[0] for figures, _, is_new in read if is_new] == [0, 1, 2, 3]
-    counts = [*range(3000), *np.geomspace(3000, 1e7, 3000).tolist()]
-    assert all(
-        count <= bucket(count, 256) <= max(1024, 1.25 * math.ceil(count)) and bucket(count, 256) % 256 == 0
-        for count in counts
-    )
+    for count in [*range(3000), *np.geomspace(3000, 1e7, 3000).tolist()]:
+        capacity = bucket(count, 256)
+        assert count <= capacity <= max(1024, 1.25 * math.ceil(count)) and capacity % 256 == 0
     assert len({bucket(count, 256) for count in range(50_000, 200_000)}) <= 10
 
 
@@ -256,7 +246,7 @@ def test_late_readings_and_capacities():
 @pytest.mark.parametrize(
     "changes", [{}, {"model": "hash", "lrate": 0.03, "refine_poses": True}], ids=["classic", "hash"]
 )
-def test_a_real_card_trains_on_graphs_without_waiting(store, caplog, changes):
+def test_a_real_gpu_trains_on_graphs_without_waiting(store, caplog, changes):
     made = trainer(store, device="cuda", precision="auto", N_iters=400, **changes)
     assert made.backend.uses_triton, caplog.text
     errors = [made.step(step, 0).mse for step in range(400)]

@@ -50,9 +50,8 @@ def gather_batch(
 def one_pixel() -> tuple[TrainingImages, Tiles]:
     """Return the least that can be sampled, for compiling the kernels."""
     camera, corner = torch.ones(1, ROW_LENGTH), torch.zeros(1, 3, dtype=torch.int32)
-    images = TrainingImages(
-        torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long(), camera, 1.0, 1.0
-    )
+    rgba, no_mask, start = torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long()
+    images = TrainingImages(rgba, no_mask, start, camera, 1.0, 1.0)
     return images, Tiles(corner, 1, corner[0], torch.ones(1, 2))
 
 
@@ -64,11 +63,9 @@ def warm_up() -> None:
 @stage
 def sample_rows(images: TrainingImages, tiles: Tiles, key: int, start: int, stop: int, into: tuple) -> None:
     """Fill in some rows of a step's pixels, tiles and batch, which are `into`."""
-    pixels, chosen, batch = into
-    _tile_pixels(images, tiles, key, start, len(batch), pixels[start:stop], chosen[start:stop])
-    _gather_batch(
-        images, pixels[start:stop], chosen[start:stop], tiles.weights, key, start, batch[start:stop]
-    )
+    pixels, chosen, batch = into[0][start:stop], into[1][start:stop], into[2]
+    _tile_pixels(images, tiles, key, start, len(batch), pixels, chosen)
+    _gather_batch(images, pixels, chosen, tiles.weights, key, start, batch[start:stop])
 
 
 @helper
@@ -134,10 +131,8 @@ def _gather_batch(
             shift = images.random_background * (_uniform(key, first + ray, 3 + channel) - images.background)
             row[column.BACKGROUND + channel] = images.background + shift
             row[column.COLOUR + channel] = (rgba[channel] + shift * (255 - alpha)) * (1 / 255)
-        row[column.JITTER], row[column.JITTER + 1] = (
-            _uniform(key, first + ray, 6),
-            _uniform(key, first + ray, 7),
-        )
+        row[column.JITTER] = _uniform(key, first + ray, 6)
+        row[column.JITTER + 1] = _uniform(key, first + ray, 7)
 
 
 @helper

@@ -55,20 +55,20 @@ class Value:
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
     __and__, __or__ = _operator("", "and_"), _operator("", "or_")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
-    __lt__, __gt__, __ge__, equals = map(_comparison, ("<", ">", ">=", "=="))
+    __lt__, __gt__ = _comparison("<"), _comparison(">")
 
     def new(self, raw: Any) -> "Value":
         return Value(self.builder, raw)
 
     def paired(self, other: Any) -> tuple[Any, Any]:
-        """Both as IR of one type. A number or a scalar is spread over the other's lanes."""
+        """Return both as IR of one type. A number or a scalar is broadcast over the other's lanes."""
         if not isinstance(other, Value):
             number = float(other) if self.is_float else other
             return self.raw, ir.Constant(self.raw.type, [number] * self.lanes if self.lanes else number)
         lanes = max(self.lanes, other.lanes)
-        return self.spread(lanes).raw, other.spread(lanes).raw
+        return self.broadcast(lanes).raw, other.broadcast(lanes).raw
 
-    def spread(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> "Value":
         if self.lanes == lanes:
             return self
         scalar = self.raw if self.is_float else self.builder.trunc(self.raw, I32)
@@ -76,12 +76,12 @@ class Value:
         return self.new(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
 
     def choose(self, yes: Any, no: Any) -> "Value":
-        """`yes` where this condition holds, else `no`. One of them may be a number."""
+        """Return `yes` where this condition holds, else `no`. One of them may be a number."""
         a, b = yes.paired(no) if isinstance(yes, Value) else no.paired(yes)[::-1]
         return self.new(self.builder.select(self.raw, a, b))
 
     def at_least(self, bound: Any) -> "Value":
-        """A NaN stays one, here and in `at_most`, so that it is noticed."""
+        """Clamp from below. A NaN stays one, here and in `at_most`, so that it is noticed."""
         return (self < bound).choose(bound, self)
 
     def at_most(self, bound: Any) -> "Value":
@@ -91,11 +91,11 @@ class Value:
         return self._call("floor")
 
     def over_root(self, square: "Value") -> "Value":
-        """`self / sqrt(square)`, from the CPU's estimate and a Newton step where that is quicker."""
+        """Return `self / sqrt(square)`, from the CPU's estimate and a Newton step where that is quicker."""
         return self.new(self.builder.fdiv(self.raw, square._call("sqrt", "fast").raw, flags=("fast",)))
 
     def exp(self) -> "Value":
-        """To about 1e-6, for a vector."""
+        """Return a vector's exponential, to about 1e-6."""
         octaves = self.at_least(-80).at_most(80) * math.log2(math.e)
         whole = (octaves + 0.5).floor()
         rest = (octaves - whole) * math.log(2)
@@ -105,7 +105,7 @@ class Value:
         return series * self.new(self.builder.bitcast(((whole.integers() + 127) << 23).raw, self.raw.type))
 
     def integers(self) -> "Value":
-        """Rounded towards zero. What does not fit becomes some integer, and is never undefined."""
+        """Round a vector towards zero. What does not fit becomes some integer, and is never undefined."""
         kind = ir.VectorType(I32, self.lanes)
         converted = self.builder.fptosi(self.raw, kind)
         frozen = ir.instructions.Instruction(self.builder.block, kind, "freeze", [converted])
@@ -114,14 +114,13 @@ class Value:
         return self.new(frozen)
 
     def bits(self) -> "Value":
-        """A vector of booleans as an integer, with lane 0 lowest."""
+        """Return a vector of booleans as an integer, with lane 0 lowest."""
         return self.new(self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64))
 
     def _call(self, name: str, *flags: str) -> "Value":
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, f"llvm.{name}.v{self.lanes}f32"
-        )
+        full_name = f"llvm.{name}.v{self.lanes}f32"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
         return self.new(self.builder.call(function, [self.raw], fastmath=flags))
 
 
@@ -144,10 +143,8 @@ class Memory:
         self.builder.store(raw, self.builder.bitcast((self + index).pointer, raw.type.as_pointer()), align=4)
 
     def vector(self, index: Any, lanes: int) -> Value:
-        kind = ir.VectorType(self.element, lanes).as_pointer()
-        return Value(
-            self.builder, self.builder.load(self.builder.bitcast((self + index).pointer, kind), align=4)
-        )
+        builder, kind = self.builder, ir.VectorType(self.element, lanes).as_pointer()
+        return Value(builder, builder.load(builder.bitcast((self + index).pointer, kind), align=4))
 
     def gather(self, indices: Value) -> Value:
         builder = self.builder
@@ -184,15 +181,12 @@ class Code:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
-    def integer(self, value: Any) -> Value:
-        return value if isinstance(value, Value) else Value(self.builder, I64(value))
-
     def floats(self, values: list[float]) -> Value:
         return Value(self.builder, ir.VectorType(FLOAT, len(values))([float(value) for value in values]))
 
     @contextlib.contextmanager
     def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
-        bounds = I64(0), self.integer(stop).raw, I64(step)
+        bounds = I64(0), stop.raw if isinstance(stop, Value) else I64(stop), I64(step)
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Value(self.builder, index)
             latch = self.builder.block
@@ -243,7 +237,7 @@ def _passed_as(kind: Any) -> Any:
 
 @emitted
 def lowest_bit(code: Code, bits: Value) -> Value:
-    """The index of the lowest bit that is set."""
+    """Return the index of the lowest bit that is set."""
     return bits.new(code.builder.cttz(bits.raw, ir.IntType(1)(0)))
 
 
@@ -255,5 +249,5 @@ def fetch_add(code: Code, counter: Memory) -> Value:
 
 @emitted
 def load_acquire(code: Code, counter: Memory) -> Value:
-    """`counter[0]`. What a thread wrote before it took one of them can then be read."""
+    """Return `counter[0]`. What a thread wrote before it took one of them can then be read."""
     return Value(code.builder, code.builder.load_atomic(counter.pointer, "acquire", 8))

@@ -1,1 +1,1 @@
-"""Triton kernels for NVIDIA cards, and steps that replay them as CUDA graphs. Importing any of it needs Triton."""
+"""Triton kernels for NVIDIA GPUs, and the checks of their self-test. Importing any of it needs Triton."""

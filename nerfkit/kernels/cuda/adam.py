@@ -23,24 +23,16 @@ class TritonSparseAdam(SparseAdam):
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         terms, count = torch.cat([rate, factor, is_finite.float()]), len(self.values)
-        _update[(programs(count, _BLOCK),)](
-            self.values,
-            self.gradient,
-            self.touched,
-            self.moments,
-            terms,
-            count,
-            self.owned.start,
-            self.owned.stop,
-        )
+        tensors = self.values, self.gradient, self.touched, self.moments, terms
+        _update[(programs(count, _BLOCK),)](*tensors, count, self.owned.start, self.owned.stop)
 
 
 @kernel
 def _squares(gradient: Ptr, touched: Ptr, sums: Ptr, count: tl.int32) -> None:
     rows = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[:, None]
     live = tl.load(touched + rows, rows < count, 0) != 0
-    slope = tl.load(gradient + rows * _ROW + tl.arange(0, _ROW)[None, :], live, 0.0)
-    tl.store(sums + tl.program_id(0), tl.sum(slope * slope))
+    grad = tl.load(gradient + rows * _ROW + tl.arange(0, _ROW)[None, :], live, 0.0)
+    tl.store(sums + tl.program_id(0), tl.sum(grad * grad))
 
 
 @kernel
@@ -58,9 +50,9 @@ def _update(
     live = tl.load(touched + rows, rows < count, 0) != 0
     places, means = rows * _ROW + columns, moments + (rows - start) * 2 * _ROW + columns
     mine = live & (rows >= start) & (rows < stop) & (tl.load(terms + 2 + 0 * rows) != 0)
-    slope = tl.load(gradient + places, mine, 0.0) * tl.load(terms + 1)
-    mean = tl.load(means, mine, 0.0) * _BETA1 + slope * (1 - _BETA1)
-    square = tl.load(means + _ROW, mine, 0.0) * _BETA2 + slope * slope * (1 - _BETA2)
+    grad = tl.load(gradient + places, mine, 0.0) * tl.load(terms + 1)
+    mean = tl.load(means, mine, 0.0) * _BETA1 + grad * (1 - _BETA1)
+    square = tl.load(means + _ROW, mine, 0.0) * _BETA2 + grad * grad * (1 - _BETA2)
     value = tl.load(values + places, mine, 0.0) - tl.load(terms) * mean / tl.sqrt(square + _EPSILON_SQUARED)
     tl.debug_barrier()  # several threads read each mark, and one clears it
     tl.store(values + places, value, mine)

@@ -19,9 +19,8 @@ class kernel:
     """Declares a Triton kernel. It is compiled once whatever its integers are, so what was checked is what runs."""
 
     def __init__(self, function: Callable[..., None]) -> None:
-        integers = [
-            name for name, kind in function.__annotations__.items() if kind is tl.int32 or kind is tl.int64
-        ]
+        kinds = function.__annotations__.items()
+        integers = [name for name, kind in kinds if kind is tl.int32 or kind is tl.int64]
         self._compiled = triton.jit(function, do_not_specialize=integers)
         KERNELS.append(self._compiled)
 
@@ -71,7 +70,7 @@ def store3(rows: Ptr, x: Val, y: Val, z: Val, mask: Val) -> None:
 
 @triton.jit
 def cell_of(x: Val, y: Val, z: Val, size_x: Val, size_y: Val, size_z: Val) -> Val:
-    """The flat index of the nearest cell. The clamp is on integers, so that even a NaN stays in the grid."""
+    """Return the flat index of the nearest cell. The clamp is on integers, so that even a NaN stays in the grid."""
     i = tl.minimum(tl.maximum(x.to(tl.int32), 0), size_x - 1)
     j = tl.minimum(tl.maximum(y.to(tl.int32), 0), size_y - 1)
     return (i * size_y + j) * size_z + tl.minimum(tl.maximum(z.to(tl.int32), 0), size_z - 1)
@@ -79,6 +78,6 @@ def cell_of(x: Val, y: Val, z: Val, size_x: Val, size_y: Val, size_z: Val) -> Va
 
 @triton.jit
 def absorbed(thickness: Val) -> Val:
-    """1 - exp(-thickness), which keeps its digits when that is small."""
+    """Return the opacity 1 - exp(-thickness), in a way that keeps its digits when that is small."""
     small = tl.minimum(thickness, 0.03)
     return tl.where(thickness < 0.03, small * (1 - small * (0.5 - small * (1 / 6))), 1 - tl.exp(-thickness))

@@ -1,6 +1,4 @@
-"""Emission and absorption along a ray, choosing the samples that count, and the distortion loss.
-
-R  rays      S  samples on each, near to far
+"""Volume rendering along rays, thinning out their faint samples, and the distortion loss.
 
 R  rays      S  samples on each, near to far, padded with zeros
 """
@@ -13,20 +11,24 @@ from nerfkit.kernels.hash_types import Marching
 
 
 def sample_weights(density: Tensor, lengths: Tensor) -> Tensor:
-    """[R, S], [R, S] -> [R, S]: the chance that the ray ends in each sample's interval."""
+    """Turn [R, S] densities and lengths into [R, S] weights: the chance that the ray ends in each interval."""
     thickness = density * lengths
+    return _transmittance(thickness) * -torch.expm1(-thickness)
+
+
+def _transmittance(thickness: Tensor) -> Tensor:
+    """Return the [R, S] transmittance in front of each sample, from [R, S] optical thicknesses."""
     # Shifted, not `cumsum - thickness`: a last interval of 1e10 would swallow the sum.
-    transmittance = torch.exp(-F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0)))
-    return transmittance * -torch.expm1(-thickness)
+    return torch.exp(-F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0)))
 
 
 def composite(weights: Tensor, colour: Tensor) -> Tensor:
-    """[R, S], [R, S, 3] -> [R, 3]: the colour seen in front of black."""
+    """Blend [R, S, 3] colours by their [R, S] weights into [R, 3] colours over black."""
     return (weights[..., None] * colour).sum(dim=1)
 
 
 def middle(weights: Tensor, places: Tensor) -> Tensor:
-    """[R, S], [R, S] -> [R]: the mean place of the middle half of each ray's weight, or 0 if it has none.
+    """Return the [R] mean of [R, S] places over the middle half of each ray's weight, or 0 if it has none.
 
     Haze in front of a surface, or a far wall behind its edge, would drag a plain mean. A median would move in jumps.
     """
@@ -37,26 +39,26 @@ def middle(weights: Tensor, places: Tensor) -> Tensor:
 
 
 def thin(thickness: Tensor, phases: Tensor, marching: Marching) -> Tensor:
-    """[R, S] optical thicknesses, [R] in [0, 1) -> [R, S], most of them 0.
+    """Return [R, S] optical thicknesses with most of them set to 0. The [R] `phases` are in [0, 1).
 
     Samples behind `min_transmittance` are dropped. Faint ones are added up along the ray,
     and whichever completes `min_weight` stands for them all. With a random phase that is unbiased, so a
     faint sample gets its gradient on average, and costs a colour and a backward pass only now and then.
     """
-    transmittance = torch.exp(-F.pad(thickness[:, :-1].cumsum(dim=1), (1, 0)))
+    transmittance = _transmittance(thickness)
     units = transmittance * thickness / marching.min_weight
     is_faint = units < 1
     passed = torch.cat([phases[:, None], torch.where(is_faint, units, 0)], dim=1).cumsum(dim=1).floor()
     merged = torch.where(passed.diff(dim=1) > 0, marching.min_weight / transmittance, 0)
-    return torch.where(
-        transmittance <= marching.min_transmittance, 0, torch.where(is_faint, merged, thickness)
-    )
+    is_hidden = transmittance <= marching.min_transmittance
+    return torch.where(is_hidden, 0, torch.where(is_faint, merged, thickness))
 
 
 def distortion(weights: Tensor, steps: Tensor) -> Tensor:
-    """[R, S], [R, S] -> [R]: the sum over all pairs of samples of their distance times both their weights.
+    """Return the [R] distortion loss of Mip-NeRF 360, for [R, S] weights at [R, S] steps.
 
-    It is least when a ray's colour comes from one surface. This is the distortion loss of Mip-NeRF 360.
+    It sums, over all pairs of samples, their distance times both their weights. So it is least when a ray's colour
+    comes from one surface.
     """
     moments = weights * steps
     return 2 * (moments * weights.cumsum(dim=1) - weights * moments.cumsum(dim=1)).sum(dim=1)

@@ -14,7 +14,7 @@ def encoded_width(coordinates: int, octaves: int) -> int:
 
 
 def encode(x: Tensor, octaves: int) -> Tensor:
-    """[N, C] -> [N, C * (1 + 2 * octaves)]: x, sin x, cos x, sin 2x, cos 2x, sin 4x, ..."""
+    """Return the [N, C * (1 + 2 * octaves)] positional encoding of [N, C]: x, sin x, cos x, sin 2x, cos 2x, ..."""
     scales = 2.0 ** torch.arange(octaves, dtype=x.dtype, device=x.device)
     angles = x[:, None, :] * scales[:, None]  # [N, octaves, C]
     waves = torch.stack([angles.sin(), angles.cos()], dim=2)  # [N, octaves, 2, C]
@@ -28,7 +28,7 @@ def query_network(
     opaque: float = math.inf,
     dtype: torch.dtype = torch.float32,
 ) -> FieldOutput:
-    """Density and colour of each sample. One behind an optical thickness above `opaque` is hidden."""
+    """Return each sample's density and colour. One behind an optical thickness above `opaque` is hidden."""
     with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):
         raw_density, logits = _evaluate(network, samples)
     density = F.relu(raw_density.to(samples.noise.dtype) + samples.noise)

@@ -15,12 +15,12 @@ _WORD = 0xFFFFFFFF
 
 
 def key_of(*numbers: int) -> int:
-    """32 bits. Starting one of NumPy's generators would take a hundredth of a hash step."""
+    """Hash numbers to a 32-bit key. Starting a NumPy generator would take a hundredth of the hash model's step."""
     return int.from_bytes(hashlib.blake2b(b" ".join(b"%d" % n for n in numbers), digest_size=4).digest())
 
 
 def mix(words: Tensor) -> Tensor:
-    """A hash of the low 32 bits of int64s."""
+    """Return a hash of the low 32 bits of int64s."""
     words = words & _WORD
     for _ in range(2):
         words = ((words ^ words >> 16) * MIXER) & _WORD
@@ -28,13 +28,13 @@ def mix(words: Tensor) -> Tensor:
 
 
 def uniforms(key: int | Tensor, rays: Tensor, count: int = 8) -> Tensor:
-    """[R] indices -> [R, count] in [0, 1)."""
+    """Return [R, count] uniform numbers in [0, 1), for [R] indices of rays."""
     counters = (count * rays[:, None] + torch.arange(count, device=rays.device)) & _WORD
     return (mix(key + counters * GOLDEN) >> 8) * 2.0**-24
 
 
 def normals(key: int | Tensor, rays: Tensor, count: int) -> Tensor:
-    """[R] indices -> [R, count], by the method of Box and Muller."""
+    """Return [R, count] standard normal numbers for [R] indices of rays, by the method of Box and Muller."""
     radii, turns = uniforms(key, rays, 2 * count).split(count, dim=1)
     return (-2 * (1 - radii).log()).sqrt() * (2 * torch.pi * turns).cos()
 
@@ -44,7 +44,7 @@ def half_bits(size: int) -> int:
 
 
 def shuffled(positions: Tensor, size: int, key: int) -> Tensor:
-    """The entries at `positions` of an endless run of permutations of `range(size)`, none of them stored.
+    """Return the entries at `positions` of an endless run of permutations of `range(size)`, none of them stored.
 
     Each permutation is a Feistel network on the next power of four, applied until it lands in range.
     """

@@ -1,4 +1,4 @@
-"""Where along a ray the networks are asked.
+"""Stratified and importance sampling along rays, and looking samples up in an occupancy grid.
 
 R  rays      S  stratified samples      K  importance samples
 """
@@ -14,24 +14,24 @@ ENDLESS = 1e10  # the last sample stands for all that lies behind it
 
 
 def even_depths(near: float, far: float, count: int, in_disparity: bool) -> Tensor:
-    """[S] depths from `near` to `far`."""
+    """Return [S] evenly spaced depths from `near` to `far`."""
     t = torch.linspace(0, 1, count)
     return 1 / ((1 - t) / near + t / far) if in_disparity else near * (1 - t) + far * t
 
 
 def strata(depths: Tensor) -> Tensor:
-    """[S] -> [S + 1]: the edges of the stretch that is nearest to each depth."""
+    """Return the [S + 1] edges of the intervals that are nearest to each of [S] depths."""
     return torch.cat([depths[:1], _midpoints(depths), depths[-1:]])
 
 
 def jittered(depths: Tensor, uniform: Tensor) -> Tensor:
-    """[S], [R, S] in [0, 1) -> [R, S]: each depth moved within its stratum."""
+    """Return [R, S] depths: each of [S] moved within its stratum by [R, S] numbers in [0, 1)."""
     edges = strata(depths)
     return edges[:-1] + edges.diff() * uniform
 
 
 def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
-    """[R, S], [R, S], [R, K] in [0, 1] -> [R, K]: depths distributed as the weights of the inner samples."""
+    """Turn [R, K] numbers in [0, 1] into [R, K] depths, distributed as the inner ones of [R, S] weights."""
     edges = _midpoints(depths)  # [R, S - 1]
     mass = weights[:, 1:-1] + FLOOR
     cdf = F.pad((mass / mass.sum(dim=1, keepdim=True)).cumsum(dim=1), (1, 0))  # [R, S - 1]
@@ -44,7 +44,7 @@ def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tenso
 
 
 def interval_lengths(depths: Tensor, directions: Tensor, last: float = ENDLESS) -> Tensor:
-    """[R, S], [R, 3] -> [R, S]: the distance from each sample to the next."""
+    """Return the [R, S] distance from each sample to the next, along rays with [R, 3] directions."""
     return F.pad(depths.diff(dim=1), (0, 1), value=last) * directions.norm(dim=1, keepdim=True)
 
 
@@ -59,7 +59,7 @@ def cell_indices(shape: torch.Size, low: Tensor, side: float, rays: Rays, depths
 
 
 def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor) -> Tensor:
-    """[R, P, S] depths -> [R, S] bool: whether any of a sample's P probes is in an occupied cell."""
+    """Return [R, S] bool: whether any of a sample's probes, at [R, P, S] depths, is in an occupied cell."""
     indices = cell_indices(cells.shape, low, side, rays, probes.flatten(1))
     return cells.view(-1).index_select(0, indices.view(-1)).view(probes.shape).amax(dim=1)
 

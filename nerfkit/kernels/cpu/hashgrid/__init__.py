@@ -1,1 +1,1 @@
-"""The hash model on a CPU. Each module has a twin of the same name in `reference/hashgrid`."""
+"""The hash model on a CPU. The kernels' plain twins are in `kernels.reference`."""

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.host.jit import stage
+from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.buffers import aligned
@@ -44,13 +45,8 @@ def _listed(
 @emitted
 def _dense(code: Code, weights: Memory, moments: Memory, gradient: Memory, rate: Value) -> None:
     with code.loop(WEIGHTS, NATIVE) as place:
-        _step(
-            weights + place,
-            moments + place,
-            moments + (place + WEIGHTS),
-            gradient.vector(place, NATIVE),
-            rate,
-        )
+        means, squares = moments + place, moments + (place + WEIGHTS)
+        _step(weights + place, means, squares, gradient.vector(place, NATIVE), rate)
 
 
 @stage
@@ -95,33 +91,26 @@ def sum_of_squares(values: np.ndarray) -> float:
 
 
 @stage
-def _step_levels(
-    table: np.ndarray,
-    moments: np.ndarray,
-    starts: np.ndarray,
-    listed: tuple,
-    terms: tuple,
-    counter: np.ndarray,
-) -> None:
+def _step_levels(adam: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
+    table, moments, starts = adam
     entries, sums, counts = listed
     while True:
         level = LEVELS - 1 - fetch_add(counter)  # the largest first
         if level < 0:
             break
         first = starts[level]
-        _listed(
-            table[first:], moments[first:], entries[level], sums[level], counts[level], terms[0], terms[1]
-        )
+        _listed(table[first:], moments[first:], entries[level], sums[level], counts[level], rate, factor)
 
 
 class CpuSparseAdam(SparseAdam):
-    """Its gradient is a list for each level, which stays in the cache and is all that passes between ranks."""
+    """Keeps the gradient as a list for each level, which stays in the cache and is all that ranks exchange."""
+
+    def __init__(self, table: Tensor, hashing: np.ndarray, world: ProcessGroup, is_sharded: bool) -> None:
+        self._starts, self._size = hashing[:, 4].astype(np.int64), 1 << 32 - int(hashing[:, 3].min())
+        super().__init__(table, world, is_sharded)
 
     def _allocate_gradient(self) -> None:
-        pass  # `set_levels` does
-
-    def set_levels(self, hashing: np.ndarray) -> None:
-        self._starts, size = hashing[:, 4].astype(np.int64), 1 << 32 - int(hashing[:, 3].min())
+        size = self._size  # of the largest level
         self.entries = aligned((LEVELS, size + 2 * AHEAD), np.int32)  # within their level
         self.sums, self.counts = aligned((LEVELS, size, FEATURES), np.float32), np.zeros(LEVELS, np.int64)
         self.slots = aligned((thread_count(), size), np.int32)  # each thread's own
@@ -152,12 +141,8 @@ class CpuSparseAdam(SparseAdam):
             return
         starts = np.zeros_like(self._starts) if self.is_sharded else self._starts
         arrays = self.values[self.owned].numpy(), self.moments.numpy(), starts
-        arguments = (
-            *arrays,
-            (self.entries, self.sums, self.counts),
-            (float(rate), float(factor)),
-            np.zeros(1, int),
-        )
+        listed = self.entries, self.sums, self.counts
+        arguments = arrays, listed, float(rate), float(factor), np.zeros(1, int)
         on_every_thread(lambda _: _step_levels(*arguments), len(self.slots))
         self.counts.fill(0)
 
@@ -166,9 +151,7 @@ class CpuSparseAdam(SparseAdam):
             self.values.index_copy_(0, entries, values)
 
     def _levels(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [
-            (self.entries[level, :count], self.sums[level, :count]) for level, count in enumerate(self.counts)
-        ]
+        return [(self.entries[level, :n], self.sums[level, :n]) for level, n in enumerate(self.counts)]
 
     def _keep_owned(self) -> None:
         """Drop the other ranks' entries, and count the rest from the start of this rank's share."""

@@ -29,17 +29,13 @@ def _move_row(code: Code, source: Memory, view: Memory, row: Memory) -> None:
 @stage
 def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
     """Turn a block's logits into `thickness`, and move the samples that count to its front. Returns their end."""
-    thickness, transmittance, faint, points = (
-        scratch.thickness,
-        scratch.transmittance,
-        scratch.faint,
-        scratch.points,
-    )
+    thickness, transmittance = scratch.thickness, scratch.transmittance
+    faint, points = scratch.faint, scratch.points
     least, opaque_at = _F(marching.min_weight), _F(marching.min_transmittance)
     _exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
     _exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
     end, sources = first, scratch.corners[0, 0]
-    for index in range(count):  # without branches, which would be coin tosses
+    for index in range(count):  # without branches, which could not be predicted
         ray, own = scratch.owners[first + index], thickness[first + index]
         before = transmittance[ray]
         transmittance[ray] = before * scratch.passed[index]
@@ -91,9 +87,8 @@ def find_middles(scratch: Scratch, count: int, out: np.ndarray) -> None:
         ray = scratch.owners[sample]
         before, quarter = sums[ray, 0], _F(0.25) * out[ray, OPACITY]
         sums[ray, 0] = after = before + scratch.weights[sample]
-        out[ray, MIDDLE] += (
-            max(min(after, _F(3) * quarter) - max(before, quarter), _F(0)) * scratch.steps[sample]
-        )
+        share = max(min(after, _F(3) * quarter) - max(before, quarter), _F(0))
+        out[ray, MIDDLE] += share * scratch.steps[sample]
     for ray in range(len(out)):
         out[ray, MIDDLE] /= max(_F(0.5) * out[ray, OPACITY], _F(1e-12))
 

@@ -10,9 +10,13 @@ from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, e
 from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet, Marching
 
 
-def _tetrahedron(point: list[Value], hashing: Memory) -> tuple[list[Value], list[Value], list[Value]]:
-    """For points in lattice cubes: four of the level's entries, their weights, and the skewed fractions."""
-    (x, y, z), multipliers = point, [hashing[axis].spread(NATIVE) for axis in range(3)]
+def _tetrahedron(points: Memory, apart: Value, scale: Value, hashing: Memory) -> tuple[list[Value], ...]:
+    """Return four of a level's entries for a vector of points, their weights, and the skewed fractions.
+
+    `points` holds the x, y and z of each, in three runs that are `apart`.
+    """
+    x, y, z = (points.vector(apart * axis, NATIVE) * scale for axis in range(3))
+    multipliers = [hashing[axis].broadcast(NATIVE) for axis in range(3)]
     skewed = [y + z, x + z, x + y]
     whole = [value.floor() for value in skewed]
     a, b, c = (value - floor for value, floor in zip(skewed, whole, strict=True))
@@ -38,11 +42,8 @@ def _locate(
     corners: Memory,
     shares: Memory,
 ) -> None:
-    """`points` holds the x, y and z of each, in three runs that are `apart`."""
     with code.loop(count, NATIVE) as first:
-        entries, weights, _ = _tetrahedron(
-            [points.vector(first + apart * n, NATIVE) * scale for n in range(3)], hashing
-        )
+        entries, weights, _ = _tetrahedron(points + first, apart, scale, hashing)
         for corner in range(CORNERS):
             corners[first + corner * BLOCK], shares[first + corner * BLOCK] = entries[corner], weights[corner]
 
@@ -80,7 +81,7 @@ def encode(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
 
 
 @emitted
-def _share_out(
+def _add_to_lists(
     code: Code,
     corners: Memory,
     shares: Memory,
@@ -95,15 +96,14 @@ def _share_out(
     with code.loop(count) as sample:
         gradient = upstream.vector(sample * FEATURES, FEATURES)
         for corner in range(CORNERS):
-            # Without a branch, which would be a coin toss: always write, and move on only past a new entry.
+            # Without a branch, which could not be predicted: always write, and move on only past a new entry.
             entry, end = corners[sample + corner * BLOCK], filled.get()
             known = slots[entry]
             slot = (known < 0).choose(end, known)
             slots[entry], entries[end] = slot, entry
             filled.set(end + (known >> 63))
-            sums[slot * FEATURES] = (
-                sums.vector(slot * FEATURES, FEATURES) + gradient * shares[sample + corner * BLOCK]
-            )
+            total = sums.vector(slot * FEATURES, FEATURES)
+            sums[slot * FEATURES] = total + gradient * shares[sample + corner * BLOCK]
     return filled.get()
 
 
@@ -112,27 +112,19 @@ def scatter(net: HashNet, level: int, saved: SavedSamples, scratch: Scratch, lis
     """Add the saved samples' gradients to one level's lists, which hold `used` entries. Returns the new count."""
     slots, entries, sums = lists
     corners, shares, points = scratch.corners[0], scratch.shares[0], saved.points
+    scale, hashing = net.scales[level], net.hashing[level]
     for task in range(len(saved.counts)):
         end = saved.starts[task] + saved.counts[task, SAVED]
         for first in range(saved.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
-            _locate(
-                points[0, first:],
-                points.shape[1],
-                count,
-                net.scales[level],
-                net.hashing[level],
-                corners,
-                shares,
-            )
-            used = _share_out(
-                corners, shares, count, saved.features[level, first], slots, entries, sums, used
-            )
+            _locate(points[0, first:], points.shape[1], count, scale, hashing, corners, shares)
+            upstream = saved.features[level, first]
+            used = _add_to_lists(corners, shares, count, upstream, slots, entries, sums, used)
     return used
 
 
 @emitted
-def _add_slopes(
+def _add_point_grads(
     code: Code,
     points: Memory,
     apart: Value,
@@ -141,12 +133,10 @@ def _add_slopes(
     hashing: Memory,
     table: Memory,
     upstream: Memory,
-    slopes: Memory,
+    out: Memory,
 ) -> None:
     with code.loop(count, NATIVE) as first:
-        entries, _, (a, b, c) = _tetrahedron(
-            [points.vector(first + apart * n, NATIVE) * scale for n in range(3)], hashing
-        )
+        entries, _, (a, b, c) = _tetrahedron(points + first, apart, scale, hashing)
         rows = (code.floats(list(range(NATIVE))).integers() + first) * ROW
         # The loss's gradient for each weight.
         heights = [Variable(code.floats([0] * NATIVE)) for _ in entries]
@@ -155,29 +145,26 @@ def _add_slopes(
             for height, entry in zip(heights, entries, strict=True):
                 height.set(height.get() + gradient * (table + feature).gather(entry * FEATURES))
         # The walk from corner to corner takes the skewed axes in the order of their fractions.
-        high, middle, low = (
-            (after.get() - before.get()) * scale for before, after in itertools.pairwise(heights)
-        )
+        steps = itertools.pairwise(heights)
+        high, middle, low = ((after.get() - before.get()) * scale for before, after in steps)
         above, below = c > a.at_least(b), c > a.at_most(b)
         for_c = above.choose(high, below.choose(middle, low))
         for_upper, for_lower = above.choose(middle, high), below.choose(low, middle)
         for_a, for_b = (a < b).choose(for_lower, for_upper), (a < b).choose(for_upper, for_lower)
-        for axis, slope in enumerate((for_b + for_c, for_a + for_c, for_a + for_b)):
-            slopes[first + axis * BLOCK] = slopes.vector(first + axis * BLOCK, NATIVE) + slope
+        for axis, grad in enumerate((for_b + for_c, for_a + for_c, for_a + for_b)):
+            out[first + axis * BLOCK] = out.vector(first + axis * BLOCK, NATIVE) + grad
 
 
 @stage
 def _point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
-    """From the features' `gradients` for at most BLOCK rows, to their points' in `slopes`."""
-    points, apart = scratch.points[0, first:], scratch.points.shape[1]
+    """Turn the features' `gradients` for at most BLOCK rows into their points', in `point_grads`."""
+    points, apart, out = scratch.points[0, first:], scratch.points.shape[1], scratch.point_grads
     for axis in range(3):
         for sample in range(BLOCK):
-            scratch.slopes[axis, sample] = 0
+            out[axis, sample] = 0
     for level in range(LEVELS):
         table, upstream = net.table[net.hashing[level, 4]], scratch.gradients[0, level * FEATURES :]
-        _add_slopes(
-            points, apart, count, net.scales[level], net.hashing[level], table, upstream, scratch.slopes
-        )
+        _add_point_grads(points, apart, count, net.scales[level], net.hashing[level], table, upstream, out)
 
 
 @stage
@@ -186,11 +173,11 @@ def add_ray_gradients(
 ) -> None:
     """From a block's feature `gradients`, add to each ray's [6] for shifting it and turning it."""
     _point_gradients(net, scratch, first, count)
-    points, slopes, low = scratch.points, scratch.slopes, marching.low
+    points, grads, low = scratch.points, scratch.point_grads, marching.low
     for sample in range(count):
         place, total = first + sample, rigid[scratch.owners[first + sample]]
         x, y, z = points[0, place] + low[0], points[1, place] + low[1], points[2, place] + low[2]
-        a, b, c = np.float64(slopes[0, sample]), np.float64(slopes[1, sample]), np.float64(slopes[2, sample])
+        a, b, c = np.float64(grads[0, sample]), np.float64(grads[1, sample]), np.float64(grads[2, sample])
         total[3] += y * c - z * b  # the contraction commutes with turning
         total[4] += z * a - x * c
         total[5] += x * b - y * a

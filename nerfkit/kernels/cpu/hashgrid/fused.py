@@ -10,20 +10,11 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels import pixel_types as column
-from nerfkit.kernels.cpu.hashgrid import adam, network
+from nerfkit.kernels.cpu.hashgrid import adam, network, training
 from nerfkit.kernels.cpu.hashgrid.encoding import scatter
 from nerfkit.kernels.cpu.hashgrid.layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
 from nerfkit.kernels.cpu.hashgrid.tracing import START
-from nerfkit.kernels.cpu.hashgrid.training import (
-    FINISHED,
-    STARTED,
-    UPDATING,
-    Job,
-    all_finished,
-    backward_group,
-    begin_task,
-    trace_group,
-)
+from nerfkit.kernels.cpu.hashgrid.training import FINISHED, STARTED, UPDATING, Job
 from nerfkit.kernels.cpu.pixels import sample_rows
 from nerfkit.kernels.cpu.vectors import fetch_add
 from nerfkit.kernels.hash_types import DISTORTION, LEVELS, MIDDLE, OPACITY, STEP_SUM, WEIGHTS
@@ -51,26 +42,20 @@ class Update(NamedTuple):
 
 
 @stage
-def step(
-    job: Job,
-    update: Update,
-    out: np.ndarray,
-    numbers: tuple[float, float, float],
-    scratch: Scratch,
-    lists: Lists,
-) -> bool:
-    """`numbers` are the two learning rates and the distortion loss's weight. False means: call again.
+def step(job: Job, update: Update, out: np.ndarray, numbers: tuple, scratch: Scratch, lists: Lists) -> bool:
+    """Do this thread's share of a step. Returns False if another thread is late, and it must be called again.
 
-    Nothing is updated if a task's samples did not fit, or its gradient is not finite.
+    `numbers` are the two learning rates and the distortion loss's weight. Nothing is updated if a task's samples did
+    not fit, or its gradient is not finite.
     """
-    counts, batch = job.saved.counts, update.sampled[2]
+    counts = job.saved.counts
     while True:
         task = fetch_add(job.counters[STARTED])
         if task >= len(counts):
             break
         _forward_and_backward(job, task, update, out, numbers[2], scratch)
         fetch_add(job.counters[FINISHED])
-    if not all_finished(job):
+    if not training.all_finished(job):
         return False
     for task in range(len(counts)):
         if counts[task, SAVED] < 0 or counts[task, NOT_FINITE]:
@@ -79,25 +64,18 @@ def step(
         task = fetch_add(job.counters[UPDATING])
         if task > _RAYS:
             break
-        _update(job, task, update, batch, out, numbers, scratch, lists)
+        _update(job, task, update, out, numbers, scratch, lists)
     return True
 
 
 @stage
 def _update(
-    job: Job,
-    task: int,
-    update: Update,
-    batch: np.ndarray,
-    out: np.ndarray,
-    numbers: tuple,
-    scratch: Scratch,
-    lists: Lists,
+    job: Job, task: int, update: Update, out: np.ndarray, numbers: tuple, scratch: Scratch, lists: Lists
 ) -> None:
     if task == _NETWORKS:
         _update_networks(job, update.network_moments, numbers[1])
     elif task == _RAYS:
-        _record_rays(update, batch, out, numbers[2])
+        _record_rays(update, update.sampled[2], out, numbers[2])
     elif task >= LEVELS - update.levels:
         level = LEVELS - 1 - task  # the largest first
         count, first = scatter(job.net, level, job.saved, scratch, lists, START), job.net.hashing[level, 4]
@@ -110,13 +88,13 @@ def _forward_and_backward(
     job: Job, task: int, update: Update, out: np.ndarray, distortion_weight: float, scratch: Scratch
 ) -> None:
     batch, total = update.sampled[2], _F(0)
-    start, stop = begin_task(job, task, len(batch))
+    start, stop = training.begin_task(job, task, len(batch))
     sample_rows(update.images, update.tiles, update.key, start, stop, update.sampled)
     for first in range(start, stop, GROUP):
         rays, rendered = batch[first : min(first + GROUP, stop)], out[first : min(first + GROUP, stop)]
         rigid = update.rigid[first : first + len(rays)]
         rigid[:] = 0
-        place, kept = trace_group(job, task, rays, rendered, scratch)
+        place, kept = training.trace_group(job, task, rays, rendered, scratch)
         if kept < 0:
             return
         for ray in range(len(rays)):
@@ -124,18 +102,14 @@ def _forward_and_backward(
             share = row[column.WEIGHT] / _F(len(batch))
             upstream[OPACITY], upstream[STEP_SUM], upstream[DISTORTION] = 0, 0, share * distortion_weight
             for channel in range(3):
-                behind = row[column.BACKGROUND + channel]
-                miss = (
-                    rendered[ray, channel]
-                    + (_F(1) - rendered[ray, OPACITY]) * behind
-                    - row[column.COLOUR + channel]
-                )
+                behind, truth = row[column.BACKGROUND + channel], row[column.COLOUR + channel]
+                miss = rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
                 upstream[channel] = share * _F(2 / 3) * miss
                 upstream[OPACITY] -= upstream[channel] * behind
                 error += miss * miss
             rendered[ray, _ERROR] = error * _F(1 / 3) * _F(row[column.WEIGHT] > 0)
             total += error
-        backward_group(job, task, place, kept, rendered, rigid, scratch)
+        training.backward_group(job, task, place, kept, rendered, rigid, scratch)
     for index in range(WEIGHTS):  # the first layer's gradient has every feature's gradient as a factor
         total += job.saved.network[task, index]
     job.saved.counts[task, NOT_FINITE] = not abs(total) < np.inf  # `isfinite` is optimised away
@@ -167,8 +141,5 @@ def _record_rays(update: Update, batch: np.ndarray, out: np.ndarray, distortion_
             update.pose_gradient[int(row[column.IMAGE]), axis] += update.rigid[ray, axis]
         if ray + 1 == len(batch) or batch[ray + 1, column.TILE] != tile:
             update.tile_errors[tile] += _F(column.TILE_MOMENTUM) * (error - update.tile_errors[tile])
-    update.means[0], update.means[1], update.means[2] = (
-        colour / len(batch),
-        distortion / len(batch),
-        mse / len(batch),
-    )
+    means, rays = update.means, len(batch)
+    means[0], means[1], means[2] = colour / rays, distortion / rays, mse / rays

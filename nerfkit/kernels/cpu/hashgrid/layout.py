@@ -6,22 +6,13 @@ sample has one row of `rows`, which holds its input and every layer's output sid
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from nerfkit.kernels import hash_types
 from nerfkit.kernels.buffers import aligned
-from nerfkit.kernels.hash_types import (
-    CORNERS,
-    ENCODED,
-    FEATURES,
-    GEOMETRY,
-    GRADIENT_COLUMNS,
-    LEVELS,
-    VIEW,
-    WEIGHTS,
-    WIDTH,
-)
+from nerfkit.kernels.hash_types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, WIDTH
 
 GROUP, BLOCK = 64, 64
 AHEAD = 24
@@ -46,14 +37,14 @@ class Scratch(NamedTuple):
     corners: np.ndarray  # [LEVELS, CORNERS, BLOCK] entries of the table
     shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
     gradients: np.ndarray  # [BLOCK, ROW]
-    slopes: np.ndarray  # [3, BLOCK] the gradient for its point
+    point_grads: np.ndarray  # [3, BLOCK] the gradient for its point
     # For each sample that the group has kept, followed by the block being evaluated
     rows: np.ndarray  # [capacity, ROW]
     points: np.ndarray  # [3, capacity]
     owners: np.ndarray  # [capacity] its ray
     steps: np.ndarray  # [capacity] from the start of its ray
     thickness: np.ndarray  # [capacity] optical; backward, the gradient for its logarithm
-    passed: np.ndarray  # [capacity] the share of the light that gets through it
+    passed: np.ndarray  # [capacity] its own transmittance, exp(-thickness)
     weights: np.ndarray  # [capacity] its share of the ray's colour
     behind: np.ndarray  # [capacity] the transmittance behind it
     colours: np.ndarray  # [capacity, 4]; backward, the gradient for their logits
@@ -82,45 +73,46 @@ class Lists(NamedTuple):
     sums: np.ndarray  # [entries, FEATURES] their gradients, and 0 beyond
 
 
+def _floats(*shape: int) -> np.ndarray:
+    return aligned(shape, np.float32)
+
+
+def _integers(*shape: int) -> np.ndarray:
+    return aligned(shape, np.int32)
+
+
 def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
-    """Allocate room for tasks that begin at these shares of the batch."""
+    """Allocate `capacity` samples for tasks that begin at these shares of the batch."""
     tasks = len(shares) - 1
     starts = ((shares * capacity / BLOCK).astype(np.int64) + 4 * np.arange(tasks + 1)) * BLOCK
     size = int(starts[-1]) + 16  # keeps the axes and the levels out of each other's cache sets
-    points, along, features = (
-        aligned(shape, np.float32) for shape in ((3, size), (2, size), (LEVELS, size, FEATURES))
-    )
-    counts, network = aligned((tasks, 8), np.int64), aligned((tasks, WEIGHTS), np.float32)
-    return SavedSamples(counts, starts, points, along, aligned((size,), np.int32), features, network)
+    points, along, features = _floats(3, size), _floats(2, size), _floats(LEVELS, size, FEATURES)
+    counts, network = aligned((tasks, 8), np.int64), _floats(tasks, WEIGHTS)
+    return SavedSamples(counts, starts, points, along, _integers(size), features, network)
 
 
 def new_scratch(capacity: int) -> Scratch:
-    def floats(*shape: int) -> Any:
-        return aligned(shape, np.float32)
-
-    def integers(*shape: int) -> Any:
-        return aligned(shape, np.int32)
 
     return Scratch(
-        lines=floats(GROUP, 16),
-        cursors=integers(GROUP, 4),
-        transmittance=floats(GROUP),
-        faint=floats(GROUP),
-        views=floats(GROUP, VIEW),
-        live=integers(GROUP),
-        upstream=floats(GROUP, GRADIENT_COLUMNS),
-        sums=floats(GROUP, 2),
-        corners=integers(LEVELS, CORNERS, BLOCK),
-        shares=floats(LEVELS, CORNERS, BLOCK),
-        gradients=floats(BLOCK, ROW),
-        slopes=floats(3, BLOCK),
-        rows=floats(capacity, ROW),
-        points=floats(3, capacity),
-        owners=integers(capacity),
-        steps=floats(capacity),
-        thickness=floats(capacity),
-        passed=floats(capacity),
-        weights=floats(capacity),
-        behind=floats(capacity),
-        colours=floats(capacity, 4),
+        lines=_floats(GROUP, 16),
+        cursors=_integers(GROUP, 4),
+        transmittance=_floats(GROUP),
+        faint=_floats(GROUP),
+        views=_floats(GROUP, VIEW),
+        live=_integers(GROUP),
+        upstream=_floats(GROUP, hash_types.GRADIENT_COLUMNS),
+        sums=_floats(GROUP, 2),
+        corners=_integers(LEVELS, CORNERS, BLOCK),
+        shares=_floats(LEVELS, CORNERS, BLOCK),
+        gradients=_floats(BLOCK, ROW),
+        point_grads=_floats(3, BLOCK),
+        rows=_floats(capacity, ROW),
+        points=_floats(3, capacity),
+        owners=_integers(capacity),
+        steps=_floats(capacity),
+        thickness=_floats(capacity),
+        passed=_floats(capacity),
+        weights=_floats(capacity),
+        behind=_floats(capacity),
+        colours=_floats(capacity, 4),
     )

@@ -76,13 +76,11 @@ def _pack(cells: np.ndarray, bits: Bits, factor: int, pooled: np.ndarray) -> Non
 def _probe(
     code: Code, words: Memory, shape: Memory, scale: Value, line: Memory, first: Value, stride: Value
 ) -> Value:
-    """A bit for each of 16 steps along `line`: whether its cell is set. Beyond the grid, the nearest counts."""
+    """Return a bit for each of 16 steps along `line`: whether its cell is set, or beyond the grid the nearest."""
     u = (code.floats(list(range(_SPAN))) * stride + first) * line[_DU] + line[_U0]
     factor = scale / (u * u * line[_E] + 1)
     places = (((u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]) * factor for axis in range(3))
-    x, y, z = (
-        place.integers().at_least(0).at_most(shape[axis].spread(_SPAN)) for axis, place in enumerate(places)
-    )
+    x, y, z = (at.integers().at_least(0).at_most(shape[n].broadcast(_SPAN)) for n, at in enumerate(places))
     brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
     found = words.gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1) >> ((y & 3) << 3 | z & 7)
     return ((found & 1) > 0).bits()
@@ -110,7 +108,7 @@ def _straight(
 def _curved(
     origin: np.ndarray, direction: np.ndarray, shrink: float, marching: Marching, line: np.ndarray
 ) -> float:
-    """Likewise. `shrink` gives `direction` length 1. The twin explains the terms."""
+    """Do as `_straight` in a contracted space. `shrink` gives `direction` length 1. The twin explains the terms."""
     radius, closest, square = marching.radius, 0.0, 0.0
     for axis in range(3):
         start = (origin[axis] - marching.centre[axis]) / radius
@@ -178,10 +176,8 @@ def advance(
         ray = scratch.live[index]
         line, cursor = scratch.lines[ray], scratch.cursors[ray]
         # The first step of the 16 spans in hand and those still to try; likewise for the 16 steps in hand.
-        stretch = np.int64(cursor[0])
-        spans = np.int64(cursor[1])
-        span = np.int64(cursor[2])
-        steps = np.int64(cursor[3])
+        stretch, spans = np.int64(cursor[0]), np.int64(cursor[1])
+        span, steps = np.int64(cursor[2]), np.int64(cursor[3])
         total, full = np.int64(line[_STEPS]), end + each
         while end < full:
             if steps:
@@ -190,17 +186,15 @@ def advance(
                 factor = _F(1) / (_F(1) + u * u * line[_E])
                 steps &= steps - 1
                 for axis in range(3):
-                    points[axis, end] = (
-                        (u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]
-                    ) * factor
+                    numerator = (u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]
+                    points[axis, end] = numerator * factor
                 scratch.owners[end] = ray
                 end += 1
             elif spans:
                 span = stretch + _SPAN * lowest_bit(spans)
                 spans &= spans - 1
-                steps = _probe(fine.words, fine.shape, fine.scale, line, _F(span), 1.0) & _lowest(
-                    total - span
-                )
+                steps = _probe(fine.words, fine.shape, fine.scale, line, _F(span), 1.0)
+                steps &= _lowest(total - span)
             elif stretch + _SPAN * _SPAN < total:
                 stretch += _SPAN * _SPAN
                 middle = stretch + (_SPAN - 1) / 2

@@ -30,15 +30,7 @@ class Matrix(NamedTuple):
         return Matrix(self.memory, self.across, self.down)
 
 
-def multiply(
-    code: Code,
-    a: Matrix,
-    b: Matrix,
-    rows: Any,
-    inner: Any,
-    columns: int,
-    finish: Callable[[Value, Any, Value], None],
-) -> None:
+def multiply(code: Code, a: Matrix, b: Matrix, rows: Any, inner: Any, columns: int, finish: Callable) -> None:
     """Call `finish(row, column, vector)` for each piece of `a @ b`. The rows of `b` must be contiguous."""
     lanes = min(NATIVE, columns)
     across = max(count for count in range(1, _ACROSS + 1) if columns % (count * lanes) == 0)
@@ -75,7 +67,7 @@ def _forward(code: Code, layer: int, weights: Memory, rows: Memory, count: Value
 def _weight_gradient(
     code: Code, layer: int, rows: Memory, upstream: Matrix, count: Value, sums: Memory
 ) -> None:
-    """The last layer's is kept transposed, because its four outputs would not fill a register."""
+    """Add a layer's gradient to `sums`. The last one's is transposed, since 4 outputs would not fill a register."""
     (height, width), a, b = LAYERS[layer], Matrix(rows + _INPUT_AT[layer], ROW), upstream
     if layer == _LAST:
         height, width, a, b = width, height, b, a
@@ -145,20 +137,20 @@ def _backward(
 
 @stage
 def density(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
-    """From the features of at most BLOCK rows, to their geometry, and their logits in `thickness`."""
+    """Turn the features of at most BLOCK rows into their geometry, and put their logits in `thickness`."""
     _density(weights, scratch.rows[first], count, scratch.thickness[first:])
 
 
 @stage
 def colour(weights: np.ndarray, scratch: Scratch, count: int) -> None:
-    """From the geometry and view of the first `count` rows to their `colours`."""
+    """Turn the geometry and view of the first `count` rows into their `colours`."""
     for first in range(0, count, BLOCK):
         _colour(weights, scratch.rows[first], min(BLOCK, count - first), scratch.colours[first])
 
 
 @stage
 def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, sums: np.ndarray) -> None:
-    """From the gradients in `colours` and `thickness` for at most BLOCK rows, to the features' in `gradients`.
+    """Turn the gradients in `colours` and `thickness` for at most BLOCK rows into the features', in `gradients`.
 
     Adds the weights' gradient to `sums`.
     """
@@ -182,7 +174,7 @@ SUM_OF = np.argsort(_transposing(range(_LAST, _LAST + 1))).astype(np.int32)
 
 @helper
 def encode_view(x: float, y: float, z: float, out: np.ndarray) -> None:
-    """Real spherical harmonics of degrees 0 to 3, each scaled to a largest value of about 1."""
+    """Fill [VIEW] `out` with real spherical harmonics of degrees 0 to 3, each scaled to a largest value of about 1."""
     xx, yy, zz = x * x, y * y, z * z
     out[0], out[1], out[2], out[3] = 1, x, y, z
     out[4], out[5], out[6], out[7], out[8] = 2 * x * y, 2 * y * z, 2 * x * z, xx - yy, 1.5 * zz - 0.5

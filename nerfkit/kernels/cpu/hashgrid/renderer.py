@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.kernels import hash_types
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.buffers import aligned, as_arrays
 from nerfkit.kernels.cpu.hashgrid import fused, layout, network, tracing, training
@@ -19,17 +20,7 @@ from nerfkit.kernels.cpu.hashgrid.adam import CpuSparseAdam
 from nerfkit.kernels.cpu.hashgrid.marching import pack_grids
 from nerfkit.kernels.cpu.pixels import one_pixel
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import (
-    FEATURES,
-    FLOPS,
-    GRADIENT_COLUMNS,
-    LEVELS,
-    RENDERED_COLUMNS,
-    WEIGHTS,
-    HashNet,
-    Marching,
-    count_work,
-)
+from nerfkit.kernels.hash_types import FLOPS, LEVELS, RENDERED_COLUMNS, WEIGHTS, HashNet, Marching, count_work
 from nerfkit.kernels.pixel_types import BATCH_COLUMNS, RAY_COLUMNS, TileBatch
 from nerfkit.kernels.types import Work
 
@@ -60,8 +51,7 @@ class CpuHashRenderer(HashRenderer):
             self._job = self._new_job(self._job.saved)
 
     def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
-        self.adam = CpuSparseAdam(self.net.table, world, is_sharded)
-        self.adam.set_levels(self._arrays.hashing)
+        self.adam = CpuSparseAdam(self.net.table, self._arrays.hashing, world, is_sharded)
         return self.adam
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -90,9 +80,8 @@ class CpuHashRenderer(HashRenderer):
         job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
         rigid = np.zeros((len(rays) * for_rays, 6), np.float32)
         arguments = rays, rendered, _floats(upstream), rigid, self.trained_levels
-        self._on_threads(
-            job, lambda job, n: training.backward(job, *arguments, self._scratch[n], self.adam.slots[n])
-        )
+        scratch, slots = self._scratch, self.adam.slots
+        self._on_threads(job, lambda job, n: training.backward(job, *arguments, scratch[n], slots[n]))
         self.work.backward(kept, FLOPS)
         for_weights = torch.from_numpy(job.saved.network.sum(axis=0)[network.SUM_OF])
         return for_weights, torch.from_numpy(rigid) if for_rays else None
@@ -100,22 +89,16 @@ class CpuHashRenderer(HashRenderer):
     def fused_step(
         self, batch: TileBatch, network_moments: Tensor, numbers: tuple[float, float, float]
     ) -> tuple[list[float], int]:
-        if (
-            self._views[0] is not batch.tiles
-        ):  # Python runs on one core while the others wait, so these are kept
+        # Python runs on one core while the others wait, so the NumPy views are kept.
+        if self._views[0] is not batch.tiles:
             changed = self.adam.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
             self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
         count, lists, means = batch.rays, self._lists, np.full(3, math.nan)
-        sampled = (
-            np.empty(count, np.int64),
-            np.empty(count, np.int32),
-            np.empty((count, BATCH_COLUMNS), np.float32),
-        )
+        table = np.empty((count, BATCH_COLUMNS), np.float32)
+        sampled = np.empty(count, np.int64), np.empty(count, np.int32), table
         rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
-        given = batch.key, self.trained_levels, rigid, sampled
-        update = fused.Update._make(
-            [*self._views[1], *given, *self._views[2], batch.pose_gradient.numpy(), means]
-        )
+        given = *self._views[1], batch.key, self.trained_levels, rigid, sampled
+        update = fused.Update._make([*given, *self._views[2], batch.pose_gradient.numpy(), means])
         out = np.empty((count, RENDERED_COLUMNS), np.float32)
 
         def share(job: training.Job, thread: int) -> bool:
@@ -126,7 +109,7 @@ class CpuHashRenderer(HashRenderer):
         return means.tolist(), kept
 
     def _trace(self, share: Callable[[training.Job, int], bool | None]) -> int:
-        """Run a pass that marches, again with more room if need be, and return the count of samples kept."""
+        """Run a pass that marches, again with larger buffers if need be, and return the count of samples kept."""
         while True:
             self._job = job = self._job or self._new_job(None)
             self._on_threads(job, share)
@@ -151,18 +134,14 @@ class CpuHashRenderer(HashRenderer):
         saved = saved or layout.new_saved_samples(shares, _SAVED_PER_ROW * len(self._scratch[0].rows))
         grid = self._grids, self.marching, self.time_to_live.numpy()
         gradient = self.adam.entries, self.adam.sums, self.adam.counts
-        return training.Job(
-            self._arrays, transposed, *grid, shares, saved, *gradient, aligned((3, 8), np.int64)
-        )
+        counters = aligned((3, 8), np.int64)
+        return training.Job(self._arrays, transposed, *grid, shares, saved, *gradient, counters)
 
     @functools.cached_property
     def _lists(self) -> list[layout.Lists]:
-        """Each thread's own, which the fused step uses for one level after another."""
-        like = self.adam.entries[0], self.adam.sums[0]
-        return [
-            layout.Lists(slots, *(aligned(each.shape, each.dtype) for each in like))
-            for slots in self.adam.slots
-        ]
+        """Return each thread's own lists, which the fused step uses for one level after another."""
+        like, slots = (self.adam.entries[0], self.adam.sums[0]), self.adam.slots
+        return [layout.Lists(own, *(aligned(each.shape, each.dtype) for each in like)) for own in slots]
 
     def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
         counter = np.zeros(1, np.int64)
@@ -177,22 +156,20 @@ def warm_up(training: bool, fused: bool) -> None:
     """Compile or load the kernels that will be used, by running them on a model of one cell."""
     hashing, batch = torch.full((LEVELS, 5), 31, dtype=torch.int32), torch.ones(1, RAY_COLUMNS)
     one = torch.ones(1)
-    net = HashNet(torch.ones(33, FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
-    renderer, marching = (
-        CpuHashRenderer(net, Work()),
-        Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1),
-    )
+    net = HashNet(torch.ones(33, hash_types.FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
+    renderer = CpuHashRenderer(net, Work())
+    marching = Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1)
     renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)
     renderer.render(batch)
     if training:
         adam = renderer.table_adam(ProcessGroup(), is_sharded=False)
         renderer.log_density(torch.ones(1, 3))
         if fused:
-            renderer.fused_step(
-                TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6)), torch.ones(2, WEIGHTS), (1.0, 1.0, 0.0)
-            )
+            unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6))
+            renderer.fused_step(unsampled, torch.ones(2, WEIGHTS), (1.0, 1.0, 0.0))
         else:
-            renderer.backward(renderer.forward(batch)[1], torch.ones(1, GRADIENT_COLUMNS), for_rays=False)
+            upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)
+            renderer.backward(renderer.forward(batch)[1], upstream, for_rays=False)
             adam.all_reduce()
             adam.step(one, adam.grad_norm(), one > 0)
 

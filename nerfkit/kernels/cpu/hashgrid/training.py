@@ -2,8 +2,6 @@
 
 Threads take tasks from a shared counter. A task is a part of the batch, or afterwards one level of the table, so
 nothing needs a lock, and no result depends on the thread that computed it.
-
-R  rays
 """
 
 from typing import NamedTuple
@@ -11,35 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nerfkit.host.jit import stage
-from nerfkit.kernels.cpu.hashgrid import adam, network
+from nerfkit.kernels import hash_types
+from nerfkit.kernels.cpu.hashgrid import adam, layout, network
 from nerfkit.kernels.cpu.hashgrid.compositing import composite, composite_backward
 from nerfkit.kernels.cpu.hashgrid.encoding import add_ray_gradients, scatter
-from nerfkit.kernels.cpu.hashgrid.layout import (
-    BLOCK,
-    EVALUATED,
-    GROUP,
-    ROW,
-    SAVED,
-    VIEW_AT,
-    Lists,
-    SavedSamples,
-    Scratch,
-)
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, EVALUATED, GROUP, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, launch
 from nerfkit.kernels.cpu.hashgrid.tracing import trace
 from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, fetch_add, load_acquire
-from nerfkit.kernels.hash_types import (
-    FEATURES,
-    GRADIENT_COLUMNS,
-    KEPT,
-    LEVELS,
-    SURFACE_WEIGHT,
-    TIME_TO_LIVE,
-    VIEW,
-    WEIGHTS,
-    HashNet,
-    Marching,
-)
+from nerfkit.kernels.hash_types import FEATURES, LEVELS, SURFACE_WEIGHT, WEIGHTS, HashNet, Marching
 
 STARTED, FINISHED, UPDATING = range(3)  # rows of the counters
 _MOST_SPINS = 2_000_000  # about a millisecond
@@ -107,8 +85,8 @@ def backward(
         for first in range(start, stop, GROUP):
             end, kept = min(first + GROUP, stop), 0
             for ray in range(first, end):
-                kept += int(rendered[ray, KEPT])
-                for column in range(GRADIENT_COLUMNS):
+                kept += int(rendered[ray, hash_types.KEPT])
+                for column in range(hash_types.GRADIENT_COLUMNS):
                     scratch.upstream[ray - first, column] = upstream[ray, column]
             _recompute(job, place, kept, rays[first:end], rendered[first:end], scratch)
             backward_group(job, task, place, kept, rendered[first:end], rigid[first:end], scratch)
@@ -154,8 +132,8 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
             x = min(max(int(scratch.points[0, sample] * scale), 0), ttl.shape[0] - 1)
             y = min(max(int(scratch.points[1, sample] * scale), 0), ttl.shape[1] - 1)
             z = min(max(int(scratch.points[2, sample] * scale), 0), ttl.shape[2] - 1)
-            if ttl[x, y, z] != TIME_TO_LIVE:  # a write would take the cache line from the other cores
-                ttl[x, y, z] = TIME_TO_LIVE
+            if ttl[x, y, z] != hash_types.TIME_TO_LIVE:  # a write would take the cache line from other cores
+                ttl[x, y, z] = hash_types.TIME_TO_LIVE
     return place, kept
 
 
@@ -196,8 +174,8 @@ def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, out: np.ndarra
         scratch.owners[sample] = saved.owners[place + sample]
         for axis in range(3):
             scratch.points[axis, sample] = saved.points[axis, place + sample]
-        for column in range(VIEW):
-            scratch.rows[sample, VIEW_AT + column] = scratch.views[scratch.owners[sample], column]
+        for column in range(hash_types.VIEW):
+            scratch.rows[sample, layout.VIEW_AT + column] = scratch.views[scratch.owners[sample], column]
     network.colour(job.net.weights, scratch, kept)
     composite(scratch, kept, out)
 
@@ -205,14 +183,12 @@ def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, out: np.ndarra
 @emitted
 def _by_level(code: Code, rows: Memory, count: Value, levels: Memory, capacity: Value) -> None:
     with code.loop(LEVELS) as level, code.loop(count) as sample:
-        levels[(level * capacity + sample) * FEATURES] = rows.vector(
-            sample * ROW + level * FEATURES, FEATURES
-        )
+        features = rows.vector(sample * layout.ROW + level * FEATURES, FEATURES)
+        levels[(level * capacity + sample) * FEATURES] = features
 
 
 @emitted
 def _by_sample(code: Code, levels: Memory, capacity: Value, count: Value, rows: Memory) -> None:
     with code.loop(LEVELS) as level, code.loop(count) as sample:
-        rows[sample * ROW + level * FEATURES] = levels.vector(
-            (level * capacity + sample) * FEATURES, FEATURES
-        )
+        features = levels.vector((level * capacity + sample) * FEATURES, FEATURES)
+        rows[sample * layout.ROW + level * FEATURES] = features

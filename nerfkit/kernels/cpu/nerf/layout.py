@@ -32,12 +32,12 @@ def plan(chain: Chain) -> Layout:
         row += inputs
         size += (inputs + 1) * link.outputs
     row += chain.links[-1].outputs
-    # An odd number of cache lines, so that rows spread over the cache's sets.
+    # An odd number of cache lines, so that rows use every cache set.
     return Layout(np.array(table, np.int64), row | 16, size)
 
 
 def unpacked(packed: Tensor, layout: Layout) -> list[Tensor]:
-    """Views of each layer's weight, as [outputs / PANEL, PANEL, inputs], and its bias."""
+    """Return views of each layer's weight, as [outputs / PANEL, PANEL, inputs], and its bias."""
     views = []
     for _, _, outputs, _, _, weight_at, bias_at in layout.table.tolist():
         views.append(packed[weight_at:bias_at].view(outputs // PANEL, -1, PANEL).transpose(1, 2))
@@ -46,7 +46,7 @@ def unpacked(packed: Tensor, layout: Layout) -> list[Tensor]:
 
 
 def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
-    """The weights and biases for the forward pass."""
+    """Return the weights and biases, packed for the forward pass."""
     packed = torch.empty(layout.size)
     for view, tensor in zip(unpacked(packed, layout), tensors, strict=True):
         view.copy_(tensor.reshape(view.shape))
@@ -54,7 +54,7 @@ def pack(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
 
 
 def pack_transposed(tensors: Sequence[Tensor], layout: Layout) -> Tensor:
-    """The weights for the backward pass: panels of PANEL hidden inputs, at the same offsets."""
+    """Return the weights, packed for the backward pass as panels of PANEL hidden inputs, at the same offsets."""
     packed = torch.empty(layout.size)
     for weight, (hidden, _, outputs, _, _, at, _) in zip(tensors[::2], layout.table.tolist(), strict=True):
         panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(0, 1)

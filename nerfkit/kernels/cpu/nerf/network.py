@@ -19,7 +19,7 @@ _activations, _gradients = BufferPool(), BufferPool()
 
 
 def query_network(network: Network, samples: Samples, work: Work, opaque: float) -> FieldOutput:
-    """The twin of `reference.network.query_network`. Hidden samples are not evaluated."""
+    """Return densities and colours as `reference.network.query_network` does, but evaluate no hidden samples."""
     chain, tensors = as_chain(network, PANEL)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
     return FieldOutput(*_Query.apply(chain, samples, work, opaque, keep, *tensors))
@@ -84,9 +84,8 @@ class _Query(torch.autograd.Function):
         on_every_thread(share, threads)
         work.backward(len(live), chain.flops)
         views = unpacked(partial.sum(dim=0), layout)
-        return (None,) * 5 + tuple(
-            view.reshape(like.shape) for view, like in zip(views, tensors, strict=True)
-        )
+        grads = [view.reshape(like.shape) for view, like in zip(views, tensors, strict=True)]
+        return (None,) * 5 + tuple(grads)
 
 
 def _threads_for(tiles: int) -> int:

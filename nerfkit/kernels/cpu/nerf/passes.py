@@ -11,16 +11,9 @@ import numpy as np
 
 from nerfkit.host.jit import helper, kernel
 from nerfkit.kernels.chain import POSITION, VIEW
+from nerfkit.kernels.cpu.nerf import tiles as tile_ops
 from nerfkit.kernels.cpu.nerf.layout import BIAS_AT, HIDDEN, INPUT_AT, OUTPUTS, SIDE, SIDE_KIND, WEIGHT_AT
-from nerfkit.kernels.cpu.nerf.tiles import (
-    PANEL,
-    ROWS,
-    backward_tile,
-    forward_tile,
-    list_units,
-    prefetch,
-    weight_tile,
-)
+from nerfkit.kernels.cpu.nerf.tiles import PANEL, ROWS, list_units, prefetch
 from nerfkit.kernels.cpu.vectors import fetch_add
 
 Array = np.ndarray
@@ -78,7 +71,8 @@ def forward(
                 tile = first_tile[ray] + (first - first_sample[ray]) // ROWS if keep else used
                 for lane in range(ROWS):  # a short tile repeats its last sample, which adds no units
                     sample = min(first + lane, end - 1)
-                    _write_sides(table, octaves, points[sample], noise[sample], views[ray], rows, tile, lane)
+                    at = tile * ROWS + lane
+                    _write_sides(table, octaves, points[sample], noise[sample], views[ray], rows, at)
                 tiles[used], owner[used], start[used], cursor[slot] = tile, slot, first, end
                 used += 1
                 evaluated += end - first
@@ -136,21 +130,13 @@ def _run_chain(table: Array, weights: Array, rows: Array, tiles: Array, units: A
                 fetch_ahead(panel + 4 * PANEL * inputs, PANEL * inputs, i, len(tiles))
                 tile = x + tiles[i] * tile_bytes
                 y = tile + 4 * (inputs + column)
-                forward_tile(tile, stride, lists + i * list_bytes, counts[i], panel, bias, relu, y)
+                tile_ops.forward_tile(tile, stride, lists + i * list_bytes, counts[i], panel, bias, relu, y)
 
 
 @helper
 def _write_sides(
-    table: Array,
-    octaves: tuple[int, int],
-    point: Array,
-    noise: float,
-    view: Array,
-    rows: Array,
-    tile: int,
-    lane: int,
+    table: Array, octaves: tuple[int, int], point: Array, noise: float, view: Array, rows: Array, row: int
 ) -> None:
-    row = tile * ROWS + lane
     for index in range(len(table)):
         at, width = table[index, INPUT_AT] + table[index, HIDDEN], table[index, SIDE]
         if index == 0:
@@ -159,7 +145,7 @@ def _write_sides(
             for column in range(width):
                 rows[row, at + column] = rows[row, column]
         elif table[index, SIDE_KIND] == VIEW:
-            if lane == 0:
+            if row % ROWS == 0:  # the rest of the tile is on the same ray
                 _encode(view, octaves[1], rows[row, at + 1 : at + width])
             else:
                 for column in range(width):
@@ -216,9 +202,8 @@ def backward(
                 for i in range(len(block)):
                     fetch_ahead(panel + 4 * PANEL * inputs, PANEL * inputs, i, len(block))
                     tile, gradient = x + block[i] * tile_bytes, dy_at + i * d_tile_bytes + 4 * column
-                    weight_tile(
-                        tile, stride, lists + i * list_bytes, counts[i], gradient, d_stride, panel, bias
-                    )
+                    listed = lists + i * list_bytes
+                    tile_ops.weight_tile(tile, stride, listed, counts[i], gradient, d_stride, panel, bias)
 
             for i in range(len(block)):
                 counts[i] = list_units(dy_at + i * d_tile_bytes, d_stride, outputs, lists + i * list_bytes)
@@ -231,9 +216,8 @@ def backward(
                         for line in range(0, PANEL, 16):
                             prefetch(tile + 4 * (lane * stride + line - layer[HIDDEN]))
                     source, target = dy_at + i * d_tile_bytes, dx_at + i * d_tile_bytes + 4 * column
-                    backward_tile(
-                        source, d_stride, lists + i * list_bytes, counts[i], panel, tile, stride, target
-                    )
+                    listed = lists + i * list_bytes
+                    tile_ops.backward_tile(source, d_stride, listed, counts[i], panel, tile, stride, target)
 
             if index == last:  # the density is unit 0 of the head
                 for i in range(len(block)):

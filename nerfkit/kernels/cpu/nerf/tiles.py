@@ -39,7 +39,7 @@ class _Emitter:
         self.builder = builder
 
     def at(self, address: Any, *offsets: tuple[Any, int]) -> Any:
-        """`address` plus each `index * scale` floats."""
+        """Return `address` plus each `index * scale` floats."""
         for index, scale in offsets:
             address = self.builder.add(address, self.builder.mul(index, _I64(4 * scale)))
         return address
@@ -55,7 +55,7 @@ class _Emitter:
 
     @contextlib.contextmanager
     def each_unit(self, units: Any, count: Any) -> Iterator[Any]:
-        """A loop over a list of units."""
+        """Emit a loop over a list of units."""
         builder = self.builder
         with cgutils.for_range(builder, count) as loop:
             yield builder.zext(self.load(self.at(units, (loop.index, 1)), _I32), _I64)
@@ -63,19 +63,19 @@ class _Emitter:
         keep_rolled(latch)
 
     def multiply_add(self, row: Any, unit: Any, vector: Any, total: Any) -> Any:
-        """`row[unit] * vector + total`."""
+        """Return `row[unit] * vector + total`."""
         builder = self.builder
         # Costs no instruction. It stops LLVM from loading all the rows at once, which takes too many registers.
         builder.fence("acq_rel", "singlethread")
         scalar = builder.load(builder.gep(builder.inttoptr(row, _FLOAT.as_pointer()), [unit]))
         lane = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), scalar, _I32(0))
-        spread = builder.shuffle_vector(lane, lane, ir.Constant(ir.VectorType(_I32, PANEL), None))
+        broadcast = builder.shuffle_vector(lane, lane, ir.Constant(ir.VectorType(_I32, PANEL), None))
         signature = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
         fma = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fmuladd.v{PANEL}f32")
-        return builder.call(fma, [spread, vector, total])
+        return builder.call(fma, [broadcast, vector, total])
 
     def product(self, inputs: list[Any], units: Any, count: Any, panel: Any, start: Any) -> list[Any]:
-        """For each row, `start` plus the sum over the listed units of `row[unit] * panel[unit]`."""
+        """Return, for each row, `start` plus the sum over the listed units of `row[unit] * panel[unit]`."""
         totals = [cgutils.alloca_once_value(self.builder, start) for _ in inputs]
         with self.each_unit(units, count) as unit:
             weights = self.load(self.at(panel, (unit, PANEL)))
@@ -95,7 +95,7 @@ def _lowered(emit: Callable[..., Any], arguments: int, result: Any = types.void)
 def forward_tile(
     context: Any, x: Any, stride: Any, units: Any, count: Any, panel: Any, bias: Any, relu: Any, y: Any
 ) -> Any:
-    """`y = x @ panel + bias`, through a ReLU unless `relu` is 0."""
+    """Compute `y = x @ panel + bias`, through a ReLU unless `relu` is 0."""
 
     def emit(e: _Emitter, x: Any, stride: Any, units: Any, count: Any, panel: Any, *rest: Any) -> None:
         bias, relu, y = rest
@@ -113,7 +113,7 @@ def forward_tile(
 def backward_tile(
     context: Any, dy: Any, d_stride: Any, units: Any, count: Any, panel: Any, x: Any, stride: Any, dx: Any
 ) -> Any:
-    """`dx = dy @ panel` where the ReLU's output `x` is positive, and 0 elsewhere."""
+    """Compute `dx = dy @ panel` where the ReLU's output `x` is positive, and 0 elsewhere."""
 
     def emit(e: _Emitter, dy: Any, d_stride: Any, units: Any, count: Any, panel: Any, *rest: Any) -> None:
         x, stride, dx = rest
@@ -128,7 +128,7 @@ def backward_tile(
 def weight_tile(
     context: Any, x: Any, stride: Any, units: Any, count: Any, dy: Any, d_stride: Any, panel: Any, bias: Any
 ) -> Any:
-    """`panel += x.T @ dy`, and `bias += dy.sum(0)`."""
+    """Add `x.T @ dy` to `panel`, and `dy.sum(0)` to `bias`."""
 
     def emit(e: _Emitter, x: Any, stride: Any, units: Any, count: Any, *rest: Any) -> None:
         dy, d_stride, panel, bias = rest
@@ -158,9 +158,8 @@ def list_units(context: Any, x: Any, stride: Any, width: Any, units: Any) -> Any
             merged = none = ir.Constant(bits, None)
             for row in e.rows(e.at(x, (first, 1)), stride):
                 merged = builder.or_(merged, e.load(row, bits))
-            mask = builder.zext(
-                builder.bitcast(builder.icmp_signed("!=", merged, none), ir.IntType(PANEL)), _I64
-            )
+            is_used = builder.icmp_signed("!=", merged, none)
+            mask = builder.zext(builder.bitcast(is_used, ir.IntType(PANEL)), _I64)
             found = builder.load(count)
             for lane in range(PANEL):  # without branches: always write, and move on only past a hit
                 e.store(builder.trunc(builder.add(first, _I64(lane)), _I32), e.at(units, (found, 1)))

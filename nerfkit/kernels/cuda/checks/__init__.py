@@ -1,4 +1,4 @@
-"""Each kernel against its plain twin, on small and awkward inputs. A card must pass before it is trusted."""
+"""Each kernel against its plain twin, on small and awkward inputs. A GPU must pass before it is trusted."""
 
 from collections.abc import Callable
 
@@ -43,7 +43,7 @@ CHECKS: dict[str, dict[str, Check]] = {
 
 
 def run_check(check: Check, setup: CheckSetup) -> None:
-    """Raises Disagreement, or whatever the kernel's compiler or the card does."""
+    """Run one check from its seed. It raises Disagreement, or whatever the kernel's compiler or the GPU does."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(setup.seed)
         check(setup)

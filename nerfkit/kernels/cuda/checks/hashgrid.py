@@ -9,16 +9,7 @@ from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, 
 from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, marching
 from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer, as_points, network_for
 from nerfkit.kernels.graphs import GraphCache, SampleBudget
-from nerfkit.kernels.hash_types import (
-    ENCODED,
-    FEATURES,
-    GRADIENT_COLUMNS,
-    LEVELS,
-    VIEW,
-    WEIGHTS,
-    HashNet,
-    Marching,
-)
+from nerfkit.kernels.hash_types import ENCODED, FEATURES, LEVELS, VIEW, WEIGHTS, HashNet, Marching
 from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 from nerfkit.kernels.reference.compositing import thin
 from nerfkit.kernels.reference.hashgrid import network as plain
@@ -33,12 +24,11 @@ _RAYS, _ROWS = 101, 128
 
 
 def rough_net() -> HashNet:
-    """With 256 entries a level, they collide all the time."""
+    """Return a random table and networks. With 256 entries a level, the hashes collide all the time."""
     multipliers = torch.randint(-(2**31), 2**31, (LEVELS, 3))
     hashing = torch.column_stack([multipliers, torch.full((LEVELS,), 24), 256 * torch.arange(LEVELS)]).int()
-    return HashNet(
-        torch.randn(256 * LEVELS, FEATURES), torch.randn(WEIGHTS) * 0.2, 1.6 ** torch.arange(LEVELS), hashing
-    )
+    table, weights = torch.randn(256 * LEVELS, FEATURES), torch.randn(WEIGHTS) * 0.2
+    return HashNet(table, weights, 1.6 ** torch.arange(LEVELS), hashing)
 
 
 def _renderer(
@@ -51,8 +41,8 @@ def _renderer(
     return renderer, torch.cat([*awkward_rays(_RAYS), torch.rand(_RAYS, 2)], dim=1)
 
 
-def _spread_out(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Tensor:
-    """[R, width], with each ray's first `counts` values at their steps."""
+def _at_steps(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Tensor:
+    """Return [R, width], with each ray's first `counts` values at their steps."""
     used = torch.arange(steps.shape[1]) < counts.cpu()[:, None]
     places, values = torch.where(used, steps.cpu().long(), 0), torch.where(used, values.cpu().float(), 0)
     return torch.zeros(len(steps), width).scatter_add_(1, places, values)[:_RAYS]
@@ -61,50 +51,38 @@ def _spread_out(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Te
 def check_marching(setup: CheckSetup) -> None:
     for path in (STRAIGHT, CURVED):
         renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
-        paths, views = marching.plan(
-            setup.to_device(F.pad(rays, (0, 0, 0, _ROWS - _RAYS))), _RAYS, *renderer.numbers
-        )
+        padded = setup.to_device(F.pad(rays, (0, 0, 0, _ROWS - _RAYS)))
+        paths, views = marching.plan(padded, _RAYS, *renderer.numbers)
         steps, counts = marching.march(paths, renderer.cells, *renderer.numbers, renderer.slots[0])
         expected, theirs = march(rays, cells, path), torch.zeros(_RAYS, renderer.slots[0])
         theirs[expected.rays, expected.steps.long()] = 1 + expected.ranks.float()
         ranks = torch.arange(1, renderer.slots[0] + 1).expand(_ROWS, -1)
-        agree("the steps", _spread_out(steps, ranks, counts, renderer.slots[0]), theirs, 0, astray=0.05)
+        agree("the steps", _at_steps(steps, ranks, counts, renderer.slots[0]), theirs, 0, outliers=0.05)
         agree("the views", views[:_RAYS], plain.encode_view(rays[:, DIRECTION:JITTER]))
 
 
 def check_encoding(setup: CheckSetup) -> None:
     net, points, upstream = rough_net(), torch.rand(150, 3) * 2, torch.randn(150, ENCODED)
     points[:3] = torch.tensor([[0.0, 0, 0], [0.3, 0.3, 0.3], [0.7, 0.7, 0.1]])  # ties between the axes
-    renderer, (padded, total) = (
-        _renderer(setup, net, ragged_cells(), STRAIGHT)[0],
-        setup.to_device(as_points(points)),
-    )
+    renderer = _renderer(setup, net, ragged_cells(), STRAIGHT)[0]
+    padded, total = setup.to_device(as_points(points))
     corners, shares = locate(net, points.requires_grad_())
     expected = blend(net.table.requires_grad_(), corners, shares)
     for_table, for_points = torch.autograd.grad(expected, (net.table, points), upstream)
-    agree(
-        "the features",
-        encoding.encode(renderer.net, padded, total, setup.dtype)[:150],
-        expected,
-        setup.rounding,
-    )
+    features = encoding.encode(renderer.net, padded, total, setup.dtype)
+    agree("the features", features[:150], expected, setup.rounding)
 
     upstream = setup.to_device(F.pad(upstream, (0, 0, 0, len(padded) - 150), value=1))
-    gradient, slopes = torch.zeros_like(renderer.net.table), padded.new_zeros(len(padded), 3)
+    gradient, grads = torch.zeros_like(renderer.net.table), padded.new_zeros(len(padded), 3)
     touched = gradient.new_zeros(len(gradient), dtype=torch.uint8)
     renderer.set_trained_levels(LEVELS - 1)
     encoding.scatter(renderer.net, padded, total, upstream, renderer.numbers[0], gradient, touched)
     for_table[-256:] = 0
     agree("the table's gradient", gradient, for_table)
-    agree(
-        "the marks",
-        touched,
-        F.pad(corners[:, :-1].flatten().bincount(minlength=1280) > 0, (0, 256)),
-        0,
-        astray=0.01,
-    )
-    encoding.slopes(renderer.net, padded, total, upstream, slopes)
-    agree("the points' gradient", slopes[3:150], for_points[3:], astray=0.02)
+    marks = F.pad(corners[:, :-1].flatten().bincount(minlength=1280) > 0, (0, 256))
+    agree("the marks", touched, marks, 0, outliers=0.01)
+    encoding.point_gradients(renderer.net, padded, total, upstream, grads)
+    agree("the points' gradient", grads[3:150], for_points[3:], outliers=0.02)
 
 
 def check_network(setup: CheckSetup) -> None:
@@ -124,8 +102,8 @@ def check_network(setup: CheckSetup) -> None:
     agree("the colours", outputs[:, :3], colours, setup.rounding)
     agree("the densities", outputs[:, 3], logits, setup.rounding)
     # A ReLU that rounds to the other side of 0 changes a gradient by far more than the rounding itself.
-    slopes = network.backward(*arguments, setup.to_device(upstream), gradient)
-    agree("the features' gradient", slopes[:150], for_inputs, 5 * setup.rounding, astray=0.05)
+    grads = network.backward(*arguments, setup.to_device(upstream), gradient)
+    agree("the features' gradient", grads[:150], for_inputs, 5 * setup.rounding, outliers=0.05)
     for ours, theirs in zip(*map(plain.matrices, (gradient, for_weights)), strict=True):
         agree("the weights' gradient", ours, theirs, 0.02 + 5 * setup.rounding)
 
@@ -139,11 +117,10 @@ def check_choosing(setup: CheckSetup) -> None:
     first, second = plain.matrices(net.weights)[:2]
     features = blend(net.table, *locate(net, marched.points))
     logits = (features.to(setup.dtype).float() @ first.to(setup.dtype).float()).relu() @ second[:, 0]
-    thickness = torch.zeros(_RAYS, width).index_put(
-        (marched.rays, marched.steps.long()), logits.exp() * path.thickness_scale
-    )
+    thickness = torch.zeros(_RAYS, width)
+    thickness[marched.rays, marched.steps.long()] = logits.exp() * path.thickness_scale
     expected = thin(thickness.clamp(max=float(choosing.OPAQUE.value)), rays[:, JITTER + 1], path)
-    agree("the thicknesses", _spread_out(*chosen[:3], width), expected, 2e-3, astray=0.1)
+    agree("the thicknesses", _at_steps(*chosen[:3], width), expected, 2e-3, outliers=0.1)
 
     counts, capacity = chosen.counts.cpu(), 64 * (int(chosen.ends[-1]) // 100)  # too small for the last rays
     points, total, fits = choosing.pack(paths, chosen, capacity)
@@ -167,26 +144,17 @@ def check_compositing(setup: CheckSetup) -> None:
         chosen = setup.to_device(choosing.Chosen(steps, logs.exp(), counts, counts.cumsum(0).int(), counts))
         outputs = setup.to_device(F.pad(logits.sigmoid()[used], (0, 1)))
         for index, column in enumerate(compositing.forward(chosen, outputs).T):
-            agree(
-                f"column {index} of the rendered rays", column, columns[:, index], 1e-4 if index < 4 else 1e-3
-            )
+            tolerance = 1e-4 if index < 4 else 1e-3
+            agree(f"column {index} of the rendered rays", column, columns[:, index], tolerance)
 
-    upstream, points = (
-        torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01]),
-        torch.rand(len(outputs), 4) * 2,
-    )
-    expected = torch.autograd.grad(columns[:, :GRADIENT_COLUMNS], (logits, logs), upstream)
+    upstream = torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
+    points = torch.rand(len(outputs), 4) * 2
+    expected = torch.autograd.grad(columns[:, : upstream.shape[1]], (logits, logs), upstream)
     time_to_live = torch.zeros_like(renderer.cells, dtype=torch.uint8)
-    slopes = compositing.backward(
-        chosen, outputs, setup.to_device(upstream), setup.to_device(points), renderer.numbers, time_to_live
-    )
-    agree("the colours' gradient", slopes[:, :3], expected[0][used])
-    agree("the densities' gradient", slopes[:, 3], expected[1][used], 1e-3)
+    given = setup.to_device((upstream, points))
+    grads = compositing.backward(chosen, outputs, given[0], given[1], renderer.numbers, time_to_live)
+    agree("the colours' gradient", grads[:, :3], expected[0][used])
+    agree("the densities' gradient", grads[:, 3], expected[1][used], 1e-3)
     cells = (points[weights[used] > 0.02, :3] / STRAIGHT.side).long().unbind(dim=1)
-    agree(
-        "the cells renewed",
-        time_to_live.flatten() > 0,
-        torch.zeros(time_to_live.shape).index_put(cells, torch.ones(1)).flatten(),
-        0,
-        0.01,
-    )
+    renewed = torch.zeros(time_to_live.shape).index_put(cells, torch.ones(1))
+    agree("the cells renewed", time_to_live.flatten() > 0, renewed.flatten(), 0, outliers=0.01)

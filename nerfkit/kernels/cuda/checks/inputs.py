@@ -30,32 +30,32 @@ class CheckSetup(NamedTuple):
 
     @property
     def rounding(self) -> float:
-        """The relative error of a few products in `dtype`."""
+        """Return the relative error of a few products in `dtype`."""
         return _ROUNDING[self.dtype]
 
     def to_device(self, value: Any) -> Any:
-        """A copy on the device of a tensor, or of a tuple's tensors."""
+        """Return a copy on the device of a tensor, or of a tuple's tensors."""
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(self.to_device, value))
         return value.detach().to(self.device, copy=True).contiguous() if isinstance(value, Tensor) else value
 
 
-def agree(name: str, ours: Tensor, theirs: Tensor, tolerance: float = 1e-4, astray: float = 0.0) -> None:
-    """The norm of the difference must be within `tolerance` of the twin's.
+def agree(name: str, ours: Tensor, theirs: Tensor, tolerance: float = 1e-4, outliers: float = 0.0) -> None:
+    """Raise Disagreement unless the norm of the difference is within `tolerance` of the twin's.
 
-    The worst `astray` share of the rows is passed over, where a rounding error can tip a decision.
+    The worst `outliers` share of the rows is passed over, where a rounding error can tip a decision.
     """
     ours, theirs = (each.detach().cpu().double() for each in (ours, theirs))
     if ours.shape != theirs.shape or not ours.isfinite().all():
         raise Disagreement(f"{name} has the shape {tuple(ours.shape)}, or is not finite")
     misses = (ours - theirs).reshape(len(ours), -1).square().sum(dim=1).sort().values
-    error = float(misses[: len(misses) - int(astray * len(misses))].sum().sqrt() / theirs.norm())
+    error = float(misses[: len(misses) - int(outliers * len(misses))].sum().sqrt() / theirs.norm())
     if not error <= tolerance:  # a twin that is all zeros proves nothing, and fails too
         raise Disagreement(f"{name} is off by {error:.2g} of its size, and {tolerance:.2g} is allowed")
 
 
 def awkward_rays(count: int) -> Rays:
-    """Towards the origin from 3 away, but for one from inside, one that faces away, and one along an axis."""
+    """Return rays at the origin from 3 away, but for one from inside, one that faces away, and one along an axis."""
     origins = F.normalize(torch.randn(count, 3), dim=1) * 3
     directions = (torch.randn(count, 3) * 0.9 - origins) * 0.3
     origins[0], directions[1] = torch.tensor([0.01, 0.02, 0.03]), -directions[1]
@@ -64,14 +64,14 @@ def awkward_rays(count: int) -> Rays:
 
 
 def ragged_cells() -> Tensor:
-    """[12, 10, 14], with a tunnel through it."""
+    """Return a random [12, 10, 14] occupancy grid, with a tunnel through it."""
     cells = F.pad(torch.rand(10, 8, 12) < 0.5, (1,) * 6)
     cells[4:8, :, 5:9] = False
     return cells
 
 
 def random_images() -> tuple[Tensor, Tensor, Tensor]:
-    """The pixels, the starts and the cameras of three of different sizes: a pinhole, a lens and a fisheye."""
+    """Return the pixels, starts and cameras of three images of different sizes: a pinhole, a lens and a fisheye."""
     lenses, cameras = (Lens(), Lens(-0.2, 0.05, 0.01, 0.002, 0.01, -0.02), Lens(0.1, fisheye=1.0)), []
     for index, lens in enumerate(lenses):
         position = 3 * np.array([math.cos(2 * index), math.sin(2 * index), 0.3])

@@ -20,25 +20,32 @@ def _counts(setup: CheckSetup) -> set[int]:
     return {setup.samples, setup.samples + setup.added}
 
 
+def _kept(count: int) -> torch.Tensor:
+    """Return a [_RAYS, count] mask, in which some rays keep no samples and some keep all."""
+    return torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
+
+
+def _rows(kept: torch.Tensor) -> torch.Tensor:
+    return torch.where(kept, kept.flatten().cumsum(0).view_as(kept) - 1, -1).int()
+
+
 def check_lookup(setup: CheckSetup) -> None:
     for count in _counts(setup):
         probes = _depths(count)[:, None] + torch.tensor([[0.0], [0.1]])
         inputs = ragged_cells(), torch.tensor([-1.2, -1.0, -1.4]), 0.2, awkward_rays(_RAYS), probes
-        agree("the samples", sampling.occupied(*setup.to_device(inputs)), occupied(*inputs), 0, astray=0.05)
+        agree("the samples", sampling.occupied(*setup.to_device(inputs)), occupied(*inputs), 0, outliers=0.05)
 
 
 def check_packing(setup: CheckSetup) -> None:
     for count in _counts(setup):
-        lines, views, depths = awkward_rays(_RAYS), torch.randn(_RAYS, 3), _depths(count)
-        kept = torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
+        rays, views, depths = awkward_rays(_RAYS), torch.randn(_RAYS, 3), _depths(count)
+        kept = _kept(count)
         ends = kept.sum(dim=1).cumsum(0, dtype=torch.int32)
         capacity = int(ends[-1]) * 3 // 4
-        packed = sampling.pack(*setup.to_device((lines, views, depths, kept, ends, capacity)))
+        packed = sampling.pack(*setup.to_device((rays, views, depths, kept, ends, capacity)))
         stays = kept & (ends <= capacity)[:, None]
-        points = torch.cat([lines.at(depths), depths[..., None]], dim=2)[stays]
-        agree(
-            "the rows", packed.rows, torch.where(stays, stays.flatten().cumsum(0).view_as(stays) - 1, -1), 0
-        )
+        points = torch.cat([rays.at(depths), depths[..., None]], dim=2)[stays]
+        agree("the rows", packed.rows, _rows(stays), 0)
         agree("the points", packed.points, F.pad(points, (0, 0, 0, capacity - len(points))))
         agree("the views", packed.views[: len(points)], views[stays.nonzero()[:, 0]], 0)
 
@@ -48,7 +55,7 @@ def check_resampling(setup: CheckSetup) -> None:
         weights = torch.rand(_RAYS, setup.samples) ** 8 * (torch.rand(_RAYS, 1) > 0.2)
         inputs = _depths(setup.samples), weights, torch.rand(_RAYS, setup.added)
         ours, theirs = sampling.resample(*setup.to_device(inputs)), importance_depths(*inputs)
-        agree("the depths", ours.flatten(), theirs.flatten(), astray=0.01)
+        agree("the depths", ours.flatten(), theirs.flatten(), outliers=0.01)
 
 
 def check_encoding(setup: CheckSetup) -> None:
@@ -62,25 +69,23 @@ def check_encoding(setup: CheckSetup) -> None:
 
 def check_compositing(setup: CheckSetup) -> None:
     for count in _counts(setup):
-        kept = torch.rand(_RAYS, count) < torch.rand(_RAYS, 1) * 1.5 - 0.25
-        rows = torch.where(kept, kept.flatten().cumsum(0).view_as(kept) - 1, -1).int()
+        kept = _kept(count)
+        rows = _rows(kept)
         raw = torch.randn(int(kept.sum()) + 5).requires_grad_()
         stored = torch.randn(int(kept.sum()) + 5, 32).to(setup.dtype)
         logits = stored[:, :3].float().requires_grad_()
         noise = torch.randn(kept.shape)
         upstream = torch.randn(_RAYS, 3), torch.randn(kept.shape)
-        inputs = compositing.RawSamples(
-            rows, _depths(count), awkward_rays(_RAYS).directions, noise, raw, stored
-        )
+        depths, directions = _depths(count), awkward_rays(_RAYS).directions
+        inputs = compositing.RawSamples(rows, depths, directions, noise, raw, stored)
         density = (raw[rows] + noise).relu() * kept
-        weights = sample_weights(density, interval_lengths(inputs.depths, inputs.directions))
+        weights = sample_weights(density, interval_lengths(depths, directions))
         colours = composite(weights, logits[rows].sigmoid())
         ours = compositing.forward(setup.to_device(inputs))
-        for name, *pair in zip(
-            ("the colours", "the weights", "the densities"), ours, (colours, weights, density), strict=True
-        ):
-            agree(name, pair[0], pair[1])
-        slopes = compositing.backward(*setup.to_device((inputs, *upstream)))
+        agree("the colours", ours[0], colours)
+        agree("the weights", ours[1], weights)
+        agree("the densities", ours[2], density)
+        grads = compositing.backward(*setup.to_device((inputs, *upstream)))
         expected = torch.autograd.grad((colours, weights), (logits, raw), upstream)
-        agree("the colours' gradient", slopes[:, :3], expected[0])
-        agree("the densities' gradient", slopes[:, 3], expected[1], 1e-3)
+        agree("the colours' gradient", grads[:, :3], expected[0])
+        agree("the densities' gradient", grads[:, 3], expected[1], 1e-3)

@@ -37,16 +37,14 @@ def _fail(problem: str) -> NoReturn:
 def check_pixels(setup: CheckSetup) -> None:
     rgba, starts, cameras = random_images()
     corners = torch.cartesian_prod(torch.arange(3), torch.tensor([0, 8]), torch.tensor([0, 8])).int()
-    tiles = Tiles(
-        corners, 8, torch.randint(len(corners), (41,)).sort().values.int(), torch.rand(len(corners), 2)
-    )
+    quantiles = torch.randint(len(corners), (41,)).sort().values.int()
+    tiles = Tiles(corners, 8, quantiles, torch.rand(len(corners), 2))
     for background, usable in ((0.0, torch.rand(len(rgba)) > 0.1), (1.0, torch.ones(0).bool())):
         images = TrainingImages(rgba, usable, starts, cameras, background, 0.7)
         chosen = plain_pixels.tile_pixels(images, tiles, 0xFEDCBA98, range(150, 300), 300)
         ours = pixels.tile_pixels(*setup.to_device((images, tiles, 0xFEDCBA98, range(150, 300), 300)))
-        agree(
-            "the pixels and their tiles", torch.column_stack(ours), torch.column_stack(chosen), 0, astray=0.02
-        )
+        found, wanted = torch.column_stack(ours), torch.column_stack(chosen)
+        agree("the pixels and their tiles", found, wanted, 0, outliers=0.02)
         inputs = images, *chosen, tiles.weights, 0x87654321, 150
         batch, expected = pixels.gather_batch(*setup.to_device(inputs)), plain_pixels.gather_batch(*inputs)
         agree("the rays and colours", batch[:, :TILE], expected[:, :TILE], 1e-5)
@@ -57,12 +55,9 @@ def check_pixels(setup: CheckSetup) -> None:
 
 
 def check_sparse_adam(setup: CheckSetup) -> None:
-    """The second step is not finite, and must only clear the gradient."""
-    table = torch.randn(300, 8)
-    both = (
-        TritonSparseAdam(setup.to_device(table), ProcessGroup(), False),
-        SparseAdam(table, ProcessGroup(), False),
-    )
+    """Compare three steps. The second is not finite, and must only clear the gradient."""
+    table, world = torch.randn(300, 8), ProcessGroup()
+    both = TritonSparseAdam(setup.to_device(table), world, False), SparseAdam(table, world, False)
     for step in range(3):
         touched = torch.rand(300) < 0.4
         gradient, norms = torch.randn(300, 8) * touched[:, None], []
@@ -78,17 +73,13 @@ def check_sparse_adam(setup: CheckSetup) -> None:
 
 
 def check_hash_pass(setup: CheckSetup) -> None:
-    """No samples are thinned, since a rounding error would send that another way."""
-    net, cells, lines = rough_net(), ragged_cells(), awkward_rays(_RAYS)
+    """Compare whole passes. No samples are thinned, since a rounding error would send that another way."""
+    net, cells, given_rays = rough_net(), ragged_cells(), awkward_rays(_RAYS)
     marching = CURVED._replace(spacing=0.15, thickness_scale=0.2, min_transmittance=1e-6, min_weight=1e-7)
-    batches = [
-        (torch.rand(_RAYS, 2), torch.randn(_RAYS, 6) * torch.tensor([1, 1, 1, 1, 0.1, 0.1])) for _ in range(3)
-    ]
-    budget, graphs, chunks = (
-        SampleBudget(setup.device, Work()),
-        GraphCache(setup.device, _fail),
-        ChunkSizes(999, 9999),
-    )
+    scales = torch.tensor([1, 1, 1, 1, 0.1, 0.1])
+    batches = [(torch.rand(_RAYS, 2), torch.randn(_RAYS, 6) * scales) for _ in range(3)]
+    budget, graphs = SampleBudget(setup.device, Work()), GraphCache(setup.device, _fail)
+    chunks = ChunkSizes(999, 9999)
     budget.is_exact = False
 
     def results(side: CheckSetup, is_ours: bool) -> list[Tensor]:
@@ -98,43 +89,35 @@ def check_hash_pass(setup: CheckSetup) -> None:
         if is_ours:
             renderer = TritonHashRenderer(own, setup.dtype, chunks, budget, graphs, setup.replaced)
         renderer.set_grid(side.to_device(cells), marching, side.to_device(cells.byte()))
-        adam, rays = renderer.table_adam(ProcessGroup(), False), side.to_device(lines)
-        (jitter, upstream), sums = (
-            side.to_device(batches[0]),
-            [torch.zeros_like(each) for each in (own.weights, *rays)],
-        )
+        adam, rays = renderer.table_adam(ProcessGroup(), False), side.to_device(given_rays)
+        jitter, upstream = side.to_device(batches[0])
+        sums = [torch.zeros_like(each) for each in (own.weights, *rays)]
 
         def job() -> None:
             leaves = Rays(*(part.clone().requires_grad_() for part in rays))
             outputs = torch.column_stack(renderer(leaves, jitter)[:4])
-            for total, gradient in zip(
-                sums, torch.autograd.grad(outputs, (own.weights, *leaves), upstream), strict=True
-            ):
+            gradients = torch.autograd.grad(outputs, (own.weights, *leaves), upstream)
+            for total, gradient in zip(sums, gradients, strict=True):
                 total += gradient
 
         for batch in batches:
             jitter.copy_(batch[0]), upstream.copy_(batch[1])
             graphs.run("pass", job) if is_ours else job()
         with torch.no_grad():
-            return [
-                renderer.render(unjittered(rays))[:, :4],
-                renderer.log_density(rays.origins.abs()),
-                adam.gradient,
-                *sums,
-            ]
+            image = renderer.render(unjittered(rays))[:, :4]
+            return [image, renderer.log_density(rays.origins.abs()), adam.gradient, *sums]
 
-    names = (
-        "the picture",
-        "the densities",
-        *(f"the gradient of the {each}" for each in ("table", "weights", "origins", "directions")),
-    )
+    inputs = "table", "weights", "origins", "directions"
+    names = "the image", "the densities", *(f"the gradient of the {each}" for each in inputs)
     both = results(setup, True), results(setup._replace(device=torch.device("cpu")), False)
     for index, (name, ours, theirs) in enumerate(zip(names, *both, strict=True)):
-        agree(name, ours, theirs, 2 * setup.rounding if index < 2 else 0.03 + 8 * setup.rounding, astray=0.04)
+        agree(
+            name, ours, theirs, 2 * setup.rounding if index < 2 else 0.03 + 8 * setup.rounding, outliers=0.04
+        )
 
 
 def check_nerf_pass(setup: CheckSetup) -> None:
-    """The graph also holds a step of Adam, whose moments are compared."""
+    """Compare whole passes of the classic model. The graph also holds a step of Adam, whose moments are compared."""
 
     def layer(inputs: int, outputs: int) -> Linear:
         return Linear(torch.randn(outputs, inputs) * math.sqrt(2 / inputs), torch.full((outputs,), 0.3))
@@ -142,18 +125,16 @@ def check_nerf_pass(setup: CheckSetup) -> None:
     trunk = layer(15, 40), *(layer(40, 40) for _ in range(4)), layer(55, 40)
     density = Linear(0.2 * layer(40, 1).weight, torch.ones(1))
     network = Network(trunk, density, layer(40, 40), layer(49, 20), layer(20, 3), 2, 1)
-    shape, lines = (_RAYS, setup.samples + setup.added), awkward_rays(_RAYS)
+    shape, given_rays = (_RAYS, setup.samples + setup.added), awkward_rays(_RAYS)
     tables = (torch.rand(shape) * 2 + 2).sort().values, torch.rand(shape) < 0.7, torch.randn(shape) * 0.1
-    inputs = RaySamples(lines, F.normalize(lines.directions, dim=1), *tables)
+    inputs = RaySamples(given_rays, F.normalize(given_rays.directions, dim=1), *tables)
     upstreams = [torch.rand(_RAYS, 4) for _ in range(3)]
     budget, graphs = SampleBudget(setup.device, Work()), GraphCache(setup.device, _fail)
     budget.is_exact = False
 
     def means(side: CheckSetup, renderer: NerfRenderer) -> list[Tensor]:
-        own, samples = (
-            network.map(lambda tensor: nn.Parameter(side.to_device(tensor))),
-            side.to_device(inputs),
-        )
+        own = network.map(lambda tensor: nn.Parameter(side.to_device(tensor)))
+        samples = side.to_device(inputs)
         adam = DenseAdam({str(n): each for n, each in enumerate(own.tensors())}, ProcessGroup(), False)
         upstream, one = side.to_device((upstreams[0], torch.ones(1)))
 

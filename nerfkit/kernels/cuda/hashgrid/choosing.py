@@ -18,18 +18,15 @@ from nerfkit.kernels.cuda.hashgrid.encoding import features_at
 from nerfkit.kernels.cuda.hashgrid.layout import (
     ENCODED,
     GEOMETRY,
-    JITTER,
     KEPT_BLOCK,
     MIN_TRANSMITTANCE,
     MIN_WEIGHT,
     PADDED,
-    RAY_ROW,
-    ROW,
     SAMPLE_BLOCK,
     THICKNESS_SCALE,
     WIDTH,
 )
-from nerfkit.kernels.cuda.hashgrid.marching import load_path, point_at
+from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW, load_path, point_at
 from nerfkit.kernels.cuda.hashgrid.network import FIRST, SECOND, matrix, product, relu
 from nerfkit.kernels.cuda.language import Ptr, dot_kernel, kernel, programs, store3
 from nerfkit.kernels.hash_types import HashNet, Marching
@@ -79,7 +76,7 @@ def choose(
 
 
 def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The [N, 4] points of the rays that fit, their [1] total, and [R] bool: whether each ray does."""
+    """Return the [N, 4] points of the rays that fit, their [1] total, and [R] bool: whether each ray does."""
     points, fits = paths.new_zeros(capacity, 4), (chosen.ends <= capacity) | (chosen.counts == 0)
     _pack[(programs(len(paths), _PACKED_RAYS),)](
         paths, chosen.steps, chosen.counts, chosen.ends, points, chosen.steps.shape[1], capacity, num_warps=8

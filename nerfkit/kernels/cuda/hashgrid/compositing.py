@@ -35,13 +35,13 @@ def backward(
     numbers: tuple[Tensor, Tensor],
     ttl: Tensor,
 ) -> Tensor:
-    """Turn [R, GRADIENT_COLUMNS] into [N, 4] for the logits, and renew the time to live of the cells that show."""
+    """Turn [R, GRADIENT_COLUMNS] into [N, 4] for the logits, and renew the time to live of the surface's cells."""
     assert chosen.steps.shape[1] == int(KEPT_BLOCK), "training must thin its samples"
-    slopes = torch.empty_like(outputs)
+    grads = torch.empty_like(outputs)
     _backward[(programs(len(upstream), _RAYS),)](
-        *chosen[:4], outputs, upstream, points, *numbers, ttl, slopes, len(outputs), num_warps=8
+        *chosen[:4], outputs, upstream, points, *numbers, ttl, grads, len(outputs), num_warps=8
     )
-    return slopes
+    return grads
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def _backward(
     integers: Ptr,
     floats: Ptr,
     ttl: Ptr,
-    slopes: Ptr,
+    grads: Ptr,
     capacity: tl.int32,
 ) -> None:
     ray, rank = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None], tl.arange(0, KEPT_BLOCK)[None, :]
@@ -126,22 +126,22 @@ def _backward(
     along = tl.load(given + OPACITY) + tl.load(given + STEP_SUM) * step
     along += 2 * tl.load(given + DISTORTION) * (step * mass - moment)
     for channel in tl.static_range(3):
-        colour, slope = tl.load(outputs + rows + channel, live, 0.0), tl.load(given + channel)
-        along += slope * colour
-        tl.store(slopes + rows + channel, slope * weight * colour * (1 - colour), live)
+        colour, grad = tl.load(outputs + rows + channel, live, 0.0), tl.load(given + channel)
+        along += grad * colour
+        tl.store(grads + rows + channel, grad * weight * colour * (1 - colour), live)
     hidden = tl.cumsum(weight * along, 1, reverse=True) - weight * along
     tl.store(
-        slopes + rows + 3, own * (tl.exp(-through) * along - tl.where(rank + 1 < count, hidden, 0.0)), live
+        grads + rows + 3, own * (tl.exp(-through) * along - tl.where(rank + 1 < count, hidden, 0.0)), live
     )
 
-    shows, scale, sizes = (
+    is_surface, scale, sizes = (
         live & (weight > SURFACE_WEIGHT),
         1 / tl.load(floats + SIDE),
         load3(integers + SIZES),
     )
-    x = tl.load(points + rows, shows, 0.0)
-    y = tl.load(points + rows + 1, shows, 0.0)
-    z = tl.load(points + rows + 2, shows, 0.0)
+    x = tl.load(points + rows, is_surface, 0.0)
+    y = tl.load(points + rows + 1, is_surface, 0.0)
+    z = tl.load(points + rows + 2, is_surface, 0.0)
     tl.store(
-        ttl + cell_of(x * scale, y * scale, z * scale, sizes[0], sizes[1], sizes[2]), TIME_TO_LIVE, shows
+        ttl + cell_of(x * scale, y * scale, z * scale, sizes[0], sizes[1], sizes[2]), TIME_TO_LIVE, is_surface
     )

@@ -22,11 +22,10 @@ from nerfkit.kernels.hash_types import HashNet
 
 
 def encode(net: HashNet, points: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
-    """[N, ENCODED]"""
+    """Return the [N, ENCODED] features of [N, 4] points."""
     features = points.new_empty(len(points), int(ENCODED), dtype=dtype)
-    _encode[(programs(len(points), SAMPLE_BLOCK),)](
-        points, total, net.table, net.scales, net.hashing, features, num_warps=8
-    )
+    grid = (programs(len(points), SAMPLE_BLOCK),)
+    _encode[grid](points, total, net.table, net.scales, net.hashing, features, num_warps=8)
     return features
 
 
@@ -40,21 +39,19 @@ def scatter(
     touched: Tensor,
 ) -> None:
     """Add [N, ENCODED] `upstream` to the table's `gradient`, and mark the entries."""
-    _scatter[(programs(len(points), SAMPLE_BLOCK),)](
-        points, total, upstream, net.scales, net.hashing, integers, gradient, touched, num_warps=8
-    )
+    grid = (programs(len(points), SAMPLE_BLOCK),)
+    _scatter[grid](points, total, upstream, net.scales, net.hashing, integers, gradient, touched, num_warps=8)
 
 
-def slopes(net: HashNet, points: Tensor, total: Tensor, upstream: Tensor, out: Tensor) -> None:
+def point_gradients(net: HashNet, points: Tensor, total: Tensor, upstream: Tensor, out: Tensor) -> None:
     """Write the points' gradients to [N, 3] `out`."""
-    _slopes[(programs(len(points), SAMPLE_BLOCK),)](
-        points, total, upstream, net.table, net.scales, net.hashing, out, num_warps=8
-    )
+    grid = (programs(len(points), SAMPLE_BLOCK),)
+    _point_grads[grid](points, total, upstream, net.table, net.scales, net.hashing, out, num_warps=8)
 
 
 @triton.jit
 def features_at(x: Val, y: Val, z: Val, live: Val, table: Ptr, scales: Ptr, hashing: Ptr) -> Val:
-    """[SAMPLE_BLOCK] points -> [SAMPLE_BLOCK, PADDED]"""
+    """Return the [SAMPLE_BLOCK, PADDED] features of [SAMPLE_BLOCK] points."""
     entries, shares, _ = _locate(x[:, None, None], y[:, None, None], z[:, None, None], scales, hashing)
     mask = live[:, None, None] & (tl.arange(0, PADDED_LEVELS)[None, :, None] < LEVELS)
     columns = tl.arange(0, FEATURES)[None, None, :]
@@ -66,7 +63,7 @@ def features_at(x: Val, y: Val, z: Val, live: Val, table: Ptr, scales: Ptr, hash
 
 @triton.jit
 def _locate(x: Val, y: Val, z: Val, scales: Ptr, hashing: Ptr) -> Val:
-    """[N, 1, 1] -> four [N, PADDED_LEVELS, 1] entries, their weights, and which skewed axes are first and last."""
+    """Turn [N, 1, 1] points into four [N, PADDED_LEVELS, 1] entries, their weights, and the skewed axes' order."""
     level = tl.minimum(tl.arange(0, PADDED_LEVELS), LEVELS - 1)[None, :, None]
     scale, row = tl.load(scales + level), hashing + 5 * level
     for_a, for_b, for_c = load3(row)
@@ -121,16 +118,18 @@ def _scatter(
         live = (rows < count) & (level < tl.minimum(tl.load(integers + TRAINED_LEVELS), LEVELS))
         x, y, z = load3(points + 4 * rows)
         entries, shares, _ = _locate(x, y, z, scales, hashing)
-        slope = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)
+        grad = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)
         for corner in tl.static_range(4):
             tl.atomic_add(
-                gradient + entries[corner] * FEATURES + columns, shares[corner] * slope, live, "relaxed"
+                gradient + entries[corner] * FEATURES + columns, shares[corner] * grad, live, "relaxed"
             )
             tl.store(touched + entries[corner], 1, live)
 
 
 @kernel
-def _slopes(points: Ptr, total: Ptr, upstream: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, out: Ptr) -> None:
+def _point_grads(
+    points: Ptr, total: Ptr, upstream: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, out: Ptr
+) -> None:
     start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
     if start < count:
         rows = start + tl.arange(0, SAMPLE_BLOCK)[:, None, None]
@@ -139,9 +138,9 @@ def _slopes(points: Ptr, total: Ptr, upstream: Ptr, table: Ptr, scales: Ptr, has
         x, y, z = load3(points + 4 * rows)
         entries, _, order = _locate(x, y, z, scales, hashing)
         a_first, b_first, b_last, c_last, scale = order
-        slope = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0) * scale
-        near, second = _height(table, entries[0], slope, live), _height(table, entries[1], slope, live)
-        third, far = _height(table, entries[2], slope, live), _height(table, entries[3], slope, live)
+        grad = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0) * scale
+        near, second = _for_weight(table, entries[0], grad, live), _for_weight(table, entries[1], grad, live)
+        third, far = _for_weight(table, entries[2], grad, live), _for_weight(table, entries[3], grad, live)
         first, middle, last = second - near, third - second, far - third
         for_a = tl.where(a_first, first, tl.where(b_last | c_last, middle, last))
         for_b = tl.where(b_first, first, tl.where(b_last, last, middle))
@@ -152,7 +151,7 @@ def _slopes(points: Ptr, total: Ptr, upstream: Ptr, table: Ptr, scales: Ptr, has
 
 
 @triton.jit
-def _height(table: Ptr, entry: Val, slope: Val, live: Val) -> Val:
-    """The loss's gradient for a corner's weight."""
+def _for_weight(table: Ptr, entry: Val, grad: Val, live: Val) -> Val:
+    """Return the loss's gradient for a corner's weight."""
     row = tl.load(table + entry * FEATURES + tl.arange(0, FEATURES)[None, None, :], live, 0.0)
-    return tl.sum(row * slope, 2, keep_dims=True)
+    return tl.sum(row * grad, 2, keep_dims=True)

@@ -1,5 +1,7 @@
 """Each ray's path, and the steps along it that fall in occupied cells.
 
+A row of `rays` has RAY_COLUMNS, and a row of `paths` is a ray's `reference.hashgrid.marching.Paths`.
+
 R  rays      S  slots for each ray's steps
 """
 
@@ -10,38 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nerfkit.kernels.cuda.hashgrid.layout import (
-    CENTRE,
-    DIRECTION,
-    DU,
-    FAR,
-    JITTER,
-    LOW,
-    NEAR,
-    ORIGIN,
-    RADIUS,
-    RAY_BLOCK,
-    RAY_ROW,
-    ROW,
-    SIDE,
-    SIZES,
-    SPACING,
-    STEPS,
-    U0,
-    VIEW,
-    A,
-    B,
-    C,
-    E,
-)
-from nerfkit.kernels.cuda.language import Ptr, Val, cell_of, kernel, load3, programs, store3
+from nerfkit.kernels import pixel_types
+from nerfkit.kernels.cuda.hashgrid.layout import CENTRE, FAR, LOW, NEAR, RADIUS, SIDE, SIZES, SPACING, VIEW
+from nerfkit.kernels.cuda.language import Ptr, Val, cell_of, constants, kernel, load3, programs, store3
 from nerfkit.kernels.hash_types import Marching
 
+ORIGIN, DIRECTION, JITTER, RAY_ROW = constants(pixel_types, "ORIGIN DIRECTION JITTER RAY_COLUMNS")
+A, B, C, E, U0, DU, STEPS, ROW = map(tl.constexpr, (0, 3, 6, 9, 10, 11, 12, 16))  # of a path
+RAY_BLOCK = tl.constexpr(128)
+"""Tables of rays hold a multiple of this many."""
 _RAYS, _STEPS = tl.constexpr(8), tl.constexpr(64)
 
 
 def most_steps(shape: torch.Size, marching: Marching) -> int:
-    """That any ray can take. A contracted one has at most 4 radii of speed, over a range of 2."""
+    """Return the most steps that a ray can take. A contracted one has at most 4 radii of speed, over a range of 2."""
     length = 8 * marching.radius or math.hypot(*shape) * marching.side
     return math.ceil(length / marching.spacing) + 1
 
@@ -56,11 +40,10 @@ def plan(rays: Tensor, count: int, integers: Tensor, floats: Tensor) -> tuple[Te
 def march(
     paths: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int
 ) -> tuple[Tensor, Tensor]:
-    """[R, S] int32 steps, near to far, and the [R] count of them."""
+    """Return the [R, S] int32 steps that fall in occupied cells, near to far, and the [R] count of them."""
     steps, counts = (paths.new_empty(len(paths), *shape, dtype=torch.int32) for shape in ((slots,), ()))
-    _march[(programs(len(paths), _RAYS),)](
-        paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=8
-    )
+    grid = (programs(len(paths), _RAYS),)
+    _march[grid](paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=8)
     return steps, counts
 
 

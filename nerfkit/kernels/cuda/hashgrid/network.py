@@ -22,11 +22,10 @@ _MOST_PROGRAMS = 512  # each adds its own sums to the weights' gradient
 
 
 def forward(weights: Tensor, features: Tensor, points: Tensor, views: Tensor, total: Tensor) -> Tensor:
-    """[N, 4]: the colour, and the logarithm of the density before its clamp."""
+    """Return [N, 4]: each sample's colour, and the logarithm of the density before its clamp."""
     outputs = weights.new_empty(len(features), 4)
-    _forward[(programs(len(features), SAMPLE_BLOCK),)](
-        weights, features, points, views, total, outputs, num_warps=8
-    )
+    grid = (programs(len(features), SAMPLE_BLOCK),)
+    _forward[grid](weights, features, points, views, total, outputs, num_warps=8)
     return outputs
 
 
@@ -39,19 +38,19 @@ def backward(
     upstream: Tensor,
     gradient: Tensor,
 ) -> Tensor:
-    """`upstream` is [N, 4], for the logits of colour and density. Adds to `gradient`, and returns the features'."""
-    slopes = torch.empty_like(features, dtype=torch.float32)
+    """From [N, 4] for the logits, add to the weights' `gradient`, and return the features' [N, ENCODED]."""
+    grads = torch.empty_like(features, dtype=torch.float32)
     _backward[(min(_MOST_PROGRAMS, programs(len(features), _BACKWARD_BLOCK)),)](
-        weights, features, points, views, total, upstream, gradient, slopes, num_warps=8, maxnreg=255
+        weights, features, points, views, total, upstream, gradient, grads, num_warps=8, maxnreg=255
     )
-    return slopes
+    return grads
 
 
 @triton.jit
 def matrix(
     start: Ptr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, BREADTH: tl.constexpr
 ) -> Val:
-    """Pointers to a [ROWS, COLUMNS] matrix, padded to [HEIGHT, BREADTH], and their mask."""
+    """Return pointers to a [ROWS, COLUMNS] matrix, padded to [HEIGHT, BREADTH], and their mask."""
     rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, BREADTH)[None, :]
     return start + rows * COLUMNS + columns, (rows < ROWS) & (columns < COLUMNS)
 
@@ -63,7 +62,7 @@ def product(a: Val, b: Val, TYPE: tl.constexpr) -> Val:
 
 @triton.jit
 def relu(values: Val) -> Val:
-    """Unlike a maximum, it lets a NaN through to be noticed."""
+    """Apply a ReLU. Unlike a maximum, it lets a NaN through to be noticed."""
     return tl.where(values < 0, 0.0, values)
 
 
@@ -110,14 +109,7 @@ def _forward(weights: Ptr, features: Ptr, points: Ptr, views: Ptr, total: Ptr, o
 
 @dot_kernel
 def _backward(
-    weights: Ptr,
-    features: Ptr,
-    points: Ptr,
-    views: Ptr,
-    total: Ptr,
-    upstream: Ptr,
-    gradient: Ptr,
-    slopes: Ptr,
+    weights: Ptr, features: Ptr, points: Ptr, views: Ptr, total: Ptr, upstream: Ptr, gradient: Ptr, grads: Ptr
 ) -> None:
     TYPE: tl.constexpr = features.dtype.element_ty
     start, count = tl.program_id(0) * _BACKWARD_BLOCK, tl.load(total)
@@ -133,9 +125,9 @@ def _backward(
             columns = tl.arange(0, _PADDED_OUTPUTS)[None, :]
             live = rows < count
             inputs, hidden, geometry, view, inner = _activations(layers, features, points, views, rows, live)
-            slope = tl.load(upstream + 4 * rows + columns, live & (columns < 3), 0.0).to(TYPE)
-            for_last += product(tl.trans(inner), slope, TYPE)
-            d_inner = tl.where(inner > 0, product(slope, tl.trans(_load(layers[4])), TYPE), 0.0).to(TYPE)
+            grad = tl.load(upstream + 4 * rows + columns, live & (columns < 3), 0.0).to(TYPE)
+            for_last += product(tl.trans(inner), grad, TYPE)
+            d_inner = tl.where(inner > 0, product(grad, tl.trans(_load(layers[4])), TYPE), 0.0).to(TYPE)
             for_third += product(tl.trans(geometry.to(TYPE)), d_inner, TYPE)
             for_view += product(tl.trans(view), d_inner, TYPE)
             d_logit = tl.load(upstream + 4 * rows + 3 + columns, live & (columns == 0), 0.0)
@@ -147,7 +139,7 @@ def _backward(
             for_first += product(tl.trans(inputs), d_hidden, TYPE)
             wide = tl.arange(0, PADDED)[None, :]
             tl.store(
-                slopes + rows * ENCODED + wide,
+                grads + rows * ENCODED + wide,
                 product(d_hidden, tl.trans(_load(layers[0])), TYPE),
                 wide < ENCODED,
             )

@@ -12,24 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import self_test
+from nerfkit.kernels import hash_types, self_test
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cuda.adam import TritonSparseAdam
 from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, layout, network, unfused
 from nerfkit.kernels.cuda.hashgrid.choosing import Chosen
-from nerfkit.kernels.cuda.hashgrid.marching import march, most_steps, plan
+from nerfkit.kernels.cuda.hashgrid.marching import RAY_BLOCK, march, most_steps, plan
 from nerfkit.kernels.graphs import DeviceScalars, GraphCache, SampleBudget, bucket
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import (
-    COLOUR_FLOPS,
-    DENSITY_FLOPS,
-    FLOPS,
-    LOGIT_LIMIT,
-    HashNet,
-    Marching,
-    count_work,
-)
+from nerfkit.kernels.hash_types import LOGIT_LIMIT, HashNet, Marching, count_work
 from nerfkit.kernels.reference.hashgrid.marching import rigid_gradients
 
 _MOST_SLOTS = 1 << 26  # for the steps of the rays in flight
@@ -46,13 +38,8 @@ class TritonHashRenderer(HashRenderer):
         replaced: Collection[str] = (),
     ) -> None:
         super().__init__(net, budget.work)
-        device, self.dtype, self._chunks, self._budget, self._graphs = (
-            net.table.device,
-            dtype,
-            chunks,
-            budget,
-            graphs,
-        )
+        device, self.dtype = net.table.device, dtype
+        self._chunks, self._budget, self._graphs = chunks, budget, graphs
         self._network = unfused if self_test.NETWORK in replaced else network_for(device)
         self._adam_class = SparseAdam if self_test.ADAM in replaced else TritonSparseAdam
         self._integers = DeviceScalars(device, torch.int64, int(layout.INTEGERS))
@@ -68,10 +55,8 @@ class TritonHashRenderer(HashRenderer):
 
     @property
     def _rays_in_flight(self) -> int:
-        return min(
-            self._chunks.rays,
-            max(int(layout.RAY_BLOCK), 1 << (_MOST_SLOTS // self.slots[0]).bit_length() - 1),
-        )
+        fitting = 1 << (_MOST_SLOTS // self.slots[0]).bit_length() - 1
+        return min(self._chunks.rays, max(int(RAY_BLOCK), fitting))
 
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
         steps = most_steps(cells.shape, marching)
@@ -102,7 +87,7 @@ class TritonHashRenderer(HashRenderer):
         return torch.cat(logits).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
 
     def render(self, rays: Tensor) -> Tensor:
-        """This asks the GPU how many samples there are, so no ray is dropped."""
+        """Render any number of rays. This asks the GPU how many samples there are, so no ray is dropped."""
         rendered = []
         with torch.cuda.device_of(rays):  # Triton launches on the current GPU
             for part in rays.split(self._rays_in_flight):
@@ -110,17 +95,15 @@ class TritonHashRenderer(HashRenderer):
                 evaluated, kept = torch.stack([chosen.evaluated.sum(), chosen.counts.sum()]).tolist()
                 count_work(self.work, evaluated, kept)
                 points, total, _ = choosing.pack(paths, chosen, bucket(kept, int(layout.SAMPLE_BLOCK)))
-                rendered.append(
-                    compositing.forward(chosen, self._query(points, views, total)[1])[: len(part)]
-                )
+                outputs = self._query(points, views, total)[1]
+                rendered.append(compositing.forward(chosen, outputs)[: len(part)])
         return torch.cat(rendered)
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
         (paths, views, chosen), count = self.choose(rays), len(rays)
-        points, total, fits = choosing.pack(
-            paths, chosen, self._budget.capacity(0, chosen.ends[:count], self.slots[1])
-        )
-        flops = DENSITY_FLOPS, COLOUR_FLOPS + 2 * FLOPS
+        capacity = self._budget.capacity(0, chosen.ends[:count], self.slots[1])
+        points, total, fits = choosing.pack(paths, chosen, capacity)
+        flops = hash_types.DENSITY_FLOPS, hash_types.COLOUR_FLOPS + 2 * hash_types.FLOPS
         self._budget.record(0, chosen.evaluated[:count], chosen.counts[:count], fits[:count], flops)
         features, outputs = self._query(points, views, total)
         return compositing.forward(chosen, outputs)[:count], (chosen, points, views, total, features, outputs)
@@ -134,13 +117,13 @@ class TritonHashRenderer(HashRenderer):
         if not for_rays:
             return for_weights, None
         for_points = points.new_zeros(len(points), 3)
-        encoding.slopes(net, points, total, upstream, for_points)
+        encoding.point_gradients(net, points, total, upstream, for_points)
         each = rigid_gradients(points[:, :3], for_points, self.numbers[1][:3], self.marching.radius)
         return for_weights, points.new_zeros(count, 6).index_add_(0, points[:, 3].long(), each)
 
     def choose(self, rays: Tensor) -> tuple[Tensor, Tensor, Chosen]:
         """Return the paths, the encoded directions and the samples that count, padded to whole blocks of rays."""
-        padded = F.pad(rays, (0, 0, 0, bucket(len(rays), int(layout.RAY_BLOCK)) - len(rays))).contiguous()
+        padded = F.pad(rays, (0, 0, 0, bucket(len(rays), int(RAY_BLOCK)) - len(rays))).contiguous()
         paths, views = plan(padded, len(rays), *self.numbers)
         marched = march(paths, self.cells, *self.numbers, self.slots[0])
         chosen = choosing.choose(self.net, padded, paths, marched, self.numbers[1], self.slots[1], self.dtype)

@@ -1,4 +1,4 @@
-"""The functions of `network` through cuBLAS, for cards before Ampere, on which Triton does not use the tensor cores."""
+"""The functions of `network` through cuBLAS, for GPUs before Ampere, on which Triton does not use the tensor cores."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,8 @@ _PADDING = 4  # brings the last layer's outputs to the 8 that tensor cores need
 
 def forward(weights: Tensor, features: Tensor, points: Tensor, views: Tensor, total: Tensor) -> Tensor:
     layers, inputs = _activations(weights, features, points, views, total)
-    return torch.column_stack([(inputs[3] @ layers[3])[:, :3].float().sigmoid(), _logits(weights, inputs[1])])
+    logits = inputs[1].float() @ matrices(weights)[1][:, 0]
+    return torch.column_stack([(inputs[3] @ layers[3])[:, :3].float().sigmoid(), logits])
 
 
 def backward(
@@ -26,21 +27,21 @@ def backward(
 ) -> Tensor:
     layers, inputs = _activations(weights, features, points, views, total)
     upstream = _real(upstream, total).to(features.dtype)
-    slope, sums = F.pad(upstream[:, :3], (0, 1 + _PADDING)), matrices(gradient.view(-1))
+    grad, sums = F.pad(upstream[:, :3], (0, 1 + _PADDING)), matrices(gradient.view(-1))
     for index in reversed(range(4)):
-        sums[index] += (inputs[index].T @ slope)[:, : sums[index].shape[1]]
-        slope = slope @ (layers[index][:GEOMETRY] if index == 2 else layers[index]).T
+        sums[index] += (inputs[index].T @ grad)[:, : sums[index].shape[1]]
+        grad = grad @ (layers[index][:GEOMETRY] if index == 2 else layers[index]).T
         if index == 2:
-            slope[:, 0] += upstream[:, 3]
+            grad[:, 0] += upstream[:, 3]
         elif index:
-            slope = torch.ops.aten.threshold_backward(slope, inputs[index], 0)
-    return slope.float()
+            grad = torch.ops.aten.threshold_backward(grad, inputs[index], 0)
+    return grad.float()
 
 
 def _activations(
     weights: Tensor, features: Tensor, points: Tensor, views: Tensor, total: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Each layer's matrix and its input."""
+    """Return each layer's matrix and its input."""
     layers = matrices(weights.to(features.dtype))
     layers[3], features = F.pad(layers[3], (0, _PADDING)), _real(features, total)
     hidden = (features @ layers[0]).relu_()
@@ -48,10 +49,6 @@ def _activations(
     return layers, [features, hidden, joined, (joined @ layers[2]).relu_()]
 
 
-def _logits(weights: Tensor, hidden: Tensor) -> Tensor:
-    return hidden.float() @ matrices(weights)[1][:, 0]
-
-
 def _real(rows: Tensor, total: Tensor) -> Tensor:
-    """The rows beyond the total were never written."""
+    """Return `rows` with zeros beyond the total, where they were never written."""
     return torch.where(torch.arange(len(rows), device=rows.device)[:, None] < total, rows, 0)

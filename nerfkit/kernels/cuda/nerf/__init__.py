@@ -1,1 +1,1 @@
-"""The classic model on a card: Triton kernels around the matrix products of cuBLAS."""
+"""The classic model on a GPU: Triton kernels around the matrix products of cuBLAS."""

@@ -30,30 +30,24 @@ class RawSamples(NamedTuple):
 
 def forward(inputs: RawSamples) -> tuple[Tensor, Tensor, Tensor]:
     """Return the [R, 3] colours over black, and the [R, S] weights and densities."""
-    colours, weights, density = (
-        torch.empty_like(inputs.directions),
-        *(torch.empty_like(inputs.depths) for _ in range(2)),
-    )
-    launch, *block = tile(*inputs.depths.shape)
-    _forward[launch](
-        *inputs, colours, weights, density, inputs.logits.stride(0), *inputs.depths.shape, *block
-    )
+    colours, shape = torch.empty_like(inputs.directions), inputs.depths.shape
+    weights, density = torch.empty_like(inputs.depths), torch.empty_like(inputs.depths)
+    launch, *block = tile(*shape)
+    _forward[launch](*inputs, colours, weights, density, inputs.logits.stride(0), *shape, *block)
     return colours, weights, density
 
 
 def backward(inputs: RawSamples, upstream: Tensor, for_weights: Tensor) -> Tensor:
     """Turn the gradients of the colours and the weights into [N, 4], for the logits and the raw density."""
-    slopes = upstream.new_zeros(len(inputs.raw), 4)
-    launch, *block = tile(*inputs.depths.shape)
-    _backward[launch](
-        *inputs, upstream, for_weights, slopes, inputs.logits.stride(0), *inputs.depths.shape, *block
-    )
-    return slopes
+    grads, shape = upstream.new_zeros(len(inputs.raw), 4), inputs.depths.shape
+    launch, *block = tile(*shape)
+    _backward[launch](*inputs, upstream, for_weights, grads, inputs.logits.stride(0), *shape, *block)
+    return grads
 
 
 @triton.jit
 def _sample(tables: Val, ray: Val, sample: Val, samples: Val, live: Val) -> Val:
-    """Each one's row, its density, and the length of its interval."""
+    """Return each sample's row, its density, and the length of its interval."""
     rows, depths, directions, noise, raw = tables
     places = ray * samples + sample
     x, y, z = load3(directions + 3 * ray)
@@ -112,7 +106,7 @@ def _backward(
     logits: Ptr,
     upstream: Ptr,
     for_weights: Ptr,
-    slopes: Ptr,
+    grads: Ptr,
     apart: tl.int32,
     rays: tl.int32,
     samples: tl.int32,
@@ -127,13 +121,13 @@ def _backward(
     along = tl.load(for_weights + ray * samples + sample, live, 0.0)  # the loss's gradient for each weight
     for channel in tl.static_range(3):
         colour = tl.sigmoid(tl.load(logits + row * apart + channel, density != 0, 0.0).to(tl.float32))
-        slope = tl.load(upstream + 3 * ray + channel)
-        along += slope * colour
-        tl.store(slopes + 4 * row + channel, slope * weight * colour * (1 - colour), density != 0)
+        grad = tl.load(upstream + 3 * ray + channel)
+        along += grad * colour
+        tl.store(grads + 4 * row + channel, grad * weight * colour * (1 - colour), density != 0)
     # Nothing is behind the last sample, and its endless interval would magnify a rounding error that said otherwise.
     hidden = tl.where(sample < samples - 1, tl.cumsum(weight * along, 1, reverse=True) - weight * along, 0.0)
     tl.store(
-        slopes + 4 * row + 3,
+        grads + 4 * row + 3,
         (transmittance * tl.exp(-density * length) * along - hidden) * length,
         density != 0,
     )

@@ -37,25 +37,22 @@ class TritonNerfRenderer(NerfRenderer):
         counts = kept.sum(dim=1, dtype=torch.int32)
         ends = counts.cumsum(0, dtype=torch.int32)
         capacity = self._budget.capacity(level, ends, depths.shape[1])
-        packed, fits = (
-            sampling.pack(rays, views, depths, kept, ends, capacity),
-            (ends <= capacity) | (counts == 0),
-        )
+        packed = sampling.pack(rays, views, depths, kept, ends, capacity)
+        fits = (ends <= capacity) | (counts == 0)
         self._budget.record(level, counts * fits, counts, fits, (network.flops, 2 * network.flops))
 
         chain, tensors = as_chain(network, ALIGN)
         products = Products(chain, tensors, self._dtype)
         block = products.store(depths.new_empty(capacity * products.row_length, dtype=self._dtype))
-        self._encode_into(
-            block.sides[POSITION], packed.points[:, : network.coordinates], chain.position_octaves
-        )
+        points = packed.points[:, : network.coordinates]
+        self._encode_into(block.sides[POSITION], points, chain.position_octaves)
         self._encode_into(block.sides[VIEW], packed.views, chain.view_octaves, offset=1)
         tables = packed.rows, depths, rays.directions, noise
         return Composited._make([*_Render.apply(products, block, tables, *tensors), fits])
 
 
 class _Render(torch.autograd.Function):
-    """From encoded samples to colours, weights and densities. It is differentiable in the chain's `tensors`."""
+    """Turns encoded samples into colours, weights and densities. It is differentiable in the chain's `tensors`."""
 
     @staticmethod
     def forward(

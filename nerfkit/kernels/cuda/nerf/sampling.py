@@ -23,47 +23,38 @@ class Packed(NamedTuple):
 
 
 def tile(rays: int, samples: int) -> tuple[tuple[int], int, int]:
-    """The launch grid, and the rays and the padded samples of one program."""
+    """Return the launch grid, and the rays and the padded samples of one program."""
     padded = 1 << (samples - 1).bit_length()
     block = max(1, _TILE // padded)
     return (programs(rays, block),), block, padded
 
 
 def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor) -> Tensor:
-    """The twin of `reference.sampling.occupied`. Each ray's [P, S] probes must be contiguous."""
+    """Return [R, S] bool, as `reference.sampling.occupied` does. Each ray's [P, S] probes must be contiguous."""
     count, each, samples = probes.shape
     kept, (launch, *block) = cells.new_empty(count, samples), tile(count, samples)
-    tensors = (
-        *(part.contiguous() for part in rays),
-        probes,
-        cells.view(torch.uint8),
-        low,
-        kept.view(torch.uint8),
-    )
+    origins, directions = (part.contiguous() for part in rays)
+    tensors = origins, directions, probes, cells.view(torch.uint8), low, kept.view(torch.uint8)
     _occupied[launch](*tensors, 1 / side, *cells.shape, probes.stride(0), each, count, samples, *block)
     return kept
 
 
 def pack(rays: Rays, views: Tensor, depths: Tensor, kept: Tensor, ends: Tensor, capacity: int) -> Packed:
     """Pack the kept samples. `ends` is the running sum of their counts. A ray that ends past `capacity` is left out."""
-    packed = Packed(
-        torch.empty_like(depths, dtype=torch.int32), *(depths.new_zeros(capacity, n) for n in (4, 3))
-    )
+    rows, kept = torch.empty_like(depths, dtype=torch.int32), kept.view(torch.uint8)
+    packed = Packed(rows, depths.new_zeros(capacity, 4), depths.new_zeros(capacity, 3))
     launch, *block = tile(*depths.shape)
-    _pack[launch](
-        *rays, views, depths, kept.view(torch.uint8), ends, *packed, capacity, *depths.shape, *block
-    )
+    _pack[launch](*rays, views, depths, kept, ends, *packed, capacity, *depths.shape, *block)
     return packed
 
 
 def resample(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
-    """[R, S], [R, S], [R, K] -> [R, K], as `reference.sampling.importance_depths`."""
+    """Turn [R, K] uniform numbers into [R, K] depths, as `reference.sampling.importance_depths` does."""
     (count, samples), added = depths.shape, uniform.shape[1]
     out, cdf = depths.new_empty(count, added), depths.new_empty(count, samples)
     launch, *block = tile(count, max(samples, added))
-    _resample[launch](
-        depths.contiguous(), weights, uniform.contiguous(), cdf, out, count, samples, added, *block
-    )
+    inputs = (part.contiguous() for part in (depths, weights, uniform))
+    _resample[launch](*inputs, cdf, out, count, samples, added, *block)
     return out
 
 

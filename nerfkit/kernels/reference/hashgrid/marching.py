@@ -21,7 +21,7 @@ class Marched(NamedTuple):
 
 
 class Paths(NamedTuple):
-    """Step k of a ray is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du."""
+    """The paths of rays. Step k of one is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du."""
 
     a: Tensor  # [R, 3]
     b: Tensor
@@ -32,7 +32,7 @@ class Paths(NamedTuple):
     steps: Tensor  # its length, in those
 
     def at(self, rays: Tensor, steps: Tensor) -> Tensor:
-        """[N], [N] -> [N, 3]"""
+        """Return the [N, 3] points at [N] steps along the paths with these [N] indices."""
         u = torch.addcmul(self.u0[rays], self.du[rays], steps[:, None])
         return ((self.c[rays] * u + self.b[rays]) * u + self.a[rays]) / (1 + self.e[rays] * u * u)
 
@@ -83,19 +83,14 @@ def _straight(rays: Rays, cells: Tensor, marching: Marching) -> Paths:
     enter = torch.minimum(one, other).amax(dim=1, keepdim=True).clamp(min=marching.near)
     leave = torch.maximum(one, other).amin(dim=1, keepdim=True).clamp(max=marching.far)
     step, zeros = marching.spacing / directions.norm(dim=1, keepdim=True), torch.zeros_like(enter)
-    return Paths(
-        starts + enter * directions,
-        step * directions,
-        0 * starts,
-        zeros,
-        zeros,
-        zeros + 1,
-        (leave - enter) / step,
-    )
+    a, b = starts + enter * directions, step * directions
+    return Paths(a, b, 0 * starts, zeros, zeros, zeros + 1, (leave - enter) / step)
 
 
 def _curved(rays: Rays, marching: Marching) -> Paths:
-    """A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
+    """Return the paths of rays in a contracted space, which are arcs of circles.
+
+    A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
     stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
     """
     radius, low = marching.radius, rays.origins.new_tensor(marching.low)
@@ -114,13 +109,12 @@ def _curved(rays: Rays, marching: Marching) -> Paths:
 
 
 def rigid_gradients(points: Tensor, gradients: Tensor, low: Tensor, radius: float) -> Tensor:
-    """[N, 3], [N, 3] -> [N, 6]: gradients for shifting samples in the world, and turning them about the centre."""
+    """Turn [N, 3] points' gradients into [N, 6], for shifting them in the world and turning them about the centre."""
     places = points + low
     turns = torch.linalg.cross(places, gradients)  # the contraction commutes with turning
     if radius:
         unit = places / (2 * radius)
         square = unit.square().sum(dim=1, keepdim=True)
-        gradients = (1 - square) * (
-            gradients - 2 * unit * (unit * gradients).sum(dim=1, keepdim=True) / (1 + square)
-        )
+        outward = 2 * unit * (unit * gradients).sum(dim=1, keepdim=True) / (1 + square)
+        gradients = (1 - square) * (gradients - outward)
     return torch.cat([gradients, turns], dim=1)

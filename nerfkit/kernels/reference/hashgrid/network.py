@@ -1,7 +1,5 @@
 """The multiresolution hash encoding, and the density and colour networks.
 
-N  samples
-
 Each level is a body-centred cubic lattice, which divides space into equal tetrahedra. A point blends the
 four corners of its tetrahedron, where a cubic lattice would need eight.
 
@@ -12,19 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.kernels.hash_types import (
-    CORNERS,
-    DENSITY_LAYERS,
-    ENCODED,
-    LAYER_STARTS,
-    LAYERS,
-    LOGIT_LIMIT,
-    HashNet,
-)
+from nerfkit.kernels import hash_types
+from nerfkit.kernels.hash_types import CORNERS, ENCODED, LAYER_STARTS, LAYERS, LOGIT_LIMIT, HashNet
+
+_DENSITY_DEPTH = len(hash_types.DENSITY_LAYERS)
 
 
 def locate(net: HashNet, points: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, 3] -> [N, L, 4] entries of the table, and their [N, L, 4] weights."""
+    """Return the [N, L, 4] entries of the table around [N, 3] points, and their [N, L, 4] weights."""
     x, y, z = (points[:, None] * net.scales[:, None]).unbind(dim=2)
     # In these coordinates the lattice is the integers, and each unit cube holds six tetrahedra: one for
     # each order in which its three axes can be walked, from the near corner to the far one.
@@ -38,36 +31,34 @@ def locate(net: HashNet, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def blend(table: Tensor, corners: Tensor, shares: Tensor) -> Tensor:
-    """-> [N, ENCODED], level after level."""
+    """Return the [N, ENCODED] features, level after level, from what `locate` gives."""
     bags = corners.reshape(-1, CORNERS), shares.reshape(-1, CORNERS)
     return F.embedding_bag(bags[0], table, per_sample_weights=bags[1], mode="sum").view(-1, ENCODED)
 
 
 def matrices(weights: Tensor) -> list[Tensor]:
-    """Each layer's [inputs, outputs] view."""
-    return [
-        part.view(shape) for part, shape in zip(weights.tensor_split(LAYER_STARTS[1:-1]), LAYERS, strict=True)
-    ]
+    """Return a view of each layer's [inputs, outputs] matrix."""
+    parts = weights.tensor_split(LAYER_STARTS[1:-1])
+    return [part.view(shape) for part, shape in zip(parts, LAYERS, strict=True)]
 
 
 def density(weights: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, ENCODED] -> [N] logarithms of density, and [N, GEOMETRY], whose first column they come from."""
-    geometry = _chain(matrices(weights)[: len(DENSITY_LAYERS)], features)
+    """Turn [N, ENCODED] features into [N] logarithms of density, and [N, GEOMETRY], whose first column they are."""
+    geometry = _chain(matrices(weights)[:_DENSITY_DEPTH], features)
     logits = geometry[:, 0]
     # The gradient passes the clamp, so that a saturated sample can come back.
     return logits.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT) + (logits - logits.detach()), geometry
 
 
 def colour(weights: Tensor, geometry: Tensor, views: Tensor) -> Tensor:
-    """[N, GEOMETRY], [N, VIEW] -> [N, 3]"""
-    return _chain(matrices(weights)[len(DENSITY_LAYERS) :], torch.cat([geometry, views], dim=1))[
-        :, :3
-    ].sigmoid()
+    """Return the [N, 3] colours for [N, GEOMETRY] features and [N, VIEW] encoded directions."""
+    logits = _chain(matrices(weights)[_DENSITY_DEPTH:], torch.cat([geometry, views], dim=1))
+    return logits[:, :3].sigmoid()
 
 
 def encode_view(directions: Tensor) -> Tensor:
-    """[N, 3] -> [N, VIEW]: real spherical harmonics of degrees 0 to 3, each with a largest value of about 1."""
-    x, y, z = torch.nn.functional.normalize(directions, dim=1).unbind(dim=1)
+    """Turn [N, 3] directions into [N, VIEW] real spherical harmonics of degrees 0 to 3, each at most about 1."""
+    x, y, z = F.normalize(directions, dim=1).unbind(dim=1)
     xx, yy, zz = x * x, y * y, z * z
     second = [2 * x * y, 2 * y * z, 2 * x * z, xx - yy, 1.5 * zz - 0.5]
     third = [x * (xx - 3 * yy), y * (3 * xx - yy), 5 * x * y * z, 2.5 * z * (xx - yy), z * (2.5 * zz - 1.5)]

@@ -9,18 +9,11 @@ import torch
 from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import hash_types
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import (
-    FLOPS,
-    GRADIENT_COLUMNS,
-    LEVELS,
-    SURFACE_WEIGHT,
-    TIME_TO_LIVE,
-    HashNet,
-    count_work,
-)
+from nerfkit.kernels.hash_types import FLOPS, LEVELS, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, count_work
 from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 from nerfkit.kernels.reference.compositing import composite, distortion, middle, sample_weights, thin
 from nerfkit.kernels.reference.hashgrid import network
@@ -56,12 +49,11 @@ class TorchHashRenderer(HashRenderer):
     def log_density(self, points: Tensor) -> Tensor:
         net, parts = self.net, points.split(self._chunks.samples)
         count_work(self.work, len(points), 0)
-        return torch.cat(
-            [network.density(net.weights, blend(net.table, *locate(net, part)))[0] for part in parts]
-        )
+        logits = [network.density(net.weights, blend(net.table, *locate(net, part)))[0] for part in parts]
+        return torch.cat(logits)
 
     def render(self, rays: Tensor) -> Tensor:
-        """Unlike the tuned kernels, this is differentiable in the parameters and the rays, with dense gradients."""
+        """Render rays. Unlike the tuned kernels, this gives the parameters and the rays dense gradients."""
         net, rendered = self._parameters, []
         for part in rays.split(self.most_rays):
             kept = self.choose(part.detach())
@@ -76,12 +68,10 @@ class TorchHashRenderer(HashRenderer):
         with torch.enable_grad():
             corners, shares = locate(self.net, kept.points.requires_grad_())
             entries, places = corners.unique(return_inverse=True)
-            rows, weights = (
-                self.net.table[entries].requires_grad_(),
-                self.net.weights.clone().requires_grad_(),
-            )
+            rows = self.net.table[entries].requires_grad_()
+            weights = self.net.weights.clone().requires_grad_()
             rendered, sample_weights = _render_kept(weights, blend(rows, places, shares), kept, rays)
-            saved = rendered[:, :GRADIENT_COLUMNS], kept, entries, rows, weights
+            saved = rendered[:, : hash_types.GRADIENT_COLUMNS], kept, entries, rows, weights
         cells = (kept.points[sample_weights > SURFACE_WEIGHT] * (1 / self.marching.side)).long()
         ttl[tuple(cells[:, axis].clamp(0, size - 1) for axis, size in enumerate(ttl.shape))] = TIME_TO_LIVE
         return rendered.detach(), saved
@@ -98,9 +88,8 @@ class TorchHashRenderer(HashRenderer):
         self.adam.touched[entries] = 1
         if not for_rays:
             return for_weights, None
-        each = rigid_gradients(
-            kept.points, for_points[0], rows.new_tensor(self.marching.low), self.marching.radius
-        )
+        low = rows.new_tensor(self.marching.low)
+        each = rigid_gradients(kept.points, for_points[0], low, self.marching.radius)
         return for_weights, upstream.new_zeros(len(upstream), 6).index_add_(0, kept.rays, each)
 
     @torch.no_grad()
@@ -114,9 +103,8 @@ class TorchHashRenderer(HashRenderer):
             end = 2 * start + _FIRST_ROUND
             going = torch.exp(-thickness[:, :start].sum(dim=1)) > marching.min_transmittance
             turn = ((ranks >= start) & (ranks < end) & going[owners]).nonzero()[:, 0]
-            thickness[owners[turn], ranks[turn]] = (
-                self.log_density(points[turn]).exp() * marching.thickness_scale
-            )
+            logits = self.log_density(points[turn])
+            thickness[owners[turn], ranks[turn]] = logits.exp() * marching.thickness_scale
             start = end
         thinned = thin(thickness, rays[:, JITTER + 1], marching)[owners, ranks]
         kept = thinned.nonzero()[:, 0]
@@ -150,6 +138,5 @@ def render_columns(thickness: Tensor, colours: Tensor, steps: Tensor) -> tuple[T
     weights = sample_weights(thickness, torch.ones_like(thickness))
     opacity, counts = weights.sum(dim=1), (thickness != 0).sum(dim=1)
     along = (weights * steps).sum(dim=1), distortion(weights, steps), middle(weights, steps)
-    return torch.column_stack(
-        [composite(weights, colours), opacity, *along, counts, torch.ones_like(opacity)]
-    ), weights
+    columns = composite(weights, colours), opacity, *along, counts, torch.ones_like(opacity)
+    return torch.column_stack(columns), weights
