@@ -29,7 +29,7 @@ PTX_TOOLS = Path(os.environ.get("NERFKIT_PTX_TOOLS", SHARED / "tools" / "ptx"))
 def pytest_runtest_setup(item):
     all_tests = os.environ.get("NERFKIT_ALL_TESTS")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
     missing = [
         f"the package {mark.args[0]}" for mark in item.iter_markers("extra") if not _installed(mark.args[0])
     ]

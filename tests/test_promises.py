@@ -195,10 +195,12 @@ def test_a_saved_benchmark_reaches_a_run_of_its_workload(nerfkit, train, stored)
     assert session["saved"] == {"step_s": 0.25, "work": 1e9}
 
 
-def in_a_new_process(*arguments, **environment):
+def in_a_new_process(*arguments, setup="pass"):
     """Run `nerfkit` without Triton and with its cache here. A process chooses its cache only once."""
-    program = "import sys; sys.modules['triton'] = None; from nerfkit.cli import main; sys.exit(main())"
-    environment = os.environ | {"NERFKIT_CACHE": str(Path("cache").absolute())} | environment
+    program = (
+        f"import sys; sys.modules['triton'] = None; {setup}; from nerfkit.cli import main; sys.exit(main())"
+    )
+    environment = os.environ | {"NERFKIT_CACHE": str(Path("cache").absolute())}
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -232,8 +234,10 @@ def test_doctor_repeats_a_stored_verdict_only_for_the_same_packages(stored):
 @pytest.mark.slow
 @each_set
 def test_a_stored_pass_does_not_vouch_for_other_kernels(stored):
+    as_a_gpu = "from nerfkit.kernels import devices; devices.runs_triton = lambda device: True"
+
     def train():
-        done = in_a_new_process("train", *SMALL, "--no_reload", NERFKIT_INTERPRET="1", TRITON_INTERPRET="1")
+        done = in_a_new_process("train", *SMALL, "--no_reload", setup=as_a_gpu)
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
 

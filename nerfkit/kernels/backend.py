@@ -27,7 +27,7 @@ from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import network as reference
 from nerfkit.kernels.reference import pixels as reference_pixels
 from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer
-from nerfkit.kernels.self_test import SelfTest, SelfTestConfig, is_interpreting
+from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from nerfkit.kernels.types import Kernel, Network, Samples, Work
 
 log = logging.getLogger(__name__)
@@ -164,11 +164,10 @@ def choose_backend(
         elif device.type == "cuda":
             precision, note = "fp16", _LOSS_SCALING
 
+    is_emulated = device.type == "cuda" and not has_precision(device, precision)
     test, uses_triton, replaced = None, False, frozenset[str]()
-    is_gpu = device.type == "cuda" or (device.type == "cpu" and is_interpreting())
-    can_use_triton = is_gpu and needs.kernels and not is_reference and not needs.point_gradients
-    is_worthwhile = not is_classic or (training and (is_interpreting() or has_precision(device, precision)))
-    if can_use_triton and is_worthwhile:
+    is_worthwhile = not is_classic or (training and not needs.point_gradients and not is_emulated)
+    if devices.runs_triton(device) and needs.kernels and not is_reference and is_worthwhile:
         test = SelfTest(device, SelfTestConfig(needs.kernels, precision, *needs.samples))
         # The ranks' steps must be of one kind, so what any rank cannot use, none does.
         verdicts = world.poll([test.passed, test.replaced])

@@ -81,6 +81,10 @@ def has_precision(device: torch.device, precision: str) -> bool:
     return precision == "fp16" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
 
 
+def runs_triton(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

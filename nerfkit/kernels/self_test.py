@@ -56,11 +56,6 @@ class SelfTestConfig(NamedTuple):
     replaced: tuple[str, ...] = ()  # the checks to leave out, since their kernels' twins will run
 
 
-def is_interpreting() -> bool:
-    """Return whether the CPU stands in for a GPU, under Triton's interpreter. That is for development."""
-    return os.environ.get("NERFKIT_INTERPRET") == os.environ.get("TRITON_INTERPRET") == "1"
-
-
 class SelfTest:
     """One GPU's verdict on the kernels for one config. If it has `passed`, all but those `replaced` may run."""
 

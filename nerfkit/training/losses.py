@@ -44,9 +44,9 @@ def loss_terms(
             raise InputError(
                 f"the loss {name!r} must be one number, such as a mean over the rays, and is {given}"
             )
-    device = batch.origins.device
     return {
-        str(name): torch.as_tensor(term, device=device).float().reshape(()) for name, term in losses.items()
+        str(name): term.float().reshape(()) if isinstance(term, Tensor) else batch.origins.new_full((), term)
+        for name, term in losses.items()
     }
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import self_test
+from nerfkit.kernels import devices, self_test
 from tests.cuda.spies import run_self_test_here
 from tests.helpers import tiny
 
@@ -21,7 +21,7 @@ def interpreter(monkeypatch):
     """Make the CPU stand in for a GPU."""
     if not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs Triton's interpreter, which is not used where there is a GPU")
-    monkeypatch.setenv("NERFKIT_INTERPRET", "1")
+    monkeypatch.setattr(devices, "runs_triton", lambda device: True)
 
 
 @pytest.fixture

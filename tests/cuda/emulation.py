@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import backend, self_test
+from nerfkit.kernels import devices, self_test
 from nerfkit.models.registry import new_model
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
@@ -81,8 +81,8 @@ def steps_beside_the_reference(flags, count):
         return Trainer(model, store, {})
 
     with (
-        mock.patch.object(backend, "is_interpreting", lambda: True),
-        mock.patch.object(self_test, "_examine", lambda device, exam: (None, False)),
+        mock.patch.object(devices, "runs_triton", lambda device: True),
+        mock.patch.object(self_test, "_examine", lambda device, config: (None, False)),
     ):
         ours = started()
     is_hash = start.settings.model.model == "hash"

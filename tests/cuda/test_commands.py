@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from nerfkit import load_run
+from nerfkit.kernels import devices
+from nerfkit.kernels.devices import runs_triton
 from nerfkit.kernels.self_test import SelfTestConfig
 from nerfkit.training import pictures
 from tests.cuda.pretend import pretend_gpu
@@ -55,7 +57,7 @@ def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfk
 def test_the_self_test_passes(interpreter, monkeypatch, capsys, config):
     from nerfkit.kernels.cuda.checks.__main__ import main
 
-    monkeypatch.delenv("NERFKIT_INTERPRET")
+    monkeypatch.setattr(devices, "runs_triton", runs_triton)
     with pretend_gpu(monkeypatch):
         assert main(torch.device("cuda", 0), SelfTestConfig(*config)) == 0, capsys.readouterr().out
 
@@ -68,7 +70,7 @@ def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypa
         run = load_run("logs/run", **where)
         return run.render(run.cameras("val")[0].resized(6, 6))[0]
 
-    monkeypatch.delenv("NERFKIT_INTERPRET")
+    monkeypatch.setattr(devices, "runs_triton", runs_triton)
     # The interpreter takes tens of milliseconds a pixel.
     least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_LEAST_PIXELS": 9}
     for name, value in least.items():

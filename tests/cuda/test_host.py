@@ -14,7 +14,8 @@ import torch
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import RunError
-from nerfkit.kernels import Requirements, choose_backend, self_test
+from nerfkit.kernels import Requirements, choose_backend, devices, self_test
+from nerfkit.kernels.devices import runs_triton
 from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from tests.cuda.pretend import pretend_gpu
 from tests.cuda.spies import run_self_test_here
@@ -149,7 +150,7 @@ def exclusive(interpreter, monkeypatch, capsys):
         gpu.checked_by.append(gpu.process)
         assert torch.is_grad_enabled() and torch.rand(1) < 1
 
-    monkeypatch.delenv("NERFKIT_INTERPRET")
+    monkeypatch.setattr(devices, "runs_triton", runs_triton)
     fake = SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setattr(self_test, "subprocess", fake)
     for model in CHECKS:

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from nerfkit.config.settings import ComputeSettings
-from nerfkit.kernels import Requirements, backend, self_test
+from nerfkit.kernels import Requirements, backend, devices, self_test
+from nerfkit.kernels.devices import runs_triton
 from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from tests.cuda.spies import use_tapes
 from tests.cuda.test_steps import CLASSIC, HASH
@@ -68,7 +69,7 @@ def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
 
     changes = HASH if model == "hash" else CLASSIC
     with monkeypatch.context() as patch:
-        patch.delenv("NERFKIT_INTERPRET")
+        patch.setattr(devices, "runs_triton", runs_triton)
         plain = trainer(store, **changes)
     monkeypatch.setitem(CHECKS, model, {key: CHECKS[model][key] for key in (name, "compositing")})
     monkeypatch.setattr(f"nerfkit.kernels.cuda.{function}", broken)

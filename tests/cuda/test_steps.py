@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from unittest import mock
 
 import numpy as np
@@ -13,6 +12,8 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
+from nerfkit.kernels import devices
+from nerfkit.kernels.devices import runs_triton
 from nerfkit.kernels.graphs import LAG, DelayedReader, bucket
 from nerfkit.models.registry import new_model
 from nerfkit.rendering.images import Renderer
@@ -36,7 +37,7 @@ def both(tested_gpu, monkeypatch, store):
         ours = trainer(store, **changes)
         assert ours.backend.uses_triton
         with monkeypatch.context() as patch:
-            patch.delenv("NERFKIT_INTERPRET")
+            patch.setattr(devices, "runs_triton", runs_triton)
             plain = {"backend": "reference"} if changes.get("model") == "hash" else {}
             return ours, trainer(store, **changes | plain | {"precision": "fp32"})
 
@@ -46,7 +47,7 @@ def both(tested_gpu, monkeypatch, store):
 
 def error_of(model, store):
     """Return the mean squared error on some training views, rendered by the CPU's kernels."""
-    with mock.patch.dict(os.environ, NERFKIT_INTERPRET="0"):
+    with mock.patch.object(devices, "runs_triton", runs_triton):
         (model := copy.deepcopy(model)).prepare(ComputeSettings(precision="fp32"))
     renderer, views = Renderer(model), (0, 9, 20)
     colours = np.stack([renderer.colours(camera_rays(store.cameras[n])).numpy() for n in views])
@@ -193,7 +194,7 @@ def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
     ids=["hull", "NDC, pruned", "hash"],
 )
 def test_a_step_neither_copies_to_the_gpu_nor_reads_from_it(interpreter, monkeypatch, changes, is_opaque):
-    monkeypatch.delenv("NERFKIT_INTERPRET")
+    monkeypatch.setattr(devices, "runs_triton", runs_triton)
     store = PixelStore(tiny().splits["train"][: 2 if is_opaque else None], white=True)
     store.rgba[:, 3] |= 255 * is_opaque
     with pretend_gpu(monkeypatch) as gpu:

@@ -68,6 +68,7 @@ class HashModel(Model):
         colour, opacity, step_sum, distortion, _, kept, valid = renderer(batch.rays, jitter)
 
         def depth() -> Tensor:
+            """This takes the spacing from the host, so a loss that uses it cannot be replayed as a CUDA graph."""
             rays, steps = torch.cat([*batch.rays, jitter], dim=1), step_sum / opacity.clamp(min=1e-6)
             return torch.where(opacity > 0, depths_at(rays, renderer.cells, renderer.marching, steps), 0)
 
