@@ -108,7 +108,7 @@ def test_noisy_poses_change_nothing(check):
     assert report["fov_x"]["used"] == report["fov_x"]["stated"]
 
 
-def test_plain_pictures_change_nothing(check):
+def test_plain_images_change_nothing(check):
     write_transforms(SCENE, cameras := ring(8), [np.full((36, 48, 3), 90, np.uint8)] * len(cameras))
     report, causes = check(status=0)
     assert (causes, report["fov_x"]["estimated"]) == (["unverified"], None)

@@ -236,15 +236,15 @@ def test_blending_comes_before_shrinking():
 
 
 def test_the_tracer_draws_a_ball_where_geometry_puts_it():
-    from nerfkit.data.builtin import _picture
-    from nerfkit.data.builtin.shapes import Paint, ball, tabulate
+    from nerfkit.data.builtin import _render
+    from nerfkit.data.builtin.shapes import Material, ball, tabulate
 
     pose = look_at(np.array([4.0, 0, 0]), np.zeros(3), np.array([0.0, 0, 1]))
     camera = replace(tiny().cameras("val")[0], pose=pose).resized(96, 96)
-    alpha = _picture(tabulate([ball((0, 0, 0), 1, Paint((1, 0, 0)))]), camera, 96, 96)[..., 3] / 255
+    alpha = _render(tabulate([ball((0, 0, 0), 1, Material((1, 0, 0)))]), camera, 96, 96)[..., 3] / 255
     assert alpha.sum() == pytest.approx(math.pi * camera.fx**2 / 15, rel=2e-3)
 
-    alpha = _picture(tabulate([ball((0, 0.5, 0.8), 0.1, Paint((1, 0, 0)))]), camera, 96, 96)[..., 3] / 255
+    alpha = _render(tabulate([ball((0, 0.5, 0.8), 0.1, Material((1, 0, 0)))]), camera, 96, 96)[..., 3] / 255
     centre = [np.average(axis + 0.5, weights=alpha) for axis in np.indices(alpha.shape)]
     assert centre == pytest.approx([48 - camera.fx * 0.8 / 4, 48 + camera.fx * 0.5 / 4], abs=0.1)
 

@@ -39,7 +39,7 @@ def test_the_sharpest_frame_of_each_stretch_is_taken():
 @pytest.mark.extra("pycolmap")
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["photos", "video"])
-def test_pictures_become_a_scene_with_the_true_cameras(nerfkit, kind):
+def test_images_become_a_scene_with_the_true_cameras(nerfkit, kind):
     cameras, photos = sharp_capture()
     video = film(photos)
     assert (

@@ -6,45 +6,41 @@ from typing import Any
 from tqdm import tqdm
 
 from nerfkit.data.extent import scene_depths
-from nerfkit.data.findings import Finding, fault
+from nerfkit.data.findings import fault
 from nerfkit.data.load import Examined
 from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
 from nerfkit.host.threads import parallel_map
-from nerfkit.watch.findings import CRITICAL
+from nerfkit.watch.findings import CRITICAL, Finding
 
 VERSION = 1
 
 
 def check_report(examined: Examined) -> dict[str, Any]:
-    """The document that `--json` prints. Every image is decoded, so that a damaged one shows now."""
-    scene, stated, verdict = examined
+    """Return the document that `--json` prints. Every image is decoded, so that a damaged one shows now."""
+    scene, stated, calibration = examined
     frames = [frame for split in scene.splits.values() for frame in split if frame.source]
     decoding = tqdm(parallel_map(_damage, frames), "Reading", len(frames), leave=False, delay=1, disable=None)
     findings = [*filter(None, decoding), *scene.findings]
-    estimated = verdict.estimated_zoom and stated.zoomed(verdict.estimated_zoom).fov_x
+    estimated = calibration.estimated_zoom and stated.zoomed(calibration.estimated_zoom).fov_x
+    used = stated.zoomed(calibration.correction.zoom).fov_x
+    counts = {split: len(frames) for split, frames in scene.splits.items()}
+    counts["train"] += len(calibration.skipped)
     near, far = scene_depths(scene) or (None, None)
     return {
         "version": VERSION,
         "format": scene.format,
-        "frames": {
-            split: len(frames) + len(verdict.skipped) * (split == "train")
-            for split, frames in scene.splits.items()
-        },
+        "frames": counts,
         "width": stated.width,
         "height": stated.height,
         "axes": scene.axes,
-        "poses": "world_to_camera" if verdict.reading.inverted else "camera_to_world",
-        "fov_x": {
-            "stated": stated.fov_x,
-            "estimated": estimated,
-            "used": stated.zoomed(verdict.reading.zoom).fov_x,
-        },
+        "poses": "world_to_camera" if calibration.correction.inverted else "camera_to_world",
+        "fov_x": {"stated": stated.fov_x, "estimated": estimated, "used": used},
         "lens": "fisheye" if stated.lens.fisheye else "distorted" if any(stated.lens) else "pinhole",
         "near": near,
         "far": far,
-        "misfit_pixels": verdict.misfit,
-        "skipped_frames": verdict.skipped,
+        "misfit_pixels": calibration.error_pixels,
+        "skipped_frames": calibration.skipped,
         "findings": [asdict(found) for found in findings],
     }
 

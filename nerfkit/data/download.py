@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from tqdm import tqdm
 
+from nerfkit.cameras.camera import LENS
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.transforms import read_blender
 from nerfkit.data.images import read_rgba
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 30
 _LARGEST_ARCHIVE, _LARGEST_MEMBER = 8 << 30, 64 << 20
+_FAILURES = OSError, ValueError, EOFError, http.client.HTTPException, zipfile.BadZipFile, zlib.error
 
 
 @dataclass(frozen=True)
@@ -71,25 +73,14 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
             try:
                 _unpack(scene, _fetch(source, Path(scratch, "archive.zip")), staged)
                 _check(scene, staged)
-            except (
-                OSError,
-                ValueError,
-                EOFError,
-                http.client.HTTPException,
-                zipfile.BadZipFile,
-                zlib.error,
-            ) as error:
+            except _FAILURES as error:
                 log.warning("%s: %s", source, error)
                 continue
             if folder.exists():
                 folder.rmdir()
             staged.rename(folder)
-        log.info(
-            "%s is in %s, and its pixels and cameras are the expected ones. %s",
-            scene.name,
-            folder,
-            scene.credit,
-        )
+        text = "%s is in %s, and its pixels and cameras are the expected ones. %s"
+        log.info(text, scene.name, folder, scene.credit)
         return
     raise RunError(
         f"could not get {scene.name}. If you have a zip file of it, pass its path or address as --url"
@@ -97,17 +88,16 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
 
 
 def scene_digest(folder: Path) -> str:
-    """SHA-256 of the cameras and the decoded pixels, which recompressing or reformatting does not change."""
+    """Return the SHA-256 of the cameras and decoded pixels, which recompressing or reformatting does not change."""
 
     def digest(frame: Frame) -> bytes:
-        camera = np.round(frame.camera.row()[:18] * 1e5).astype("<i8").tobytes()
+        camera = np.round(frame.camera.row()[:LENS] * 1e5).astype("<i8").tobytes()
         pixels = read_rgba(frame.source).tobytes() if frame.source else b""
         return hashlib.sha256(frame.name.encode() + camera + pixels).digest()
 
     splits = read_blender(folder, DataSettings()).splits
-    return hashlib.sha256(
-        b"".join(parallel_map(digest, [f for split in SPLITS for f in splits[split]]))
-    ).hexdigest()
+    frames = [frame for split in SPLITS for frame in splits[split]]
+    return hashlib.sha256(b"".join(parallel_map(digest, frames))).hexdigest()
 
 
 def _check(scene: PublicScene, folder: Path) -> None:
@@ -133,7 +123,7 @@ def _fetch(source: str, target: Path) -> Path:
 
 
 def _unpack(scene: PublicScene, archive: Path, folder: Path) -> None:
-    """Only the expected names are written, so nothing in the archive chooses a path."""
+    """Extract only the expected names, so that nothing in the archive chooses a path."""
     with zipfile.ZipFile(archive) as zipped:
         members = {PurePosixPath(member.filename.replace("\\", "/")): member for member in zipped.infolist()}
         roots = [path.parent for path in members if path.name == "transforms_train.json"]

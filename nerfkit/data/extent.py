@@ -7,10 +7,10 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rig import depth_range, subject
-from nerfkit.data.scene import Scene, spread
+from nerfkit.data.scene import Scene, spread, subsample
 
 _MOST_VIEWS, _MOST_POINTS, _LEAST_SEEN = 100, 20_000, 10
-NEAR_MARGIN, _FAR_MARGIN = 0.75, 1.25
+_NEAR_MARGIN, _FAR_MARGIN = 0.75, 1.25
 
 
 class Subject(NamedTuple):
@@ -20,18 +20,18 @@ class Subject(NamedTuple):
 
 
 def scene_depths(scene: Scene) -> tuple[float, float] | None:
-    """Near and far, or None if nothing says."""
+    """Return the near and far bounds, or None if neither the files, the points nor the cameras give them."""
     if scene.depths:
-        return NEAR_MARGIN * scene.depths[0], scene.depths[1]
+        return _NEAR_MARGIN * scene.depths[0], scene.depths[1]
     cameras = scene.cameras("train")
     around, seen = depth_range(cameras), _point_depths(cameras, scene.points)
     if seen is None:
         return around
     # Each view's nearest points, but not those of the one view in twenty that has a stray point in its face.
-    near = NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
+    near = _NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
     far = _FAR_MARGIN * float(np.quantile([np.quantile(depths, 0.99) for depths in seen], 0.95))
     if around and not scene.is_capture:  # plain surfaces give no points, and a rendered object has many
-        if around[0] < near / NEAR_MARGIN and far / _FAR_MARGIN < around[1]:
+        if around[0] < near / _NEAR_MARGIN and far / _FAR_MARGIN < around[1]:
             return around
         near, far = min(near, around[0]), max(far, around[1])
     return float(f"{near:.2g}"), float(f"{far:.2g}")
@@ -54,11 +54,11 @@ def scene_subject(scene: Scene, near: float, far: float) -> Subject:
 
 
 def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[np.ndarray] | None:
-    """For some of the cameras, the depths of the points in their frames."""
+    """Return, for each of some of the cameras, the depths of the points in its view."""
     if points is None:
         return None
     points, seen = points[spread(len(points), _MOST_POINTS)], []
-    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+    for camera in subsample(cameras, _MOST_VIEWS):
         x, y, depth = camera.projection() @ np.vstack([points.T, np.ones(len(points))])
         inside = (x > 0) & (x < depth * camera.width) & (y > 0) & (y < depth * camera.height)
         if inside.sum() >= _LEAST_SEEN:

@@ -1,12 +1,6 @@
 """What can be wrong with a scene."""
 
-import logging
-
-from nerfkit.watch.findings import INFO, WARNING, Finding
-
-__all__ = ["INFO", "WARNING", "Finding", "fault", "tell"]
-
-log = logging.getLogger(__name__)
+from nerfkit.watch.findings import Finding
 
 _ADVICE = {
     "missing_images": "They are neither trained on nor scored.",
@@ -23,7 +17,3 @@ _ADVICE = {
 
 def fault(cause: str, severity: str, evidence: str, advice: str | None = None) -> Finding:
     return Finding(cause, severity, None, evidence, _ADVICE[cause] if advice is None else advice)
-
-
-def tell(found: Finding) -> None:
-    log.log(logging.INFO if found.severity == INFO else logging.WARNING, "%s", str(found).strip())

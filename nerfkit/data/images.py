@@ -1,5 +1,6 @@
 """Finding, decoding and shrinking images."""
 
+import contextlib
 import functools
 import unicodedata
 import warnings
@@ -18,15 +19,15 @@ Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest 
 
 
 class ImageFinder:
-    """Finds the image that a JSON means, although it was written on another machine."""
+    """A finder resolves the image paths of a scene's files, which may have been written on another machine."""
 
     def __init__(self, root: Path, images: str | None = None) -> None:
-        """`images` is a folder, such as `images_4`, to look in where a path says `images`."""
+        """Search below `root`, and in the folder `images` (such as `images_4`) where a path says "images/"."""
         self._root, self._images = root, images
         self._listing = functools.cache(_listing)
 
     def find(self, written: str) -> Path | None:
-        """Forgives backslashes, letter case, a missing extension, and a foreign absolute path."""
+        """Return the image's file, forgiving backslashes, letter case, a missing extension and a foreign root."""
         text = written.replace("\\", "/")
         parts = [part for part in text.split("/") if part not in ("", ".")]
         if not text.startswith("/") and text[1:3] != ":/":
@@ -40,23 +41,17 @@ class ImageFinder:
         return None
 
     def _below(self, folder: Path, parts: list[str]) -> Path | None:
-        if (
-            self._images not in (None, "images")
-            and folder == self._root
-            and parts[1:]
-            and parts[0].lower() == "images"
-        ):
+        is_in_images = folder == self._root and parts[1:] and parts[0].lower() == "images"
+        if is_in_images and self._images not in (None, "images"):
             # Tools that shrink images often change their type.
-            smaller = [str(self._images), *parts[1:-1]]
-            return self._below(folder, [*smaller, parts[-1]]) or self._below(
-                folder, [*smaller, image_stem(parts[-1])]
-            )
+            smaller, name = [str(self._images), *parts[1:-1]], parts[-1]
+            return self._below(folder, [*smaller, name]) or self._below(folder, [*smaller, image_stem(name)])
         for part in parts[:-1]:
             folder /= self._entry(folder, part) or part
         for suffix in ("", *_SUFFIXES) if parts else ():
-            name = self._entry(folder, parts[-1] + suffix)
-            if name and (folder / name).is_file():
-                return folder / name
+            entry = self._entry(folder, parts[-1] + suffix)
+            if entry and (folder / entry).is_file():
+                return folder / entry
         return None
 
     def _entry(self, folder: Path, name: str) -> str | None:
@@ -66,11 +61,9 @@ class ImageFinder:
 
 def _listing(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
-    try:
+    with contextlib.suppress(OSError, ValueError):  # the caller reports the image as missing
         for entry in sorted(folder.iterdir()):
             names.setdefault(_folded(entry.name), []).append(entry.name)
-    except (OSError, ValueError):  # the caller reports the image as missing
-        pass
     return names
 
 
@@ -79,32 +72,28 @@ def _folded(name: str) -> str:
 
 
 def image_stem(written: str) -> str:
-    """The last part of a path, less an image extension but not less any other dotted ending."""
+    """Return the last part of a path without its image extension. Any other dotted ending is kept."""
     name = written.replace("\\", "/").rpartition("/")[2]
     stem, dot, suffix = name.rpartition(".")
     return stem if dot + suffix.lower() in _SUFFIXES else name
 
 
 def list_images(folder: Path) -> list[Path]:
-    """By name, less hidden files such as macOS's `._0.png`."""
+    """Return the folder's images sorted by name, without hidden files such as macOS's `._0.png`."""
     paths = folder.iterdir() if folder.is_dir() else ()
-    return sorted(
-        path for path in paths if path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
-    )
+    return sorted(path for path in paths if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
 
 
-class Picture(NamedTuple):
-    """An image file, from its header alone."""
+class ImageFile(NamedTuple):
+    """An image file is described by its header, and decoded only on request."""
 
     path: Path
-    size: tuple[int, int]  # width and height, once it is turned
+    size: tuple[int, int]  # width and height, after any rotation
     exif_orientation: int
-    orientation: int = (
-        1  # to read it with. Pixels are taken as stored, as COLMAP takes them, unless they must turn.
-    )
+    orientation: int = 1  # to read it with. Like COLMAP, we take pixels as stored, unless `fitting` rotates.
 
     @classmethod
-    def at(cls, path: Path) -> "Picture":
+    def at(cls, path: Path) -> "ImageFile":
         try:
             with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # of odd EXIF data
                 size = image.size
@@ -117,14 +106,22 @@ class Picture(NamedTuple):
     def has_shape_of(self, size: tuple[int, int]) -> bool:
         return abs(size[1] * self.size[0] / size[0] - self.size[1]) <= 1 + self.size[1] / 100
 
-    def fitting(self, size: tuple[int, int]) -> "Picture":
-        """Turned by its EXIF orientation, if only that gives it the shape of `size`."""
+    def fitting(self, size: tuple[int, int]) -> "ImageFile":
+        """Return it rotated by its EXIF orientation, if only that gives it the aspect ratio of `size`."""
         turned = self._replace(size=self.size[::-1], orientation=self.exif_orientation)
         return turned if self.exif_orientation > 4 and not self.has_shape_of(size) else self
 
+    def read(self, *size: int) -> np.ndarray:
+        """Decode the whole file as RGBA, whatever size `Frame.read` is asked for."""
+        return read_rgba(self.path, self.orientation)
+
+    def read_mask(self) -> np.ndarray:
+        rgba = self.read()
+        return (rgba[..., :3].max(axis=2) > 0) & (rgba[..., 3] > 0)
+
 
 def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
-    """[height, width, 4] uint8, whatever the file's channels and depth, turned as that EXIF value says."""
+    """Return [height, width, 4] uint8, whatever the file's channels and depth, in that EXIF orientation."""
     try:
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
     except (OSError, cv2.error) as error:
@@ -136,7 +133,7 @@ def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
     codes = {1: cv2.COLOR_GRAY2RGBA, 3: cv2.COLOR_BGR2RGBA, 4: cv2.COLOR_BGRA2RGBA}
     channels = np.atleast_3d(image).shape[2]
     if image.dtype != np.uint8 or channels not in codes:
-        raise InputError(f"{path}: {channels} channels of {image.dtype} are not an 8-bit or 16-bit picture")
+        raise InputError(f"{path}: {channels} channels of {image.dtype} are not an 8-bit or 16-bit image")
     rgba = cv2.cvtColor(image, codes[channels])
     if orientation > 4:
         rgba = rgba.swapaxes(0, 1)
@@ -147,7 +144,7 @@ def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
 def flatten(rgba: np.ndarray, size: tuple[int, int], white: bool) -> np.ndarray:
     """Blend on white if `white`, then shrink to `size` by area. Alpha is kept as a fourth channel.
 
-    Without `white` the colours are taken as they are, as the peers do.
+    Without `white` the colours are taken as they are, as other NeRF trainers take them.
     """
     if white:
         rgba = cv2.cvtColor(rgba, cv2.COLOR_RGBA2mRGBA)

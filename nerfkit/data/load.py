@@ -12,11 +12,11 @@ from nerfkit.cameras.poses import from_axes, inverse
 from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.builtin import builtin_scene
-from nerfkit.data.calibration import Verdict, calibrate, stated_verdict
-from nerfkit.data.findings import tell
+from nerfkit.data.calibration import Calibration, calibrate, stated_calibration
 from nerfkit.data.formats import read_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
+from nerfkit.watch.findings import INFO
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +27,18 @@ _LEAST_POINTS = 50
 class Examined(NamedTuple):
     scene: Scene  # corrected, at the size of its images
     stated: Camera  # the first training camera, as the files give it
-    verdict: Verdict
+    calibration: Calibration
 
 
 def load_scene(data: DataSettings) -> tuple[Scene, DataSettings]:
-    """The scene at its training size, and `data` with all that was detected or corrected filled in."""
-    scene, _, verdict = examine_scene(data)
+    """Return the scene at its training size, and `data` with all that was detected or corrected filled in."""
+    scene, _, calibration = examine_scene(data)
     for found in scene.findings:
-        tell(found)
+        log.log(logging.INFO if found.severity == INFO else logging.WARNING, "%s", str(found).strip())
     factor = _shrink_factor(scene, data)
     if scene.is_capture and data.factor != factor and factor != scene.shrunk_by:
         # There may be a folder of images at that size. The next start will look, so this one must.
-        scene = _corrected(_read(replace(data, factor=factor, dataset_type=scene.format)), verdict)
+        scene = _corrected(_read(replace(data, factor=factor, dataset_type=scene.format)), calibration)
     if data.do_pose_normalization:
         scene = _normalised(scene, data.target_radius)
     further = factor / scene.shrunk_by
@@ -48,9 +48,9 @@ def load_scene(data: DataSettings) -> tuple[Scene, DataSettings]:
         data,
         dataset_type=data.dataset_type if scene.format == "built-in" else scene.format,
         camera_axes=scene.axes,
-        invert_poses=verdict.reading.inverted,
-        focal_scale=verdict.reading.zoom,
-        skip_frames="/".join(verdict.skipped) or data.skip_frames,
+        invert_poses=calibration.correction.inverted,
+        focal_scale=calibration.correction.zoom,
+        skip_frames="/".join(calibration.skipped) or data.skip_frames,
         **size,  # type: ignore[arg-type]
     )
 
@@ -62,10 +62,10 @@ def examine_scene(data: DataSettings) -> Examined:
             log.info(
                 "A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored."
             )
-        return Examined(scene, scene.splits["train"][0].camera, stated_verdict(scene, DataSettings()))
+        return Examined(scene, scene.splits["train"][0].camera, stated_calibration(scene, DataSettings()))
     scene = _read(data)
-    verdict = stated_verdict(scene, data) if data.calibrate == "off" else calibrate(scene, data)
-    return Examined(_corrected(scene, verdict), scene.splits["train"][0].camera, verdict)
+    calibration = stated_calibration(scene, data) if data.calibrate == "off" else calibrate(scene, data)
+    return Examined(_corrected(scene, calibration), scene.splits["train"][0].camera, calibration)
 
 
 def describe(scene: Scene) -> str:
@@ -85,22 +85,21 @@ def _read(data: DataSettings) -> Scene:
     return scene.with_cameras(lambda camera: camera.zoomed(focal_length(fov_x, camera.width) / camera.fx))
 
 
-def _corrected(scene: Scene, verdict: Verdict) -> Scene:
-    axes, inverted, zoom = verdict.reading
+def _corrected(scene: Scene, calibration: Calibration) -> Scene:
+    axes, inverted, zoom = calibration.correction
 
     def correct(camera: Camera) -> Camera:
-        return replace(
-            camera, pose=from_axes(inverse(camera.pose) if inverted else camera.pose, axes)
-        ).zoomed(zoom)
+        pose = inverse(camera.pose) if inverted else camera.pose
+        return replace(camera, pose=from_axes(pose, axes)).zoomed(zoom)
 
-    skipped = set(verdict.skipped) - {""}
+    skipped = set(calibration.skipped) - {""}
     if unknown := skipped - {frame.name for frame in scene.splits["train"]}:
         raise InputError(f"skip_frames: there is no training frame called {min(unknown)!r}")
     if not (train := [frame for frame in scene.splits["train"] if frame.name not in skipped]):
         raise InputError("skip_frames leaves no frame to train on")
-    clouds = (scene.points, verdict.points)
+    clouds = (scene.points, calibration.points)
     points = next((cloud for cloud in clouds if cloud is not None and len(cloud) >= _LEAST_POINTS), None)
-    splits, findings = {**scene.splits, "train": train}, (*scene.findings, *verdict.findings)
+    splits, findings = {**scene.splits, "train": train}, (*scene.findings, *calibration.findings)
     return replace(scene, splits=splits, axes=axes, points=points, findings=findings).with_cameras(correct)
 
 
@@ -117,33 +116,24 @@ def _normalised(scene: Scene, radius: float) -> Scene:
 
     points = None if scene.points is None else (scene.points - centre) * scale
     depths = scene.depths and (scene.depths[0] * scale, scene.depths[1] * scale)
-    return replace(scene, points=points, depths=depths, normalisation=(*centre.tolist(), scale)).with_cameras(
-        moved
-    )
+    scene = replace(scene, points=points, depths=depths, normalisation=(*centre.tolist(), scale))
+    return scene.with_cameras(moved)
 
 
 def _shrink_factor(scene: Scene, data: DataSettings) -> int:
-    """Of the full-size images, which the folder need not hold."""
+    """Return the downscale factor, relative to the full-size images, which the folder need not hold."""
     key, asked = ("factor", data.factor) if scene.is_capture else ("blender_factor", data.blender_factor)
     # jrender saves `blender_factor = 1` beside `half_res = True`, and means half.
     if data.half_res and (asked is None or (asked == 1 and not scene.is_capture)):
         return 2 * scene.shrunk_by
     if asked is not None:
         if max(asked, 1) < scene.shrunk_by:
-            log.warning(
-                "factor is %d, but the largest images are in images_%d, so those are used.",
-                asked,
-                scene.shrunk_by,
-            )
+            text = "factor is %d, but the largest images are in images_%d, so those are used."
+            log.warning(text, asked, scene.shrunk_by)
         return max(asked, scene.shrunk_by)
     longest = max(max(camera.width, camera.height) for camera in scene.cameras("train"))
     factor = math.ceil(longest / _LONGEST_SIDE)
     if factor > 1:
-        log.info(
-            "Shrinking the %d-pixel images by %d. --%s %d keeps their size.",
-            longest,
-            factor,
-            key,
-            scene.shrunk_by,
-        )
+        text = "Shrinking the %d-pixel images by %d. --%s %d keeps their size."
+        log.info(text, longest, factor, key, scene.shrunk_by)
     return factor * scene.shrunk_by

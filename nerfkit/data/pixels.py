@@ -21,7 +21,7 @@ _MOST_OF_MEMORY = 0.6  # of what is free
 
 
 class PixelStore:
-    """8-bit pixels of all the frames in one array, so that images may differ in size. They stay on the host."""
+    """The 8-bit pixels of all the frames lie in one array on the host, so that images may differ in size."""
 
     def __init__(self, frames: Sequence[Frame], white: bool) -> None:
         self.cameras = [frame.camera for frame in frames]
@@ -44,22 +44,22 @@ class PixelStore:
             raise InputError("the masks leave no pixel to train on. Black in a mask means `leave this out`")
 
     def image(self, index: int) -> np.ndarray:
-        """[height, width, 4], as `Frame.pixels` gives it."""
+        """Return one image as [height, width, 4] uint8, as `Frame.pixels` gives it."""
         camera = self.cameras[index]
         return self.rgba[self.starts[index] : self.starts[index + 1]].reshape(camera.height, camera.width, 4)
 
     def mask(self, index: int) -> np.ndarray | None:
-        """[height, width] bool: the pixels to train on. None if that is all of them in every image."""
+        """Return the pixels to train on as [height, width] bool, or None if no image has a mask."""
         if not len(self.usable):
             return None
         return self.usable[self.starts[index] : self.starts[index + 1]].reshape(self.image(index).shape[:2])
 
     def silhouette(self, index: int, unknown: int = 255) -> np.ndarray:
-        """[height, width] uint8: 0 only where the pixel shows nothing but the background. Masked ones are `unknown`."""
+        """Return [height, width] uint8, which is 0 only on pure background. Masked pixels get `unknown`."""
         image, mask = self.image(index), self.mask(index)
         solid = image[..., 3]
         if not self.white:
-            # Colour under zero alpha is trained on when nothing is blended. Faint dither is not a thing.
+            # Colour under zero alpha is trained on when nothing is blended. Faint dither is ignored.
             brightest = image[..., :3].max(axis=2)
             solid = np.maximum(solid, brightest * (brightest > 16))
         return solid if mask is None else np.where(mask, solid, np.uint8(unknown))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import cv2
 import numpy as np
@@ -11,9 +12,10 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.data.findings import Finding
 from nerfkit.data.images import flatten
 
+T = TypeVar("T")
 SPLITS = ("train", "val", "test")
+# A normalisation is the point of the files that was moved to the origin, and the scale that followed.
 AS_GIVEN = 0.0, 0.0, 0.0, 1.0
-"""A normalisation: the point of the files that was moved to the origin, and the scale that followed."""
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,16 @@ class Frame:
     # Gives 8-bit RGBA of at least the camera's width and height. None for a pose without an image.
     read: Callable[[int, int], np.ndarray] | None
     source: Path | None = None  # the image's file
-    usable: Callable[[], np.ndarray] | None = (
-        None  # gives a mask of any size: True for the pixels to train on
-    )
+    usable: Callable[[], np.ndarray] | None = None  # gives a mask of any size, True where it is trained on
 
     def pixels(self, white: bool) -> np.ndarray:
-        """[height, width, 4] uint8 at the camera's size: the colour to match, and the alpha."""
+        """Return the target colour and the alpha as [height, width, 4] uint8, at the camera's size."""
         assert self.read is not None, f"{self.name} has no image"
         size = self.camera.width, self.camera.height
         return flatten(self.read(*size), size, white)
 
     def usable_pixels(self) -> np.ndarray:
-        """[height, width] bool at the camera's size. A pixel that is partly masked is masked."""
+        """Return the mask as [height, width] bool, at the camera's size. A partly masked pixel is masked."""
         size = self.camera.width, self.camera.height
         if self.usable is None:
             return np.ones(size[::-1], bool)
@@ -46,7 +46,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Scene:
-    """Cameras in nerfkit's convention. Images are read when asked for."""
+    """A scene holds cameras in nerfkit's convention, and reads its images only when asked."""
 
     format: str
     splits: Mapping[str, Sequence[Frame]]  # every one of SPLITS; each training frame has an image
@@ -59,18 +59,16 @@ class Scene:
 
     @property
     def is_capture(self) -> bool:
-        """Whether it is in a format for real photos."""
+        """Tell whether the scene is in a format for real photos."""
         return self.format in ("transforms", "colmap", "llff")
 
     def is_transparent(self) -> bool:
-        """Whether the pictures have a transparent background, going by a few of them."""
-        frames = self.splits["train"]
-        return any(
-            (frames[index].shrunk(4).pixels(False)[..., 3] == 0).any() for index in spread(len(frames), 3)
-        )
+        """Tell whether the images have a transparent background, going by a few of them."""
+        frames = subsample(self.splits["train"], 3)
+        return any((frame.shrunk(4).pixels(False)[..., 3] == 0).any() for frame in frames)
 
     def with_unique_names(self) -> "Scene":
-        """Images from different folders may share a name, and their renders share one folder."""
+        """Rename frames that share a name, as images from different folders may: their renders share a folder."""
         splits: dict[str, list[Frame]] = {}
         for split, frames in self.splits.items():
             taken, splits[split] = set[str](), []
@@ -93,13 +91,18 @@ class Scene:
         return replace(self, splits=splits)
 
     def held_out(self, skip: int = 1) -> tuple[str, list[Frame]]:
-        """The split to score on and every `skip`-th of its images: val, else test, else train."""
+        """Return the split to score on (val, else test, else train) and every `skip`-th of its images."""
         pictured = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
         split = next(split for split in ("val", "test", "train") if pictured[split])
         return split, pictured[split][:: max(1, skip)]
 
 
 def spread(count: int, most: int) -> list[int]:
-    """At most `most` evenly spaced indices below `count`."""
+    """Return at most `most` evenly spaced indices below `count`."""
     chosen = min(count, most)
     return [index * count // chosen for index in range(chosen)]
+
+
+def subsample(items: Sequence[T], most: int) -> list[T]:
+    """Return at most `most` evenly spaced items."""
+    return [items[index] for index in spread(len(items), most)]

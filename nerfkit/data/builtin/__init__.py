@@ -44,13 +44,13 @@ def builtin_scene(name: str) -> Scene:
             position = _DISTANCE * np.array([level * math.cos(angle), level * math.sin(angle), rise])
             pose = look_at(position, np.zeros(3), np.array([0.0, 0.0, 1.0]))
             camera = Camera.with_fov(pose, _FOV, recipe.side, recipe.side)
-            frames.append(Frame(f"r_{index}", camera, functools.partial(_picture, tables, camera)))
+            frames.append(Frame(f"r_{index}", camera, functools.partial(_render, tables, camera)))
         splits[split] = frames
     return Scene("built-in", splits)
 
 
 def true_surface(name: str, camera: Camera) -> np.ndarray:
-    """[pixels, 3]: the point that each pixel's centre sees, or NaN. Depths and meshes are measured against it."""
+    """Return [pixels, 3]: the point seen at each pixel's centre, or NaN. It is the truth for depths and meshes."""
     origins, directions = (part.double().contiguous().numpy() for part in camera_rays(camera))
     points = np.full(origins.shape, np.nan)
     first_hits(tabulate(_RECIPES[name].shapes()), origins, directions, points)
@@ -64,7 +64,7 @@ def surface_points(name: str) -> np.ndarray:
     return points[np.isfinite(points[:, 0])]
 
 
-def _picture(tables: tuple[np.ndarray, ...], camera: Camera, width: int, height: int) -> np.ndarray:
+def _render(tables: tuple[np.ndarray, ...], camera: Camera, width: int, height: int) -> np.ndarray:
     rgba = np.zeros((height, width, 4), np.uint8)
     trace(tables, camera.resized(width, height).row(), 2 if width > 100 else 4, rgba)
     return rgba

@@ -1,4 +1,4 @@
-"""What the built-in scenes contain. Up is +z, and everything lies within 1.4 of the origin."""
+"""The contents of the built-in scenes. Up is +z, and everything lies within 1.4 of the origin."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from nerfkit.data.builtin.shapes import (
     PLANKS,
     STRIPES,
     WAVES,
-    Paint,
+    Material,
     Shape,
     ball,
     box,
@@ -18,32 +18,32 @@ from nerfkit.data.builtin.shapes import (
     triangle,
 )
 
-_HULL = Paint((0.45, 0.24, 0.11), 0.35, PLANKS, (0.2, 0.1, 0.05), (3, 0, 17))
-_DECK = Paint((0.82, 0.65, 0.42), 0.1, PLANKS, (0.45, 0.3, 0.17), (3, 16, 0))
-_CABIN = Paint((0.12, 0.25, 0.5), 0.3, STRIPES, (0.9, 0.72, 0.25), (0, 0, 11))
-_SPAR = Paint((0.36, 0.2, 0.1), 0.2)
-_ROPE = Paint((0.16, 0.13, 0.1))
-_BRASS = Paint((0.9, 0.66, 0.2), 0.9)
-_IRON = Paint((0.1, 0.1, 0.12), 0.7)
-_CANVAS = Paint((0.93, 0.87, 0.72), 0.0, STRIPES, (0.78, 0.16, 0.13), (0, 6.5, 0))
-_JIB = Paint((0.92, 0.8, 0.55), 0.0, PLANKS, (0.7, 0.55, 0.33), (0, 0, 9))
-_FLAG = Paint((0.1, 0.3, 0.7), 0.0, CHECKS, (0.95, 0.8, 0.2), (9, 0, 9))
-_SEA = Paint((0.04, 0.27, 0.45), 0.7, WAVES, (0.25, 0.6, 0.7), (2.2, 3.4, 0))
+_HULL = Material((0.45, 0.24, 0.11), 0.35, PLANKS, (0.2, 0.1, 0.05), (3, 0, 17))
+_DECK = Material((0.82, 0.65, 0.42), 0.1, PLANKS, (0.45, 0.3, 0.17), (3, 16, 0))
+_CABIN = Material((0.12, 0.25, 0.5), 0.3, STRIPES, (0.9, 0.72, 0.25), (0, 0, 11))
+_SPAR = Material((0.36, 0.2, 0.1), 0.2)
+_ROPE = Material((0.16, 0.13, 0.1))
+_BRASS = Material((0.9, 0.66, 0.2), 0.9)
+_IRON = Material((0.1, 0.1, 0.12), 0.7)
+_CANVAS = Material((0.93, 0.87, 0.72), 0.0, STRIPES, (0.78, 0.16, 0.13), (0, 6.5, 0))
+_JIB = Material((0.92, 0.8, 0.55), 0.0, PLANKS, (0.7, 0.55, 0.33), (0, 0, 9))
+_FLAG = Material((0.1, 0.3, 0.7), 0.0, CHECKS, (0.95, 0.8, 0.2), (9, 0, 9))
+_SEA = Material((0.04, 0.27, 0.45), 0.7, WAVES, (0.25, 0.6, 0.7), (2.2, 3.4, 0))
 
 _LENGTH, _BEAM, _DECK_Z, _SEA_Z = 0.9, 0.29, -0.46, -0.66
 
 
 def tiny() -> list[Shape]:
-    """Three plain solids, with no symmetry that could hide a wrong camera."""
+    """Return three plain solids, with no symmetry that could hide a wrong camera."""
     return [
-        ball((0.35, -0.3, 0.15), 0.55, Paint((0.85, 0.2, 0.15), 0.2)),
-        box((-0.4, 0.35, -0.2), (0.4, 0.4, 0.4), Paint((0.15, 0.35, 0.85))),
-        ball((-0.25, 0.3, 0.55), 0.33, Paint((0.2, 0.75, 0.25), 0.2)),
+        ball((0.35, -0.3, 0.15), 0.55, Material((0.85, 0.2, 0.15), 0.2)),
+        box((-0.4, 0.35, -0.2), (0.4, 0.4, 0.4), Material((0.15, 0.35, 0.85))),
+        ball((-0.25, 0.3, 0.55), 0.33, Material((0.2, 0.75, 0.25), 0.2)),
     ]
 
 
 def ship() -> list[Shape]:
-    """A three-master on a patch of sea, heading along +x."""
+    """Return a three-masted ship on a patch of sea, heading along +x."""
     shapes = [
         ellipsoid((0, 0, _SEA_Z), (1.15, 0.72, 0.1), _SEA, high=(1, 1, 0)),
         disc((0, 0, _SEA_Z), 1.15, 0.72, _SEA),

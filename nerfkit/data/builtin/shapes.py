@@ -15,7 +15,7 @@ SPHERE, TUBE, CUBE, DISC, TRIANGLE = range(5)
 PLAIN, STRIPES, PLANKS, CHECKS, WAVES = range(5)
 
 
-class Paint(NamedTuple):
+class Material(NamedTuple):
     colour: Point
     gloss: float = 0.0  # strength of the highlight and of the sky's reflection
     pattern: int = PLAIN
@@ -28,45 +28,44 @@ class Shape:
     kind: int
     centre: Point
     axes: np.ndarray  # [3, 3], whose columns are the images of the unit axes
-    paint: Paint
+    material: Material
     low: Point = (-1, -1, -1)
     high: Point = (1, 1, 1)
 
 
-def ellipsoid(
-    centre: Point, radii: Point, paint: Paint, low: Point = (-1,) * 3, high: Point = (1,) * 3
-) -> Shape:
-    return Shape(SPHERE, centre, np.diag(np.array(radii)), paint, low, high)
+def ellipsoid(centre: Point, radii: Point, material: Material, **cut: Point) -> Shape:
+    """Return an ellipsoid, cut by the shape's `low` and `high` if they are given."""
+    return Shape(SPHERE, centre, np.diag(np.array(radii)), material, **cut)
 
 
-def ball(centre: Point, radius: float, paint: Paint) -> Shape:
-    return ellipsoid(centre, (radius,) * 3, paint)
+def ball(centre: Point, radius: float, material: Material) -> Shape:
+    return ellipsoid(centre, (radius,) * 3, material)
 
 
-def box(centre: Point, half_sides: Point, paint: Paint) -> Shape:
-    return Shape(CUBE, centre, np.diag(np.array(half_sides)), paint)
+def box(centre: Point, half_sides: Point, material: Material) -> Shape:
+    return Shape(CUBE, centre, np.diag(np.array(half_sides)), material)
 
 
-def disc(centre: Point, radius_x: float, radius_y: float, paint: Paint) -> Shape:
-    """A level ellipse."""
-    return Shape(DISC, centre, np.diag([radius_x, radius_y, 1e-3]), paint)
+def disc(centre: Point, radius_x: float, radius_y: float, material: Material) -> Shape:
+    """Return a horizontal ellipse."""
+    return Shape(DISC, centre, np.diag([radius_x, radius_y, 1e-3]), material)
 
 
-def rod(start: Point, end: Point, radius: float, paint: Paint) -> Shape:
+def rod(start: Point, end: Point, radius: float, material: Material) -> Shape:
     along = np.subtract(end, start) / 2
     across = unit(np.cross(along, np.eye(3)[np.abs(along).argmin()]))
     axes = np.column_stack([across * radius, np.cross(unit(along), across) * radius, along])
-    return Shape(TUBE, np.add(start, along), axes, paint)
+    return Shape(TUBE, np.add(start, along), axes, material)
 
 
-def triangle(a: Point, b: Point, c: Point, paint: Paint) -> Shape:
+def triangle(a: Point, b: Point, c: Point, material: Material) -> Shape:
     first, second = np.subtract(b, a), np.subtract(c, a)
     axes = np.column_stack([first, second, 1e-3 * unit(np.cross(first, second))])
-    return Shape(TRIANGLE, a, axes, paint, low=(0, 0, -1))
+    return Shape(TRIANGLE, a, axes, material, low=(0, 0, -1))
 
 
 def tabulate(shapes: Sequence[Shape]) -> tuple[np.ndarray, ...]:
-    """Kinds, world-to-shape maps [n, 3, 4], cuts and world bounds [n, 2, 3], and paints [n, 11]."""
+    """Return kinds, world-to-shape maps [n, 3, 4], cuts and world bounds [n, 2, 3], and materials [n, 11]."""
     maps, bounds = [], []
     for shape in shapes:
         inverse = np.linalg.inv(shape.axes)
@@ -78,5 +77,5 @@ def tabulate(shapes: Sequence[Shape]) -> tuple[np.ndarray, ...]:
         np.array(maps),
         np.array([(shape.low, shape.high) for shape in shapes], float),
         np.array(bounds),
-        np.array([np.hstack(shape.paint) for shape in shapes], float),
+        np.array([np.hstack(shape.material) for shape in shapes], float),
     )

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nerfkit.cameras.camera import CX, CY, FX, FY
 from nerfkit.data.builtin.shapes import CHECKS, CUBE, DISC, PLANKS, SPHERE, STRIPES, TUBE, WAVES
 from nerfkit.host.jit import helper, kernel
 
@@ -18,9 +19,9 @@ _CLEAR = 1e-4  # a shadow ray starts this far out, so that it does not hit its o
 
 @kernel
 def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> None:
-    """Fill a zeroed picture, with `grid` x `grid` rays a pixel. `camera` is a `Camera.row`."""
-    kinds, maps, cuts, bounds, paints = tables
-    pose, fx, fy, cx, cy = camera[:12].reshape(3, 4), camera[12], camera[13], camera[14], camera[15]
+    """Fill a zeroed image, with `grid` x `grid` rays for each pixel. `camera` is a `Camera.row`."""
+    kinds, maps, cuts, bounds, materials = tables
+    pose, fx, fy, cx, cy = camera[:FX].reshape(3, 4), camera[FX], camera[FY], camera[CX], camera[CY]
     origin = (pose[0, 3], pose[1, 3], pose[2, 3])
     everything, nearby = np.arange(len(kinds)), np.empty(len(kinds), np.int64)
     outlines = _outlines(bounds, pose, origin)
@@ -28,10 +29,8 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
         for column in range(rgba.shape[1]):
             left, top, count = (column - cx) / fx, (row - cy) / fy, 0
             for shape in everything:
-                x0 = outlines[shape, 0]
-                x1 = outlines[shape, 1]
-                y0 = outlines[shape, 2]
-                y1 = outlines[shape, 3]
+                x0, x1 = outlines[shape, 0], outlines[shape, 1]
+                y0, y1 = outlines[shape, 2], outlines[shape, 3]
                 if x0 < left + 1 / fx and left < x1 and y0 < top + 1 / fy and top < y1:
                     nearby[count] = shape
                     count += 1
@@ -39,15 +38,13 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
             for sub in range(grid * grid if count else 0):
                 x, y = left + (sub % grid + 0.5) / grid / fx, top + (sub // grid + 0.5) / grid / fy
                 direction = _unit(_apply(pose, (x, -y, -1.0), 0.0))
-                distance, shape, normal = _nearest(
-                    kinds, maps, cuts, bounds, nearby, count, origin, direction
-                )
+                t, shape, normal = _nearest(kinds, maps, cuts, bounds, nearby, count, origin, direction)
                 if shape >= 0:
-                    point = _along(origin, direction, distance)
+                    point = _along(origin, direction, t)
                     lit = _dot(normal, _SUN) > 0 and (
                         _nearest(kinds, maps, cuts, bounds, everything, len(kinds), point, _SUN)[1] < 0
                     )
-                    total = _along(total, _colour(paints[shape], point, normal, direction, lit), 1.0)
+                    total = _along(total, _colour(materials[shape], point, normal, direction, lit), 1.0)
                     hits += 1
             if hits:
                 for channel in range(3):
@@ -57,16 +54,13 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
 
 @helper
 def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
-    """Each shape's least and greatest x, then y, on the image plane at depth 1."""
+    """Return each shape's least and greatest x, then y, on the image plane at depth 1."""
     outlines = np.empty((len(bounds), 4))
     for shape in range(len(bounds)):
         x0, x1, y0, y1 = _MISS, -_MISS, _MISS, -_MISS
         for corner in range(8):
-            point = (
-                bounds[shape, corner & 1, 0],
-                bounds[shape, corner >> 1 & 1, 1],
-                bounds[shape, corner >> 2, 2],
-            )
+            i, j, k = corner & 1, corner >> 1 & 1, corner >> 2
+            point = bounds[shape, i, 0], bounds[shape, j, 1], bounds[shape, k, 2]
             x, y, z = _apply_transposed(pose, _along(point, origin, -1.0))
             x0, x1, y0, y1 = min(x0, x / -z), max(x1, x / -z), min(y0, y / z), max(y1, y / z)
         outlines[shape, 0], outlines[shape, 1], outlines[shape, 2], outlines[shape, 3] = x0, x1, y0, y1
@@ -77,7 +71,7 @@ def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
 def _nearest(
     kinds: Array, maps: Array, cuts: Array, bounds: Array, shapes: Array, count: int, o: Vector, d: Vector
 ) -> tuple[float, int, Vector]:
-    """Distance, shape (-1 for none), and the unit normal on the ray's side."""
+    """Return the first hit's distance, its shape (-1 for none), and the unit normal on the ray's side."""
     best, found, normal = _MISS, -1, (0.0, 0.0, 1.0)
     inverse = (1 / (d[0] + 1e-30), 1 / (d[1] + 1e-30), 1 / (d[2] + 1e-30))
     for index in range(count):
@@ -88,9 +82,8 @@ def _nearest(
             b = (bounds[shape, 1, axis] - o[axis]) * inverse[axis]
             enter, leave = max(enter, min(a, b)), min(leave, max(a, b))
         if enter <= leave:
-            distance, local = _hit(
-                kinds[shape], cuts[shape], _apply(maps[shape], o, 1.0), _apply(maps[shape], d, 0.0)
-            )
+            local_o, local_d = _apply(maps[shape], o, 1.0), _apply(maps[shape], d, 0.0)
+            distance, local = _hit(kinds[shape], cuts[shape], local_o, local_d)
             if distance < best:
                 best, found, normal = distance, shape, _unit(_apply_transposed(maps[shape], local))
     return best, found, _along((0.0, 0.0, 0.0), normal, -math.copysign(1.0, _dot(normal, d)))
@@ -98,7 +91,7 @@ def _nearest(
 
 @helper
 def _hit(kind: int, cut: Array, o: Vector, d: Vector) -> tuple[float, Vector]:
-    """Where a ray meets a unit shape, and the normal there, in the shape's coordinates."""
+    """Return where a ray meets a unit shape, and the normal there, in the shape's coordinates."""
     if kind in (SPHERE, TUBE):
         round_z = 1.0 if kind == SPHERE else 0.0
         flat_o, flat_d = (o[0], o[1], o[2] * round_z), (d[0], d[1], d[2] * round_z)
@@ -125,9 +118,9 @@ def _hit(kind: int, cut: Array, o: Vector, d: Vector) -> tuple[float, Vector]:
 
 
 @helper
-def _colour(paint: Array, point: Vector, normal: Vector, direction: Vector, lit: bool) -> Vector:
-    gloss, pattern = paint[3], paint[4]
-    u, v, w = point[0] * paint[8], point[1] * paint[9], point[2] * paint[10]
+def _colour(material: Array, point: Vector, normal: Vector, direction: Vector, lit: bool) -> Vector:
+    gloss, pattern = material[3], material[4]
+    u, v, w = point[0] * material[8], point[1] * material[9], point[2] * material[10]
     mix = 0.0
     if pattern == STRIPES:
         mix = 1.0 * ((u + v + w + 0.25) % 1 < 0.5)
@@ -135,21 +128,20 @@ def _colour(paint: Array, point: Vector, normal: Vector, direction: Vector, lit:
         mix = 1.0 * ((u % 1 < 0.5) != ((v + w) % 1 < 0.5))
     elif pattern == PLANKS:
         stagger = math.floor(v + w) * 0.382 % 1
-        mix = 1.0 if (v + w) % 1 < 0.18 or (paint[8] > 0 and (u + stagger) % 1 < 0.04) else 0.35 * stagger
+        mix = 1.0 if (v + w) % 1 < 0.18 or (material[8] > 0 and (u + stagger) % 1 < 0.04) else 0.35 * stagger
     elif pattern == WAVES:
         phase = 2 * math.pi * (u + 0.35 * math.sin(math.pi * v) + 0.4 * v)
         mix = (0.5 + 0.5 * math.sin(phase)) ** 3
         normal = _unit(_along(normal, (1.0, 0.5, 0.0), 0.13 * math.cos(phase)))
 
     facing = -_dot(direction, normal)
-    mirrored = _along(direction, normal, 2 * facing)
-    light = 0.5 + 0.12 * normal[2] + (0.5 * max(0.0, _dot(normal, _SUN)) if lit else 0.0)
-    glint = gloss * max(0.0, _dot(mirrored, _SUN)) ** 30 if lit else 0.0
-    sheen = gloss * (0.08 + 0.6 * (1 - abs(facing)) ** 3) * (0.5 + 0.5 * mirrored[2])
-    base = _along(
-        (paint[0], paint[1], paint[2]), (paint[5] - paint[0], paint[6] - paint[1], paint[7] - paint[2]), mix
-    )
-    r, g, b = _along(_along((glint, glint, glint), base, light), _SKY, sheen)
+    reflected = _along(direction, normal, 2 * facing)
+    diffuse = 0.5 + 0.12 * normal[2] + (0.5 * max(0.0, _dot(normal, _SUN)) if lit else 0.0)
+    specular = gloss * max(0.0, _dot(reflected, _SUN)) ** 30 if lit else 0.0
+    sheen = gloss * (0.08 + 0.6 * (1 - abs(facing)) ** 3) * (0.5 + 0.5 * reflected[2])
+    to_second = material[5] - material[0], material[6] - material[1], material[7] - material[2]
+    albedo = _along((material[0], material[1], material[2]), to_second, mix)
+    r, g, b = _along(_along((specular, specular, specular), albedo, diffuse), _SKY, sheen)
     return min(r, 1.0), min(g, 1.0), min(b, 1.0)
 
 
@@ -170,7 +162,7 @@ def _unit(a: Vector) -> Vector:
 
 @helper
 def _apply(m: Array, a: Vector, weight: float) -> Vector:
-    """A [3, 4] map on a point (`weight` 1) or a direction (0)."""
+    """Apply a [3, 4] affine map to a point (`weight` 1) or a direction (0)."""
     return (
         m[0, 0] * a[0] + m[0, 1] * a[1] + m[0, 2] * a[2] + m[0, 3] * weight,
         m[1, 0] * a[0] + m[1, 1] * a[1] + m[1, 2] * a[2] + m[1, 3] * weight,

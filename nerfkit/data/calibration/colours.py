@@ -1,6 +1,6 @@
-"""Which way a file's camera axes point, for pictures that are too small or too plain to match.
+"""Detecting a file's camera axes by photo-consistency, for images too small or too plain to match.
 
-The poses give a first guess, and the pictures can overrule it: under the right convention a pixel
+The poses give a first guess, and the images can overrule it: under the right convention a pixel
 has, at some depth along its ray, the same colour in the neighbouring views.
 """
 
@@ -19,8 +19,7 @@ from nerfkit.cameras.rig import crossing, subject
 from nerfkit.data.scene import Frame, spread
 from nerfkit.host.threads import parallel_map
 
-CANDIDATES = ("RUB", "LUF", "RDF", "LDB")
-"""The right-handed conventions that look along z."""
+CANDIDATES = ("RUB", "LUF", "RDF", "LDB")  # the right-handed conventions that look along z
 
 _VIEWS, _NEIGHBOURS, _PIXELS, _DEPTHS, _SIDE = 8, 4, 160, 96, 96
 # The stated focal length may be wrong too, and must not decide the axes.
@@ -29,14 +28,14 @@ _CLEARLY_BETTER, _LEAST_CONTRAST = 0.85, 0.05
 
 
 def detect_axes(frames: Sequence[Frame]) -> tuple[str, str]:
-    """The convention of the frames' unconverted poses, and the reason for believing it."""
+    """Return the convention of the frames' unconverted poses, and the reason for believing it."""
     guess, reason = _guess([frame.camera for frame in frames])
     if len(frames) <= _NEIGHBOURS:
         return guess, reason
     errors = _colour_errors(frames)
     best, second = sorted(errors, key=errors.__getitem__)[:2]
     if errors[best] < _CLEARLY_BETTER * errors[second if best == guess else guess]:
-        return best, "the pictures agree best that way"
+        return best, "the images agree best that way"
     return guess, reason
 
 
@@ -45,7 +44,7 @@ def _guess(cameras: Sequence[Camera]) -> tuple[str, str]:
         return "RUB", "the cameras then face a common subject"
     if subject([_converted(camera, "LUF") for camera in cameras]) is None:
         return "RUB", "the format's usual axes, and nothing speaks against them"
-    # LUF and RDF differ by a half turn of the picture. The world's up is nearly always +y or +z.
+    # LUF and RDF differ by a half turn of the image. The world's up is nearly always +y or +z.
     mean_y = np.mean([camera.pose[:, 1] for camera in cameras], axis=0)
     upright = mean_y[np.abs(mean_y).argmax()] > 0
     return "LUF" if upright else "RDF", "the cameras then face a common subject and stand upright"
@@ -60,9 +59,8 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     positions = np.array([camera.position for camera in cameras])
     forward = np.array([camera.forward for camera in cameras])
     found = crossing(cameras)
-    distance = max(
-        float(np.median(np.abs(found[1]))) if found else 0, float(positions.std(axis=0).max()), 1e-9
-    )
+    to_crossing = float(np.median(np.abs(found[1]))) if found else 0
+    distance = max(to_crossing, float(positions.std(axis=0).max()), 1e-9)
     depths = distance * torch.logspace(-0.4, 0.5, _DEPTHS).expand(_PIXELS, -1)
 
     groups = []
@@ -77,7 +75,7 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     images = dict(zip(used, parallel_map(_as_tensor, small.values()), strict=True))
     if max(float(image.std(dim=(1, 2)).max()) for image in images.values()) < _LEAST_CONTRAST:
         return dict.fromkeys(CANDIDATES, 1.0)  # they would differ only in how far the views overlap
-    pixels = {group[0]: _telling_pixels(images[group[0]]) for group in groups}
+    pixels = {group[0]: _distinctive_pixels(images[group[0]]) for group in groups}
 
     def error(axes: str, zoom: float) -> float:
         views = {index: _converted(frame.camera, axes).zoomed(zoom) for index, frame in small.items()}
@@ -85,8 +83,8 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
         for view, *others in groups:
             points = camera_rays(views[view], pixels[view]).at(depths)  # [pixels, depths, 3]
             colour = images[view].flatten(1)[:, pixels[view], None]  # [4, pixels, 1]
-            misfit = sum(_misfit(points, colour, views[other], images[other]) for other in others)
-            total += float(torch.as_tensor(misfit).amin(dim=1).mean())
+            errors = sum(_photometric_error(points, colour, views[other], images[other]) for other in others)
+            total += float(torch.as_tensor(errors).amin(dim=1).mean())
         return total
 
     return {axes: min(error(axes, zoom) for zoom in _ZOOMS) for axes in CANDIDATES}
@@ -96,14 +94,14 @@ def _as_tensor(frame: Frame) -> Tensor:
     return torch.from_numpy(frame.pixels(white=True).transpose(2, 0, 1) / np.float32(255))
 
 
-def _telling_pixels(image: Tensor) -> Tensor:
-    """Pixels drawn by how far they are from the picture's usual colour, which matches anywhere."""
+def _distinctive_pixels(image: Tensor) -> Tensor:
+    """Sample pixels by their distance from the image's median colour, which would match anywhere."""
     flat = image.flatten(1)
     odds = (flat - flat.median(dim=1, keepdim=True).values).abs().sum(dim=0) + 1e-6
     return torch.multinomial(odds, _PIXELS, replacement=True, generator=torch.Generator().manual_seed(0))
 
 
-def _misfit(points: Tensor, colour: Tensor, camera: Camera, image: Tensor) -> Tensor:
+def _photometric_error(points: Tensor, colour: Tensor, camera: Camera, image: Tensor) -> Tensor:
     projection = torch.from_numpy(camera.projection()).float()
     projected = points @ projection[:, :3].T + projection[:, 3]
     where = 2 * projected[..., :2] / projected[..., 2:] / torch.tensor([camera.width, camera.height]) - 1

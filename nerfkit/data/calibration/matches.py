@@ -1,4 +1,4 @@
-"""Points that two training views both show, found without trusting the cameras, and cached."""
+"""SIFT matches between pairs of training views, found without trusting the cameras, and cached."""
 
 import contextlib
 import hashlib
@@ -23,15 +23,15 @@ _ALL_PIXELS, _MOST_PIXELS, _FEATURES = 21e6, 0.4e6, 900  # searched in all the v
 _RATIO, _INLIER_PIXELS = 0.8, 1.5
 LEAST_INLIERS, _MOST_INLIERS = 16, 60  # of a pair
 # Views this far apart still match, and say more about the cameras than next-door neighbours do.
-_GOOD_TURN = math.radians(15)
-_BY_TURN, _BY_LOOK = 2, 2  # partners for each view
+_GOOD_ANGLE = math.radians(15)
+_BY_ANGLE, _BY_APPEARANCE = 2, 2  # partners for each view
 
 
 class Matches(NamedTuple):
     views: np.ndarray  # [M, 2] indices of frames. The matches of a pair are together.
     places: np.ndarray  # [M, 2, 2] x and y in each view, as shares of its width and height
 
-    def take(self, which: np.ndarray | slice) -> "Matches":
+    def take(self, which: np.ndarray) -> "Matches":
         return Matches(self.views[which], self.places[which])
 
     def thinned(self, most: int) -> "Matches":
@@ -40,7 +40,7 @@ class Matches(NamedTuple):
 
 class _Features(NamedTuple):
     places: np.ndarray  # [N, 2] as shares
-    pixels: np.ndarray  # [N, 2] in the picture that was searched
+    pixels: np.ndarray  # [N, 2] in the image that was searched
     sizes: np.ndarray  # [N] a small feature's place is known best
     descriptors: torch.Tensor  # [N, 128] of length 1
     thumbnail: np.ndarray
@@ -48,10 +48,8 @@ class _Features(NamedTuple):
 
 def find_matches(frames: Sequence[Frame]) -> Matches:
     path = cache_dir() / "matches" / f"{_digest(frames)}.npz"
-    with (
-        contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
-        np.load(path) as saved,
-    ):
+    unreadable = OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile
+    with contextlib.suppress(*unreadable), np.load(path) as saved:
         return Matches(saved["views"], saved["places"])
     matches = _match(frames)
     with contextlib.suppress(OSError), replacing(path) as partial:  # a full cache only costs time
@@ -107,15 +105,13 @@ def _features(frame: Frame, most_pixels: float) -> _Features:
 
 
 def _pairs(rotations: np.ndarray, features: Sequence[_Features]) -> list[tuple[int, int]]:
-    """Partners by the angle between two poses, which no convention changes, and by looks, for a wrong pose."""
+    """Pair views by relative rotation, which no convention changes, and by appearance, in case a pose is wrong."""
     flat = rotations.reshape(-1, 9)
-    turns = np.arccos(np.clip((flat @ flat.T - 1) / 2, -1, 1))
+    angles = np.arccos(np.clip((flat @ flat.T - 1) / 2, -1, 1))
     thumbnails = torch.from_numpy(np.array([each.thumbnail for each in features]))
+    differences = torch.cdist(thumbnails, thumbnails).numpy()
     pairs = set()
-    for distances, count in (
-        (np.abs(turns - _GOOD_TURN), _BY_TURN),
-        (torch.cdist(thumbnails, thumbnails).numpy(), _BY_LOOK),
-    ):
+    for distances, count in ((np.abs(angles - _GOOD_ANGLE), _BY_ANGLE), (differences, _BY_APPEARANCE)):
         np.fill_diagonal(distances, np.inf)
         for view, row in enumerate(distances.argsort(axis=1, kind="stable")[:, :count].tolist()):
             pairs |= {(min(view, other), max(view, other)) for other in row if other != view}
@@ -123,20 +119,19 @@ def _pairs(rotations: np.ndarray, features: Sequence[_Features]) -> list[tuple[i
 
 
 def _similar(first: _Features, second: _Features) -> np.ndarray:
-    """[N, 2] features that are each other's best match, and clearly so."""
+    """Return the [N, 2] indices of features that are mutual nearest neighbours and pass Lowe's ratio test."""
     if min(len(first.places), len(second.places)) < LEAST_INLIERS:
         return np.zeros((0, 2), np.int64)
-    likeness = first.descriptors @ second.descriptors.T
-    best, partners = likeness.topk(2, dim=1)
-    good = (1 - best[:, 0] < _RATIO**2 * (1 - best[:, 1])) & (
-        best[:, 0] >= likeness.amax(dim=0)[partners[:, 0]]
-    )
+    similarity = first.descriptors @ second.descriptors.T
+    best, partners = similarity.topk(2, dim=1)
+    is_mutual = best[:, 0] >= similarity.amax(dim=0)[partners[:, 0]]
+    good = is_mutual & (1 - best[:, 0] < _RATIO**2 * (1 - best[:, 1]))
     return np.column_stack([good.nonzero()[:, 0].numpy(), partners[good, 0].numpy()])
 
 
 def _verified(first: _Features, second: _Features, guesses: np.ndarray) -> np.ndarray:
-    """[N, 2, 2] the places of the guesses that fit some pair of cameras."""
-    # SIFT gives one spot several keypoints, which must not count as several witnesses.
+    """Return the [N, 2, 2] places of the guesses that are inliers of a fundamental matrix."""
+    # SIFT gives one spot several keypoints, which must not count as several inliers.
     guesses = guesses[np.unique(first.pixels[guesses[:, 0]], axis=0, return_index=True)[1]]
     inliers = None
     if len(guesses) >= LEAST_INLIERS:

@@ -41,7 +41,7 @@ def read_scene(data: DataSettings) -> Scene:
 
 
 def formats_in(folder: Path) -> list[str]:
-    """In order of preference."""
+    """Return the formats that the folder holds, in order of preference."""
     signs = {
         "blender": (folder / "transforms_train.json").is_file(),
         "transforms": (folder / "transforms.json").is_file(),
@@ -58,9 +58,8 @@ def _why_no_scene(folder: Path) -> str:
         return f"{folder}: no such folder.{hint}"
     prepare = " `nerfkit data prepare` makes a scene from photos or a video."
     if not folder.is_dir():
-        return f"{folder}: not a folder." + (
-            f" Did you mean {folder.parent}?" if formats_in(folder.parent) else prepare
-        )
+        hint = f" Did you mean {folder.parent}?" if formats_in(folder.parent) else prepare
+        return f"{folder}: not a folder.{hint}"
     problem = (
         f"{folder}: there are no cameras here: no transforms_train.json, transforms.json, COLMAP model, "
         "poses_bounds.npy or DeepVoxels folders."

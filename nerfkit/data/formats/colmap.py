@@ -15,7 +15,7 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.poses import from_quaternion, inverse
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, hold_out, image_folder, numbers
-from nerfkit.data.images import ImageFinder, Picture
+from nerfkit.data.images import ImageFile, ImageFinder
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
@@ -87,7 +87,7 @@ def read_views(path: Path) -> list[View]:
 
 
 def read_points(path: Path) -> np.ndarray:
-    """[points, 3]"""
+    """Return the [N, 3] finite points of a points3D file."""
     points = []
     with _records(path) as records:
         for record in itertools.islice(records, _MOST_POINTS):
@@ -103,9 +103,8 @@ def read_points(path: Path) -> np.ndarray:
 
 def _terms(model: str) -> list[str]:
     if model not in _TERMS:
-        raise ValueError(
-            f"camera model {model} is not supported. `colmap image_undistorter` makes pinhole images"
-        )
+        advice = "`colmap image_undistorter` makes pinhole images"
+        raise ValueError(f"camera model {model} is not supported. {advice}")
     return _TERMS[model]
 
 
@@ -130,7 +129,7 @@ class _Cursor:
 
 @contextlib.contextmanager
 def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
-    """For each record, a _Cursor at its start or its first line. A fault in the block is given its place."""
+    """Yield the records, each as a _Cursor at its start or as its first line. Errors get the record's place."""
     place = ""
 
     def binary(cursor: _Cursor) -> Iterator[_Cursor]:
@@ -184,7 +183,7 @@ def read_colmap(folder: Path, data: DataSettings) -> Scene:
             raise InputError(f"{where}: there is no camera {view.camera} in {_file(model, 'cameras')}")
         camera = _camera(view, cameras[view.camera], where)
         if image := finder.find(f"images/{view.name}") or finder.find(view.name):
-            frames.append(maker.frame(view.name, camera, Picture.at(image), where))
+            frames.append(maker.frame(view.name, camera, ImageFile.at(image), where))
         else:
             maker.missing.append(f"{view.name!r} in {images}")
     maker.require(frames, path)
@@ -200,8 +199,7 @@ def _camera(view: View, intrinsics: Intrinsics, where: str) -> Camera:
         raise InputError(f"{where}: FULL_OPENCV's k4 to k6 are not supported. Run `colmap image_undistorter`")
     translation = numbers(view.translation, [(3,)], f"{where}: the translation")
     pose = inverse(np.column_stack([from_quaternion(quaternion), translation]))
-    lens = Lens._make(
-        [*(terms.get(name, 0.0) for name in Lens._fields[:6]), float("FISHEYE" in intrinsics.model)]
-    )
+    distortion = [terms.get(name, 0.0) for name in Lens._fields[:6]]
+    lens = Lens._make([*distortion, float("FISHEYE" in intrinsics.model)])
     fx, fy = (terms.get(name, terms.get("f", 0.0)) for name in ("fx", "fy"))
     return Camera(pose, fx, fy, terms["cx"], terms["cy"], intrinsics.width, intrinsics.height, lens)

@@ -6,7 +6,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.config.files import decode_text
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, numbers
-from nerfkit.data.images import Picture, list_images
+from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
@@ -18,9 +18,8 @@ def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
     shapes = sorted(path.parent.name for path in folder.glob("train/*/intrinsics.txt"))
     shape = data.shape or (shapes[0] if len(shapes) == 1 else "greek")
     if shape not in shapes:
-        raise InputError(
-            f"{folder}: there is no shape {shape!r}. Pass --shape with one of: {', '.join(shapes)}"
-        )
+        choices = ", ".join(shapes)
+        raise InputError(f"{folder}: there is no shape {shape!r}. Pass --shape with one of: {choices}")
     path = folder / "train" / shape / "intrinsics.txt"
     lines = [line.split() for line in _text(path).splitlines()] + [[]] * 5
     focal, cx, cy = numbers(lines[0][:3], [(3,)], f"{path}: line 1").tolist()
@@ -28,16 +27,17 @@ def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
 
     maker, splits = FrameMaker(), dict[str, list[Frame]]()
     for split, name in _FOLDERS.items():
-        poses = sorted(path for path in (folder / name / shape).glob("pose/*.txt") if path.name[0] != ".")
-        files = list_images(folder / name / shape / "rgb")
-        check_frames(len(poses), folder / name / shape)
+        root = folder / name / shape
+        poses = sorted(path for path in root.glob("pose/*.txt") if path.name[0] != ".")
+        files = list_images(root / "rgb")
+        check_frames(len(poses), root)
         if len(poses) != len(files):
-            raise InputError(f"{folder / name / shape}: there are {len(poses)} poses and {len(files)} images")
+            raise InputError(f"{root}: there are {len(poses)} poses and {len(files)} images")
         splits[split] = []
         for source, file in zip(poses, files, strict=True):
             matrix = numbers(_text(source).split(), [(16,)], f"{source}: the pose").reshape(4, 4)
             camera = Camera(checked_pose(matrix, f"{source}: the pose"), focal, focal, cx, cy, width, height)
-            splits[split].append(maker.frame(file.name, camera, Picture.at(file), str(path)))
+            splits[split].append(maker.frame(file.name, camera, ImageFile.at(file), str(path)))
     maker.require(splits["train"], folder / "train" / shape)
     return Scene("deepvoxels", splits, "RDF", findings=maker.findings())
 

@@ -1,6 +1,5 @@
 """What every reader does to turn a camera and a file's name into a Frame."""
 
-import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.data.findings import INFO, WARNING, Finding, fault
-from nerfkit.data.images import Picture, image_stem, list_images, read_rgba
+from nerfkit.data.findings import fault
+from nerfkit.data.images import ImageFile, image_stem, list_images
 from nerfkit.data.limits import check_size
 from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
+from nerfkit.watch.findings import INFO, WARNING, Finding
 
 
 class FrameMaker:
@@ -22,24 +22,22 @@ class FrameMaker:
         self._rescaled = ""
 
     def frame(
-        self, written: str, camera: Camera, picture: Picture | None, where: str, mask: Path | None = None
+        self, written: str, camera: Camera, file: ImageFile | None, where: str, mask: Path | None = None
     ) -> Frame:
-        """`camera` is for the size that the files state, and is scaled to the picture's."""
+        """Return the frame, with `camera` scaled from the size that the files state to the image's size."""
         check_size(camera.width, camera.height, where)
         if not (np.abs(camera.row()) < 1e30).all() or min(camera.fx, camera.fy) <= 0:
             raise InputError(f"{where}: the camera's numbers must be finite, and its focal lengths above 0")
-        if picture is None:
+        if file is None:
             return Frame(image_stem(written), camera, None)
         stated = camera.width, camera.height
-        if (picture := picture.fitting(stated)).size != stated:
-            sizes = "{}x{}, and the image is {}x{}".format(*stated, *picture.size)
-            if not picture.has_shape_of(stated):
-                raise InputError(f"{where}: the stated size is {sizes} ({picture.path})")
-            camera, self._rescaled = camera.resized(*picture.size), self._rescaled or sizes
-        usable = functools.partial(_read_mask, Picture.at(mask).fitting(stated)) if mask else None
-        return Frame(
-            image_stem(picture.path.name), camera, functools.partial(_read, picture), picture.path, usable
-        )
+        if (file := file.fitting(stated)).size != stated:
+            sizes = "{}x{}, and the image is {}x{}".format(*stated, *file.size)
+            if not file.has_shape_of(stated):
+                raise InputError(f"{where}: the stated size is {sizes} ({file.path})")
+            camera, self._rescaled = camera.resized(*file.size), self._rescaled or sizes
+        usable = ImageFile.at(mask).fitting(stated).read_mask if mask else None
+        return Frame(image_stem(file.path.name), camera, file.read, file.path, usable)
 
     def findings(self) -> tuple[Finding, ...]:
         found = []
@@ -47,33 +45,20 @@ class FrameMaker:
             text = f"{len(self.missing)} listed images are missing. The first is {self.missing[0]}."
             found.append(fault("missing_images", WARNING, text))
         if self._rescaled:
-            found.append(
-                fault(
-                    "image_size", INFO, f"The stated size is {self._rescaled}, so the intrinsics were scaled."
-                )
-            )
+            text = f"The stated size is {self._rescaled}, so the intrinsics were scaled."
+            found.append(fault("image_size", INFO, text))
         return tuple(found)
 
     def require(self, frames: Sequence[Frame], path: Path) -> None:
         if not frames:
-            absent = (
-                self.missing
-                and f"none of its {len(self.missing)} images exists; the first is {self.missing[0]}"
-            )
-            raise InputError(f"{path}: {absent or 'it lists no frames'}")
-
-
-def _read(picture: Picture, width: int, height: int) -> np.ndarray:
-    return read_rgba(picture.path, picture.orientation)
-
-
-def _read_mask(picture: Picture) -> np.ndarray:
-    rgba = read_rgba(picture.path, picture.orientation)
-    return (rgba[..., :3].max(axis=2) > 0) & (rgba[..., 3] > 0)
+            absent = "it lists no frames"
+            if self.missing:
+                absent = f"none of its {len(self.missing)} images exists; the first is {self.missing[0]}"
+            raise InputError(f"{path}: {absent}")
 
 
 def hold_out(frames: Sequence[Frame], every: int) -> dict[str, list[Frame]]:
-    """A real capture's splits: every n-th image by name is a test view."""
+    """Split a real capture, so that every n-th image by name is a test view."""
     ordered = sorted(frames, key=lambda frame: frame.source.parts if frame.source else ())
     held = range(0, len(ordered), every) if every > 1 and len(ordered) > 1 else range(0)
     train = [frame for index, frame in enumerate(ordered) if index not in held]
@@ -81,13 +66,12 @@ def hold_out(frames: Sequence[Frame], every: int) -> dict[str, list[Frame]]:
 
 
 def image_folder(root: Path, factor: int | None) -> tuple[Path, int]:
-    """`images_N` if N is `factor`, or else the folder with the largest images; and by how much they are shrunk."""
+    """Return `images_N` if N is `factor`, or else the folder with the largest images; and its downscale factor."""
     folders = {1: root / "images"} if (root / "images").is_dir() and any((root / "images").iterdir()) else {}
     for path in root.glob("images_*"):
         if (match := re.fullmatch(r"images_([1-9]\d{0,2})", path.name)) and list_images(path):
             folders.setdefault(int(match[1]), path)
-    chosen = factor if factor in folders else min(folders, default=1)
-    assert chosen is not None
+    chosen = factor if factor and factor in folders else min(folders, default=1)
     return folders.get(chosen, root / "images"), chosen
 
 
@@ -97,9 +81,7 @@ def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
     except (TypeError, ValueError, OverflowError):
         array = None
     if value is None or array is None or array.shape not in shapes:
-        wanted = " or ".join(
-            "x".join(map(str, shape)) + " numbers" if shape else "a number" for shape in shapes
-        )
+        wanted = " or ".join("x".join(map(str, each)) + " numbers" if each else "a number" for each in shapes)
         raise InputError(f"{what} is missing" if value is None else f"{what} must be {wanted}")
     if not (np.abs(array) < 1e30).all():
         raise InputError(f"{what} holds a NaN or an infinite number")
@@ -107,7 +89,7 @@ def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
 
 
 def checked_pose(value: Any, what: str) -> np.ndarray:
-    """[3, 4], from that or a [4, 4] matrix."""
+    """Return a [3, 4] pose without scale, from a [3, 4] or [4, 4] matrix."""
     pose = numbers(value, [(4, 4), (3, 4)], what)[:3]
     scales = np.linalg.svd(pose[:, :3], compute_uv=False)
     if not scales[2] > 0.95 * scales[0]:

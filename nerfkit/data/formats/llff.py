@@ -7,7 +7,7 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, image_folder, numbers
-from nerfkit.data.images import Picture, list_images
+from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
@@ -25,7 +25,7 @@ def read_llff(folder: Path, data: DataSettings) -> Scene:
         height, width, focal = matrix[:, 4].tolist()
         pose = checked_pose(matrix[:, :4], f"{where}: the pose")
         camera = Camera(pose, focal, focal, width / 2, height / 2, round(width), round(height))
-        frames.append(maker.frame(file.name, camera, Picture.at(file), where))
+        frames.append(maker.frame(file.name, camera, ImageFile.at(file), where))
     maker.require(frames, path)
     near, far = float(rows[:, 15].min()), float(rows[:, 16].max())
     depths = (near, far) if 0 < near < far else None
@@ -40,8 +40,7 @@ def _table(path: Path) -> np.ndarray:
     except Exception as error:  # NumPy evaluates the header, and that can fail in many ways
         raise InputError(f"{path}: not a whole NumPy array of numbers ({error})") from None
     if rows.ndim != 2 or rows.shape[1] != 17 or rows.dtype.kind not in "fiu":
-        raise InputError(
-            f"{path}: expected 17 numbers for each image, not {rows.dtype} of shape {rows.shape}"
-        )
+        found = f"{rows.dtype} of shape {rows.shape}"
+        raise InputError(f"{path}: expected 17 numbers for each image, not {found}")
     check_frames(len(rows), path)
     return np.array(rows, float)

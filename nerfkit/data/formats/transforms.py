@@ -12,7 +12,7 @@ from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.lens import Lens
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, image_folder, numbers
-from nerfkit.data.images import ImageFinder, Picture
+from nerfkit.data.images import ImageFile, ImageFinder
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.errors import InputError
@@ -41,20 +41,19 @@ def read_transforms(folder: Path, data: DataSettings) -> Scene:
     reader.maker.require(frames, path)
     if shrunk_by > 1 and any(frame.source and images not in frame.source.parents for frame in frames):
         shrunk_by = 1  # the file names images in some other folder
-    listed = {split: reader.listed(document, split, path) for split in SPLITS}
-    if any(sources is not None for sources in listed.values()):
-        splits = {
-            split: [frame for frame in frames if frame.source in (listed[split] or ())] for split in SPLITS
-        }
-        held = {*(listed["val"] or ()), *(listed["test"] or ())}
-        chosen = frames if listed["train"] is None else splits["train"]
-        if listed["val"] is None and listed["test"] is None:
-            splits["test"] = [frame for frame in frames if frame.source not in (listed["train"] or ())]
-        splits["train"] = [frame for frame in chosen if frame.source not in held]
+    train, val, test = (reader.listed(document, split, path) for split in SPLITS)
+    if train is None and val is None and test is None:
+        splits = hold_out(frames, data.llffhold)
+    else:
+        sources = {frame.source for frame in frames if frame.source}
+        train = sources if train is None else train
+        if val is None and test is None:
+            test = sources - train
+        val, test = val or set(), test or set()
+        listed = {"train": train - val - test, "val": val, "test": test}
+        splits = {split: [frame for frame in frames if frame.source in listed[split]] for split in SPLITS}
         if not splits["train"]:
             raise InputError(f"{path}: its lists of filenames leave no image to train on")
-    else:
-        splits = hold_out(frames, data.llffhold)
     axes = "RDF" if data.do_intrinsic else "RUB"
     return Scene("transforms", splits, axes, shrunk_by=shrunk_by, findings=reader.maker.findings())
 
@@ -79,23 +78,23 @@ class _Reader:
             if not isinstance(entry, dict) or not isinstance(written := entry.get("file_path", ""), str):
                 raise InputError(f"{where}: expected an object with a file_path and a transform_matrix")
             pose = checked_pose(entry.get("transform_matrix"), f"{where}: transform_matrix")
-            picture = mask = None
+            file = mask = None
             if image := self._finder.find(written):
-                picture, mask = Picture.at(image), self._mask(entry.get("mask_path"), where)
-                self._size = picture.size
+                file, mask = ImageFile.at(image), self._mask(entry.get("mask_path"), where)
+                self._size = file.size
             else:
                 self.maker.missing.append(f"{written!r} in {path}")
             camera = self._camera(pose, ChainMap(entry, document), where)
-            frames.append(self.maker.frame(written or f"{index:03d}", camera, picture, where, mask))
+            frames.append(self.maker.frame(written or f"{index:03d}", camera, file, where, mask))
         return frames
 
     def listed(self, document: dict[str, Any], split: str, path: Path) -> set[Path] | None:
-        names = document.get(f"{split}_filenames")
-        if names is not None and not (
-            isinstance(names, list) and all(isinstance(name, str) for name in names)
-        ):
+        """Return the images that `<split>_filenames` lists, or None if there is no such list."""
+        if (names := document.get(f"{split}_filenames")) is None:
+            return None
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise InputError(f"{path}: {split}_filenames must be a list of file names")
-        return None if names is None else set(filter(None, map(self._finder.find, names)))
+        return set(filter(None, map(self._finder.find, names)))
 
     def _mask(self, written: Any, where: str) -> Path | None:
         found = self._finder.find(written) if isinstance(written, str) else None
@@ -128,9 +127,8 @@ class _Reader:
 
         model = keys.get("camera_model") or "OPENCV"
         if model not in _PERSPECTIVE + _FISHEYE:
-            raise InputError(
-                f"{where}: camera_model {model!r} is not supported. Use OPENCV or OPENCV_FISHEYE"
-            )
+            advice = "Use OPENCV or OPENCV_FISHEYE"
+            raise InputError(f"{where}: camera_model {model!r} is not supported. {advice}")
         terms = [number(key, 0.0, -1e3, 1e3) for key in Lens._fields[:6]]
         if keys.get("distortion_params") is not None:  # nerfstudio's other spelling, in the same order
             terms = numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
