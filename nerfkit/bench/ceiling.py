@@ -11,16 +11,15 @@ _SECONDS = 1.0
 
 
 def ceilings(device: torch.device) -> dict[str, float]:
-    """GFLOP/s of torch's product in each native precision, and on a CPU of our own float32 tile."""
-    shapes = (
-        [(4096, 256, 256), (2048, 2048, 2048)] if device.type == "cpu" else [(65_536, 256, 256), (8192,) * 3]
-    )
+    """Return the GFLOP/s of torch's matmul in each native precision, and on a CPU of our own float32 tile."""
+    on_cpu = device.type == "cpu"
+    shapes = [(4096, 256, 256), (2048,) * 3] if on_cpu else [(65_536, 256, 256), (8192,) * 3]
     results = {
         f"torch_{precision}": max(_torch_rate(device, dtype, *shape) for shape in shapes)
         for precision, dtype in DTYPES.items()
         if has_precision(device, precision)
     }
-    if device.type == "cpu":
+    if on_cpu:
         results["numba_fp32"] = _best_rate(tile_product)
     return results
 
@@ -38,7 +37,7 @@ def _torch_rate(device: torch.device, dtype: torch.dtype, rows: int, inner: int,
 
 
 def _best_rate(work: Callable[[], int]) -> float:
-    """`work` returns its count of operations. The first call, which may compile, is not timed."""
+    """Return the best GFLOP/s of `work`, which returns its FLOPs. The first call may compile, and is not timed."""
     work()
     best, end = 0.0, time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < end:

@@ -43,7 +43,7 @@ class Case:
     crop: bool = True  # False leaves out the run's first phase, in which every ray is near the centre
 
 
-# At least, before the timing and in it. The host then runs as far ahead of the card at its end as at its start.
+# At least, before the timing and in it. The host then runs as far ahead of the GPU at its end as at its start.
 _GPU_STEPS = 100
 _REFERENCE = {"backend": "reference", "precision": "fp32"}
 
@@ -61,7 +61,7 @@ FULL = (
 
 
 class Workload:
-    """The shipped Easyship config, changed by `flags`, with its images loaded."""
+    """A workload is the shipped Easyship config, changed by `flags`, with its images loaded."""
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         start, scene = starting_point(resolve(str(shipped_configs()["easyship"]), flags), None)
@@ -69,7 +69,7 @@ class Workload:
         self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
     def steps(self, changes: Mapping[str, Any]) -> tuple[Trainer, Iterator[tuple[StepResult, float, Work]]]:
-        """A fresh model's trainer, and its training steps as `timed_step` gives them."""
+        """Return a fresh model's trainer, and its training steps as `timed_step` gives them."""
         settings = self.settings.changed(**changes)
         model = new_model(settings)
         model.prepare(settings.compute, training=True)
@@ -78,7 +78,7 @@ class Workload:
 
 
 def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | None) -> dict[str, Any]:
-    """The document that `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
+    """Return what `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
     workload = Workload(flags)
     runs = {case.name: _time(workload, case) for case in cases}
     hashed = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
@@ -107,19 +107,18 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
     total = case.after + case.steps
-    trainer, steps = workload.steps(
-        {**case.changes, "N_iters": total, **({} if case.crop else {"precrop_iters": 0})}
-    )
+    no_crop = {} if case.crop else {"precrop_iters": 0}
+    trainer, steps = workload.steps({**case.changes, "N_iters": total, **no_crop})
     meter = Meter()
     for step, timing in enumerate(tqdm(steps, case.name, total, leave=False, unit="step", disable=None)):
         if step >= case.after:
             meter.add(*timing)
     figures = meter.take()
-    timed_steps = {"first_step": case.after + 1, "last_step": total}
     return {
         "backend": trainer.backend.description,
         "key": baseline_key(trainer.backend, trainer.model.occupancy is not None),
-        **timed_steps,
+        "first_step": case.after + 1,
+        "last_step": total,
         "step_s": 1 / figures["iters_per_s"],
         **figures,
         "card_memory_mib": torch.cuda.max_memory_reserved(device) / 2**20 if device.type == "cuda" else None,
@@ -128,10 +127,8 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
 
 def save(result: Mapping[str, Any]) -> Path:
     """Keep a QUICK result as this machine's baseline."""
-    paces = {
-        run["key"]: Pace(run["step_s"], run["tflops"] * 1e12 * run["step_s"])
-        for run in result["runs"].values()
-    }
+    runs = result["runs"].values()
+    paces = {run["key"]: Pace(run["step_s"], run["tflops"] * 1e12 * run["step_s"]) for run in runs}
     return save_paces(paces, result["date"])
 
 

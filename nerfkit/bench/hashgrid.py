@@ -2,13 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import Settings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
@@ -34,23 +33,27 @@ QUICK, FULL = Plan(1000, 2, 1.0), Plan(8000, 5, 3.0)
 
 
 def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Plan) -> dict[str, Any]:
-    """`settings` are the classic workload's. The cases take turns at training one model."""
+    """Time the hash model, given the classic workload's settings. The cases take turns at training one model."""
     log.info("Timing the hash model.")
     settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)
     model, usual = HashModel(settings), torch.get_num_threads()
     model.subject = subject
-    trainer = _trainer(model, settings, store, {})
+    default = model.prepare(settings.compute, training=True, fused=True)
+    trainer = Trainer(model, store, {})
     for step in range(plan.after):
         trainer.step(step, 0)
-    default, step = trainer.backend, plan.after
+    step = plan.after
 
     cases = {"reference": ("reference", usual), "default": ("auto", usual)}
     if default.device.type == "cpu" and usual > 1:
         cases["one_thread"] = "auto", 1
     meters, runs = {name: Meter() for name in cases}, {}
-    for name, (backend, threads) in list(cases.items()) * plan.turns:
-        with _threads(threads):
-            trainer = _trainer(model, settings.changed(backend=backend), store, trainer.state())
+    try:
+        for name, (backend, threads) in list(cases.items()) * plan.turns:
+            torch.set_num_threads(threads)
+            state = trainer.state()
+            model.prepare(settings.changed(backend=backend).compute, training=True, fused=True)
+            trainer = Trainer(model, store, state)
             for _ in range(1 if default.device.type == "cpu" else _GPU_WARM_UP):  # fills the caches
                 trainer.step(step, 0)
                 step += 1
@@ -58,44 +61,22 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
             while not meters[name].steps or time.perf_counter() < end:
                 meters[name].add(*timed_step(trainer, step, 0))
                 step += 1
-        runs[name] = {"backend": trainer.backend.description, "threads": threads}
-    figures = {name: meter.take() for name, meter in meters.items()}
-    timed = {
-        name: runs[name]
-        | {"first_step": plan.after + 1, "last_step": step, "step_s": 1 / rates["iters_per_s"], **rates}
-        | {"speedup": rates["samples_per_s"] / figures["reference"]["samples_per_s"]}
-        for name, rates in figures.items()
-    }
-    camera = store.cameras[0]
-    model.use_backend(default)
-    render = {
-        "width": camera.width,
-        "height": camera.height,
-        "seconds": _render_s(Renderer(model), store),
-    }
-    return {"runs": timed, "render": render}
-
-
-def _trainer(
-    model: HashModel, settings: Settings, store: PixelStore, state: dict[str, torch.Tensor]
-) -> Trainer:
-    model.prepare(settings.compute, training=True, fused=True)
-    return Trainer(model, store, state)
-
-
-def _render_s(renderer: Renderer, store: PixelStore) -> float:
-    renderer.image(store.cameras[0])
-    start = time.perf_counter()
-    for _ in range(_RENDERS):
-        renderer.image(store.cameras[0])
-    return (time.perf_counter() - start) / _RENDERS
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
+            runs[name] = {"backend": trainer.backend.description, "threads": threads}
     finally:
         torch.set_num_threads(usual)
+    figures = {name: meter.take() for name, meter in meters.items()}
+    for name, rates in figures.items():
+        speedup = rates["samples_per_s"] / figures["reference"]["samples_per_s"]
+        runs[name] |= {"first_step": plan.after + 1, "last_step": step, "step_s": 1 / rates["iters_per_s"]}
+        runs[name] |= {**rates, "speedup": speedup}
+    model.use_backend(default)
+    return {"runs": runs, "render": _time_render(Renderer(model), store.cameras[0])}
+
+
+def _time_render(renderer: Renderer, camera: Camera) -> dict[str, float]:
+    renderer.image(camera)
+    start = time.perf_counter()
+    for _ in range(_RENDERS):
+        renderer.image(camera)
+    seconds = (time.perf_counter() - start) / _RENDERS
+    return {"width": camera.width, "height": camera.height, "seconds": seconds}

@@ -25,13 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> dict[str, Any]:
-    """The document that `nerfkit bench --scaling --json` prints."""
+    """Return the document that `nerfkit bench --scaling --json` prints."""
     settings = resolve(str(shipped_configs()["easyship"]), flags)
     device = choose_device(settings.compute.device)[0]
-    # One card can still time its own part of a step. Its link is then the host's, and there is no real run.
-    is_whole = device.type == "cpu" or (
-        device.type == "cuda" and torch.cuda.device_count() >= device.index + RANKS
-    )
+    # One GPU can still time its own part of a step. Its link is then the host's, and there is no real run.
+    has_gpus = device.type == "cuda" and torch.cuda.device_count() >= device.index + RANKS
+    is_whole = device.type == "cpu" or has_gpus
     threads = max(1, thread_count() // RANKS)
     log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as folder:
@@ -39,8 +38,8 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
         try:
             spawn(measure, job, RANKS)
         except ProcessException as error:
-            kind = InputError if "InputError" in str(error).strip().splitlines()[-1] else RunError
-            raise kind(f"a rank failed: {str(error).strip().splitlines()[-1]}") from None
+            reason = str(error).strip().splitlines()[-1]
+            raise (InputError if "InputError" in reason else RunError)(f"a rank failed: {reason}") from None
         result = json.loads(Path(folder, "result.json").read_text())
     link = Link(**result["link"])
     for model in result["models"].values():

@@ -13,34 +13,32 @@ from nerfkit.kernels import synchronize
 
 @dataclass
 class FakeProcessGroup(ProcessGroup):
-    """It takes the others to have found what it did, and counts what it would have sent."""
+    """This group assumes that the other ranks computed the same values, and counts what it would have sent."""
 
     reductions: int = 0
     reduced_bytes: int = 0
     gathers: int = 0
     gathered_bytes: int = 0
-    met_at: float | None = None  # when it first needed the others, since this was cleared
+    first_collective_at: float | None = None  # the time of the first one since this was cleared
 
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.max_(tensor).mul_(self.size)
 
     def max_(self, tensor: Tensor) -> Tensor:
-        self.meet(tensor.device)
+        self._mark(tensor.device)
         self.reductions, self.reduced_bytes = self.reductions + 1, self.reduced_bytes + tensor.nbytes
         return tensor
 
     def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-        self.meet(tensors[0].device)
+        self._mark(tensors[0].device)
         self.gathers += 1
         self.gathered_bytes += sum(each.nbytes for each in tensors)
         # Packing and unpacking are this rank's own work, so they are done.
-        parcel, sizes = pack(tensors), [each.nbytes for each in tensors]
-        return [
-            unpack(parcel if rank == self.rank else parcel.clone(), sizes, tensors)
-            for rank in range(self.size)
-        ]
+        flat, sizes = pack(tensors), [each.nbytes for each in tensors]
+        ranks = range(self.size)
+        return [unpack(flat if rank == self.rank else flat.clone(), sizes, tensors) for rank in ranks]
 
-    def meet(self, device: torch.device) -> None:
-        if self.met_at is None:
+    def _mark(self, device: torch.device) -> None:
+        if self.first_collective_at is None:
             synchronize(device)
-            self.met_at = time.perf_counter()
+            self.first_collective_at = time.perf_counter()

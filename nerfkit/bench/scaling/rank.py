@@ -23,45 +23,38 @@ import torch.distributed as dist
 
 from nerfkit.bench.easyship import Workload
 from nerfkit.bench.scaling.fake_group import FakeProcessGroup
-from nerfkit.config.settings import Settings
 from nerfkit.host.process import tune_process
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import DTYPES, Backend, synchronize
+from nerfkit.kernels import DTYPES, synchronize
 from nerfkit.kernels.hash_types import ENCODED, LEVELS
-from nerfkit.models.base import Model
 from nerfkit.models.registry import HASH_RATE, new_model
 from nerfkit.outputs.report.cost import Costs, Line, Link, Shape
 from nerfkit.training.step import Trainer
 
 RANKS = 2
+# The steps before the timing, and those of a turn. A GPU takes ten times as many.
 STEPS = {"nerf": (8, 3), "hash": (500, 60)}
-"""Before the timing, and in a turn. A card takes ten times as many."""
 
 
 class _Batching(NamedTuple):
-    """How a model's workload is sized."""
+    """The benchmark sizes each model's batch and layers in its own way."""
 
     unit: str
     key: str  # the setting that gives a batch's size in that unit
     usual: Callable[[Any], float]  # that size, from its Trainer
     changes: Mapping[str, Any]  # to the Easyship settings
-    layers: Callable[
-        [Any], tuple[int, int, int, bool]
-    ]  # from the model: depth, width, units, and a dense gradient
+    layers: Callable[[Any], tuple[int, int, int, bool]]  # from the model: depth, width, units, is_dense
+
+
+def _nerf_layers(model: Any) -> tuple[int, int, int, bool]:
+    field = model.fields[-1]
+    units = sum(len(layer.bias) for layer in field.network().layers())
+    return field.shape.depth, field.shape.width, units, True
 
 
 _BATCHING = {
     "nerf": _Batching(
-        "rays",
-        "N_rand",
-        lambda trainer: trainer.model.settings.train.N_rand,
-        {},
-        lambda model: (
-            model.fields[-1].shape.depth,
-            model.fields[-1].shape.width,
-            sum(len(layer.bias) for layer in model.fields[-1].network().layers()),
-            True,
-        ),
+        "rays", "N_rand", lambda trainer: trainer.model.settings.train.N_rand, {}, _nerf_layers
     ),
     "hash": _Batching(
         "samples",
@@ -87,14 +80,12 @@ def measure(
     tune_process()
     logging.getLogger("nerfkit").setLevel(logging.ERROR if rank else logging.WARNING)
     torch.set_num_threads(threads)
-    os.environ.setdefault(
-        "GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    )
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     workload, world = Workload(flags), ProcessGroup(rank, RANKS, rank * is_whole, RANKS)
     on_gpus = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_gpus else "gloo", (folder / "store").as_uri(), None, RANKS, rank
-    )
+    transport = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    dist.init_process_group(transport, (folder / "store").as_uri(), None, RANKS, rank)
     cases = {name: _Cases(workload, name, world, is_whole) for name in models}
     backend, links = next(iter(cases.values())).backend, []
     for _ in range(turns):
@@ -113,7 +104,7 @@ def measure(
 
 
 def _link(world: ProcessGroup, device: torch.device) -> Link:
-    """Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
+    """Measure the link. Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
 
     def seconds(size: int) -> float:
         tensor, work, times = torch.zeros(size // 4, device=device), torch.zeros(_LARGE), []
@@ -135,22 +126,17 @@ def _link(world: ProcessGroup, device: torch.device) -> Link:
 
 class _Cases:
     def __init__(self, workload: Workload, name: str, world: ProcessGroup, is_whole: bool) -> None:
-        self._store, self._world, self._is_whole, self._batching = (
-            workload.store,
-            world,
-            is_whole,
-            _BATCHING[name],
-        )
-        self._settings = workload.settings.changed(
-            model=name, N_iters=10**9, precrop_iters=0, **self._batching.changes
-        )
+        self._store, self._world, self._is_whole = workload.store, world, is_whole
+        self._batching = _BATCHING[name]
+        changes = {"model": name, "N_iters": 10**9, "precrop_iters": 0, **self._batching.changes}
+        self._settings = workload.settings.changed(**changes)
         self._model = new_model(self._settings)
         self._model.subject, alone = workload.subject, ProcessGroup(local_rank=world.local_rank)
         self.backend = self._model.prepare(self._settings.compute, True, alone, fused=True)
-        self._after, self._steps = (
-            count * (1 if self.backend.device.type == "cpu" else 10) for count in STEPS[name]
-        )
-        trainer = self._started(self._model, self._settings, replace(self.backend, world=world), {})
+        factor = 1 if self.backend.device.type == "cpu" else 10
+        self._after, self._steps = (count * factor for count in STEPS[name])
+        self._model.use_backend(replace(self.backend, world=world))
+        trainer = Trainer(self._model, self._store, {})
         for step in range(self._after):
             trainer.step(step, 0)
         self._state, self._figures = trainer.state(), defaultdict[tuple[str, float], list[list[float]]](list)
@@ -160,9 +146,8 @@ class _Cases:
         world = self._world
         for size in _SIZES:
             self._time("alone", size, ProcessGroup(), runs=world.is_main)
-            self._time(
-                "mirror", size, FakeProcessGroup(world.rank, world.size), runs=world.is_main or self._is_whole
-            )
+            fake = FakeProcessGroup(world.rank, world.size)
+            self._time("fake", size, fake, runs=world.is_main or self._is_whole)
         if self._is_whole:
             self._time("real", 1.0, world, runs=True)
 
@@ -177,25 +162,22 @@ class _Cases:
             fixed = max(0.0, (low + high) / 2 - slope * self._batch / ranks)
             return Line(fixed, ((low + high) / 2 - fixed) / (self._batch / ranks))
 
-        _, _, samples, reductions, reduced_bytes, gathers, _ = self._figures["mirror", _SIZES[0]][0]
+        _, _, samples, reductions, reduced_bytes, gathers, _ = self._figures["fake", _SIZES[0]][0]
         costs = Costs(
             unit=self._batching.unit,
             batch=self._batch,
             alone_s=line("alone", lambda row: row[0]),
-            own_s=line("mirror", lambda row: row[1], RANKS),
-            shared_s=line("mirror", lambda row: row[0] - row[1]),
+            own_s=line("fake", lambda row: row[1], RANKS),
+            shared_s=line("fake", lambda row: row[0] - row[1]),
             reductions=reductions,
             reduced_bytes=reduced_bytes,
             gathers=gathers,
-            gathered_bytes=line("mirror", lambda row: row[6], RANKS),
+            gathered_bytes=line("fake", lambda row: row[6], RANKS),
             shape=self._shape(samples * RANKS / (_SIZES[0] * self._batch)),
         )
         real = statistics.median(row[0] for row in self._figures["real", 1.0]) if self._is_whole else None
-        return {
-            "backend": self.backend.description,
-            "costs": costs.as_json(),
-            "two_ranks": {"measured_step_s": real},
-        }
+        two_ranks = {"measured_step_s": real}
+        return {"backend": self.backend.description, "costs": costs.as_json(), "two_ranks": two_ranks}
 
     def _shape(self, samples_each: float) -> Shape:
         model, size = self._model, DTYPES[self.backend.precision].itemsize
@@ -203,21 +185,14 @@ class _Cases:
         depth, width, units, is_dense = self._batching.layers(model)
         return Shape(parameters, depth, samples_each, width * size, units * size, is_dense)
 
-    def _started(
-        self, model: Model, settings: Settings, backend: Backend, state: dict[str, torch.Tensor]
-    ) -> Trainer:
-        model.settings = settings
-        model.use_backend(backend)
-        return Trainer(model, self._store, state)
-
     def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
         """Record a step's mean seconds, those before the exchange, its samples, and what it would send."""
         if runs:
             batch = {self._batching.key: max(RANKS, round(size * self._batch))}
             model, state = copy.deepcopy((self._model, self._state))
-            trainer = self._started(
-                model, self._settings.changed(**batch), replace(self.backend, world=world), state
-            )
+            model.settings = self._settings.changed(**batch)
+            model.use_backend(replace(self.backend, world=world))
+            trainer = Trainer(model, self._store, state)
             first = self._after + max(1, self._steps // 6)
             for step in range(self._after, first):  # fills the caches, and settles the count of rays
                 trainer.step(step, 0)
@@ -231,18 +206,18 @@ class _Cases:
             self._figures[case, size].append([total / self._steps for total in totals])
 
     def _totals(self, trainer: Trainer, first: int, own_s: torch.Tensor) -> list[float]:
-        """It fills in each step's `own_s`, and leaves their total 0."""
+        """Take a turn's steps, fill in `own_s`, and return the totals that `_time` records, with 0 for `own_s`."""
         backend = trainer.backend
-        mirror = backend.world if isinstance(backend.world, FakeProcessGroup) else FakeProcessGroup()
+        fake = backend.world if isinstance(backend.world, FakeProcessGroup) else FakeProcessGroup()
 
         def counters() -> list[float]:
             synchronize(backend.device)
-            sent = mirror.reductions, mirror.reduced_bytes, mirror.gathers, mirror.gathered_bytes
+            sent = fake.reductions, fake.reduced_bytes, fake.gathers, fake.gathered_bytes
             return [time.perf_counter(), 0.0, backend.work.samples, *sent]
 
         before = counters()
         for step in range(first, first + self._steps):
-            start, mirror.met_at = time.perf_counter(), None
+            start, fake.first_collective_at = time.perf_counter(), None
             trainer.step(step, 0)
-            own_s[step - first] = (mirror.met_at or start) - start
+            own_s[step - first] = (fake.first_collective_at or start) - start
         return [now - then for now, then in zip(counters(), before, strict=True)]
