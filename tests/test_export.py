@@ -70,7 +70,7 @@ def test_a_mesh_and_a_cloud_lie_on_the_surface_and_have_its_colours(trained, ner
 
 
 @with_meshes
-def test_true_depths_give_one_outward_skin_without_the_floaters_that_some_views_see():
+def test_true_depths_give_one_outward_surface_without_the_floaters_that_some_views_see():
     import trimesh
 
     class Sphere:

@@ -19,7 +19,7 @@ NAME = "<script>alert(1)<b>"
 
 @pytest.fixture
 def page(train, nerfkit):
-    """The report of a real run, with the telemetry of a simulated hot card."""
+    """The report of a real run, with the telemetry of a simulated hot GPU."""
     train("--expname", NAME, "--i_img", 2)
     samples = simulate(0, 400, "thermal", lambda t, step: 0.3 if t > 200 else 1, step_s=0.1, name=NAME)
     samples = [replace(sample, phases={NAME: sample.busy_s}) for sample in samples]

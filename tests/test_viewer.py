@@ -1,4 +1,4 @@
-"""The viewer: its pictures without a browser, and the whole of it in Chromium."""
+"""The viewer: its images without a browser, and the whole of it in Chromium."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ import pytest
 from nerfkit.cameras.paths import orbit
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.scores import psnr
-from nerfkit.outputs.viewer import Viewer, painter
+from nerfkit.outputs.viewer import Viewer, progressive
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.watch.findings import WARNING, finding
 from tests.browser import needs_browser, new_page
@@ -36,23 +36,23 @@ def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeyp
         return renderer.part(camera, indices, depth)
 
     monkeypatch.setattr(
-        painter, "time", SimpleNamespace(monotonic=lambda: clock[0], perf_counter=lambda: clock[0])
+        progressive, "time", SimpleNamespace(monotonic=lambda: clock[0], perf_counter=lambda: clock[0])
     )
-    made, shown = painter.Painter(SimpleNamespace(part=part)), []
+    made, shown = progressive.ProgressiveView(SimpleNamespace(part=part)), []
     for camera in orbit(tiny().cameras("train"), 8):
-        made.wish, start = painter.ViewRequest(camera.resized(400, 300), False), clock[0]
+        made.request, start = progressive.ViewRequest(camera.resized(400, 300), False), clock[0]
         shown.append(made.advance())
-    assert 0.04 < clock[0] - start < 0.06 and not made.can_sharpen
+    assert 0.04 < clock[0] - start < 0.06 and not made.can_refine
     clock[0] += 1
-    while made.can_sharpen:
+    while made.can_refine:
         start = clock[0]
         shown.append(made.advance())
         assert clock[0] - start < 0.1
-    assert np.array_equal(shown[-1], renderer.image(made.wish.camera))
+    assert np.array_equal(shown[-1], renderer.image(made.request.camera))
 
 
 @pytest.mark.extra("viser")
-def test_with_no_browser_it_never_takes_a_turn_and_listens_only_on_loopback(train, monkeypatch):
+def test_with_no_browser_it_never_renders_and_listens_only_on_loopback(train, monkeypatch):
     heard = []
 
     def look(self, usual=Viewer.wants_to_render):
@@ -60,7 +60,7 @@ def test_with_no_browser_it_never_takes_a_turn_and_listens_only_on_loopback(trai
         return usual(self)
 
     monkeypatch.setattr(Viewer, "wants_to_render", look)
-    monkeypatch.setattr(Viewer, "render_pending", lambda *arguments: pytest.fail("it took a turn"))
+    monkeypatch.setattr(Viewer, "render_pending", lambda *arguments: pytest.fail("it rendered"))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         shown = int(re.search(r"http://127.0.0.1:(\d+)", train("--viewer", "--viewer_port", port))[1])
@@ -115,7 +115,7 @@ def uncovered(image):
 def wait_for(page, test):
     deadline = time.monotonic() + 25
     while not test(shown := picture(page)):
-        assert time.monotonic() < deadline, "the picture never came"
+        assert time.monotonic() < deadline, "the image never came"
     return shown
 
 

@@ -1,1 +1,1 @@
-"""What a model is turned into: pictures, videos and scores."""
+"""What is made from a trained model: images, videos, scores, meshes, the viewer and the report."""

@@ -11,7 +11,7 @@ from nerfkit.watch.records import Sample
 
 
 class Board:
-    """Without a folder it writes nothing."""
+    """A board writes TensorBoard logs to a folder, or nothing if it has no folder."""
 
     def __init__(self, folder: Path | None = None, step: int = 0) -> None:
         self._writer: Any = None

@@ -15,29 +15,24 @@ from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
 
 VERSION = 1
-MOST_SIDE = 16_384
+_MOST_SIDE = 16_384
 
 
 def read_camera_path(path: Path) -> tuple[list[Camera], float | None]:
-    """Its cameras, and its frames a second if it gives them."""
+    """Return the file's cameras, and its frames a second if it gives them."""
     document = read_json(path)
-    if (
-        not isinstance(document, dict)
-        or not isinstance(entries := document.get("camera_path"), list)
-        or not entries
-    ):
+    entries = document.get("camera_path") if isinstance(document, dict) else None
+    if not isinstance(entries, list) or not entries:
         raise InputError(f"{path}: not a camera path, which has a list of cameras under `camera_path`")
     if _number(document, "nerfkit_version", path, default=VERSION) > VERSION:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
     if document.get("crop"):
-        raise InputError(
-            f"{path}: it has a `crop`, which nerfkit cannot apply. Remove it to render everything"
-        )
-    width, height = (
-        math.ceil(_number(document, f"render_{side}", path, MOST_SIDE)) for side in ("width", "height")
-    )
+        advice = "Remove it to render everything"
+        raise InputError(f"{path}: it has a `crop`, which nerfkit cannot apply. {advice}")
+    width = math.ceil(_number(document, "render_width", path, _MOST_SIDE))
+    height = math.ceil(_number(document, "render_height", path, _MOST_SIDE))
     cameras, lens = [], Lens(fisheye=float(kind == "fisheye"))
     for index, entry in enumerate(entries):
         where = f"{path}, camera {index}"
@@ -49,15 +44,12 @@ def read_camera_path(path: Path) -> tuple[list[Camera], float | None]:
 
 
 def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
-    """A path through pinhole cameras."""
+    """Return the JSON of a smooth path through keyframes, which are pinhole cameras."""
 
     def entry(camera: Camera, name: str) -> dict[str, Any]:
         fov = math.degrees(2 * math.atan(camera.height / 2 / camera.fy))
-        return {
-            name: [*camera.pose.ravel().tolist(), 0, 0, 0, 1],
-            "fov": fov,
-            "aspect": camera.width / camera.height,
-        }
+        matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
+        return {name: matrix, "fov": fov, "aspect": camera.width / camera.height}
 
     document = {
         "nerfkit_version": VERSION,
@@ -89,7 +81,6 @@ def _pose(entry: Any, where: str) -> np.ndarray:
     # Blender's exporter leaves the scale of its objects in the matrix.
     rotation = pose[:3, :3] / max(float(np.linalg.norm(pose[:3, 2])), 1e-30)
     if not np.allclose(rotation.T @ rotation, np.eye(3), atol=0.02) or pose[3:, :3].any():
-        raise InputError(
-            f"{where}: `camera_to_world` is not a turn and a shift. Is it stored column by column?"
-        )
+        hint = "Is it stored column by column?"
+        raise InputError(f"{where}: `camera_to_world` is not a rotation and a translation. {hint}")
     return np.column_stack([rotation, pose[:3, 3]])

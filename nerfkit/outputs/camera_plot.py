@@ -7,7 +7,7 @@ import torch
 from nerfkit.cameras.poses import unit
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.cameras.rig import up_direction
-from nerfkit.data.scene import SPLITS, Scene, spread
+from nerfkit.data.scene import SPLITS, Scene, spread, subsample
 
 _SIDE, _MOST_CAMERAS = 640, 500
 _COLOURS = {"train": (31, 119, 180), "val": (44, 160, 44), "test": (255, 127, 14)}
@@ -17,7 +17,7 @@ _OUTLINE = [0, 1, 2, 0, 3, 4, 0, 1, 4, 3, 2, 5, 1]
 
 
 def draw_cameras(scene: Scene) -> np.ndarray:
-    """[height, width, 3] uint8."""
+    """Return a drawing of the scene's cameras and points, as [height, width, 3] uint8."""
     cameras = scene.cameras("train")
     up = up_direction(cameras)
     right = unit(np.cross(np.eye(3)[np.abs(up).argmin()], up))
@@ -40,13 +40,12 @@ def draw_cameras(scene: Scene) -> np.ndarray:
         panel[tuple(dots[((dots >= 0) & (dots < _SIDE)).all(axis=1)].T[::-1])] = 110
         for row, (split, colour) in enumerate(_COLOURS.items()):
             mine = scene.cameras(split)
-            for camera in (mine[index] for index in spread(len(mine), _MOST_CAMERAS)):
+            for camera in subsample(mine, _MOST_CAMERAS):
                 pixels = torch.tensor([0, camera.width - 1, camera.pixels - 1, camera.pixels - camera.width])
                 corners = camera_rays(camera, pixels).directions.numpy() * reach / 14
                 roof = 0.75 * corners[:2].sum(axis=0) - 0.25 * corners[2:].sum(axis=0)
-                shape = (
-                    camera.position + np.vstack([np.zeros(3), corners, roof]) - centre
-                ) @ basis + _SIDE / 2
+                frustum = camera.position + np.vstack([np.zeros(3), corners, roof])
+                shape = (frustum - centre) @ basis + _SIDE / 2
                 line = (shape[_OUTLINE].clip(-_SIDE, 2 * _SIDE) * 2**_SHIFT).astype(np.int32)
                 cv2.polylines(panel, [line], False, colour, 1, cv2.LINE_AA, _SHIFT)
             if mine and not panels:

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 
 def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
-    """With the cameras that the checkpoint was trained with."""
+    """Load the checkpoint's scene, with the cameras that it was trained with."""
     data = checkpoint.settings.data
     try:
         scene, data = load_scene(replace(data, datadir=datadir or data.datadir, calibrate="off"))
@@ -42,7 +42,7 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
 def evaluate(
     request: Request, compute: ComputeSettings, world: ProcessGroup | None = None
 ) -> tuple[Rendered, dict[str, str | int]]:
-    """Render every view of the split at the training size. Also returns the split, step and folder used."""
+    """Render every view of the split at the training size. Return the scores, and the split, step and folder."""
     run, checkpoint = request.run, open_run(request.run, request.model)
     scene = scene_of(checkpoint, request.datadir)
     split = request.split or scene.held_out()[0]
@@ -54,9 +54,8 @@ def evaluate(
         raise InputError(f"{out}: --out must be a folder, and this is a file")
     # Renders take the names of the source images.
     sheets = out / "sheets" if request.sheets else None
-    sources = {
-        frame.source.parent.resolve() for frames in scene.splits.values() for frame in frames if frame.source
-    }
+    every_frame = (frame for frames in scene.splits.values() for frame in frames)
+    sources = {frame.source.parent.resolve() for frame in every_frame if frame.source}
     if {folder.resolve() for folder in (out, sheets) if folder} & sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
     rendered = render_frames(renderer_of(checkpoint, compute, world), scene.splits[split], out, sheets)

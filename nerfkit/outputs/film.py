@@ -16,7 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.extras import require
 from nerfkit.host.files import require_writable
@@ -28,13 +28,13 @@ from nerfkit.rendering.images import Picture, Renderer
 
 log = logging.getLogger(__name__)
 
-_GLIMPSES, _GLIMPSE_SIDE = 4, 32  # from which the depth's colour scale is set
+_PROBE_VIEWS, _PROBE_SIDE = 4, 32  # small renders, from which the depth's colour scale is set
 _END = object()
 
 
 @dataclass(frozen=True)
 class Order:
-    """What to write, and where."""
+    """These options say which layers a render writes, and where."""
 
     out: Path
     layers: Sequence[str] = ("colour",)
@@ -54,22 +54,18 @@ class Order:
         if not is_file and (out.is_file() or (out.suffix[1:].isalpha() and not out.is_dir())):
             raise InputError(f"{out}: --out must be a folder, or a file that ends in .mp4, .gif or .png")
         if self.alpha and self.is_video:
-            raise InputError(
-                f"{out}: a video has no alpha. Give a folder as --out, or add the layer `opacity`"
-            )
+            advice = "Give a folder as --out, or add the layer `opacity`"
+            raise InputError(f"{out}: a video has no alpha. {advice}")
         if self.is_video:
             require("writing a video", "imageio_ffmpeg")
         require_writable(out)
 
     def place(self, layer: str) -> Path:
-        """The layer's file or folder. The first has `out` itself."""
+        """Return the layer's file or folder. The first layer gets `out` itself."""
         if layer == self.layers[0]:
             return self.out
-        return (
-            self.out.with_stem(f"{self.out.stem}_{layer}")
-            if self.is_video or self.is_still
-            else self.out / layer
-        )
+        is_file = self.is_video or self.is_still
+        return self.out.with_stem(f"{self.out.stem}_{layer}") if is_file else self.out / layer
 
 
 class _Encoded(NamedTuple):
@@ -77,65 +73,57 @@ class _Encoded(NamedTuple):
     images: dict[str, np.ndarray]  # for the videos
 
 
-def make_film(renderer: Renderer, cameras: Sequence[Camera], order: Order) -> None:
-    """Every rank must call it."""
-    world, has_depth = renderer.backend.world, bool({"depth", "normals"} & set(order.layers))
-    pictures = shared_map(world, lambda camera: renderer.picture(camera, has_depth, order.alpha), cameras)
+def make_film(renderer: Renderer, cameras: Sequence[Camera], options: Order) -> None:
+    """Render the cameras into frames or videos. Every rank must call it."""
+    world, has_depth = renderer.backend.world, bool({"depth", "normals"} & set(options.layers))
+    pictures = shared_map(world, lambda camera: renderer.picture(camera, has_depth, options.alpha), cameras)
     with contextlib.closing(pictures):
         if not world.is_main:
             list(pictures)
             return
-        film = _Film(renderer, cameras, order)
+        writer = _FrameWriter(renderer, cameras, options)
         try:
-            with (
-                film.encoders() as write,
-                tqdm(pictures, "Rendering", len(cameras), False, unit="frame", disable=None) as bar,
-            ):
-                run_stages(enumerate(bar), [lambda item: film.encode(item[0], Picture(*item[1])), write])
+            bar = tqdm(pictures, "Rendering", len(cameras), False, unit="frame", disable=None)
+            with bar, writer.encoders() as write:
+                run_stages(enumerate(bar), [lambda item: writer.encode(item[0], Picture(*item[1])), write])
         except BaseException as error:
-            kept = (
-                f"The {film.written} finished frames are in {film.folder}"
-                if film.written
-                else "No frame was finished"
-            )
+            kept = "No frame was finished"
+            if writer.written:
+                kept = f"The {writer.written} finished frames are in {writer.folder}"
             if isinstance(error, OSError | RunError):
                 raise RunError(f"{error}. {kept}") from None
             log.info("%s.", kept)
             raise
-    if order.is_video:
-        shutil.rmtree(film.folder)
+    if options.is_video:
+        shutil.rmtree(writer.folder)
 
 
-class _Film:
-    def __init__(self, renderer: Renderer, cameras: Sequence[Camera], order: Order) -> None:
-        self._cameras, self._order, self.written, self.folder = cameras, order, 0, order.out
+class _FrameWriter:
+    def __init__(self, renderer: Renderer, cameras: Sequence[Camera], options: Order) -> None:
+        self._cameras, self._options, self.written, self.folder = cameras, options, 0, options.out
         # A video that is cut short may not play, so its frames are kept until it is whole.
-        if order.is_video:
-            names = (f"{order.out.stem}_frames{f'_{n}' * (n > 1)}" for n in itertools.count(1))
-            self.folder = next(path for name in names if not (path := order.out.with_name(name)).exists())
-        if "depth" in order.layers:
-            small = (
-                cameras[n].shrunk(cameras[n].width / _GLIMPSE_SIDE) for n in spread(len(cameras), _GLIMPSES)
-            )
-            self._scale = layers.depth_scale(
-                np.concatenate([renderer.picture(each, True).depth.ravel() for each in small])
-            )
+        if options.is_video:
+            names = (f"{options.out.stem}_frames{f'_{n}' * (n > 1)}" for n in itertools.count(1))
+            self.folder = next(path for name in names if not (path := options.out.with_name(name)).exists())
+        if "depth" in options.layers:
+            probes = [each.shrunk(each.width / _PROBE_SIDE) for each in subsample(cameras, _PROBE_VIEWS)]
+            depths = [renderer.picture(each, depth=True).depth.ravel() for each in probes]
+            self._scale = layers.depth_scale(np.concatenate(depths))
             log.info("Depth is coloured from red at %.4g to blue at %.4g.", *self._scale)
 
     def encode(self, index: int, picture: Picture) -> _Encoded:
-        order, name = self._order, f"{index:0{max(3, len(str(len(self._cameras) - 1)))}d}.png"
+        options, name = self._options, f"{index:0{max(3, len(str(len(self._cameras) - 1)))}d}.png"
         encoded = _Encoded({}, {})
-        for layer in order.layers:
-            image, place = self._image(layer, picture, self._cameras[index]), order.place(layer)
-            frames = Order(self.folder, order.layers).place(layer) if order.is_video else place
-            encoded.files[place if order.is_still else frames / name] = png_bytes(image)
-            if order.is_video:
+        for layer in options.layers:
+            image, place = self._image(layer, picture, self._cameras[index]), options.place(layer)
+            frames = Order(self.folder, options.layers).place(layer) if options.is_video else place
+            encoded.files[place if options.is_still else frames / name] = png_bytes(image)
+            if options.is_video:
                 encoded.images[layer] = image if image.ndim == 3 else np.dstack([image] * 3)
             if layer == "depth":
                 np.save(floats := io.BytesIO(), picture.depth)
-                beside = (
-                    place if order.is_still else (place.with_suffix("") if order.is_video else place) / name
-                )
+                folder = place.with_suffix("") if options.is_video else place
+                beside = place if options.is_still else folder / name
                 encoded.files[beside.with_suffix(".npy")] = floats.getvalue()
         return encoded
 
@@ -143,25 +131,24 @@ class _Film:
         if layer == "opacity":
             return picture.rgba[..., 3]
         if layer == "colour":
-            return picture.rgba[..., : 3 + self._order.alpha]
+            return picture.rgba[..., : 3 + self._options.alpha]
         depth = picture.depth
-        image = (
-            layers.coloured_depth(depth, self._scale)
-            if layer == "depth"
-            else layers.coloured_normals(depth, camera)
-        )
-        return np.dstack([image, picture.rgba[..., 3] * (depth > 0)]) if self._order.alpha else image
+        if layer == "depth":
+            image = layers.coloured_depth(depth, self._scale)
+        else:
+            image = layers.coloured_normals(depth, camera)
+        return np.dstack([image, picture.rgba[..., 3] * (depth > 0)]) if self._options.alpha else image
 
     @contextlib.contextmanager
     def encoders(self) -> Iterator[Callable[[_Encoded], None]]:
-        """Yields the last stage."""
-        order = self._order
-        size = np.max([(camera.width, camera.height) for camera in self._cameras], axis=0).tolist()
+        """Open a video encoder for each layer, and yield the stage that writes a frame."""
+        options = self._options
+        width, height = np.max([(camera.width, camera.height) for camera in self._cameras], axis=0).tolist()
         with contextlib.ExitStack() as stack:
             videos = {
-                layer: stack.enter_context(encoding(order.place(layer), size[0], size[1], order.fps))
-                for layer in order.layers
-                if order.is_video
+                layer: stack.enter_context(encoding(options.place(layer), width, height, options.fps))
+                for layer in options.layers
+                if options.is_video
             }
 
             def write(encoded: _Encoded) -> None:
@@ -197,10 +184,8 @@ def run_stages(items: Iterable[Any], stages: Sequence[Callable[[Any], Any]]) -> 
         for later in queues[index + 1 : index + 2]:
             later.put(_END)
 
-    threads = [
-        threading.Thread(target=work, args=(n,), name="nerfkit-stage", daemon=True)
-        for n in range(len(stages))
-    ]
+    indices = range(len(stages))
+    threads = [threading.Thread(target=work, args=(n,), name="nerfkit-stage", daemon=True) for n in indices]
     for thread in threads:
         thread.start()
     try:

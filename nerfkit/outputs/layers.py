@@ -1,4 +1,4 @@
-"""Writing pictures, and making those of what is not colour: depth, normals and error."""
+"""Writing PNG files, and colouring depth, normals and error as images."""
 
 from pathlib import Path
 
@@ -30,25 +30,25 @@ def write_png(path: Path, image: np.ndarray) -> None:
 
 
 def depth_scale(depths: np.ndarray) -> tuple[float, float]:
-    """The near and far ends of a colour scale that suits these depths."""
+    """Return the near and far ends of a colour scale that suits these depths."""
     near, far = np.quantile(depths[depths > 0], [0.01, 0.99]).tolist() if depths.any() else (1.0, 2.0)
     return near, max(far, 1.01 * near)
 
 
 def coloured_depth(depth: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
-    """Red is near and blue is far, evenly in inverse depth, which suits a far background. Black is no surface."""
+    """Colour depth from red (near) to blue, evenly in disparity, which suits a far background. Black is empty."""
     nearness = (1 / np.maximum(depth, np.float32(1e-20)) - 1 / scale[1]) / (1 / scale[0] - 1 / scale[1])
     return _mapped(0.1 + 0.8 * nearness.clip(-0.1, 1.1), cv2.COLORMAP_TURBO) * (depth > 0)[..., None]
 
 
 def coloured_error(render: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The RMS error of each pixel's channels, from black through red to pale yellow."""
+    """Colour the RMS error of each pixel's channels, from black through red to pale yellow."""
     error = np.sqrt(np.mean((render.astype(np.float32) - truth) ** 2, axis=2)) / 255
     return _mapped(error / _WORST_ERROR, cv2.COLORMAP_INFERNO)
 
 
 def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
-    """The unit normals of the depth's surface in the world's axes, as (n + 1) / 2. Black is no surface."""
+    """Return the world-space unit normals of a depth map as colours, (n + 1) / 2. Black is no surface."""
     image = np.zeros((*depth.shape, 3), np.uint8)
     for top in range(0, len(depth), _ROWS_AT_ONCE):
         first, end = max(0, top - 2), min(len(depth), top + _ROWS_AT_ONCE + 2)
@@ -67,7 +67,7 @@ def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
 
 
 def _slope(points: np.ndarray, axis: int) -> np.ndarray:
-    """Towards the neighbour that is nearer, which at an edge is the one on the same surface."""
+    """Return finite differences: central, or at an edge towards the nearer neighbour, on the same surface."""
     steps = np.diff(points, axis=axis, prepend=np.float32(0), append=np.float32(0))
     before, after = np.delete(steps, -1, axis), np.delete(steps, 0, axis)
     lengths = [np.linalg.norm(each, axis=2, keepdims=True) for each in (before, after)]

@@ -4,11 +4,9 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable, through
-from nerfkit.data.scene import SPLITS
+from nerfkit.data.scene import SPLITS, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import read_camera_path
 from nerfkit.runs.checkpoint import Checkpoint
@@ -21,7 +19,7 @@ _FRAMES = 120
 def choose_cameras(
     checkpoint: Checkpoint, path: str, frames: int | None
 ) -> tuple[list[Camera], float | None]:
-    """And the frames a second, if `path` is a file that gives them."""
+    """Return the cameras that `--path` names, and the frames a second if it is a file that gives them."""
     training = checkpoint.training_cameras
     if path == "auto":
         path, reason = suitable(training)
@@ -31,18 +29,17 @@ def choose_cameras(
     if path in SPLITS:
         if not (cameras := training if path == "train" else checkpoint.cameras[path]):
             raise InputError(f"--path {path}: the run's scene has no such split")
-        count = min(frames or len(cameras), len(cameras))
-        return [cameras[index] for index in np.arange(count) * len(cameras) // count], None
+        return subsample(cameras, frames or len(cameras)), None
     if not Path(path).exists():
         raise InputError(f"--path {path}: no such file, and not one of auto, {', '.join((*PATHS, *SPLITS))}")
     cameras, fps = read_camera_path(Path(path))
-    if frames in (None, len(cameras)):
+    if frames is None or frames == len(cameras):
         return cameras, fps
-    return through(cameras, frames or 1), fps and fps * (frames or 1) / len(cameras)
+    return through(cameras, frames), fps and fps * frames / len(cameras)
 
 
 def at_size(camera: Camera, width: int, height: int | None) -> Camera:
-    """With the same vertical field of view. Another shape shows more or less at the sides, and stretches nothing."""
+    """Resize a camera, keeping its vertical field of view. Another aspect ratio shows more or less at the sides."""
     height = height or max(1, round(camera.height * width / camera.width))
     if abs(width / height - camera.width / camera.height) * height < 1:
         return camera.resized(width, height)

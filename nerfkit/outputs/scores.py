@@ -1,4 +1,4 @@
-"""PSNR and SSIM of 8-bit pictures, by the protocol of the NeRF papers."""
+"""PSNR and SSIM of 8-bit images, by the protocol of the NeRF papers."""
 
 import math
 
@@ -9,7 +9,7 @@ _WINDOW, _SIGMA, _K1, _K2 = 11, 1.5, 0.01, 0.03
 
 
 def decibels(mean_squared_error: float) -> float:
-    # Identical pictures score 100 dB, because JSON has no infinity.
+    # Identical images score 100 dB, because JSON has no infinity.
     return -10 * math.log10(max(mean_squared_error, 1e-10))
 
 
@@ -18,7 +18,7 @@ def psnr(render: np.ndarray, truth: np.ndarray) -> float:
 
 
 def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:
-    """The mean over channels and over whole 11 x 11 Gaussian windows. None if no window fits."""
+    """Return the mean SSIM over channels and whole 11 x 11 Gaussian windows, or None if no window fits."""
     if min(render.shape[:2]) < _WINDOW:
         return None
     edge = _WINDOW // 2

@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import imageio.v3 as iio
 import numpy as np
@@ -29,7 +29,7 @@ VIDEO_SUFFIXES = tuple(_FORMATS)
 
 @contextlib.contextmanager
 def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that takes [height, width, 3] frames, or smaller. The file appears only when it is whole."""
+    """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only when it is whole."""
     require("writing a video", "imageio_ffmpeg")
     import imageio_ffmpeg
 
@@ -54,12 +54,7 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
         source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
         try:
             command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), *_FORMATS[suffix].split()]
-            process = subprocess.Popen(
-                [*command, f"file:{partial}"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=messages,
-            )
+            process = Popen([*command, f"file:{partial}"], stdin=PIPE, stdout=DEVNULL, stderr=messages)
         except (OSError, RuntimeError) as error:
             raise RunError(f"could not encode {path.name} ({error})") from None
         assert process.stdin is not None

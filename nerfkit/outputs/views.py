@@ -1,4 +1,4 @@
-"""Rendering a list of views into a folder, and scoring those that have a true picture."""
+"""Rendering a list of views into a folder, and scoring those that have a ground-truth image."""
 
 import contextlib
 import statistics
@@ -22,7 +22,7 @@ _ORBIT_FRAMES = 40
 
 class View(NamedTuple):
     name: str
-    psnr: float | None  # None without a true picture
+    psnr: float | None  # None without a ground-truth image
     ssim: float | None
 
 
@@ -42,9 +42,9 @@ class Rendered(NamedTuple):
         views = f"{len(self.files)} view{'s' * (len(self.files) != 1)}"
         scored = sum(v.psnr is not None for v in self.views)
         if self.psnr is None:
-            return f"{views}, with no true pictures to score against"
+            return f"{views}, with no ground-truth images to score against"
         ssim = "" if self.ssim is None else f", SSIM {self.ssim:.4f}"
-        some = "" if scored == len(self.files) else f" on the {scored} that have pictures"
+        some = "" if scored == len(self.files) else f" on the {scored} that have ground truth"
         return f"{views}, PSNR {self.psnr:.2f} dB{ssim}{some}"
 
 
@@ -57,9 +57,8 @@ def render_frames(
     """
     rendered, world = Rendered([], []), renderer.backend.world
     images = shared_map(world, lambda frame: [renderer.image(frame.camera)], frames)
-    bar = tqdm(
-        images, folder.name, len(frames), False, unit="view", delay=1, disable=None if world.is_main else True
-    )
+    disable = None if world.is_main else True
+    bar = tqdm(images, folder.name, len(frames), False, unit="view", delay=1, disable=disable)
     with contextlib.closing(images), bar:
         for (image,), frame in zip(bar, frames, strict=False):
             rendered.files.append(folder / f"{frame.name}.png")
@@ -70,9 +69,8 @@ def render_frames(
             truth = frame.pixels(white=bool(renderer.model.background))[..., :3]
             rendered.views.append(View(frame.name, psnr(image, truth), ssim(image, truth)))
             if sheets:
-                write_png(
-                    sheets / f"{frame.name}.png", np.hstack([image, truth, coloured_error(image, truth)])
-                )
+                sheet = np.hstack([image, truth, coloured_error(image, truth)])
+                write_png(sheets / f"{frame.name}.png", sheet)
     return rendered
 
 

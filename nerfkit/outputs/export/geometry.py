@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.cameras.camera import NO_LENS
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import subsample
 from nerfkit.outputs.export.fusion import Mesh, visible_surface
 from nerfkit.outputs.layers import write_bytes
 from nerfkit.rendering.images import Renderer
@@ -17,25 +17,20 @@ from nerfkit.runs.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 # The views, and their pixels for each voxel across. The classic model takes seconds for a view on a CPU.
-_AMPLE, _SPARING = (100, 2.0), (32, 0.8)
+_USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
 
 
 class Shape(NamedTuple):
     resolution: int = 256
     views: int | None = None
-    bounds: tuple[float, ...] | None = (
-        None  # the least x, y and z, then the greatest, in the data's coordinates
-    )
+    bounds: tuple[float, ...] | None = None  # least x, y and z, then greatest, in the data's coordinates
 
 
 def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: Shape) -> Mesh:
-    """In the coordinates of the data's files."""
-    (count, fineness), training = (
-        _SPARING if renderer.model.renders_slowly else _AMPLE,
-        checkpoint.training_cameras,
-    )
+    """Return the model's visible surface, in the coordinates of the data's files."""
+    count, fineness = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS
     cameras = []
-    for camera in (training[index] for index in spread(len(training), shape.views or count)):
+    for camera in subsample(checkpoint.training_cameras, shape.views or count):
         scale = fineness * shape.resolution / camera.pixels**0.5
         size = (max(1, round(side * scale)) for side in (camera.width, camera.height))
         cameras.append(replace(camera.resized(*size), lens=NO_LENS))
@@ -47,15 +42,13 @@ def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: Shape) -> Mesh
 
 
 def write_geometry(path: Path, mesh: Mesh, points: int | None) -> str:
-    """Returns what was written, in words."""
+    """Write the mesh, or `points` samples of it, and return a description of what was written."""
     import trimesh
 
     kind, colours = path.suffix.lower()[1:], mesh.colours
     if kind == "glb":  # whose colours are linear
-        shares = colours / 255
-        colours = np.round(
-            255 * np.where(shares > 0.04045, ((shares + 0.055) / 1.055) ** 2.4, shares / 12.92)
-        )
+        srgb = colours / 255
+        colours = np.round(255 * np.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92))
     rgba = np.column_stack([colours, np.full(len(colours), 255)]).astype(np.uint8)
     shape: Any = trimesh.Trimesh(mesh.vertices, mesh.faces, vertex_colors=rgba, process=False)
     words = f"a mesh of {len(mesh.faces):,} triangles"
@@ -66,9 +59,8 @@ def write_geometry(path: Path, mesh: Mesh, points: int | None) -> str:
         shape = trimesh.PointCloud((mesh.vertices[corners] * shares).sum(axis=1))
         shape.colors = (rgba[corners] * shares).sum(axis=1).round().astype(np.uint8)
         words = f"{points:,} points"
-    content = shape.export(
-        file_type=kind, **({"include_normals": True} if kind == "glb" and not points else {})
-    )
+    options = {"include_normals": True} if kind == "glb" and not points else {}
+    content = shape.export(file_type=kind, **options)
     write_bytes(path, content.encode() if isinstance(content, str) else content)
     low, high = (", ".join(f"{value:.4g}" for value in end) for end in shape.bounds)
     return f"{words}, from ({low}) to ({high})"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nerfkit.data.scene import Frame, spread
+from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.models.nerf import peer_export
 from nerfkit.outputs.evaluate import scene_of
@@ -23,19 +23,17 @@ _VIEWS, _PIXELS = 8, 1024  # that are scored. With every sample evaluated, a CPU
 def export_weights(
     checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
 ) -> dict[str, float | None]:
-    """Returns PSNRs: `psnr` of the export and `psnr_before` of the run, if its data is there; and `agreement`."""
+    """Export, and return PSNRs: `psnr` and `psnr_before` against the data if it is there, and their `agreement`."""
     model = renderer.model
     exported = peer_export.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
     try:
         frames = scene_of(checkpoint).held_out()[1]
     except InputError:
-        log.info(
-            "The run's scene is not at %s, so the export is compared only with the run.",
-            checkpoint.settings.data.datadir,
-        )
+        datadir = checkpoint.settings.data.datadir
+        log.info("The run's scene is not at %s, so the export is compared only with the run.", datadir)
         frames = [Frame("", camera, None) for camera in checkpoint.training_cameras]
     scores: dict[str, list[float]] = {"psnr": [], "psnr_before": [], "agreement": []}
-    for frame in (frames[index] for index in spread(len(frames), _VIEWS)):
+    for frame in subsample(frames, _VIEWS):
         count = frame.camera.pixels
         chosen = torch.from_numpy(np.random.default_rng(0).choice(count, min(_PIXELS, count), replace=False))
         before, after = (each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported)))

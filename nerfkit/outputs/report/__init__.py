@@ -4,15 +4,13 @@ import base64
 import logging
 from collections.abc import Iterator
 from html import escape
-from importlib import resources
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
 from nerfkit.outputs.report.charts import Timeline, time_charts
-from nerfkit.outputs.report.explorer import explorer, script
+from nerfkit.outputs.report.explorer import explorer, script, template
 from nerfkit.outputs.report.measurements import load_measurements
 from nerfkit.runs.folder import RunFolder
 from nerfkit.watch.examine import Examination, examine_path
@@ -22,7 +20,7 @@ from nerfkit.watch.verdict import evidence_text, readings, verdict
 
 log = logging.getLogger(__name__)
 
-_MOST_VALIDATION_PICTURES = 4
+_MOST_VALIDATION_IMAGES = 4
 
 
 def write_report(run: Path, out: Path) -> Path:
@@ -35,7 +33,7 @@ def write_report(run: Path, out: Path) -> Path:
     timeline = Timeline(read_telemetry(folder.telemetry), folder.read_metrics())
     settings = run / "args.txt"
     settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
-    body = _template("run.html").substitute(
+    body = template("run.html").substitute(
         name=escape(run.resolve().name),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
@@ -43,7 +41,7 @@ def write_report(run: Path, out: Path) -> Path:
         readings="".join(f"<li>{escape(line)}</li>" for line in readings(examination)),
         charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
         phases="".join(_phases(timeline)),
-        pictures="".join(_pictures(run)) or "<p>The run has written no picture yet.</p>",
+        pictures="".join(_pictures(run)) or "<p>The run has written no image yet.</p>",
         scaling=_scaling(settings_text.partition("\nmodel = ")[2].partition("\n")[0]),
         settings=escape(settings_text),
     )
@@ -54,15 +52,10 @@ def write_explorer(measured: dict[str, Any], out: Path) -> Path:
     return _write(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
 
 
-def _template(name: str) -> Template:
-    return Template(resources.files(__name__).joinpath(name).read_text("utf-8"))
-
-
 def _write(out: Path, name: str, body: str) -> Path:
+    page = template("page.html").substitute(name=escape(name), script=script()[1], body=body)
     with replacing(out) as partial:
-        partial.write_text(
-            _template("page.html").substitute(name=escape(name), script=script()[1], body=body), "utf-8"
-        )
+        partial.write_text(page, "utf-8")
     return out
 
 
@@ -92,11 +85,9 @@ def _phases(timeline: Timeline) -> Iterator[str]:
 
 
 def _pictures(run: Path) -> Iterator[str]:
-    # A resumed run's preview is newer than the closing picture of its earlier end.
-    latest = sorted(
-        (path for name in ("final", "preview") if (path := run / f"{name}.png").exists()), key=_age
-    )
-    for path in (*latest[:1], *sorted(run.glob("val_*.png"), key=_age)[:_MOST_VALIDATION_PICTURES]):
+    # A resumed run's preview is newer than the final image of its earlier end.
+    latest = sorted(filter(Path.exists, (run / "final.png", run / "preview.png")), key=_age)
+    for path in (*latest[:1], *sorted(run.glob("val_*.png"), key=_age)[:_MOST_VALIDATION_IMAGES]):
         data, name = base64.b64encode(path.read_bytes()).decode(), escape(path.name)
         yield f'<figure><img alt="{name}" src="data:image/png;base64,{data}"><figcaption>{name}</figcaption></figure>'
 

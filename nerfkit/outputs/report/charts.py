@@ -14,6 +14,15 @@ from nerfkit.watch.records import Sample, Session
 _MOST_POINTS = 240
 _WIDTH, _LEFT, _RIGHT = 960, 64, 944
 _TOP, _TITLE, _PLOT, _GAP = 22, 26, 84, 10  # heights
+_TITLES = {
+    "speed": "Speed, it/s",
+    "work": "Work, TFLOP/s",
+    "temperature": "GPU temperature, °C",
+    "clock": "GPU clock, MHz",
+    "memory": "Memory, MiB",
+    "cores": "CPU, cores in use",
+    "psnr": "PSNR, dB",
+}
 
 
 class Panel(NamedTuple):
@@ -26,7 +35,7 @@ class Timeline:
     def __init__(self, records: Iterable[Session | Sample], metrics: Sequence[Mapping[str, Any]]) -> None:
         self.end_s = 0.0
         self.seconds_by_phase: dict[str, float] = defaultdict(float)
-        # Rows of time, amount and weight. A stretch's value is its amounts over its weights.
+        # Rows of time, amount and weight. A time bin's value is its amounts over its weights.
         self._rows: dict[tuple[str, str], list[tuple[float, float, float]]] = defaultdict(list)
         reached: list[tuple[int, float]] = []  # steps, and when they were last taken
         session, start = Session(), 0.0
@@ -42,32 +51,14 @@ class Timeline:
                 reached.append((record.step, self.end_s))
         if reached:
             times = np.interp([line["step"] for line in metrics], *np.transpose(reached))
-            self._rows["psnr", "training"] = [
-                (t, line["psnr"], 1) for t, line in zip(times, metrics, strict=True)
-            ]
+            self._rows["psnr", "training"] = [(t, m["psnr"], 1) for t, m in zip(times, metrics, strict=True)]
 
     def panels(self) -> list[Panel]:
-        titles = {
-            "speed": "Speed, it/s",
-            "work": "Work, TFLOP/s",
-            "temperature": "GPU temperature, °C",
-            "clock": "GPU clock, MHz",
-            "memory": "Memory, MiB",
-            "cores": "CPU, cores in use",
-            "psnr": "PSNR, dB",
-        }
-        return [
-            Panel(
-                title,
-                {
-                    label: self._line(rows)
-                    for (kind, label), rows in self._rows.items()
-                    if kind == key and rows
-                },
-                from_zero=key not in ("temperature", "psnr"),
-            )
-            for key, title in titles.items()
-        ]
+        lines: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for (kind, label), rows in self._rows.items():
+            if rows:
+                lines[kind][label] = self._line(rows)
+        return [Panel(text, lines[key], key not in ("temperature", "psnr")) for key, text in _TITLES.items()]
 
     def _add(self, session: Session, sample: Sample) -> None:
         for name, seconds in (*sample.phases.items(), *sample.pauses.items()):
@@ -84,22 +75,19 @@ class Timeline:
             ("cores", "other processes"): sample.host.other_cores,
         }
         for index in session.cards(sample):
-            gpu = sample.gpus[index]
-            values = {
-                "temperature": gpu.temperature_c,
-                "clock": gpu.sm_clock_mhz,
-                "memory": gpu.memory_used_mib,
-            }
-            levels |= {(kind, f"GPU {index}"): value for kind, value in values.items()}
+            gpu, label = sample.gpus[index], f"GPU {index}"
+            levels["temperature", label] = gpu.temperature_c
+            levels["clock", label] = gpu.sm_clock_mhz
+            levels["memory", label] = gpu.memory_used_mib
         for key, value in levels.items():
             if value is not None:
                 self._rows[key].append((self.end_s, value, 1))
 
     def _line(self, rows: list[tuple[float, float, float]]) -> np.ndarray:
         times, amounts, weights = np.transpose(rows)
-        stretch = (times / max(self.end_s, 1e-9) * _MOST_POINTS).astype(int)
-        counts = np.bincount(stretch)
-        sums = [np.bincount(stretch, column)[counts > 0] for column in (times, amounts, weights)]
+        bins = (times / max(self.end_s, 1e-9) * _MOST_POINTS).astype(int)
+        counts = np.bincount(bins)
+        sums = [np.bincount(bins, column)[counts > 0] for column in (times, amounts, weights)]
         return np.column_stack([sums[0] / counts[counts > 0], sums[1] / sums[2]])
 
 
@@ -121,9 +109,8 @@ def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: flo
     unit, name = (1, "s") if end_s < 300 else (60, "min") if end_s < 18_000 else (3600, "h")
     for tick in _ticks(0, end_s / unit, 9):
         if (x := x_of(tick * unit)) <= _RIGHT:
-            parts.append(
-                f'<text class="faint" x="{x}" y="{y + 12}" text-anchor="middle">{tick:g} {name}</text>'
-            )
+            label = f"{tick:g} {name}"
+            parts.append(f'<text class="faint" x="{x}" y="{y + 12}" text-anchor="middle">{label}</text>')
     bands = []
     for number, found in enumerate(findings, start=1):
         left, right = x_of(found.since_s or 0), x_of(end_s if found.until_s is None else found.until_s)
@@ -157,7 +144,7 @@ def _plot(panel: Panel, top: float, x_of: Callable[[float], float]) -> Iterator[
 
 
 def _ticks(low: float, high: float, about: int) -> list[float]:
-    """At least two round numbers, which enclose the range."""
+    """Return at least two round numbers, which enclose the range."""
     rough = (high - low) / about or 1
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * multiple for multiple in (1, 2, 5, 10) if power * multiple >= rough)

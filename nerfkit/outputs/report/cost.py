@@ -5,7 +5,7 @@ n  devices      B  the whole batch      s  the model's size, against the measure
 
 from typing import Any, NamedTuple
 
-# For each parameter: its value, its gradient and Adam's two; and those two.
+# For each parameter: its value, its gradient and Adam's two moments; and those moments alone.
 _STATE_BYTES, _MOMENT_BYTES = 16, 8
 _MICROBATCHES = 4  # for each stage of a pipeline
 
@@ -26,7 +26,7 @@ class Link(NamedTuple):
         return self.latency_s + size / self.bytes_per_s
 
     def all_reduce_s(self, n: int, size: float, calls: float = 1) -> float:
-        """On a ring. `size` is of all the calls together."""
+        """Return the seconds of a ring all-reduce. `size` is the bytes of all the calls together."""
         return 2 * (n - 1) * (calls * self.latency_s + size / n / self.bytes_per_s)
 
 
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """What was measured of one model."""
+    """These costs are what the benchmark measured of one model."""
 
     unit: str  # of its batch
     batch: int
@@ -54,17 +54,14 @@ class Costs(NamedTuple):
     shape: Shape
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            name: part._asdict() if isinstance(part, Line | Shape) else part
-            for name, part in self._asdict().items()
-        }
+        parts = self._asdict().items()
+        return {name: part._asdict() if isinstance(part, Line | Shape) else part for name, part in parts}
 
     @classmethod
     def of(cls, entries: dict[str, Any]) -> "Costs":
-        kinds = cls.__annotations__
         return cls._make(
             kind(**entries[name]) if kind in (Line, Shape) else kind(entries[name])
-            for name, kind in kinds.items()
+            for name, kind in cls.__annotations__.items()
         )
 
 
@@ -102,26 +99,29 @@ def data_parallel(costs: Costs, setting: Setting, is_sharded: bool = False) -> F
 
 
 def tensor_split(costs: Costs, setting: Setting) -> Forecast | None:
-    """Every second dense layer ends in an all-reduce, each way. A hash table is split by levels, with one each way."""
+    """Forecast tensor parallelism: an all-reduce each way for every second dense layer, or one for a hash table."""
     n, shape = setting.n, costs.shape
     if n > shape.layers and not shape.is_dense:
         return None
     calls = shape.layers if shape.is_dense else 2
-    link_s = setting.link.all_reduce_s(n, calls * _boundary(costs, setting), calls)
-    memory = (shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / n
-    return Forecast(
-        alone_s(costs, setting) / n + link_s, link_s, memory + (n > 1) * _boundary(costs, setting)
-    )
+    boundary = _boundary(costs, setting)
+    link_s = setting.link.all_reduce_s(n, calls * boundary, calls)
+    memory = _split_memory(costs, setting) + (n > 1) * boundary
+    return Forecast(alone_s(costs, setting) / n + link_s, link_s, memory)
 
 
 def pipeline_split(costs: Costs, setting: Setting) -> Forecast | None:
-    """m microbatches take m + n - 1 turns. In each, a stage does its part and passes activations and gradients on."""
+    """Forecast a pipeline: m microbatches take m + n - 1 turns, each passing activations and gradients on."""
     n, shape, m = setting.n, costs.shape, _MICROBATCHES * setting.n
     if n > shape.layers:
         return None
     link_s = (n > 1) * (m + n - 1) * 2 * setting.link.send_s(_boundary(costs, setting) / m)
-    memory = (shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / n
-    return Forecast((m + n - 1) / m * alone_s(costs, setting) / n + link_s, link_s, memory)
+    step_s = (m + n - 1) / m * alone_s(costs, setting) / n + link_s
+    return Forecast(step_s, link_s, _split_memory(costs, setting))
+
+
+def _split_memory(costs: Costs, setting: Setting) -> float:
+    return (costs.shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / setting.n
 
 
 def _work(costs: Costs, setting: Setting) -> float:
@@ -129,9 +129,8 @@ def _work(costs: Costs, setting: Setting) -> float:
 
 
 def _boundary(costs: Costs, setting: Setting) -> float:
-    return (
-        setting.batch * costs.shape.samples_each * costs.shape.boundary_bytes * _work(costs, setting) ** 0.5
-    )
+    samples = setting.batch * costs.shape.samples_each
+    return samples * costs.shape.boundary_bytes * _work(costs, setting) ** 0.5
 
 
 def _activations(costs: Costs, setting: Setting) -> float:

@@ -30,30 +30,19 @@ def load_measurements() -> dict[str, Any] | None:
             raise InputError(f"{_path()}: scaling format {document['version']} needs a newer nerfkit")
         setting = Setting(2, 1, 1, Link(*map(float, Link(**document["link"]))))
         for model in document["models"].values():
-            costs = Costs.of(model["costs"])
-            figures = (
-                *data_parallel(costs, setting),
-                *(pipeline_split(costs, setting) or ()),
-                costs.alone_s.at(1),
-            )
-            figures += (
-                costs.batch,
-                model["two_ranks"]["predicted_step_s"],
-                model["two_ranks"]["measured_step_s"] or 1,
-            )
-            if not all(0 < figure < math.inf for figure in figures):
+            costs, two = Costs.of(model["costs"]), model["two_ranks"]
+            forecasts = (*data_parallel(costs, setting), *(pipeline_split(costs, setting) or ()))
+            given = costs.alone_s.at(1), costs.batch, two["predicted_step_s"], two["measured_step_s"] or 1
+            if not all(0 < figure < math.inf for figure in (*forecasts, *given)):
                 raise ValueError("a figure is not above 0")
-        if not (
-            document["models"]
-            and all(isinstance(document[key], str) for key in ("device", "date", "link_kind"))
-        ):
+        has_labels = (isinstance(document[key], str) for key in ("device", "date", "link_kind"))
+        if not (document["models"] and all(has_labels)):
             raise ValueError("a part is missing")
     except FileNotFoundError:
         return None
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        raise InputError(
-            f"{_path()}: cannot be read ({error}). Run `nerfkit bench --scaling` again"
-        ) from None
+        advice = "Run `nerfkit bench --scaling` again"
+        raise InputError(f"{_path()}: cannot be read ({error}). {advice}") from None
     return dict(document)

@@ -1,7 +1,8 @@
-"""The viewer's controls, and what it draws over the picture. Its callbacks run on the server's threads."""
+"""The viewer's controls, and what it draws over the image. Its callbacks run on the server's threads."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -9,28 +10,22 @@ from typing import Any
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import from_axes, from_quaternion
 from nerfkit.outputs.camera_path import camera_path_text
 from nerfkit.outputs.layers import write_bytes
 from nerfkit.watch.findings import INFO, Finding
 
 _FPS, _PATH_HEIGHT = 30, 720
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
-# 4 is the camera's own place.
+# The frustum's edges. Vertex 4 is the camera's position.
 _EDGES = np.array([[4, 0], [4, 1], [4, 2], [4, 3], [0, 1], [1, 2], [2, 3], [3, 0]])
 
 
 class Panel:
-    def __init__(
-        self,
-        server: Any,
-        cameras: Sequence[Camera],
-        size: float,
-        folder: Path,
-        camera_of: Callable[[Any], Camera | None],
-    ) -> None:
-        """`size` is of the drawn cameras, and `folder` is for saved paths."""
+    def __init__(self, server: Any, cameras: Sequence[Camera], size: float, folder: Path) -> None:
+        """Add the controls. `size` is the depth of the drawn frustums, and `folder` is for saved paths."""
         gui, self._scene, self._size, self._folder = server.gui, server.scene, size, folder
-        self._camera_of, self._keys = camera_of, list[Camera]()
+        self._keys: list[Camera] = []
         self._status = gui.add_html("")
         self.layer = gui.add_dropdown("Show", ("colour", "depth"))
         drawn, switch = self._draw("/cameras", cameras, (230, 120, 20)), gui.add_checkbox("Cameras", False)
@@ -53,18 +48,15 @@ class Panel:
     def _draw(self, name: str, cameras: Sequence[Camera], colour: tuple[int, int, int]) -> Any:
         segments = []
         for camera in cameras:
-            across = (_CORNERS * (camera.width, camera.height) - (camera.cx, camera.cy)) / (
-                camera.fx,
-                -camera.fy,
-            )
+            corners = _CORNERS * (camera.width, camera.height)
+            across = (corners - (camera.cx, camera.cy)) / (camera.fx, -camera.fy)
             local = np.vstack([np.column_stack([across, -np.ones(4)]), np.zeros(3)]) * self._size
             segments.append((local @ camera.pose[:, :3].T + camera.position)[_EDGES])
-        return self._scene.add_line_segments(
-            name, np.concatenate(segments), colour, thickness=1.5, thickness_units="screen"
-        )
+        lines = np.concatenate(segments)
+        return self._scene.add_line_segments(name, lines, colour, thickness=1.5, thickness_units="screen")
 
     def _add(self, event: Any) -> None:
-        if camera := self._camera_of(event.client):
+        if camera := camera_of(event.client):
             width = 2 * max(1, round(_PATH_HEIGHT * camera.width / camera.height / 2))
             self._set_keys([*self._keys, camera.resized(width, _PATH_HEIGHT)])
 
@@ -81,12 +73,23 @@ class Panel:
         paths = (self._folder / f"camera_path{f'_{n}' * (n > 1)}.json" for n in itertools.count(1))
         path = next(path for path in paths if not path.exists())
         try:
-            write_bytes(
-                path, camera_path_text(self._keys, min(max(self._seconds.value, 0.1), 600), _FPS).encode()
-            )
+            seconds = min(max(self._seconds.value, 0.1), 600)
+            write_bytes(path, camera_path_text(self._keys, seconds, _FPS).encode())
             self._note.content = _line(f"Saved {path}. Give it to `nerfkit render` as --path.")
         except OSError as error:
             self._note.content = _line(f"{path} cannot be written ({error.strerror}).")
+
+
+def camera_of(client: Any) -> Camera | None:
+    """Return the camera of a browser, or None if its window has no size or its numbers are not usable."""
+    seen = client.camera
+    width, height = int(seen.image_width), int(seen.image_height)
+    is_finite = np.isfinite([*seen.wxyz, *seen.position]).all()
+    if min(width, height) < 1 or not 0 < seen.fov < math.pi or not is_finite:
+        return None
+    pose = from_axes(np.column_stack([from_quaternion(seen.wxyz), seen.position]), "RDF")
+    focal = height / 2 / math.tan(seen.fov / 2)
+    return Camera(pose, focal, focal, width / 2, height / 2, width, height)
 
 
 def _line(text: str, colour: str = "inherit") -> str:

@@ -1,4 +1,4 @@
-"""One browser's picture: small and quick while its camera moves, and sharper by stages once it rests."""
+"""Progressive rendering for one browser: low resolution while its camera moves, and refined once it rests."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from nerfkit.outputs import layers
 from nerfkit.rendering.images import Picture, Renderer
 
 _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take the rest of a tenth of a second.
-_RESTS_AFTER_S, _STRETCH_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
+_RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
 _FIRST_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
 
 
@@ -21,34 +21,31 @@ class ViewRequest(NamedTuple):
     shows_depth: bool
 
 
-class Painter:
+class ProgressiveView:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer, self._pixels_per_s = renderer, _FIRST_PIXELS / _FRAME_S
-        self.wish: ViewRequest | None = None  # set from the server's thread
-        self._painted: ViewRequest | None = None
+        self.request: ViewRequest | None = None  # set from the server's thread
+        self._current: ViewRequest | None = None
         self._moved_at, self._shown_at, self._row = -math.inf, -math.inf, 0
         self.sharp_since: float | None = None
 
     @property
     def has_moved(self) -> bool:
-        return self.wish is not self._painted
+        return self.request is not self._current
 
     @property
-    def can_sharpen(self) -> bool:
-        return (
-            bool(self._painted)
-            and self.sharp_since is None
-            and time.monotonic() > self._moved_at + _RESTS_AFTER_S
-        )
+    def can_refine(self) -> bool:
+        is_resting = time.monotonic() > self._moved_at + _RESTS_AFTER_S
+        return bool(self._current) and self.sharp_since is None and is_resting
 
-    def repaint(self) -> None:
-        """The model has changed."""
+    def refresh(self) -> None:
+        """Render the resting view again, because the model has changed."""
         self.sharp_since, self._row = None, 0
 
     def advance(self) -> np.ndarray | None:
-        """Do about a tenth of a second's work. Returns a picture if there is a new one to show."""
+        """Do about a tenth of a second's work, and return an image if there is a new one to show."""
         if self.has_moved:
-            self._painted = self.wish
+            self._current = self.request
             self._resize(self._pixels_per_s * _FRAME_S)
             picture = self._render(self._camera.height)
             self._scale = layers.depth_scale(picture.depth)
@@ -58,7 +55,7 @@ class Painter:
             self._resize(6 * self._camera.pixels)
             self._image = cv2.resize(self._image, (self._camera.width, self._camera.height))
         first = self._row
-        picture = self._render(max(1, int(self._pixels_per_s * _STRETCH_S / self._camera.width)))
+        picture = self._render(max(1, int(self._pixels_per_s * _STRIP_S / self._camera.width)))
         self._image[first : self._row], now = self._coloured(picture), time.monotonic()
         is_whole = self._row == self._camera.height
         self.sharp_since = now if is_whole and self._is_largest else None
@@ -68,33 +65,27 @@ class Painter:
         return self._image.copy()
 
     def _resize(self, pixels: float) -> None:
-        assert self._painted is not None
-        whole, most = self._painted.camera, min(self._painted.camera.pixels, _MOST_PIXELS)
+        assert self._current is not None
+        whole, most = self._current.camera, min(self._current.camera.pixels, _MOST_PIXELS)
         pixels = min(max(pixels, _LEAST_PIXELS), most)
         self._camera = whole.shrunk(math.sqrt(whole.pixels / pixels))
         self._row = 0
         self._is_largest = pixels == most
 
     def _render(self, rows: int) -> Picture:
-        assert self._painted is not None
+        assert self._current is not None
         camera, start = self._camera, time.perf_counter()
         first, self._row = self._row, min(self._row + rows, camera.height)
-        rgba, depth = self._renderer.part(
-            camera, range(first * camera.width, self._row * camera.width), self._painted.shows_depth
-        )
-        # A strip of sky would say little about a whole frame.
+        pixels = range(first * camera.width, self._row * camera.width)
+        rgba, depth = self._renderer.part(camera, pixels, self._current.shows_depth)
         measured = len(rgba) / (time.perf_counter() - start)
-        if len(rgba) == camera.pixels:
-            self._pixels_per_s = (
-                math.sqrt(self._pixels_per_s * measured) if measured > self._pixels_per_s else measured
-            )
+        if len(rgba) == camera.pixels:  # a strip of sky would say little about a whole frame
+            # The estimate falls at once, and rises only to the geometric mean.
+            self._pixels_per_s = min(measured, math.sqrt(self._pixels_per_s * measured))
         return Picture(rgba.reshape(-1, camera.width, 4), depth.reshape(-1, camera.width))
 
     def _coloured(self, picture: Picture) -> np.ndarray:
-        assert self._painted is not None
-        image = (
-            layers.coloured_depth(picture.depth, self._scale)
-            if self._painted.shows_depth
-            else picture.rgba[..., :3]
-        )
-        return np.ascontiguousarray(image)
+        assert self._current is not None
+        if self._current.shows_depth:
+            return np.ascontiguousarray(layers.coloured_depth(picture.depth, self._scale))
+        return np.ascontiguousarray(picture.rgba[..., :3])
