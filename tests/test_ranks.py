@@ -174,7 +174,7 @@ for bad, leaves_at in [(None, n) for n in range(6)] + [(n, None) for n in range(
     except RunError as error:
         assert str(error) == f"item {bad}"
     assert seen == (list(range(bad if leaves_at is None else leaves_at)) if world.is_main else [])
-    assert world.poll(world.rank) == [0, 1]
+    assert world.all_gather_json(world.rank) == [0, 1]
 print("in step")
 """
     assert on_ranks([], setup=setup).count("in step") == 2
@@ -307,7 +307,7 @@ def test_ranks_with_other_settings_or_images_are_refused():
     from tests.helpers import small_settings
 
     class Pair(ProcessGroup):
-        def poll(self, value):
+        def all_gather_json(self, value):
             return [value, value | changes]
 
         def gather(self, tensors):

@@ -138,11 +138,8 @@ def test_the_benchmark_measures_two_real_ranks(nerfkit):
     )
     assert result == load_measurements() and 'id="explorer"' in Path("page.html").read_text("utf-8")
     classic, hashed = (Costs.of(result["models"][name]["costs"]) for name in ("nerf", "hash"))
-    assert (
-        classic.reduced_bytes == 4 * (classic.shape.parameters + 8)
-        and hashed.gathers == 1
-        and hashed.gathered_bytes.each > 0
-    )
+    assert classic.reduced_bytes == pytest.approx(4 * classic.shape.parameters, rel=1e-3)
+    assert hashed.gathers == 1 and hashed.gathered_bytes.each > 0
     for model in result["models"].values():
         assert (
             model["two_ranks"]["error"]

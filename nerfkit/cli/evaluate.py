@@ -23,11 +23,11 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.outputs.evaluate import Request, evaluate
+    from nerfkit.outputs.evaluate import EvalOptions, evaluate
 
     tune_process()
     source, split, out = arguments.run, arguments.split, arguments.out
-    request = Request(source, split, out, arguments.moved_to, arguments.sheets, arguments.own_model)
+    request = EvalOptions(source, split, out, arguments.moved_to, arguments.sheets, arguments.own_model)
     with joined(compute.device) as world:
         rendered, used = evaluate(request, compute, world)
     if not world.is_main:

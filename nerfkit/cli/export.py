@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.models.nerf.peer_export import require_exportable
-    from nerfkit.outputs.export.geometry import Shape, surface_of, write_geometry
+    from nerfkit.outputs.export.geometry import MeshOptions, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
     from nerfkit.runs.history import open_run, renderer_of
 
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
             words += ", and scores {psnr:.2f} dB on held-out pixels, where the run scores {psnr_before:.2f}"
         words = words.format(**figures)
     else:
-        mesh = surface_of(checkpoint, renderer, Shape(arguments.resolution, arguments.views, bounds))
+        mesh = surface_of(checkpoint, renderer, MeshOptions(arguments.resolution, arguments.views, bounds))
         words = write_geometry(out, mesh, arguments.points)
         vertices, faces = (arguments.points, 0) if arguments.points else (len(mesh.vertices), len(mesh.faces))
         figures = {"vertices": vertices, "faces": faces}

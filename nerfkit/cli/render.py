@@ -37,21 +37,21 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.outputs.film import Order, make_film
+    from nerfkit.outputs.film import FilmOptions, render_to_files
     from nerfkit.outputs.render_cameras import at_size, choose_cameras
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
-    order = Order(arguments.out, arguments.layers, arguments.alpha)
+    order = FilmOptions(arguments.out, arguments.layers, arguments.alpha)
     order.check()
     if order.is_still and (arguments.frames or 1) > 1:
         raise InputError(f"{order.out}: a .png holds one frame. Give a folder as --out")
     checkpoint = open_run(arguments.run, arguments.own_model)
     cameras, fps = choose_cameras(checkpoint, arguments.path, 1 if order.is_still else arguments.frames)
     cameras = [at_size(camera, *arguments.size) for camera in cameras] if arguments.size else cameras
-    order = Order(order.out, order.layers, order.alpha, arguments.fps or fps or order.fps)
+    order = FilmOptions(order.out, order.layers, order.alpha, arguments.fps or fps or order.fps)
     with joined(compute.device) as world:
-        make_film(renderer_of(checkpoint, compute, world), cameras, order)
+        render_to_files(renderer_of(checkpoint, compute, world), cameras, order)
     places = ", ".join(str(order.place(layer)) for layer in order.layers)
     count, first = len(cameras), cameras[0]
     log.info("%d frame%s of %dx%d: %s", count, "s" * (count > 1), first.width, first.height, places)

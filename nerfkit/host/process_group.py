@@ -47,7 +47,7 @@ class ProcessGroup:
         self.call(lambda: dist.all_reduce(tensor, dist.ReduceOp.MAX))
         return tensor
 
-    def complete_(self, tensor: Tensor) -> Tensor:
+    def all_gather_(self, tensor: Tensor) -> Tensor:
         """All-gather in place: fill in the rows of the other ranks' shards."""
         for rank in range(self.size):
             rows = self.share(len(tensor), rank)
@@ -60,7 +60,7 @@ class ProcessGroup:
             return own
         whole, rows = torch.empty(count, *own.shape[1:], dtype=own.dtype), self.share(count)
         whole[rows.start : rows.stop] = own
-        return self.complete_(whole)
+        return self.all_gather_(whole)
 
     def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         """Return every rank's tensors, in the order of the ranks. Only their first dimensions may differ."""
@@ -74,7 +74,7 @@ class ProcessGroup:
             gathered.append(unpack(self.broadcast_(received, rank), theirs, tensors))
         return gathered
 
-    def poll(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         """Return every rank's value. Values travel as JSON, since a pickle from another host could run code."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         return [json.loads(theirs.numpy().tobytes()) for (theirs,) in self.gather([text])]
@@ -130,7 +130,9 @@ def shared_map(
             arrays = job(items[start + world.rank]) if start + world.rank < len(items) else ()
         except (KeyboardInterrupt, InputError, RunError) as error:
             fault = type(error).__name__, str(error)
-        reports = world.poll({"fault": fault, "arrays": [(each.dtype.str, each.shape) for each in arrays]})
+        reports = world.all_gather_json(
+            {"fault": fault, "arrays": [(each.dtype.str, each.shape) for each in arrays]}
+        )
         if reports[0] is None:
             return
         buffer = bytearray(b"".join(each.tobytes() for each in arrays) or b"\0")
@@ -143,7 +145,7 @@ def shared_map(
                     yield _unpacked(theirs.numpy(), report["arrays"])
             except GeneratorExit:
                 if start + world.size < len(items) and not any(each["fault"] for each in reports):
-                    world.poll(None)  # the others have begun the next round
+                    world.all_gather_json(None)  # the others have begun the next round
                 raise
 
 

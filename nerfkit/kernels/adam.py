@@ -45,7 +45,7 @@ class Adam(abc.ABC):
 
     def all_gather(self) -> None:
         """After a sharded step, fetch the values that the other ranks updated."""
-        self.world.complete_(self.values)
+        self.world.all_gather_(self.values)
 
     @abc.abstractmethod
     def state(self) -> dict[str, Tensor]:

@@ -157,7 +157,9 @@ def choose_backend(
     precision, note, is_classic = compute.precision, "", needs.kernels == "nerf"
     if precision == "auto":
         has_choice = not is_reference and (is_classic or device.type == "cuda")
-        precision, note = world.poll(best_precision(device, needs.network) if has_choice else ("fp32", ""))[0]
+        precision, note = world.all_gather_json(
+            best_precision(device, needs.network) if has_choice else ("fp32", "")
+        )[0]
     elif not has_precision(device, precision):
         if is_classic:
             note = " (emulated on this hardware, which is slower than fp32)"
@@ -170,7 +172,7 @@ def choose_backend(
     if devices.runs_triton(device) and needs.kernels and not is_reference and is_worthwhile:
         test = SelfTest(device, SelfTestConfig(needs.kernels, precision, *needs.samples))
         # The ranks' steps must be of one kind, so what any rank cannot use, none does.
-        verdicts = world.poll([test.passed, test.replaced])
+        verdicts = world.all_gather_json([test.passed, test.replaced])
         uses_triton = all(passed for passed, _ in verdicts)
         replaced = frozenset(name for _, names in verdicts for name in names)
         if test.passed and not uses_triton:

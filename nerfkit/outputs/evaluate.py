@@ -15,7 +15,7 @@ from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.matching import camera_difference
 
 
-class Request(NamedTuple):
+class EvalOptions(NamedTuple):
     run: Path
     split: str | None = None
     out: Path | None = None
@@ -40,7 +40,7 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
 
 
 def evaluate(
-    request: Request, compute: ComputeSettings, world: ProcessGroup | None = None
+    request: EvalOptions, compute: ComputeSettings, world: ProcessGroup | None = None
 ) -> tuple[Rendered, dict[str, str | int]]:
     """Render every view of the split at the training size. Return the scores, and the split, step and folder."""
     run, checkpoint = request.run, open_run(request.run, request.model)

@@ -33,7 +33,7 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class Order:
+class FilmOptions:
     """These options say which layers a render writes, and where."""
 
     out: Path
@@ -73,7 +73,7 @@ class _Encoded(NamedTuple):
     images: dict[str, np.ndarray]  # for the videos
 
 
-def make_film(renderer: Renderer, cameras: Sequence[Camera], options: Order) -> None:
+def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: FilmOptions) -> None:
     """Render the cameras into frames or videos. Every rank must call it."""
     world, has_depth = renderer.backend.world, bool({"depth", "normals"} & set(options.layers))
     pictures = shared_map(world, lambda camera: renderer.picture(camera, has_depth, options.alpha), cameras)
@@ -99,7 +99,7 @@ def make_film(renderer: Renderer, cameras: Sequence[Camera], options: Order) -> 
 
 
 class _FrameWriter:
-    def __init__(self, renderer: Renderer, cameras: Sequence[Camera], options: Order) -> None:
+    def __init__(self, renderer: Renderer, cameras: Sequence[Camera], options: FilmOptions) -> None:
         self._cameras, self._options, self.written, self.folder = cameras, options, 0, options.out
         # A video that is cut short may not play, so its frames are kept until it is whole.
         if options.is_video:
@@ -116,7 +116,7 @@ class _FrameWriter:
         encoded = _Encoded({}, {})
         for layer in options.layers:
             image, place = self._image(layer, picture, self._cameras[index]), options.place(layer)
-            frames = Order(self.folder, options.layers).place(layer) if options.is_video else place
+            frames = FilmOptions(self.folder, options.layers).place(layer) if options.is_video else place
             encoded.files[place if options.is_still else frames / name] = png_bytes(image)
             if options.is_video:
                 encoded.images[layer] = image if image.ndim == 3 else np.dstack([image] * 3)

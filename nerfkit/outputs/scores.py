@@ -8,13 +8,13 @@ import numpy as np
 _WINDOW, _SIGMA, _K1, _K2 = 11, 1.5, 0.01, 0.03
 
 
-def decibels(mean_squared_error: float) -> float:
+def mse_to_psnr(mean_squared_error: float) -> float:
     # Identical images score 100 dB, because JSON has no infinity.
     return -10 * math.log10(max(mean_squared_error, 1e-10))
 
 
 def psnr(render: np.ndarray, truth: np.ndarray) -> float:
-    return decibels(float(np.mean((render / 255 - truth / 255) ** 2)))
+    return mse_to_psnr(float(np.mean((render / 255 - truth / 255) ** 2)))
 
 
 def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:

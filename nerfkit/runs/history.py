@@ -62,7 +62,7 @@ def from_first_rank(
     world: ProcessGroup, own: tuple[Checkpoint, Path] | None, custom: Custom | None
 ) -> tuple[Checkpoint, Path] | None:
     """Send every rank what `open_checkpoint` gave the first, since their hosts may not have that disk."""
-    if world.size == 1 or (name := world.poll(own and str(own[1]))[0]) is None:
+    if world.size == 1 or (name := world.all_gather_json(own and str(own[1]))[0]) is None:
         return own
     parcels = world.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
     if own:

@@ -95,7 +95,7 @@ class Loop:
                 with self._pause("checkpoint"):
                     self._saver.save()
             if not flags.stops and self._interlude(flags, thermostat, progress):
-                self._is_stopped = any(world.poll(self._stop.requested))
+                self._is_stopped = any(world.all_gather_json(self._stop.requested))
 
     def _interlude(self, flags: StepFlags, thermostat: Thermostat, progress: Progress) -> bool:
         """Do whatever is due between steps. Returns whether anything was."""

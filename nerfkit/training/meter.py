@@ -15,7 +15,7 @@ from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import Backend, Work
 from nerfkit.models.registry import entry
 from nerfkit.models.schedule import StepResult
-from nerfkit.outputs.scores import decibels
+from nerfkit.outputs.scores import mse_to_psnr
 
 log = logging.getLogger(__name__)
 
@@ -51,13 +51,13 @@ class Meter:
         seconds, *work, dropped = world.sum_(torch.tensor(sums, dtype=torch.float64)).tolist()
         rates = {name: amount / seconds for name, amount in zip(_RATES, work, strict=True)}
         losses = defaultdict[str, float](float)
-        for name, total in (term for terms in world.poll(self._losses) for term in terms.items()):
+        for name, total in (term for terms in world.all_gather_json(self._losses) for term in terms.items()):
             losses[name] += total / self.scored
         figures = {
             # This is the colours' squared errors alone, so that runs with different losses can be compared.
             "loss": self._error / self.scored + losses.get("rgb_coarse", 0),
             "losses": dict(losses),
-            "psnr": decibels(self._error / self.scored),
+            "psnr": mse_to_psnr(self._error / self.scored),
             "iters_per_s": self.steps * world.size / seconds,
             **rates,
             "world_size": world.size,
@@ -127,7 +127,7 @@ class Progress:
         self._bar.n = elapsed / (elapsed + left) if left else 1.0
         speed = f"{figure(1 / self.seconds_per_step)} it/s"
         self._bar.desc = self.text = (
-            f"step {step}, {speed}, {decibels(error):.1f} dB, ETA {tqdm.format_interval(left)}"
+            f"step {step}, {speed}, {mse_to_psnr(error):.1f} dB, ETA {tqdm.format_interval(left)}"
         )
         # Ctrl-C also ends a `tee` that reads the bar, and the run must still reach its save.
         with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import Work
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.ranks import suspicion
+from nerfkit.watch.ranks import suspected_cause
 from nerfkit.watch.records import Rank
 
 _REPORT_EVERY_S = 2.0
@@ -50,18 +50,20 @@ class RankReports:
         return StepFlags(elapsed_s, *map(bool, wishes))
 
     def _report(self) -> None:
-        found = suspicion(self._monitor.recent, self._monitor.session)
+        found = suspected_cause(self._monitor.recent, self._monitor.session)
         blame = (found.cause, found.evidence, found.advice) if found else ()
         own = Rank(
             platform.node(), round(self._own_s / self._steps, 6), round(self._samples / self._steps), *blame
         )
-        self._monitor.tally.ranks(tuple(Rank(**each) for each in self._world.poll(dataclasses.asdict(own))))
+        self._monitor.tally.ranks(
+            tuple(Rank(**each) for each in self._world.all_gather_json(dataclasses.asdict(own)))
+        )
         self._steps, self._own_s, self._samples = 0, 0.0, 0
 
 
 def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.Tensor) -> None:
     """Refuse ranks whose settings or images differ, since each host has its own copies."""
-    values = world.poll(
+    values = world.all_gather_json(
         {key: value for key, value in settings.values().items() if key not in _FREE_TO_DIFFER}
     )
     pictures = [each.float() for (each,) in world.gather([thumbnails])]

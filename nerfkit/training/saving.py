@@ -50,7 +50,7 @@ class Saver:
         except RunError as error:
             fault = str(error)
         state.training = {}
-        if fault := world.poll(fault)[0]:
+        if fault := world.all_gather_json(fault)[0]:
             if is_last:
                 raise RunError(fault)
             log.warning("%s. Training goes on, and will try again.", fault)

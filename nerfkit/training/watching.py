@@ -100,5 +100,5 @@ class Thermostat:
 
     def _temperature(self) -> float | None:
         latest = self._monitor.latest
-        cards = self._monitor.session.cards(latest) if latest else []
-        return latest.gpus[cards[0]].temperature_c if latest and cards else None
+        indices = self._monitor.session.gpu_indices(latest) if latest else []
+        return latest.gpus[indices[0]].temperature_c if latest and indices else None

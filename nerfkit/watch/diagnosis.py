@@ -75,7 +75,7 @@ class Diagnosis:
             self._peak_gb[testing] = max(used, self._peak_gb.get(testing, 0))
 
         self._stragglers.add(sample)
-        gpus = self._session.cards(sample)
+        gpus = self._session.gpu_indices(sample)
         leaks = list(self._leaking(sample, gpus))
         by_sensors = _by_key([*self._faults(sample, gpus), *leaks, self._stragglers.finding])
         answering = [index for index in gpus if not sample.gpus[index].lost]

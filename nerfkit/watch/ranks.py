@@ -14,7 +14,7 @@ _ROUNDS, _SLOWER, _RECOVERED = 4, 1.3, 1.15
 _KEPT_WAITING = 0.2  # of its threads' time. The ranks of one host use each other's cores, and wait for none.
 
 
-def suspicion(samples: Sequence[Sample], session: Session) -> Finding | None:
+def suspected_cause(samples: Sequence[Sample], session: Session) -> Finding | None:
     """Return the cause that a rank's own sensors suggest, in case it turns out to be the slow one."""
     if not samples:
         return None
@@ -23,7 +23,7 @@ def suspicion(samples: Sequence[Sample], session: Session) -> Finding | None:
     # Other processes' load is left out, since that includes the other ranks.
     alone = [replace(sample, host=replace(sample.host, other_cores=None)) for sample in samples]
     step_s = sum(sample.busy_s for sample in samples) / max(1, sum(sample.steps for sample in samples))
-    if found := next(explain(alone, (), session.cards(samples[-1]), max(step_s / 2, 1e-9)), None):
+    if found := next(explain(alone, (), session.gpu_indices(samples[-1]), max(step_s / 2, 1e-9)), None):
         return found
     if waiting > _KEPT_WAITING * (own + waiting) > 0:
         text = f"Its threads wait for a core {waiting / (own + waiting):.0%} of the time that they could run."

@@ -139,7 +139,7 @@ class Session:
     grows: bool = False  # its steps get heavier by design, which is therefore no finding
     fallback: str | None = None  # the warning, if the run's GPU could not use the Triton kernels
 
-    def cards(self, sample: Sample) -> list[int]:
+    def gpu_indices(self, sample: Sample) -> list[int]:
         """Return the indices of the sample's GPUs that can slow this run. A run's own GPU is the last."""
         indices = list(range(len(sample.gpus)))
         return indices if self.on_gpu is None else indices[-1:] if self.on_gpu else []

@@ -165,7 +165,7 @@ def _verdicts(target):
             cache_dir=lambda name=name: Path(name),
             hardware_name=lambda device: "NVIDIA GeForce RTX 3090",
             packages=lambda: "nerfkit 0.1.0, torch 2.0.0, triton 2.0.0",
-            _examine=lambda device, exam, problem=problem: (problem, True),
+            _examine=lambda device, config, problem=problem: (problem, True),
         ):
             self_test.SelfTest(torch.device("cpu"), self_test.SelfTestConfig("hash", "fp32"))
         path.parent.mkdir(exist_ok=True)

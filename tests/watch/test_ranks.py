@@ -5,7 +5,7 @@ import random
 import pytest
 
 from nerfkit.watch.examine import replay
-from nerfkit.watch.ranks import suspicion
+from nerfkit.watch.ranks import suspected_cause
 from nerfkit.watch.records import Gpu, Host, Rank, Sample, Session
 from nerfkit.watch.telemetry import encode, read_telemetry
 
@@ -51,7 +51,7 @@ def test_a_rank_blames_its_own_gpu_and_never_the_other_ranks_load():
         sample = Sample(
             1, 10, 10, 1.0, gpus=(gpu or Gpu(),), host=Host(cores=2, own_cores=1.0, other_cores=1.0, **host)
         )
-        found = suspicion([sample] * 3, Session(on_gpu=True))
+        found = suspected_cause([sample] * 3, Session(on_gpu=True))
         return found and found.cause
 
     assert blamed() is None and blamed(waiting_cores=0.5) == "cpu_contention"

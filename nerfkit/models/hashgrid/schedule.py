@@ -82,7 +82,7 @@ class HashSchedule(Schedule):
             False,
         )
         self._baseline = BaselineErrors.of(store, self.random_background)
-        self._batch_scale = backend.world.poll(self._own_batch_scale())[0]
+        self._batch_scale = backend.world.all_gather_json(self._own_batch_scale())[0]
         self._network_adam = HashNetworkAdam(model.field.weights, self.world)  # which moves the weights
         self.renderer = backend.hash_renderer(model.field.net())
         table_adam = self.renderer.table_adam(self.world, model.settings.compute.shard_optimizer)

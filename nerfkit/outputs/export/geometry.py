@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 _USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
 
 
-class Shape(NamedTuple):
+class MeshOptions(NamedTuple):
     resolution: int = 256
     views: int | None = None
     bounds: tuple[float, ...] | None = None  # least x, y and z, then greatest, in the data's coordinates
 
 
-def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: Shape) -> Mesh:
+def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: MeshOptions) -> Mesh:
     """Return the model's visible surface, in the coordinates of the data's files."""
     count, fineness = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS
     cameras = []

@@ -74,7 +74,7 @@ class Timeline:
             ("cores", "this process"): sample.host.own_cores,
             ("cores", "other processes"): sample.host.other_cores,
         }
-        for index in session.cards(sample):
+        for index in session.gpu_indices(sample):
             gpu, label = sample.gpus[index], f"GPU {index}"
             levels["temperature", label] = gpu.temperature_c
             levels["clock", label] = gpu.sm_clock_mhz
