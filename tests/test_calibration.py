@@ -64,6 +64,7 @@ def test_right_cameras_are_left_exactly_as_they_are(check, nerfkit):
         ("RUB", True, 0.9),
     ],
 )
+@pytest.mark.slow
 def test_wrong_cameras_are_corrected_in_every_split(check, axes, inverted, zoom):
     write(zoom, lambda _, pose: inverse(to_axes(pose, axes)) if inverted else to_axes(pose, axes))
     report, causes = check(status=1)

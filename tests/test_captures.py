@@ -73,6 +73,7 @@ def test_a_capture_trains_with_only_its_folder(fit, capture, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_the_other_ways_to_sample_run(fit, model):
     CAPTURES["deepvoxels"][0]()
     assert fit(model, "--N_iters", 3)[0] > 5
@@ -150,6 +151,7 @@ def rotation_error(cameras, truth):
     ("model", "steps", "share"),
     [("hash", 1200, 0.5), pytest.param("nerf", 900, 0.9, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, share):
     truth, noise = ring(25, 64, 48, turn=2.5), np.random.default_rng(0).normal(0, 0.01, (25, 3))
     turns = from_quaternion(np.column_stack([np.ones(25), noise]))

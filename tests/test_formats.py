@@ -120,6 +120,7 @@ def test_colmap_camera_models(model, binary):
 @pytest.mark.parametrize(
     ("model", "binary"), [("SIMPLE_RADIAL", True), ("FULL_OPENCV", False), ("OPENCV_FISHEYE", True)]
 )
+@pytest.mark.slow
 def test_colmap_itself_sees_each_point_at_our_pixel(model, binary):
     import pycolmap
 

@@ -53,7 +53,7 @@ def trainer(frames=None, **changes):
     "arguments",
     [
         (),
-        ("--backend", "reference"),
+        pytest.param(("--backend", "reference"), marks=pytest.mark.slow),
         ("--white_bkgd", "off"),
         ("--hash_bits", 10, "--seed", 5),
         pytest.param(("--device", "cuda"), marks=pytest.mark.gpu),
@@ -70,6 +70,7 @@ def test_the_tiny_scene_trains_to_a_real_psnr(fit, score, arguments):
 
 
 @pytest.mark.parametrize("scale", [1e-3, 100])
+@pytest.mark.slow
 def test_the_scenes_units_and_place_do_not_matter(fit, score, tmp_path, scale):
     def moved(document):
         for frame in document["frames"]:
@@ -143,7 +144,7 @@ def test_another_models_weights_are_refused(fit, train):
     assert "not a nerfkit checkpoint" in fit("--expname", "other", "--ft_path", "weights.tar", status=2)
 
 
-@pytest.mark.parametrize("rate", [3, 1e4, 1e30])
+@pytest.mark.parametrize("rate", [3, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (1e4, 1e30))])
 def test_a_learning_rate_far_too_high_recovers(fit, score, rate):
     assert "starts again with a learning rate of 0.03" in fit("--lrate", rate, "--N_iters", 400)
     assert score() > 24
@@ -160,6 +161,7 @@ def test_a_run_too_short_to_notice_says_that_its_picture_is_blank(fit):
     assert "blank" in fit("--lrate", 1e3, "--N_iters", 15)
 
 
+@pytest.mark.slow
 def test_a_density_that_overflows_or_vanishes(caplog):
     made = trainer()
     with torch.no_grad():

@@ -69,6 +69,7 @@ def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source)
     assert files >= {"py.typed", "explorer.js", *(path.name for path in (ROOT / "configs").iterdir())}
 
 
+@pytest.mark.slow
 def test_only_a_video_needs_the_encoder(nerfkit, monkeypatch):
     program = (
         "import sys; sys.modules['imageio_ffmpeg'] = None; from nerfkit.cli import main; sys.exit(main())"

@@ -56,6 +56,7 @@ def test_images_become_a_scene_with_the_true_cameras(nerfkit, kind):
 
 
 @pytest.mark.extra("pycolmap")
+@pytest.mark.slow
 def test_a_failure_says_why_and_leaves_nothing(nerfkit):
     Path("notes.mp4").write_text("not a video")
     assert "cannot be read as a video" in nerfkit("data", "prepare", "notes.mp4", status=2).err

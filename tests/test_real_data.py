@@ -19,7 +19,7 @@ from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
 from tests.helpers import relative_error
 
-pytestmark = pytest.mark.real_data
+pytestmark = [pytest.mark.real_data, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -104,6 +104,7 @@ def test_the_report_says_how_to_get_the_explorer_and_then_has_it(train, nerfkit)
 
 
 @needs_browser
+@pytest.mark.slow
 def test_the_sliders_in_chromium():
     with new_page(1000, 700) as page:
         page.goto(write_explorer(document(), Path("page.html").absolute()).as_uri())

@@ -127,6 +127,7 @@ def test_float16_finds_its_loss_scale(store):
 
 @pytest.mark.parametrize("changes", [{}, HASH | {"backend": "reference"}], ids=["classic", "plain hash"])
 def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, caplog, changes):
+    monkeypatch.setattr(chunks.gc, "collect", lambda: 0)  # which takes most of a second each time
     made = trainer(store, **changes)
     expected = first_gradient(made), Renderer(made.model).image(store.cameras[3])
     kind, name = (TorchHashRenderer, "choose") if changes else (NerfRenderer, "query")

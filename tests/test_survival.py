@@ -77,6 +77,7 @@ def test_ten_steps_and_ten_resumed_are_twenty(train, monkeypatch, changes):
     assert same_state("logs/run", "logs/straight")
 
 
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_a_long_step(train, monkeypatch):
     train("--expname", "straight", "--netchunk", 100)
     calls = []

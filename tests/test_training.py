@@ -29,7 +29,7 @@ def batch_of(made, step=0):
     [
         (),
         pytest.param(("--backend", "reference"), marks=pytest.mark.slow),
-        ("--precision", "bf16"),
+        pytest.param(("--precision", "bf16"), marks=pytest.mark.slow),
         pytest.param(("--precision", "fp16"), marks=pytest.mark.slow),
         ("--no_batching", "off", "--use_viewdirs", "off", "--N_importance", 0, "--netwidth", 64, "--lindisp"),
         (

@@ -106,6 +106,7 @@ def test_the_packed_scenes_are_used_and_only_the_missing_wheels(gpu_check, tmp_p
 
 
 @pytest.mark.extra("pip")
+@pytest.mark.slow
 def test_packing_keeps_the_pixels_and_takes_the_small_wheels(monkeypatch, tmp_path):
     source, packer = write_scene(Path("data/Easyship")), script("pack_offline.py", monkeypatch, "data")
     for requirement in packer["small_dependencies"]():

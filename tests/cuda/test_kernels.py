@@ -37,6 +37,7 @@ def test_under_the_interpreter(interpreter, model, name, dtype, seed):
 
 
 @pytest.mark.parametrize("counts", [(3, 0), (3, 1), (64, 128), (130, 600)], ids=str)
+@pytest.mark.slow
 def test_other_counts_of_samples(interpreter, counts):
     for name in ("the occupancy lookup", "packing samples", "resampling", "compositing"):
         check("nerf", name, "cpu", torch.float32, 3, *counts)

@@ -25,6 +25,7 @@ def doctor(nerfkit, *path, status=1):
 
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize("fault", ["disagrees with its plain twin", "failed (OutOfResources"])
+@pytest.mark.slow
 def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerfkit, monkeypatch, fault):
     from triton.runtime.errors import OutOfResources
 
@@ -164,6 +165,7 @@ def test_a_capture_that_fails_in_the_self_test(self_tests, failing_capture, monk
 
 
 @pytest.mark.extra("triton")
+@pytest.mark.slow
 def test_a_capture_that_fails_later_costs_only_the_graphs(tested_gpu, failing_capture, train, nerfkit):
     printed = train("--N_rand", 16, "--N_iters", 2)
     assert printed.count("launched one by one") == 1 and "Triton kernels and cuBLAS" in printed

@@ -94,6 +94,7 @@ def test_the_classic_step_is_that_of_the_cpu(both, changes):
 
 
 @pytest.mark.parametrize("changes", [CLASSIC, HASH | {"refine_poses": True}], ids=["classic", "hash"])
+@pytest.mark.slow
 def test_an_extra_loss_runs_on_the_kernels_without_a_graph(both, changes):
     def loss(output, batch):
         return {"depth": (output.opacity * output.depth).mean(), "opacity": -output.opacity.mean()}
@@ -105,6 +106,7 @@ def test_an_extra_loss_runs_on_the_kernels_without_a_graph(both, changes):
         assert relative_error(ours.state()["forces"], theirs.state()["forces"]) < 0.03
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(both, store):
     ours, theirs = both(**CLASSIC)
     for step in range(3):
@@ -117,6 +119,7 @@ def test_a_checkpoint_moves_between_the_gpu_and_the_cpu(both, store):
     assert ours.state()["adam.steps"] == 4
 
 
+@pytest.mark.slow
 def test_without_alpha_the_gpu_learns_the_same_empty_space(both):
     opaque = PixelStore(tiny().splits["train"][:3], white=True)
     opaque.rgba[:, 3] = 255
@@ -142,6 +145,7 @@ def test_an_overflow_drops_whole_rays_and_is_counted(tested_gpu, store, changes)
 
 
 @pytest.mark.parametrize("changes", [CLASSIC, HASH], ids=["classic", "hash"])
+@pytest.mark.slow
 def test_a_step_that_overflows_float16_changes_only_the_scale(tested_gpu, store, changes):
     made = trainer(store, precision="fp16", **changes)
     made.step(0, 0)
@@ -153,6 +157,7 @@ def test_a_step_that_overflows_float16_changes_only_the_scale(tested_gpu, store,
     assert Trainer(made.model, store, made.state()).optimizer.scale == 2.0**59
 
 
+@pytest.mark.slow
 def test_images_that_do_not_fit_are_sampled_on_the_host(tested_gpu, store, monkeypatch, caplog):
     resident = trainer(store, **HASH)
     expected = resident.step(0, 0).mse
@@ -193,6 +198,7 @@ def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
     ],
     ids=["hull", "NDC, pruned", "hash"],
 )
+@pytest.mark.slow
 def test_a_step_neither_copies_to_the_gpu_nor_reads_from_it(interpreter, monkeypatch, changes, is_opaque):
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     store = PixelStore(tiny().splits["train"][: 2 if is_opaque else None], white=True)
