@@ -149,7 +149,7 @@ def rotation_error(cameras, truth):
 
 @pytest.mark.parametrize(
     ("model", "steps", "share"),
-    [("hash", 1200, 0.5), pytest.param("nerf", 900, 0.9, marks=pytest.mark.slow)],
+    [("hash", 1200, 0.5), ("nerf", 900, 0.9)],
 )
 @pytest.mark.slow
 def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, share):
