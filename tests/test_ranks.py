@@ -130,10 +130,10 @@ def test_views_and_frames_come_back_in_order_from_uneven_ranks(trained, nerfkit)
     setup = """
 import random, time
 from nerfkit.rendering.images import Renderer
-def picture(*arguments, usual=Renderer.picture):
+def picture(*arguments, usual=Renderer.picture, **options):
     time.sleep(random.random() * 0.05 * world.rank)
     Path(f"rank{world.rank}").touch()
-    return usual(*arguments)
+    return usual(*arguments, **options)
 Renderer.picture = picture
 """
     commands = [
