@@ -4,6 +4,7 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from nerfkit.watch.causes import explain
 from nerfkit.watch.evidence import median_of
@@ -19,13 +20,19 @@ def suspected_cause(samples: Sequence[Sample], session: Session) -> Finding | No
     if not samples:
         return None
     hosts = [sample.host for sample in samples]
-    own, waiting = (median_of(hosts, name) or 0.0 for name in ("own_cores", "waiting_cores"))
-    # Other processes' load is left out, since that includes the other ranks.
-    alone = [replace(sample, host=replace(sample.host, other_cores=None)) for sample in samples]
+    names = "own_cores", "waiting_cores", "steal_cores"
+    own, waiting, stolen = (median_of(hosts, name) or 0.0 for name in names)
+    is_kept_waiting = waiting > _KEPT_WAITING * (own + waiting) > 0
+    # Other processes' load is left out, since that includes the other ranks. So is the hypervisor's, if
+    # the rank loses more by waiting for a core.
+    ignored: dict[str, Any] = {"other_cores": None}
+    if is_kept_waiting and waiting > stolen:
+        ignored["steal_cores"] = None
+    alone = [replace(sample, host=replace(sample.host, **ignored)) for sample in samples]
     step_s = sum(sample.busy_s for sample in samples) / max(1, sum(sample.steps for sample in samples))
     if found := next(explain(alone, (), session.gpu_indices(samples[-1]), max(step_s / 2, 1e-9)), None):
         return found
-    if waiting > _KEPT_WAITING * (own + waiting) > 0:
+    if is_kept_waiting:
         text = f"Its threads wait for a core {waiting / (own + waiting):.0%} of the time that they could run."
         return finding("cpu_contention", WARNING, None, text)
     return None

@@ -56,3 +56,9 @@ def test_a_rank_blames_its_own_gpu_and_never_the_other_ranks_load():
 
     assert blamed() is None and blamed(waiting_cores=0.5) == "cpu_contention"
     assert blamed(Gpu(temperature_c=90, throttle_reasons=("hw_thermal_slowdown",))) == "thermal"
+
+
+@pytest.mark.parametrize(("stolen", "words"), [(0.25, "wait for a core"), (0.8, "hypervisor")])
+def test_a_rank_names_whichever_takes_more_of_its_time(stolen, words):
+    sample = Sample(1, 10, 10, 1.0, host=Host(cores=2, own_cores=0.5, waiting_cores=0.5, steal_cores=stolen))
+    assert words in suspected_cause([sample] * 3, Session(on_gpu=False)).evidence
