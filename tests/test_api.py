@@ -60,6 +60,7 @@ def test_fit_resumes_and_its_run_opens_again(scene_folder):
 
 
 @BACKENDS
+@pytest.mark.slow
 def test_gradients_reach_the_field_and_the_pose_and_change_no_value(trained, model, settings):
     run = api.load_run(trained(model), **settings)
     exact = api.load_run(trained(model), backend="reference", device="cpu")

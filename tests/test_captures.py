@@ -119,6 +119,7 @@ def test_a_video_of_a_forward_facing_capture_keeps_facing_forward():
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
 def test_masked_pixels_change_nothing(fit, model):
     cameras, scores = ring(9, turn=0.6), []
     mask = np.full((36, 48), 255, np.uint8)

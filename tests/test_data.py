@@ -71,6 +71,7 @@ def test_json_encodings(scene_folder, encoding):
 
 @pytest.mark.parametrize("axes", CANDIDATES)
 @pytest.mark.parametrize("upside_down", [False, True])
+@pytest.mark.slow
 def test_axes_are_detected_with_a_wrong_field_of_view_and_any_world_up(tmp_path, caplog, axes, upside_down):
     folder = write_scene(tmp_path / "scene", axes, np.diag([1.0, -1, -1]) if upside_down else None)
     scene = load(folder, camera_axes="auto", fov_x=50)
@@ -235,6 +236,7 @@ def test_blending_comes_before_shrinking():
     np.testing.assert_array_equal(flatten(rgba, (2, 1), white=False), rgba)
 
 
+@pytest.mark.slow
 def test_the_tracer_draws_a_ball_where_geometry_puts_it():
     from nerfkit.data.builtin import _render
     from nerfkit.data.builtin.shapes import Material, ball, tabulate

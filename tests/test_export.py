@@ -33,6 +33,7 @@ def off_the_surface(points):
 
 @with_meshes
 @pytest.mark.parametrize(("model", "suffix"), [("hash", "glb"), ("hash", "obj"), ("nerf", "PLY")])
+@pytest.mark.slow
 def test_a_mesh_and_a_cloud_lie_on_the_surface_and_have_its_colours(trained, nerfkit, model, suffix):
     import trimesh
 

@@ -60,6 +60,7 @@ def test_each_output_has_the_gradient_of_the_plain_backend(store, changes, name)
 
 
 @MODELS
+@pytest.mark.slow
 def test_a_depth_loss_moves_the_surface(changes):
     def depth(name, loss):
         run = api.fit(**SMALL_VALUES | changes | {"N_iters": 60, "expname": name}, extra_loss=loss)

@@ -28,10 +28,9 @@ def check(model, name, device, dtype, seed, *counts):
     run_check(CHECKS[model][name], CheckSetup(torch.device(device), dtype, seed, *counts))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "seed"), [(torch.float32, 2), pytest.param(torch.float16, 1, marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 2), (torch.float16, 1)], ids=str)
 @pytest.mark.parametrize(("model", "name"), NAMES)
+@pytest.mark.slow
 def test_under_the_interpreter(interpreter, model, name, dtype, seed):
     check(model, name, "cpu", dtype, seed)
 

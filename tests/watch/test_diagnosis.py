@@ -212,6 +212,7 @@ def test_a_leak_is_steady_growth_and_not_a_cache_filling(memory, leaks):
     assert causes(samples) == [("memory_leak", None)] * leaks
 
 
+@pytest.mark.slow
 def test_memory_stays_bounded():
     diagnosis, sizes = Diagnosis(Session()), []
     tracemalloc.start()

@@ -196,6 +196,7 @@ def test_watch_keeps_reporting_until_ctrl_c(driver):
     assert process.returncode == 1
 
 
+@pytest.mark.slow
 def test_pause_above_saves_and_waits_for_the_gpu_to_cool(
     driver, quick_samples, train, monkeypatch, until, caplog
 ):
