@@ -39,7 +39,7 @@ def launch_kernels(dtype: torch.dtype) -> None:
         mock.patch.object(passes, "agree"),
         mock.patch.object(nerf, "agree"),
         mock.patch.object(passes.DenseAdam, "step"),
-        mock.patch.object(renderer.TritonHashRenderer, "render", lambda _, rays: rays),  # it reads a count
+        mock.patch.object(renderer.TritonHashRenderer, "_count", return_value=64),  # it reads from the GPU
     ):
         for check in checks + whole_passes:
             run_check(check, setup)

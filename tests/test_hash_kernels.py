@@ -21,7 +21,7 @@ from nerfkit.kernels.adam import HashNetworkAdam, SparseAdam
 from nerfkit.kernels.buffers import as_arrays
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cpu import pixels
-from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, layout, marching, network
+from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, estimator, layout, marching, network
 from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
 from nerfkit.kernels.hash_renderer import unjittered
 from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, Marching
@@ -29,6 +29,7 @@ from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import compositing as plain_compositing
 from nerfkit.kernels.reference import pixels as plain_pixels
 from nerfkit.kernels.reference.hashgrid import network as plain_network
+from nerfkit.kernels.reference.hashgrid.estimator import estimate
 from nerfkit.kernels.reference.hashgrid.marching import march, rigid_gradients
 from nerfkit.kernels.reference.hashgrid.network import blend, locate
 from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer, render_columns
@@ -119,7 +120,7 @@ def test_marching(space, spacing, share):
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
     live = marching.launch(rays.numpy(), grids, settings, scratch)
     while live:
-        live, count = marching.advance(grids, 0.0, scratch, live, 3)
+        live, count = marching.advance(grids, scratch, live, 3)
         for place in range(3, 3 + count):
             found[scratch.owners[place]].append(scratch.points[:, place].copy())
     counts = torch.bincount(expected.rays, minlength=len(found))
@@ -209,7 +210,7 @@ def test_network_forward_and_backward(count):
     for row, direction in enumerate(directions.tolist()):
         network.encode_view.py_func(*direction, scratch.rows[row, layout.VIEW_AT : layout.VIEW_AT + VIEW])
     network.density(flat, scratch, 0, count)
-    network.colour(flat, scratch, count)
+    network.colour(flat, scratch, 0, count)
     assert relative_error(scratch.thickness[:count], logits) < 1e-5
     assert relative_error(scratch.rows[:count, layout.GEOMETRY_AT :][:, :GEOMETRY], geometry) < 1e-5
     np.testing.assert_allclose(scratch.colours[:count, :3], colours.detach(), atol=2e-5)
@@ -254,32 +255,56 @@ def test_thinning_keeps_each_samples_thickness_on_average():
     torch.testing.assert_close(thinned.mean(dim=0), thickness, atol=1e-4, rtol=0)
 
 
-def test_compositing_forward_and_backward():
-    counts, scratch = torch.tensor([9, 0, 70, 1, 0, 20, 4]), layout.new_scratch(256)
-    places = owners, _ = interleaved(counts)
-    count, upstream = len(owners), torch.randn(7, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
-    logits, raw = (torch.randn(count) * 2 - 3).requires_grad_(), torch.randn(count, 3).requires_grad_()
-    with torch.no_grad():
-        logits[7] = 28
-    thickness = torch.zeros(7, 70).index_put(places, logits.exp())
+def ragged_samples():
+    """Return the places of ragged samples, and their padded optical thicknesses, colours and steps."""
+    places = owners, _ = interleaved(torch.tensor([9, 0, 70, 1, 0, 20, 4]))
+    logits = (torch.randn(len(owners)) * 2 - 3).index_fill(0, torch.tensor(7), 28)
     steps = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float()
-    colours = torch.zeros(7, 70, 3).index_put(places, raw.sigmoid())
-    expected, weights = render_columns(thickness, colours, steps)
+    return places, torch.zeros(7, 70).index_put(places, logits.exp()), torch.rand(7, 70, 3), steps
+
+
+def test_compositing():
+    (places, thickness, colours, steps), scratch = ragged_samples(), layout.new_scratch(256)
+    expected, count = render_columns(thickness, colours, steps), len(places[0])
+    weights = plain_compositing.sample_weights(thickness, torch.ones(1))
     pairs = torch.einsum("ri,rj,rij->r", weights, weights, (steps[:, :, None] - steps[:, None]).abs())
     torch.testing.assert_close(plain_compositing.distortion(weights, steps), pairs, atol=1e-4, rtol=1e-4)
-    expected[:, :6].backward(upstream)
 
-    scratch.owners[:count], scratch.thickness[:count] = owners, logits.detach().exp()
-    scratch.colours[:count, :3], scratch.steps[:count] = raw.detach().sigmoid(), steps[places]
+    scratch.owners[:count], scratch.thickness[:count] = places[0], thickness[places]
+    scratch.colours[:count, :3], scratch.steps[:count] = colours[places], steps[places]
     rendered = np.full(expected.shape, np.nan, np.float32)
     compositing.composite(scratch, count, rendered)
     compositing.find_middles(scratch, count, rendered)
-    np.testing.assert_allclose(rendered, expected.detach(), atol=1e-5, rtol=1e-4)
-    np.testing.assert_allclose(scratch.weights[:count], weights.detach()[places], atol=1e-5)
-    scratch.upstream[:7] = upstream
-    compositing.composite_backward(scratch, count, rendered)
-    np.testing.assert_allclose(scratch.thickness[:count], logits.grad, atol=1e-5)
-    np.testing.assert_allclose(scratch.colours[:count, :3], raw.grad, atol=1e-5)
+    np.testing.assert_allclose(rendered, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_the_estimator_forward_and_backward():
+    (places, thickness, colours, steps), scratch = ragged_samples(), layout.new_scratch(256)
+    rays, settings = awkward_rays(7), MARCHING._replace(min_transmittance=0.3, thickness_scale=1.0)
+    expected = estimate(thickness, colours, steps, rays[:, 6:], settings)
+    rendered, kept = np.full((7, 9), np.nan, np.float32), 0
+    scratch.transmittance[:7], scratch.faint[:7] = 1, rays[:, 7]
+    estimator.begin(settings, rays.numpy(), rendered, scratch)
+    for block in torch.arange(len(places[0])).split(layout.BLOCK):
+        some, rows = (places[0][block], places[1][block]), slice(kept, kept + len(block))
+        scratch.owners[rows], scratch.thickness[rows] = some[0], thickness[some].log()
+        scratch.colours[rows, :3], scratch.steps[rows] = colours[some], steps[some]
+        scratch.points[0, rows] = scratch.rows[rows, -1] = block
+        kept = estimator.add_block(settings, scratch, kept, len(block), rendered)
+    estimator.finish(scratch, kept, rendered)
+    np.testing.assert_allclose(rendered, expected.rendered, atol=1e-4, rtol=1e-4)
+    chosen = expected.is_kept[places].nonzero()[:, 0]
+    assert 5 < kept < len(places[0]) / 2
+    assert scratch.points[0, :kept].tolist() == scratch.rows[:kept, -1].tolist() == chosen.tolist()
+
+    scratch.upstream[:7] = upstream = torch.randn(7, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
+    estimator.backward(scratch, kept)
+    places, given = (places[0][chosen], places[1][chosen]), upstream[places[0][chosen]]
+    np.testing.assert_allclose(
+        scratch.thickness[:kept], (expected.jacobian[places] * given).sum(1), atol=1e-5
+    )
+    slopes = expected.weights[places][:, None] * colours[places] * (1 - colours[places])
+    np.testing.assert_allclose(scratch.colours[:kept, :3], slopes * given[:, :3], atol=1e-5)
 
 
 @pytest.mark.parametrize("count", [0, 1, 300])

@@ -1,43 +1,91 @@
-"""Render every view of a split, and score it."""
+"""Render every view of a split, and score it. Several runs give one table."""
 
 import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from nerfkit.cli.console import show
 from nerfkit.cli.options import add_run, compute_of
+
+# A column's title, and the format of its field.
+_SCORES = {
+    "psnr": ("PSNR", ".2f"),
+    "ssim": ("SSIM", ".4f"),
+    "lpips": ("LPIPS", ".4f"),
+    "cc_psnr": ("cc PSNR", ".2f"),
+    "cc_ssim": ("cc SSIM", ".4f"),
+}
+_RUNS = {name: (name.capitalize(), "") for name in ("run", "scene", "model", "split", "size")}
+_RUNS |= {"elapsed_s": ("Training s", ".0f"), **_SCORES, "worst": ("Worst view", "")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
+    add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, for one table")
     add("--split", choices=("val", "test", "train"), help="by default the first that has images")
-    add("--out", type=Path, metavar="DIR", help="where the renders go; by default in the run")
+    add("--out", type=Path, metavar="DIR", help="where the renders and scores.json go; by default in the run")
     add("--sheets", action="store_true", help="also write render, ground truth and error side by side")
+    add("--lpips", action="store_true", help='also score LPIPS (VGG); needs pip install ".[lpips]"')
+    add(
+        "--no_align",
+        action="store_true",
+        help="keep the held-out poses as given, though the run refined its own",
+    )
     add("--datadir", dest="moved_to", metavar="FOLDER", help="the scene, if it has moved")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    compute = compute_of(arguments)
+    compute, runs = compute_of(arguments), [arguments.run, *getattr(arguments, "others", ())]
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.outputs.evaluate import EvalOptions, evaluate
+    from nerfkit.outputs.evaluate import VERSION, EvalOptions, evaluate, folders_for
+    from nerfkit.outputs.perceptual import Lpips
 
     tune_process()
-    source, split, out = arguments.run, arguments.split, arguments.out
-    request = EvalOptions(source, split, out, arguments.moved_to, arguments.sheets, arguments.own_model)
+    folders, lpips = folders_for(runs, arguments.out), Lpips.pretrained() if arguments.lpips else None
+    options = arguments.moved_to, arguments.sheets, arguments.own_model, not arguments.no_align, lpips
     with joined(compute.device) as world:
-        rendered, used = evaluate(request, compute, world)
+        requests = (
+            EvalOptions(run, arguments.split, out, *options) for run, out in zip(runs, folders, strict=True)
+        )
+        results = [evaluate(request, compute, world) for request in requests]
     if not world.is_main:
         return
+    documents = [document for _, document in results]
     if arguments.json:
-        scores = {"psnr": rendered.psnr, "ssim": rendered.ssim, "views": len(rendered.files)}
-        show(json.dumps({**scores, **used, "per_view": [view._asdict() for view in rendered.views]}))
-        return
-    width = max(len(view.name) for view in rendered.views)
-    for name, psnr, ssim in rendered.views:
-        if psnr is not None:
-            show(f"{name:{width}}  {psnr:6.2f} dB" + ("" if ssim is None else f"  SSIM {ssim:.4f}"))
-    show(f"{used['out']}: {rendered.summary()}")
+        show(json.dumps(documents[0] if len(runs) == 1 else {"version": VERSION, "runs": documents}))
+    elif len(runs) == 1:
+        (rendered, document), *_ = results
+        if rendered.psnr is not None:
+            _show_table(
+                {"name": ("View", ""), **_SCORES}, [*document["per_view"], document | {"name": "mean"}]
+            )
+        worst = f". The worst view is {_worst(document)}" if document["worst_view"] else ""
+        show(f"{document['out']}: {rendered.summary()}{worst}")
+    else:
+        rows = [
+            each | {"size": "{width}x{height}".format(**each), "worst": _worst(each)} for each in documents
+        ]
+        _show_table(_RUNS, rows)
+
+
+def _worst(document: dict[str, Any]) -> str | None:
+    return document["worst_view"] and "{name}, {psnr:.2f} dB".format(**document["worst_view"])
+
+
+def _show_table(columns: dict[str, tuple[str, str]], rows: Sequence[dict[str, Any]]) -> None:
+    """Print a Markdown table, without the columns that are empty."""
+    cells = []
+    for key, (title, spec) in columns.items():
+        texts = ["" if row[key] is None else format(row[key], spec) for row in rows]
+        if any(texts):
+            width = max(map(len, [title, *texts]))
+            cells.append([f"{text:{'>' if spec else '<'}{width}}" for text in (title, "-" * width, *texts)])
+    for line in zip(*cells, strict=True):
+        show(f"| {' | '.join(line)} |")
+    show("\ncc: after a colour correction that was fitted to each photo.")

@@ -24,7 +24,7 @@ _SHARE = Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")
 class DataSettings:
     """The scene"""
 
-    datadir: str = option("", "the scene's folder, or builtin:ship or builtin:tiny")
+    datadir: str = option("", "the scene's folder, or builtin:ship, builtin:room or builtin:tiny")
     dataset_type: str | None = option(
         None, "blender, transforms, colmap, llff or deepvoxels; detected if left out"
     )
@@ -73,6 +73,9 @@ class HashSettings:
     """The hash model"""
 
     hash_bits: int = option(19, "each level has at most 2 to the power of this many entries", between(8, 24))
+    hash_levels: int = option(6, "levels of the hash grid", between(2, 32))
+    hash_features: int = option(8, "features in an entry of the hash grid", between(1, 32))
+    hash_width: int = option(64, "units in the hidden layer of each network", between(4, 1024))
     batch_samples: int | None = option(
         None, "samples that get a gradient in a step; grows during the run if left out", between(64, 1 << 22)
     )
@@ -114,6 +117,9 @@ class TrainSettings:
     grad_clip: float = option(0.0, "scale a step's gradient down to this norm at most; 0 is off", at_least(0))
     accumulate: int = option(1, "batches whose gradients are averaged for each step", between(1, 4096))
     refine_poses: bool = option(False, "optimise the training poses too, and write them out")
+    exposure: bool | None = option(
+        None, "learn each photo's exposure and white balance; on for a real capture if left out"
+    )
     seed: int = option(0, "seed of the weights and of every random draw", at_least(0))
 
     # Under `max_time`, schedules fit whichever limit comes first. These take the steps done and the run's clock.

@@ -6,10 +6,11 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 
+import cv2
 import numpy as np
 from tqdm import tqdm
 
-from nerfkit.data.scene import Frame
+from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.host.files import cache_dir
 from nerfkit.host.process import free_memory_bytes
@@ -18,6 +19,7 @@ from nerfkit.host.threads import parallel_map
 log = logging.getLogger(__name__)
 
 _MOST_OF_MEMORY = 0.6  # of what is free
+_PLAIN_LEVELS, _PLAIN_SHARE = 3, 0.75  # from the background's colour, of 255; and of the images' borders
 
 
 class PixelStore:
@@ -40,6 +42,7 @@ class PixelStore:
         loading = parallel_map(load, range(len(frames)))
         for _ in tqdm(loading, "Loading", len(frames), leave=False, unit="image", delay=1, disable=None):
             pass
+        self.has_plain_background = is_on_plain_background(frames, white)
         if has_masks and not self.usable.any():
             raise InputError("the masks leave no pixel to train on. Black in a mask means `leave this out`")
 
@@ -58,11 +61,28 @@ class PixelStore:
         """Return [height, width] uint8, which is 0 only on pure background. Masked pixels get `unknown`."""
         image, mask = self.image(index), self.mask(index)
         solid = image[..., 3]
-        if not self.white:
+        if self.has_plain_background:
+            # Only what is joined to the border counts, since the object may have highlights of the same colour.
+            plain = np.pad(_is_plain(image, self.white), 1, constant_values=True).astype(np.uint8)
+            regions = cv2.connectedComponents(plain, connectivity=4)[1]
+            solid = solid * (regions[1:-1, 1:-1] != regions[0, 0])
+        elif not self.white:
             # Colour under zero alpha is trained on when nothing is blended. Faint dither is ignored.
             brightest = image[..., :3].max(axis=2)
             solid = np.maximum(solid, brightest * (brightest > 16))
         return solid if mask is None else np.where(mask, solid, np.uint8(unknown))
+
+
+def is_on_plain_background(frames: Sequence[Frame], white: bool) -> bool:
+    """Tell whether the images show an object on the background's own colour, without alpha, going by a few of them."""
+    images = (frame.shrunk(4).pixels(white) for frame in subsample(frames, 5))
+    borders = [side for image in images for side in (image[0], image[-1], image[:, 0], image[:, -1])]
+    return bool(_is_plain(np.concatenate(borders), white).mean() > _PLAIN_SHARE)
+
+
+def _is_plain(rgba: np.ndarray, white: bool) -> np.ndarray:
+    distance = 255 - rgba[..., :3] if white else rgba[..., :3]
+    return (distance <= _PLAIN_LEVELS).all(axis=-1) & (rgba[..., 3] == 255)
 
 
 def _allocate(size: int) -> np.ndarray:

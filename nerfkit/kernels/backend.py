@@ -21,7 +21,7 @@ from nerfkit.kernels.cpu.nerf import network as cpu
 from nerfkit.kernels.devices import DTYPES, has_precision
 from nerfkit.kernels.graphs import GraphCache, SampleBudget
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import HashNet
+from nerfkit.kernels.hash_types import TUNED, HashNet, HashShape
 from nerfkit.kernels.nerf_renderer import NerfRenderer
 from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import network as reference
@@ -51,6 +51,7 @@ class Requirements(NamedTuple):
     network: Network | None = None  # the classic model's largest, on the CPU, for timing the precisions
     samples: tuple[int, int] = (0, 0)  # its N_samples and N_importance
     point_gradients: bool = False  # whether training it needs gradients for the samples' positions
+    hash_shape: HashShape = TUNED
 
 
 @dataclass
@@ -111,7 +112,7 @@ class Backend:
 
             dtype = DTYPES[self.precision]
             return TritonHashRenderer(net, dtype, self.chunks, self.budget, self.graphs, self.replaced)
-        if self.device.type != "cpu" or self.is_reference or differentiable:
+        if self.device.type != "cpu" or self.is_reference or differentiable or net.shape != TUNED:
             return TorchHashRenderer(net, self.work, self.chunks)
         return CpuHashRenderer(net, self.work)
 
@@ -153,6 +154,14 @@ def choose_backend(
 ) -> Backend:
     """Choose the device, the precision and the kernels. The description gives the reasons. Every rank must call it."""
     world, is_reference = world or ProcessGroup(), compute.backend == "reference"
+    why_plain = ""
+    if needs.hash_shape != TUNED:
+        needs = needs._replace(kernels="")
+        why_plain = (
+            " (far slower: the tuned kernels take only {} levels of {} features, and a width of {})".format(
+                *TUNED
+            )
+        )
     device, place = devices.choose_device(compute.device, world.local_rank)
     precision, note, is_classic = compute.precision, "", needs.kernels == "nerf"
     if precision == "auto":
@@ -178,7 +187,7 @@ def choose_backend(
         if test.passed and not uses_triton:
             log.info("Another rank cannot use the Triton kernels, so none does.")
 
-    name = "reference backend" if is_reference else "plain torch"
+    name = "reference backend" if is_reference else "plain torch" + why_plain
     if uses_triton:
         name = "Triton kernels" + " and cuBLAS" * is_classic
     elif is_classic and not (is_reference or needs.point_gradients):

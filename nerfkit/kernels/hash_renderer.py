@@ -13,7 +13,7 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels.adam import SparseAdam
-from nerfkit.kernels.hash_types import GRADIENT_COLUMNS, LEVELS, OPACITY, HashNet, Marching
+from nerfkit.kernels.hash_types import GRADIENT_COLUMNS, OPACITY, HashNet, Marching
 from nerfkit.kernels.pixel_types import TileBatch
 from nerfkit.kernels.types import Work
 
@@ -29,7 +29,7 @@ class HashRenderer(abc.ABC):
 
     def __init__(self, net: HashNet, work: Work) -> None:
         self.net, self.work, self._weights = HashNet(*(part.detach() for part in net)), work, net.weights
-        self.trained_levels = LEVELS  # the finer ones get no gradient
+        self.trained_levels = len(net.scales)  # the finer ones get no gradient
 
     @property
     def most_rays(self) -> int:
@@ -67,11 +67,11 @@ class HashRenderer(abc.ABC):
 
     @abc.abstractmethod
     def render(self, rays: Tensor) -> Tensor:
-        """Render any number of rays, and keep nothing for a backward pass."""
+        """Render any number of rays for a picture, with a fixed cut-off and with faint samples merged."""
 
     @abc.abstractmethod
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
-        """Render rays, and also return what `backward` needs, which holds until the next call."""
+        """Estimate rays without bias, and also return what `backward` needs, which holds until the next call."""
 
     @abc.abstractmethod
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:

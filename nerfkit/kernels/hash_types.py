@@ -11,23 +11,50 @@ from typing import NamedTuple
 from nerfkit.kernels.pixel_types import Array
 from nerfkit.kernels.types import Work
 
-# The kernels are compiled for this shape, and checkpoints hold it: a change needs a new format version.
-LEVELS, FEATURES, CORNERS = 6, 8, 4
-ENCODED, WIDTH, GEOMETRY, VIEW = LEVELS * FEATURES, 64, 16, 16
-DENSITY_LAYERS = ((ENCODED, WIDTH), (WIDTH, GEOMETRY))
-COLOUR_LAYERS = ((GEOMETRY + VIEW, WIDTH), (WIDTH, 4))  # the fourth output is padding
-LAYERS = DENSITY_LAYERS + COLOUR_LAYERS
-"""Inputs and outputs of each layer. None has a bias, and all but the last of each network have a ReLU."""
-LAYER_STARTS = (0, *itertools.accumulate(inputs * outputs for inputs, outputs in LAYERS))
-WEIGHTS = LAYER_STARTS[-1]
-DENSITY_FLOPS = 2 * LAYER_STARTS[len(DENSITY_LAYERS)]
-COLOUR_FLOPS, FLOPS = 2 * WEIGHTS - DENSITY_FLOPS, 2 * WEIGHTS
+CORNERS, GEOMETRY, VIEW = 4, 16, 16
+DENSITY_DEPTH = 2  # the layers of the density network, which the colour network's follow
+
+
+class HashShape(NamedTuple):
+    levels: int
+    features: int  # in an entry of the table
+    width: int  # of each network's hidden layer
+
+    @property
+    def layers(self) -> tuple[tuple[int, int], ...]:
+        """The inputs and outputs of each layer. None has a bias, and all but the last of each network have a ReLU."""
+        encoded, width = self.levels * self.features, self.width
+        return (
+            (encoded, width),
+            (width, GEOMETRY),
+            (GEOMETRY + VIEW, width),
+            (width, 4),
+        )  # one output is padding
+
+    @property
+    def layer_starts(self) -> tuple[int, ...]:
+        """The place of each layer among the weights, and then their count."""
+        return 0, *itertools.accumulate(inputs * outputs for inputs, outputs in self.layers)
+
+    @property
+    def flops(self) -> tuple[int, int]:
+        """The operations of the density network and of the colour network, for one sample."""
+        starts = self.layer_starts
+        return 2 * starts[DENSITY_DEPTH], 2 * (starts[-1] - starts[DENSITY_DEPTH])
+
+
+TUNED = LEVELS, FEATURES, WIDTH = HashShape(6, 8, 64)
+"""The Numba and Triton kernels are compiled for this shape. Their twins take any."""
+ENCODED, LAYERS, LAYER_STARTS = LEVELS * FEATURES, TUNED.layers, TUNED.layer_starts
+WEIGHTS, (DENSITY_FLOPS, COLOUR_FLOPS), FLOPS = LAYER_STARTS[-1], TUNED.flops, sum(TUNED.flops)
 
 LOGIT_LIMIT = 30.0
 """A logarithm of density is clamped to this either way, so that nothing overflows."""
 BETAS, EPSILON = (0.9, 0.99), 1e-15  # Adam's
 SURFACE_WEIGHT, TIME_TO_LIVE = 0.02, 3
 """A sample that gives this much of its pixel's colour keeps its cell occupied for this many updates of the grid."""
+ROULETTE_SLOTS = 4096
+"""A ray's jitter times this leaves a fraction, which is its random number for Russian roulette."""
 
 # The columns of a rendered ray. Distances along it are counted in marching steps.
 OPACITY = 3  # it follows the colour, which is over black
@@ -36,8 +63,8 @@ DISTORTION = 5
 GRADIENT_COLUMNS = 6
 """The columns up to here have a gradient."""
 MIDDLE = 6  # the step at the `middle` of the weights
-KEPT = 7  # the count of samples that have a colour
-VALID = 8  # 0 if they did not fit a fixed buffer, and the ray is empty for that reason
+KEPT = 7  # the count of samples left after thinning, or in training of those kept for the backward pass
+VALID = 8  # 0 if they did not fit a fixed buffer, so that the ray has no gradient
 RENDERED_COLUMNS = 9
 
 
@@ -46,6 +73,13 @@ class HashNet(NamedTuple):
     weights: Array  # [WEIGHTS] each layer's [inputs, outputs] matrix, one after another
     scales: Array  # [LEVELS] lattice cubes in a unit of length
     hashing: Array  # [LEVELS, 5] int32: three multipliers, the right shift, and the level's first entry
+
+    @property
+    def shape(self) -> HashShape:
+        levels, features = len(self.scales), self.table.shape[1]
+        return HashShape(
+            levels, features, len(self.weights) // HashShape(levels, features, 1).layer_starts[-1]
+        )
 
 
 class Marching(NamedTuple):
@@ -57,14 +91,19 @@ class Marching(NamedTuple):
     far: float
     spacing: float  # between samples
     thickness_scale: float  # the optical thickness of a sample whose logit is 0
-    min_transmittance: float  # a ray stops when its transmittance falls to this
-    min_weight: float  # fainter samples are merged into one of this weight
+    min_transmittance: (
+        float  # a ray stops when its transmittance falls to this, or in training starts its roulette
+    )
+    min_weight: (
+        float  # fainter samples are merged into one of this weight, or in training are kept only by chance
+    )
     # If `radius` is not 0, the grid lies in a space that is contracted about `centre`. See `rendering.space.contract`.
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
     radius: float = 0.0
 
 
-def count_work(work: Work, evaluated: int, kept: int) -> None:
-    """Count a forward pass, in which every sample evaluated has a density, and those kept have a colour too."""
-    work.forward(evaluated, DENSITY_FLOPS)
-    work.flops += kept * COLOUR_FLOPS
+def count_work(work: Work, evaluated: int, coloured: int, shape: HashShape = TUNED) -> None:
+    """Count a forward pass, in which every sample evaluated has a density, and some have a colour too."""
+    for_density, for_colour = shape.flops
+    work.forward(evaluated, for_density)
+    work.flops += coloured * for_colour

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 Array = Any  # a tensor, or for the CPU kernels a NumPy view of one
 
 ORIGIN, DIRECTION = 0, 3
-JITTER = 6  # two uniform numbers: one shifts the samples along the ray, and one chooses among the faint ones
+JITTER = 6  # two uniform numbers: one shifts the samples along the ray, and one chooses those that are kept
 RAY_COLUMNS = 8
 """The columns up to here are all that the hash model's kernels need to know of a ray."""
 BACKGROUND, COLOUR = 8, 11  # the true colour is over that background
@@ -20,6 +20,8 @@ TILE, IMAGE, PIXEL = 16, 17, 18  # the pixel is a column and a row
 INDEX = 20  # of the ray, among those of all the step's batches and ranks
 BATCH_COLUMNS = 21
 
+CLIPPED = 0.998
+"""A true colour above this may have been clipped, so under a gain any brighter one matches it."""
 TILE_MOMENTUM = 0.2
 """A sampled pixel's share in its tile's error. Of several in one step, the last counts."""
 
@@ -64,3 +66,5 @@ class TileBatch(NamedTuple):
     key: int
     rays: int
     pose_gradient: Array  # [images, 6], to which the step adds, or empty
+    gains: Array  # [images, 3] for exposure and white balance, or empty
+    gain_gradient: Array  # [images, 3], to which the step adds

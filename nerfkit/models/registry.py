@@ -63,7 +63,7 @@ Values = dict[str, Any]
 
 
 def _classic_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
-    return config or WITHOUT_CONFIG
+    return {"exposure": False} | config if config else WITHOUT_CONFIG  # the peers learn none
 
 
 def _hash_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
@@ -121,7 +121,7 @@ MODELS = {
         "nerfkit.models.hashgrid.model:HashModel",
         _hash_values,
         _keys(HashSettings),
-        ("hash_bits",),
+        ("hash_bits", "hash_levels", "hash_features", "hash_width"),
         is_unbounded=True,
     ),
 }

@@ -1,18 +1,32 @@
 """Scoring a finished or running run on a split of its scene."""
 
+import json
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import imageio.v3 as iio
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.load import load_scene
-from nerfkit.data.scene import Scene
+from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
+from nerfkit.host.files import replacing
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.outputs.views import Rendered, render_frames
+from nerfkit.models.registry import short_name
+from nerfkit.outputs import scores
+from nerfkit.outputs.perceptual import BACKBONE, Lpips
+from nerfkit.outputs.views import Rendered, View, mean_score, render_frames
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.matching import camera_difference
+
+log = logging.getLogger(__name__)
+
+VERSION = 1  # of scores.json
+_SCORES = "psnr", "ssim", "lpips", "cc_psnr", "cc_ssim"
 
 
 class EvalOptions(NamedTuple):
@@ -22,6 +36,8 @@ class EvalOptions(NamedTuple):
     datadir: str | None = None  # if the scene has moved
     sheets: bool = False
     model: str | None = None  # FILE.py:CLASS, if the run has a model of the user's
+    align: bool = True  # the held-out cameras, if the run refined its poses
+    lpips: Lpips | None = None
 
 
 def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
@@ -39,10 +55,19 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
     return replace(scene, splits={**scene.splits, "train": refined or scene.splits["train"]})
 
 
+def folders_for(runs: Sequence[Path], out: Path | None) -> list[Path | None]:
+    """Return each run's own part of `out`. A mistyped run is refused now, and not after the others are rendered."""
+    if missing := [run for run in runs if not run.exists()]:
+        raise InputError(f"{missing[0]}: no such run folder or checkpoint")
+    if out is None or len(runs) == 1:
+        return [out] * len(runs)
+    return [out / f"{number}-{run.resolve().name}" for number, run in enumerate(runs, start=1)]
+
+
 def evaluate(
     request: EvalOptions, compute: ComputeSettings, world: ProcessGroup | None = None
-) -> tuple[Rendered, dict[str, str | int]]:
-    """Render every view of the split at the training size. Return the scores, and the split, step and folder."""
+) -> tuple[Rendered, dict[str, Any]]:
+    """Render every view of the split at the training size. Returns them, and what is saved as `scores.json`."""
     run, checkpoint = request.run, open_run(request.run, request.model)
     scene = scene_of(checkpoint, request.datadir)
     split = request.split or scene.held_out()[0]
@@ -58,5 +83,54 @@ def evaluate(
     sources = {frame.source.parent.resolve() for frame in every_frame if frame.source}
     if {folder.resolve() for folder in (out, sheets) if folder} & sources:
         raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
-    rendered = render_frames(renderer_of(checkpoint, compute, world), scene.splits[split], out, sheets)
-    return rendered, {"split": split, "step": checkpoint.step, "out": str(out)}
+    frames, renderer = scene.splits[split], renderer_of(checkpoint, compute, world)
+    if align := request.align and split != "train" and "refined" in checkpoint.cameras:
+        log.info(
+            "The run refined its poses, so each held-out camera is aligned with it first, unless --no_align is given."
+        )
+    rendered = render_frames(renderer, frames, out, sheets, align)
+    if not renderer.backend.world.is_main:
+        return rendered, {}
+
+    views = [_all_scores(*each, checkpoint, request.lpips) for each in zip(frames, *rendered, strict=True)]
+    settings, scored = checkpoint.settings, [view for view in views if view["psnr"] is not None]
+    document = {
+        "version": VERSION,
+        "run": str(run),
+        "scene": Path(settings.data.datadir).name,
+        "model": short_name(settings.model.model),
+        "width": frames[0].camera.width,
+        "height": frames[0].camera.height,
+        "step": checkpoint.step,
+        "elapsed_s": checkpoint.elapsed_s,
+        "split": split,
+        "views": len(views),
+        "out": str(out),
+        **{name: mean_score([view[name] for view in views]) for name in _SCORES},
+        "worst_view": min(scored, key=lambda view: view["psnr"], default=None),
+        "protocol": {
+            "images": "8-bit sRGB, as saved; each view is scored alone, and the scores are averaged",
+            "background": "white" if settings.data.white_bkgd else "black",
+            "ssim": "11x11 Gaussian window, sigma 1.5, no padding",
+            "lpips": request.lpips and f"version 0.1, VGG-16 ({BACKBONE}), inputs scaled to [-1, 1]",
+            "colour_correction": "an affine map of RGB for each view, by least squares",
+            "aligned_cameras": align,
+        },
+        "per_view": views,
+    }
+    with replacing(out / "scores.json") as partial:
+        partial.write_text(json.dumps(document, indent=1) + "\n")
+    return rendered, document
+
+
+def _all_scores(
+    frame: Frame, file: Path, view: View, checkpoint: Checkpoint, lpips: Lpips | None
+) -> dict[str, Any]:
+    """Return a view's name and scores, with those that only `eval` gives, from the saved image."""
+    found = view._asdict() | {name: None for name in _SCORES if name not in view._fields}
+    if frame.read is None:
+        return found
+    image, truth = iio.imread(file), frame.pixels(checkpoint.settings.data.white_bkgd)[..., :3]
+    corrected = scores.colour_corrected(image, truth)
+    found |= {"cc_psnr": scores.psnr(corrected, truth), "cc_ssim": scores.ssim(corrected, truth)}
+    return found | {"lpips": lpips and lpips(image, truth, checkpoint.model.backend.device)}

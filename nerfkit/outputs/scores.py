@@ -17,6 +17,13 @@ def psnr(render: np.ndarray, truth: np.ndarray) -> float:
     return mse_to_psnr(float(np.mean((render / 255 - truth / 255) ** 2)))
 
 
+def colour_corrected(render: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Return the render after the affine map of its colours that brings it nearest to the truth."""
+    colours = np.column_stack([render.reshape(-1, 3), np.full(render.size // 3, 255.0)])
+    matrix = np.linalg.lstsq(colours.T @ colours, colours.T @ truth.reshape(-1, 3), rcond=None)[0]
+    return (colours @ matrix).clip(0, 255).round().astype(np.uint8).reshape(render.shape)
+
+
 def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:
     """Return the mean SSIM over channels and whole 11 x 11 Gaussian windows, or None if no window fits."""
     if min(render.shape[:2]) < _WINDOW:

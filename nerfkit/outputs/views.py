@@ -13,6 +13,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.data.scene import Frame
 from nerfkit.host.process_group import shared_map
+from nerfkit.outputs.alignment import aligned_image
 from nerfkit.outputs.layers import coloured_error, write_png
 from nerfkit.outputs.scores import psnr, ssim
 from nerfkit.rendering.images import Renderer
@@ -32,11 +33,11 @@ class Rendered(NamedTuple):
 
     @property
     def psnr(self) -> float | None:
-        return _mean([view.psnr for view in self.views])
+        return mean_score([view.psnr for view in self.views])
 
     @property
     def ssim(self) -> float | None:
-        return _mean([view.ssim for view in self.views])
+        return mean_score([view.ssim for view in self.views])
 
     def summary(self) -> str:
         views = f"{len(self.files)} view{'s' * (len(self.files) != 1)}"
@@ -49,14 +50,22 @@ class Rendered(NamedTuple):
 
 
 def render_frames(
-    renderer: Renderer, frames: Sequence[Frame], folder: Path, sheets: Path | None = None
+    renderer: Renderer, frames: Sequence[Frame], folder: Path, sheets: Path | None = None, align: bool = False
 ) -> Rendered:
     """Write `folder/<name>.png` for each frame. The scores are of the pixels as written.
 
     Every rank must call it, and only the first gets the results. `sheets` gets the render, the truth and the error.
+    `align` first moves each camera to fit its photo.
     """
     rendered, world = Rendered([], []), renderer.backend.world
-    images = shared_map(world, lambda frame: [renderer.image(frame.camera)], frames)
+    white = bool(renderer.model.background)
+
+    def render(frame: Frame) -> list[np.ndarray]:
+        if align and frame.read:
+            return [aligned_image(renderer, frame.camera, frame.pixels(white)[..., :3])]
+        return [renderer.image(frame.camera)]
+
+    images = shared_map(world, render, frames)
     disable = None if world.is_main else True
     bar = tqdm(images, folder.name, len(frames), False, unit="view", delay=1, disable=disable)
     with contextlib.closing(images), bar:
@@ -66,7 +75,7 @@ def render_frames(
             if frame.read is None:
                 rendered.views.append(View(frame.name, None, None))
                 continue
-            truth = frame.pixels(white=bool(renderer.model.background))[..., :3]
+            truth = frame.pixels(white)[..., :3]
             rendered.views.append(View(frame.name, psnr(image, truth), ssim(image, truth)))
             if sheets:
                 sheet = np.hstack([image, truth, coloured_error(image, truth)])
@@ -79,6 +88,6 @@ def orbit_frames(cameras: Sequence[Camera]) -> list[Frame]:
     return [Frame(f"{index:03d}", camera, None) for index, camera in enumerate(path)]
 
 
-def _mean(scores: Sequence[float | None]) -> float | None:
+def mean_score(scores: Sequence[float | None]) -> float | None:
     known = [score for score in scores if score is not None]
     return statistics.fmean(known) if known else None

@@ -46,7 +46,7 @@ def trusted_hull(
     """Carve a hull if the pictures have outlines that agree, and otherwise say why not."""
     hull = carve(store, near, far, resolution, slack)
     if hull is None:
-        log.info("No hull is carved: the pictures have no transparent background.")
+        log.info("No hull is carved: the pictures have no transparent or plain background.")
     elif hull.agreement < _LEAST_AGREEMENT:
         log.warning(
             "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
@@ -63,7 +63,7 @@ def carve(
     """Carve cells, halving the survivors until they are one or two pixels wide, or `resolution` of them span the hull.
 
     A cell goes only if one view sees background all over it, so with the right cameras nothing of
-    the object is lost. None if the pictures have no transparent background. `slack` is the angle
+    the object is lost. None if the pictures have no transparent or plain background. `slack` is the angle
     by which a camera may be wrong.
     """
     chosen = spread(len(store.cameras), _MOST_VIEWS)

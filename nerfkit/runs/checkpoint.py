@@ -24,7 +24,7 @@ from nerfkit.models.custom import Custom
 from nerfkit.models.registry import MODELS, new_model
 from nerfkit.rendering.occupancy import OccupancyGrid
 
-VERSION = 1
+VERSION = 2
 _HEADER_KEY = "nerfkit"
 
 
@@ -104,11 +104,20 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         for key, tensor in tensors.items():
             group, _, name = key.partition(".")
             groups.setdefault(group, {})[name] = tensor
+        if header["version"] == 1:
+            _migrate_from_1(header, groups)
         return _assemble(header, groups, path, custom)
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
+
+
+def _migrate_from_1(header: dict[str, Any], groups: dict[str, dict[str, Tensor]]) -> None:
+    """Spell out what version 1 took for granted."""
+    header["settings"] |= {"exposure": False, "hash_levels": 6, "hash_features": 8, "hash_width": 64}
+    if header["settings"].get("model") == "hash":
+        groups["model"]["cutoffs"] = torch.tensor([0.01, 0.02])
 
 
 def _assemble(

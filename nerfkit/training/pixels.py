@@ -73,12 +73,12 @@ class PixelSampler:
             tiles = torch.zeros_like(pixels, dtype=torch.int32)
         return kernels.gather_batch(images, pixels, tiles, weights, key, rays.start).to(self._device)
 
-    def unsampled(self, step: int, plan: Plan, pose_gradient: Tensor) -> TileBatch:
-        """Return what a kernel needs to sample the same batch itself."""
+    def unsampled(self, step: int, plan: Plan, *corrections: Tensor) -> TileBatch:
+        """Return what a kernel needs to sample the same batch itself. `corrections` are its last three fields."""
         assert self.error_map
         key = key_of(self._train.seed, step)
         return TileBatch(
-            self.images, self.error_map.tiles, self.error_map.errors, key, plan.rays, pose_gradient
+            self.images, self.error_map.tiles, self.error_map.errors, key, plan.rays, *corrections
         )
 
     def set_poses(self, poses: np.ndarray) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.extent import Subject, scene_depths, scene_subject
 from nerfkit.data.load import describe, load_scene
+from nerfkit.data.pixels import is_on_plain_background
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
 from nerfkit.models.custom import Custom
@@ -42,8 +43,9 @@ def starting_point(
     if own and other_cameras:
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
     near, far = depth_range(settings, scene, earlier.settings if earlier and not other_cameras else None)
-    settings = settings.changed(**asdict(data), near=near, far=far)
     log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
+    exposure = _learns_exposure(settings, scene, earlier.settings if own and earlier else None)
+    settings = settings.changed(**asdict(data), near=near, far=far, exposure=exposure)
 
     grid = (
         earlier.model.occupancy if earlier else None
@@ -105,8 +107,22 @@ def _found_range(settings: Settings, scene: Scene) -> tuple[float, float]:
             "The cameras face no common subject and no points are known, so near is 2 and far is 6. Check them."
         )
         found = _PEERS_RANGE
-    is_endless = entry(settings.model.model).is_unbounded and not scene.is_transparent()
+    is_endless = entry(settings.model.model).is_unbounded and not _is_cut_out(settings, scene)
     return found[0], found[1] * (_ENDLESS if is_endless else 1)
+
+
+def _is_cut_out(settings: Settings, scene: Scene) -> bool:
+    """Tell whether the images show an object alone, on a transparent or a plain background."""
+    return scene.is_transparent() or is_on_plain_background(scene.splits["train"], settings.data.white_bkgd)
+
+
+def _learns_exposure(settings: Settings, scene: Scene, resumed: Settings | None) -> bool:
+    for given in (settings, resumed):
+        if given and given.train.exposure is not None:
+            return given.train.exposure
+    if is_wanted := scene.is_capture and not _is_cut_out(settings, scene):
+        log.info("Each photo's exposure and white balance are learnt too, unless `--exposure off` is given.")
+    return is_wanted
 
 
 def _subject(settings: Settings, scene: Scene) -> Subject:

@@ -25,6 +25,7 @@ from nerfkit.kernels.types import split_evenly
 from nerfkit.models.base import Model
 from nerfkit.models.schedule import JITTER, NOISE, Plan, Restart, StepResult
 from nerfkit.rendering.batch import RayBatch, checked_output
+from nerfkit.training import exposure
 from nerfkit.training.losses import ExtraLoss, StepTotals, loss_terms
 from nerfkit.training.optimizer import Optimizer
 from nerfkit.training.pixels import PixelSampler
@@ -33,7 +34,7 @@ from nerfkit.training.poses import PoseRefiner
 log = logging.getLogger(__name__)
 
 MOST_SKIPS = 25  # steps in a row that are not finite. The loss scale may have to halve 16 times.
-_NO_POSES = torch.zeros(0, 6)
+_NO_POSES, _NO_GAINS = torch.zeros(0, 6), torch.zeros(0, 3)
 
 
 def may_fuse(train: TrainSettings, world: ProcessGroup, extra_loss: ExtraLoss | None = None) -> bool:
@@ -59,6 +60,7 @@ class Trainer:
             self.pixels = PixelSampler(store, self._train, self.schedule, backend, state)
             has_poses = self._train.refine_poses or "poses.refined" in state
             self.poses = self._new_poses(state) if has_poses else None
+            self.exposure = self._new_exposure(state)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if not state or isinstance(error, InputError):
                 raise
@@ -92,6 +94,7 @@ class Trainer:
             self.optimizer.reset()
             self.pixels.reset()
             self.poses = self.poses and self._new_poses({})
+            self.exposure = self._new_exposure({})
         return result
 
     def _general_step(self, step: int, plan: Plan) -> StepResult:
@@ -144,6 +147,8 @@ class Trainer:
             output = checked_output(self.model.get_outputs(batch), batch)
             if output.valid is not None:
                 batch = batch.only(output.valid)
+            if self.exposure:
+                self.exposure.correct(output, batch)
             losses = loss_terms(self.model, output, batch, self.extra_loss)
         with phase("backward"):
             share = len(batch) / all_rays
@@ -153,8 +158,9 @@ class Trainer:
     def _update(self) -> None:
         scale = self.optimizer.scale.clone()
         is_finite = self.optimizer.step(self._totals.checksum())
-        if self.poses:
-            self.poses.keep_gradient(scale, is_finite)
+        for correction in (self.poses, self.exposure):
+            if correction:
+                correction.keep_gradient(scale, is_finite)
         if self.pixels.error_map:
             self.pixels.error_map.record(*self._totals.ray_errors(), is_finite)
         self._totals.finish(is_finite)
@@ -162,8 +168,9 @@ class Trainer:
     def _fused_step(self, step: int, plan: Plan) -> StepResult:
         """This only accelerates `_general_step`, and a test holds it to that."""
         gradient = self.poses.gradient if self.poses and self._train.refine_poses else _NO_POSES
+        gains = (self.exposure.gains, self.exposure.gradient) if self.exposure else (_NO_GAINS, _NO_GAINS)
         with self.phase("learning"):
-            return self.schedule.fused_step(self.pixels.unsampled(step, plan, gradient), plan)
+            return self.schedule.fused_step(self.pixels.unsampled(step, plan, gradient, *gains), plan)
 
     def _after_step(self, step: int, elapsed: float, plan: Plan, result: StepResult) -> None:
         schedule, self._skips = self.schedule, 0
@@ -176,10 +183,13 @@ class Trainer:
                 if schedule.age > schedule.poses_after:
                     self.poses.step(gradient, self._train.progress(step, elapsed))
                     self.pixels.set_poses(self.poses.poses)
+        if self.exposure and schedule.age % exposure.EVERY == 0:
+            with self.phase("optimiser"):
+                self.exposure.step(schedule.age, self._train.progress(step, elapsed))
 
     def state(self) -> dict[str, Tensor]:
         """Return what only resuming needs. Every rank must call it."""
-        parts = self.schedule, self.optimizer, self.pixels.error_map, self.poses
+        parts = self.schedule, self.optimizer, self.pixels.error_map, self.poses, self.exposure
         return {key: tensor for part in parts if part for key, tensor in part.state().items()}
 
     def _replay_backward(self, graphs: GraphCache, rows: Tensor, all_rays: int) -> None:
@@ -201,8 +211,22 @@ class Trainer:
             self.backend.graphs.clear()
         return poses
 
+    def _new_exposure(self, state: Mapping[str, Tensor]) -> exposure.Exposure | None:
+        if not self._train.exposure:
+            return None
+        if self.backend.graphs:
+            self.backend.graphs.clear()
+        return exposure.Exposure(len(self._store.cameras), self.backend, state)
+
     def _discard_gradients(self) -> None:
-        for part in (self.optimizer, self._totals, self.poses, self.backend.budget, self._graphs):
+        for part in (
+            self.optimizer,
+            self._totals,
+            self.poses,
+            self.exposure,
+            self.backend.budget,
+            self._graphs,
+        ):
             if part:
                 part.clear()
 

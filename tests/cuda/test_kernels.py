@@ -11,7 +11,14 @@ import torch
 
 pytestmark = pytest.mark.extra("triton")
 
-HASH = "marching", "the hash encoding", "the small network", "choosing samples", "sparse Adam"
+HASH = (
+    "marching",
+    "the hash encoding",
+    "the small network",
+    "choosing samples",
+    "the estimator",
+    "sparse Adam",
+)
 CLASSIC = "the occupancy lookup", "packing samples", "resampling", "the positional encoding"
 NAMES = [
     (model, name)
@@ -85,4 +92,4 @@ def test_every_kernel_compiles(capability, record_property):
     record_property("summary", summary)
     assert max(spills.values(), default=0) <= 512
     on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
-    assert on_tensor_cores >= {"_choose", "_forward", "_backward"} or capability == 75
+    assert on_tensor_cores >= {"_choose", "_trace", "_forward", "_backward"} or capability == 75

@@ -50,7 +50,7 @@ def test_each_kernel_agrees_with_its_twin(emulated, capability, model, name):
 
 
 def test_the_products_of_sm_90_in_float16(emulated):
-    for name in ("the small network", "choosing samples"):
+    for name in ("the small network", "choosing samples", "the estimator"):
         emulated(90, "check", "hash", name, torch.float16)
 
 

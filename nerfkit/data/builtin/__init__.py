@@ -10,7 +10,7 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import look_at
 from nerfkit.cameras.rays import camera_rays
-from nerfkit.data.builtin.models import ship, tiny
+from nerfkit.data.builtin.models import room, ship, tiny
 from nerfkit.data.builtin.shapes import Shape, tabulate
 from nerfkit.data.builtin.tracer import first_hits, trace
 from nerfkit.data.scene import SPLITS, Frame, Scene
@@ -26,12 +26,16 @@ class _Recipe(NamedTuple):
     views: tuple[int, int, int]  # in each split
 
 
-_RECIPES = {"ship": _Recipe(ship, 400, (100, 10, 20)), "tiny": _Recipe(tiny, 32, (24, 4, 4))}
+_RECIPES = {
+    "ship": _Recipe(ship, 400, (100, 10, 20)),
+    "tiny": _Recipe(tiny, 32, (24, 4, 4)),
+    "room": _Recipe(room, 96, (48, 4, 4)),
+}
 
 
 def builtin_scene(name: str) -> Scene:
     if name not in _RECIPES:
-        raise InputError(f"builtin:{name}: no such scene. There are builtin:{' and builtin:'.join(_RECIPES)}")
+        raise InputError(f"builtin:{name}: no such scene. There are builtin:{', builtin:'.join(_RECIPES)}")
     recipe = _RECIPES[name]
     tables = tabulate(recipe.shapes())
     splits = {}

@@ -1,4 +1,4 @@
-"""The contents of the built-in scenes. Up is +z, and everything lies within 1.4 of the origin."""
+"""The contents of the built-in scenes. Up is +z, and each object lies within 1.4 of the origin."""
 
 import itertools
 import math
@@ -31,6 +31,7 @@ _FLAG = Material((0.1, 0.3, 0.7), 0.0, CHECKS, (0.95, 0.8, 0.2), (9, 0, 9))
 _SEA = Material((0.04, 0.27, 0.45), 0.7, WAVES, (0.25, 0.6, 0.7), (2.2, 3.4, 0))
 
 _LENGTH, _BEAM, _DECK_Z, _SEA_Z = 0.9, 0.29, -0.46, -0.66
+FLOOR_Z, _WALL = -1.8, 6.0
 
 
 def tiny() -> list[Shape]:
@@ -40,6 +41,18 @@ def tiny() -> list[Shape]:
         box((-0.4, 0.35, -0.2), (0.4, 0.4, 0.4), Material((0.15, 0.35, 0.85))),
         ball((-0.25, 0.3, 0.55), 0.33, Material((0.2, 0.75, 0.25), 0.2)),
     ]
+
+
+def room() -> list[Shape]:
+    """Return the tiny solids on a table, on a plain floor, between patterned walls that hide the sky."""
+    cloth = Material((0.5, 0.2, 0.55), 0.0, CHECKS, (0.85, 0.8, 0.7), (2, 2, 0))
+    shapes = [*tiny(), box((0, 0, -0.65), (1.1, 1.1, 0.05), cloth)]
+    shapes += [rod((x, y, FLOOR_Z), (x, y, -0.65), 0.07, _SPAR) for x in (-0.9, 0.9) for y in (-0.9, 0.9)]
+    shapes.append(box((0, 0, FLOOR_Z - 0.1), (_WALL, _WALL, 0.1), Material((0.55, 0.5, 0.42))))
+    for side in (-_WALL, _WALL):
+        paper = Material((0.8, 0.85, 0.7), 0.0, CHECKS, (0.3, 0.45 + side / 40, 0.5), (0.43, 0.43, 0))
+        shapes += [box((side, 0, 2), (0.1, _WALL, 4), paper), box((0, side, 2), (_WALL, 0.1, 4), paper)]
+    return shapes
 
 
 def ship() -> list[Shape]:

@@ -63,6 +63,8 @@ def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
             point = bounds[shape, i, 0], bounds[shape, j, 1], bounds[shape, k, 2]
             x, y, z = _apply_transposed(pose, _along(point, origin, -1.0))
             x0, x1, y0, y1 = min(x0, x / -z), max(x1, x / -z), min(y0, y / z), max(y1, y / z)
+            if z >= 0:  # a shape that reaches behind the camera may be seen anywhere
+                x0, x1, y0, y1 = -_MISS, _MISS, -_MISS, _MISS
         outlines[shape, 0], outlines[shape, 1], outlines[shape, 2], outlines[shape, 3] = x0, x1, y0, y1
     return outlines
 

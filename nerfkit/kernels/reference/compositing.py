@@ -42,8 +42,7 @@ def thin(thickness: Tensor, phases: Tensor, marching: Marching) -> Tensor:
     """Return [R, S] optical thicknesses with most of them set to 0. The [R] `phases` are in [0, 1).
 
     Samples behind `min_transmittance` are dropped. Faint ones are added up along the ray,
-    and whichever completes `min_weight` stands for them all. With a random phase that is unbiased, so a
-    faint sample gets its gradient on average, and costs a colour and a backward pass only now and then.
+    and whichever completes `min_weight` stands for them all. So a picture needs few colours.
     """
     transmittance = _transmittance(thickness)
     units = transmittance * thickness / marching.min_weight

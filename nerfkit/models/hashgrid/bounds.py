@@ -68,10 +68,30 @@ def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpda
     pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
     scale = Scale(min(2 * bounds.volume ** (1 / 3), _LARGEST_SIZE * distance), pixel, distance)
     box, cubes = np.array(bounds.cells.shape) * bounds.side, (scale.size / _COARSEST_CUBES, pixel * finest)
-    model.field = HashField.laid_out(box, *cubes, settings.hash.hash_bits, settings.train.seed).to(device)
+    model.field = HashField.laid_out(
+        box, *cubes, settings.hash.hash_bits, settings.train.seed, model.field.shape
+    ).to(device)
+    _describe(model.field, settings.hash.hash_bits)
     updater = OccupancyUpdater(bounds.to(device), TIME_TO_LIVE, first * TIME_TO_LIVE)
     model.fog, model.occupancy = torch.tensor(thickness / scale.size, device=device), updater.grid()
     return scale, updater
+
+
+def _describe(field: HashField, most_bits: int) -> None:
+    bits = (32 - field.hashing[:, 3]).tolist()
+    unused = f" No level needs more than {max(bits)} bits, so a larger hash_bits changes nothing." * (
+        max(bits) < most_bits
+    )
+    log.info(
+        "The hash table has %s entries of %d features, %.3g MB, in levels of %s bits.%s",
+        *(
+            f"{len(field.table):,}",
+            field.shape.features,
+            field.table.nbytes / 1e6,
+            ", ".join(map(str, bits)),
+            unused,
+        ),
+    )
 
 
 def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, torch.Tensor]:
@@ -92,12 +112,7 @@ def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, tor
 
 def random_background_for(store: PixelStore) -> float:
     """Return 0 for opaque pictures of the plain background, which would otherwise have to be learnt as a wall."""
-    images = [store.image(index) for index in spread(len(store.cameras), 16)]
-    edges = np.concatenate(
-        [edge for image in images for edge in (image[0], image[-1], image[:, 0], image[:, -1])]
-    )
-    is_plain = (np.abs(edges[:, :3] - 255.0 * store.white).max(axis=1) < 4) & (edges[:, 3] == 255)
-    return 0.0 if is_plain.mean() > 0.5 else _RANDOM_BACKGROUND
+    return 0.0 if store.has_plain_background else _RANDOM_BACKGROUND
 
 
 class BaselineErrors(NamedTuple):

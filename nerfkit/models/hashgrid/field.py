@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nerfkit.kernels import huge_zeros
-from nerfkit.kernels.hash_types import FEATURES, LAYERS, LEVELS, WEIGHTS, HashNet
+from nerfkit.kernels.hash_types import TUNED, HashNet, HashShape
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
 # 2^32 over the plastic number and its square, which spread a lattice evenly.
@@ -21,17 +21,20 @@ class HashField(nn.Module):
     scales: Tensor
     hashing: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, shape: HashShape = TUNED) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.zeros(0, FEATURES))
-        self.weights = nn.Parameter(torch.zeros(WEIGHTS))
-        self.register_buffer("scales", torch.ones(LEVELS))
-        self.register_buffer("hashing", torch.zeros(LEVELS, 5, dtype=torch.int32))
+        self.shape = shape
+        self.table = nn.Parameter(torch.zeros(0, shape.features))
+        self.weights = nn.Parameter(torch.zeros(shape.layer_starts[-1]))
+        self.register_buffer("scales", torch.ones(shape.levels))
+        self.register_buffer("hashing", torch.zeros(shape.levels, 5, dtype=torch.int32))
 
     @classmethod
-    def laid_out(cls, box: np.ndarray, coarsest: float, finest: float, bits: int, seed: int) -> "HashField":
+    def laid_out(
+        cls, box: np.ndarray, coarsest: float, finest: float, bits: int, seed: int, shape: HashShape = TUNED
+    ) -> "HashField":
         """Make a field for a box, whose levels' cubes range between these sides, each with at most 2^`bits` entries."""
-        field, scales = cls(), 1 / np.geomspace(coarsest, min(finest, coarsest / 2), LEVELS)
+        field, scales = cls(shape), 1 / np.geomspace(coarsest, min(finest, coarsest / 2), shape.levels)
         rows, entries = [], 0
         for scale in scales:
             multipliers, level_bits = _hash(box * scale, bits)
@@ -39,7 +42,7 @@ class HashField(nn.Module):
             entries += 1 << level_bits
         field.scales = torch.from_numpy(scales).float()
         field.hashing = torch.from_numpy(np.array(rows, np.int64).astype(np.int32))
-        field.table = nn.Parameter(huge_zeros(entries, FEATURES))
+        field.table = nn.Parameter(huge_zeros(entries, shape.features))
         field.randomise(seed)
         return field
 
@@ -50,7 +53,9 @@ class HashField(nn.Module):
         self.table.copy_(
             torch.from_numpy((random.random(self.table.shape, np.float32) * 2 - 1) * _FIRST_FEATURES)
         )
-        layers = [random.uniform(-1, 1, math.prod(shape)) * math.sqrt(6 / sum(shape)) for shape in LAYERS]
+        layers = [
+            random.uniform(-1, 1, math.prod(sizes)) * math.sqrt(6 / sum(sizes)) for sizes in self.shape.layers
+        ]
         self.weights.copy_(torch.from_numpy(np.concatenate(layers)))
 
     def net(self) -> HashNet:
@@ -65,7 +70,7 @@ class HashField(nn.Module):
         for *_, shift, first in hashing.tolist():
             if not (0 < shift < 32 and 0 <= first <= len(table) - (1 << 32 - shift)):
                 raise ValueError("a level of the hash grid lies outside its table")
-        self.table = nn.Parameter(huge_zeros(len(table), FEATURES))
+        self.table = nn.Parameter(huge_zeros(len(table), self.shape.features))
         state[prefix + "table"] = self.table.detach().copy_(table)
         super()._load_from_state_dict(state, prefix, *rest)
 

@@ -13,7 +13,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.kernels import Requirements, Sight, depths_at, query_hash_field
 from nerfkit.kernels.hash_renderer import HashRenderer, unjittered
-from nerfkit.kernels.hash_types import MIDDLE, OPACITY, Marching
+from nerfkit.kernels.hash_types import MIDDLE, OPACITY, HashShape, Marching
 from nerfkit.kernels.pixel_types import JITTER
 from nerfkit.kernels.types import split_evenly
 from nerfkit.models.base import Model, flat_inputs
@@ -22,17 +22,19 @@ from nerfkit.models.hashgrid.schedule import HashSchedule
 from nerfkit.rendering.batch import RayBatch, RayOutput, RenderOptions
 from nerfkit.rendering.space import contract
 
-# The least transmittance, the least weight, and the share of the spacing. Training gains more from many rays than
-# from exact ones. A picture has no second chance at a pixel.
-_TRAINING, _RENDERING = (0.02, 0.07, 1.0), (0.01, 0.02, 0.75)
+# The least transmittance and the least weight. In training they only trade noise for speed, and it gains more from
+# many rays than from exact ones. A picture has no second chance at a pixel.
+_TRAINING_CUTOFFS, _PICTURE_CUTOFFS = (0.02, 0.07), (0.002, 0.005)
+_PICTURE_SPACING = 0.75  # of training's
 _RAY_BYTES, _SAMPLE_FLOATS = 32_768, 512  # of plain torch, which needs the most
 
 
 class HashModel(Model):
-    # Checkpoints hold these three under these names.
+    # Checkpoints hold these four under these names.
     spacing: Tensor  # between samples along a ray
     fog: Tensor  # the initial density, which is that where the field's logit is 0
     contraction: Tensor  # its centre and its radius, or zeros in a bounded scene
+    cutoffs: Tensor  # the least transmittance and the least weight in its pictures
 
     _renderer: HashRenderer  # for training
     _picture_renderer: tuple[tuple[object, ...], HashRenderer] | None = None
@@ -42,10 +44,12 @@ class HashModel(Model):
         """The model is empty until training lays the field out, or a checkpoint fills it."""
         super().__init__()
         self.configure(settings)
-        self.field = HashField()
+        shape = settings.hash
+        self.field = HashField(HashShape(shape.hash_levels, shape.hash_features, shape.hash_width))
         self.register_buffer("spacing", torch.tensor(1.0))
         self.register_buffer("fog", torch.tensor(1.0))
         self.register_buffer("contraction", torch.zeros(4))
+        self.register_buffer("cutoffs", torch.tensor(_PICTURE_CUTOFFS))
 
     def forward(self, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """Query the field. Under a contraction, density depends a little on the direction, as the spacing does."""
@@ -98,13 +102,16 @@ class HashModel(Model):
 
     def move_to_other_cameras(self, training: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], str]:
         return {
-            key: part for key, part in training.items() if not key.startswith("poses.")
+            key: part for key, part in training.items() if not key.startswith(("poses.", "exposure."))
         }, "its bounds are kept"
 
     def requirements(self, training: bool) -> Requirements:
-        return Requirements("hash", _RAY_BYTES, _SAMPLE_FLOATS)
+        shape = self.field.shape
+        floats = max(_SAMPLE_FLOATS, shape.levels * (5 * shape.features + 24) + 2 * shape.width)
+        return Requirements("hash", _RAY_BYTES, floats, hash_shape=shape)
 
     def new_schedule(self, store: PixelStore, state: Mapping[str, Tensor]) -> HashSchedule:
+        self.cutoffs = self.cutoffs.new_tensor(_PICTURE_CUTOFFS)
         schedule = HashSchedule(self, store, state)
         self._renderer = schedule.renderer
         return schedule
@@ -115,7 +122,8 @@ class HashModel(Model):
     def marching(self, training: bool) -> Marching:
         assert self.occupancy is not None
         (x, y, z), (a, b, c, radius) = self.occupancy.low.tolist(), self.contraction.tolist()
-        transmittance, weight, share = _TRAINING if training else _RENDERING
+        transmittance, weight = _TRAINING_CUTOFFS if training else self.cutoffs.tolist()
+        share = 1.0 if training else _PICTURE_SPACING
         spacing, depths = float(self.spacing) * share, (float(self.near), float(self.far))
         thinning = float(self.fog) * spacing, transmittance, weight
         return Marching((x, y, z), self.occupancy.side, *depths, spacing, *thinning, (a, b, c), radius)
@@ -153,4 +161,6 @@ class HashModel(Model):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if not all(0 < float(state[prefix + name]) < math.inf for name in ("spacing", "fog")):
             raise ValueError("its spacing and its initial density must be above 0")
+        if not all(0 < cutoff < 1 for cutoff in state[prefix + "cutoffs"].tolist()):
+            raise ValueError("its cut-offs must be between 0 and 1")
         super()._load_from_state_dict(state, prefix, *rest)

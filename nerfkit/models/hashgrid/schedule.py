@@ -18,7 +18,7 @@ from nerfkit.errors import RunError
 from nerfkit.host.threads import thread_count
 from nerfkit.kernels.adam import Adam, HashNetworkAdam
 from nerfkit.kernels.graphs import bucket
-from nerfkit.kernels.hash_types import LEVELS, TIME_TO_LIVE
+from nerfkit.kernels.hash_types import TIME_TO_LIVE
 from nerfkit.kernels.pixel_types import TileBatch
 from nerfkit.models.hashgrid.bounds import BaselineErrors, Scale, lay_out, random_background_for
 from nerfkit.models.registry import HASH_RATE
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
 _NETWORK_RATE = 1 / 6  # of the table's
-_FIRST_LEVELS, _ALL_LEVELS_AT = 2, 0.4  # while poses are refined; the second is a share of the run
+_FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
 _FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 4096, 1000, 0.3, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 4, 16  # many cores, or a GPU, need a larger one to be busy
 _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
@@ -109,8 +109,9 @@ class HashSchedule(Schedule):
         rate = min(train.lrate, self._rate_limit) * warm_up * (_LAST_RATE + (1 - _LAST_RATE) * fall)
         if train.refine_poses:
             # Fine levels would fit each wrong pose's picture where it is, and leave nothing to pull the pose right.
-            levels = int(_FIRST_LEVELS + (LEVELS - _FIRST_LEVELS) * progress / _ALL_LEVELS_AT)
-            self.renderer.set_trained_levels(min(LEVELS, levels))
+            levels = self.model.field.shape.levels
+            share = _FIRST_LEVELS + (1 - _FIRST_LEVELS) * progress / _ALL_LEVELS_AT
+            self.renderer.set_trained_levels(min(max(int(share * levels), 1), levels))
         return Plan(rays, (rate, rate * _NETWORK_RATE))
 
     @property

@@ -1,4 +1,4 @@
-"""Choosing the samples that count, and blending them, forward and backward.
+"""Choosing the samples that count in a picture, and blending them.
 
 The samples of a group's rays are interleaved, and each ray's are in order from near to far.
 """
@@ -14,7 +14,7 @@ _F = np.float32
 
 
 @emitted
-def _exponentials(code: Code, source: Memory, count: Value, inner: Value, outer: Value, out: Memory) -> None:
+def exponentials(code: Code, source: Memory, count: Value, inner: Value, outer: Value, out: Memory) -> None:
     with code.loop(count, NATIVE) as place:
         out[place] = (source.vector(place, NATIVE) * inner).exp() * outer
 
@@ -32,8 +32,8 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
     thickness, transmittance = scratch.thickness, scratch.transmittance
     faint, points = scratch.faint, scratch.points
     least, opaque_at = _F(marching.min_weight), _F(marching.min_transmittance)
-    _exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
-    _exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
+    exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
+    exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
     end, sources = first, scratch.corners[0, 0]
     for index in range(count):  # without branches, which could not be predicted
         ray, own = scratch.owners[first + index], thickness[first + index]
@@ -59,7 +59,7 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
 def composite(scratch: Scratch, count: int, out: np.ndarray) -> None:
     """From the `thickness` and `colours` of `count` samples, fill in each ray's row of `out`, except for MIDDLE."""
     transmittance = scratch.transmittance
-    _exponentials(scratch.thickness, count, -1.0, 1.0, scratch.passed)
+    exponentials(scratch.thickness, count, -1.0, 1.0, scratch.passed)
     for ray in range(len(out)):
         for column in range(VALID):
             out[ray, column] = 0
@@ -68,7 +68,7 @@ def composite(scratch: Scratch, count: int, out: np.ndarray) -> None:
         ray, step = scratch.owners[sample], scratch.steps[sample]
         behind = transmittance[ray] * scratch.passed[sample]
         weight = transmittance[ray] - behind
-        transmittance[ray], scratch.behind[sample], scratch.weights[sample] = behind, behind, weight
+        transmittance[ray], scratch.weights[sample] = behind, weight
         for channel in range(3):
             out[ray, channel] += weight * scratch.colours[sample, channel]
         out[ray, DISTORTION] += _F(2) * weight * (step * out[ray, OPACITY] - out[ray, STEP_SUM])
@@ -91,26 +91,3 @@ def find_middles(scratch: Scratch, count: int, out: np.ndarray) -> None:
         out[ray, MIDDLE] += share * scratch.steps[sample]
     for ray in range(len(out)):
         out[ray, MIDDLE] /= max(_F(0.5) * out[ray, OPACITY], _F(1e-12))
-
-
-@stage
-def composite_backward(scratch: Scratch, count: int, rendered: np.ndarray) -> None:
-    """From `upstream`, find the gradients for the logits of density and colour, which replace the values."""
-    upstream, colours, sums = scratch.upstream, scratch.colours, scratch.sums
-    hidden = scratch.transmittance  # becomes the sum of weight times `along` over the samples behind
-    for ray in range(len(rendered)):
-        hidden[ray], sums[ray, 0], sums[ray, 1] = 0, rendered[ray, OPACITY], rendered[ray, STEP_SUM]
-    for sample in range(count - 1, -1, -1):
-        ray, weight, step = scratch.owners[sample], scratch.weights[sample], scratch.steps[sample]
-        along = upstream[ray, OPACITY] + upstream[ray, STEP_SUM] * step  # the loss's gradient for the weight
-        for channel in range(3):
-            value = colours[sample, channel]
-            along += upstream[ray, channel] * value
-            colours[sample, channel] = upstream[ray, channel] * weight * value * (_F(1) - value)
-        colours[sample, 3] = 0
-        # The sums are those of the samples in front less those behind, in which this one cancels.
-        along += upstream[ray, DISTORTION] * _F(2) * (step * sums[ray, 0] - sums[ray, 1])
-        sums[ray, 0] -= _F(2) * weight
-        sums[ray, 1] -= _F(2) * weight * step
-        scratch.thickness[sample] *= scratch.behind[sample] * along - hidden[ray]
-        hidden[ray] += weight * along

@@ -38,6 +38,8 @@ class Update(NamedTuple):
     network_moments: np.ndarray
     tile_errors: np.ndarray
     pose_gradient: np.ndarray
+    gains: np.ndarray
+    gain_gradient: np.ndarray
     means: np.ndarray  # [3] the colour loss, the distortion loss, and the squared error of all the pixels
 
 
@@ -103,13 +105,18 @@ def _forward_and_backward(
             upstream[OPACITY], upstream[STEP_SUM], upstream[DISTORTION] = 0, 0, share * distortion_weight
             for channel in range(3):
                 behind, truth = row[column.BACKGROUND + channel], row[column.COLOUR + channel]
-                miss = rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
-                upstream[channel] = share * _F(2 / 3) * miss
-                upstream[OPACITY] -= upstream[channel] * behind
+                gain = update.gains[int(row[column.IMAGE]), channel] if len(update.gains) else _F(1)
+                miss = gain * rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
+                if len(update.gains) and truth > column.CLIPPED:
+                    miss = min(miss, _F(0))
+                slope = share * _F(2 / 3) * miss
+                upstream[channel] = slope * gain
+                upstream[OPACITY] -= slope * behind
+                rendered[ray, channel] *= slope  # now the gradient for the gain
                 error += miss * miss
             rendered[ray, _ERROR] = error * _F(1 / 3) * _F(row[column.WEIGHT] > 0)
             total += error
-        training.backward_group(job, task, place, kept, rendered, rigid, scratch)
+        training.backward_group(job, task, place, kept, rigid, scratch)
     for index in range(WEIGHTS):  # the first layer's gradient has every feature's gradient as a factor
         total += job.saved.network[task, index]
     job.saved.counts[task, NOT_FINITE] = not abs(total) < np.inf  # `isfinite` is optimised away
@@ -139,6 +146,8 @@ def _record_rays(update: Update, batch: np.ndarray, out: np.ndarray, distortion_
         mse += row[column.IMPORTANCE] * error
         for axis in range(6 if len(update.rigid) else 0):
             update.pose_gradient[int(row[column.IMAGE]), axis] += update.rigid[ray, axis]
+        for channel in range(3 if len(update.gains) else 0):
+            update.gain_gradient[int(row[column.IMAGE]), channel] += out[ray, channel]
         if ray + 1 == len(batch) or batch[ray + 1, column.TILE] != tile:
             update.tile_errors[tile] += _F(column.TILE_MOMENTUM) * (error - update.tile_errors[tile])
     means, rays = update.means, len(batch)

@@ -21,6 +21,8 @@ AHEAD = 24
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
 # An odd count of cache lines, so that rows use every cache set.
 ROW = 16 * (math.ceil((COLOUR_AT + WIDTH) / 16) | 1)
+COLOUR_WEIGHT, DERIVATIVES = hash_types.GRADIENT_COLUMNS, 8
+"""A kept sample has its row of the estimator's `jacobian`, then its weight, and then padding."""
 
 
 class Scratch(NamedTuple):
@@ -28,11 +30,13 @@ class Scratch(NamedTuple):
     lines: np.ndarray  # [GROUP, 16] its path and its count of steps, as `marching` defines them
     cursors: np.ndarray  # [GROUP, 4] how far it has marched
     transmittance: np.ndarray  # [GROUP] its transmittance so far
+    stops: np.ndarray  # [GROUP] the transmittance at which it stops
+    thresholds: np.ndarray  # [GROUP, 2] of its roulettes
     faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of the least weight
     views: np.ndarray  # [GROUP, VIEW]
     live: np.ndarray  # [GROUP] the rays that are still marching
     upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
-    sums: np.ndarray  # [GROUP, 2] of weights, and of weights times steps
+    sums: np.ndarray  # [GROUP, 8] running sums along it
     # For each sample of a block
     corners: np.ndarray  # [LEVELS, CORNERS, BLOCK] entries of the table
     shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
@@ -46,7 +50,7 @@ class Scratch(NamedTuple):
     thickness: np.ndarray  # [capacity] optical; backward, the gradient for its logarithm
     passed: np.ndarray  # [capacity] its own transmittance, exp(-thickness)
     weights: np.ndarray  # [capacity] its share of the ray's colour
-    behind: np.ndarray  # [capacity] the transmittance behind it
+    derivatives: np.ndarray  # [capacity, DERIVATIVES]
     colours: np.ndarray  # [capacity, 4]; backward, the gradient for their logits
 
 
@@ -56,7 +60,7 @@ class SavedSamples(NamedTuple):
     counts: np.ndarray  # [tasks, 8], with the columns SAVED, EVALUATED and NOT_FINITE
     starts: np.ndarray  # [tasks + 1] each task's part of the next four
     points: np.ndarray  # [3, capacity]
-    along: np.ndarray  # [2, capacity] the optical thickness and the step
+    derivatives: np.ndarray  # [capacity, DERIVATIVES]
     owners: np.ndarray  # [capacity] its ray, within its group
     features: np.ndarray  # [LEVELS, capacity, FEATURES]; backward, their gradients
     network: np.ndarray  # [tasks, WEIGHTS] gradients
@@ -86,22 +90,27 @@ def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
     tasks = len(shares) - 1
     starts = ((shares * capacity / BLOCK).astype(np.int64) + 4 * np.arange(tasks + 1)) * BLOCK
     size = int(starts[-1]) + 16  # keeps the axes and the levels out of each other's cache sets
-    points, along, features = _floats(3, size), _floats(2, size), _floats(LEVELS, size, FEATURES)
+    points, derivatives, features = (
+        _floats(3, size),
+        _floats(size, DERIVATIVES),
+        _floats(LEVELS, size, FEATURES),
+    )
     counts, network = aligned((tasks, 8), np.int64), _floats(tasks, WEIGHTS)
-    return SavedSamples(counts, starts, points, along, _integers(size), features, network)
+    return SavedSamples(counts, starts, points, derivatives, _integers(size), features, network)
 
 
 def new_scratch(capacity: int) -> Scratch:
-
     return Scratch(
         lines=_floats(GROUP, 16),
         cursors=_integers(GROUP, 4),
         transmittance=_floats(GROUP),
+        stops=_floats(GROUP),
+        thresholds=_floats(GROUP, 2),
         faint=_floats(GROUP),
         views=_floats(GROUP, VIEW),
         live=_integers(GROUP),
         upstream=_floats(GROUP, hash_types.GRADIENT_COLUMNS),
-        sums=_floats(GROUP, 2),
+        sums=_floats(GROUP, 8),
         corners=_integers(LEVELS, CORNERS, BLOCK),
         shares=_floats(LEVELS, CORNERS, BLOCK),
         gradients=_floats(BLOCK, ROW),
@@ -113,6 +122,6 @@ def new_scratch(capacity: int) -> Scratch:
         thickness=_floats(capacity),
         passed=_floats(capacity),
         weights=_floats(capacity),
-        behind=_floats(capacity),
+        derivatives=_floats(capacity, DERIVATIVES),
         colours=_floats(capacity, 4),
     )

@@ -147,7 +147,7 @@ def launch(rays: np.ndarray, grids: Grids, marching: Marching, scratch: Scratch)
         cursor = scratch.cursors[ray]
         cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
         scratch.transmittance[ray], scratch.faint[ray] = 1, rays[ray, JITTER + 1]
-        scratch.live[live] = ray
+        scratch.stops[ray], scratch.live[live] = marching.min_transmittance, ray
         live += 1
     return live
 
@@ -158,9 +158,7 @@ def _lowest(count: int) -> int:
 
 
 @stage
-def advance(
-    grids: Grids, min_transmittance: float, scratch: Scratch, live: int, first: int
-) -> tuple[int, int]:
+def advance(grids: Grids, scratch: Scratch, live: int, first: int) -> tuple[int, int]:
     """Put the next few samples of each live ray in `points` and `owners`, from `first` on.
 
     Returns the count of rays that may have more, and of samples, which is at most BLOCK.
@@ -170,7 +168,7 @@ def advance(
     for index in range(live):
         ray = scratch.live[index]
         scratch.live[going] = ray
-        going += scratch.transmittance[ray] > min_transmittance
+        going += scratch.transmittance[ray] > scratch.stops[ray]
     each, end, live = min(BLOCK // max(going, 1), _MOST_AT_ONCE), first, 0
     for index in range(going):
         ray = scratch.live[index]

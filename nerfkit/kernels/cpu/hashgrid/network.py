@@ -142,10 +142,10 @@ def density(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> No
 
 
 @stage
-def colour(weights: np.ndarray, scratch: Scratch, count: int) -> None:
-    """Turn the geometry and view of the first `count` rows into their `colours`."""
-    for first in range(0, count, BLOCK):
-        _colour(weights, scratch.rows[first], min(BLOCK, count - first), scratch.colours[first])
+def colour(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
+    """Turn the geometry and view of some rows into their `colours`."""
+    for row in range(first, first + count, BLOCK):
+        _colour(weights, scratch.rows[row], min(BLOCK, first + count - row), scratch.colours[row])
 
 
 @stage

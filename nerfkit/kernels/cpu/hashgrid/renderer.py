@@ -98,7 +98,8 @@ class CpuHashRenderer(HashRenderer):
         sampled = np.empty(count, np.int64), np.empty(count, np.int32), table
         rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
         given = *self._views[1], batch.key, self.trained_levels, rigid, sampled
-        update = fused.Update._make([*given, *self._views[2], batch.pose_gradient.numpy(), means])
+        corrections = batch.pose_gradient.numpy(), batch.gains.numpy(), batch.gain_gradient.numpy()
+        update = fused.Update._make([*given, *self._views[2], *corrections, means])
         out = np.empty((count, RENDERED_COLUMNS), np.float32)
 
         def share(job: training.Job, thread: int) -> bool:
@@ -115,7 +116,7 @@ class CpuHashRenderer(HashRenderer):
             self._on_threads(job, share)
             kept, evaluated = job.saved.counts[:, : layout.NOT_FINITE].T.tolist()
             if min(kept) >= 0:
-                count_work(self.work, sum(evaluated), sum(kept))
+                count_work(self.work, sum(evaluated), sum(evaluated))
                 return sum(kept)
             self._grow()
 
@@ -165,7 +166,7 @@ def warm_up(training: bool, fused: bool) -> None:
         adam = renderer.table_adam(ProcessGroup(), is_sharded=False)
         renderer.log_density(torch.ones(1, 3))
         if fused:
-            unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6))
+            unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
             renderer.fused_step(unsampled, torch.ones(2, WEIGHTS), (1.0, 1.0, 0.0))
         else:
             upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)

@@ -1,4 +1,4 @@
-"""Rays to colours, and points to densities. Threads take tasks from a shared counter until none is left."""
+"""A picture's rays to colours, and points to densities. Threads take tasks from a shared counter until none is left."""
 
 from typing import Any
 
@@ -26,12 +26,12 @@ def trace(
     while live:
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
-        live, count = advance(grids, marching.min_transmittance, scratch, live, kept)
+        live, count = advance(grids, scratch, live, kept)
         encode(net, scratch, kept, count)
         network.density(net.weights, scratch, kept, count)
         kept = thin(marching, scratch, kept, count)
         evaluated += count
-    network.colour(net.weights, scratch, kept)
+    network.colour(net.weights, scratch, START, kept)
     composite(scratch, kept, out)
     return kept, evaluated
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels import hash_types
-from nerfkit.kernels.cpu.hashgrid import adam, layout, network
-from nerfkit.kernels.cpu.hashgrid.compositing import composite, composite_backward
+from nerfkit.kernels.cpu.hashgrid import adam, estimator, layout, network
 from nerfkit.kernels.cpu.hashgrid.encoding import add_ray_gradients, scatter
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, EVALUATED, GROUP, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, launch
-from nerfkit.kernels.cpu.hashgrid.tracing import trace
+from nerfkit.kernels.cpu.hashgrid.tracing import START
 from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, fetch_add, load_acquire
 from nerfkit.kernels.hash_types import FEATURES, LEVELS, SURFACE_WEIGHT, WEIGHTS, HashNet, Marching
 
@@ -55,8 +54,8 @@ def forward(job: Job, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> No
                 break
             _by_level(scratch.rows, kept, saved.features[0, place], len(saved.owners))
             for sample in range(kept):
-                saved.along[0, place + sample] = scratch.thickness[sample]
-                saved.along[1, place + sample] = scratch.steps[sample]
+                for column in range(layout.DERIVATIVES):
+                    saved.derivatives[place + sample, column] = scratch.derivatives[sample, column]
                 saved.owners[place + sample] = scratch.owners[sample]
 
 
@@ -88,8 +87,8 @@ def backward(
                 kept += int(rendered[ray, hash_types.KEPT])
                 for column in range(hash_types.GRADIENT_COLUMNS):
                     scratch.upstream[ray - first, column] = upstream[ray, column]
-            _recompute(job, place, kept, rays[first:end], rendered[first:end], scratch)
-            backward_group(job, task, place, kept, rendered[first:end], rigid[first:end], scratch)
+            _recompute(job, place, kept, rays[first:end], scratch)
+            backward_group(job, task, place, kept, rigid[first:end], scratch)
             place += kept
         fetch_add(job.counters[FINISHED])
     if not all_finished(job):
@@ -119,7 +118,7 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
     """Render a group, save its points and renew their cells. Returns their first place, and their count or -1."""
     saved, ttl, scale = job.saved, job.time_to_live, np.float32(1 / job.marching.side)
     place = saved.starts[task] + saved.counts[task, SAVED]
-    kept, evaluated = trace(job.net, job.grids, job.marching, rays, out, scratch)
+    kept, evaluated = estimator.trace(job.net, job.grids, job.marching, rays, out, scratch)
     if kept < 0 or place + kept + BLOCK > saved.starts[task + 1]:
         saved.counts[task, SAVED] = -1
         return place, -1
@@ -128,7 +127,9 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
     for sample in range(kept):
         for axis in range(3):
             saved.points[axis, place + sample] = scratch.points[axis, sample]
-        if scratch.weights[sample] > SURFACE_WEIGHT:  # threads may write one cell at once, but the same value
+        if (
+            scratch.derivatives[sample, layout.COLOUR_WEIGHT] > SURFACE_WEIGHT
+        ):  # threads may race to write the same value
             x = min(max(int(scratch.points[0, sample] * scale), 0), ttl.shape[0] - 1)
             y = min(max(int(scratch.points[1, sample] * scale), 0), ttl.shape[1] - 1)
             z = min(max(int(scratch.points[2, sample] * scale), 0), ttl.shape[2] - 1)
@@ -138,11 +139,9 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
 
 
 @stage
-def backward_group(
-    job: Job, task: int, place: int, kept: int, rendered: np.ndarray, rigid: np.ndarray, scratch: Scratch
-) -> None:
+def backward_group(job: Job, task: int, place: int, kept: int, rigid: np.ndarray, scratch: Scratch) -> None:
     """From `scratch.upstream` and a group's activations, find the networks' gradient and save the features'."""
-    composite_backward(scratch, kept, rendered)
+    estimator.backward(scratch, kept)
     for block in range(0, kept, BLOCK):
         count = min(BLOCK, kept - block)
         network.backward(job.transposed, scratch, block, count, job.saved.network[task])
@@ -161,7 +160,7 @@ def all_finished(job: Job) -> bool:
 
 
 @stage
-def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> None:
+def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, scratch: Scratch) -> None:
     """Run the networks again on a group's saved features. Their activations would not have stayed in the cache."""
     saved = job.saved
     launch(rays, job.grids, job.marching, scratch)  # for the encoded directions
@@ -169,15 +168,13 @@ def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, out: np.ndarra
     for block in range(0, kept, BLOCK):
         network.density(job.net.weights, scratch, block, min(BLOCK, kept - block))
     for sample in range(kept):
-        scratch.thickness[sample] = saved.along[0, place + sample]
-        scratch.steps[sample] = saved.along[1, place + sample]
+        for column in range(layout.DERIVATIVES):
+            scratch.derivatives[sample, column] = saved.derivatives[place + sample, column]
         scratch.owners[sample] = saved.owners[place + sample]
         for axis in range(3):
             scratch.points[axis, sample] = saved.points[axis, place + sample]
-        for column in range(hash_types.VIEW):
-            scratch.rows[sample, layout.VIEW_AT + column] = scratch.views[scratch.owners[sample], column]
-    network.colour(job.net.weights, scratch, kept)
-    composite(scratch, kept, out)
+    estimator.copy_views(scratch.views, scratch.owners, kept, scratch.rows)
+    network.colour(job.net.weights, scratch, START, kept)
 
 
 @emitted

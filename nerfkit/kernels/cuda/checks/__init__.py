@@ -27,6 +27,7 @@ CHECKS: dict[str, dict[str, Check]] = {
         names.NETWORK: hashgrid.check_network,
         "choosing samples": hashgrid.check_choosing,
         "compositing": hashgrid.check_compositing,
+        "the estimator": hashgrid.check_estimator,
         names.ADAM: passes.check_sparse_adam,
         "a whole pass": passes.check_hash_pass,
     },

@@ -6,13 +6,23 @@ from torch import Tensor
 
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, ragged_cells
-from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, marching
+from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, estimator, marching
 from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer, as_points, network_for
 from nerfkit.kernels.graphs import GraphCache, SampleBudget
-from nerfkit.kernels.hash_types import ENCODED, FEATURES, LEVELS, VIEW, WEIGHTS, HashNet, Marching
+from nerfkit.kernels.hash_types import (
+    ENCODED,
+    FEATURES,
+    LEVELS,
+    SURFACE_WEIGHT,
+    VIEW,
+    WEIGHTS,
+    HashNet,
+    Marching,
+)
 from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 from nerfkit.kernels.reference.compositing import thin
 from nerfkit.kernels.reference.hashgrid import network as plain
+from nerfkit.kernels.reference.hashgrid.estimator import estimate
 from nerfkit.kernels.reference.hashgrid.marching import march, plan
 from nerfkit.kernels.reference.hashgrid.network import blend, locate
 from nerfkit.kernels.reference.hashgrid.renderer import render_columns
@@ -108,18 +118,25 @@ def check_network(setup: CheckSetup) -> None:
         agree("the weights' gradient", ours, theirs, 0.02 + 5 * setup.rounding)
 
 
-def check_choosing(setup: CheckSetup) -> None:
-    net, path = rough_net(), CURVED if setup.seed % 2 else STRAIGHT
-    renderer, rays = _renderer(setup, net, cells := ragged_cells(), path)
-    paths, _, chosen = renderer.choose(setup.to_device(rays))
-    marched, width = march(rays, cells, path), renderer.slots[0]
-    # The twin rounds the same two factors, since thinning turns on a sample's last digits.
-    first, second = plain.matrices(net.weights)[:2]
+def _samples(setup: CheckSetup, renderer: TritonHashRenderer, rays: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the optical thickness and the colour at each step of each ray, with zeros in empty space."""
+    net, path = HashNet(*(part.cpu() for part in renderer.net)), renderer.marching
+    marched, (first, second) = march(rays, renderer.cells.cpu(), path), plain.matrices(net.weights)[:2]
+    # The twin rounds the same two factors, since the choice of samples turns on their last digits.
     features = blend(net.table, *locate(net, marched.points))
-    logits = (features.to(setup.dtype).float() @ first.to(setup.dtype).float()).relu() @ second[:, 0]
-    thickness = torch.zeros(_RAYS, width)
-    thickness[marched.rays, marched.steps.long()] = logits.exp() * path.thickness_scale
-    expected = thin(thickness.clamp(max=float(choosing.OPAQUE.value)), rays[:, JITTER + 1], path)
+    geometry = (features.to(setup.dtype).float() @ first.to(setup.dtype).float()).relu() @ second
+    thickness = (geometry[:, 0].exp() * path.thickness_scale).clamp(max=float(choosing.OPAQUE.value))
+    colours = plain.colour(net.weights, geometry, plain.encode_view(rays[marched.rays, DIRECTION:JITTER]))
+    both = torch.zeros(_RAYS, renderer.slots[0], 4)
+    both[marched.rays, marched.steps.long()] = torch.column_stack([thickness, colours])
+    return both[..., 0], both[..., 1:]
+
+
+def check_choosing(setup: CheckSetup) -> None:
+    path = CURVED if setup.seed % 2 else STRAIGHT
+    renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
+    (paths, _, chosen), width = renderer.choose(setup.to_device(rays)), renderer.slots[0]
+    expected = thin(_samples(setup, renderer, rays)[0], rays[:, JITTER + 1], path)
     agree("the thicknesses", _at_steps(*chosen[:3], width), expected, 2e-3, outliers=0.1)
 
     counts, capacity = chosen.counts.cpu(), 64 * (int(chosen.ends[-1]) // 100)  # too small for the last rays
@@ -133,28 +150,52 @@ def check_choosing(setup: CheckSetup) -> None:
 
 
 def check_compositing(setup: CheckSetup) -> None:
-    renderer = _renderer(setup, rough_net(), ragged_cells(), STRAIGHT)[0]
-    for slots in (64, 32):
-        counts = (torch.randint(slots + 1, (_ROWS,)) * (torch.rand(_ROWS) > 0.2)).int()
-        used = torch.arange(slots) < counts[:, None]
-        steps = torch.randint(1, 9, (_ROWS, slots)).cumsum(1).float()
-        logs = (torch.randn(_ROWS, slots) * 1.5 - 3).requires_grad_()
-        logits = torch.randn(_ROWS, slots, 3).requires_grad_()
-        columns, weights = render_columns(logs.exp() * used, logits.sigmoid(), steps)
-        chosen = setup.to_device(choosing.Chosen(steps, logs.exp(), counts, counts.cumsum(0).int(), counts))
-        outputs = setup.to_device(F.pad(logits.sigmoid()[used], (0, 1)))
-        for index, column in enumerate(compositing.forward(chosen, outputs).T):
-            tolerance = 1e-4 if index < 4 else 1e-3
-            agree(f"column {index} of the rendered rays", column, columns[:, index], tolerance)
+    counts = (torch.randint(65, (_ROWS,)) * (torch.rand(_ROWS) > 0.2)).int()
+    used, steps = torch.arange(64) < counts[:, None], torch.randint(1, 9, (_ROWS, 64)).cumsum(1).float()
+    thickness, colours = (torch.randn(_ROWS, 64) * 1.5 - 3).exp(), torch.randn(_ROWS, 64, 3).sigmoid()
+    columns = render_columns(thickness * used, colours, steps)
+    chosen = setup.to_device(choosing.Chosen(steps, thickness, counts, counts.cumsum(0).int(), counts))
+    for index, column in enumerate(
+        compositing.forward(chosen, setup.to_device(F.pad(colours[used], (0, 1)))).T
+    ):
+        agree(f"column {index} of the rendered rays", column, columns[:, index], 1e-4 if index < 4 else 1e-3)
 
-    upstream = torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
-    points = torch.rand(len(outputs), 4) * 2
-    expected = torch.autograd.grad(columns[:, : upstream.shape[1]], (logits, logs), upstream)
+
+def check_estimator(setup: CheckSetup) -> None:
+    # Much is left to the roulette, and a ray may keep more than one block of samples.
+    path = (STRAIGHT if setup.seed % 2 else CURVED)._replace(min_transmittance=0.2, min_weight=0.025)
+    renderer, rays = _renderer(setup, rough_net(), ragged_cells(), path)
+    (paths, _, traced), width = renderer.trace(setup.to_device(rays)), renderer.slots[0]
+    thickness, colours = _samples(setup, renderer, rays)
+    expected = estimate(
+        thickness, colours, torch.arange(width).float().expand(_RAYS, -1), rays[:, JITTER:], path
+    )
+    for name, columns in (("colours", slice(4)), ("depths", slice(4, 6)), ("counts", slice(6, None))):
+        agree(
+            f"the {name}",
+            traced.rendered[:_RAYS, columns],
+            expected.rendered[:, columns],
+            setup.rounding,
+            outliers=0.1,
+        )
+
+    upstream, chosen = torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01]), traced.chosen
+    points, total, _ = choosing.pack(paths, chosen, 64 * (int(chosen.ends[-1]) // 64 + 1))
     time_to_live = torch.zeros_like(renderer.cells, dtype=torch.uint8)
-    given = setup.to_device((upstream, points))
-    grads = compositing.backward(chosen, outputs, given[0], given[1], renderer.numbers, time_to_live)
-    agree("the colours' gradient", grads[:, :3], expected[0][used])
-    agree("the densities' gradient", grads[:, 3], expected[1][used], 1e-3)
-    cells = (points[weights[used] > 0.02, :3] / STRAIGHT.side).long().unbind(dim=1)
+    grads = estimator.backward(traced, setup.to_device(upstream), points, renderer.numbers, time_to_live)
+    by_slot = torch.zeros(*chosen.steps.shape, 4)
+    by_slot[torch.arange(by_slot.shape[1]) < chosen.counts.cpu()[:, None]] = grads[: int(total)].cpu()
+    ours = torch.dstack(
+        [_at_steps(chosen.steps, each, chosen.counts, width) for each in by_slot.unbind(dim=2)]
+    )
+    given, weights = upstream[:_RAYS, None], expected.weights * expected.is_kept
+    for_colours = given[..., :3] * weights[..., None] * colours * (1 - colours)
+    agree("the colours' gradient", ours[..., :3], for_colours, 1e-3 + 2 * setup.rounding, outliers=0.1)
+    for_densities = (given * expected.jacobian).sum(dim=2) * expected.is_kept
+    agree("the densities' gradient", ours[..., 3], for_densities, 1e-3 + 2 * setup.rounding, outliers=0.1)
+    owners, steps = (weights > SURFACE_WEIGHT).nonzero().unbind(dim=1)
+    cells = (
+        (plan(rays, renderer.cells.cpu(), path).at(owners, steps.float()) / path.side).long().unbind(dim=1)
+    )
     renewed = torch.zeros(time_to_live.shape).index_put(cells, torch.ones(1))
     agree("the cells renewed", time_to_live.flatten() > 0, renewed.flatten(), 0, outliers=0.01)

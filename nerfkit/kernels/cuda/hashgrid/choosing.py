@@ -1,4 +1,4 @@
-"""Finding the samples that count, and packing them.
+"""Finding the samples that count in a picture, and packing samples.
 
 One kernel encodes, finds densities and thins, a few samples from each of a few rays at a time. So a ray stops when its
 transmittance is spent, and the many samples that are evaluated and dropped never reach memory.
@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -28,14 +29,14 @@ from nerfkit.kernels.cuda.hashgrid.layout import (
 )
 from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW, load_path, point_at
 from nerfkit.kernels.cuda.hashgrid.network import FIRST, SECOND, matrix, product, relu
-from nerfkit.kernels.cuda.language import Ptr, dot_kernel, kernel, programs, store3
+from nerfkit.kernels.cuda.language import Ptr, Val, dot_kernel, kernel, programs, store3
 from nerfkit.kernels.hash_types import HashNet, Marching
 
-_RAYS, _ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(16)
+RAYS, ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(16)
 _LOGIT_LIMIT = tl.constexpr(hash_types.LOGIT_LIMIT)
 OPAQUE = tl.constexpr(30.0)
 """A greater optical thickness shows no differently, and would swallow the running sum that it is added to."""
-_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
 class Chosen(NamedTuple):
@@ -50,9 +51,13 @@ def most_kept(marching: Marching, most_steps: int) -> int:
     """Return a bound on the samples that one ray keeps, in whole blocks.
 
     A sample of thickness up to 1 counts for at most 1.6 times its weight over `min_weight`. A thicker one takes a
-    factor of e from the transmittance.
+    factor of e from the transmittance. Training's roulette adds at most ten times `min_transmittance` to the weights.
     """
-    bound = 1.6 / marching.min_weight - math.log(marching.min_transmittance) + 2
+    bound = (
+        (1.6 + 10 * marching.min_transmittance) / marching.min_weight
+        - math.log(marching.min_transmittance)
+        + 2
+    )
     return programs(math.ceil(min(bound, most_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
 
 
@@ -67,9 +72,9 @@ def choose(
 ) -> Chosen:
     steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
     counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
-    _choose[(programs(len(paths), _RAYS),)](
+    _choose[(programs(len(paths), RAYS),)](
         *(rays, paths, *marched, *net, floats, steps, thickness, counts, evaluated),
-        *(marched[0].shape[1], slots, _TYPES[dtype]),
+        *(marched[0].shape[1], slots, TYPES[dtype]),
         num_warps=8,
     )
     return Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated)
@@ -82,6 +87,20 @@ def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, 
         paths, chosen.steps, chosen.counts, chosen.ends, points, chosen.steps.shape[1], capacity, num_warps=8
     )
     return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits
+
+
+@triton.jit
+def density_at(paths: Ptr, step: Val, live: Val, net: Val, floats: Ptr, TYPE: tl.constexpr) -> Val:
+    """Return the optical thicknesses at [RAYS, ALONG] steps, and the density network's [SAMPLE_BLOCK, WIDTH] units."""
+    table, weights, scales, hashing = net
+    x, y, z = point_at(load_path(paths), step)
+    x, y, z = tl.reshape(x, [SAMPLE_BLOCK]), tl.reshape(y, [SAMPLE_BLOCK]), tl.reshape(z, [SAMPLE_BLOCK])
+    features = features_at(x, y, z, tl.reshape(live, [SAMPLE_BLOCK]), table, scales, hashing)
+    first, inside = matrix(weights + FIRST, ENCODED, WIDTH, PADDED, WIDTH)
+    hidden = relu(product(features, tl.load(first, inside, 0.0), TYPE))
+    logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
+    logit = tl.minimum(tl.maximum(tl.reshape(logit, [RAYS, ALONG]), -_LOGIT_LIMIT), _LOGIT_LIMIT)
+    return tl.where(live, tl.minimum(tl.exp(logit) * tl.load(floats + THICKNESS_SCALE), OPAQUE), 0.0), hidden
 
 
 @dot_kernel
@@ -103,29 +122,15 @@ def _choose(
     slots: tl.int32,
     TYPE: tl.constexpr,
 ) -> None:
-    ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
+    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
     length, faint = tl.load(lengths + ray), tl.load(rays + ray * RAY_ROW + JITTER + 1)
-    thickness_scale, min_transmittance, min_weight = (
-        tl.load(floats + THICKNESS_SCALE),
-        tl.load(floats + MIN_TRANSMITTANCE),
-        tl.load(floats + MIN_WEIGHT),
-    )
-    kept, passed, start = tl.zeros([_RAYS, 1], tl.int32), tl.zeros([_RAYS, 1], tl.float32), 0
+    min_transmittance, min_weight = tl.load(floats + MIN_TRANSMITTANCE), tl.load(floats + MIN_WEIGHT)
+    kept, passed, start = tl.zeros([RAYS, 1], tl.int32), tl.zeros([RAYS, 1], tl.float32), 0
     while start < tl.max(length):
-        rank = start + tl.arange(0, _ALONG)[None, :]
+        rank = start + tl.arange(0, ALONG)[None, :]
         live = rank < length
         step = tl.load(marched + ray * marched_slots + rank, live, 0)
-        x, y, z = point_at(load_path(paths + ray * ROW), step)
-        x, y, z = tl.reshape(x, [SAMPLE_BLOCK]), tl.reshape(y, [SAMPLE_BLOCK]), tl.reshape(z, [SAMPLE_BLOCK])
-        features = features_at(x, y, z, tl.reshape(live, [SAMPLE_BLOCK]), table, scales, hashing)
-        first, inside = matrix(weights + FIRST, ENCODED, WIDTH, PADDED, WIDTH)
-        hidden = relu(product(features, tl.load(first, inside, 0.0), TYPE))
-        logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
-        logit = tl.reshape(logit, [_RAYS, _ALONG])
-        own = tl.minimum(
-            tl.exp(tl.minimum(tl.maximum(logit, -_LOGIT_LIMIT), _LOGIT_LIMIT)) * thickness_scale, OPAQUE
-        )
-        own = tl.where(live, own, 0.0)
+        own, _ = density_at(paths + ray * ROW, step, live, (table, weights, scales, hashing), floats, TYPE)
 
         transmittance = tl.exp(own - passed - tl.cumsum(own, 1))
         units = transmittance * own / min_weight
@@ -140,14 +145,13 @@ def _choose(
         place = kept + tl.cumsum(keeps.to(tl.int32), 1) - 1
         own_or_merged = tl.where(is_faint, min_weight / tl.maximum(transmittance, min_transmittance), own)
         tl.store(steps + ray * slots + place, step.to(tl.float32), keeps & (place < slots))
-        # A NaN is stored as it is, so that the step is seen not to be finite.
-        tl.store(thickness + ray * slots + place, own_or_merged + 0 * logit, keeps & (place < slots))
+        tl.store(thickness + ray * slots + place, own_or_merged, keeps & (place < slots))
 
         kept += tl.sum(keeps.to(tl.int32), 1, keep_dims=True)
         passed += tl.sum(own, 1, keep_dims=True)
         faint += tl.sum(units, 1, keep_dims=True)
         faint -= tl.floor(faint)
-        start += _ALONG
+        start += ALONG
         length = tl.where(tl.exp(-passed) > min_transmittance, length, tl.minimum(length, start))
     tl.store(counts + ray, tl.minimum(kept, slots))
     tl.store(evaluated + ray, length)

@@ -23,4 +23,4 @@ PADDED_LEVELS, PADDED = _constant(8), _constant(8 * hash_types.FEATURES)  # a bl
 SAMPLE_BLOCK = _constant(64)
 """Tables of packed samples hold a multiple of this many."""
 KEPT_BLOCK = _constant(32)
-"""Each ray has a multiple of this many slots for the samples that it keeps. In training it has just these."""
+"""Each ray has a multiple of this many slots for the samples that it keeps."""

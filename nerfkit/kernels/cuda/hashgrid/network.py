@@ -83,6 +83,13 @@ def _load(layer: Val) -> Val:
 
 
 @triton.jit
+def _colour_units(layers: Val, hidden: Val, view: Val, TYPE: tl.constexpr) -> Val:
+    geometry = product(hidden, _load(layers[1]), TYPE)
+    inner = product(geometry, _load(layers[2]), TYPE) + product(view, _load(layers[3]), TYPE)
+    return geometry, relu(inner).to(TYPE)
+
+
+@triton.jit
 def _activations(layers: Val, features: Ptr, points: Ptr, views: Ptr, rows: Val, live: Val) -> Val:
     TYPE: tl.constexpr = features.dtype.element_ty
     columns = tl.arange(0, PADDED)[None, :]
@@ -90,9 +97,15 @@ def _activations(layers: Val, features: Ptr, points: Ptr, views: Ptr, rows: Val,
     ray = tl.load(points + 4 * rows + 3, live, 0.0).to(tl.int32)
     view = tl.load(views + ray * VIEW + tl.arange(0, VIEW)[None, :], live, 0.0).to(TYPE)
     hidden = relu(product(inputs, _load(layers[0]), TYPE)).to(TYPE)
-    geometry = product(hidden, _load(layers[1]), TYPE)
-    inner = relu(product(geometry, _load(layers[2]), TYPE) + product(view, _load(layers[3]), TYPE)).to(TYPE)
+    geometry, inner = _colour_units(layers, hidden, view, TYPE)
     return inputs, hidden, geometry, view, inner
+
+
+@triton.jit
+def colours_from(weights: Ptr, hidden: Val, view: Val, TYPE: tl.constexpr) -> Val:
+    """Return the colours' logits, in the first three columns, from the density network's hidden units."""
+    layers = _layers(weights)
+    return product(_colour_units(layers, hidden, view, TYPE)[1], _load(layers[4]), TYPE)
 
 
 @dot_kernel

@@ -16,12 +16,12 @@ from nerfkit.kernels import hash_types, self_test
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cuda.adam import TritonSparseAdam
-from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, layout, network, unfused
+from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, estimator, layout, network, unfused
 from nerfkit.kernels.cuda.hashgrid.choosing import Chosen
 from nerfkit.kernels.cuda.hashgrid.marching import RAY_BLOCK, march, most_steps, plan
 from nerfkit.kernels.graphs import DeviceScalars, GraphCache, SampleBudget, bucket
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import LOGIT_LIMIT, HashNet, Marching, count_work
+from nerfkit.kernels.hash_types import LOGIT_LIMIT, VALID, HashNet, Marching, count_work
 from nerfkit.kernels.reference.hashgrid.marching import rigid_gradients
 
 _MOST_SLOTS = 1 << 26  # for the steps of the rays in flight
@@ -80,7 +80,7 @@ class TritonHashRenderer(HashRenderer):
     def log_density(self, points: Tensor) -> Tensor:
         def part(points: Tensor) -> Tensor:
             padded, total = as_points(points)
-            return self._query(padded, padded.new_zeros(1, int(layout.VIEW)), total)[1][: len(points), 3]
+            return self._query(padded, padded.new_zeros(1, int(layout.VIEW)), total)[: len(points), 3]
 
         count_work(self.work, len(points), 0)
         logits = self._chunks.retrying(lambda: list(map(part, points.split(self._chunks.samples))))
@@ -92,26 +92,25 @@ class TritonHashRenderer(HashRenderer):
         with torch.cuda.device_of(rays):  # Triton launches on the current GPU
             for part in rays.split(self._rays_in_flight):
                 paths, views, chosen = self.choose(part)
-                evaluated, kept = torch.stack([chosen.evaluated.sum(), chosen.counts.sum()]).tolist()
-                count_work(self.work, evaluated, kept)
-                points, total, _ = choosing.pack(paths, chosen, bucket(kept, int(layout.SAMPLE_BLOCK)))
-                outputs = self._query(points, views, total)[1]
-                rendered.append(compositing.forward(chosen, outputs)[: len(part)])
+                points, total, _ = choosing.pack(paths, chosen, self._count(chosen))
+                rendered.append(compositing.forward(chosen, self._query(points, views, total))[: len(part)])
         return torch.cat(rendered)
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
-        (paths, views, chosen), count = self.choose(rays), len(rays)
-        capacity = self._budget.capacity(0, chosen.ends[:count], self.slots[1])
-        points, total, fits = choosing.pack(paths, chosen, capacity)
-        flops = hash_types.DENSITY_FLOPS, hash_types.COLOUR_FLOPS + 2 * hash_types.FLOPS
+        (paths, views, traced), count = self.trace(rays), len(rays)
+        chosen, flops = traced.chosen, (hash_types.FLOPS, 2 * hash_types.FLOPS)
+        points, total, fits = choosing.pack(
+            paths, chosen, self._budget.capacity(0, chosen.ends[:count], self.slots[1])
+        )
         self._budget.record(0, chosen.evaluated[:count], chosen.counts[:count], fits[:count], flops)
-        features, outputs = self._query(points, views, total)
-        return compositing.forward(chosen, outputs)[:count], (chosen, points, views, total, features, outputs)
+        traced.rendered[:, VALID] = fits
+        return traced.rendered[:count], (traced, points, views, total)
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
-        (chosen, points, views, total, features, outputs), net, count = saved, self.net, len(upstream)
+        (traced, points, views, total), net, count = saved, self.net, len(upstream)
         upstream, for_weights = F.pad(upstream, (0, 0, 0, len(views) - count)), torch.zeros_like(net.weights)
-        upstream = compositing.backward(chosen, outputs, upstream, points, self.numbers, self.time_to_live)
+        upstream = estimator.backward(traced, upstream, points, self.numbers, self.time_to_live)
+        features = encoding.encode(net, points, total, self.dtype)
         upstream = self._network.backward(net.weights, features, points, views, total, upstream, for_weights)
         encoding.scatter(net, points, total, upstream, self.numbers[0], self.adam.gradient, self.adam.touched)
         if not for_rays:
@@ -123,15 +122,36 @@ class TritonHashRenderer(HashRenderer):
 
     def choose(self, rays: Tensor) -> tuple[Tensor, Tensor, Chosen]:
         """Return the paths, the encoded directions and the samples that count, padded to whole blocks of rays."""
+        padded, paths, views, marched = self._march(rays)
+        return (
+            paths,
+            views,
+            choosing.choose(self.net, padded, paths, marched, self.numbers[1], self.slots[1], self.dtype),
+        )
+
+    def trace(self, rays: Tensor) -> tuple[Tensor, Tensor, estimator.Traced]:
+        """Return the paths, the encoded directions and the estimates of training rays, padded to whole blocks."""
+        marched = self._march(rays)
+        return (
+            marched[1],
+            marched[2],
+            estimator.trace(self.net, *marched, self.numbers[1], self.slots[1], self.dtype),
+        )
+
+    def _march(self, rays: Tensor) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]:
         padded = F.pad(rays, (0, 0, 0, bucket(len(rays), int(RAY_BLOCK)) - len(rays))).contiguous()
         paths, views = plan(padded, len(rays), *self.numbers)
-        marched = march(paths, self.cells, *self.numbers, self.slots[0])
-        chosen = choosing.choose(self.net, padded, paths, marched, self.numbers[1], self.slots[1], self.dtype)
-        return paths, views, chosen
+        return padded, paths, views, march(paths, self.cells, *self.numbers, self.slots[0])
 
-    def _query(self, points: Tensor, views: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    def _count(self, chosen: Chosen) -> int:
+        """Wait for the GPU, count a picture's work, and return the rows that its packed samples need."""
+        evaluated, kept = torch.stack([chosen.evaluated.sum(), chosen.counts.sum()]).tolist()
+        count_work(self.work, evaluated, kept)
+        return bucket(kept, int(layout.SAMPLE_BLOCK))
+
+    def _query(self, points: Tensor, views: Tensor, total: Tensor) -> Tensor:
         features = encoding.encode(self.net, points, total, self.dtype)
-        return features, self._network.forward(self.net.weights, features, points, views, total)
+        return self._network.forward(self.net.weights, features, points, views, total)
 
 
 def network_for(device: torch.device) -> ModuleType:

@@ -10,10 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.kernels import hash_types
-from nerfkit.kernels.hash_types import CORNERS, ENCODED, LAYER_STARTS, LAYERS, LOGIT_LIMIT, HashNet
-
-_DENSITY_DEPTH = len(hash_types.DENSITY_LAYERS)
+from nerfkit.kernels.hash_types import CORNERS, DENSITY_DEPTH, LOGIT_LIMIT, TUNED, HashNet, HashShape
 
 
 def locate(net: HashNet, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,28 +28,30 @@ def locate(net: HashNet, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def blend(table: Tensor, corners: Tensor, shares: Tensor) -> Tensor:
-    """Return the [N, ENCODED] features, level after level, from what `locate` gives."""
+    """Return the [N, L x features] features, level after level, from what `locate` gives."""
     bags = corners.reshape(-1, CORNERS), shares.reshape(-1, CORNERS)
-    return F.embedding_bag(bags[0], table, per_sample_weights=bags[1], mode="sum").view(-1, ENCODED)
+    return F.embedding_bag(bags[0], table, per_sample_weights=bags[1], mode="sum").view(
+        len(corners), corners.shape[1] * table.shape[1]
+    )
 
 
-def matrices(weights: Tensor) -> list[Tensor]:
+def matrices(weights: Tensor, shape: HashShape = TUNED) -> list[Tensor]:
     """Return a view of each layer's [inputs, outputs] matrix."""
-    parts = weights.tensor_split(LAYER_STARTS[1:-1])
-    return [part.view(shape) for part, shape in zip(parts, LAYERS, strict=True)]
+    parts = weights.tensor_split(shape.layer_starts[1:-1])
+    return [part.view(sizes) for part, sizes in zip(parts, shape.layers, strict=True)]
 
 
-def density(weights: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn [N, ENCODED] features into [N] logarithms of density, and [N, GEOMETRY], whose first column they are."""
-    geometry = _chain(matrices(weights)[:_DENSITY_DEPTH], features)
+def density(weights: Tensor, features: Tensor, shape: HashShape = TUNED) -> tuple[Tensor, Tensor]:
+    """Turn what `blend` gives into [N] logarithms of density, and [N, GEOMETRY], whose first column they are."""
+    geometry = _chain(matrices(weights, shape)[:DENSITY_DEPTH], features)
     logits = geometry[:, 0]
     # The gradient passes the clamp, so that a saturated sample can come back.
     return logits.detach().clamp(-LOGIT_LIMIT, LOGIT_LIMIT) + (logits - logits.detach()), geometry
 
 
-def colour(weights: Tensor, geometry: Tensor, views: Tensor) -> Tensor:
+def colour(weights: Tensor, geometry: Tensor, views: Tensor, shape: HashShape = TUNED) -> Tensor:
     """Return the [N, 3] colours for [N, GEOMETRY] features and [N, VIEW] encoded directions."""
-    logits = _chain(matrices(weights)[_DENSITY_DEPTH:], torch.cat([geometry, views], dim=1))
+    logits = _chain(matrices(weights, shape)[DENSITY_DEPTH:], torch.cat([geometry, views], dim=1))
     return logits[:, :3].sigmoid()
 
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import hash_types
 from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.hash_renderer import HashRenderer
-from nerfkit.kernels.hash_types import FLOPS, LEVELS, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, count_work
+from nerfkit.kernels.hash_types import OPACITY, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, count_work
 from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 from nerfkit.kernels.reference.compositing import composite, distortion, middle, sample_weights, thin
 from nerfkit.kernels.reference.hashgrid import network
-from nerfkit.kernels.reference.hashgrid.marching import march, plan, rigid_gradients
+from nerfkit.kernels.reference.hashgrid.estimator import estimate, roulette_thresholds
+from nerfkit.kernels.reference.hashgrid.marching import Marched, march, plan, rigid_gradients
 from nerfkit.kernels.reference.hashgrid.network import blend, locate
 from nerfkit.kernels.types import Work
 
@@ -25,7 +25,7 @@ _FIRST_ROUND = 6  # samples of each ray that are evaluated before asking which r
 
 
 class Kept(NamedTuple):
-    """The samples that are left after thinning."""
+    """The samples of a picture that are left after thinning."""
 
     rays: Tensor  # [N]
     points: Tensor  # [N, 3]
@@ -48,9 +48,9 @@ class TorchHashRenderer(HashRenderer):
 
     def log_density(self, points: Tensor) -> Tensor:
         net, parts = self.net, points.split(self._chunks.samples)
-        count_work(self.work, len(points), 0)
-        logits = [network.density(net.weights, blend(net.table, *locate(net, part)))[0] for part in parts]
-        return torch.cat(logits)
+        count_work(self.work, len(points), 0, net.shape)
+        features = (blend(net.table, *locate(net, part)) for part in parts)
+        return torch.cat([network.density(net.weights, each, net.shape)[0] for each in features])
 
     def render(self, rays: Tensor) -> Tensor:
         """Render rays. Unlike the tuned kernels, this gives the parameters and the rays dense gradients."""
@@ -60,83 +60,105 @@ class TorchHashRenderer(HashRenderer):
             points = kept.points
             if rays.requires_grad:
                 points = plan(part, self.cells, self.marching).at(kept.rays, kept.steps)
-            rendered.append(_render_kept(net.weights, blend(net.table, *locate(net, points)), kept, part)[0])
+            rendered.append(_render_kept(net, points, kept, part))
         return torch.cat(rendered)
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
-        kept, ttl = self.choose(rays), self.time_to_live
-        with torch.enable_grad():
-            corners, shares = locate(self.net, kept.points.requires_grad_())
-            entries, places = corners.unique(return_inverse=True)
-            rows = self.net.table[entries].requires_grad_()
-            weights = self.net.weights.clone().requires_grad_()
-            rendered, sample_weights = _render_kept(weights, blend(rows, places, shares), kept, rays)
-            saved = rendered[:, : hash_types.GRADIENT_COLUMNS], kept, entries, rows, weights
-        cells = (kept.points[sample_weights > SURFACE_WEIGHT] * (1 / self.marching.side)).long()
+        marching, ttl, jitter = self.marching, self.time_to_live, rays[:, JITTER : JITTER + 2]
+        marched, views = march(rays, self.cells, marching), network.encode_view(rays[:, DIRECTION:JITTER])
+        thickness, colours = self._evaluate(marched, roulette_thresholds(jitter, marching).amin(dim=1), views)
+        places = marched.rays, marched.ranks
+        steps = torch.zeros_like(thickness).index_put(places, marched.steps)
+        found = estimate(thickness, colours, steps, jitter, marching)
+        kept = found.is_kept[places].nonzero()[:, 0]
+        owners, points, places = marched.rays[kept], marched.points[kept], (places[0][kept], places[1][kept])
+        cells = (points[found.weights[places] > SURFACE_WEIGHT] * (1 / marching.side)).long()
         ttl[tuple(cells[:, axis].clamp(0, size - 1) for axis, size in enumerate(ttl.shape))] = TIME_TO_LIVE
-        return rendered.detach(), saved
+        return found.rendered, (owners, points, views[owners], found.weights[places], found.jacobian[places])
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
-        rendered, kept, entries, rows, weights = saved
-        inputs = (rows, weights, kept.points)[: 2 + for_rays]
-        for_rows, for_weights, *for_points = torch.autograd.grad(rendered, inputs, upstream)
-        self.work.backward(len(kept.rays), FLOPS)
-        if self.trained_levels < LEVELS:
-            coarse = entries < self.net.hashing[self.trained_levels, 4]
+        net, (owners, points, views, colour_weights, jacobian) = self.net, saved
+        with torch.enable_grad():
+            corners, shares = locate(net, points.requires_grad_(for_rays))
+            entries, places = corners.unique(return_inverse=True)
+            rows, weights = net.table[entries].requires_grad_(), net.weights.clone().requires_grad_()
+            logits, geometry = network.density(weights, blend(rows, places, shares), net.shape)
+            outputs = logits, network.colour(weights, geometry, views, net.shape)
+        given = (jacobian * upstream[owners]).sum(dim=1), colour_weights[:, None] * upstream[owners, :OPACITY]
+        for_rows, for_weights, *for_points = torch.autograd.grad(
+            outputs, (rows, weights, points)[: 2 + for_rays], given
+        )
+        self.work.backward(len(owners), sum(net.shape.flops))
+        if self.trained_levels < net.shape.levels:
+            coarse = entries < net.hashing[self.trained_levels, 4]
             entries, for_rows = entries[coarse], for_rows[coarse]
         self.adam.gradient.index_add_(0, entries, for_rows)
         self.adam.touched[entries] = 1
         if not for_rays:
             return for_weights, None
         low = rows.new_tensor(self.marching.low)
-        each = rigid_gradients(kept.points, for_points[0], low, self.marching.radius)
-        return for_weights, upstream.new_zeros(len(upstream), 6).index_add_(0, kept.rays, each)
+        each = rigid_gradients(points, for_points[0], low, self.marching.radius)
+        return for_weights, upstream.new_zeros(len(upstream), 6).index_add_(0, owners, each)
 
     @torch.no_grad()
     def choose(self, rays: Tensor) -> Kept:
-        """March, find densities in ever longer rounds for the rays that have not stopped, and thin the samples."""
-        marching = self.marching
-        owners, ranks, points, steps = march(rays, self.cells, marching)
-        thickness = points.new_zeros(len(rays), int(ranks.max()) + 1 if len(ranks) else 1)
-        start = 0
+        """March the rays of a picture, find their densities, and thin their samples."""
+        owners, ranks, points, steps = marched = march(rays, self.cells, self.marching)
+        thickness, _ = self._evaluate(marched, torch.full_like(rays[:, 0], self.marching.min_transmittance))
+        thinned = thin(thickness, rays[:, JITTER + 1], self.marching)[owners, ranks]
+        kept = thinned.nonzero()[:, 0]
+        count_work(self.work, 0, len(kept), self.net.shape)
+        return Kept(owners[kept], points[kept], thinned[kept], steps[kept])
+
+    def _evaluate(
+        self, marched: Marched, stops: Tensor, views: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return [R, S] optical thicknesses, and given [R, VIEW] encoded directions, [R, S, 3] colours.
+
+        They are found in ever longer rounds, for the rays whose transmittance is still above their [R] `stops`.
+        """
+        (owners, ranks, points, _), net = marched, self.net
+        thickness, start = points.new_zeros(len(stops), int(ranks.max()) + 1 if len(ranks) else 1), 0
+        colours = points.new_zeros(*thickness.shape, 0 if views is None else 3)
         while start < thickness.shape[1]:
             end = 2 * start + _FIRST_ROUND
-            going = torch.exp(-thickness[:, :start].sum(dim=1)) > marching.min_transmittance
-            turn = ((ranks >= start) & (ranks < end) & going[owners]).nonzero()[:, 0]
-            logits = self.log_density(points[turn])
-            thickness[owners[turn], ranks[turn]] = logits.exp() * marching.thickness_scale
+            going = torch.exp(-thickness[:, :start].sum(dim=1)) > stops
+            for turn in (
+                ((ranks >= start) & (ranks < end) & going[owners]).nonzero()[:, 0].split(self._chunks.samples)
+            ):
+                features, places = blend(net.table, *locate(net, points[turn])), (owners[turn], ranks[turn])
+                logits, geometry = network.density(net.weights, features, net.shape)
+                thickness[places] = logits.exp() * self.marching.thickness_scale
+                if views is not None:
+                    colours[places] = network.colour(net.weights, geometry, views[places[0]], net.shape)
+                count_work(self.work, len(turn), 0 if views is None else len(turn), net.shape)
             start = end
-        thinned = thin(thickness, rays[:, JITTER + 1], marching)[owners, ranks]
-        kept = thinned.nonzero()[:, 0]
-        count_work(self.work, 0, len(kept))
-        return Kept(owners[kept], points[kept], thinned[kept], steps[kept])
+        return thickness, colours
 
 
 def query_hash_field(net: HashNet, points: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
     """Return [N] logarithms of density and [N, 3] colours, for [N, 3] points measured from the grid's corner."""
-    logits, geometry = network.density(net.weights, blend(net.table, *locate(net, points)))
-    return logits, network.colour(net.weights, geometry, network.encode_view(directions))
+    logits, geometry = network.density(net.weights, blend(net.table, *locate(net, points)), net.shape)
+    return logits, network.colour(net.weights, geometry, network.encode_view(directions), net.shape)
 
 
-def _render_kept(weights: Tensor, features: Tensor, kept: Kept, rays: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the [R, RENDERED_COLUMNS] rays, and the samples' [N] weights."""
-    logits, geometry = network.density(weights, features)
+def _render_kept(net: HashNet, points: Tensor, kept: Kept, rays: Tensor) -> Tensor:
+    """Return the [R, RENDERED_COLUMNS] rays, whose kept samples are at these [N, 3] points."""
+    logits, colours = query_hash_field(net, points, rays[kept.rays, DIRECTION:JITTER])
     thickness = kept.thickness * (logits - logits.detach()).exp()  # equal to it, and with its gradient
-    colours = network.colour(weights, geometry, network.encode_view(rays[:, DIRECTION:JITTER])[kept.rays])
     ranks = torch.arange(len(logits), device=logits.device) - torch.searchsorted(kept.rays, kept.rays)
     shape, places = (len(rays), int(ranks.max()) + 1 if len(ranks) else 1), (kept.rays, ranks)
     thickness, colours, steps = (
         each.new_zeros(*shape, *each.shape[1:]).index_put(places, each)
         for each in (thickness, colours, kept.steps)
     )
-    rendered, seen = render_columns(thickness, colours, steps)
-    return rendered, seen[places]
+    return render_columns(thickness, colours, steps)
 
 
-def render_columns(thickness: Tensor, colours: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """Composite [R, S] thicknesses, [R, S, 3] colours and [R, S] steps. Returns the columns and the [R, S] weights."""
+def render_columns(thickness: Tensor, colours: Tensor, steps: Tensor) -> Tensor:
+    """Composite [R, S] thicknesses, [R, S, 3] colours and [R, S] steps into [R, RENDERED_COLUMNS]."""
     weights = sample_weights(thickness, torch.ones_like(thickness))
     opacity, counts = weights.sum(dim=1), (thickness != 0).sum(dim=1)
     along = (weights * steps).sum(dim=1), distortion(weights, steps), middle(weights, steps)
     columns = composite(weights, colours), opacity, *along, counts, torch.ones_like(opacity)
-    return torch.column_stack(columns), weights
+    return torch.column_stack(columns)

@@ -1,0 +1,71 @@
+"""LPIPS (Zhang and others, 2018) with the VGG-16 backbone, in version 0.1, as the NeRF papers report it."""
+
+import importlib.metadata
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nerfkit.errors import InputError
+from nerfkit.host.extras import require
+
+log = logging.getLogger(__name__)
+
+BACKBONE = "timm/vgg16.tv_in1k"
+_BLOCKS = (
+    (0, 2),
+    (5, 7),
+    (10, 12, 14),
+    (17, 19, 21),
+    (24, 26, 28),
+)  # each one's convolutions, among VGG's `features`
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
+_LEAST_SIDE = 16  # which four poolings bring to 1
+
+
+class Lpips:
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        """`weights` are the backbone's and the linear layers', under the names that their files give them."""
+        self._weights = weights
+
+    @classmethod
+    def pretrained(cls) -> "Lpips":
+        require("--lpips", "lpips", "huggingface_hub")
+        from huggingface_hub import hf_hub_download
+
+        log.info("LPIPS uses %s from Hugging Face, which is downloaded once, and is 550 MB.", BACKBONE)
+        try:
+            path = hf_hub_download(BACKBONE, "model.safetensors")
+        except OSError as error:
+            raise InputError(
+                f"--lpips: {BACKBONE} cannot be downloaded ({' '.join(str(error).split())})"
+            ) from None
+        backbone = {
+            name: part for name, part in safetensors.torch.load_file(path).items() if "features" in name
+        }
+        # The package is not imported, since that needs a torchvision that fits this torch.
+        linear = importlib.metadata.distribution("lpips").locate_file("lpips/weights/v0.1/vgg.pth")
+        return cls(backbone | torch.load(str(linear), "cpu", weights_only=True))
+
+    @torch.no_grad()
+    def __call__(self, render: np.ndarray, truth: np.ndarray, device: torch.device) -> float | None:
+        """Return the distance between two [height, width, 3] uint8 images, or None if they are too small."""
+        if min(render.shape[:2]) < _LEAST_SIDE:
+            return None
+        images = (np.stack([render, truth]) / 255 - _MEAN) / _DEVIATION
+        features, total = torch.from_numpy(images).float().permute(0, 3, 1, 2).to(device), 0.0
+        for block, layers in enumerate(_BLOCKS):
+            features = F.max_pool2d(features, 2) if block else features
+            for layer in layers:
+                weight, bias = (
+                    self._weights[f"features.{layer}.{part}"].to(device) for part in ("weight", "bias")
+                )
+                features = F.conv2d(features, weight, bias, padding=1).relu_()
+            ours, theirs = F.normalize(features, dim=1, eps=1e-10)
+            linear = self._weights[f"lin{block}.model.1.weight"].to(device).flatten()
+            total += float((ours - theirs).square().mean(dim=(1, 2)) @ linear)
+        return total

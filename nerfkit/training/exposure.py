@@ -1,0 +1,82 @@
+"""Learning each photo's exposure and white balance.
+
+I  training images      R  rays
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from nerfkit.kernels import Backend
+from nerfkit.kernels.pixel_types import CLIPPED
+from nerfkit.rendering.batch import RayBatch, RayOutput
+
+EVERY, AFTER = 8, 64  # steps. Until a rough scene has formed, the gains would follow each photo's content.
+_FIRST_RATE, _LAST_RATE, _HOLD = 5e-3, 2e-4, 0.3  # the last is the share of the run at the first rate
+_BETAS = 0.8, 0.99
+# A wall that few photos see could be dark under high gains, or bright under low ones. New views have a gain of 1, so
+# decoupled weight decay leaves to the gains only what the scene cannot explain.
+_DECAY = 1.0
+
+
+class Exposure:
+    """Adam for a gain on each colour channel of each photo. It never waits for a GPU.
+
+    The gains' logarithms have zero mean, so a view that is rendered without one has the photos' average look.
+    """
+
+    def __init__(self, images: int, backend: Backend, state: Mapping[str, Tensor]) -> None:
+        """`state` is a checkpoint's training state, or empty."""
+        self._world, self.gains = backend.world, torch.ones(images, 3, device=backend.device)
+        self._moments = self.gains.new_zeros(2, images, 3)
+        self._new, self.gradient = torch.zeros_like(self._moments)  # of this step, and of earlier ones
+        if "exposure.gains" in state:
+            self.gains.copy_(state["exposure.gains"])
+            self._moments.copy_(state["exposure.moments"])
+            self.gradient.copy_(state["exposure.gradient"] * self._world.is_main)
+        self._leaf = self.gains.detach().requires_grad_()  # shares their memory
+        self._leaf.grad = self._new = self._new.clone()
+
+    def state(self) -> dict[str, Tensor]:
+        gradient = self._world.sum_(self.gradient.clone())
+        return {
+            "exposure.gains": self.gains,
+            "exposure.moments": self._moments,
+            "exposure.gradient": gradient,
+        }
+
+    def correct(self, output: RayOutput, batch: RayBatch) -> None:
+        """Change the colours of `output` to those that each ray's own photo would show. The background stays."""
+        gains = self._leaf.index_select(0, batch.image)
+        background = (1 - output.opacity[:, None]) * batch.background
+
+        def exposed(colour: Tensor) -> Tensor:
+            colour = gains * (colour - background) + background
+            return torch.where(batch.colour > CLIPPED, colour.minimum(batch.colour), colour)
+
+        output.colour = exposed(output.colour)
+        if "coarse" in output.extras:
+            output.extras["coarse"] = exposed(output.extras["coarse"])
+
+    def clear(self) -> None:
+        """Forget the gradient of the step under way."""
+        self._new.zero_()
+
+    def keep_gradient(self, scale: Tensor, is_finite: Tensor) -> None:
+        """Add the gradient of a step whose loss had this scale to that of the earlier ones."""
+        self.gradient.add_((self._new / scale).masked_fill_(~is_finite, 0))
+        self.clear()
+
+    def step(self, age: int, progress: float) -> None:
+        """Use up the gradient of all the ranks, once the model has had `age` steps."""
+        if age > AFTER:
+            gradient, (mean, square) = self._world.sum_(self.gradient), self._moments
+            is_seen = (gradient != 0).float()
+            mean.lerp_(gradient, (1 - _BETAS[0]) * is_seen)
+            square.lerp_(gradient * gradient, (1 - _BETAS[1]) * is_seen)
+            rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** max(0.0, (progress - _HOLD) / (1 - _HOLD))
+            logs = self.gains.log()
+            logs -= rate * is_seen * (mean / (square.sqrt() + 1e-20) + _DECAY * logs)
+            torch.exp(logs - logs.mean(dim=0), out=self.gains)
+        self.gradient.zero_()
