@@ -14,11 +14,12 @@ JITTER = 6  # two uniform numbers: one shifts the samples along the ray, and one
 RAY_COLUMNS = 8
 """The columns up to here are all that the hash model's kernels need to know of a ray."""
 BACKGROUND, COLOUR = 8, 11  # the true colour is over that background
-WEIGHT = 14  # in the loss. It is 0 for a masked pixel.
-IMPORTANCE = 15  # the importance weight, which turns a mean over sampled pixels into one over all pixels
-TILE, IMAGE, PIXEL = 16, 17, 18  # the pixel is a column and a row
-INDEX = 20  # of the ray, among those of all the step's batches and ranks
-BATCH_COLUMNS = 21
+WEIGHT = (
+    14  # the importance weight, which turns a mean over sampled pixels into one over all. It is 0 if masked.
+)
+TILE, IMAGE, PIXEL = 15, 16, 17  # the pixel is a column and a row
+INDEX = 19  # of the ray, among those of all the step's batches and ranks
+BATCH_COLUMNS = 20
 
 CLIPPED = 0.998
 """A true colour above this may have been clipped, so under a gain any brighter one matches it."""
@@ -54,7 +55,7 @@ class Tiles(NamedTuple):
     corners: Array  # [T, 3] int32: the image, and the column and row of the first pixel
     side: int
     quantiles: Array  # int32: the inverse CDF, which lists each tile as often as its probability demands
-    weights: Array  # [T, 2] the columns WEIGHT and IMPORTANCE
+    weights: Array  # [T] the column WEIGHT
 
 
 class TileBatch(NamedTuple):

@@ -89,7 +89,7 @@ class RayBatch:
     def only(self, valid: Tensor) -> "RayBatch":
         """Return the same batch, in which the rays that are not [R] `valid` have no weight."""
         table = self.columns(0, column.BATCH_COLUMNS).clone()
-        table[:, column.WEIGHT : column.IMPORTANCE + 1] *= valid[:, None]
+        table[:, column.WEIGHT] *= valid
         return replace(self, table=table)
 
 

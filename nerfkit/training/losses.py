@@ -13,7 +13,7 @@ from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import Work
 from nerfkit.kernels.graphs import LAG, DelayedReader, GpuTimer
-from nerfkit.kernels.pixel_types import IMPORTANCE, TILE
+from nerfkit.kernels.pixel_types import TILE
 from nerfkit.models.base import Model
 from nerfkit.models.schedule import StepResult
 from nerfkit.rendering.batch import RayBatch, RayOutput
@@ -80,7 +80,7 @@ class StepTotals:
     @torch.no_grad()
     def add(self, batch: RayBatch, output: RayOutput, losses: Mapping[str, Tensor], share: float) -> None:
         """Add a part that has this share of the step's rays."""
-        sums, importance = self._sums, batch.columns(IMPORTANCE)[:, 0]
+        sums, importance = self._sums, batch.weight
         errors = (output.colour - batch.colour).square().mean(dim=1) * (importance > 0)
         sums[_SQUARES].add_(errors @ importance)
         sums[_COUNTED].add_(len(batch) if output.valid is None else output.valid.sum())

@@ -21,13 +21,10 @@ from nerfkit.kernels.pixel_types import TILE_MOMENTUM, TileBatch, Tiles, Trainin
 from nerfkit.models.schedule import ORDER, PIXELS, SWAPS, Plan, Schedule
 
 _SWAPS_AT_ONCE = 8192
-_LEAST_SIDE, _MOST_TILES = (
-    8,
-    1_000_000,
-)  # tiles grow with the data, so that the time to rebuild the CDF does not
+_LEAST_SIDE, _MOST_TILES = 8, 100_000  # tiles grow with the data, so that each is sampled often
 _FIRST_ERROR, _MARGIN_TILES = 0.003, 2  # assumed on and around the object, until its tiles have been sampled
 _FLOOR = 0.2  # added to each tile's probability, as a share of their mean
-_QUANTILES_PER_TILE = 2
+_QUANTILES_PER_TILE = 10
 
 
 class PixelSampler:
@@ -69,7 +66,7 @@ class PixelSampler:
             )  # batches are numbered through the run
             numbers = range(first + rays.start // size, first + math.ceil(rays.stop / size))
             pixels = torch.cat([self._shuffled(number, plan.cropped) for number in numbers])
-            pixels, weights = pixels[rays.start % size :][: len(rays)], images.cameras.new_ones(1, 2)
+            pixels, weights = pixels[rays.start % size :][: len(rays)], images.cameras.new_ones(1)
             tiles = torch.zeros_like(pixels, dtype=torch.int32)
         return kernels.gather_batch(images, pixels, tiles, weights, key, rays.start).to(self._device)
 
@@ -170,19 +167,14 @@ class ErrorMap:
         density = np.sqrt(self._in_use.numpy())  # of the probability, over the pixels
         density = density / max(float((self._sizes * density).sum()), 1e-20) + np.float32(_FLOOR)
         chances = self._sizes * density
-        cdf = np.cumsum(chances, dtype=np.float64)
-        # A tile too unlikely to be listed every time is listed now and then, since the errors before it change.
-        counts = np.diff((cdf * (_QUANTILES_PER_TILE * len(cdf) / cdf[-1]) + 0.5).astype(np.int64), prepend=0)
-        importance = np.float32(cdf[-1]) / density
-        # Halfway between counting a tile as often as it is sampled, and leaving the loss's expectation as it was.
-        weights = np.sqrt(importance)
-        weights /= np.float32((chances * weights).sum() / cdf[-1])
-        arrays = (
-            np.repeat(np.arange(len(cdf), dtype=np.int32), counts),
-            np.stack([weights, importance], axis=1),
-        )
-        quantiles, both = (torch.from_numpy(each).to(self._corners.device) for each in arrays)
-        self.tiles = Tiles(self._corners, self._side, quantiles, both)
+        # Every tile is listed, and is weighed by its count and not by its chance, so that the loss is unbiased.
+        counts = (chances * np.float32(_QUANTILES_PER_TILE * len(chances) / chances.sum())).astype(
+            np.int64
+        ) + 1
+        weights = (self._sizes * (counts.sum() / counts)).astype(np.float32)
+        arrays = np.repeat(np.arange(len(counts), dtype=np.int32), counts), weights
+        quantiles, weights = (torch.from_numpy(each).to(self._corners.device) for each in arrays)
+        self.tiles = Tiles(self._corners, self._side, quantiles, weights)
 
     def state(self) -> dict[str, Tensor]:
         return {"focus": torch.stack([self.errors.cpu(), self._in_use])}

@@ -52,7 +52,7 @@ def one_pixel() -> tuple[TrainingImages, Tiles]:
     camera, corner = torch.ones(1, ROW_LENGTH), torch.zeros(1, 3, dtype=torch.int32)
     rgba, no_mask, start = torch.ones(1, 4).byte(), torch.ones(0).bool(), torch.zeros(1).long()
     images = TrainingImages(rgba, no_mask, start, camera, 1.0, 1.0)
-    return images, Tiles(corner, 1, corner[0], torch.ones(1, 2))
+    return images, Tiles(corner, 1, corner[0], torch.ones(1))
 
 
 def warm_up() -> None:
@@ -112,8 +112,7 @@ def _gather_batch(
     for ray in range(len(pixels)):
         usable = images.usable[pixels[ray]] if len(images.usable) else True
         batch[ray, column.COLOUR] = images.rgba[pixels[ray], 0]
-        batch[ray, column.WEIGHT] = weights[tiles[ray], 0] * _F(usable)
-        batch[ray, column.IMPORTANCE] = weights[tiles[ray], 1] * _F(usable)
+        batch[ray, column.WEIGHT] = weights[tiles[ray]] * _F(usable)
     starts, image = images.starts, 0
     for ray in range(len(pixels)):
         row, pixel, rgba = batch[ray], pixels[ray], images.rgba[pixels[ray]]

@@ -47,6 +47,6 @@ def gather_batch(
     alpha = rgba[:, 3:] if images.background else rgba.amax(dim=1, keepdim=True)
     shift = images.random_background * (random[:, 3:6] - images.background)
     colours = images.background + shift, rgba[:, :3] + shift * (1 - alpha)
-    weights = weights[tiles] * (images.usable[pixels, None] if len(images.usable) else 1)
+    weights = weights[tiles] * (images.usable[pixels] if len(images.usable) else 1)
     places = tiles, image, within % width, within // width, indices
     return torch.column_stack([*pixel_rays(cameras, within), random[:, 6:], *colours, weights, *places])

@@ -38,7 +38,7 @@ def check_pixels(setup: CheckSetup) -> None:
     rgba, starts, cameras = random_images()
     corners = torch.cartesian_prod(torch.arange(3), torch.tensor([0, 8]), torch.tensor([0, 8])).int()
     quantiles = torch.randint(len(corners), (41,)).sort().values.int()
-    tiles = Tiles(corners, 8, quantiles, torch.rand(len(corners), 2))
+    tiles = Tiles(corners, 8, quantiles, torch.rand(len(corners)))
     for background, usable in ((0.0, torch.rand(len(rgba)) > 0.1), (1.0, torch.ones(0).bool())):
         images = TrainingImages(rgba, usable, starts, cameras, background, 0.7)
         chosen = plain_pixels.tile_pixels(images, tiles, 0xFEDCBA98, range(150, 300), 300)
