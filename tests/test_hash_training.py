@@ -5,15 +5,19 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
+from nerfkit.data.builtin import builtin_scene, true_surface
+from nerfkit.data.builtin.models import FLOOR_Z
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
 from nerfkit.models.hashgrid.model import HashModel
+from nerfkit.outputs.scores import psnr
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
 from nerfkit.runs.resolve import resolve
@@ -82,21 +86,65 @@ def test_the_scenes_units_and_place_do_not_matter(fit, score, tmp_path, scale):
     assert score() > 25
 
 
-def test_pictures_without_alpha_get_bounds_from_the_cameras(caplog):
-    def opaque(frame):
+def without_alpha(level):
+    def flattened(frame):
+        rgba = frame.read(32, 32) / 255
+        colours = 255 * rgba[..., :3] * rgba[..., 3:] + level * (1 - rgba[..., 3:])
         return replace(
-            frame, read=lambda *_: np.dstack([frame.pixels(True)[..., :3], np.full((32, 32), 255, np.uint8)])
+            frame, read=lambda *_: np.dstack([colours.round(), np.full((32, 32), 255)]).astype(np.uint8)
         )
 
-    made = trainer([opaque(frame) for frame in tiny().splits["train"]], N_iters=500)
-    assert "taken to be unbounded" in caplog.text
-    before = made.model.occupancy.volume
-    for step in range(500):
+    return [flattened(frame) for frame in tiny().splits["train"]]
+
+
+def held_out_psnr(made, steps, frames):
+    for step in range(steps):
         made.step(step, 0)
-    view = tiny().splits["val"][1]
-    error = (Renderer(made.model).image(view.camera) / 255 - view.pixels(True)[..., :3] / 255) ** 2
-    assert error.mean() < 0.01
-    assert made.model.occupancy.volume < 0.7 * before
+    return np.mean(
+        [psnr(Renderer(made.model).image(each.camera), each.pixels(True)[..., :3]) for each in frames]
+    )
+
+
+def test_an_object_on_plain_white_scores_as_with_alpha():
+    twins = trainer(N_iters=250), trainer(without_alpha(255), N_iters=250)
+    with_alpha, on_white = (held_out_psnr(made, 250, tiny().splits["val"]) for made in twins)
+    assert not twins[1].model.is_unbounded and on_white > with_alpha - 1 > 24
+    assert trainer(without_alpha(200)).model.is_unbounded
+
+
+def test_a_white_highlight_is_not_background():
+    store = PixelStore(without_alpha(255), white=True)
+    before = store.silhouette(0) > 0
+    row, column = np.argwhere(cv2.erode(before.astype(np.uint8), np.ones((5, 5))))[0]
+    store.image(0)[row, column] = 255
+    assert 0.1 < before.mean() < 0.6 and np.array_equal(store.silhouette(0) > 0, before)
+
+
+def test_a_room_has_no_false_surfaces():
+    """Density that creeps out from the table, or hangs in the air, would hide the plain floor."""
+    scene, steps = builtin_scene("room"), 2500
+    made = trainer(scene.splits["train"], near=0.5, far=1e4, N_iters=steps, batch_samples=None, hash_bits=17)
+    score, shares = held_out_psnr(made, steps, scene.splits["val"]), []
+    for camera in scene.cameras("val"):
+        points = true_surface("room", camera)
+        depths = Renderer(made.model).picture(camera, depth=True).depth.ravel()
+        is_floor = np.abs(points[:, 2] - FLOOR_Z) < 1e-6
+        shares.append((depths / ((points - camera.position) @ camera.forward))[is_floor])
+    ratios = np.concatenate(shares)
+    print(score, np.quantile(ratios, [0.02, 0.1, 0.5, 0.9]))
+    assert len(ratios) > 5000 and score > 24
+    assert (ratios < 0.8).mean() < 0.05
+
+
+def test_another_shape_runs_on_the_twins_and_says_so(fit, score):
+    shape = "--hash_levels", 5, "--hash_features", 2, "--hash_width", 24, "--batch_samples", 512
+    printed = fit(*shape, "--N_iters", 60)
+    assert "plain torch (far slower: the tuned kernels take only 6 levels of 8 features" in printed
+    field = load_checkpoint(checkpoint_of(RUN)).model.field
+    assert field.net().shape == (5, 2, 24) and f"{len(field.table):,} entries of 2 features" in printed
+    assert "a larger hash_bits changes nothing" in printed
+    assert score() > 18
+    assert "hash_levels = 5, not 6" in fit(status=2)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -192,6 +240,7 @@ def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfk
         ("model.field.table", lambda table: table[:100]),
         ("model.field.weights", lambda weights: weights[:-1]),
         ("model.field.weights", lambda weights: weights.half()),
+        ("model.cutoffs", lambda cutoffs: cutoffs * 0),
         ("model.spacing", lambda spacing: spacing * 0),
         ("training.adam.table", lambda moments: moments[:7]),
         ("training.life", lambda life: life[1:]),
@@ -219,7 +268,7 @@ def test_pixels_are_drawn_where_the_error_is_and_the_logged_error_is_of_all():
     error_map.rebuild()
     _, _, chosen, weights = error_map.tiles
     assert (chosen % 10 == 0).float().mean() > 0.35
-    estimate = float((errors * weights[:, 1])[chosen].mean())
+    estimate = float((errors * weights)[chosen].mean())
     assert estimate == pytest.approx(np.average(errors, weights=error_map._sizes), rel=0.1)
 
 

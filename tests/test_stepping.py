@@ -12,7 +12,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.kernels import chunks
 from nerfkit.kernels.nerf_renderer import NerfRenderer
-from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer
+from nerfkit.kernels.reference.hashgrid import renderer as reference_renderer
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.step import MOST_SKIPS
@@ -34,16 +34,20 @@ def first_gradient(made):
     return 10 * mean_gradient(made)
 
 
-@pytest.mark.parametrize("is_opaque", [False, True], ids=["bounded", "with the distortion loss and poses"])
+@pytest.mark.parametrize("is_opaque", [False, True], ids=["bounded", "with distortion, poses and exposure"])
 def test_the_fused_step_is_the_general_one(is_opaque):
     frames = [
         replace(frame, usable=lambda: np.arange(64).reshape(8, 8) > 9) for frame in tiny().splits["train"]
     ]
     store = PixelStore(frames, white=True)
     store.rgba[:, 3] |= 255 * is_opaque
-    fused, general = (trainer(store, **HASH, N_iters=100, refine_poses=is_opaque) for _ in range(2))
+    fused, general = (
+        trainer(store, **HASH, N_iters=100, refine_poses=is_opaque, exposure=is_opaque) for _ in range(2)
+    )
     assert fused.is_fused
     general.is_fused = False
+    for made in (fused, general) * is_opaque:
+        made.exposure.gains.copy_(torch.linspace(0.5, 2.5, 72).view(24, 3))  # the highest overexpose
     for step in range(3):
         ours, theirs = fused.step(step, 0), general.step(step, 0)
         assert ours.losses.keys() == ({"rgb", "distortion"} if is_opaque else {"rgb"})
@@ -130,14 +134,14 @@ def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, 
     monkeypatch.setattr(chunks.gc, "collect", lambda: 0)  # which takes most of a second each time
     made = trainer(store, **changes)
     expected = first_gradient(made), Renderer(made.model).image(store.cameras[3])
-    kind, name = (TorchHashRenderer, "choose") if changes else (NerfRenderer, "query")
+    kind, name = (reference_renderer, "march") if changes else (NerfRenderer, "query")
     usual, limit, calls = getattr(kind, name), [100 if changes else 1000], []
 
-    def short_of_memory(self, *arguments):
-        calls.append(size := len(arguments[0] if changes else arguments[1].points))
+    def short_of_memory(*arguments):
+        calls.append(size := len(arguments[0] if changes else arguments[2].points))
         if size > limit[0] or len(calls) == 9:  # the second comes after some gradients have been added
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return usual(self, *arguments)
+        return usual(*arguments)
 
     monkeypatch.setattr(kind, name, short_of_memory)
     made = trainer(store, chunk=1024, **changes)

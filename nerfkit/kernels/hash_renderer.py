@@ -85,8 +85,7 @@ class HashRenderer(abc.ABC):
     ) -> tuple[list[float], int]:
         """Take the default training step in one call. `numbers` are both learning rates and the distortion's weight.
 
-        Returns the colour loss, the distortion loss and the mean squared error, which are NaN if the step was
-        skipped, and the count of samples kept.
+        Returns the colour loss and the distortion loss, which are NaN if the step was skipped, and the samples kept.
         """
         raise NotImplementedError
 

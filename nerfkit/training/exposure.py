@@ -3,11 +3,13 @@
 I  training images      R  rays
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.camera import Camera
 from nerfkit.kernels import Backend
 from nerfkit.kernels.pixel_types import CLIPPED
 from nerfkit.rendering.batch import RayBatch, RayOutput
@@ -15,9 +17,7 @@ from nerfkit.rendering.batch import RayBatch, RayOutput
 EVERY, AFTER = 8, 64  # steps. Until a rough scene has formed, the gains would follow each photo's content.
 _FIRST_RATE, _LAST_RATE, _HOLD = 5e-3, 2e-4, 0.3  # the last is the share of the run at the first rate
 _BETAS = 0.8, 0.99
-# A wall that few photos see could be dark under high gains, or bright under low ones. New views have a gain of 1, so
-# decoupled weight decay leaves to the gains only what the scene cannot explain.
-_DECAY = 1.0
+_NEIGHBOURS = 4
 
 
 class Exposure:
@@ -26,8 +26,11 @@ class Exposure:
     The gains' logarithms have zero mean, so a view that is rendered without one has the photos' average look.
     """
 
-    def __init__(self, images: int, backend: Backend, state: Mapping[str, Tensor]) -> None:
-        """`state` is a checkpoint's training state, or empty."""
+    def __init__(
+        self, cameras: Sequence[Camera], distance: float, backend: Backend, state: Mapping[str, Tensor]
+    ) -> None:
+        """`distance` is from the cameras to their subject. `state` is a checkpoint's training state, or empty."""
+        images, self._neighbours = len(cameras), _nearest(cameras, distance).to(backend.device)
         self._world, self.gains = backend.world, torch.ones(images, 3, device=backend.device)
         self._moments = self.gains.new_zeros(2, images, 3)
         self._new, self.gradient = torch.zeros_like(self._moments)  # of this step, and of earlier ones
@@ -77,6 +80,29 @@ class Exposure:
             square.lerp_(gradient * gradient, (1 - _BETAS[1]) * is_seen)
             rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** max(0.0, (progress - _HOLD) / (1 - _HOLD))
             logs = self.gains.log()
-            logs -= rate * is_seen * (mean / (square.sqrt() + 1e-20) + _DECAY * logs)
-            torch.exp(logs - logs.mean(dim=0), out=self.gains)
+            logs -= rate * is_seen * mean / (square.sqrt() + 1e-20)
+            torch.exp(_unpredictable(logs - logs.mean(dim=0), self._neighbours), out=self.gains)
         self.gradient.zero_()
+
+
+def _unpredictable(logs: Tensor, neighbours: Tensor) -> Tensor:
+    """Take from [I, 3] logarithms of gains enough of their smooth part that neighbours' are no longer correlated.
+
+    A wall could be dark under high gains in all the photos that see it, or bright under low ones. A new view has no
+    gain, so it comes out best if whatever its neighbours could have foretold is left to the scene.
+    """
+    others, smooth = logs[neighbours[:, 1:]].sum(dim=1), logs[neighbours].mean(dim=1)[neighbours].mean(dim=1)
+    share = (logs * others).sum(dim=0) / (2 * (smooth * others).sum(dim=0)).clamp(min=1e-12)
+    logs = logs - share.clamp(0, 1) * smooth
+    return logs - logs.mean(dim=0)
+
+
+def _nearest(cameras: Sequence[Camera], distance: float) -> Tensor:
+    """Return [I, 1 + _NEIGHBOURS] for each camera: itself, and those most like it in position and direction."""
+    views = torch.from_numpy(
+        np.array([[*(camera.position / distance), *camera.forward] for camera in cameras])
+    )
+    count = min(1 + _NEIGHBOURS, len(cameras))
+    return torch.cat(
+        [torch.cdist(part, views).topk(count, largest=False).indices for part in views.split(1024)]
+    )

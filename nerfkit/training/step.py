@@ -216,7 +216,7 @@ class Trainer:
             return None
         if self.backend.graphs:
             self.backend.graphs.clear()
-        return exposure.Exposure(len(self._store.cameras), self.backend, state)
+        return exposure.Exposure(self._store.cameras, self.model.subject.distance, self.backend, state)
 
     def _discard_gradients(self) -> None:
         for part in (

@@ -165,7 +165,7 @@ def _gather_batch(
     is_usable = tl.load(usable + pixel, has_masks + 0 * own != 0, 1).to(tl.float32)
     for part in tl.static_range(2):
         tl.store(rows + JITTER + part, _uniform(key, ray, 6 + part), live)
-        tl.store(rows + WEIGHT + part, tl.load(weights + 2 * tile + part) * is_usable, live)
+    tl.store(rows + WEIGHT, tl.load(weights + tile) * is_usable, live)
     tl.store(rows + TILE, tile.to(tl.float32), live)
     tl.store(rows + IMAGE, image.to(tl.float32), live)
     tl.store(rows + PIXEL, x, live)

@@ -29,16 +29,17 @@ log = logging.getLogger(__name__)
 _HULL_RESOLUTION, _OPEN_RESOLUTION = 64, 56
 _POSE_SLACK = math.radians(4)  # by which the outlines are widened while poses are being refined
 _LARGEST_SIZE = 4.0  # times the cameras' distance. Most of a larger volume is background.
-_COARSEST_CUBES = 12  # across the scene
+_COARSEST_CUBES = 14  # across the scene
 # Pixels along a cube of the finest level. A contraction shrinks all but its centre, and so needs smaller ones.
-_HULL_FINEST, _OPEN_FINEST = 2.0, 1.0
+_HULL_FINEST, _OPEN_FINEST = 2.0, 3.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
 _HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
 # How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air.
-_RANDOM_BACKGROUND = 0.3
+_RANDOM_BACKGROUND = 1.0
 _BASELINE_PIXELS = 50_000
 _MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
-_FARTHEST = 40  # radii. All that lies beyond is in the outermost cells.
+_RADIUS = 0.5  # of the contraction, as a share of the cameras' distance
+_FARTHEST = 80  # radii. All that lies beyond is in the outermost cells.
 _LEAST_SHARE = 0.2  # of the views that see the best-seen cell
 _PARTS_ACROSS, _IN_FRONT = 32, 0.9
 
@@ -99,10 +100,10 @@ def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, tor
     middle, distance, points = model.subject
     log.info(
         "The scene is taken to be unbounded, with most detail within %.3g of (%.3g, %.3g, %.3g).",
-        distance,
+        _RADIUS * distance,
         *middle,
     )
-    model.contraction = model.contraction.new_tensor([*middle, distance])
+    model.contraction = model.contraction.new_tensor([*middle, _RADIUS * distance])
     centre, radius = model.contraction[:3].cpu(), float(model.contraction[3])
     bounds = seen_space(store.cameras, (model.near, model.far), centre, radius, _OPEN_RESOLUTION)
     if points is None:

@@ -24,7 +24,7 @@ from nerfkit.rendering.space import contract
 
 # The least transmittance and the least weight. In training they only trade noise for speed, and it gains more from
 # many rays than from exact ones. A picture has no second chance at a pixel.
-_TRAINING_CUTOFFS, _PICTURE_CUTOFFS = (0.02, 0.07), (0.002, 0.005)
+_TRAINING_CUTOFFS, _PICTURE_CUTOFFS = (0.05, 0.14), (0.003, 0.01)
 _PICTURE_SPACING = 0.75  # of training's
 _RAY_BYTES, _SAMPLE_FLOATS = 32_768, 512  # of plain torch, which needs the most
 

@@ -40,7 +40,7 @@ class Update(NamedTuple):
     pose_gradient: np.ndarray
     gains: np.ndarray
     gain_gradient: np.ndarray
-    means: np.ndarray  # [3] the colour loss, the distortion loss, and the squared error of all the pixels
+    means: np.ndarray  # [2] the colour loss and the distortion loss
 
 
 @stage
@@ -138,17 +138,15 @@ def _update_networks(job: Job, moments: np.ndarray, rate: float) -> None:
 
 @stage
 def _record_rays(update: Update, batch: np.ndarray, out: np.ndarray, distortion_weight: float) -> None:
-    colour = distortion = mse = 0.0
+    colour = distortion = 0.0
     for ray in range(len(batch)):
         row, tile, error = batch[ray], int(batch[ray, column.TILE]), out[ray, _ERROR]
         colour += row[column.WEIGHT] * error
         distortion += row[column.WEIGHT] * out[ray, DISTORTION] * distortion_weight
-        mse += row[column.IMPORTANCE] * error
         for axis in range(6 if len(update.rigid) else 0):
             update.pose_gradient[int(row[column.IMAGE]), axis] += update.rigid[ray, axis]
         for channel in range(3 if len(update.gains) else 0):
             update.gain_gradient[int(row[column.IMAGE]), channel] += out[ray, channel]
         if ray + 1 == len(batch) or batch[ray + 1, column.TILE] != tile:
             update.tile_errors[tile] += _F(column.TILE_MOMENTUM) * (error - update.tile_errors[tile])
-    means, rays = update.means, len(batch)
-    means[0], means[1], means[2] = colour / rays, distortion / rays, mse / rays
+    update.means[0], update.means[1] = colour / len(batch), distortion / len(batch)

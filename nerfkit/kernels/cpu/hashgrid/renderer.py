@@ -93,7 +93,7 @@ class CpuHashRenderer(HashRenderer):
         if self._views[0] is not batch.tiles:
             changed = self.adam.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
             self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
-        count, lists, means = batch.rays, self._lists, np.full(3, math.nan)
+        count, lists, means = batch.rays, self._lists, np.full(2, math.nan)
         table = np.empty((count, BATCH_COLUMNS), np.float32)
         sampled = np.empty(count, np.int64), np.empty(count, np.int32), table
         rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
