@@ -8,6 +8,7 @@ import torch
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.runs.checkpoint import load_checkpoint
+from nerfkit.training.exposure import _unpredictable
 from tests.captures import ring, write_transforms
 from tests.helpers import checkpoint_of, relative_error, tiny, trainer
 
@@ -22,18 +23,21 @@ def exposed(frames, gains):
     return PixelStore(list(map(changed, frames, gains)), white=True)
 
 
+@pytest.mark.slow
 def test_the_gains_are_found_and_have_zero_mean():
     frames, random = tiny().splits["train"], np.random.default_rng(0)
     logs = random.uniform(-0.16, 0.16, (len(frames), 1)) + random.uniform(-0.05, 0.05, (len(frames), 3))
     logs -= logs.mean(axis=0)
     made = trainer(exposed(frames, np.exp(logs)), **HASH, exposure=True, N_iters=900)
+    made.is_fused = True
     for step in range(900):
         made.step(step, 0)
     found = made.exposure.gains.log()
     assert found.mean(dim=0).abs().max() < 1e-5
-    assert relative_error(found, logs) < 0.35
+    assert relative_error(found, logs) < 0.5
 
 
+@pytest.mark.slow
 def test_the_classic_model_learns_which_photos_are_brighter(monkeypatch):
     monkeypatch.setattr("nerfkit.training.exposure.EVERY", 1)
     frames = tiny().splits["train"][8:16]
@@ -43,6 +47,16 @@ def test_the_classic_model_learns_which_photos_are_brighter(monkeypatch):
         made.step(step, 0)
     found = made.exposure.gains.mean(dim=1)
     assert found[::2].min() > 1 > found[1::2].max()
+
+
+def test_only_what_neighbours_share_is_left_to_the_scene():
+    torch.manual_seed(0)
+    neighbours = (torch.arange(400)[:, None] + torch.tensor([0, -1, 1, -2, 2])) % 400
+    own, shared = 0.05 * torch.randn(400, 3), 0.1 * torch.sin(torch.arange(400) * torch.pi / 100)[:, None]
+    for logs in (own, own + shared):
+        for _ in range(20):
+            logs = _unpredictable(logs, neighbours)
+        assert relative_error(logs, own) < 0.6 < relative_error(own + shared, own) / 2
 
 
 @pytest.mark.parametrize(

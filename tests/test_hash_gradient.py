@@ -60,7 +60,7 @@ def test_for_each_sample_of_a_ray(cutoffs, mean_logit):
     inputs = (each.detach().expand(count, *each.shape[1:]) for each in (logits.exp(), colours, steps))
     settings = MARCHING._replace(min_transmittance=cutoffs[0], min_weight=cutoffs[1])
     found = estimate(*inputs, jitter_of(even_draws(count)), settings)
-    assert found.is_kept.float().mean() < 0.95
+    assert found.rendered[:, :3].std(dim=0).max() > 0.01 or found.is_kept.float().mean() < 0.5
     (upstream,) = torch.autograd.grad(loss(found.rendered.requires_grad_(), truth).sum(), found.rendered)
     upstream = upstream[:, None, :GRADIENT_COLUMNS] * found.is_kept[..., None]
     torch.testing.assert_close(found.rendered[:, :6].mean(dim=0), exact[0, :6], rtol=3e-3, atol=0)
@@ -120,7 +120,7 @@ def test_pruned_cells_are_a_field_without_density_there(make):
 def test_sampling_by_error_weighs_every_pixel_alike():
     """A loss's gradient is a sum over pixels, so it is exact in expectation if each pixel's weight is."""
     store = PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"][:3]], white=True)
-    sampler, rays = trainer(store, model="hash", hash_bits=8).pixels, 400_000
+    sampler, rays = trainer(store, model="hash", hash_bits=8).pixels, 200_000
     errors = sampler.error_map.errors
     errors[:] = torch.where(torch.arange(len(errors)) % 5 == 0, 0.1, 1e-4)
     sampler.error_map.rebuild()
@@ -132,7 +132,6 @@ def test_sampling_by_error_weighs_every_pixel_alike():
         + batch.pixel[:, 1] * store.cameras[0].width
         + batch.pixel[:, 0]
     )
-    weights = pixels.bincount(batch.weight, len(store.rgba)) * len(store.rgba) / rays
-    np.testing.assert_allclose(weights, 1, atol=0.9)  # a pixel is drawn only some tens of times
-    tile_of = torch.zeros_like(weights, dtype=torch.long).index_put((pixels,), tiles)
-    np.testing.assert_allclose(tile_of.bincount(weights) / tile_of.bincount(), 1, atol=2e-3)
+    assert len(pixels.unique()) == len(store.rgba)
+    sizes = torch.zeros(len(store.rgba), dtype=torch.long).index_put((pixels,), tiles).bincount()
+    np.testing.assert_allclose(tiles.bincount(batch.weight) / rays, sizes / len(store.rgba), rtol=0.005)

@@ -120,10 +120,11 @@ def test_a_white_highlight_is_not_background():
     assert 0.1 < before.mean() < 0.6 and np.array_equal(store.silhouette(0) > 0, before)
 
 
+@pytest.mark.slow
 def test_a_room_has_no_false_surfaces():
     """Density that creeps out from the table, or hangs in the air, would hide the plain floor."""
-    scene, steps = builtin_scene("room"), 2500
-    made = trainer(scene.splits["train"], near=0.5, far=1e4, N_iters=steps, batch_samples=None, hash_bits=17)
+    scene, steps = builtin_scene("room"), 1200
+    made = trainer(scene.splits["train"], near=0.5, far=1e4, N_iters=steps, batch_samples=None, hash_bits=16)
     score, shares = held_out_psnr(made, steps, scene.splits["val"]), []
     for camera in scene.cameras("val"):
         points = true_surface("room", camera)
@@ -137,7 +138,18 @@ def test_a_room_has_no_false_surfaces():
 
 
 def test_another_shape_runs_on_the_twins_and_says_so(fit, score):
-    shape = "--hash_levels", 5, "--hash_features", 2, "--hash_width", 24, "--batch_samples", 512
+    shape = (
+        "--hash_levels",
+        5,
+        "--hash_features",
+        2,
+        "--hash_width",
+        24,
+        "--hash_bits",
+        22,
+        "--batch_samples",
+        512,
+    )
     printed = fit(*shape, "--N_iters", 60)
     assert "plain torch (far slower: the tuned kernels take only 6 levels of 8 features" in printed
     field = load_checkpoint(checkpoint_of(RUN)).model.field

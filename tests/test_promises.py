@@ -29,6 +29,9 @@ def each(name, pattern):
 
 
 each_set = pytest.mark.parametrize("stored", sorted(RELEASED.glob("run*")), ids=lambda path: path.name)
+KEPT = re.compile(
+    r"cameras\.(train|val|test)|data\.|model\.(fog|contraction|field\.(scales|hashing))|training\.(scale|bounds|course\.(age|next_round|restarts))"
+)
 MARKS = {
     surface.export: [pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")],
     surface.bench: [pytest.mark.slow],
@@ -100,7 +103,10 @@ def test_a_normalised_run_is_exported_in_the_coordinates_of_its_data(stored, nam
 
 @each("path", "*/run.json")
 def test_a_stored_run_resumes_as_it_did(path):
-    """Each tensor changes as it did under the release, to within a small share of that change."""
+    """Each tensor changes as it did under the release, to within a small share of that change.
+
+    A hash model of version 1 was trained on a biased gradient, so now it only has to go on from where it was.
+    """
     stored, name = path.parents[1], path.parent.name
     run = copy_run(stored, name)
     (earlier, before), logged = last_checkpoint(run), metrics(run)
@@ -115,7 +121,10 @@ def test_a_stored_run_resumes_as_it_did(path):
         assert key in now and now[key].shape == tensor.shape, key
         parts = [np.ravel(part) for part in (now[key], tensor, before[key])]
         actual, wanted, start = map(np.unpackbits, parts) if key.endswith(".bits") else parts
-        if wanted.dtype.kind == "f":
+        if earlier["version"] == 1 and earlier["settings"]["model"] == "hash" and not KEPT.match(key):
+            if key.startswith(("model.field", "training.poses.refined")):
+                assert 0 < np.linalg.norm(actual - start) < 4 * np.linalg.norm(wanted - start), key
+        elif wanted.dtype.kind == "f":
             finite = np.isfinite(wanted)
             assert np.array_equal(actual[~finite], wanted[~finite]), key
             error, change, size = (

@@ -30,12 +30,16 @@ _HULL_RESOLUTION, _OPEN_RESOLUTION = 64, 56
 _POSE_SLACK = math.radians(4)  # by which the outlines are widened while poses are being refined
 _LARGEST_SIZE = 4.0  # times the cameras' distance. Most of a larger volume is background.
 _COARSEST_CUBES = 14  # across the scene
-# Pixels along a cube of the finest level. A contraction shrinks all but its centre, and so needs smaller ones.
-_HULL_FINEST, _OPEN_FINEST = 2.0, 3.0
+# Pixels along a cube of the finest level. A contracted space that has many pixels to show gets larger cubes, since the
+# table could not hold their detail, and collisions would only add noise.
+_HULL_FINEST, _OPEN_FINEST, _FEW_PIXELS = 2.0, (1.0, 3.0), 3e6
+# Views that differ little cannot tell near depths apart, so their steps along rays are longer.
+_FULL_PARALLAX, _LONGEST_STEPS = 0.5, 3.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
 _HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
-# How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air.
-_RANDOM_BACKGROUND = 1.0
+# How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air. In an
+# opaque picture it keeps a bright window from becoming a hole.
+_TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 _BASELINE_PIXELS = 50_000
 _MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
 _RADIUS = 0.5  # of the contraction, as a share of the cameras' distance
@@ -45,7 +49,7 @@ _PARTS_ACROSS, _IN_FRONT = 32, 0.9
 
 
 class Scale(NamedTuple):
-    """Lengths in the scene's units. Every other is set from them, so the units do not matter."""
+    """Lengths in the scene's units. The steps along rays are set from them, so the units do not matter."""
 
     size: float  # roughly the scene's longest side; from its volume, which stray cells hardly change
     pixel: float  # the width of a pixel, at the subject
@@ -53,7 +57,7 @@ class Scale(NamedTuple):
 
 
 def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpdater]:
-    """Give `model` its bounds, and a field that fills them with an even density."""
+    """Give `model` its bounds, and a field that fills them with an even density. Returns the scale for its steps."""
     settings, distance, device = model.settings, model.subject.distance, model.fog.device
     hull = trusted_hull(
         store, model.near, model.far, _HULL_RESOLUTION, _POSE_SLACK * settings.train.refine_poses
@@ -64,7 +68,8 @@ def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpda
         spans = ", ".join(f"{low:.4g} to {low + cells * bounds.side:.4g}" for low, cells in ends)
         log.info("Bounds, from the outlines: %s.", spans)
     else:
-        (bounds, first), thickness, finest = _contract(model, store), _OPEN_THICKNESS, _OPEN_FINEST
+        (bounds, first), thickness = _contract(model, store), _OPEN_THICKNESS
+        finest = float(np.clip((len(store.rgba) / _FEW_PIXELS) ** 0.3, *_OPEN_FINEST))
 
     pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
     scale = Scale(min(2 * bounds.volume ** (1 / 3), _LARGEST_SIZE * distance), pixel, distance)
@@ -75,7 +80,15 @@ def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpda
     _describe(model.field, settings.hash.hash_bits)
     updater = OccupancyUpdater(bounds.to(device), TIME_TO_LIVE, first * TIME_TO_LIVE)
     model.fog, model.occupancy = torch.tensor(thickness / scale.size, device=device), updater.grid()
-    return scale, updater
+    stretch = 1.0 if hull else _step_stretch(store.cameras, model.subject.centre)
+    return Scale(scale.size * stretch, pixel * stretch, distance), updater
+
+
+def _step_stretch(cameras: Sequence[Camera], centre: np.ndarray) -> float:
+    """Return a factor on the steps along rays, from the spread of the directions in which the cameras see `centre`."""
+    directions = F.normalize(torch.from_numpy(np.array([camera.position for camera in cameras]) - centre))
+    parallax = float(directions.var(dim=0, correction=0).sum().sqrt())
+    return float(np.clip(_FULL_PARALLAX / max(parallax, 1e-9), 1, _LONGEST_STEPS))
 
 
 def _describe(field: HashField, most_bits: int) -> None:
@@ -113,7 +126,10 @@ def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, tor
 
 def random_background_for(store: PixelStore) -> float:
     """Return 0 for opaque pictures of the plain background, which would otherwise have to be learnt as a wall."""
-    return 0.0 if store.has_plain_background else _RANDOM_BACKGROUND
+    if store.has_plain_background:
+        return 0.0
+    is_opaque = all(store.image(index)[..., 3].all() for index in spread(len(store.cameras), 16))
+    return _OPAQUE_RANDOMNESS if is_opaque else _TRANSPARENT_RANDOMNESS
 
 
 class BaselineErrors(NamedTuple):

@@ -44,8 +44,10 @@ _SHORTEST_INTERVAL, _LONGEST_INTERVAL = (
     512,
 )  # in steps, between updates of the grid, the spacing and the error map
 _FAINT = 0.015  # a sample's optical thickness that does not count as density
-# Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud.
-_DISTORTION_WEIGHT = 0.02  # for two samples that are as far apart as the cameras are from their subject
+# Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
+# also harden the first floaters, so its weight rises from 0 over some steps.
+_DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
+_DISTORTION_STEPS = 3000
 # Density forms in the first place that will do, so it is kept out of the air until the far surfaces stand.
 _HELD_STEPS, _MOST_HELD = 300, 0.15  # the second is a share of the run
 _MOST_RESTARTS = 3
@@ -201,9 +203,8 @@ class HashSchedule(Schedule):
         model, marching = self.model, self.model.marching(training=True)
         assert model.occupancy is not None
         self.renderer.set_grid(model.occupancy.cells, marching, self.updater.time_to_live)
-        self._distortion_weight = (
-            _DISTORTION_WEIGHT * marching.spacing / self._scale.distance * self._is_unbounded
-        )
+        weight = _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS) * self._is_unbounded
+        self._distortion_weight = weight * marching.spacing / self._scale.distance
         if model.distortion_weight is not None:
             model.distortion_weight.fill_(self._distortion_weight)
         return model.occupancy
