@@ -16,8 +16,9 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.load import load_scene
 from nerfkit.rendering.space import Space
+from nerfkit.runs.checkpoint import load_checkpoint
 from tests.captures import photo, ring, write_colmap, write_deepvoxels, write_llff, write_transforms
-from tests.helpers import SMALL, edit_json, write_scene
+from tests.helpers import SMALL, checkpoint_of, edit_json, write_scene
 
 SCENE = Path("scene")
 MODELS = {
@@ -178,3 +179,25 @@ def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, sha
     fit(model, "--N_iters", steps + 2, "--near", 2, "--far", 14)
     assert all(np.array_equal(a.pose, b.pose) for a, b in zip(cameras, refined()[0], strict=True))
     nerfkit("eval", "logs/run", "--split", "train")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [((), False), (("--no_batching",), True), (("--valid_ratio", 0.5), True)]
+)
+def test_the_classic_model_draws_a_captures_rays_from_all_its_photos(nerfkit, tmp_path, flags, expected):
+    scene = write_transforms(tmp_path / "scene", ring(9, 16, 12))
+    tiny_networks = "--netwidth", 8, "--netwidth_fine", 8, "--N_importance", 0, "--N_rand", 8
+    for given in (flags, ()):  # a resumed run keeps its choice
+        nerfkit(
+            "train",
+            "--datadir",
+            scene,
+            "--calibrate",
+            "off",
+            *tiny_networks,
+            *given,
+            "--N_iters",
+            2 - bool(given),
+        )
+        settings = load_checkpoint(checkpoint_of("logs/scene-nerf")).settings.train
+        assert (settings.no_batching, settings.precrop_iters) == (expected, 500 * expected)

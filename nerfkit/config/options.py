@@ -51,7 +51,7 @@ class Option:
     default: Any
     meaning: str
     rule: Rule | None
-    takes_auto: bool  # a number that is declared `int | str`
+    takes_auto: bool  # it is declared as `int | str` or `bool | str`
 
     @classmethod
     def of(cls, group: str, field: dataclasses.Field[Any]) -> "Option":

@@ -106,7 +106,9 @@ class TrainSettings:
     N_rand: int = option(4096, "rays in a step", POSITIVE)
     lrate: float = option(5e-4, "Adam's learning rate; 0.03 for the hash model", POSITIVE)
     lrate_decay: float = option(250.0, "thousands of steps for a tenfold decay; 0 is none", at_least(0))
-    no_batching: bool = option(False, "draw each step's rays from one image")
+    no_batching: bool | str = option(
+        False, "draw each step's rays from one image; auto is off for a real capture"
+    )
     precrop_iters: int = option(0, "with no_batching, first steps that see only the centre", at_least(0))
     precrop_frac: float = option(0.5, "the centre's share of the width and height", _SHARE)
     valid_ratio: float = option(

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nerfkit.config.options import AUTO
 from nerfkit.config.settings import (
     FITTED_CHUNKS,
     OPTIONS,
@@ -63,7 +64,10 @@ Values = dict[str, Any]
 
 
 def _classic_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
-    return {"exposure": False} | config if config else WITHOUT_CONFIG  # the peers learn none
+    if config:
+        return {"exposure": False} | config  # the peers learn none
+    needs_one_image = flags.keys() & {"precrop_iters", "precrop_frac", "valid_ratio"}
+    return WITHOUT_CONFIG | {"no_batching": True if needs_one_image else AUTO}
 
 
 def _hash_values(config: Values | None, flags: Mapping[str, Any]) -> Values:

@@ -78,7 +78,7 @@ class Schedule:
         decay = 0.1 ** (
             max(step, train.N_iters * used) / (1000 * train.lrate_decay) if train.lrate_decay else 0
         )
-        cropped = train.no_batching and step < train.precrop_iters and used < _MOST_CROPPED
+        cropped = bool(train.no_batching) and step < train.precrop_iters and used < _MOST_CROPPED
         return Plan(train.N_rand * train.accumulate, [rate * decay for rate in self._rates], cropped)
 
     def fused_step(self, batch: TileBatch, plan: Plan) -> StepResult:

@@ -56,6 +56,8 @@ def _moved(camera: Camera, picture: Picture, photo: np.ndarray) -> Camera | None
     points = (directions * picture.depth[..., None]).reshape(-1, 3)[chosen]
     targets = (seen[..., :2].reshape(-1, 2)[chosen] / seen[..., 2].reshape(-1, 1)[chosen]).astype(float)
 
+    turn: np.ndarray
+    shift: np.ndarray
     turn, shift, good, lens = (
         np.zeros((3, 1)),
         np.zeros((3, 1)),

@@ -4,6 +4,7 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from nerfkit.config.options import AUTO
 from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.extent import Subject, scene_depths, scene_subject
 from nerfkit.data.load import describe, load_scene
@@ -44,8 +45,11 @@ def starting_point(
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
     near, far = depth_range(settings, scene, earlier.settings if earlier and not other_cameras else None)
     log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
-    exposure = _learns_exposure(settings, scene, earlier.settings if own and earlier else None)
-    settings = settings.changed(**asdict(data), near=near, far=far, exposure=exposure)
+    resumed = earlier.settings if own and earlier else None
+    settings = settings.changed(
+        **asdict(data), near=near, far=far, exposure=_learns_exposure(settings, scene, resumed)
+    )
+    settings = _with_batching(settings, scene, resumed)
 
     grid = (
         earlier.model.occupancy if earlier else None
@@ -123,6 +127,16 @@ def _learns_exposure(settings: Settings, scene: Scene, resumed: Settings | None)
     if is_wanted := scene.is_capture and not _is_cut_out(settings, scene):
         log.info("Each photo's exposure and white balance are learnt too, unless `--exposure off` is given.")
     return is_wanted
+
+
+def _with_batching(settings: Settings, scene: Scene, resumed: Settings | None) -> Settings:
+    """Settle `no_batching = auto`. One image a step, and its centre at first, suit only an object on a background."""
+    if settings.train.no_batching != AUTO:
+        return settings
+    if resumed.train.no_batching if resumed else not scene.is_capture or _is_cut_out(settings, scene):
+        return settings.changed(no_batching=True)
+    log.info("In a real capture, each step's rays come from all the photos, unless --no_batching is given.")
+    return settings.changed(no_batching=False, precrop_iters=0)
 
 
 def _subject(settings: Settings, scene: Scene) -> Subject:

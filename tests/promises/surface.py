@@ -67,8 +67,10 @@ def documents():
     texts = {
         "check": command("check", "builtin:tiny", "--json"),
         "eval": command("eval", run, "--json", *CPU, "--out", "eval"),
+        "eval of several": command("eval", run, run, "--json", *CPU, "--out", "eval"),
         "metrics.jsonl": (run / "metrics.jsonl").read_text().splitlines()[-1],
     }
+    texts["eval of several"] = json.dumps(dict.fromkeys(json.loads(texts["eval of several"])))
     for name, text in texts.items():
         yield from _fields(f"{name} JSON ", json.loads(text))
     yield from _fields("doctor JSON ", diagnosis(_STORED / "telemetry" / "every_field.jsonl.gz", status=1))

@@ -34,7 +34,7 @@ _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
 _NETWORK_RATE = 1 / 6  # of the table's
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
-_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 1000, 0.3, 16
+_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 1000, 0.3, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
 _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
 _FIRST_STEPS_ACROSS, _SPACING_STEPS, _LEAST_SPACING_PIXELS = 75, 80, 1.0
@@ -203,6 +203,7 @@ class HashSchedule(Schedule):
         model, marching = self.model, self.model.marching(training=True)
         assert model.occupancy is not None
         self.renderer.set_grid(model.occupancy.cells, marching, self.updater.time_to_live)
+        # By the next update and not by the age, so that resuming changes nothing.
         weight = _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS) * self._is_unbounded
         self._distortion_weight = weight * marching.spacing / self._scale.distance
         if model.distortion_weight is not None:
