@@ -2,7 +2,7 @@
 
     python scripts/capture_quality.py DATA
 
-DATA holds lego, fern, fox and can. Only the folder and the size are given to each run.
+DATA holds lego and the captures. Only the folder and the size are given to each run.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import numpy as np
 
 from nerfkit.cameras.poses import from_quaternion, similarity
 
-CAPTURES = {"fern": ("--factor", 8), "fox": (), "can": ("--factor", 2)}
+CAPTURES = {"bonsai": ("--factor", 1), "plush": (), "fern": ("--factor", 8), "fox": (), "can": ("--factor", 2)}
 NOISE = np.random.default_rng(0)
 
 
@@ -48,7 +48,8 @@ def nerfkit(*words: object) -> str:
 def score(datadir: Path, run: Path, *flags: object) -> str:
     place = "--basedir", run.parent, "--expname", run.name, "--no_reload"
     nerfkit("train", "--model", "hash", "--datadir", datadir, *place, *flags)
-    return "{psnr:.2f} dB, SSIM {ssim:.3f}".format(**json.loads(nerfkit("eval", run, "--json")))
+    words = "{psnr:.2f} dB, SSIM {ssim:.3f}, corrected {cc_psnr:.2f} dB, worst view {worst_view[psnr]:.2f} dB"
+    return words.format(**json.loads(nerfkit("eval", run, "--json")))
 
 
 def rewrite(lego: Path, name: str, out: Path) -> Path:
@@ -81,7 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=[*CAPTURES, *LEGOS], default=[*CAPTURES, *LEGOS])
-    parser.add_argument("--seconds", type=int, default=300, help="for a capture")
+    parser.add_argument("--seconds", type=int, default=120, help="for a capture")
     parser.add_argument(
         "--steps", type=int, default=4000, help="for lego, where the clock's noise would hide the effect"
     )

@@ -56,14 +56,9 @@ def _moved(camera: Camera, picture: Picture, photo: np.ndarray) -> Camera | None
     points = (directions * picture.depth[..., None]).reshape(-1, 3)[chosen]
     targets = (seen[..., :2].reshape(-1, 2)[chosen] / seen[..., 2].reshape(-1, 1)[chosen]).astype(float)
 
-    turn: np.ndarray
-    shift: np.ndarray
-    turn, shift, good, lens = (
-        np.zeros((3, 1)),
-        np.zeros((3, 1)),
-        np.ones(len(points), bool),
-        (np.eye(3), np.zeros(4)),
-    )
+    turn: np.ndarray = np.zeros((3, 1))
+    shift: np.ndarray = np.zeros((3, 1))
+    good, lens = np.ones(len(points), bool), (np.eye(3), np.zeros(4))
     for _ in range(3):  # each time without the points that fit worst
         turn, shift = cv2.solvePnPRefineLM(points[good], targets[good], *lens, turn, shift)
         misses = np.linalg.norm(cv2.projectPoints(points, turn, shift, *lens)[0][:, 0] - targets, axis=1)
