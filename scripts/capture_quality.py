@@ -16,7 +16,13 @@ import numpy as np
 
 from nerfkit.cameras.poses import from_quaternion, similarity
 
-CAPTURES = {"bonsai": ("--factor", 1), "plush": (), "fern": ("--factor", 8), "fox": (), "can": ("--factor", 2)}
+CAPTURES = {
+    "bonsai": ("--factor", 1),
+    "plush": (),
+    "fern": ("--factor", 8),
+    "fox": (),
+    "can": ("--factor", 2),
+}
 NOISE = np.random.default_rng(0)
 
 
