@@ -146,7 +146,11 @@ Renderer.picture = picture
     on_ranks([[str(word).format("three") for word in each] for each in commands], ranks=3, setup=setup)
     for each in commands[:2]:
         nerfkit(*(str(word).format("one") for word in each))
-    files = sorted(path.relative_to("one") for path in Path("one").rglob("*.*"))
+    files = sorted(path.relative_to("one") for path in Path("one").rglob("*.*") if path.suffix != ".json")
+    assert (
+        Path("three/eval/scores.json").read_text().replace("three", "one")
+        == Path("one/eval/scores.json").read_text()
+    )
     assert len(files) == 4 + 3 * 7 and all(
         Path("one", name).read_bytes() == Path("three", name).read_bytes() for name in files
     )

@@ -245,7 +245,7 @@ def test_bad_input_exits_2_and_writes_nothing(train, arguments, message):
 def test_eval_scores_every_view_from_the_saved_pixels(train, nerfkit):
     train("--N_iters", 30, "--testskip", 8)
     result = json.loads(nerfkit("eval", RUN, "--split", "val", "--out", "out", "--json").out)
-    assert names("out") == ["r_0.png", "r_1.png", "r_2.png", "r_3.png"]
+    assert names("out") == ["r_0.png", "r_1.png", "r_2.png", "r_3.png", "scores.json"]
     scores = []
     for frame in tiny().splits["val"]:
         rgba = frame.read(32, 32) / 255
@@ -290,7 +290,7 @@ def test_a_checkpoint_renders_alone_and_render_factor_matches_shrinking(train):
 
 def test_unreadable_checkpoints_are_named(train, nerfkit, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "VERSION", 2)
+        patch.setattr(checkpoints, "VERSION", checkpoints.VERSION + 1)
         train()
     path = checkpoint_of(RUN)
     assert "needs a newer nerfkit" in nerfkit("eval", RUN, status=2).err

@@ -180,7 +180,7 @@ def _trace(
         tl.store(thickness + slot, tl.where(behind > 0, own * inverse, 0.0), keeps)
         tl.store(row + _WEIGHT, (front - behind) * inverse, keeps)
 
-        r, g, b = _channel(colours, 0), _channel(colours, 1), _channel(colours, 2)
+        r, g, b = _channel(colours[0]), _channel(colours[1]), _channel(colours[2])
         tl.store(row + _COLOUR, r, keeps)
         tl.store(row + _COLOUR + 1, g, keeps)
         tl.store(row + _COLOUR + 2, b, keeps)
@@ -211,10 +211,8 @@ def _trace(
 
 
 @triton.jit
-def _channel(logits: Val, CHANNEL: tl.constexpr) -> Val:
-    """Return the [RAYS, ALONG] colours in one column of a block's logits."""
-    column = tl.sum(tl.where(tl.arange(0, logits.shape[1])[None, :] == CHANNEL, logits, 0.0), 1)
-    return tl.sigmoid(tl.reshape(column, [RAYS, ALONG]))
+def _channel(logits: Val) -> Val:
+    return tl.sigmoid(tl.reshape(logits, [RAYS, ALONG]))
 
 
 @kernel

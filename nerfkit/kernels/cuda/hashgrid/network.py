@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nerfkit.kernels import hash_types
 from nerfkit.kernels.cuda.hashgrid.layout import ENCODED, GEOMETRY, PADDED, SAMPLE_BLOCK, VIEW, WIDTH
-from nerfkit.kernels.cuda.language import Ptr, Val, dot_kernel, programs
+from nerfkit.kernels.cuda.language import Ptr, Val, dot_kernel, load3, programs
 
 FIRST, SECOND, _THIRD, _LAST = map(tl.constexpr, hash_types.LAYER_STARTS[:4])
 _FOR_VIEW = tl.constexpr(hash_types.LAYER_STARTS[2] + hash_types.GEOMETRY * hash_types.WIDTH)
@@ -103,9 +103,11 @@ def _activations(layers: Val, features: Ptr, points: Ptr, views: Ptr, rows: Val,
 
 @triton.jit
 def colours_from(weights: Ptr, hidden: Val, view: Val, TYPE: tl.constexpr) -> Val:
-    """Return the colours' logits, in the first three columns, from the density network's hidden units."""
-    layers = _layers(weights)
-    return product(_colour_units(layers, hidden, view, TYPE)[1], _load(layers[4]), TYPE)
+    """Return the logits of red, green and blue, from the density network's hidden units."""
+    inner = _colour_units(_layers(weights), hidden, view, TYPE)[1].to(tl.float32)
+    # Three sums need fewer registers than a product that is padded to 16 columns.
+    red, green, blue = load3(weights + _LAST + _OUTPUTS * tl.arange(0, WIDTH)[None, :])
+    return tl.sum(inner * red, 1), tl.sum(inner * green, 1), tl.sum(inner * blue, 1)
 
 
 @dot_kernel
