@@ -99,12 +99,14 @@ def test_a_checkpoints_grid_outlives_the_off_switch(train):
 
 
 @pytest.mark.slow
-def test_without_alpha_empty_space_is_learned(train, scene_folder, nerfkit, monkeypatch):
+def test_without_outlines_empty_space_is_learned(train, scene_folder, nerfkit, monkeypatch):
     for split, frames in tiny().splits.items():
         for frame in frames:
             iio.imwrite(scene_folder / split / f"{frame.name}.png", frame.pixels(True)[..., :3])
     monkeypatch.setattr(schedule, "_RAYS_PER_UPDATE", 8192)
     arguments = ("--datadir", scene_folder, "--camera_axes", "RUB", "--i_print", 50)
+    assert "the outlines leave" in train(*arguments, "--N_iters", 1, "--expname", "plain")
+    monkeypatch.setattr("nerfkit.data.pixels.is_on_plain_background", lambda *_: False)
     assert "found from the density" in train(*arguments, "--N_iters", 100)
     train(*arguments, "--N_iters", 500)
     first, last = (line["samples_per_s"] / line["rays_per_s"] for line in (metrics()[0], metrics()[-1]))
