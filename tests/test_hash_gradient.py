@@ -46,7 +46,7 @@ def jitter_of(draws):
 
 
 @SHORTCUTS
-@pytest.mark.parametrize("mean_logit", [-3.5, -2.0], ids=["reaching the background", "opaque"])
+@pytest.mark.parametrize("mean_logit", [-3.0, -2.0], ids=["reaching the background", "opaque"])
 def test_for_each_sample_of_a_ray(cutoffs, mean_logit):
     torch.manual_seed(0)
     logits, colours = (

@@ -132,8 +132,7 @@ def test_a_room_has_no_false_surfaces():
         is_floor = np.abs(points[:, 2] - FLOOR_Z) < 1e-6
         shares.append((depths / ((points - camera.position) @ camera.forward))[is_floor])
     ratios = np.concatenate(shares)
-    print(score, np.quantile(ratios, [0.02, 0.1, 0.5, 0.9]), (ratios < 0.8).mean())
-    assert len(ratios) > 5000 and score > 24
+    assert len(ratios) > 5000 and score > 30
     assert (ratios < 0.8).mean() < 0.05
 
 
