@@ -34,7 +34,7 @@ def launch_kernels(dtype: torch.dtype) -> None:
     """Run the self-test's checks, whose comparisons are left out, on tensors that have no memory."""
     setup = CheckSetup(torch.device("meta"), dtype, 0, 64, 128)
     whole_passes = passes.check_hash_pass, passes.check_nerf_pass
-    checks = passes.check_pixels, passes.check_sparse_adam, nerf.check_lookup, nerf.check_resampling
+    checks = passes.check_pixels, passes.check_rmsprop, nerf.check_lookup, nerf.check_resampling
     with (
         mock.patch.object(passes, "agree"),
         mock.patch.object(nerf, "agree"),

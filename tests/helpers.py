@@ -97,11 +97,23 @@ def trainer(store, world=None, extra_loss=None, **changes):
 
 
 def mean_gradient(made):
-    """Return Adam's means. After one step they are a tenth of the gradient."""
+    """Return the optimisers' running means. After one step they are a tenth of the gradient."""
     state = made.state()
-    if "adam.table" in state:
-        return torch.cat([state["adam.table"][:, 0].flatten(), state["adam.weights"][0]])
+    if "rmsprop.table" in state:
+        # RMSprop keeps no mean. Its first step, which is all but the whole of an entry, gives the direction.
+        directions = torch.nn.functional.normalize(-made.model.field.table.detach())
+        lengths = (0.1 * directions.shape[1] * state["rmsprop.table"]).sqrt()
+        return torch.cat([(directions * lengths[:, None]).flatten(), state["muon.weights"]])
     return torch.cat([part.flatten() for name, part in state.items() if name.endswith(".mean")])
+
+
+def table_gradient(optimizer):
+    """Return the gradient that a fresh SparseRmsprop holds, by taking a step."""
+    before, one = optimizer.values.clone(), optimizer.values.new_ones(1)
+    optimizer.step(one, one, one > 0)
+    gradient = (before - optimizer.values) * optimizer.moments.sqrt()[:, None]
+    optimizer.values.copy_(before)
+    return gradient
 
 
 def flat_weights(model):

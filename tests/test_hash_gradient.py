@@ -16,7 +16,7 @@ from nerfkit.kernels.reference.hashgrid.marching import march
 from nerfkit.kernels.reference.hashgrid.renderer import query_hash_field, render_columns
 from nerfkit.models.schedule import Plan
 from nerfkit.rendering.batch import RayBatch
-from tests.helpers import relative_error, tiny, trainer
+from tests.helpers import relative_error, table_gradient, tiny, trainer
 from tests.test_hash_kernels import MARCHING, awkward_rays, plain, ragged_cells, rough_net
 
 # Far coarser than in training, so that a bias would be large.
@@ -87,12 +87,11 @@ def mean_gradient(make, rays, cells, settings, truth, count):
     net.weights.requires_grad_()
     made = make(net, Work())
     made.set_grid(cells, settings)
-    adam, repeated = made.table_adam(ProcessGroup(), is_sharded=False), rays.repeat(count, 1)
+    optimizer, repeated = made.table_optimizer(ProcessGroup(), is_sharded=False), rays.repeat(count, 1)
     jitter = jitter_of(even_draws(count)).repeat_interleave(len(rays), dim=0)
     rendered = torch.column_stack(made(Rays(repeated[:, :3], repeated[:, 3:6]), jitter))
     (loss(rendered, truth.repeat(count, 1)).sum() / count).backward()
-    adam.step(torch.zeros(1), torch.ones(1), torch.tensor([True]))
-    return 10 * adam.moments[:, 0], net.weights.grad  # after one step, Adam's mean is a tenth of the gradient
+    return table_gradient(optimizer), net.weights.grad
 
 
 @SHORTCUTS
@@ -117,10 +116,10 @@ def test_pruned_cells_are_a_field_without_density_there(make):
         assert relative_error(ours, exact) < 1e-3
 
 
-def test_sampling_by_error_weighs_every_pixel_alike():
+def test_sampling_by_error_and_contrast_weighs_every_pixel_alike():
     """A loss's gradient is a sum over pixels, so it is exact in expectation if each pixel's weight is."""
     store = PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"][:3]], white=True)
-    sampler, rays = trainer(store, model="hash", hash_bits=8).pixels, 200_000
+    sampler, rays = trainer(store, model="hash", hash_bits=8).pixels, 1_000_000
     errors = sampler.error_map.errors
     errors[:] = torch.where(torch.arange(len(errors)) % 5 == 0, 0.1, 1e-4)
     sampler.error_map.rebuild()
@@ -132,6 +131,11 @@ def test_sampling_by_error_weighs_every_pixel_alike():
         + batch.pixel[:, 1] * store.cameras[0].width
         + batch.pixel[:, 0]
     )
-    assert len(pixels.unique()) == len(store.rgba)
-    sizes = torch.zeros(len(store.rgba), dtype=torch.long).index_put((pixels,), tiles).bincount()
-    np.testing.assert_allclose(tiles.bincount(batch.weight) / rays, sizes / len(store.rgba), rtol=0.005)
+    counts, shares = pixels.bincount(), pixels.bincount(batch.weight.double()) * len(store.rgba) / rays
+    tile_of = torch.zeros(len(store.rgba), dtype=torch.long).index_put((pixels,), tiles)
+    np.testing.assert_allclose(tile_of.bincount(shares) / tile_of.bincount(), 1, rtol=0.04)
+    # Each pixel's share is 1 but for the noise in its count, whether it is favoured within its tile or passed over.
+    assert len(counts) == len(store.rgba) and ((shares - 1) * counts.sqrt()).std() < 1.3
+    favour = counts / (tile_of.bincount(counts.double()) / tile_of.bincount())[tile_of]
+    for some in (favour > 2, favour < 0.5):
+        assert some.sum() > 100 and shares[some].mean() == pytest.approx(1, abs=0.03)

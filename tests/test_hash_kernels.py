@@ -17,14 +17,23 @@ from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import Work
-from nerfkit.kernels.adam import HashNetworkAdam, SparseAdam
 from nerfkit.kernels.buffers import as_arrays
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cpu import pixels
-from nerfkit.kernels.cpu.hashgrid import adam, compositing, encoding, estimator, layout, marching, network
+from nerfkit.kernels.cpu.hashgrid import (
+    compositing,
+    encoding,
+    estimator,
+    layout,
+    marching,
+    muon,
+    network,
+    rmsprop,
+)
 from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
 from nerfkit.kernels.hash_renderer import unjittered
-from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, Marching
+from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, TUNED, VIEW, WEIGHTS, Marching
+from nerfkit.kernels.optimizers import Muon, SparseRmsprop
 from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import compositing as plain_compositing
 from nerfkit.kernels.reference import pixels as plain_pixels
@@ -38,7 +47,7 @@ from nerfkit.models.hashgrid.field import HashField
 from nerfkit.rendering.batch import RayBatch
 from nerfkit.rendering.space import contract
 from nerfkit.training.pixels import ErrorMap
-from tests.helpers import relative_error, tiny
+from tests.helpers import relative_error, table_gradient, tiny
 
 BOX = np.array([2.4, 2.0, 2.8])
 MARCHING = Marching((-1.2, -1.0, -1.4), 0.1, 0.5, 5.5, 0.037, 0.05, 0.02, 0.07)
@@ -92,9 +101,9 @@ def test_sampling_pixels(white):
     for kernels, parts in ((plain_pixels, whole), (pixels, split)):
         chosen = [kernels.tile_pixels(images, tiles, key, part, 20_001) for part in parts]
         pairs = zip(chosen, parts, strict=True)
-        rows = [kernels.gather_batch(images, *each, tiles.weights, key, part.start) for each, part in pairs]
+        rows = [kernels.gather_batch(images, *each, key, part.start) for each, part in pairs]
         tables.append(torch.cat(rows))
-    np.testing.assert_allclose(*tables, atol=2e-6, rtol=0)
+    np.testing.assert_allclose(*tables, atol=2e-6, rtol=1e-6)
     places, batch = torch.cat([each[0] for each in chosen]), RayBatch.of(tables[1], None)
     assert len(places.unique()) > 0.95 * len(store.rgba)
     assert (batch.weight > 0).tolist() == store.usable[places].tolist()
@@ -308,15 +317,15 @@ def test_the_estimator_forward_and_backward():
 
 
 @pytest.mark.parametrize("count", [0, 1, 300])
-def test_adam_moves_only_the_listed_entries(count):
-    table, moments = torch.randn(1024, FEATURES), torch.rand(1024, 2, FEATURES) * 1e-8
+def test_rmsprop_moves_only_the_listed_entries(count):
+    table, moments = torch.randn(1024, FEATURES), torch.rand(1024) * 1e-8
     listed, gradient = torch.randperm(1024)[:count], torch.randn(count, FEATURES) * 1e-4
     moments[listed[:1]], gradient[:1] = 0, 0
     before, ours = table.clone(), (table.numpy().copy(), moments.numpy().copy())
     lists = _, entries, sums = new_lists()
     entries[:count], sums[:count] = listed, gradient
-    adam.step_entries(*ours, lists, count, 0.01, 0.5)
-    twin = SparseAdam(table, ProcessGroup(), is_sharded=False)
+    rmsprop.step_entries(*ours, lists, count, 0.01, 0.5)
+    twin = SparseRmsprop(table, ProcessGroup(), is_sharded=False)
     twin.moments, twin.gradient[listed], twin.touched[listed] = moments, gradient, 1
     twin.step(*torch.tensor([[0.01], [0.5]]), torch.tensor([True]))
     np.testing.assert_allclose(ours[0], table, atol=1e-6)
@@ -325,29 +334,30 @@ def test_adam_moves_only_the_listed_entries(count):
     assert not sums.any() and not twin.gradient.any()
 
 
-def test_adam_is_torchs_once_the_bias_correction_has_faded():
-    ours, theirs = np.zeros(WEIGHTS, np.float32), torch.zeros(WEIGHTS, requires_grad=True)
-    moments = np.zeros((2, WEIGHTS), np.float32)
-    optimiser = torch.optim.Adam([theirs], 0.01, (0.9, 0.99), 1e-15)
-    for step in range(20):
-        theirs.grad = torch.randn(WEIGHTS)
-        if step == 0:
-            zeros = {name: torch.zeros(WEIGHTS) for name in ("exp_avg", "exp_avg_sq")}
-            optimiser.state[theirs] = {"step": torch.tensor(1e5), **zeros}
-        adam.step_weights(ours, moments, theirs.grad.numpy(), 0.01)
-        optimiser.step()
-    assert relative_error(ours, theirs) < 1e-5
+def test_muon_steps_along_each_layers_momentum_with_its_singular_values_near_1():
+    ours, theirs = np.zeros(WEIGHTS, np.float32), torch.nn.Parameter(torch.zeros(WEIGHTS))
+    moments, twin = np.zeros(WEIGHTS, np.float32), Muon(theirs, TUNED, ProcessGroup())
+    for _ in range(3):
+        theirs.grad += torch.randn(WEIGHTS) * torch.logspace(-6, -5, WEIGHTS)
+        muon.step(ours, moments, theirs.grad.numpy(), 0.01, layout.new_scratch(8).muon)
+        before = theirs.detach().clone()
+        twin.step(*torch.tensor([[0.01], [1.0]]), torch.tensor([True]))
+    assert relative_error(ours, theirs) < 1e-4 and relative_error(moments, twin.moments) < 1e-6
+    moves = plain_network.matrices((before - theirs.detach()) / 0.01)
+    for move, momentum in zip(moves, plain_network.matrices(twin.moments), strict=True):
+        left, _, right = torch.linalg.svd(momentum, full_matrices=False)
+        assert (left.T @ move @ right.T - torch.eye(len(right))).abs().max() < 0.35
 
 
 def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
-    """Return all that a renderer computes. After one step from rest, Adam's means are a tenth of the gradient."""
+    """Return all that a renderer computes."""
     torch.manual_seed(0)
     net, cells = rough_net()._make(part.to(device) for part in rough_net()), ragged_cells(0.5).to(device)
-    for_weights = HashNetworkAdam(net.weights.requires_grad_(), ProcessGroup())
+    net.weights.requires_grad_().grad = torch.zeros_like(net.weights)
     made, time_to_live = make(net, Work()), torch.zeros_like(cells, dtype=torch.uint8)
     made.set_grid(cells, settings, time_to_live)
     made.set_trained_levels(levels)
-    for_table, table = made.table_adam(ProcessGroup(), is_sharded=False), awkward_rays(count).to(device)
+    for_table, table = made.table_optimizer(ProcessGroup(), is_sharded=False), awkward_rays(count).to(device)
     with torch.no_grad():
         image = made.render(unjittered(Rays(table[:150, :3], table[:150, 3:6])))
     logits = made.log_density((torch.rand(1500, 3) * 2).to(device))
@@ -357,12 +367,10 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
     for part in (slice(count // 3), slice(count // 3, count)):  # the second adds to the gradient of the first
         outputs.append(torch.column_stack(made(Rays(rays[part, :3], rays[part, 3:]), table[part, 6:])))
         outputs[-1][:, :6].backward(upstream[part])
-    for each in (for_table, for_weights):
-        each.step(*torch.tensor([[0.01], [1.0]], device=device), torch.tensor([True], device=device))
     rendered = torch.cat(outputs)
     results |= {"rendered": rendered[:, :6], "kept": rendered[:, 7].sum(), "for_rays": rays.grad}
-    results |= {"for_table": for_table.moments[:, 0], "for_weights": for_weights.moments[0]}
-    results |= {"weights": net.weights, "table": net.table, "time_to_live": time_to_live.float()}
+    results |= {"for_table": table_gradient(for_table), "for_weights": net.weights.grad}
+    results |= {"time_to_live": time_to_live.float()}
     return {name: value.detach().cpu() for name, value in results.items()}
 
 
@@ -400,8 +408,7 @@ def test_samples_that_overflow_the_buffers_are_traced_again():
 def test_rays_that_all_miss(make):
     results = whole_step(make, MARCHING._replace(low=(50.0, 50.0, 50.0)))
     assert results["kept"] == 0 and not results["image"].any() and not results["for_rays"].any()
-    net = rough_net()
-    assert torch.equal(results["table"], net.table) and torch.equal(results["weights"], net.weights)
+    assert not results["for_table"].any() and not results["for_weights"].any()
 
 
 def test_any_number_of_threads_gives_the_same_step_every_time():
@@ -428,7 +435,9 @@ def test_the_register_width_of_other_processors(tmp_path, lanes):
     shutil.copytree(Path(network.__file__).parents[3], tmp_path / "nerfkit")
     source = tmp_path / "nerfkit" / "kernels" / "cpu" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
-    script = "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, adam.NATIVE)"
+    script = (
+        "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, encoding.NATIVE)"
+    )
     paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
     environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)

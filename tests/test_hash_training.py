@@ -253,7 +253,7 @@ def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfk
         ("model.field.weights", lambda weights: weights.half()),
         ("model.cutoffs", lambda cutoffs: cutoffs * 0),
         ("model.spacing", lambda spacing: spacing * 0),
-        ("training.adam.table", lambda moments: moments[:7]),
+        ("training.rmsprop.table", lambda moments: moments[:7]),
         ("training.life", lambda life: life[1:]),
     ],
 )

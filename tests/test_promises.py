@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from nerfkit import load_scene
+from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import saved_pace
-from tests.helpers import SMALL, metrics
+from tests.helpers import SMALL, checkpoint_of, metrics
 from tests.promises import observing, surface
 from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run
 
@@ -118,6 +119,8 @@ def test_a_stored_run_resumes_as_it_did(path):
     assert (run / "telemetry.jsonl").read_text().startswith((stored / name / "telemetry.jsonl").read_text())
 
     for key, tensor in np.load(stored / "expected" / f"{name}-resumed.npz").items():
+        if earlier["version"] == 1 and key in ("training.adam.table", "training.adam.weights"):
+            continue  # migrated, as the next test checks
         assert key in now and now[key].shape == tensor.shape, key
         parts = [np.ravel(part) for part in (now[key], tensor, before[key])]
         actual, wanted, start = map(np.unpackbits, parts) if key.endswith(".bits") else parts
@@ -133,6 +136,15 @@ def test_a_stored_run_resumes_as_it_did(path):
             assert error <= 0.02 * change + 1e-6 * size, key
         else:
             assert (actual != wanted).sum() <= 0.02 * (start != wanted).sum(), key
+
+
+@each("path", "hash*/run.json")
+def test_adams_moments_of_a_stored_hash_run_carry_over(path):
+    stored, state = last_checkpoint(path.parent)[1], load_checkpoint(checkpoint_of(path.parent)).training
+    np.testing.assert_allclose(
+        state["rmsprop.table"], stored["training.adam.table"][:, 1].mean(axis=1), 1e-5, 1e-30
+    )
+    np.testing.assert_array_equal(state["muon.weights"], stored["training.adam.weights"][0])
 
 
 @each("path", "*/run.json")

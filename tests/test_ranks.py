@@ -73,7 +73,7 @@ def assert_same_run(ours, theirs):
     assert ((flat_weights(models[0]) - flat_weights(models[1])).abs() > 1e-3).float().mean() < 0.01
     assert (models[0].occupancy.cells != models[1].occupancy.cells).float().mean() < 1e-3
     for name in first:
-        if name.endswith(("square", "adam.weights", "adam.table")):
+        if name.endswith(("square", "muon.weights", "rmsprop.table")):
             assert relative_error(first[name], second[name]) < 0.03, name
 
 

@@ -106,7 +106,11 @@ def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_er
     poisoned = made.model.field.weights if changes else made.model.fields[1].colour.bias
     poisoned.data[-2], sound = math.nan, float(poisoned.data[-2])
     before = (
-        {name: part.clone() for name, part in made.state().items() if name.startswith(("adam", "focus"))},
+        {
+            name: part.clone()
+            for name, part in made.state().items()
+            if name.startswith(("adam", "muon", "rmsprop", "focus"))
+        },
         flat_weights(made.model),
     )
     assert all(made.step(step, 0).is_skip for step in range(1, 4))

@@ -104,7 +104,7 @@ class TrainSettings:
     N_iters: int = option(200_000, "steps to train for", at_least(0))
     max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
     N_rand: int = option(4096, "rays in a step", POSITIVE)
-    lrate: float = option(5e-4, "Adam's learning rate; 0.03 for the hash model", POSITIVE)
+    lrate: float = option(5e-4, "the learning rate; 0.03 for the hash model", POSITIVE)
     lrate_decay: float = option(250.0, "thousands of steps for a tenfold decay; 0 is none", at_least(0))
     no_batching: bool | str = option(
         False, "draw each step's rays from one image; auto is off for a real capture"

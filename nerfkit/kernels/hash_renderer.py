@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.hash_types import GRADIENT_COLUMNS, OPACITY, HashNet, Marching
+from nerfkit.kernels.optimizers import SparseRmsprop
 from nerfkit.kernels.pixel_types import TileBatch
 from nerfkit.kernels.types import Work
 
@@ -24,7 +24,7 @@ class HashRenderer(abc.ABC):
     A ray is a row of RAY_COLUMNS, and what it sees is a row of RENDERED_COLUMNS.
     """
 
-    adam: Any  # the SparseAdam that receives the table's gradient
+    optimizer: Any  # the SparseRmsprop that receives the table's gradient
     can_fuse = False  # whether it has `fused_step`
 
     def __init__(self, net: HashNet, work: Work) -> None:
@@ -52,14 +52,14 @@ class HashRenderer(abc.ABC):
     def __call__(self, rays: Rays, jitter: Tensor) -> tuple[Tensor, ...]:
         """Render training rays. Returns the [R, 3] colours, and then each of the other RENDERED_COLUMNS.
 
-        The backward pass adds the table's gradient to `adam`, where it stays sparse. The rays' gradient is that of
+        The backward pass adds the table's gradient to `optimizer`, where it stays sparse. The rays' gradient is that of
         moving their samples rigidly, and leaves out the change in the view direction.
         """
         return _RenderRays.apply(self, *rays, jitter, self._weights)
 
     @abc.abstractmethod
-    def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
-        """Make and return `adam`. Call it once, before training."""
+    def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
+        """Make and return `optimizer`. Call it once, before training."""
 
     @abc.abstractmethod
     def log_density(self, points: Tensor) -> Tensor:

@@ -24,12 +24,8 @@ class HashShape(NamedTuple):
     def layers(self) -> tuple[tuple[int, int], ...]:
         """The inputs and outputs of each layer. None has a bias, and all but the last of each network have a ReLU."""
         encoded, width = self.levels * self.features, self.width
-        return (
-            (encoded, width),
-            (width, GEOMETRY),
-            (GEOMETRY + VIEW, width),
-            (width, 4),
-        )  # one output is padding
+        # The last output is padding.
+        return (encoded, width), (width, GEOMETRY), (GEOMETRY + VIEW, width), (width, 4)
 
     @property
     def layer_starts(self) -> tuple[int, ...]:
@@ -50,7 +46,9 @@ WEIGHTS, (DENSITY_FLOPS, COLOUR_FLOPS), FLOPS = LAYER_STARTS[-1], TUNED.flops, s
 
 LOGIT_LIMIT = 30.0
 """A logarithm of density is clamped to this either way, so that nothing overflows."""
-BETAS, EPSILON = (0.9, 0.99), 1e-15  # Adam's
+BETA, EPSILON = 0.9, 1e-15  # of the running means in RMSprop and Muon, and of their divisors
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
+"""Muon replaces each singular value x by a x + b x^3 + c x^5, this many times. These are its authors' a, b and c."""
 SURFACE_WEIGHT, TIME_TO_LIVE = 0.02, 3
 """A sample that gives this much of its pixel's colour keeps its cell occupied for this many updates of the grid."""
 ROULETTE_SLOTS = 4096
@@ -91,12 +89,8 @@ class Marching(NamedTuple):
     far: float
     spacing: float  # between samples
     thickness_scale: float  # the optical thickness of a sample whose logit is 0
-    min_transmittance: (
-        float  # a ray stops when its transmittance falls to this, or in training starts its roulette
-    )
-    min_weight: (
-        float  # fainter samples are merged into one of this weight, or in training are kept only by chance
-    )
+    min_transmittance: float  # at which a ray stops, or in training starts its roulette
+    min_weight: float  # fainter samples are merged into one, or in training are kept only by chance
     # If `radius` is not 0, the grid lies in a space that is contracted about `centre`. See `rendering.space.contract`.
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
     radius: float = 0.0

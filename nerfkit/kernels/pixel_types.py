@@ -14,9 +14,7 @@ JITTER = 6  # two uniform numbers: one shifts the samples along the ray, and one
 RAY_COLUMNS = 8
 """The columns up to here are all that the hash model's kernels need to know of a ray."""
 BACKGROUND, COLOUR = 8, 11  # the true colour is over that background
-WEIGHT = (
-    14  # the importance weight, which turns a mean over sampled pixels into one over all. It is 0 if masked.
-)
+WEIGHT = 14  # the importance weight, which turns a mean over sampled pixels into one over all; 0 if masked
 TILE, IMAGE, PIXEL = 15, 16, 17  # the pixel is a column and a row
 INDEX = 19  # of the ray, among those of all the step's batches and ranks
 BATCH_COLUMNS = 20
@@ -25,6 +23,10 @@ CLIPPED = 0.998
 """A true colour above this may have been clipped, so under a gain any brighter one matches it."""
 TILE_MOMENTUM = 0.2
 """A sampled pixel's share in its tile's error. Of several in one step, the last counts."""
+CANDIDATES, CANDIDATE_STRIDES = 8, (0.125, 0.375)
+"""A ray chooses among this many pixels of its tile. They are a lattice with these steps, as shares of the tile."""
+LEAST_CONTRAST = 48
+"""A candidate's chance follows this plus its contrast: the sum of its differences from its 4 neighbours, in levels."""
 
 
 class TrainingImages(NamedTuple):
@@ -55,7 +57,7 @@ class Tiles(NamedTuple):
     corners: Array  # [T, 3] int32: the image, and the column and row of the first pixel
     side: int
     quantiles: Array  # int32: the inverse CDF, which lists each tile as often as its probability demands
-    weights: Array  # [T] the column WEIGHT
+    weights: Array  # [T] their importance weights
 
 
 class TileBatch(NamedTuple):

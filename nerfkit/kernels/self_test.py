@@ -35,8 +35,8 @@ GPU_TAKEN, KERNEL_FAULT, HOST_FAULT = 69, 70, 75
 CHECKING = "the check of"
 """The words with which the self-test announces each check."""
 PIXELS, LOOKUP, RESAMPLING = "pixel sampling", "the occupancy lookup", "resampling"
-ENCODING, NETWORK, ADAM = "the positional encoding", "the small network", "sparse Adam"
-REPLACEABLE = PIXELS, LOOKUP, RESAMPLING, ENCODING, NETWORK, ADAM
+ENCODING, NETWORK, RMSPROP = "the positional encoding", "the small network", "sparse RMSprop"
+REPLACEABLE = PIXELS, LOOKUP, RESAMPLING, ENCODING, NETWORK, RMSPROP
 """The checks of kernels whose twins can run in their place, among the other Triton kernels."""
 # The last is Windows' access violation. Other signals come from outside, or from a full disk.
 _CRASHES = -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005

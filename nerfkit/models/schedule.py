@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels.adam import Adam, DenseAdam
+from nerfkit.kernels.optimizers import DenseAdam, ParameterGroup
 from nerfkit.kernels.pixel_types import TileBatch
 from nerfkit.rendering.hull import trusted_hull
 from nerfkit.rendering.occupancy import OccupancyGrid, OccupancyUpdater
@@ -122,7 +122,7 @@ class Schedule:
         updater = self.model.ray_sampler.updater
         return {"quiet": _LIFETIME - updater.synchronize(self.world)} if updater else {}
 
-    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[Adam]:
+    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[ParameterGroup]:
         """Make the model ready to train, and return its optimisers."""
         model, train = self.model, self.train
         if not train.no_batching and (train.precrop_iters or train.valid_ratio >= 0):

@@ -106,6 +106,8 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
             groups.setdefault(group, {})[name] = tensor
         if header["version"] == 1:
             _migrate_from_1(header, groups)
+        if header["settings"].get("model") == "hash":
+            _migrate_adam(groups.get("training", {}))
         return _assemble(header, groups, path, custom)
     except InputError:
         raise
@@ -118,6 +120,13 @@ def _migrate_from_1(header: dict[str, Any], groups: dict[str, dict[str, Tensor]]
     header["settings"] |= {"exposure": False, "hash_levels": 6, "hash_features": 8, "hash_width": 64}
     if header["settings"].get("model") == "hash":
         groups["model"]["cutoffs"] = torch.tensor([0.01, 0.02])
+
+
+def _migrate_adam(training: dict[str, Tensor]) -> None:
+    """Carry Adam's moments of an earlier hash model over to its optimisers of today."""
+    if "adam.table" in training:
+        training["rmsprop.table"] = training.pop("adam.table")[:, 1].mean(dim=1)
+        training["muon.weights"] = training.pop("adam.weights")[0]
 
 
 def _assemble(

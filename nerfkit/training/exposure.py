@@ -13,14 +13,15 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.kernels import Backend
 from nerfkit.kernels.pixel_types import CLIPPED
 from nerfkit.rendering.batch import RayBatch, RayOutput
+from nerfkit.training.corrections import Correction, falling_rate
 
 EVERY, AFTER = 8, 64  # steps. Until a rough scene has formed, the gains would follow each photo's content.
-_FIRST_RATE, _LAST_RATE, _HOLD = 5e-3, 2e-4, 0.3  # the last is the share of the run at the first rate
+_RATES = 5e-3, 2e-4  # the first and the last
 _BETAS = 0.8, 0.99
 _NEIGHBOURS = 4
 
 
-class Exposure:
+class Exposure(Correction):
     """Adam for a gain on each colour channel of each photo. It never waits for a GPU.
 
     The gains' logarithms have zero mean, so a view that is rendered without one has the photos' average look.
@@ -33,13 +34,11 @@ class Exposure:
         images, self._neighbours = len(cameras), _nearest(cameras, distance).to(backend.device)
         self._world, self.gains = backend.world, torch.ones(images, 3, device=backend.device)
         self._moments = self.gains.new_zeros(2, images, 3)
-        self._new, self.gradient = torch.zeros_like(self._moments)  # of this step, and of earlier ones
+        super().__init__(self.gains)
         if "exposure.gains" in state:
             self.gains.copy_(state["exposure.gains"])
             self._moments.copy_(state["exposure.moments"])
             self.gradient.copy_(state["exposure.gradient"] * self._world.is_main)
-        self._leaf = self.gains.detach().requires_grad_()  # shares their memory
-        self._leaf.grad = self._new = self._new.clone()
 
     def state(self) -> dict[str, Tensor]:
         gradient = self._world.sum_(self.gradient.clone())
@@ -51,7 +50,7 @@ class Exposure:
 
     def correct(self, output: RayOutput, batch: RayBatch) -> None:
         """Change the colours of `output` to those that each ray's own photo would show. The background stays."""
-        gains = self._leaf.index_select(0, batch.image)
+        gains = self.leaf.index_select(0, batch.image)
         background = (1 - output.opacity[:, None]) * batch.background
 
         def exposed(colour: Tensor) -> Tensor:
@@ -62,15 +61,6 @@ class Exposure:
         if "coarse" in output.extras:
             output.extras["coarse"] = exposed(output.extras["coarse"])
 
-    def clear(self) -> None:
-        """Forget the gradient of the step under way."""
-        self._new.zero_()
-
-    def keep_gradient(self, scale: Tensor, is_finite: Tensor) -> None:
-        """Add the gradient of a step whose loss had this scale to that of the earlier ones."""
-        self.gradient.add_((self._new / scale).masked_fill_(~is_finite, 0))
-        self.clear()
-
     def step(self, age: int, progress: float) -> None:
         """Use up the gradient of all the ranks, once the model has had `age` steps."""
         if age > AFTER:
@@ -78,7 +68,7 @@ class Exposure:
             is_seen = (gradient != 0).float()
             mean.lerp_(gradient, (1 - _BETAS[0]) * is_seen)
             square.lerp_(gradient * gradient, (1 - _BETAS[1]) * is_seen)
-            rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** max(0.0, (progress - _HOLD) / (1 - _HOLD))
+            rate = falling_rate(*_RATES, progress)
             logs = self.gains.log()
             logs -= rate * is_seen * mean / (square.sqrt() + 1e-20)
             torch.exp(_unpredictable(logs - logs.mean(dim=0), self._neighbours), out=self.gains)

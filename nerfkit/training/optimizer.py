@@ -1,4 +1,4 @@
-"""The optimiser's step: the loss scale, the sum over ranks, clipping and Adam. It never waits for a GPU."""
+"""The optimiser's step: the loss scale, the sum over ranks, clipping and the update. It never waits for a GPU."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from nerfkit.kernels import Backend
-from nerfkit.kernels.adam import Adam
 from nerfkit.kernels.graphs import DeviceScalars
+from nerfkit.kernels.optimizers import ParameterGroup
 
 # Gradients of a mean over a batch underflow float16 unless the loss is scaled up. The rule is torch's GradScaler's,
 # which cannot be used itself because it does not know of the hash table's sparse gradient.
@@ -15,10 +15,10 @@ _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 
 
 class Optimizer:
-    """Drives an Adam for each group of a model's parameters. A step that is not finite changes only the loss scale."""
+    """Steps each group of a model's parameters. A step that is not finite changes only the loss scale."""
 
     def __init__(
-        self, groups: Sequence[Adam], backend: Backend, clip: float, state: Mapping[str, Tensor]
+        self, groups: Sequence[ParameterGroup], backend: Backend, clip: float, state: Mapping[str, Tensor]
     ) -> None:
         """`clip` is the greatest norm of the gradient, or 0 for any. `state` is a checkpoint's, or empty."""
         self.groups, self._clip, self._scales_loss = groups, clip, backend.precision == "fp16"
@@ -27,8 +27,8 @@ class Optimizer:
         self.scale = torch.full((1,), scale if self._scales_loss else 1.0, device=backend.device)
         self._good_steps = torch.full_like(self.scale, good_steps)  # since the scale last changed
         self.is_capturable = all(group.is_capturable for group in groups)
-        if any(key.startswith("adam.") for key in state):
-            for group in groups:
+        for group in groups:
+            if any(key.startswith(f"{group.name}.") for key in state):
                 group.load_state(state)
 
     def set_rates(self, rates: Sequence[float]) -> None:

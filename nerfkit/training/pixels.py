@@ -57,16 +57,13 @@ class PixelSampler:
         """Return the [len(rays), BATCH_COLUMNS] table of some of a step's rays, on the model's device."""
         kernels, images, key = self._kernels, self.images, key_of(self._train.seed, step)
         if self.error_map:
-            pixels, tiles = kernels.tile_pixels(images, self.error_map.tiles, key, rays, plan.rays)
-            weights = self.error_map.tiles.weights
+            pixels, tiles, weights = kernels.tile_pixels(images, self.error_map.tiles, key, rays, plan.rays)
         else:
-            size, first = (
-                self._train.N_rand,
-                step * self._train.accumulate,
-            )  # batches are numbered through the run
+            # Batches are numbered through the run.
+            size, first = self._train.N_rand, step * self._train.accumulate
             numbers = range(first + rays.start // size, first + math.ceil(rays.stop / size))
             pixels = torch.cat([self._shuffled(number, plan.cropped) for number in numbers])
-            pixels, weights = pixels[rays.start % size :][: len(rays)], images.cameras.new_ones(1)
+            pixels, weights = pixels[rays.start % size :][: len(rays)], images.cameras.new_ones(len(rays))
             tiles = torch.zeros_like(pixels, dtype=torch.int32)
         return kernels.gather_batch(images, pixels, tiles, weights, key, rays.start).to(self._device)
 
@@ -140,9 +137,7 @@ class ErrorMap:
         corners, sizes, self._is_solid = map(np.concatenate, zip(*tiles, strict=True))
         self._corners = torch.from_numpy(corners).to(sampled_on)
         self._sizes = (sizes / len(store.rgba)).astype(np.float32)  # [T] shares of all the pixels
-        self._padded = torch.zeros(
-            1 + len(sizes), device=device
-        )  # the first is a spare, for rays without a tile
+        self._padded = torch.zeros(1 + len(sizes), device=device)  # the first is for rays without a tile
         self.errors = self._padded[1:]
         if state is None or state.shape != (2, len(sizes)):
             self.reset()

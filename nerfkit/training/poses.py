@@ -14,15 +14,15 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import from_quaternion, similarity
 from nerfkit.kernels import Backend
 from nerfkit.rendering.batch import RayBatch
+from nerfkit.training.corrections import Correction, falling_rate
 
-# Radians in a step, and the share of the run at the first rate.
-_FIRST_RATE, _LAST_RATE, _HOLD = 1e-3, 1e-5, 0.3
+_RATES = 1e-3, 1e-5  # radians in a step, at first and at last
 _BETAS = 0.9, 0.99
 # How much a camera's turn counts against its place in the alignment, as a share of the distance to the subject.
 _ARM = 0.1
 
 
-class PoseRefiner:
+class PoseRefiner(Correction):
     """Adam for the poses, in which each camera can turn, swing round its subject, and move along its axis.
 
     Turning and stepping sideways move a picture almost alike, so as coordinates they would leave a long, narrow valley.
@@ -43,11 +43,8 @@ class PoseRefiner:
         self.poses = self._given.copy()  # [I, 3, 4]
         self._moments = np.zeros((2, len(cameras), 6))
         # A shift of each image's rays, and a turn about `pivot`. They stay 0, and are there for their gradient.
-        self._twists = torch.zeros(len(cameras), 6, device=backend.device, requires_grad=True)
-        self._new, self.gradient = (
-            torch.zeros_like(self._twists) for _ in range(2)
-        )  # of this step, and of earlier ones
-        self._twists.grad, self._centre = self._new, self._new.new_tensor(pivot)
+        super().__init__(torch.zeros(len(cameras), 6, device=backend.device))
+        self._centre = self.gradient.new_tensor(pivot)
         if "poses.refined" in state:
             self.poses[:], self._moments[:] = state["poses.refined"].numpy(), state["poses.moments"].numpy()
             self._distance = float(state["poses.distance"])
@@ -61,20 +58,11 @@ class PoseRefiner:
 
     def correct(self, batch: RayBatch) -> RayBatch:
         """Return the same rays, through which a loss reaches the poses of their images."""
-        shift, turn = self._twists.index_select(0, batch.image).split(3, dim=1)
+        shift, turn = self.leaf.index_select(0, batch.image).split(3, dim=1)
         origins = batch.origins + shift + torch.linalg.cross(turn, batch.origins - self._centre)
         return replace(
             batch, origins=origins, directions=batch.directions + torch.linalg.cross(turn, batch.directions)
         )
-
-    def clear(self) -> None:
-        """Forget the gradient of the step under way."""
-        self._new.zero_()
-
-    def keep_gradient(self, scale: Tensor, is_finite: Tensor) -> None:
-        """Add the gradient of a step whose loss had this scale to that of the earlier ones."""
-        self.gradient.add_((self._new / scale).masked_fill_(~is_finite, 0))
-        self.clear()
 
     def take_gradient(self) -> np.ndarray:
         """Return the [I, 6] gradient of all the ranks since the last call."""
@@ -102,7 +90,7 @@ class PoseRefiner:
         mean = mean + (1 - _BETAS[0]) * (gradient - mean)
         square = square + (1 - _BETAS[1]) * (gradient**2 - square)
         self._moments[:, seen] = mean, square
-        rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** max(0.0, (progress - _HOLD) / (1 - _HOLD))
+        rate = falling_rate(*_RATES, progress)
         move = -rate * mean / np.sqrt(square + 1e-40)
 
         swung = rotations @ _rotation(np.pad(move[:, 3:5], ((0, 0), (0, 1))))

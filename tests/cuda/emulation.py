@@ -69,7 +69,7 @@ def users_kernel():
 def steps_beside_the_reference(flags, count):
     """Take steps of the Easyship config on the Triton kernels, and each again in float32 on the reference backend.
 
-    Returns the relative errors of the first step's loss, of Adam's mean gradients and of the weights' movement.
+    Returns the relative errors of the first step's loss, of the mean gradients and of the weights' movement.
     """
     start, scene = starting_point(resolve("easyship", flags | {"device": "cpu"}), None)
     store = PixelStore(scene.splits["train"], white=True)

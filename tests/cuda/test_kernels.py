@@ -17,7 +17,7 @@ HASH = (
     "the small network",
     "choosing samples",
     "the estimator",
-    "sparse Adam",
+    "sparse RMSprop",
 )
 CLASSIC = "the occupancy lookup", "packing samples", "resampling", "the positional encoding"
 NAMES = [

@@ -54,7 +54,7 @@ def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerf
         ("nerf", self_test.ENCODING, "nerf.encoding.encode_into"),
         ("nerf", self_test.PIXELS, "pixels.gather_batch"),
         ("hash", self_test.NETWORK, "hashgrid.network.forward"),
-        ("hash", self_test.ADAM, "adam.TritonSparseAdam.step"),
+        ("hash", self_test.RMSPROP, "rmsprop.TritonSparseRmsprop.step"),
     ],
 )
 @pytest.mark.slow

@@ -140,6 +140,7 @@ class _Cases:
         for step in range(self._after):
             trainer.step(step, 0)
         self._state, self._figures = trainer.state(), defaultdict[tuple[str, float], list[list[float]]](list)
+        self._moment_bytes = sum(group.moments.nbytes for group in trainer.optimizer.groups)
         self._batch = round(self._batching.usual(trainer))
 
     def take_turn(self) -> None:
@@ -183,7 +184,15 @@ class _Cases:
         model, size = self._model, DTYPES[self.backend.precision].itemsize
         parameters = sum(each.numel() for each in model.parameters())
         depth, width, units, is_dense = self._batching.layers(model)
-        return Shape(parameters, depth, samples_each, width * size, units * size, is_dense)
+        return Shape(
+            parameters,
+            depth,
+            samples_each,
+            width * size,
+            units * size,
+            is_dense,
+            self._moment_bytes / parameters,
+        )
 
     def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
         """Record a step's mean seconds, those before the exchange, its samples, and what it would send."""

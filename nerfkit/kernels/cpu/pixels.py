@@ -15,7 +15,8 @@ from nerfkit.host.jit import helper, stage
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels import pixel_types as column
 from nerfkit.kernels.buffers import as_arrays
-from nerfkit.kernels.pixel_types import Tiles, TrainingImages
+from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted
+from nerfkit.kernels.pixel_types import CANDIDATE_STRIDES, CANDIDATES, LEAST_CONTRAST, Tiles, TrainingImages
 from nerfkit.kernels.reference.pixels import window_pixels  # noqa: F401 (it is quick enough as it is)
 from nerfkit.kernels.reference.random import GOLDEN, MIXER
 from nerfkit.kernels.types import split_evenly
@@ -26,10 +27,10 @@ _undistort = helper(undistort)
 
 def tile_pixels(
     images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int
-) -> tuple[Tensor, Tensor]:
-    pixels, chosen = np.empty(len(rays), np.int64), np.empty(len(rays), np.int32)
-    _tile_pixels(as_arrays(images), as_arrays(tiles), key, rays.start, total, pixels, chosen)
-    return torch.from_numpy(pixels), torch.from_numpy(chosen)
+) -> tuple[Tensor, Tensor, Tensor]:
+    pixels, chosen, weights = (np.empty(len(rays), kind) for kind in (np.int64, np.int32, np.float32))
+    _tile_pixels(as_arrays(images), as_arrays(tiles), key, rays.start, total, pixels, chosen, weights)
+    return torch.from_numpy(pixels), torch.from_numpy(chosen), torch.from_numpy(weights)
 
 
 def gather_batch(
@@ -37,11 +38,11 @@ def gather_batch(
 ) -> Tensor:
     batch = np.empty((len(pixels), column.BATCH_COLUMNS), np.float32)
     arrays, parts = as_arrays(images), split_evenly(range(len(pixels)), thread_count()) or [range(0)]
-    places, chosen, both = pixels.numpy(), tiles.numpy(), weights.numpy()
 
     def gather(thread: int) -> None:
         some = slice(parts[thread].start, parts[thread].stop)
-        _gather_batch(arrays, places[some], chosen[some], both, key, first + some.start, batch[some])
+        own = (each.numpy()[some] for each in (pixels, tiles, weights))
+        _gather_batch(arrays, *own, key, first + some.start, batch[some])
 
     on_every_thread(gather, len(parts))
     return torch.from_numpy(batch)
@@ -57,15 +58,15 @@ def one_pixel() -> tuple[TrainingImages, Tiles]:
 
 def warm_up() -> None:
     images, tiles = one_pixel()
-    gather_batch(images, *tile_pixels(images, tiles, 0, range(1), 1), tiles.weights, 0, 0)
+    gather_batch(images, *tile_pixels(images, tiles, 0, range(1), 1), 0, 0)
 
 
 @stage
 def sample_rows(images: TrainingImages, tiles: Tiles, key: int, start: int, stop: int, into: tuple) -> None:
-    """Fill in some rows of a step's pixels, tiles and batch, which are `into`."""
-    pixels, chosen, batch = into[0][start:stop], into[1][start:stop], into[2]
-    _tile_pixels(images, tiles, key, start, len(batch), pixels, chosen)
-    _gather_batch(images, pixels, chosen, tiles.weights, key, start, batch[start:stop])
+    """Fill in some rows of a step's pixels, tiles, importance weights and batch, which are `into`."""
+    pixels, chosen, weights, batch = into[0][start:stop], into[1][start:stop], into[2][start:stop], into[3]
+    _tile_pixels(images, tiles, key, start, len(batch), pixels, chosen, weights)
+    _gather_batch(images, pixels, chosen, weights, key, start, batch[start:stop])
 
 
 @helper
@@ -85,18 +86,65 @@ def _tile_pixels(
     total: int,
     pixels: np.ndarray,
     chosen: np.ndarray,
+    weights: np.ndarray,
 ) -> None:
     for ray in range(len(pixels)):
         quantile = (first + ray + np.float64(_uniform(key, first + ray, 0))) * (len(tiles.quantiles) / total)
         chosen[ray] = tiles.quantiles[min(int(quantile), len(tiles.quantiles) - 1)]
     for ray in range(len(pixels)):
-        pixels[ray] = tiles.corners[chosen[ray], 0]
+        pixels[ray], weights[ray] = tiles.corners[chosen[ray], 0], tiles.weights[chosen[ray]]
+    words = images.rgba.view(np.int32)
     for ray in range(len(pixels)):
         image, x, y = pixels[ray], tiles.corners[chosen[ray], 1], tiles.corners[chosen[ray], 2]
         width, height = int(images.cameras[image, WIDTH]), int(images.cameras[image, HEIGHT])
-        x += int(_uniform(key, first + ray, 1) * _F(min(tiles.side, width - x)))
-        y += int(_uniform(key, first + ray, 2) * _F(min(tiles.side, height - y)))
-        pixels[ray] = images.starts[image] + y * width + x
+        corner, drawn = images.starts[image] + y * width + x, _uniform(key + 1, first + ray, 0)
+        across, down = _uniform(key, first + ray, 1), _uniform(key, first + ray, 2)
+        columns, rows = _F(min(tiles.side, width - x)), _F(min(tiles.side, height - y))
+        pixels[ray] = _choose(
+            words, len(words), corner, width, across, down, columns, rows, drawn, weights[ray:]
+        )
+
+
+@emitted
+def _choose(
+    code: Code,
+    words: Memory,
+    count: Value,
+    corner: Value,
+    width: Value,
+    across: Value,
+    down: Value,
+    columns: Value,
+    rows: Value,
+    drawn: Value,
+    weight: Memory,
+) -> Value:
+    """Return one of a tile's candidates among `count` pixels, and multiply `weight[0]` by its importance weight.
+
+    It has no branch, so the CPU fetches the next rays' pixels while it waits for these.
+    """
+    turns = code.floats(list(range(CANDIDATES)))
+    shares = (turns * stride + first for stride, first in zip(CANDIDATE_STRIDES, (across, down), strict=True))
+    x, y = (((at - at.floor()) * size).integers() for at, size in zip(shares, (columns, rows), strict=True))
+    # A vector's indices have 32 bits and no sign, so they count from the row above the tile.
+    base = (corner - width).at_least(0)
+    places, last = (
+        y * width + x + (corner - base),
+        (count - 1 - base).at_most(2**31 - 1).broadcast(CANDIDATES),
+    )
+    own, *neighbours = (
+        (words + base).gather(at.at_least(0).at_most(last))
+        for at in (places, places - 1, places + 1, places - width, places + width)
+    )
+    differences = ((each >> bits & 255) - (own >> bits & 255) for each in neighbours for bits in (0, 8, 16))
+    chances = sum((each.at_least(0 - each) for each in differences), LEAST_CONTRAST).floats()
+    total, taken, chance, before = chances.sum(), places[0], chances[0], chances[0]
+    for turn in range(1, CANDIDATES):
+        is_past = before > drawn * total
+        taken, chance = is_past.choose(taken, places[turn]), is_past.choose(chance, chances[turn])
+        before = before + chances[turn]
+    weight[0] = weight[0] * total / (chance * CANDIDATES)
+    return base + taken
 
 
 @stage
@@ -112,7 +160,7 @@ def _gather_batch(
     for ray in range(len(pixels)):
         usable = images.usable[pixels[ray]] if len(images.usable) else True
         batch[ray, column.COLOUR] = images.rgba[pixels[ray], 0]
-        batch[ray, column.WEIGHT] = weights[tiles[ray]] * _F(usable)
+        batch[ray, column.WEIGHT] = weights[ray] * _F(usable)
     starts, image = images.starts, 0
     for ray in range(len(pixels)):
         row, pixel, rgba = batch[ray], pixels[ray], images.rgba[pixels[ray]]

@@ -60,6 +60,10 @@ class Value:
     def new(self, raw: Any) -> "Value":
         return Value(self.builder, raw)
 
+    def __getitem__(self, lane: int) -> "Value":
+        raw = self.builder.extract_element(self.raw, I32(lane))
+        return self.new(raw if self.is_float else self.builder.sext(raw, I64))
+
     def paired(self, other: Any) -> tuple[Any, Any]:
         """Return both as IR of one type. A number or a scalar is broadcast over the other's lanes."""
         if not isinstance(other, Value):
@@ -90,6 +94,14 @@ class Value:
     def floor(self) -> "Value":
         return self._call("floor")
 
+    def sum(self) -> "Value":
+        """Return the sum of a vector's lanes."""
+        total = self
+        for apart in (self.lanes >> shift for shift in range(1, self.lanes.bit_length())):
+            swapped = ir.VectorType(I32, self.lanes)([lane ^ apart for lane in range(self.lanes)])
+            total = total + self.new(self.builder.shuffle_vector(total.raw, total.raw, swapped))
+        return total[0]
+
     def over_root(self, square: "Value") -> "Value":
         """Return `self / sqrt(square)`, from the CPU's estimate and a Newton step where that is quicker."""
         return self.new(self.builder.fdiv(self.raw, square._call("sqrt", "fast").raw, flags=("fast",)))
@@ -112,6 +124,9 @@ class Value:
         frozen.descr = lambda text: text.append(f"freeze {kind} {converted.get_reference()}\n")
         self.builder._insert(frozen)
         return self.new(frozen)
+
+    def floats(self) -> "Value":
+        return self.new(self.builder.sitofp(self.raw, ir.VectorType(FLOAT, self.lanes)))
 
     def bits(self) -> "Value":
         """Return a vector of booleans as an integer, with lane 0 lowest."""

@@ -19,6 +19,8 @@ ORIGIN, DIRECTION, JITTER, BACKGROUND, COLOUR, WEIGHT, TILE, IMAGE, PIXEL, INDEX
 )
 _GOLDEN, _MIXER, _ROUNDS = constants(random, "GOLDEN MIXER FEISTEL_ROUNDS")
 _BLOCK, _NEWTON_STEPS = tl.constexpr(128), tl.constexpr(lens.NEWTON_STEPS)
+_CANDIDATES, _LEAST_CONTRAST = constants(pixel_types, "CANDIDATES LEAST_CONTRAST")
+_ACROSS, _DOWN, _TILE_BLOCK = map(tl.constexpr, (*pixel_types.CANDIDATE_STRIDES, 32))
 
 
 def window_pixels(images: TrainingImages, window: Window, count: int) -> Tensor:
@@ -29,12 +31,13 @@ def window_pixels(images: TrainingImages, window: Window, count: int) -> Tensor:
 
 def tile_pixels(
     images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     pixels, chosen = images.starts.new_empty(len(rays)), tiles.quantiles.new_empty(len(rays))
-    tensors = images.starts, images.cameras, tiles.corners, tiles.quantiles, pixels, chosen
-    numbers = tiles.side, len(tiles.quantiles), key, rays.start, len(rays), total
-    _tile_pixels[(programs(len(rays), _BLOCK),)](*tensors, *numbers)
-    return pixels, chosen
+    weights = tiles.weights.new_empty(len(rays))
+    tensors = images.rgba, images.starts, images.cameras, tiles.corners, tiles.quantiles, tiles.weights
+    numbers = len(images.rgba), tiles.side, len(tiles.quantiles), key, rays.start, len(rays), total
+    _tile_pixels[(programs(len(rays), _TILE_BLOCK),)](*tensors, pixels, chosen, weights, *numbers)
+    return pixels, chosen, weights
 
 
 def gather_batch(
@@ -89,12 +92,16 @@ def _window_pixels(
 
 @kernel
 def _tile_pixels(
+    rgba: Ptr,
     starts: Ptr,
     cameras: Ptr,
     corners: Ptr,
     quantiles: Ptr,
+    tile_weights: Ptr,
     pixels: Ptr,
     chosen: Ptr,
+    weights: Ptr,
+    all_pixels: tl.int64,
     side: tl.int32,
     length: tl.int32,
     key: tl.int64,
@@ -102,22 +109,45 @@ def _tile_pixels(
     count: tl.int32,
     total: tl.int32,
 ) -> None:
-    own = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
+    own = tl.program_id(0) * _TILE_BLOCK + tl.arange(0, _TILE_BLOCK)[:, None]
     ray, stratum = first + own, length.to(tl.float64) / total.to(tl.float64)
     quantile = ((ray.to(tl.float64) + _uniform(key, ray, 0).to(tl.float64)) * stratum).to(tl.int64)
     tile = tl.load(quantiles + tl.minimum(quantile, length - 1))
     image, x, y = load3(corners + 3 * tile)
     width = tl.load(cameras + image * CAMERA_ROW + WIDTH).to(tl.int32)
     height = tl.load(cameras + image * CAMERA_ROW + HEIGHT).to(tl.int32)
-    x += _below(_uniform(key, ray, 1), tl.minimum(width - x, side))
-    y += _below(_uniform(key, ray, 2), tl.minimum(height - y, side))
-    tl.store(pixels + own, tl.load(starts + image) + y * width + x, own < count)
+    turns = tl.arange(0, _CANDIDATES)[None, :].to(tl.float32)
+    column = x + _below(_uniform(key, ray, 1) + turns * _ACROSS, tl.minimum(width - x, side))
+    row = y + _below(_uniform(key, ray, 2) + turns * _DOWN, tl.minimum(height - y, side))
+    candidates = tl.load(starts + image) + row * width + column
+    chances = _LEAST_CONTRAST + _contrast(rgba, candidates, 1, all_pixels)
+    chances += _contrast(rgba, candidates, width, all_pixels)
+    sums, whole = tl.cumsum(chances, 1), tl.sum(chances, 1)[:, None]
+    drawn = tl.minimum((_uniform(key + 1, ray, 0) * whole.to(tl.float32)).to(tl.int32), whole - 1)
+    is_taken = (sums - chances <= drawn) & (drawn < sums)
+    chance = tl.sum(tl.where(is_taken, chances, 0), 1)[:, None]
+    weight = tl.load(tile_weights + tile) * whole.to(tl.float32) / (_CANDIDATES * chance).to(tl.float32)
+    tl.store(pixels + own, tl.sum(tl.where(is_taken, candidates, 0), 1)[:, None], own < count)
+    tl.store(weights + own, weight, own < count)
     tl.store(chosen + own, tile, own < count)
 
 
 @triton.jit
 def _below(share: Val, count: Val) -> Val:
-    return tl.minimum((share * count.to(tl.float32)).to(tl.int32), count - 1)
+    """Turn the fraction of `share` into an integer below `count`."""
+    return tl.minimum(((share - tl.floor(share)) * count.to(tl.float32)).to(tl.int32), count - 1)
+
+
+@triton.jit
+def _contrast(rgba: Ptr, pixels: Val, apart: Val, all_pixels: Val) -> Val:
+    """Sum the colours' differences from the pixels that are `apart` before and after."""
+    words = rgba.to(tl.pointer_type(tl.int32))
+    own, before = tl.load(words + pixels), tl.load(words + tl.maximum(pixels - apart, 0))
+    after, total = tl.load(words + tl.minimum(pixels + apart, all_pixels - 1)), 0
+    for channel in tl.static_range(3):
+        level = own >> 8 * channel & 255
+        total += tl.abs((before >> 8 * channel & 255) - level) + tl.abs((after >> 8 * channel & 255) - level)
+    return total
 
 
 @kernel
@@ -165,7 +195,7 @@ def _gather_batch(
     is_usable = tl.load(usable + pixel, has_masks + 0 * own != 0, 1).to(tl.float32)
     for part in tl.static_range(2):
         tl.store(rows + JITTER + part, _uniform(key, ray, 6 + part), live)
-    tl.store(rows + WEIGHT, tl.load(weights + tile) * is_usable, live)
+    tl.store(rows + WEIGHT, tl.load(weights + own, live, 0.0) * is_usable, live)
     tl.store(rows + TILE, tile.to(tl.float32), live)
     tl.store(rows + IMAGE, image.to(tl.float32), live)
     tl.store(rows + PIXEL, x, live)

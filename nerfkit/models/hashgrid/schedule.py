@@ -16,9 +16,9 @@ from torch import Tensor
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.host.threads import thread_count
-from nerfkit.kernels.adam import Adam, HashNetworkAdam
 from nerfkit.kernels.graphs import bucket
 from nerfkit.kernels.hash_types import TIME_TO_LIVE
+from nerfkit.kernels.optimizers import Muon, ParameterGroup
 from nerfkit.kernels.pixel_types import TileBatch
 from nerfkit.models.hashgrid.bounds import BaselineErrors, Scale, lay_out, random_background_for
 from nerfkit.models.registry import HASH_RATE
@@ -32,18 +32,16 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
-_NETWORK_RATE = 1 / 6  # of the table's
+_NETWORK_RATE = 1 / 3  # of the table's
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
 _FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 1000, 0.3, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
 _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
 _FIRST_STEPS_ACROSS, _SPACING_STEPS, _LEAST_SPACING_PIXELS = 75, 80, 1.0
 _SPACINGS_IN_A_CELL, _MOST_CELLS = 3.5, 1 << 24
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = (
-    16,
-    512,
-)  # in steps, between updates of the grid, the spacing and the error map
-_FAINT = 0.015  # a sample's optical thickness that does not count as density
+# The steps between updates of the grid, the spacing and the error map.
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 16, 512
+_FAINT = 0.03  # a sample's optical thickness that does not count as density
 # Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
 # also harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
@@ -70,7 +68,7 @@ class HashSchedule(Schedule):
     model: "HashModel"
     samples_by_error, grows, poses_after, poses_every = True, True, 100, 4
 
-    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[Adam]:
+    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[ParameterGroup]:
         model, backend, is_fresh = self.model, self.model.backend, self.model.occupancy is None
         self._reset(restarts=0, rate_limit=math.inf)
         if is_fresh:
@@ -85,12 +83,12 @@ class HashSchedule(Schedule):
         )
         self._baseline = BaselineErrors.of(store, self.random_background)
         self._batch_scale = backend.world.all_gather_json(self._own_batch_scale())[0]
-        self._network_adam = HashNetworkAdam(model.field.weights, self.world)  # which moves the weights
+        self._muon = Muon(model.field.weights, model.field.shape, self.world)
         self.renderer = backend.hash_renderer(model.field.net())
-        table_adam = self.renderer.table_adam(self.world, model.settings.compute.shard_optimizer)
+        table_optimizer = self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer)
         model.distortion_weight = model.fog.new_zeros(()) if self._is_unbounded else None
         self._use_grid()
-        return [table_adam, self._network_adam]
+        return [table_optimizer, self._muon]
 
     @property
     def pivot(self) -> np.ndarray:
@@ -122,7 +120,7 @@ class HashSchedule(Schedule):
 
     def fused_step(self, batch: TileBatch, plan: Plan) -> StepResult:
         numbers = plan.rates[0], plan.rates[1], self._distortion_weight
-        (rgb, distortion), kept = self.renderer.fused_step(batch, self._network_adam.moments, numbers)
+        (rgb, distortion), kept = self.renderer.fused_step(batch, self._muon.moments, numbers)
         losses = {"rgb": rgb, "distortion": distortion} if self._is_unbounded else {"rgb": rgb}
         return StepResult(rgb, losses, [kept], plan.rays)
 

@@ -11,8 +11,8 @@ from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.kernels import Requirements, Work, query_network
-from nerfkit.kernels.adam import Adam
 from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.optimizers import ParameterGroup
 from nerfkit.kernels.types import Composited, RaySamples, Samples
 from nerfkit.models.base import TABLE_BYTES, Model, flat_inputs
 from nerfkit.models.nerf import peer_weights
@@ -116,7 +116,7 @@ class NerfSchedule(Schedule):
 
     model: NerfModel
 
-    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[Adam]:
+    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[ParameterGroup]:
         model, had_grid = self.model, self.model.occupancy is not None
         self._dead_for = state["dead_for"].tolist() if "dead_for" in state else [0] * len(model.fields)
         optimizers = super()._start(store, state)

@@ -5,8 +5,7 @@ n  devices      B  the whole batch      s  the model's size, against the measure
 
 from typing import Any, NamedTuple
 
-# For each parameter: its value, its gradient and Adam's two moments; and those moments alone.
-_STATE_BYTES, _MOMENT_BYTES = 16, 8
+_PARAMETER_BYTES = 8  # of its value and its gradient
 _MICROBATCHES = 4  # for each stage of a pipeline
 
 
@@ -37,6 +36,7 @@ class Shape(NamedTuple):
     boundary_bytes: int  # of a sample, between two layers
     activation_bytes: int  # of a sample, kept for the backward pass
     is_dense: bool  # whether work grows with the size. A hash table's does not.
+    moment_bytes: float = 8  # of the optimiser, for each parameter
 
 
 class Costs(NamedTuple):
@@ -84,7 +84,11 @@ def alone_s(costs: Costs, setting: Setting) -> float:
 
 def data_parallel(costs: Costs, setting: Setting, is_sharded: bool = False) -> Forecast:
     n, batch, size, link = setting
-    state = costs.shape.parameters * size * (_STATE_BYTES - is_sharded * _MOMENT_BYTES * (1 - 1 / n))
+    state = (
+        costs.shape.parameters
+        * size
+        * (_PARAMETER_BYTES + costs.shape.moment_bytes / (n if is_sharded else 1))
+    )
     memory = state + _activations(costs, setting) / n
     if n == 1:
         return Forecast(alone_s(costs, setting), 0.0, memory)
@@ -121,7 +125,8 @@ def pipeline_split(costs: Costs, setting: Setting) -> Forecast | None:
 
 
 def _split_memory(costs: Costs, setting: Setting) -> float:
-    return (costs.shape.parameters * setting.size * _STATE_BYTES + _activations(costs, setting)) / setting.n
+    state = costs.shape.parameters * setting.size * (_PARAMETER_BYTES + costs.shape.moment_bytes)
+    return (state + _activations(costs, setting)) / setting.n
 
 
 def _work(costs: Costs, setting: Setting) -> float:

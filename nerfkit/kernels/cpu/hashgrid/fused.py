@@ -10,7 +10,7 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels import pixel_types as column
-from nerfkit.kernels.cpu.hashgrid import adam, network, training
+from nerfkit.kernels.cpu.hashgrid import muon, network, rmsprop, training
 from nerfkit.kernels.cpu.hashgrid.encoding import scatter
 from nerfkit.kernels.cpu.hashgrid.layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
 from nerfkit.kernels.cpu.hashgrid.tracing import START
@@ -33,7 +33,7 @@ class Update(NamedTuple):
     key: int
     levels: int  # of the table that are trained
     rigid: np.ndarray  # [rays, 6] for each ray's gradient, or empty if the poses are fixed
-    sampled: tuple[np.ndarray, np.ndarray, np.ndarray]  # receives each ray's pixel, tile and row of the batch
+    sampled: tuple[np.ndarray, ...]  # receives each ray's pixel, tile, importance weight and row of the batch
     table_moments: np.ndarray
     network_moments: np.ndarray
     tile_errors: np.ndarray
@@ -75,21 +75,23 @@ def _update(
     job: Job, task: int, update: Update, out: np.ndarray, numbers: tuple, scratch: Scratch, lists: Lists
 ) -> None:
     if task == _NETWORKS:
-        _update_networks(job, update.network_moments, numbers[1])
+        _update_networks(job, update.network_moments, numbers[1], scratch)
     elif task == _RAYS:
-        _record_rays(update, update.sampled[2], out, numbers[2])
+        _record_rays(update, update.sampled[3], out, numbers[2])
     elif task >= LEVELS - update.levels:
         level = LEVELS - 1 - task  # the largest first
         count, first = scatter(job.net, level, job.saved, scratch, lists, START), job.net.hashing[level, 4]
-        adam.set_slots(lists, count, False)
-        adam.step_entries(job.net.table[first:], update.table_moments[first:], lists, count, numbers[0], 1.0)
+        rmsprop.set_slots(lists, count, False)
+        rmsprop.step_entries(
+            job.net.table[first:], update.table_moments[first:], lists, count, numbers[0], 1.0
+        )
 
 
 @stage
 def _forward_and_backward(
     job: Job, task: int, update: Update, out: np.ndarray, distortion_weight: float, scratch: Scratch
 ) -> None:
-    batch, total = update.sampled[2], _F(0)
+    batch, total = update.sampled[3], _F(0)
     start, stop = training.begin_task(job, task, len(batch))
     sample_rows(update.images, update.tiles, update.key, start, stop, update.sampled)
     for first in range(start, stop, GROUP):
@@ -123,7 +125,7 @@ def _forward_and_backward(
 
 
 @stage
-def _update_networks(job: Job, moments: np.ndarray, rate: float) -> None:
+def _update_networks(job: Job, moments: np.ndarray, rate: float, scratch: Scratch) -> None:
     sums = job.saved.network
     total, gradient = sums[0], sums[1]
     for task in range(1, len(sums)):
@@ -131,7 +133,7 @@ def _update_networks(job: Job, moments: np.ndarray, rate: float) -> None:
             total[index] += sums[task, index]
     for index in range(WEIGHTS):
         gradient[index] = total[network.SUM_OF[index]]
-    adam.step_weights(job.net.weights, moments, gradient, rate)
+    muon.step(job.net.weights, moments, gradient, rate, scratch.muon)
     for index in range(WEIGHTS):
         job.transposed[index] = job.net.weights[network.TRANSPOSING[index]]
 

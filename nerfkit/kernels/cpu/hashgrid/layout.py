@@ -16,7 +16,7 @@ from nerfkit.kernels.hash_types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEV
 
 GROUP, BLOCK = 64, 64
 AHEAD = 24
-"""Adam fetches an entry this many turns before its own."""
+"""RMSprop fetches an entry this many turns before its own."""
 
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
 # An odd count of cache lines, so that rows use every cache set.
@@ -52,6 +52,7 @@ class Scratch(NamedTuple):
     weights: np.ndarray  # [capacity] its share of the ray's colour
     derivatives: np.ndarray  # [capacity, DERIVATIVES]
     colours: np.ndarray  # [capacity, 4]; backward, the gradient for their logits
+    muon: np.ndarray  # [3, WEIGHTS] for the networks' update
 
 
 class SavedSamples(NamedTuple):
@@ -124,4 +125,5 @@ def new_scratch(capacity: int) -> Scratch:
         weights=_floats(capacity),
         derivatives=_floats(capacity, DERIVATIVES),
         colours=_floats(capacity, 4),
+        muon=_floats(3, WEIGHTS),
     )

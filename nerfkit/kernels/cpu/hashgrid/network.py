@@ -1,6 +1,6 @@
 """The density and colour networks, fused: a block's activations never leave the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,7 +158,8 @@ def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, s
     _backward(transposed, scratch.rows[first], count, upstream[0], upstream[1], scratch.gradients, sums)
 
 
-def _transposing(layers: range) -> np.ndarray:
+def transposing(layers: Iterable[int]) -> np.ndarray:
+    """Return the order of the weights in which these layers are transposed."""
     order = np.arange(LAYER_STARTS[-1], dtype=np.int32)
     for layer in layers:
         part = order[LAYER_STARTS[layer] : LAYER_STARTS[layer + 1]]
@@ -166,9 +167,9 @@ def _transposing(layers: range) -> np.ndarray:
     return order
 
 
-TRANSPOSING = _transposing(range(len(LAYERS)))
+TRANSPOSING = transposing(range(len(LAYERS)))
 """`weights[TRANSPOSING]` has every layer transposed."""
-SUM_OF = np.argsort(_transposing(range(_LAST, _LAST + 1))).astype(np.int32)
+SUM_OF = np.argsort(transposing(range(_LAST, _LAST + 1))).astype(np.int32)
 """`sums[SUM_OF]` is in the order of the weights."""
 
 

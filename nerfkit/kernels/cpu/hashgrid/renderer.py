@@ -13,14 +13,14 @@ from torch import Tensor
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels import hash_types
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.buffers import aligned, as_arrays
 from nerfkit.kernels.cpu.hashgrid import fused, layout, network, tracing, training
-from nerfkit.kernels.cpu.hashgrid.adam import CpuSparseAdam
 from nerfkit.kernels.cpu.hashgrid.marching import pack_grids
+from nerfkit.kernels.cpu.hashgrid.rmsprop import CpuSparseRmsprop
 from nerfkit.kernels.cpu.pixels import one_pixel
 from nerfkit.kernels.hash_renderer import HashRenderer
 from nerfkit.kernels.hash_types import FLOPS, LEVELS, RENDERED_COLUMNS, WEIGHTS, HashNet, Marching, count_work
+from nerfkit.kernels.optimizers import SparseRmsprop
 from nerfkit.kernels.pixel_types import BATCH_COLUMNS, RAY_COLUMNS, TileBatch
 from nerfkit.kernels.types import Work
 
@@ -50,9 +50,9 @@ class CpuHashRenderer(HashRenderer):
         if self._job:
             self._job = self._new_job(self._job.saved)
 
-    def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
-        self.adam = CpuSparseAdam(self.net.table, self._arrays.hashing, world, is_sharded)
-        return self.adam
+    def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
+        self.optimizer = CpuSparseRmsprop(self.net.table, self._arrays.hashing, world, is_sharded)
+        return self.optimizer
 
     def log_density(self, points: Tensor) -> Tensor:
         where, out = _floats(points), np.empty(len(points), np.float32)
@@ -80,7 +80,7 @@ class CpuHashRenderer(HashRenderer):
         job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
         rigid = np.zeros((len(rays) * for_rays, 6), np.float32)
         arguments = rays, rendered, _floats(upstream), rigid, self.trained_levels
-        scratch, slots = self._scratch, self.adam.slots
+        scratch, slots = self._scratch, self.optimizer.slots
         self._on_threads(job, lambda job, n: training.backward(job, *arguments, scratch[n], slots[n]))
         self.work.backward(kept, FLOPS)
         for_weights = torch.from_numpy(job.saved.network.sum(axis=0)[network.SUM_OF])
@@ -91,11 +91,11 @@ class CpuHashRenderer(HashRenderer):
     ) -> tuple[list[float], int]:
         # Python runs on one core while the others wait, so the NumPy views are kept.
         if self._views[0] is not batch.tiles:
-            changed = self.adam.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
+            changed = self.optimizer.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
             self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
         count, lists, means = batch.rays, self._lists, np.full(2, math.nan)
         table = np.empty((count, BATCH_COLUMNS), np.float32)
-        sampled = np.empty(count, np.int64), np.empty(count, np.int32), table
+        sampled = np.empty(count, np.int64), np.empty(count, np.int32), np.empty(count, np.float32), table
         rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
         given = *self._views[1], batch.key, self.trained_levels, rigid, sampled
         corrections = batch.pose_gradient.numpy(), batch.gains.numpy(), batch.gain_gradient.numpy()
@@ -134,14 +134,14 @@ class CpuHashRenderer(HashRenderer):
         transposed[:] = self._arrays.weights[network.TRANSPOSING]
         saved = saved or layout.new_saved_samples(shares, _SAVED_PER_ROW * len(self._scratch[0].rows))
         grid = self._grids, self.marching, self.time_to_live.numpy()
-        gradient = self.adam.entries, self.adam.sums, self.adam.counts
+        gradient = self.optimizer.entries, self.optimizer.sums, self.optimizer.counts
         counters = aligned((3, 8), np.int64)
         return training.Job(self._arrays, transposed, *grid, shares, saved, *gradient, counters)
 
     @functools.cached_property
     def _lists(self) -> list[layout.Lists]:
         """Return each thread's own lists, which the fused step uses for one level after another."""
-        like, slots = (self.adam.entries[0], self.adam.sums[0]), self.adam.slots
+        like, slots = (self.optimizer.entries[0], self.optimizer.sums[0]), self.optimizer.slots
         return [layout.Lists(own, *(aligned(each.shape, each.dtype) for each in like)) for own in slots]
 
     def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
@@ -163,16 +163,16 @@ def warm_up(training: bool, fused: bool) -> None:
     renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)
     renderer.render(batch)
     if training:
-        adam = renderer.table_adam(ProcessGroup(), is_sharded=False)
+        optimizer = renderer.table_optimizer(ProcessGroup(), is_sharded=False)
         renderer.log_density(torch.ones(1, 3))
         if fused:
             unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
-            renderer.fused_step(unsampled, torch.ones(2, WEIGHTS), (1.0, 1.0, 0.0))
+            renderer.fused_step(unsampled, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
         else:
             upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)
             renderer.backward(renderer.forward(batch)[1], upstream, for_rays=False)
-            adam.all_reduce()
-            adam.step(one, adam.grad_norm(), one > 0)
+            optimizer.all_reduce()
+            optimizer.step(one, optimizer.grad_norm(), one > 0)
 
 
 def _floats(tensor: Tensor) -> np.ndarray:

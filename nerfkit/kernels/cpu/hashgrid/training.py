@@ -10,7 +10,7 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels import hash_types
-from nerfkit.kernels.cpu.hashgrid import adam, estimator, layout, network
+from nerfkit.kernels.cpu.hashgrid import estimator, layout, network, rmsprop
 from nerfkit.kernels.cpu.hashgrid.encoding import add_ray_gradients, scatter
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, EVALUATED, GROUP, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, launch
@@ -32,7 +32,7 @@ class Job(NamedTuple):
     time_to_live: np.ndarray
     shares: np.ndarray  # [tasks + 1] how far through the batch each task begins
     saved: SavedSamples
-    entries: np.ndarray  # the table's gradient, as `CpuSparseAdam` lists it
+    entries: np.ndarray  # the table's gradient, as `CpuSparseRmsprop` lists it
     sums: np.ndarray
     counts: np.ndarray
     counters: np.ndarray  # [3, 8] int64, 0 at the start of a pass
@@ -98,9 +98,9 @@ def backward(
         if level < 0:
             break
         lists = Lists(slots, job.entries[level], job.sums[level])
-        adam.set_slots(lists, job.counts[level], True)
+        rmsprop.set_slots(lists, job.counts[level], True)
         job.counts[level] = scatter(job.net, level, saved, scratch, lists, job.counts[level])
-        adam.set_slots(lists, job.counts[level], False)
+        rmsprop.set_slots(lists, job.counts[level], False)
     return True
 
 
@@ -127,9 +127,8 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
     for sample in range(kept):
         for axis in range(3):
             saved.points[axis, place + sample] = scratch.points[axis, sample]
-        if (
-            scratch.derivatives[sample, layout.COLOUR_WEIGHT] > SURFACE_WEIGHT
-        ):  # threads may race to write the same value
+        # Threads may race to write the same value.
+        if scratch.derivatives[sample, layout.COLOUR_WEIGHT] > SURFACE_WEIGHT:
             x = min(max(int(scratch.points[0, sample] * scale), 0), ttl.shape[0] - 1)
             y = min(max(int(scratch.points[1, sample] * scale), 0), ttl.shape[1] - 1)
             z = min(max(int(scratch.points[2, sample] * scale), 0), ttl.shape[2] - 1)

@@ -28,7 +28,7 @@ CHECKS: dict[str, dict[str, Check]] = {
         "choosing samples": hashgrid.check_choosing,
         "compositing": hashgrid.check_compositing,
         "the estimator": hashgrid.check_estimator,
-        names.ADAM: passes.check_sparse_adam,
+        names.RMSPROP: passes.check_rmsprop,
         "a whole pass": passes.check_hash_pass,
     },
     "nerf": {

@@ -1,4 +1,4 @@
-"""Pixel sampling, Adam, and whole forward and backward passes. Each pass is done again as a graph's replay."""
+"""Pixel sampling, RMSprop, and whole forward and backward passes. Each pass is done again as a graph's replay."""
 
 import math
 from typing import NoReturn
@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels.adam import DenseAdam, SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.cuda import pixels
-from nerfkit.kernels.cuda.adam import TritonSparseAdam
 from nerfkit.kernels.cuda.checks.hashgrid import CURVED, rough_net
 from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, ragged_cells, random_images
 from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer
 from nerfkit.kernels.cuda.nerf.renderer import TritonNerfRenderer
+from nerfkit.kernels.cuda.rmsprop import TritonSparseRmsprop
 from nerfkit.kernels.graphs import GraphCache, SampleBudget
 from nerfkit.kernels.hash_renderer import HashRenderer, unjittered
 from nerfkit.kernels.hash_types import HashNet
 from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.optimizers import DenseAdam, SparseRmsprop
 from nerfkit.kernels.pixel_types import INDEX, TILE, Tiles, TrainingImages, Window
 from nerfkit.kernels.reference import pixels as plain_pixels
 from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer
@@ -43,9 +43,10 @@ def check_pixels(setup: CheckSetup) -> None:
         images = TrainingImages(rgba, usable, starts, cameras, background, 0.7)
         chosen = plain_pixels.tile_pixels(images, tiles, 0xFEDCBA98, range(150, 300), 300)
         ours = pixels.tile_pixels(*setup.to_device((images, tiles, 0xFEDCBA98, range(150, 300), 300)))
-        found, wanted = torch.column_stack(ours), torch.column_stack(chosen)
+        found, wanted = torch.column_stack(ours[:2]), torch.column_stack(chosen[:2])
         agree("the pixels and their tiles", found, wanted, 0, outliers=0.02)
-        inputs = images, *chosen, tiles.weights, 0x87654321, 150
+        agree("their weights", ours[2], chosen[2], 1e-5, outliers=0.02)
+        inputs = images, *chosen, 0x87654321, 150
         batch, expected = pixels.gather_batch(*setup.to_device(inputs)), plain_pixels.gather_batch(*inputs)
         agree("the rays and colours", batch[:, :TILE], expected[:, :TILE], 1e-5)
         agree("their indices", batch[:, TILE : INDEX + 1], expected[:, TILE : INDEX + 1], 0)
@@ -54,19 +55,19 @@ def check_pixels(setup: CheckSetup) -> None:
         agree("a window's pixels", shuffled, plain_pixels.window_pixels(images, window, 150), 0)
 
 
-def check_sparse_adam(setup: CheckSetup) -> None:
+def check_rmsprop(setup: CheckSetup) -> None:
     """Compare three steps. The second is not finite, and must only clear the gradient."""
     table, world = torch.randn(300, 8), ProcessGroup()
-    both = TritonSparseAdam(setup.to_device(table), world, False), SparseAdam(table, world, False)
+    both = TritonSparseRmsprop(setup.to_device(table), world, False), SparseRmsprop(table, world, False)
     for step in range(3):
         touched = torch.rand(300) < 0.4
         gradient, norms = torch.randn(300, 8) * touched[:, None], []
-        for adam in both:
-            adam.gradient.add_(gradient.to(adam.values.device))
-            adam.touched.add_(touched.to(adam.values.device))
-            norms.append(adam.grad_norm().view(1))
-            rate, factor, is_finite = adam.values.new_tensor([[0.1], [0.5], [step != 1]])
-            adam.step(rate, factor, is_finite > 0)
+        for each in both:
+            each.gradient.add_(gradient.to(each.values.device))
+            each.touched.add_(touched.to(each.values.device))
+            norms.append(each.grad_norm().view(1))
+            rate, factor, is_finite = each.values.new_tensor([[0.1], [0.5], [step != 1]])
+            each.step(rate, factor, is_finite > 0)
         agree("the gradient's norm", norms[0], norms[1], 1e-5)
     agree("the table", both[0].values, table, 1e-5)
     agree("its moments", both[0].moments, both[1].moments, 1e-5)
@@ -89,7 +90,7 @@ def check_hash_pass(setup: CheckSetup) -> None:
         if is_ours:
             renderer = TritonHashRenderer(own, setup.dtype, chunks, budget, graphs, setup.replaced)
         renderer.set_grid(side.to_device(cells), marching, side.to_device(cells.byte()))
-        adam, rays = renderer.table_adam(ProcessGroup(), False), side.to_device(given_rays)
+        optimizer, rays = renderer.table_optimizer(ProcessGroup(), False), side.to_device(given_rays)
         jitter, upstream = side.to_device(batches[0])
         sums = [torch.zeros_like(each) for each in (own.weights, *rays)]
 
@@ -105,7 +106,7 @@ def check_hash_pass(setup: CheckSetup) -> None:
             graphs.run("pass", job) if is_ours else job()
         with torch.no_grad():
             image = renderer.render(unjittered(rays))[:, :4]
-            return [image, renderer.log_density(rays.origins.abs()), adam.gradient, *sums]
+            return [image, renderer.log_density(rays.origins.abs()), optimizer.gradient, *sums]
 
     inputs = "table", "weights", "origins", "directions"
     names = "the image", "the densities", *(f"the gradient of the {each}" for each in inputs)

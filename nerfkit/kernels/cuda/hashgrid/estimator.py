@@ -40,6 +40,7 @@ from nerfkit.kernels.cuda.language import (
 )
 from nerfkit.kernels.hash_types import HashNet
 
+MIDDLE, KEPT, VALID = constants(hash_types, "MIDDLE KEPT VALID")
 SURFACE_WEIGHT, TIME_TO_LIVE, ROULETTE_SLOTS, OPACITY, STEP_SUM, DISTORTION, GRADIENT_ROW = constants(
     hash_types, "SURFACE_WEIGHT TIME_TO_LIVE ROULETTE_SLOTS OPACITY STEP_SUM DISTORTION GRADIENT_COLUMNS"
 )
@@ -205,9 +206,9 @@ def _trace(
     for column in tl.static_range(GRADIENT_ROW):
         tl.store(rendered + RENDERED_ROW * ray + column, columns[column][1 if column == DISTORTION else 0])
         tl.store(totals + GRADIENT_ROW * ray + column, columns[column][1])
-    tl.store(rendered + RENDERED_ROW * ray + GRADIENT_ROW, 0.0)
-    tl.store(rendered + RENDERED_ROW * ray + GRADIENT_ROW + 1, kept.to(tl.float32))
-    tl.store(rendered + RENDERED_ROW * ray + GRADIENT_ROW + 2, 1.0)
+    tl.store(rendered + RENDERED_ROW * ray + MIDDLE, 0.0)
+    tl.store(rendered + RENDERED_ROW * ray + KEPT, kept.to(tl.float32))
+    tl.store(rendered + RENDERED_ROW * ray + VALID, 1.0)
 
 
 @triton.jit

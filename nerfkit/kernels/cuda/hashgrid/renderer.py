@@ -13,15 +13,15 @@ from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import hash_types, self_test
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
-from nerfkit.kernels.cuda.adam import TritonSparseAdam
 from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, estimator, layout, network, unfused
 from nerfkit.kernels.cuda.hashgrid.choosing import Chosen
 from nerfkit.kernels.cuda.hashgrid.marching import RAY_BLOCK, march, most_steps, plan
+from nerfkit.kernels.cuda.rmsprop import TritonSparseRmsprop
 from nerfkit.kernels.graphs import DeviceScalars, GraphCache, SampleBudget, bucket
 from nerfkit.kernels.hash_renderer import HashRenderer
 from nerfkit.kernels.hash_types import LOGIT_LIMIT, VALID, HashNet, Marching, count_work
+from nerfkit.kernels.optimizers import SparseRmsprop
 from nerfkit.kernels.reference.hashgrid.marching import rigid_gradients
 
 _MOST_SLOTS = 1 << 26  # for the steps of the rays in flight
@@ -41,7 +41,7 @@ class TritonHashRenderer(HashRenderer):
         device, self.dtype = net.table.device, dtype
         self._chunks, self._budget, self._graphs = chunks, budget, graphs
         self._network = unfused if self_test.NETWORK in replaced else network_for(device)
-        self._adam_class = SparseAdam if self_test.ADAM in replaced else TritonSparseAdam
+        self._optimizer_class = SparseRmsprop if self_test.RMSPROP in replaced else TritonSparseRmsprop
         self._integers = DeviceScalars(device, torch.int64, int(layout.INTEGERS))
         self._floats = DeviceScalars(device, torch.float32, int(layout.FLOATS))
         self.numbers = self._integers.values, self._floats.values
@@ -73,9 +73,9 @@ class TritonHashRenderer(HashRenderer):
     def set_trained_levels(self, count: int) -> None:
         self._integers.set((layout.TRAINED_LEVELS, count))
 
-    def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
-        self.adam = self._adam_class(self.net.table, world, is_sharded)
-        return self.adam
+    def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
+        self.optimizer = self._optimizer_class(self.net.table, world, is_sharded)
+        return self.optimizer
 
     def log_density(self, points: Tensor) -> Tensor:
         def part(points: Tensor) -> Tensor:
@@ -112,7 +112,9 @@ class TritonHashRenderer(HashRenderer):
         upstream = estimator.backward(traced, upstream, points, self.numbers, self.time_to_live)
         features = encoding.encode(net, points, total, self.dtype)
         upstream = self._network.backward(net.weights, features, points, views, total, upstream, for_weights)
-        encoding.scatter(net, points, total, upstream, self.numbers[0], self.adam.gradient, self.adam.touched)
+        encoding.scatter(
+            net, points, total, upstream, self.numbers[0], self.optimizer.gradient, self.optimizer.touched
+        )
         if not for_rays:
             return for_weights, None
         for_points = points.new_zeros(len(points), 3)

@@ -26,9 +26,7 @@ class Estimate(NamedTuple):
     rendered: Tensor  # [R, RENDERED_COLUMNS], without MIDDLE
     is_kept: Tensor  # [R, S] bool. The next two mean something only where it is set.
     weights: Tensor  # [R, S] the derivative of the ray's colour by the sample's
-    jacobian: (
-        Tensor  # [R, S, GRADIENT_COLUMNS] those of the ray's columns by the sample's logarithm of density
-    )
+    jacobian: Tensor  # [R, S, GRADIENT_COLUMNS] those of the ray's columns by the sample's log density
 
 
 def roulette_thresholds(jitter: Tensor, marching: Marching) -> Tensor:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.chunks import ChunkSizes
 from nerfkit.kernels.hash_renderer import HashRenderer
 from nerfkit.kernels.hash_types import OPACITY, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, count_work
+from nerfkit.kernels.optimizers import SparseRmsprop
 from nerfkit.kernels.pixel_types import DIRECTION, JITTER
 from nerfkit.kernels.reference.compositing import composite, distortion, middle, sample_weights, thin
 from nerfkit.kernels.reference.hashgrid import network
@@ -42,9 +42,9 @@ class TorchHashRenderer(HashRenderer):
     def most_rays(self) -> int:
         return self._chunks.torch_rays(self.net.table.device)
 
-    def table_adam(self, world: ProcessGroup, is_sharded: bool) -> SparseAdam:
-        self.adam = SparseAdam(self.net.table, world, is_sharded)
-        return self.adam
+    def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
+        self.optimizer = SparseRmsprop(self.net.table, world, is_sharded)
+        return self.optimizer
 
     def log_density(self, points: Tensor) -> Tensor:
         net, parts = self.net, points.split(self._chunks.samples)
@@ -92,8 +92,8 @@ class TorchHashRenderer(HashRenderer):
         if self.trained_levels < net.shape.levels:
             coarse = entries < net.hashing[self.trained_levels, 4]
             entries, for_rows = entries[coarse], for_rows[coarse]
-        self.adam.gradient.index_add_(0, entries, for_rows)
-        self.adam.touched[entries] = 1
+        self.optimizer.gradient.index_add_(0, entries, for_rows)
+        self.optimizer.touched[entries] = 1
         if not for_rays:
             return for_weights, None
         low = rows.new_tensor(self.marching.low)

@@ -1,4 +1,4 @@
-"""Adam, without bias correction, for the entries that a step touched and for the networks."""
+"""RMSprop for the entries that a step touched."""
 
 import numpy as np
 import torch
@@ -7,18 +7,11 @@ from torch import Tensor
 from nerfkit.host.jit import stage
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.buffers import aligned
 from nerfkit.kernels.cpu.hashgrid.layout import AHEAD, Lists
-from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted, fetch_add
-from nerfkit.kernels.hash_types import BETAS, EPSILON, FEATURES, LEVELS, WEIGHTS
-
-
-def _step(values: Memory, means: Memory, squares: Memory, gradient: Value, rate: Value) -> None:
-    mean = means.vector(0, gradient.lanes) * BETAS[0] + gradient * (1 - BETAS[0])
-    square = squares.vector(0, gradient.lanes) * BETAS[1] + gradient * gradient * (1 - BETAS[1])
-    means[0], squares[0] = mean, square
-    values[0] = values.vector(0, gradient.lanes) - (mean * rate).over_root(square + EPSILON**2)
+from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, fetch_add
+from nerfkit.kernels.hash_types import BETA, EPSILON, FEATURES, LEVELS
+from nerfkit.kernels.optimizers import SparseRmsprop
 
 
 @emitted
@@ -35,18 +28,14 @@ def _listed(
     with code.loop(count) as slot:
         entry, later = entries[slot], entries[slot + AHEAD]
         table.prefetch(later * FEATURES)
-        moments.prefetch(later * (2 * FEATURES))
-        means = moments + entry * (2 * FEATURES)
+        moments.prefetch(later)
         gradient = sums.vector(slot * FEATURES, FEATURES) * factor
-        _step(table + entry * FEATURES, means, means + FEATURES, gradient, rate)
+        moments[entry] = square = moments[entry] * BETA + (gradient * gradient).sum() * (
+            (1 - BETA) / FEATURES
+        )
+        move = (gradient * rate).over_root((square + EPSILON**2).broadcast(FEATURES))
+        table[entry * FEATURES] = table.vector(entry * FEATURES, FEATURES) - move
         sums[slot * FEATURES] = code.floats([0] * FEATURES)
-
-
-@emitted
-def _dense(code: Code, weights: Memory, moments: Memory, gradient: Memory, rate: Value) -> None:
-    with code.loop(WEIGHTS, NATIVE) as place:
-        means, squares = moments + place, moments + (place + WEIGHTS)
-        _step(weights + place, means, squares, gradient.vector(place, NATIVE), rate)
 
 
 @stage
@@ -55,11 +44,6 @@ def step_entries(
 ) -> None:
     """Apply what `scatter` listed for one level, and leave its sums at zero."""
     _listed(table, moments, lists.entries, lists.sums, count, rate, factor)
-
-
-@stage
-def step_weights(weights: np.ndarray, moments: np.ndarray, gradient: np.ndarray, rate: float) -> None:
-    _dense(weights, moments, gradient, rate)
 
 
 @stage
@@ -91,8 +75,8 @@ def sum_of_squares(values: np.ndarray) -> float:
 
 
 @stage
-def _step_levels(adam: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
-    table, moments, starts = adam
+def _step_levels(arrays: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
+    table, moments, starts = arrays
     entries, sums, counts = listed
     while True:
         level = LEVELS - 1 - fetch_add(counter)  # the largest first
@@ -102,7 +86,7 @@ def _step_levels(adam: tuple, listed: tuple, rate: float, factor: float, counter
         _listed(table[first:], moments[first:], entries[level], sums[level], counts[level], rate, factor)
 
 
-class CpuSparseAdam(SparseAdam):
+class CpuSparseRmsprop(SparseRmsprop):
     """Keeps the gradient as a list for each level, which stays in the cache and is all that ranks exchange."""
 
     def __init__(self, table: Tensor, hashing: np.ndarray, world: ProcessGroup, is_sharded: bool) -> None:

@@ -1,4 +1,4 @@
-"""Adam for dense parameters, and for the entries of a hash table that a step touched.
+"""The optimisers: Adam for any dense parameters, and for the hash model Muon and a sparse RMSprop.
 
 Each class also holds its parameters' gradient, which a step leaves at zero. A step takes its numbers as tensors, so
 that a CUDA graph can replay it.
@@ -8,19 +8,22 @@ import abc
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels.buffers import huge_zeros
-from nerfkit.kernels.hash_types import BETAS, EPSILON
+from nerfkit.kernels.hash_types import BETA, EPSILON, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, HashShape
+from nerfkit.kernels.reference.hashgrid.network import matrices
 
 _ALIGN = 16  # floats, so that each parameter starts on a cache line
-_UNCORRECTED_STEPS = 1e6  # a count of steps at which the bias correction is 1
 
 
-class Adam(abc.ABC):
+class ParameterGroup(abc.ABC):
     """Holds some parameters' gradient and moments. If it is sharded, a rank has only its share of the moments."""
 
+    name: str  # with which its keys in a checkpoint begin
+    gradient: Tensor
     moments: Tensor
     is_capturable = True  # whether a CUDA graph can replay `grad_norm` and `step`
 
@@ -29,15 +32,15 @@ class Adam(abc.ABC):
         owned = world.share(len(values)) if is_sharded else range(len(values))
         self.owned = slice(owned.start, owned.stop)
 
-    @abc.abstractmethod
-    def zero_grad(self) -> None: ...
+    def zero_grad(self) -> None:
+        self.gradient.zero_()
 
-    @abc.abstractmethod
     def all_reduce(self) -> None:
         """Sum the gradient over the ranks."""
+        self.world.sum_(self.gradient)
 
-    @abc.abstractmethod
-    def grad_norm(self) -> Tensor: ...
+    def grad_norm(self) -> Tensor:
+        return self.gradient.norm()
 
     @abc.abstractmethod
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
@@ -58,8 +61,10 @@ class Adam(abc.ABC):
         return self.world.whole(own, len(self.values)) if self.is_sharded else own
 
 
-class DenseAdam(Adam):
+class DenseAdam(ParameterGroup):
     """Runs torch's fused Adam. The parameters and their gradients become views of two flat buffers."""
+
+    name = "adam"
 
     def __init__(self, parameters: Mapping[str, Tensor], world: ProcessGroup, is_sharded: bool) -> None:
         self._parameters, first = parameters, next(iter(parameters.values()))
@@ -67,20 +72,10 @@ class DenseAdam(Adam):
         super().__init__(first.new_zeros(sum(self._sizes)), world, is_sharded)
         self.gradient, self.steps = torch.zeros_like(self.values), first.new_zeros(())
         self.moments = first.new_zeros(2, len(self.values[self.owned]))
-        self.betas, self.epsilon = (0.9, 0.999), 1e-8
         views = self._views(self.values), self._views(self.gradient)
         for parameter, value, gradient in zip(parameters.values(), *views, strict=True):
             parameter.data = value.copy_(parameter.detach())
             parameter.grad = gradient
-
-    def zero_grad(self) -> None:
-        self.gradient.zero_()
-
-    def all_reduce(self) -> None:
-        self.world.sum_(self.gradient)
-
-    def grad_norm(self) -> Tensor:
-        return self.gradient.norm()
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         on_host = self.values.device.type == "mps"  # whose kernel cannot skip a step itself
@@ -92,10 +87,10 @@ class DenseAdam(Adam):
                 [],
                 [self.steps],
                 lr=float(rate) if on_host else rate.view(()),
-                beta1=self.betas[0],
-                beta2=self.betas[1],
+                beta1=0.9,
+                beta2=0.999,
                 weight_decay=0.0,
-                eps=self.epsilon,
+                eps=1e-8,
                 amsgrad=False,
                 maximize=False,
                 found_inf=None if on_host else (~is_finite).float().view(()),
@@ -122,35 +117,65 @@ class DenseAdam(Adam):
         return [part[: parameter.numel()].view(parameter.shape) for part, parameter in parts]
 
 
-class HashNetworkAdam(DenseAdam):
-    """Adam for the hash model's networks, with the table's constants and likewise without bias correction."""
+class Muon(ParameterGroup):
+    """Muon for the hash model's networks: each layer steps along its momentum, with the singular values set near 1.
 
-    def __init__(self, weights: nn.Parameter, world: ProcessGroup) -> None:
-        super().__init__({"weights": weights}, world, is_sharded=False)
-        self.betas, self.epsilon = BETAS, EPSILON
-        self.steps.fill_(_UNCORRECTED_STEPS)
+    Features are strongly correlated, and Adam would spend its steps on their few common directions.
+    """
+
+    name = "muon"
+
+    def __init__(self, weights: nn.Parameter, shape: HashShape, world: ProcessGroup) -> None:
+        super().__init__(weights.detach(), world, is_sharded=False)
+        self.moments, self.gradient = torch.zeros_like(self.values), torch.zeros_like(self.values)
+        weights.grad = self.gradient
+        # The layers are one batch of wide matrices, so that a GPU has few launches. Place 0 is the padding.
+        places = matrices(torch.arange(1, len(weights) + 1), shape)
+        places = [each.T if len(each) > each.shape[1] else each for each in places]
+        rows, columns = (max(each.shape[axis] for each in places) for axis in range(2))
+        padded = torch.stack(
+            [F.pad(each, (0, columns - each.shape[1], 0, rows - len(each))) for each in places]
+        )
+        self._padding = padded.to(weights.device)
+        self._unpadding = padded.flatten().argsort()[-len(weights) :].to(weights.device)
+
+    def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
+        self.moments.copy_(self.moments.lerp(self.gradient * factor, 1 - BETA).where(is_finite, self.moments))
+        update = orthogonalised(F.pad(self.moments, (1, 0)).take(self._padding)).take(self._unpadding)
+        self.values.sub_(update * (rate * is_finite))
+        self.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        return {"adam.weights": self.moments}
+        return {"muon.weights": self.moments}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.moments.copy_(state["adam.weights"])
+        self.moments.copy_(state["muon.weights"])
 
 
-class SparseAdam(Adam):
-    """Adam for a hash table. Entries without a gradient, and their moments, stay as they are.
+def orthogonalised(wide: Tensor) -> Tensor:
+    """Return [batch, rows, columns] matrices with the same singular vectors, and singular values near 1."""
+    (a, b, c), wide = NEWTON_SCHULZ, wide / (wide.norm(dim=(1, 2), keepdim=True) + EPSILON)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = wide @ wide.mT
+        wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), wide, beta=a)
+    return wide
 
-    An entry has no step count of its own, so there is no bias correction. With these betas its first step is the
-    learning rate, as it would be with the correction, and none of the next is much over twice that.
+
+class SparseRmsprop(ParameterGroup):
+    """RMSprop for a hash table, with one mean square for all of an entry's features.
+
+    Entries without a gradient stay as they are, and so do their mean squares. Most are touched seldom, so momentum or a
+    long memory would hold on to gradients of a scene that has since changed.
 
     This is the plain twin, whose gradient is a whole table with a mark on each entry that was touched.
     """
 
+    name = "rmsprop"
     is_capturable = False
 
     def __init__(self, table: Tensor, world: ProcessGroup, is_sharded: bool) -> None:
         super().__init__(table.detach(), world, is_sharded)
-        self.moments = huge_zeros(len(table[self.owned]), 2, table.shape[1]).to(table.device)
+        self.moments = huge_zeros(len(table[self.owned])).to(table.device)
         self._allocate_gradient()
 
     def _allocate_gradient(self) -> None:
@@ -172,15 +197,13 @@ class SparseAdam(Adam):
         touched = self.touched.nonzero()[:, 0]
         if is_finite:
             rows = touched[(touched >= self.owned.start) & (touched < self.owned.stop)]
-            gradient, moments = self.gradient[rows] * factor, self.moments[rows - self.owned.start]
-            mean = moments[:, 0].lerp_(gradient, 1 - BETAS[0])
-            square = moments[:, 1].lerp_(gradient * gradient, 1 - BETAS[1])
-            self.values[rows] -= rate * mean * (square + EPSILON**2).rsqrt()
-            self.moments[rows - self.owned.start] = moments
+            gradient, own = self.gradient[rows] * factor, rows - self.owned.start
+            self.moments[own] = square = self.moments[own].lerp(gradient.square().mean(dim=1), 1 - BETA)
+            self.values[rows] -= rate * gradient * (square[:, None] + EPSILON**2).rsqrt()
         self.gradient[touched], self.touched[touched] = 0, 0
 
     def state(self) -> dict[str, Tensor]:
-        return {"adam.table": self._of_all_ranks(self.moments)}
+        return {"rmsprop.table": self._of_all_ranks(self.moments)}
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.moments.copy_(state["adam.table"][self.owned])
+        self.moments.copy_(state["rmsprop.table"][self.owned])

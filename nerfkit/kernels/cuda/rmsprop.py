@@ -1,18 +1,18 @@
-"""Sparse Adam for a hash table, decided wholly on the GPU."""
+"""Sparse RMSprop for a hash table, decided wholly on the GPU."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from nerfkit.kernels import hash_types
-from nerfkit.kernels.adam import SparseAdam
 from nerfkit.kernels.cuda.language import Ptr, kernel, programs
+from nerfkit.kernels.optimizers import SparseRmsprop
 
 _ROW, _BLOCK = tl.constexpr(hash_types.FEATURES), tl.constexpr(128)
-_BETA1, _BETA2, _EPSILON_SQUARED = map(tl.constexpr, (*hash_types.BETAS, hash_types.EPSILON**2))
+_BETA, _EPSILON_SQUARED = tl.constexpr(hash_types.BETA), tl.constexpr(hash_types.EPSILON**2)
 
 
-class TritonSparseAdam(SparseAdam):
+class TritonSparseRmsprop(SparseRmsprop):
     is_capturable = True
 
     def grad_norm(self) -> Tensor:
@@ -48,15 +48,13 @@ def _update(
 ) -> None:
     rows, columns = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)[:, None], tl.arange(0, _ROW)[None, :]
     live = tl.load(touched + rows, rows < count, 0) != 0
-    places, means = rows * _ROW + columns, moments + (rows - start) * 2 * _ROW + columns
+    places, squares = rows * _ROW + columns, moments + (rows - start)
     mine = live & (rows >= start) & (rows < stop) & (tl.load(terms + 2 + 0 * rows) != 0)
     grad = tl.load(gradient + places, mine, 0.0) * tl.load(terms + 1)
-    mean = tl.load(means, mine, 0.0) * _BETA1 + grad * (1 - _BETA1)
-    square = tl.load(means + _ROW, mine, 0.0) * _BETA2 + grad * grad * (1 - _BETA2)
-    value = tl.load(values + places, mine, 0.0) - tl.load(terms) * mean / tl.sqrt(square + _EPSILON_SQUARED)
-    tl.debug_barrier()  # several threads read each mark, and one clears it
+    square = tl.load(squares, mine, 0.0) * _BETA + tl.sum(grad * grad, 1)[:, None] * ((1 - _BETA) / _ROW)
+    value = tl.load(values + places, mine, 0.0) - tl.load(terms) * grad / tl.sqrt(square + _EPSILON_SQUARED)
+    tl.debug_barrier()  # several threads read each mark and mean square, and one writes it
     tl.store(values + places, value, mine)
-    tl.store(means, mean, mine)
-    tl.store(means + _ROW, square, mine)
+    tl.store(squares, square, mine)
     tl.store(gradient + places, 0.0, live)
     tl.store(touched + rows, 0, live)
