@@ -32,7 +32,7 @@ from nerfkit.kernels.cpu.hashgrid import (
 )
 from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
 from nerfkit.kernels.hash_renderer import unjittered
-from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, TUNED, VIEW, WEIGHTS, Marching
+from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, TUNED, WEIGHTS, Marching
 from nerfkit.kernels.optimizers import Muon, SparseRmsprop
 from nerfkit.kernels.pixel_types import TrainingImages
 from nerfkit.kernels.reference import compositing as plain_compositing
@@ -184,8 +184,13 @@ def test_encoding_forward_and_backward(count):
     table = net.table.clone().requires_grad_()
     expected, upstream = blend(table, *locate(net, points)), torch.randn(count, ENCODED)
     scratch.points[:, 5 : 5 + count] = points.T
-    encoding.encode(as_arrays(net), scratch, 5, count)
+    encoding.log_densities(as_arrays(net), scratch, 5, count)
     np.testing.assert_allclose(scratch.rows[5 : 5 + count, :ENCODED], expected.detach(), atol=2e-4)
+    for factor in (1, 300):  # the second has logits clamped
+        scaled = net._replace(weights=net.weights * factor)
+        encoding.log_densities(as_arrays(scaled), scratch, 5, count)
+        logits = plain_network.density(scaled.weights, expected)[0]
+        assert relative_error(scratch.thickness[5 : 5 + count], logits) < 1e-3
 
     expected.backward(upstream)
     saved = layout.new_saved_samples(np.linspace(0, 1, 4), 256)
@@ -217,10 +222,11 @@ def test_network_forward_and_backward(count):
     scratch.rows[:] = np.nan  # rows beyond the count must not matter
     scratch.rows[:count, :ENCODED] = features.detach()
     for row, direction in enumerate(directions.tolist()):
-        network.encode_view.py_func(*direction, scratch.rows[row, layout.VIEW_AT : layout.VIEW_AT + VIEW])
+        scratch.owners[row] = count - 1 - row
+        network.encode_view.py_func(*direction, scratch.views[scratch.owners[row]])
     network.density(flat, scratch, 0, count)
+    network.view_terms(flat, scratch, count)
     network.colour(flat, scratch, 0, count)
-    assert relative_error(scratch.thickness[:count], logits) < 1e-5
     assert relative_error(scratch.rows[:count, layout.GEOMETRY_AT :][:, :GEOMETRY], geometry) < 1e-5
     np.testing.assert_allclose(scratch.colours[:count, :3], colours.detach(), atol=2e-5)
 

@@ -81,7 +81,12 @@ def _unpredictable(logs: Tensor, neighbours: Tensor) -> Tensor:
     A wall could be dark under high gains in all the photos that see it, or bright under low ones. A new view has no
     gain, so it comes out best if whatever its neighbours could have foretold is left to the scene.
     """
-    others, smooth = logs[neighbours[:, 1:]].sum(dim=1), logs[neighbours].mean(dim=1)[neighbours].mean(dim=1)
+
+    def around(values: Tensor) -> Tensor:
+        # Plain indexing would wake torch's threads, which then spin on the cores that the kernels need.
+        return values.index_select(0, neighbours.view(-1)).view(*neighbours.shape, 3)
+
+    others, smooth = around(logs)[:, 1:].sum(dim=1), around(around(logs).mean(dim=1)).mean(dim=1)
     share = (logs * others).sum(dim=0) / (2 * (smooth * others).sum(dim=0)).clamp(min=1e-12)
     logs = logs - share.clamp(0, 1) * smooth
     return logs - logs.mean(dim=0)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 from types import SimpleNamespace
@@ -6,7 +7,7 @@ import pytest
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.kernels import devices, self_test
-from tests.cuda.spies import run_self_test_here
+from tests.cuda.spies import hasten_interpreter, run_self_test_here
 from tests.helpers import tiny
 
 
@@ -14,6 +15,12 @@ from tests.helpers import tiny
 def _own_verdicts(monkeypatch, tmp_path):
     monkeypatch.setattr(self_test, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr("nerfkit.cli.doctor.cache_dir", lambda: tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _quick_interpreter(monkeypatch):
+    if importlib.util.find_spec("triton"):
+        hasten_interpreter(monkeypatch)
 
 
 @pytest.fixture

@@ -92,3 +92,31 @@ def use_tapes(monkeypatch):
     monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: functools.partial(launch, self, grid))
     monkeypatch.setattr(GraphCache, "run", run)
     return tapes
+
+
+def hasten_interpreter(monkeypatch):
+    """Spare Triton's interpreter two things that take most of its time and check nothing.
+
+    It patches the whole language again in every call of a device function, and computes overflow checks whose
+    assertions are off.
+    """
+    from triton.runtime import interpreter
+
+    function, patched = interpreter.InterpretedFunction, set()
+    run, call = function.run, function.__call__
+
+    def launch(self, *arguments, **options):
+        patched.clear()
+        return run(self, *arguments, **options)
+
+    def call_once_patched(self, *arguments, **options):
+        # Triton's own functions reach the language through another module than ours do.
+        if (package := self.fn.__module__.partition(".")[0]) in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(package)
+        return call(self, *arguments, **options)
+
+    monkeypatch.setattr(function, "run", launch)
+    monkeypatch.setattr(function, "__call__", call_once_patched)
+    options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)

@@ -34,10 +34,10 @@ _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
 _NETWORK_RATE = 1 / 3  # of the table's
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
-_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 1000, 0.3, 8
+_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 300, 0.5, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
 _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
-_FIRST_STEPS_ACROSS, _SPACING_STEPS, _LEAST_SPACING_PIXELS = 75, 80, 1.0
+_FIRST_STEPS_ACROSS, _SPACING_STEPS, _LEAST_SPACING_PIXELS = 75, 60, 1.0
 _SPACINGS_IN_A_CELL, _MOST_CELLS = 3.5, 1 << 24
 # The steps between updates of the grid, the spacing and the error map.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 16, 512
@@ -45,7 +45,7 @@ _FAINT = 0.03  # a sample's optical thickness that does not count as density
 # Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
 # also harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
-_DISTORTION_STEPS = 3000
+_DISTORTION_STEPS = 1500
 # Density forms in the first place that will do, so it is kept out of the air until the far surfaces stand.
 _HELD_STEPS, _MOST_HELD = 300, 0.15  # the second is a share of the run
 _MOST_RESTARTS = 3

@@ -6,9 +6,9 @@ The samples of a group's rays are interleaved, and each ray's are in order from 
 import numpy as np
 
 from nerfkit.host.jit import stage
-from nerfkit.kernels.cpu.hashgrid.layout import VIEW_AT, Scratch
+from nerfkit.kernels.cpu.hashgrid.layout import GEOMETRY_AT, Scratch
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
-from nerfkit.kernels.hash_types import DISTORTION, KEPT, MIDDLE, OPACITY, STEP_SUM, VALID, VIEW, Marching
+from nerfkit.kernels.hash_types import DISTORTION, GEOMETRY, KEPT, MIDDLE, OPACITY, STEP_SUM, VALID, Marching
 
 _F = np.float32
 
@@ -20,10 +20,8 @@ def exponentials(code: Code, source: Memory, count: Value, inner: Value, outer: 
 
 
 @emitted
-def _move_row(code: Code, source: Memory, view: Memory, row: Memory) -> None:
-    for place in range(0, VIEW_AT, NATIVE):
-        row[place] = source.vector(place, NATIVE)
-    row[VIEW_AT] = view.vector(0, VIEW)
+def _move_geometry(code: Code, source: Memory, row: Memory) -> None:
+    row[GEOMETRY_AT] = source.vector(GEOMETRY_AT, GEOMETRY)
 
 
 @stage
@@ -51,7 +49,7 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
         for axis in range(3):
             points[axis, place] = points[axis, source]
         scratch.steps[place] = scratch.steps[source]
-        _move_row(scratch.rows[source], scratch.views[scratch.owners[place]], scratch.rows[place])
+        _move_geometry(scratch.rows[source], scratch.rows[place])
     return end
 
 

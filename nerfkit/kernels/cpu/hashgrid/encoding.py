@@ -1,13 +1,18 @@
 """The hash encoding, forward and backward."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
 from nerfkit.host.jit import stage
-from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, ROW, SAVED, Lists, SavedSamples, Scratch
+from nerfkit.kernels.cpu.hashgrid import network
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GEOMETRY_AT, ROW, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
-from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, HashNet, Marching
+from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, LOGIT_LIMIT, HashNet, Marching
+
+_TOGETHER, _LIMIT = network.ROWS_AT_ONCE, np.float32(LOGIT_LIMIT)
+_FETCHED_FROM = 3, 1  # by each layer of the density network: as many levels from these on as it has time for
 
 
 def _tetrahedron(points: Memory, apart: Value, scale: Value, hashing: Memory) -> tuple[list[Value], ...]:
@@ -39,13 +44,17 @@ def _locate(
     count: Value,
     scale: Value,
     hashing: Memory,
+    offset: Value,
     corners: Memory,
     shares: Memory,
 ) -> None:
     with code.loop(count, NATIVE) as first:
         entries, weights, _ = _tetrahedron(points + first, apart, scale, hashing)
         for corner in range(CORNERS):
-            corners[first + corner * BLOCK], shares[first + corner * BLOCK] = entries[corner], weights[corner]
+            corners[first + corner * BLOCK], shares[first + corner * BLOCK] = (
+                entries[corner] + offset,
+                weights[corner],
+            )
 
 
 @emitted
@@ -56,28 +65,44 @@ def _fetch(code: Code, table: Memory, corners: Memory, count: Value) -> None:
 
 
 @emitted
-def _blend(
-    code: Code, table: Memory, corners: Memory, shares: Memory, count: Value, features: Memory
+def _blend_and_multiply(
+    code: Code, table: Memory, weights: Memory, corners: Memory, shares: Memory, count: Value, rows: Memory
 ) -> None:
-    with code.loop(count) as sample:
-        places = [sample + corner * BLOCK for corner in range(CORNERS)]
-        first, *rest = (table.vector(corners[place] * FEATURES, FEATURES) * shares[place] for place in places)
-        features[sample * ROW] = sum(rest, first)
+    """Run the density network a few rows at a time, and fetch the next few's entries during its products."""
+    with code.loop(count, _TOGETHER) as first:
+        with code.loop(_TOGETHER) as offset:
+            for level in range(LEVELS):
+                places = [first + offset + (level * CORNERS + corner) * BLOCK for corner in range(CORNERS)]
+                one, *rest = (table.vector(corners[at] * FEATURES, FEATURES) * shares[at] for at in places)
+                rows[(first + offset) * ROW + level * FEATURES] = sum(rest, one)
+
+        def fetch(level: int, top: Value, height: int, index: Value) -> None:
+            sample = (first + _TOGETHER + top + (index & height - 1)).at_most(count - 1)
+            corner = (index >> height.bit_length() - 1) + level * CORNERS
+            table.prefetch(corners[corner * BLOCK + sample] * FEATURES)
+
+        for layer, level in enumerate(_FETCHED_FROM):
+            network.forward(code, layer, weights, rows + first * ROW, _TOGETHER, partial(fetch, level))
 
 
 @stage
-def encode(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
-    """Fill in the features of at most BLOCK rows from their points."""
+def log_densities(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
+    """From the points of at most BLOCK rows, fill in their features and geometry, and their logits in `thickness`."""
     points, apart = scratch.points[0, first:], scratch.points.shape[1]
-    # The finest levels miss the cache most, so they are asked for first and read last.
+    # The finest levels miss the cache most, so they are asked for first.
     for level in range(LEVELS - 1, -1, -1):
-        corners = scratch.corners[level]
-        _locate(points, apart, count, net.scales[level], net.hashing[level], corners, scratch.shares[level])
-        if level >= LEVELS // 2:
-            _fetch(net.table[net.hashing[level, 4]], corners, count)
-    for level in range(LEVELS):
-        table, features = net.table[net.hashing[level, 4]], scratch.rows[first, level * FEATURES :]
-        _blend(table, scratch.corners[level], scratch.shares[level], count, features)
+        corners, shares, hashing = scratch.corners[level], scratch.shares[level], net.hashing[level]
+        _locate(
+            points, apart, count + -count % _TOGETHER, net.scales[level], hashing, hashing[4], corners, shares
+        )
+        if level:
+            _fetch(net.table, corners, min(count, _TOGETHER))
+    _blend_and_multiply(net.table, net.weights, scratch.corners, scratch.shares, count, scratch.rows[first])
+    for row in range(first, first + count):
+        logit = scratch.rows[row, GEOMETRY_AT]
+        scratch.thickness[row] = (
+            -_LIMIT if logit < -_LIMIT else _LIMIT if logit > _LIMIT else logit
+        )  # keeps a NaN
 
 
 @emitted
@@ -117,7 +142,7 @@ def scatter(net: HashNet, level: int, saved: SavedSamples, scratch: Scratch, lis
         end = saved.starts[task] + saved.counts[task, SAVED]
         for first in range(saved.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
-            _locate(points[0, first:], points.shape[1], count, scale, hashing, corners, shares)
+            _locate(points[0, first:], points.shape[1], count, scale, hashing, 0, corners, shares)
             upstream = saved.features[level, first]
             used = _add_to_lists(corners, shares, count, upstream, slots, entries, sums, used)
     return used

@@ -8,8 +8,8 @@ import numpy as np
 from nerfkit.host.jit import helper, stage
 from nerfkit.kernels.cpu.hashgrid import network
 from nerfkit.kernels.cpu.hashgrid.compositing import exponentials
-from nerfkit.kernels.cpu.hashgrid.encoding import encode
-from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_WEIGHT, ROW, VIEW_AT, Scratch
+from nerfkit.kernels.cpu.hashgrid.encoding import log_densities
+from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, COLOUR_WEIGHT, ROW, VIEW_AT, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
 from nerfkit.kernels.cpu.hashgrid.tracing import START
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
@@ -21,7 +21,7 @@ from nerfkit.kernels.hash_types import (
     ROULETTE_SLOTS,
     STEP_SUM,
     VALID,
-    VIEW,
+    WIDTH,
     HashNet,
     Marching,
 )
@@ -31,14 +31,8 @@ _F = np.float32
 
 
 @emitted
-def copy_views(code: Code, views: Memory, owners: Memory, count: Value, rows: Memory) -> None:
-    with code.loop(count) as sample:
-        rows[sample * ROW + VIEW_AT] = views.vector(owners[sample] * VIEW, VIEW)
-
-
-@emitted
 def _move_sample(code: Code, rows: Memory, colours: Memory, source: Value, place: Value) -> None:
-    for column in range(0, ROW, NATIVE):
+    for column in (*range(0, VIEW_AT, NATIVE), *range(COLOUR_AT, COLOUR_AT + WIDTH, NATIVE)):
         rows[place * ROW + column] = rows.vector(source * ROW + column, NATIVE)
     colours[place * 4] = colours.vector(source * 4, 4)
 
@@ -49,14 +43,13 @@ def trace(
 ) -> tuple[int, int]:
     """Estimate a group of rays in `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
     live, kept, evaluated = launch(rays, grids, marching, scratch), START, 0
+    network.view_terms(net.weights, scratch, len(rays))
     begin(marching, rays, out, scratch)
     while live:
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
         live, count = advance(grids, scratch, live, kept)
-        encode(net, scratch, kept, count)
-        network.density(net.weights, scratch, kept, count)
-        copy_views(scratch.views, scratch.owners[kept:], count, scratch.rows[kept])
+        log_densities(net, scratch, kept, count)
         network.colour(net.weights, scratch, kept, count)
         kept = add_block(marching, scratch, kept, count, out)
         evaluated += count

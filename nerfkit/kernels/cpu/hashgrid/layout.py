@@ -34,6 +34,7 @@ class Scratch(NamedTuple):
     thresholds: np.ndarray  # [GROUP, 2] of its roulettes
     faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of the least weight
     views: np.ndarray  # [GROUP, VIEW]
+    view_terms: np.ndarray  # [GROUP, WIDTH] their product with the colour network's first layer
     live: np.ndarray  # [GROUP] the rays that are still marching
     upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
     sums: np.ndarray  # [GROUP, 8] running sums along it
@@ -109,6 +110,7 @@ def new_scratch(capacity: int) -> Scratch:
         thresholds=_floats(GROUP, 2),
         faint=_floats(GROUP),
         views=_floats(GROUP, VIEW),
+        view_terms=_floats(GROUP, WIDTH),
         live=_integers(GROUP),
         upstream=_floats(GROUP, hash_types.GRADIENT_COLUMNS),
         sums=_floats(GROUP, 8),

@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.host.jit import helper, stage
-from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, GEOMETRY_AT, HIDDEN_AT, ROW, Scratch
+from nerfkit.kernels.cpu.hashgrid.layout import (
+    BLOCK,
+    COLOUR_AT,
+    GEOMETRY_AT,
+    HIDDEN_AT,
+    ROW,
+    VIEW_AT,
+    Scratch,
+)
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
-from nerfkit.kernels.hash_types import GEOMETRY, LAYER_STARTS, LAYERS, LOGIT_LIMIT
+from nerfkit.kernels.hash_types import DENSITY_DEPTH, GEOMETRY, LAYER_STARTS, LAYERS, VIEW, WIDTH
 
 # Registers across one row of a tile, and in the whole tile. AVX2 has 16 in all, and the others 32.
 _ACROSS, _TILE = (2, 8) if NATIVE == 8 else (4, 16)
@@ -30,16 +38,31 @@ class Matrix(NamedTuple):
         return Matrix(self.memory, self.across, self.down)
 
 
-def multiply(code: Code, a: Matrix, b: Matrix, rows: Any, inner: Any, columns: int, finish: Callable) -> None:
-    """Call `finish(row, column, vector)` for each piece of `a @ b`. The rows of `b` must be contiguous."""
+def multiply(
+    code: Code,
+    a: Matrix,
+    b: Matrix,
+    rows: Any,
+    inner: Any,
+    columns: int,
+    finish: Callable,
+    meanwhile: Any = None,
+) -> None:
+    """Call `finish(row, column, vector)` for each piece of `a @ b`. The rows of `b` must be contiguous.
+
+    `meanwhile(first row, rows, inner index)` is emitted in the innermost loop, for the first strip of columns.
+    """
     lanes = min(NATIVE, columns)
     across = max(count for count in range(1, _ACROSS + 1) if columns % (count * lanes) == 0)
     height = ROWS_AT_ONCE if across * ROWS_AT_ONCE <= _TILE else ROWS_AT_ONCE // 2
     if isinstance(rows, int):
         height = min(height, rows)
-    with code.loop(columns, across * lanes) as left, code.loop(rows, height) as top:
+
+    def tile(top: Value, left: Any, meanwhile: Any) -> None:
         totals = [[Variable(code.floats([0] * lanes)) for _ in range(across)] for _ in range(height)]
         with code.loop(inner) as index:
+            if meanwhile:
+                meanwhile(top, height, index)
             factors = [b.memory.vector(index * b.down + left + part * lanes, lanes) for part in range(across)]
             column = a.memory + (top * a.down + index * a.across)
             for row, parts in enumerate(totals):
@@ -50,18 +73,29 @@ def multiply(code: Code, a: Matrix, b: Matrix, rows: Any, inner: Any, columns: i
             for part, total in enumerate(parts):
                 finish(top + row, left + part * lanes, total.get())
 
+    done = across * lanes if meanwhile else 0
+    if done:
+        with code.loop(rows, height) as top:
+            tile(top, 0, meanwhile)
+    if done < columns:
+        with code.loop(columns - done, across * lanes) as left, code.loop(rows, height) as top:
+            tile(top, left + done, None)
+
 
 def _output(layer: int, rows: Memory, colours: Memory) -> Matrix:
     return Matrix(colours, 4) if layer == _LAST else Matrix(rows + _INPUT_AT[layer + 1], ROW)
 
 
-def _forward(code: Code, layer: int, weights: Memory, rows: Memory, count: Value, out: Matrix) -> None:
+def forward(code: Code, layer: int, weights: Memory, rows: Memory, count: Any, meanwhile: Any = None) -> None:
+    """Emit a layer of the density network."""
+    out = _output(layer, rows, rows)
+
     def finish(row: Value, column: Any, total: Value) -> None:
         out.memory[row * out.down + column] = total.at_least(0) if _HAS_RELU[layer] else total
 
     inputs, outputs = LAYERS[layer]
     matrix = Matrix(weights + LAYER_STARTS[layer], outputs)
-    multiply(code, Matrix(rows + _INPUT_AT[layer], ROW), matrix, count, inputs, outputs, finish)
+    multiply(code, Matrix(rows + _INPUT_AT[layer], ROW), matrix, count, inputs, outputs, finish, meanwhile)
 
 
 def _weight_gradient(
@@ -99,17 +133,34 @@ def _input_gradient(
 
 
 @emitted
-def _density(code: Code, weights: Memory, rows: Memory, count: Value, logits: Memory) -> None:
-    for layer in (0, 1):
-        _forward(code, layer, weights, rows, count, _output(layer, rows, rows))
-    with code.loop(count) as sample:
-        logits[sample] = rows[sample * ROW + GEOMETRY_AT].at_least(-LOGIT_LIMIT).at_most(LOGIT_LIMIT)
+def _density(code: Code, weights: Memory, rows: Memory, count: Value) -> None:
+    for layer in range(DENSITY_DEPTH):
+        forward(code, layer, weights, rows, count)
 
 
 @emitted
-def _colour(code: Code, weights: Memory, rows: Memory, count: Value, colours: Memory) -> None:
-    for layer in range(2, len(LAYERS)):
-        _forward(code, layer, weights, rows, count, _output(layer, rows, colours))
+def _view_terms(code: Code, weights: Memory, views: Memory, count: Value, out: Memory) -> None:
+    def finish(ray: Value, column: Any, total: Value) -> None:
+        out[ray * WIDTH + column] = total
+
+    for_views = Matrix(weights + (LAYER_STARTS[DENSITY_DEPTH] + GEOMETRY * WIDTH), WIDTH)
+    multiply(code, Matrix(views, VIEW), for_views, count, VIEW, WIDTH, finish)
+
+
+@emitted
+def _colour(
+    code: Code, weights: Memory, rows: Memory, count: Value, terms: Memory, owners: Memory, colours: Memory
+) -> None:
+    def hidden(row: Value, column: Any, total: Value) -> None:
+        total = total + terms.vector(owners[row] * WIDTH + column, total.lanes)
+        rows[row * ROW + COLOUR_AT + column] = total.at_least(0)
+
+    def logits(row: Value, column: Any, total: Value) -> None:
+        colours[row * 4 + column] = total
+
+    first, last = (weights + start for start in LAYER_STARTS[DENSITY_DEPTH:-1])
+    multiply(code, Matrix(rows + GEOMETRY_AT, ROW), Matrix(first, WIDTH), count, GEOMETRY, WIDTH, hidden)
+    multiply(code, Matrix(rows + COLOUR_AT, ROW), Matrix(last, 4), count, WIDTH, 4, logits)
     with code.loop(count * 4, NATIVE) as place:
         colours[place] = 1 / (1 + (0 - colours.vector(place, NATIVE)).exp())
 
@@ -122,9 +173,13 @@ def _backward(
     count: Value,
     colours: Memory,
     logits: Memory,
+    views: Memory,
+    owners: Memory,
     gradients: Memory,
     sums: Memory,
 ) -> None:
+    with code.loop(count) as sample:
+        rows[sample * ROW + VIEW_AT] = views.vector(owners[sample] * VIEW, VIEW)
     for layer in reversed(range(len(LAYERS))):
         if layer == 1:
             with code.loop(count) as sample:
@@ -137,15 +192,22 @@ def _backward(
 
 @stage
 def density(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
-    """Turn the features of at most BLOCK rows into their geometry, and put their logits in `thickness`."""
-    _density(weights, scratch.rows[first], count, scratch.thickness[first:])
+    """Turn the features of at most BLOCK rows into their geometry."""
+    _density(weights, scratch.rows[first], count)
+
+
+@stage
+def view_terms(weights: np.ndarray, scratch: Scratch, rays: int) -> None:
+    """Find what the rays' `views` add to the colour network's hidden layer, which is the same for all their samples."""
+    _view_terms(weights, scratch.views, rays, scratch.view_terms)
 
 
 @stage
 def colour(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
-    """Turn the geometry and view of some rows into their `colours`."""
+    """Turn the geometry of some rows and their rays' `view_terms` into their `colours`."""
     for row in range(first, first + count, BLOCK):
-        _colour(weights, scratch.rows[row], min(BLOCK, first + count - row), scratch.colours[row])
+        some, owners = min(BLOCK, first + count - row), scratch.owners[row:]
+        _colour(weights, scratch.rows[row], some, scratch.view_terms, owners, scratch.colours[row])
 
 
 @stage
@@ -154,8 +216,9 @@ def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, s
 
     Adds the weights' gradient to `sums`.
     """
-    upstream = scratch.colours[first], scratch.thickness[first:]
-    _backward(transposed, scratch.rows[first], count, upstream[0], upstream[1], scratch.gradients, sums)
+    rows, colours, logits = scratch.rows[first], scratch.colours[first], scratch.thickness[first:]
+    views, owners = scratch.views, scratch.owners[first:]
+    _backward(transposed, rows, count, colours, logits, views, owners, scratch.gradients, sums)
 
 
 def transposing(layers: Iterable[int]) -> np.ndarray:

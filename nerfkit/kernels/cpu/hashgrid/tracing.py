@@ -7,7 +7,7 @@ import numpy as np
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import network
 from nerfkit.kernels.cpu.hashgrid.compositing import composite, find_middles, thin
-from nerfkit.kernels.cpu.hashgrid.encoding import encode
+from nerfkit.kernels.cpu.hashgrid.encoding import log_densities
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GROUP, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
 from nerfkit.kernels.cpu.vectors import fetch_add
@@ -27,10 +27,10 @@ def trace(
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
         live, count = advance(grids, scratch, live, kept)
-        encode(net, scratch, kept, count)
-        network.density(net.weights, scratch, kept, count)
+        log_densities(net, scratch, kept, count)
         kept = thin(marching, scratch, kept, count)
         evaluated += count
+    network.view_terms(net.weights, scratch, len(rays))
     network.colour(net.weights, scratch, START, kept)
     composite(scratch, kept, out)
     return kept, evaluated
@@ -49,8 +49,7 @@ def find_logits(
             for index in range(count):
                 for axis in range(3):
                     scratch.points[axis, index] = points[first + index, axis]
-            encode(net, scratch, START, count)
-            network.density(net.weights, scratch, START, count)
+            log_densities(net, scratch, START, count)
             for index in range(count):
                 out[first + index] = scratch.thickness[index]
 

@@ -172,7 +172,7 @@ def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, scratch: Scrat
         scratch.owners[sample] = saved.owners[place + sample]
         for axis in range(3):
             scratch.points[axis, sample] = saved.points[axis, place + sample]
-    estimator.copy_views(scratch.views, scratch.owners, kept, scratch.rows)
+    network.view_terms(job.net.weights, scratch, len(rays))
     network.colour(job.net.weights, scratch, START, kept)
 
 
