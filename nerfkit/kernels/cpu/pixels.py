@@ -170,7 +170,8 @@ def _choose(
         for at in (places, places - 1, places + 1, places - width, places + width)
     )
     differences = ((each >> bits & 255) - (own >> bits & 255) for each in neighbours for bits in (0, 8, 16))
-    chances = sum((each.at_least(0 - each) for each in differences), LEAST_CONTRAST).floats()
+    first, *rest = (each.at_least(0 - each) for each in differences)
+    chances = sum(rest, first + LEAST_CONTRAST).floats()
     total, taken, chance, before = chances.sum(), places[0], chances[0], chances[0]
     for turn in range(1, CANDIDATES):
         is_past = before > drawn * total

@@ -120,13 +120,13 @@ def _tile_pixels(
     column = x + _below(_uniform(key, ray, 1) + turns * _ACROSS, tl.minimum(width - x, side))
     row = y + _below(_uniform(key, ray, 2) + turns * _DOWN, tl.minimum(height - y, side))
     candidates = tl.load(starts + image) + row * width + column
-    chances = _LEAST_CONTRAST + _contrast(rgba, candidates, 1, all_pixels)
+    chances = _contrast(rgba, candidates, 1, all_pixels) + _LEAST_CONTRAST
     chances += _contrast(rgba, candidates, width, all_pixels)
     sums, whole = tl.cumsum(chances, 1), tl.sum(chances, 1)[:, None]
     drawn = tl.minimum((_uniform(key + 1, ray, 0) * whole.to(tl.float32)).to(tl.int32), whole - 1)
     is_taken = (sums - chances <= drawn) & (drawn < sums)
     chance = tl.sum(tl.where(is_taken, chances, 0), 1)[:, None]
-    weight = tl.load(tile_weights + tile) * whole.to(tl.float32) / (_CANDIDATES * chance).to(tl.float32)
+    weight = tl.load(tile_weights + tile) * whole.to(tl.float32) / (chance * _CANDIDATES).to(tl.float32)
     tl.store(pixels + own, tl.sum(tl.where(is_taken, candidates, 0), 1)[:, None], own < count)
     tl.store(weights + own, weight, own < count)
     tl.store(chosen + own, tile, own < count)
