@@ -88,11 +88,13 @@ def awkward_rays(count=layout.GROUP):
 
 
 @pytest.mark.parametrize("white", [True, False])
-def test_sampling_pixels(white):
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_sampling_pixels(white, has_mask):
     frames = [tiny().splits["train"][index].shrunk(factor) for index, factor in enumerate((1, 1.5, 3))]
     lenses = Lens(), Lens(-0.2, 0.05, 0.01, 0, 0.01, -0.02), Lens(0.1, fisheye=1.0)
     frames = [replace(f, camera=replace(f.camera, lens=lens)) for f, lens in zip(frames, lenses, strict=True)]
-    frames[1] = replace(frames[1], usable=lambda: np.arange(32 * 32).reshape(32, 32) > 200)
+    if has_mask:
+        frames[1] = replace(frames[1], usable=lambda: np.arange(32 * 32).reshape(32, 32) > 200)
     store = PixelStore(frames, white)
     arrays, cpu = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1])), torch.device("cpu")
     images = TrainingImages(*arrays, camera_table(store.cameras).float(), float(white), 0.7)
@@ -106,7 +108,7 @@ def test_sampling_pixels(white):
     np.testing.assert_allclose(*tables, atol=2e-6, rtol=1e-6)
     places, batch = torch.cat([each[0] for each in chosen]), RayBatch.of(tables[1], None)
     assert len(places.unique()) > 0.95 * len(store.rgba)
-    assert (batch.weight > 0).tolist() == store.usable[places].tolist()
+    assert ((batch.weight > 0).numpy() == (store.usable[places] if has_mask else True)).all()
     # Where a pixel is clear, the truth is whatever background its ray was given.
     clear = (store.rgba[places] == [255 * white] * 3 + [0]).all(axis=1)
     assert clear.any()
@@ -254,11 +256,13 @@ def test_thinning():
     scratch.transmittance[:7], scratch.faint[:7] = 1, phases
     block = slice(9, 9 + len(owners))
     scratch.owners[block], scratch.thickness[block] = owners, logits
-    scratch.points[0, block] = scratch.rows[block, 0] = np.arange(len(owners))
+    scratch.points[0, block] = scratch.rows[block, layout.GEOMETRY_AT] = np.arange(len(owners))
     kept = slice(9, compositing.thin(MARCHING, scratch, 9, len(owners)))
     chosen = expected.nonzero()[:, 0]
     assert 5 < len(chosen) < len(owners) / 2
-    assert scratch.points[0, kept].tolist() == scratch.rows[kept, 0].tolist() == chosen.tolist()
+    assert (
+        scratch.points[0, kept].tolist() == scratch.rows[kept, layout.GEOMETRY_AT].tolist() == chosen.tolist()
+    )
     assert scratch.owners[kept].tolist() == owners[chosen].tolist()
     np.testing.assert_allclose(scratch.thickness[kept], expected[chosen], rtol=2e-5)
 

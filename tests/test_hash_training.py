@@ -149,12 +149,12 @@ def test_another_shape_runs_on_the_twins_and_says_so(fit, score):
         "--batch_samples",
         512,
     )
-    printed = fit(*shape, "--N_iters", 60)
+    printed = fit(*shape, "--N_iters", 100)
     assert "plain torch (far slower: the tuned kernels take only 6 levels of 8 features" in printed
     field = load_checkpoint(checkpoint_of(RUN)).model.field
     assert field.net().shape == (5, 2, 24) and f"{len(field.table):,} entries of 2 features" in printed
     assert "a larger hash_bits changes nothing" in printed
-    assert score() > 18
+    assert score() > 24
     assert "hash_levels = 5, not 6" in fit(status=2)
 
 

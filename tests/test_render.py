@@ -323,7 +323,9 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_frames(trained, nerfkit):
+def test_memory_does_not_grow_with_the_frames(trained, nerfkit, monkeypatch):
+    # The kernels' buffers grow once, at the densest view.
+    monkeypatch.setattr("nerfkit.kernels.cpu.hashgrid.renderer._FIRST_ROWS", 8192)
     peaks = []
     for frames in (5, 10, 200):
         tracemalloc.start()

@@ -3,7 +3,6 @@
 Each loop waits for memory once a ray. Kept short, the loops let many of those waits overlap.
 """
 
-import itertools
 import math
 
 import numpy as np
@@ -23,7 +22,6 @@ from nerfkit.kernels.reference.random import GOLDEN, MIXER
 from nerfkit.kernels.types import split_evenly
 
 _F = np.float32
-_AHEAD = 4  # rays, by which candidates are fetched before they are read
 _undistort = helper(undistort)
 
 
@@ -95,55 +93,16 @@ def _tile_pixels(
         chosen[ray] = tiles.quantiles[min(int(quantile), len(tiles.quantiles) - 1)]
     for ray in range(len(pixels)):
         pixels[ray], weights[ray] = tiles.corners[chosen[ray], 0], tiles.weights[chosen[ray]]
-    words = images.rgba.view(np.int32)
-    for turn in range(len(pixels) + _AHEAD):
-        if turn < len(pixels):
-            corner, width, across, down, columns, rows = _lattice(
-                images, tiles, chosen[turn], key, first + turn
-            )
-            _fetch(words[corner:], width, across, down, columns, rows)
-        if turn >= _AHEAD:
-            ray = turn - _AHEAD
-            corner, width, across, down, columns, rows = _lattice(
-                images, tiles, chosen[ray], key, first + ray
-            )
-            drawn, weight = _uniform(key + 1, first + ray, 0), weights[ray:]
-            pixels[ray] = _choose(
-                words, len(words), corner, width, across, down, columns, rows, drawn, weight
-            )
-
-
-@stage
-def _lattice(images: TrainingImages, tiles: Tiles, tile: int, key: int, ray: int) -> tuple:
-    """Return a tile's first pixel, its image's width, the shift of a ray's candidates, and the tile's size."""
-    image, x, y = tiles.corners[tile, 0], tiles.corners[tile, 1], tiles.corners[tile, 2]
-    width, height = int(images.cameras[image, WIDTH]), int(images.cameras[image, HEIGHT])
-    columns, rows = _F(min(tiles.side, width - x)), _F(min(tiles.side, height - y))
-    return (
-        images.starts[image] + y * width + x,
-        width,
-        _uniform(key, ray, 1),
-        _uniform(key, ray, 2),
-        columns,
-        rows,
-    )
-
-
-def _candidates(code: Code, width: Value, shift: tuple[Value, Value], size: tuple[Value, Value]) -> Value:
-    """Return a vector of a ray's candidates, counted from the first pixel of its tile."""
-    turns = code.floats(list(range(CANDIDATES)))
-    shares = (turns * stride + first for stride, first in zip(CANDIDATE_STRIDES, shift, strict=True))
-    x, y = (((at - at.floor()) * length).integers() for at, length in zip(shares, size, strict=True))
-    return y * width + x
-
-
-@emitted
-def _fetch(
-    code: Code, tile: Memory, width: Value, across: Value, down: Value, columns: Value, rows: Value
-) -> None:
-    places = _candidates(code, width, (across, down), (columns, rows))
-    for turn, row in itertools.product(range(CANDIDATES), (-1, 0, 1)):
-        tile.prefetch(places[turn] + width * row)
+    words, channels = images.rgba.view(np.int32), 0 if len(images.usable) else 0xFFFFFF
+    for ray in range(len(pixels)):
+        image, x, y = pixels[ray], tiles.corners[chosen[ray], 1], tiles.corners[chosen[ray], 2]
+        width, height = int(images.cameras[image, WIDTH]), int(images.cameras[image, HEIGHT])
+        corner, drawn = images.starts[image] + y * width + x, _uniform(key + 1, first + ray, 0)
+        across, down = _uniform(key, first + ray, 1), _uniform(key, first + ray, 2)
+        columns, rows = _F(min(tiles.side, width - x)), _F(min(tiles.side, height - y))
+        pixels[ray] = _choose(
+            words, len(words), channels, corner, width, across, down, columns, rows, drawn, weights[ray:]
+        )
 
 
 @emitted
@@ -151,6 +110,7 @@ def _choose(
     code: Code,
     words: Memory,
     count: Value,
+    channels: Value,
     corner: Value,
     width: Value,
     across: Value,
@@ -160,13 +120,19 @@ def _choose(
     drawn: Value,
     weight: Memory,
 ) -> Value:
-    """Return one of a tile's candidates among `count` pixels, and multiply `weight[0]` by its importance weight."""
+    """Return one of a tile's candidates among `count` pixels, and multiply `weight[0]` by its importance weight.
+
+    `channels` are the bits of a pixel that count. The tile begins at `corner`, and has these columns and rows.
+    """
+    turns = code.floats(list(range(CANDIDATES)))
+    shares = (turns * stride + first for stride, first in zip(CANDIDATE_STRIDES, (across, down), strict=True))
+    x, y = (((at - at.floor()) * size).integers() for at, size in zip(shares, (columns, rows), strict=True))
     # A vector's indices have 32 bits and no sign, so they count from the row above the tile.
     base = (corner - width).at_least(0)
-    places = _candidates(code, width, (across, down), (columns, rows)) + (corner - base)
+    places = y * width + x + (corner - base)
     last = (count - 1 - base).at_most(2**31 - 1).broadcast(CANDIDATES)
     own, *neighbours = (
-        (words + base).gather(at.at_least(0).at_most(last))
+        (words + base).gather(at.at_least(0).at_most(last)) & channels
         for at in (places, places - 1, places + 1, places - width, places + width)
     )
     differences = ((each >> bits & 255) - (own >> bits & 255) for each in neighbours for bits in (0, 8, 16))

@@ -35,8 +35,9 @@ def tile_pixels(
     pixels, chosen = images.starts.new_empty(len(rays)), tiles.quantiles.new_empty(len(rays))
     weights = tiles.weights.new_empty(len(rays))
     tensors = images.rgba, images.starts, images.cameras, tiles.corners, tiles.quantiles, tiles.weights
-    numbers = len(images.rgba), tiles.side, len(tiles.quantiles), key, rays.start, len(rays), total
-    _tile_pixels[(programs(len(rays), _TILE_BLOCK),)](*tensors, pixels, chosen, weights, *numbers)
+    numbers = len(images.rgba), int(len(images.usable) == 0), tiles.side, len(tiles.quantiles)
+    batch = key, rays.start, len(rays), total
+    _tile_pixels[(programs(len(rays), _TILE_BLOCK),)](*tensors, pixels, chosen, weights, *numbers, *batch)
     return pixels, chosen, weights
 
 
@@ -102,6 +103,7 @@ def _tile_pixels(
     chosen: Ptr,
     weights: Ptr,
     all_pixels: tl.int64,
+    by_contrast: tl.int32,
     side: tl.int32,
     length: tl.int32,
     key: tl.int64,
@@ -120,8 +122,8 @@ def _tile_pixels(
     column = x + _below(_uniform(key, ray, 1) + turns * _ACROSS, tl.minimum(width - x, side))
     row = y + _below(_uniform(key, ray, 2) + turns * _DOWN, tl.minimum(height - y, side))
     candidates = tl.load(starts + image) + row * width + column
-    chances = _contrast(rgba, candidates, 1, all_pixels) + _LEAST_CONTRAST
-    chances += _contrast(rgba, candidates, width, all_pixels)
+    contrast = _contrast(rgba, candidates, 1, all_pixels) + _contrast(rgba, candidates, width, all_pixels)
+    chances = contrast * by_contrast + _LEAST_CONTRAST
     sums, whole = tl.cumsum(chances, 1), tl.sum(chances, 1)[:, None]
     drawn = tl.minimum((_uniform(key + 1, ray, 0) * whole.to(tl.float32)).to(tl.int32), whole - 1)
     is_taken = (sums - chances <= drawn) & (drawn < sums)

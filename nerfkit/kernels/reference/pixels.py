@@ -45,7 +45,8 @@ def tile_pixels(
     ).frac()
     column, row = (corners + (shares * (sizes - corners).clamp(max=tiles.side)).long()).unbind(dim=2)
     candidates = images.starts[image] + row * sizes[:, 0] + column  # [CANDIDATES, R]
-    chances = LEAST_CONTRAST + _contrast(images.rgba, candidates, sizes[:, 0])
+    # What lies under a mask must change nothing, so with masks the chances are even.
+    chances = LEAST_CONTRAST + _contrast(images.rgba, candidates, sizes[:, 0]) * (len(images.usable) == 0)
     sums = chances.cumsum(dim=0)
     taken = (sums[:-1] <= uniforms(key + 1, indices)[:, 0] * sums[-1]).sum(dim=0, keepdim=True)
     weights = tiles.weights[chosen] * sums[-1] / (CANDIDATES * chances.gather(0, taken)[0])

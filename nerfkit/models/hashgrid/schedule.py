@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 20
 _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
-_NETWORK_RATE = 1 / 3  # of the table's
+# The networks' rate as a share of the table's, at first and later. Muon's short steps would make a slow start.
+_NETWORK_RATES, _NETWORK_STEPS = (2.0, 1 / 3), 40
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
 _FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 200, 0.5, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
@@ -112,7 +113,8 @@ class HashSchedule(Schedule):
             levels = self.model.field.shape.levels
             share = _FIRST_LEVELS + (1 - _FIRST_LEVELS) * progress / _ALL_LEVELS_AT
             self.renderer.set_trained_levels(min(max(int(share * levels), 1), levels))
-        return Plan(rays, (rate, rate * _NETWORK_RATE))
+        first, later = _NETWORK_RATES
+        return Plan(rays, (rate, rate * (later + (first - later) * math.exp(-self.age / _NETWORK_STEPS))))
 
     @property
     def can_fuse(self) -> bool:
