@@ -1,4 +1,4 @@
-"""The hash encoding, forward and backward."""
+"""The hash encoding, forward and backward. Forward it is joined to the density network, which hides its waits."""
 
 import itertools
 from functools import partial
@@ -51,10 +51,8 @@ def _locate(
     with code.loop(count, NATIVE) as first:
         entries, weights, _ = _tetrahedron(points + first, apart, scale, hashing)
         for corner in range(CORNERS):
-            corners[first + corner * BLOCK], shares[first + corner * BLOCK] = (
-                entries[corner] + offset,
-                weights[corner],
-            )
+            place = first + corner * BLOCK
+            corners[place], shares[place] = entries[corner] + offset, weights[corner]
 
 
 @emitted
@@ -88,21 +86,17 @@ def _blend_and_multiply(
 @stage
 def log_densities(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
     """From the points of at most BLOCK rows, fill in their features and geometry, and their logits in `thickness`."""
-    points, apart = scratch.points[0, first:], scratch.points.shape[1]
+    points, apart, padded = scratch.points[0, first:], scratch.points.shape[1], count + -count % _TOGETHER
     # The finest levels miss the cache most, so they are asked for first.
     for level in range(LEVELS - 1, -1, -1):
         corners, shares, hashing = scratch.corners[level], scratch.shares[level], net.hashing[level]
-        _locate(
-            points, apart, count + -count % _TOGETHER, net.scales[level], hashing, hashing[4], corners, shares
-        )
+        _locate(points, apart, padded, net.scales[level], hashing, hashing[4], corners, shares)
         if level:
             _fetch(net.table, corners, min(count, _TOGETHER))
     _blend_and_multiply(net.table, net.weights, scratch.corners, scratch.shares, count, scratch.rows[first])
     for row in range(first, first + count):
-        logit = scratch.rows[row, GEOMETRY_AT]
-        scratch.thickness[row] = (
-            -_LIMIT if logit < -_LIMIT else _LIMIT if logit > _LIMIT else logit
-        )  # keeps a NaN
+        logit = scratch.rows[row, GEOMETRY_AT]  # a NaN must stay one
+        scratch.thickness[row] = -_LIMIT if logit < -_LIMIT else _LIMIT if logit > _LIMIT else logit
 
 
 @emitted

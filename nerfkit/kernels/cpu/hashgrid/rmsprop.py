@@ -30,9 +30,8 @@ def _listed(
         table.prefetch(later * FEATURES)
         moments.prefetch(later)
         gradient = sums.vector(slot * FEATURES, FEATURES) * factor
-        moments[entry] = square = moments[entry] * BETA + (gradient * gradient).sum() * (
-            (1 - BETA) / FEATURES
-        )
+        own = (gradient * gradient).sum() * (1 / FEATURES)
+        moments[entry] = square = moments[entry] * BETA + own * (1 - BETA)
         move = (gradient * rate).over_root((square + EPSILON**2).broadcast(FEATURES))
         table[entry * FEATURES] = table.vector(entry * FEATURES, FEATURES) - move
         sums[slot * FEATURES] = code.floats([0] * FEATURES)
