@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from nerfkit.outputs.export import fusion
 from nerfkit.rendering.images import Picture
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.history import open_run
-from tests.helpers import tiny
+from tests.helpers import checkpoint_of, tiny
 
 MESHES = [pytest.mark.extra("trimesh"), pytest.mark.extra("skimage")]
 
@@ -204,3 +205,29 @@ def test_the_tar_has_the_names_and_shapes_of_nerf_pytorch(train, nerfkit, views)
 def test_what_cannot_be_exported(train, nerfkit, changes, arguments, words):
     train(*changes)
     assert words in nerfkit("export", "logs/run", *arguments, status=2).err
+
+
+@pytest.mark.parametrize("model", ["hash", "nerf"])
+def test_a_compact_checkpoint_is_small_scores_alike_and_trains_on(trained, nerfkit, train, model):
+    def psnr(run):
+        return json.loads(nerfkit("eval", run, "--out", "views", "--json").out)["psnr"]
+
+    whole = checkpoint_of(trained(model))
+    for _ in range(2):  # the second replaces the first
+        said = json.loads(nerfkit("export", whole, "--out", "small.safetensors", "--json").out)
+    assert said["bytes"] == Path("small.safetensors").stat().st_size < 0.5 * whole.stat().st_size
+    assert psnr("small.safetensors") == pytest.approx(psnr(whole), abs=0.02)
+
+    flags = {"hash": ("--hash_bits", 14, "--N_iters", 720), "nerf": ("--lrate_decay", 0.5, "--N_iters", 320)}
+    train("--model", model, *flags[model], "--ft_path", "small.safetensors")
+    assert psnr("logs/run") > psnr(whole) - 1.5
+
+
+def test_a_compact_checkpoint_replaces_no_other_file(trained, nerfkit):
+    whole = checkpoint_of(trained("hash"))
+    shutil.copy(whole, "whole.safetensors")
+    Path("other.safetensors").write_text("mine")
+    for out in map(Path, ("whole.safetensors", "other.safetensors")):
+        before = out.read_bytes()
+        assert "not an earlier export" in nerfkit("export", whole, "--out", out, status=2).err
+        assert out.read_bytes() == before

@@ -1,4 +1,4 @@
-"""Write a run as a coloured mesh, a point cloud, or weights that nerf-pytorch loads."""
+"""Write a run as a coloured mesh, a point cloud, a compact checkpoint, or weights that nerf-pytorch loads."""
 
 import argparse
 import json
@@ -10,13 +10,13 @@ from nerfkit.cli.options import add_run, compute_of, number
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
 
-_SUFFIXES = ".glb", ".ply", ".obj", ".tar"
+_SUFFIXES = ".glb", ".ply", ".obj", ".safetensors", ".tar"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
-    meaning = "a .glb, .ply or .obj; or a .tar for nerf-pytorch"
+    meaning = "a .glb, .ply or .obj; a compact .safetensors; or a .tar for nerf-pytorch"
     add("--out", type=Path, required=True, metavar="FILE", help=meaning)
     meaning = "write a point cloud, not a mesh [500000]"
     add("--points", type=number(int, 1, 10**8), nargs="?", const=500_000, metavar="N", help=meaning)
@@ -37,32 +37,37 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{out}: --out must be a file that ends in {', '.join(_SUFFIXES)}")
     if bounds and not all(-math.inf < bounds[axis] < bounds[axis + 3] < math.inf for axis in range(3)):
         raise InputError("--bounds takes the least x, y and z, and then greater ones")
-    if not (is_weights := out.suffix.lower() == ".tar"):
+    is_weights, is_compact = out.suffix.lower() == ".tar", out.suffix.lower() == ".safetensors"
+    if not (is_weights or is_compact):
         require("a mesh or a point cloud", "skimage", "trimesh")
     elif arguments.points or bounds:
-        raise InputError(f"{out}: a .tar holds weights, so it takes no --points or --bounds")
+        raise InputError(f"{out}: a {out.suffix} holds weights, so it takes no --points or --bounds")
 
     from nerfkit.host.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.models.nerf.peer_export import require_exportable
+    from nerfkit.outputs.export.compact import export_compact
     from nerfkit.outputs.export.geometry import MeshOptions, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
-    checkpoint = open_run(arguments.run, arguments.own_model)
+    checkpoint = open_run(arguments.run, arguments.own_model, for_training=is_compact)
     if is_weights:
         require_exportable(checkpoint.settings, arguments.run)
     require_writable(out)
-    renderer = renderer_of(checkpoint, compute)
     figures: dict[str, float | None]
-    if is_weights:
-        figures = export_weights(checkpoint, renderer, out, arguments.steps)
+    if is_compact:
+        size = export_compact(checkpoint, out)
+        figures, words = {"bytes": size}, f"step {checkpoint.step} in {size / 1e6:.3g} MB"
+    elif is_weights:
+        figures = export_weights(checkpoint, renderer_of(checkpoint, compute), out, arguments.steps)
         words = "with every sample evaluated it agrees with the run to {agreement:.2f} dB"
         if figures["psnr"]:
             words += ", and scores {psnr:.2f} dB on held-out pixels, where the run scores {psnr_before:.2f}"
         words = words.format(**figures)
     else:
+        renderer = renderer_of(checkpoint, compute)
         mesh = surface_of(checkpoint, renderer, MeshOptions(arguments.resolution, arguments.views, bounds))
         words = write_geometry(out, mesh, arguments.points)
         vertices, faces = (arguments.points, 0) if arguments.points else (len(mesh.vertices), len(mesh.faces))

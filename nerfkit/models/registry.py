@@ -102,12 +102,13 @@ class Entry(NamedTuple):
     source: str  # its class, which is made from the Settings
     values: Callable[
         [Values | None, Mapping[str, Any]], Values
-    ]  # the settings under the flags, from a config or none
+    ]  # its settings, from any config and the flags
     keys: tuple[str, ...]  # the settings that it uses, of those that not every model does
     shape: tuple[str, ...] = ()  # those under which its weights would not fit, or would mean something else
     switches: tuple[str, ...] = ()  # and those for which only a change to or from 0 does that
     is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
     quicker: str = ""  # advice for a run that is long
+    tables: tuple[str, ...] = ()  # the tensors that a compact checkpoint stores in 8 bits
 
 
 MODELS = {
@@ -127,6 +128,7 @@ MODELS = {
         _keys(HashSettings),
         ("hash_bits", "hash_levels", "hash_features", "hash_width"),
         is_unbounded=True,
+        tables=("field.table",),
     ),
 }
 _CUSTOM = Entry(

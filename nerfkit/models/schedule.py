@@ -56,10 +56,7 @@ class Schedule:
 
     samples_by_error = False  # whether pixels are sampled from an error map, and not from a shuffle
     random_background = 0.0  # as in TrainingImages
-    poses_after, poses_every = (
-        200,
-        1,
-    )  # steps. A rough scene must form first, for the poses to be held against.
+    poses_after, poses_every = 200, 1  # steps. Poses need a rough scene to be held against.
     grows = False  # whether its steps get heavier by design
 
     def __init__(self, model: "Model", store: PixelStore, state: Mapping[str, Tensor]) -> None:

@@ -21,7 +21,7 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.host.files import replacing
 from nerfkit.models.base import Model
 from nerfkit.models.custom import Custom
-from nerfkit.models.registry import MODELS, new_model
+from nerfkit.models.registry import MODELS, entry, new_model
 from nerfkit.rendering.occupancy import OccupancyGrid
 
 VERSION = 2
@@ -49,7 +49,8 @@ class Checkpoint:
         return self.cameras.get("refined") or self.cameras["train"]
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -> None:
+    """Write a checkpoint. A `compact` one has the model's tables in 8 bits, with a scale for each row."""
     model = checkpoint.model
     groups = {
         "model": _unshared(model.field_module.state_dict()),
@@ -58,6 +59,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "training": checkpoint.training,
         "data": {} if checkpoint.thumbnails is None else {"thumbnails": checkpoint.thumbnails},
     }
+    groups["row_scales"] = {}
+    for name in entry(checkpoint.settings.model.model).tables if compact else ():
+        groups["model"][name], groups["row_scales"][name] = _quantised(groups["model"][name])
     tensors = {
         f"{group}.{name}": tensor.detach().cpu().contiguous()
         for group, members in groups.items()
@@ -73,7 +77,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "settings": checkpoint.settings.values(),
     }
     text = json.dumps(header)
-    metadata = {_HEADER_KEY: text, "crc32": _checksum(text, tensors)}
+    metadata = {_HEADER_KEY: text, "crc32": _checksum(text, tensors)} | (
+        {"compact": "true"} if compact else {}
+    )
     try:
         with replacing(path) as partial:
             partial.touch()
@@ -104,6 +110,8 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         for key, tensor in tensors.items():
             group, _, name = key.partition(".")
             groups.setdefault(group, {})[name] = tensor
+        for name, scales in groups.get("row_scales", {}).items():
+            groups["model"][name] = groups["model"][name] * scales.float()[:, None]
         if header["version"] == 1:
             _migrate_from_1(header, groups)
         if header["settings"].get("model") == "hash":
@@ -113,6 +121,21 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
+
+
+def is_compact(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {_HEADER_KEY, "compact"} <= (file.metadata() or {}).keys()
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Return [rows, columns] int8 and [rows] bfloat16, whose product is nearest to `table`."""
+    # Rounding can make a scale 0.4% too small, for which 126 leaves room.
+    scales = (table.abs().amax(dim=1) / 126).clamp(min=1e-30).bfloat16()
+    return (table / scales[:, None]).round_().to(torch.int8), scales
 
 
 def _migrate_from_1(header: dict[str, Any], groups: dict[str, dict[str, Tensor]]) -> None:

@@ -82,10 +82,12 @@ def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
     return path
 
 
-def open_run(run: Path, model: Any = None) -> Checkpoint:
-    """Open a run folder or one checkpoint, without what only training needs. `model` is a user's own."""
+def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkpoint:
+    """Open a run folder or one checkpoint, by default without what only training needs. `model` is a user's own."""
     checkpoint = open_checkpoint(run, custom_model(model))[0]
-    name, checkpoint.training = checkpoint.settings.model.model, {}
+    name = checkpoint.settings.model.model
+    if not for_training:
+        checkpoint.training = {}
     if name in MODELS and model not in (None, name):
         raise InputError(f"{run}: it holds the built-in {name} model, and takes no other")
     return checkpoint

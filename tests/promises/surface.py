@@ -93,7 +93,7 @@ def render():
 def export():
     small = ("--resolution", 16, "--views", 4)
     kinds = {"a.glb": small, "a.ply": (*small, "--points", 10), "a.obj": small, "a.tar": ("--steps", 0)}
-    for out, arguments in kinds.items():
+    for out, arguments in (kinds | {"a.safetensors": ()}).items():
         printed = command("export", _STORED / "nerf", *CPU, "--out", out, *arguments, "--json")
         yield from _fields(f"export {Path(out).suffix} JSON ", json.loads(printed))
 

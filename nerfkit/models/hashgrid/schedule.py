@@ -46,7 +46,7 @@ _FAINT = 0.03  # a sample's optical thickness that does not count as density
 # Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
 # also harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
-_DISTORTION_STEPS = 1500
+_DISTORTION_STEPS = 4500
 # Density forms in the first place that will do, so it is kept out of the air until the far surfaces stand.
 _HELD_STEPS, _MOST_HELD = 300, 0.15  # the second is a share of the run
 _MOST_RESTARTS = 3
@@ -166,11 +166,14 @@ class HashSchedule(Schedule):
             key.removeprefix("bounds."): part for key, part in state.items() if key.startswith("bounds.")
         }
         bounds, model = OccupancyGrid.from_state(stored).to(self.model.backend.device), self.model
+        assert model.occupancy is not None
+        # A compact checkpoint has only the grid.
+        time_to_live = state["life"] if "life" in state else model.occupancy.cells * TIME_TO_LIVE
         self._scale, self.updater = (
             Scale(*state["scale"].tolist()),
-            OccupancyUpdater(bounds, TIME_TO_LIVE, state["life"]),
+            OccupancyUpdater(bounds, TIME_TO_LIVE, time_to_live),
         )
-        if model.occupancy and not model.occupancy.cells.any():
+        if not model.occupancy.cells.any():
             log.warning(
                 "The checkpoint's occupancy grid is empty, so it is filled again from the scene's bounds."
             )
