@@ -3,8 +3,6 @@
 import functools
 import math
 import os
-import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +29,7 @@ def blocks(dtype, emulate=False):
 
 CLASSIC = Requirements("nerf", 1000, 1000)
 FLOAT32 = {"numba": cpu.query_network, "blocked": blocks(torch.float32)}
+BFLOAT16_TILES = functools.partial(cpu.query_network, dtype=torch.bfloat16)
 SHAPES = {
     "paper": FieldShape(),
     "odd widths": FieldShape(depth=7, width=50, position_octaves=3, view_octaves=2),
@@ -92,6 +91,19 @@ def test_half_precision_stays_near_the_reference(dtype, emulate, values, gradien
     # Clear of zero density, where rounding would switch a sample's colour on or off.
     samples = samples._replace(noise=samples.noise + 3 * samples.noise.sign())
     assert_twins(blocks(dtype, emulate), field, samples, math.inf, values, gradients)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_bfloat16_tiles_are_as_near_the_reference_as_torchs_bfloat16_products(shape):
+    """On a CPU without bfloat16, the tiles do the same arithmetic in float32."""
+    field, samples = case(SHAPES[shape])
+    samples = samples._replace(noise=samples.noise + 3 * samples.noise.sign())
+    kernels = reference.query_network, BFLOAT16_TILES, blocks(torch.bfloat16, emulate=True)
+    expected, tiles, products = (run(kernel, field, samples, math.inf)[0] for kernel in kernels)
+    for name, tensor in expected.items():
+        error = relative_error(tiles[name], tensor)
+        assert error < 2 * relative_error(products[name], tensor) + 0.005, name
+    assert relative_error(tiles["colour"], expected["colour"]) > 1e-5
 
 
 @pytest.mark.gpu
@@ -166,21 +178,18 @@ def test_any_number_of_threads_gives_the_same_answer_every_time():
 
 
 @pytest.mark.slow
-def test_the_tile_width_of_other_processors(tmp_path):
-    """LLVM splits a vector that is too wide, so the AVX-512 layout runs anywhere, as does the narrow one."""
+def test_the_tiles_of_a_processor_with_narrow_vectors(tmp_path):
+    """Without features, LLVM compiles for vectors of four floats, and bfloat16 is emulated."""
     script = (
-        "from nerfkit.kernels.cpu.nerf import tiles; from tests.test_kernels import *\n"
-        "assert_twins(cpu.query_network, *case(SHAPES['odd widths']), 4.0, 1e-5, 3e-3); print(tiles.PANEL)"
+        "from tests.test_kernels import *\n"
+        "assert_twins(cpu.query_network, *case(SHAPES['odd widths']), 4.0, 1e-5, 3e-3)\n"
+        "test_the_bfloat16_tiles_are_as_near_the_reference_as_torchs_bfloat16_products('odd widths')\n"
+        "print(cpu.PANEL)"
     )
-    other = str(48 - cpu.PANEL)
-    package = tmp_path / "nerfkit"
-    shutil.copytree(Path(cpu.__file__).parents[3], package)
-    source = package / "kernels" / "cpu" / "nerf" / "tiles.py"
-    source.write_text(re.sub(r"(?m)^PANEL = .*", f"PANEL = {other}", source.read_text()))
-    paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
-    environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
-    assert done.stdout.strip() == other, done.stderr
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NERFKIT_CACHE": str(tmp_path)}
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == "16", done.stderr
 
 
 def test_a_buffer_is_reused_only_once_its_lease_has_ended():
@@ -200,7 +209,8 @@ def test_a_buffer_is_reused_only_once_its_lease_has_ended():
     ("features", "settings", "expected"),
     [
         ({}, {}, "Numba kernels, fp32 (this hardware has no bfloat16)"),
-        ({"avx512_bf16": True}, {}, "blocked torch products, bf16"),
+        ({"avx512_bf16": True}, {}, "Numba kernels, bf16"),
+        ({"avx512_bf16": True, "amx_bf16": True}, {}, "blocked torch products, bf16"),
         ({"amx_bf16": True}, {"precision": "fp32"}, "Numba kernels, fp32"),
         ({"amx_bf16": True}, {"backend": "reference"}, "reference backend, fp32"),
         ({}, {"precision": "bf16"}, "bf16 (emulated on this hardware, which is slower than fp32)"),
@@ -226,7 +236,7 @@ def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
         clock[0] += 2
         return query_network(*arguments, **keywords)
 
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(autotune, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=ticking))

@@ -5,6 +5,7 @@ A subcommand imports torch only inside `run`, so that help and usage errors come
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -30,6 +31,9 @@ _COMMANDS = {
     "bench": bench,
     "data": data,
 }
+# After each operation torch's idle threads spin for milliseconds, on cores that our own kernels need. These shorten
+# that for GNU's OpenMP and for Intel's or LLVM's, which read them as torch is imported.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -43,6 +47,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for name, value in _SHORT_SPINS.items():
+        os.environ.setdefault(name, value)
     arguments, unknown = make_parser().parse_known_args(argv)
     with messages_to(sys.stderr if getattr(arguments, "json", False) else sys.stdout):
         try:

@@ -1,8 +1,7 @@
 """Autotuning: measuring which of two kernels trains a network faster on this CPU.
 
-bfloat16 doubles the rate of dense products, and the float32 kernels skip most of the products. Which
-wins depends on the processor, so it is measured. The verdict is cached, so that a resumed run keeps
-its precision.
+bfloat16 is twice as fast as float32 on some processors and slower on others, and torch's products cannot skip
+zeros as the tiles do. So it is measured. The verdict is cached, so that a resumed run keeps its precision.
 """
 
 import contextlib
@@ -22,7 +21,7 @@ _RAYS, _SAMPLES, _ROUNDS = 64, 128, 4
 def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
     """Return how many times as fast as `second` the kernel `first` trains this network."""
     key = f"{hardware_name(torch.device('cpu'))} {torch.__version__} {__version__} {network.flops}"
-    path = cache_dir() / f"race-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
+    path = cache_dir() / f"autotune-{hashlib.sha256(key.encode()).hexdigest()[:16]}.txt"
     with contextlib.suppress(OSError, ValueError):
         return float(path.read_text())
     samples = _near_a_surface(network.coordinates)

@@ -217,8 +217,8 @@ def best_precision(device: torch.device, network: Network | None = None) -> tupl
 
 
 def _tuned(device: torch.device, precision: str) -> tuple[str, Kernel]:
-    if device.type == "cpu" and precision == "fp32":
-        return "Numba kernels", functools.partial(cpu.query_network, opaque=OPAQUE)
+    if device.type == "cpu" and (precision == "fp32" or (precision == "bf16" and devices.suits_bf16_tiles())):
+        return "Numba kernels", functools.partial(cpu.query_network, opaque=OPAQUE, dtype=DTYPES[precision])
     rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     blocking = blocked.Blocking(DTYPES[precision], rows, emulate=not has_precision(device, precision))
     kernel = functools.partial(blocked.query_network, opaque=OPAQUE, blocking=blocking)

@@ -81,6 +81,12 @@ def has_precision(device: torch.device, precision: str) -> bool:
     return precision == "fp16" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
 
 
+def suits_bf16_tiles() -> bool:
+    """Return whether the CPU multiplies bfloat16 in its vectors, and has no matrix unit, which only torch can use."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16")) and not features.get("amx_bf16")
+
+
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -7,7 +7,7 @@ become registers. The vectors are generic: LLVM lowers them to AVX-512, AVX2 or 
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -19,8 +19,13 @@ from numba.extending import intrinsic
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 NATIVE = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 """Floats in one of this CPU's registers."""
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 
-FLOAT, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOAT, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def _bits_in(element: Any) -> int:
+    return 32 if element == FLOAT else element.width
 
 
 def _operator(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[..., "Value"]:
@@ -79,6 +84,44 @@ class Value:
         first = self.builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
         return self.new(self.builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
 
+    def viewed(self, element: Any) -> "Value":
+        """Return a vector's bits as a vector of FLOAT, I32 or I16."""
+        size = self.lanes * _bits_in(self.raw.type.element)
+        return self.new(self.builder.bitcast(self.raw, ir.VectorType(element, size // _bits_in(element))))
+
+    def shuffled(self, order: Iterable[int], other: "Value | None" = None) -> "Value":
+        """Return these lanes of a vector. Those of `other` are numbered after its own."""
+        lanes = list(order)
+        mask = ir.VectorType(I32, len(lanes))(lanes)
+        return self.new(self.builder.shuffle_vector(self.raw, (other or self).raw, mask))
+
+    def with_lane(self, lane: int, scalar: "Value") -> "Value":
+        raw = scalar.raw if self.is_float else self.builder.trunc(scalar.raw, I32)
+        return self.new(self.builder.insert_element(self.raw, raw, I32(lane)))
+
+    def to_bfloat16(self) -> "Value":
+        """Round a vector of floats to bfloat16, and return the int32 that hold them in pairs."""
+        return (self.viewed(I32) + 0x8000).viewed(I16).shuffled(range(1, 2 * self.lanes, 2)).viewed(I32)
+
+    def from_bfloat16(self) -> "Value":
+        """Undo `to_bfloat16`."""
+        halves = self.viewed(I16)
+        widened = self.builder.zext(halves.raw, ir.VectorType(I32, halves.lanes))
+        return (self.new(widened) << 16).viewed(FLOAT)
+
+    def plus_product(self, a: "Value", b: "Value") -> "Value":
+        """Return `self + a * b`. If the factors are pairs of bfloat16, both of a lane's products are added."""
+        a, b = a.broadcast(self.lanes), b.broadcast(self.lanes)
+        if a.is_float:
+            return a * b + self
+        if not (HAS_BFLOAT16 and self.lanes == 16):
+            low, high = (a << 16, b << 16), (a & -0x10000, b & -0x10000)
+            return sum((x.viewed(FLOAT) * y.viewed(FLOAT) for x, y in (low, high)), self)
+        signature = ir.FunctionType(self.raw.type, [self.raw.type, a.raw.type, b.raw.type])
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.new(self.builder.call(function, [self.raw, a.raw, b.raw]))
+
     def choose(self, yes: Any, no: Any) -> "Value":
         """Return `yes` where this condition holds, else `no`. One of them may be a number."""
         a, b = yes.paired(no) if isinstance(yes, Value) else no.paired(yes)[::-1]
@@ -98,8 +141,7 @@ class Value:
         """Return the sum of a vector's lanes."""
         total = self
         for apart in (self.lanes >> shift for shift in range(1, self.lanes.bit_length())):
-            swapped = ir.VectorType(I32, self.lanes)([lane ^ apart for lane in range(self.lanes)])
-            total = total + self.new(self.builder.shuffle_vector(total.raw, total.raw, swapped))
+            total = total + total.shuffled(lane ^ apart for lane in range(self.lanes))
         return total[0]
 
     def over_root(self, square: "Value") -> "Value":
@@ -114,7 +156,7 @@ class Value:
         series = rest * (1 / 720) + 1 / 120
         for coefficient in (1 / 24, 1 / 6, 1 / 2, 1, 1):
             series = series * rest + coefficient
-        return series * self.new(self.builder.bitcast(((whole.integers() + 127) << 23).raw, self.raw.type))
+        return series * ((whole.integers() + 127) << 23).viewed(FLOAT)
 
     def integers(self) -> "Value":
         """Round a vector towards zero. What does not fit becomes some integer, and is never undefined."""
@@ -156,6 +198,9 @@ class Memory:
     def __setitem__(self, index: Any, value: Value) -> None:
         raw = value.raw if value.lanes or value.is_float else self.builder.trunc(value.raw, self.element)
         self.builder.store(raw, self.builder.bitcast((self + index).pointer, raw.type.as_pointer()), align=4)
+
+    def viewed(self, element: Any) -> "Memory":
+        return Memory(self.builder, self.builder.bitcast(self.pointer, element.as_pointer()), element)
 
     def vector(self, index: Any, lanes: int) -> Value:
         builder, kind = self.builder, ir.VectorType(self.element, lanes).as_pointer()
@@ -199,16 +244,20 @@ class Code:
     def floats(self, values: list[float]) -> Value:
         return Value(self.builder, ir.VectorType(FLOAT, len(values))([float(value) for value in values]))
 
+    def keep_order(self) -> None:
+        """Keep LLVM from moving loads above this point, where they would take registers. It costs no instruction."""
+        self.builder.fence("acq_rel", "singlethread")
+
     @contextlib.contextmanager
     def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
         bounds = I64(0), stop.raw if isinstance(stop, Value) else I64(stop), I64(step)
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Value(self.builder, index)
             latch = self.builder.block
-        keep_rolled(latch)
+        _keep_rolled(latch)
 
 
-def keep_rolled(latch: Any) -> None:
+def _keep_rolled(latch: Any) -> None:
     """Forbid unrolling the loop that this block ends, which would make LLVM spill accumulators."""
     module = latch.module
     hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])

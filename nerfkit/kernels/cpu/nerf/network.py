@@ -10,59 +10,84 @@ from torch import Tensor
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels.buffers import BufferPool
 from nerfkit.kernels.chain import Chain, as_chain, chain_gradient
-from nerfkit.kernels.cpu.nerf.layout import pack, pack_transposed, plan, unpacked
-from nerfkit.kernels.cpu.nerf.passes import BLOCK, backward, forward
+from nerfkit.kernels.cpu.nerf import layout as memory
+from nerfkit.kernels.cpu.nerf.layout import BLOCK, HELD
+from nerfkit.kernels.cpu.nerf.passes import Activations, Query, backward, forward
 from nerfkit.kernels.cpu.nerf.tiles import PANEL, ROWS
 from nerfkit.kernels.types import FieldOutput, Network, Samples, Work
 
 _activations, _gradients = BufferPool(), BufferPool()
 
 
-def query_network(network: Network, samples: Samples, work: Work, opaque: float) -> FieldOutput:
-    """Return densities and colours as `reference.network.query_network` does, but evaluate no hidden samples."""
+def query_network(
+    network: Network, samples: Samples, work: Work, opaque: float, dtype: torch.dtype = torch.float32
+) -> FieldOutput:
+    """Return densities and colours as `reference.network.query_network` does, but evaluate few hidden samples.
+
+    `dtype`, float32 or bfloat16, is that of the products' factors.
+    """
     chain, tensors = as_chain(network, PANEL)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
-    return FieldOutput(*_Query.apply(chain, samples, work, opaque, keep, *tensors))
+    return FieldOutput(*_Query.apply((chain, work, dtype), samples, opaque, keep, *tensors))
 
 
 class _Query(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, chain: Chain, samples: Samples, work: Work, opaque: float, keep: bool, *tensors: Tensor
+        ctx: Any,
+        run: tuple[Chain, Work, torch.dtype],
+        samples: Samples,
+        opaque: float,
+        keep: bool,
+        *tensors: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        layout = plan(chain)
+        chain, work, dtype = run
+        layout = memory.plan(chain, dtype)
+        weights = memory.pack(tensors, layout, dtype)
         first_sample = F.pad(samples.counts.cumsum(0), (1, 0))
         first_tile = F.pad(((samples.counts + ROWS - 1) // ROWS).cumsum(0), (1, 0))
         threads = _threads_for(int(first_tile[-1]))
         tiles = int(first_tile[-1]) if keep else threads * BLOCK
-        lease = _activations.lease(tiles * ROWS * layout.row, torch.float32, samples.points.device)
-        rows = lease.view(-1, layout.row).numpy()
-        density, colour = torch.zeros(len(samples.points)), torch.zeros(len(samples.points), 3)
+        # Room for lists of every unit. Only the part that is used becomes memory.
+        slabs = threads + keep * (tiles // BLOCK + 1)
+        lease = _activations.lease(slabs * layout.slab * layout.packing, dtype, samples.points.device)
+        places = np.empty((tiles, len(chain.links), 3), np.int64)
+        saved = Activations(memory.as_elements(lease), places, keep)
 
-        weights = pack(tensors, layout).numpy()
-        octaves = chain.position_octaves, chain.view_octaves
-        arrays = tuple(map(_array, (samples.points, samples.lengths, samples.noise, samples.views)))
-        rays = first_sample.numpy(), first_tile.numpy(), np.zeros(1, np.int64)
-        output = density.numpy(), colour.numpy()
+        density, colour = torch.zeros(len(samples.points)), torch.zeros(len(samples.points), 3)
+        counters = np.zeros((2, 8), np.int64)
+        counters[1, 0] = threads
+        query = Query(
+            _array(samples.points),
+            _array(samples.lengths),
+            _array(samples.noise),
+            _array(samples.views),
+            first_sample.numpy(),
+            first_tile.numpy(),
+            chain.position_octaves,
+            chain.view_octaves,
+            float(opaque),
+            density.numpy(),
+            colour.numpy(),
+            counters,
+        )
 
         def share(thread: int) -> int:
-            mine = rows if keep else rows[thread * BLOCK * ROWS :]
-            return forward(layout.table, weights, octaves, arrays, rays, opaque, mine, keep, output)
+            return forward(layout, weights, query, saved, thread, memory.own_scratch(layout))
 
         work.forward(sum(on_every_thread(share, threads)), chain.flops)
         if keep:
             ctx.save_for_backward(density, colour, lease, *tensors)
             padding = (first_tile * ROWS - first_sample)[:-1].repeat_interleave(samples.counts)
-            ctx.state = chain, work, torch.arange(len(density)) + padding
+            ctx.state = run, layout, places, torch.arange(len(density)) + padding
         return density, colour
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
         density, colour, lease, *tensors = ctx.saved_tensors
-        chain, work, row_of_sample = ctx.state
-        layout = plan(chain)
-        rows = lease.view(-1, layout.row).numpy()
+        (chain, work, dtype), layout, places, row_of_sample = ctx.state
+        saved = Activations(memory.as_elements(lease), places, True)
 
         live, gradient = chain_gradient(FieldOutput(density, colour), d_density, d_colour)
         live_rows = row_of_sample[live]
@@ -71,25 +96,24 @@ class _Query(torch.autograd.Function):
         upstream[tile_of_row, live_rows % ROWS] = gradient
 
         threads = _threads_for(len(tiles))
-        scratch = _gradients.lease(threads * layout.size, torch.float32, density.device)
-        partial = scratch.view(threads, -1)
-        transposed = pack_transposed(tensors, layout).numpy()
+        partial = _gradients.lease(threads * layout.size, torch.float32, density.device).view(threads, -1)
+        transposed = memory.pack_transposed(tensors, layout, dtype)
 
         def share(thread: int) -> None:
             # Fixed shares, added in order, make the sum the same on every run.
             mine = slice(len(tiles) * thread // threads, len(tiles) * (thread + 1) // threads)
             arrays = tiles.numpy()[mine], upstream.numpy()[mine], partial.numpy()[thread]
-            backward(layout.table, transposed, rows, *arrays)
+            backward(layout, transposed, saved, *arrays, memory.own_scratch(layout))
 
         on_every_thread(share, threads)
         work.backward(len(live), chain.flops)
-        views = unpacked(partial.sum(dim=0), layout)
+        views = memory.unpacked(partial.sum(dim=0), layout)
         grads = [view.reshape(like.shape) for view, like in zip(views, tensors, strict=True)]
-        return (None,) * 5 + tuple(grads)
+        return (None,) * 4 + tuple(grads)
 
 
 def _threads_for(tiles: int) -> int:
-    return max(1, min(thread_count(), tiles // BLOCK))
+    return max(1, min(thread_count(), tiles // HELD))
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -1,156 +1,192 @@
 """One thread's share of the forward and the backward pass.
 
-The thread keeps up to BLOCK rays in hand and moves each forward by a tile. That block of tiles goes
-through the whole chain while it is in the cache, and a ray that has ended or turned opaque is
-replaced by the next one.
+The thread keeps up to HELD rays in hand and moves each forward by a few tiles. That block of tiles goes
+through one layer after another, while the layer's weights are in the cache. A ray that has ended or turned
+opaque is replaced by the next one.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.host.jit import helper, kernel
-from nerfkit.kernels.chain import POSITION, VIEW
+from nerfkit.host.jit import helper, stage
+from nerfkit.kernels.chain import NO_SIDE, POSITION
 from nerfkit.kernels.cpu.nerf import tiles as tile_ops
-from nerfkit.kernels.cpu.nerf.layout import BIAS_AT, HIDDEN, INPUT_AT, OUTPUTS, SIDE, SIDE_KIND, WEIGHT_AT
-from nerfkit.kernels.cpu.nerf.tiles import PANEL, ROWS, list_units, prefetch
-from nerfkit.kernels.cpu.vectors import fetch_add
+from nerfkit.kernels.cpu.nerf.layout import (
+    BACKWARD_BLOCK,
+    BLOCK,
+    COUNT,
+    GROUP,
+    HELD,
+    HIDDEN,
+    HIDDEN_COUNT,
+    OUTPUTS,
+    SIDE,
+    SIDE_KIND,
+    START,
+    WEIGHT_AT,
+    Layout,
+    Scratch,
+)
+from nerfkit.kernels.cpu.nerf.tiles import PANEL, ROWS, SLOTS, fetch
+from nerfkit.kernels.cpu.vectors import fetch_add, lowest_bit
 
 Array = np.ndarray
 
-BLOCK = 24
-"""Tiles in a block: a layer's inputs and outputs for 256 units then take 300 kB of the L2 cache."""
+
+class Query(NamedTuple):
+    """What the threads of a forward pass share."""
+
+    points: Array  # these four are as in `Samples`
+    lengths: Array
+    noise: Array
+    views: Array
+    first_sample: Array  # [R + 1] of each ray
+    first_tile: Array  # [R + 1]
+    position_octaves: int
+    view_octaves: int
+    opaque: float  # the optical thickness at which a ray stops
+    density: Array  # [N] the results
+    colour: Array  # [N, 3]
+    counters: Array  # [2, 8] int64: the next ray, and the next slab
 
 
-@kernel
+class Activations(NamedTuple):
+    """Each layer's input for each tile. Unless they are `kept`, a thread's next block replaces its last."""
+
+    lists: Array  # the slabs, of which each thread starts with the one of its number
+    places: Array  # [tiles, layers, 3] int64, with the columns START, HIDDEN_COUNT and COUNT
+    kept: bool
+
+
+@stage
 def forward(
-    table: Array,
-    weights: Array,
-    octaves: tuple[int, int],
-    samples: tuple[Array, Array, Array, Array],
-    rays: tuple[Array, Array, Array],
-    opaque: float,
-    rows: Array,
-    keep: bool,
-    output: tuple[Array, Array],
+    layout: Layout, weights: Array, query: Query, saved: Activations, thread: int, scratch: Scratch
 ) -> int:
-    """Shade rays until none is left, and return the number of samples evaluated.
-
-    `samples` is points, lengths, noise and views. `rays` is each ray's first sample and first tile,
-    both [R + 1], and the counter that the threads share. `rows` has a tile for every tile of every
-    ray if `keep`, for the backward pass, and otherwise is BLOCK tiles of this thread's own.
-    """
-    points, lengths, noise, views = samples
-    first_sample, first_tile, counter = rays
-    density, colour = output
-    density_at = table[-1, INPUT_AT]
-    logits_at = density_at + table[-1, HIDDEN]
-    units = np.empty((BLOCK, widest(table) + 1), np.int32)
-    counts = np.empty(BLOCK, np.int64)
-    held, cursor, thickness = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64), np.empty(BLOCK)
-    tiles, owner, start = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
-    holding = evaluated = 0
+    """Shade rays until none is left, and return the number of samples evaluated."""
+    first_sample, held, thickness, tiles = query.first_sample, scratch.rays, scratch.thickness, scratch.tiles
+    holding, evaluated, free = 0, 0, thread * layout.slab
     while True:
-        while holding < BLOCK:
-            ray = fetch_add(counter)
-            if ray >= len(views):
+        while holding < HELD:
+            ray = fetch_add(query.counters[0])
+            if ray >= len(query.views):
                 break
             if first_sample[ray + 1] > first_sample[ray]:
-                held[holding], cursor[holding], thickness[holding] = ray, first_sample[ray], 0.0
+                held[holding, 0], held[holding, 1], thickness[holding] = ray, first_sample[ray], 0.0
                 holding += 1
         if holding == 0:
             return evaluated
 
         used = 0
         for slot in range(holding):
-            ray = held[slot]
-            for _ in range(BLOCK // holding):  # the last few rays take several tiles, to fill the block
-                first, end = cursor[slot], min(cursor[slot] + ROWS, first_sample[ray + 1])
+            ray = held[slot, 0]
+            for _ in range(BLOCK // holding):  # the last few rays take more tiles, to fill the block
+                first, end = held[slot, 1], min(held[slot, 1] + ROWS, first_sample[ray + 1])
                 if first == end:
                     break
-                tile = first_tile[ray] + (first - first_sample[ray]) // ROWS if keep else used
-                for lane in range(ROWS):  # a short tile repeats its last sample, which adds no units
-                    sample = min(first + lane, end - 1)
-                    at = tile * ROWS + lane
-                    _write_sides(table, octaves, points[sample], noise[sample], views[ray], rows, at)
-                tiles[used], owner[used], start[used], cursor[slot] = tile, slot, first, end
+                _encode_tile(query, ray, first, end, scratch.sides[used])
+                own = query.first_tile[ray] + (first - first_sample[ray]) // ROWS
+                tiles[used, 0] = own if saved.kept else thread * BLOCK + used
+                tiles[used, 1], tiles[used, 2], held[slot, 1] = slot, first, end
                 used += 1
                 evaluated += end - first
 
-        _run_chain(table, weights, rows, tiles[:used], units, counts)
+        end = _run_chain(layout, weights, saved, used, free, query.counters[1], scratch)
+        free = end if saved.kept else free
 
         for index in range(used):
-            slot = owner[index]
-            for sample in range(start[index], min(start[index] + ROWS, cursor[slot])):
-                row = rows[tiles[index] * ROWS + sample - start[index]]
-                if row[density_at] != 0 and not thickness[slot] > opaque:
-                    density[sample] = row[density_at]
-                    thickness[slot] += row[density_at] * lengths[sample]
+            slot, first = tiles[index, 1], tiles[index, 2]
+            for sample in range(first, min(first + ROWS, held[slot, 1])):
+                result = scratch.results[index, sample - first]
+                if result[3] != 0 and not thickness[slot] > query.opaque:
+                    query.density[sample] = result[3]
+                    thickness[slot] += result[3] * query.lengths[sample]
                     for channel in range(3):
-                        colour[sample, channel] = 1 / (1 + math.exp(-row[logits_at + channel]))
+                        query.colour[sample, channel] = 1 / (1 + math.exp(-result[channel]))
 
         going = 0
         for slot in range(holding):
-            if cursor[slot] < first_sample[held[slot] + 1] and not thickness[slot] > opaque:
-                held[going], cursor[going], thickness[going] = held[slot], cursor[slot], thickness[slot]
+            if held[slot, 1] < first_sample[held[slot, 0] + 1] and not thickness[slot] > query.opaque:
+                held[going, 0], held[going, 1], thickness[going] = (
+                    held[slot, 0],
+                    held[slot, 1],
+                    thickness[slot],
+                )
                 going += 1
         holding = going
 
 
 @helper
-def widest(table: Array) -> int:
-    width = 0
-    for layer in table:
-        width = max(width, layer[HIDDEN] + layer[SIDE], layer[OUTPUTS])
-    return width
+def _run_chain(
+    layout: Layout, weights: Array, saved: Activations, used: int, free: int, slabs: Array, scratch: Scratch
+) -> int:
+    """Fill in the `results` of a block's tiles. Their lists go from `free` on, and their end is returned."""
+    table, dense, last = layout.table, scratch.dense, len(layout.table) - 1
+    # A layer's product gives the next one's list, and the first list needs none.
+    for index in range(-1, last + 1):
+        for tile in range(used):
+            places = saved.places[scratch.tiles[tile, 0]]
+            if index >= 0:
+                layer, entries = table[index], saved.lists[places[index, START] :]
+                panels, least = (
+                    weights[layer[WEIGHT_AT] // layout.packing :],
+                    0.0 if index < last else -math.inf,
+                )
+                sizes = layer[HIDDEN] + layer[SIDE] + 1, layer[OUTPUTS]
+                tile_ops.multiply(
+                    entries, places[index, COUNT], panels, *sizes, least, dense, dense.shape[1], scratch.pairs
+                )
+            for row in range(ROWS):
+                if index == last - 1:  # the density is unit 0 of the head
+                    scratch.results[tile, row, 3] = dense[row, 0]
+                for channel in range(3 * (index == last)):
+                    scratch.results[tile, row, channel] = dense[row, channel]
+            if index == last:
+                continue
+            layer = table[index + 1]
+            _fetch_share(weights, layer, layout.packing, tile, used)
+            if free % layout.slab + layout.longest >= layout.slab:
+                free = fetch_add(slabs) * layout.slab
+            entries, place = saved.lists[free:], places[index + 1]
+            count = place[HIDDEN_COUNT] = _list_units(dense, layer[HIDDEN], 0, entries, 0)
+            if layer[SIDE_KIND] != NO_SIDE:
+                side = scratch.sides[tile, int(layer[SIDE_KIND] != POSITION)]
+                count = _list_units(side, layer[SIDE], layer[HIDDEN], entries, count)
+            tile_ops.set_bias_entry(entries, count, layer[HIDDEN] + layer[SIDE])
+            place[START], place[COUNT] = free, count + 1
+            free += (count + 1) * SLOTS // layout.packing
+    return free
 
 
 @helper
-def fetch_ahead(address: int, floats: int, part: int, parts: int) -> None:
-    """Prefetch one of `parts` equal shares of a stretch of memory."""
-    lines = (floats // 16 + parts - 1) // parts
-    for line in range(part * lines, (part + 1) * lines):
-        prefetch(address + 64 * line)
+def _list_units(dense: Array, width: int, first_unit: int, entries: Array, count: int) -> int:
+    """Append the columns of `dense` that are not zero to a list of `count` entries, and return its new count."""
+    for left in range(0, width, PANEL):
+        bits = tile_ops.used_units(dense, dense.shape[1], left)
+        while bits:
+            column = left + lowest_bit(bits)
+            tile_ops.set_entry(entries, count, dense, dense.shape[1], column, first_unit + column)
+            bits, count = bits & bits - 1, count + 1
+    return count
 
 
 @helper
-def _run_chain(table: Array, weights: Array, rows: Array, tiles: Array, units: Array, counts: Array) -> None:
-    stride, packed, lists = rows.shape[1], np.int64(weights.ctypes.data), np.int64(units.ctypes.data)
-    tile_bytes, list_bytes = 4 * ROWS * stride, 4 * units.shape[1]
-    for index in range(len(table)):
-        layer = table[index]
-        inputs, relu = layer[HIDDEN] + layer[SIDE], int(index < len(table) - 1)
-        x = np.int64(rows.ctypes.data) + 4 * layer[INPUT_AT]
-        for i in range(len(tiles)):
-            counts[i] = list_units(x + tiles[i] * tile_bytes, stride, inputs, lists + i * list_bytes)
-        for column in range(0, layer[OUTPUTS], PANEL):
-            panel = packed + 4 * (layer[WEIGHT_AT] + column * inputs)
-            bias = packed + 4 * (layer[BIAS_AT] + column)
-            for i in range(len(tiles)):
-                fetch_ahead(panel + 4 * PANEL * inputs, PANEL * inputs, i, len(tiles))
-                tile = x + tiles[i] * tile_bytes
-                y = tile + 4 * (inputs + column)
-                tile_ops.forward_tile(tile, stride, lists + i * list_bytes, counts[i], panel, bias, relu, y)
+def _fetch_share(packed: Array, layer: Array, packing: int, part: int, parts: int) -> None:
+    """Prefetch one of `parts` equal shares of a layer's weights, or of their gradient."""
+    share = (layer[HIDDEN] + layer[SIDE] + 1) * layer[OUTPUTS] // (packing * parts)
+    fetch(packed, layer[WEIGHT_AT] // packing + part * share, share)
 
 
 @helper
-def _write_sides(
-    table: Array, octaves: tuple[int, int], point: Array, noise: float, view: Array, rows: Array, row: int
-) -> None:
-    for index in range(len(table)):
-        at, width = table[index, INPUT_AT] + table[index, HIDDEN], table[index, SIDE]
-        if index == 0:
-            _encode(point, octaves[0], rows[row, at : at + width])
-        elif table[index, SIDE_KIND] == POSITION:
-            for column in range(width):
-                rows[row, at + column] = rows[row, column]
-        elif table[index, SIDE_KIND] == VIEW:
-            if row % ROWS == 0:  # the rest of the tile is on the same ray
-                _encode(view, octaves[1], rows[row, at + 1 : at + width])
-            else:
-                for column in range(width):
-                    rows[row, at + column] = rows[row - 1, at + column]
-            rows[row, at] = noise
+def _encode_tile(query: Query, ray: int, first: int, end: int, sides: Array) -> None:
+    _encode(query.views[ray], query.view_octaves, sides[1, 0, 1:])
+    for row in range(ROWS):
+        sample = min(first + row, end - 1)  # a short tile repeats its last sample, which adds no units
+        _encode(query.points[sample], query.position_octaves, sides[0, row])
+        for column in range(sides.shape[2]):
+            sides[1, row, column] = sides[1, 0, column]
+        sides[1, row, 0] = query.noise[sample]
 
 
 @helper
@@ -167,68 +203,70 @@ def _encode(x: Array, octaves: int, out: Array) -> None:
         out[column] = 0
 
 
-@kernel
+@stage
 def backward(
-    table: Array, transposed: Array, rows: Array, tiles: Array, upstream: Array, grads: Array
+    layout: Layout,
+    transposed: Array,
+    saved: Activations,
+    tiles: Array,
+    upstream: Array,
+    grads: Array,
+    scratch: Scratch,
 ) -> None:
     """Write the gradient of the packed weights, summed over `tiles`, to `grads`.
 
     `upstream` is [tiles, ROWS, 4]: the gradients of the three logits and of the density.
     """
-    grads[:] = 0
-    stride, d_stride = rows.shape[1], widest(table) | 16
-    tile_bytes, d_tile_bytes, list_bytes = 4 * ROWS * stride, 4 * ROWS * d_stride, 4 * (d_stride + 1)
-    dy, dx = _aligned(BLOCK, d_stride), _aligned(BLOCK, d_stride)
-    units, counts = np.empty((BLOCK, d_stride + 1), np.int32), np.empty(BLOCK, np.int64)
-    base, last = np.int64(rows.ctypes.data), len(table) - 1
-    for first in range(0, len(tiles), BLOCK):
-        # Numba frees an array after its last mention, and an address is none. So this stays inside the loop.
-        block, lists = tiles[first : first + BLOCK], np.int64(units.ctypes.data)
-        for i in range(len(block)):
-            for lane in range(ROWS):
-                for column in range(table[last, OUTPUTS]):
-                    dy[i, lane, column] = upstream[first + i, lane, column] if column < 3 else 0
-
-        for index in range(last, -1, -1):
+    for index in range(len(grads)):
+        grads[index] = 0
+    table, dense, stride = layout.table, scratch.dense, scratch.dense.shape[1]
+    gradients, counts = scratch.gradients, scratch.counts
+    for first in range(0, len(tiles), BACKWARD_BLOCK):
+        block, given = tiles[first : first + BACKWARD_BLOCK], upstream[first : first + BACKWARD_BLOCK]
+        for tile in range(len(block)):
+            counts[tile] = 3
+            for channel in range(3):
+                tile_ops.set_entry(gradients[tile], channel, given[tile], 4, channel, channel)
+        for index in range(len(table) - 1, -1, -1):
             layer = table[index]
-            inputs, outputs = layer[HIDDEN] + layer[SIDE], layer[OUTPUTS]
-            x, dy_at, dx_at = base + 4 * layer[INPUT_AT], np.int64(dy.ctypes.data), np.int64(dx.ctypes.data)
-
-            for i in range(len(block)):
-                counts[i] = list_units(x + block[i] * tile_bytes, stride, inputs, lists + i * list_bytes)
-            for column in range(0, outputs, PANEL):
-                panel = np.int64(grads.ctypes.data) + 4 * (layer[WEIGHT_AT] + column * inputs)
-                bias = np.int64(grads.ctypes.data) + 4 * (layer[BIAS_AT] + column)
-                for i in range(len(block)):
-                    fetch_ahead(panel + 4 * PANEL * inputs, PANEL * inputs, i, len(block))
-                    tile, gradient = x + block[i] * tile_bytes, dy_at + i * d_tile_bytes + 4 * column
-                    listed = lists + i * list_bytes
-                    tile_ops.weight_tile(tile, stride, listed, counts[i], gradient, d_stride, panel, bias)
-
-            for i in range(len(block)):
-                counts[i] = list_units(dy_at + i * d_tile_bytes, d_stride, outputs, lists + i * list_bytes)
-            for column in range(0, layer[HIDDEN], PANEL):
-                panel = np.int64(transposed.ctypes.data) + 4 * (layer[WEIGHT_AT] + column * outputs)
-                for i in range(len(block)):
-                    fetch_ahead(panel + 4 * PANEL * outputs, PANEL * outputs, i, len(block))
-                    tile = x + block[i] * tile_bytes + 4 * column
-                    for lane in range(ROWS):  # the layer before has left the cache since the forward pass
-                        for line in range(0, PANEL, 16):
-                            prefetch(tile + 4 * (lane * stride + line - layer[HIDDEN]))
-                    source, target = dy_at + i * d_tile_bytes, dx_at + i * d_tile_bytes + 4 * column
-                    listed = lists + i * list_bytes
-                    tile_ops.backward_tile(source, d_stride, listed, counts[i], panel, tile, stride, target)
-
-            if index == last:  # the density is unit 0 of the head
-                for i in range(len(block)):
-                    for lane in range(ROWS):
-                        dx[i, lane, 0] = upstream[first + i, lane, 3]
-            dy, dx = dx, dy
+            _add_weight_gradients(layout, index, transposed, saved, block, grads, scratch)
+            panels, sizes = transposed[layer[WEIGHT_AT] // layout.packing :], (layer[OUTPUTS], layer[HIDDEN])
+            for tile in range(len(block) if index else 0):
+                place, before = saved.places[block[tile], index], saved.places[block[tile], index - 1]
+                fetch(saved.lists, before[START], before[COUNT] * SLOTS // layout.packing)
+                tile_ops.multiply(
+                    gradients[tile], counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs
+                )
+                _fetch_share(grads, table[index - 1], 1, tile, len(block))
+                for row in range(ROWS * (index == len(table) - 1)):
+                    dense[row, 0] = given[tile, row, 3]
+                counts[tile] = place[HIDDEN_COUNT]
+                tile_ops.relu_backward(
+                    saved.lists[place[START] :], counts[tile], dense, stride, gradients[tile]
+                )
 
 
 @helper
-def _aligned(tiles: int, stride: int) -> Array:
-    size = tiles * ROWS * stride
-    memory = np.empty(size + 16, np.float32)
-    skip = (-np.int64(memory.ctypes.data) % 64) // 4
-    return memory[skip : skip + size].reshape(tiles, ROWS, stride)
+def _add_weight_gradients(
+    layout: Layout,
+    index: int,
+    transposed: Array,
+    saved: Activations,
+    block: Array,
+    grads: Array,
+    scratch: Scratch,
+) -> None:
+    """Add a block's gradient for one layer. Successive tiles are on one ray, so they share rows of a panel."""
+    layer, expanded, stride = layout.table[index], scratch.expanded, scratch.expanded.shape[2]
+    for first in range(0, len(block), GROUP):
+        group = range(first, min(first + GROUP, len(block)))
+        for tile in group:
+            tile_ops.expand(
+                scratch.gradients[tile], scratch.counts[tile], layer[OUTPUTS], expanded[tile - first], stride
+            )
+            _fetch_share(transposed, layer, layout.packing, tile, len(block))
+        for left in range(0, layer[OUTPUTS], PANEL):
+            panel = grads[layer[WEIGHT_AT] + left * (layer[HIDDEN] + layer[SIDE] + 1) :]
+            for tile in group:
+                place, dy = saved.places[block[tile], index], expanded[tile - first, 0, left:]
+                tile_ops.add_weight_gradient(saved.lists[place[START] :], place[COUNT], dy, stride, panel)

@@ -1,200 +1,216 @@
-"""The register tiles of the network's matrix products, as LLVM vector IR.
+"""The register tiles of the network's matrix products.
 
-A tile is ROWS neighbouring samples of one ray by PANEL units. Neighbours switch on much the same
-ReLUs, so each product walks a list of the units that are non-zero anywhere in the tile and skips
-the rest, which in a trained network is most of them. That is exact.
+A tile is ROWS neighbouring samples of one ray. Neighbours switch on much the same ReLUs, about a quarter of them,
+so a tile's activations are stored sparse, as a list of the units that are not zero in every row. The products walk
+that list and skip the rest, which is exact.
 
-Operands are byte addresses, and strides count floats. The vectors are generic: LLVM lowers them to
-AVX-512, AVX2 or NEON, and the accumulators fit the registers of each.
+An entry of a list is SLOTS numbers: the unit's ROWS values, and at the end its index as an int32. Lists and weights
+are float32 arrays, or int32 arrays that hold bfloat16 in pairs. Sums are always float32.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
 
 import numpy as np
-import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from nerfkit.host.jit import kernel
+from nerfkit.host.jit import stage
 from nerfkit.host.threads import on_every_thread, thread_count
-from nerfkit.kernels.cpu.vectors import NATIVE, keep_rolled
+from nerfkit.kernels.buffers import aligned
+from nerfkit.kernels.cpu.vectors import FLOAT, I16, I32, NATIVE, Code, Memory, Value, Variable, emitted
 
-ROWS = 6
-PANEL = 32 if NATIVE == 16 else 16
+ROWS, SLOTS = 6, 8
+PANEL = 64 if NATIVE == 16 else 16
+"""The outputs that a product finds at once. ROWS times as many fill three quarters of the registers."""
 
-_FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_VECTOR = ir.VectorType(_FLOAT, PANEL)
-_ZERO = ir.Constant(_VECTOR, None)
-_UNITS, _REPEATS = 256, 40_000
-
-
-class _Emitter:
-    """The few instructions that the tiles are made of."""
-
-    def __init__(self, builder: Any) -> None:
-        self.builder = builder
-
-    def at(self, address: Any, *offsets: tuple[Any, int]) -> Any:
-        """Return `address` plus each `index * scale` floats."""
-        for index, scale in offsets:
-            address = self.builder.add(address, self.builder.mul(index, _I64(4 * scale)))
-        return address
-
-    def rows(self, address: Any, stride: Any) -> list[Any]:
-        return [self.at(address, (stride, row)) for row in range(ROWS)]
-
-    def load(self, address: Any, kind: Any = _VECTOR) -> Any:
-        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=4)
-
-    def store(self, value: Any, address: Any) -> None:
-        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=4)
-
-    @contextlib.contextmanager
-    def each_unit(self, units: Any, count: Any) -> Iterator[Any]:
-        """Emit a loop over a list of units."""
-        builder = self.builder
-        with cgutils.for_range(builder, count) as loop:
-            yield builder.zext(self.load(self.at(units, (loop.index, 1)), _I32), _I64)
-            latch = builder.block
-        keep_rolled(latch)
-
-    def multiply_add(self, row: Any, unit: Any, vector: Any, total: Any) -> Any:
-        """Return `row[unit] * vector + total`."""
-        builder = self.builder
-        # Costs no instruction. It stops LLVM from loading all the rows at once, which takes too many registers.
-        builder.fence("acq_rel", "singlethread")
-        scalar = builder.load(builder.gep(builder.inttoptr(row, _FLOAT.as_pointer()), [unit]))
-        lane = builder.insert_element(ir.Constant(_VECTOR, ir.Undefined), scalar, _I32(0))
-        broadcast = builder.shuffle_vector(lane, lane, ir.Constant(ir.VectorType(_I32, PANEL), None))
-        signature = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fma = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fmuladd.v{PANEL}f32")
-        return builder.call(fma, [broadcast, vector, total])
-
-    def product(self, inputs: list[Any], units: Any, count: Any, panel: Any, start: Any) -> list[Any]:
-        """Return, for each row, `start` plus the sum over the listed units of `row[unit] * panel[unit]`."""
-        totals = [cgutils.alloca_once_value(self.builder, start) for _ in inputs]
-        with self.each_unit(units, count) as unit:
-            weights = self.load(self.at(panel, (unit, PANEL)))
-            for row, total in zip(inputs, totals, strict=True):
-                self.builder.store(self.multiply_add(row, unit, weights, self.builder.load(total)), total)
-        return [self.builder.load(total) for total in totals]
+_PARTS = range(0, PANEL, NATIVE)
+_UNITS, _REPEATS = 64, 80_000
+# x86 interleaves two vectors of bfloat16 within each 16 bytes: the first four of each, or the last four.
+_INTERLEAVED = [
+    [
+        start + lane + 2 * NATIVE * which
+        for start in range(half, 2 * NATIVE, 8)
+        for lane in range(4)
+        for which in (0, 1)
+    ]
+    for half in (0, 4)
+]
+_IN_ORDER = np.argsort([order[::2] for order in _INTERLEAVED], axis=None).reshape(2, NATIVE).tolist()
 
 
-def _lowered(emit: Callable[..., Any], arguments: int, result: Any = types.void) -> tuple[Any, Any]:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(_Emitter(builder), *values) or context.get_dummy_value()
-
-    return result(*[types.int64] * arguments), generate
+def _packing(memory: Memory) -> int:
+    """Return the numbers in one element of a list or of the weights."""
+    return 1 if memory.element == FLOAT else 2
 
 
-@intrinsic
-def forward_tile(
-    context: Any, x: Any, stride: Any, units: Any, count: Any, panel: Any, bias: Any, relu: Any, y: Any
-) -> Any:
-    """Compute `y = x @ panel + bias`, through a ReLU unless `relu` is 0."""
-
-    def emit(e: _Emitter, x: Any, stride: Any, units: Any, count: Any, panel: Any, *rest: Any) -> None:
-        bias, relu, y = rest
-        totals = e.product(e.rows(x, stride), units, count, panel, e.load(bias))
-        linear = e.builder.icmp_signed("==", relu, _I64(0))
-        floor = e.builder.select(linear, ir.Constant(_VECTOR, [-float("inf")] * PANEL), _ZERO)
-        for total, row in zip(totals, e.rows(y, stride), strict=True):
-            # Compared this way round, a NaN gets through and is noticed.
-            e.store(e.builder.select(e.builder.fcmp_ordered("<", total, floor), floor, total), row)
-
-    return _lowered(emit, 8)
+def _entry(entries: Memory, index: Value | int) -> Memory:
+    return entries + index * (SLOTS // _packing(entries))
 
 
-@intrinsic
-def backward_tile(
-    context: Any, dy: Any, d_stride: Any, units: Any, count: Any, panel: Any, x: Any, stride: Any, dx: Any
-) -> Any:
-    """Compute `dx = dy @ panel` where the ReLU's output `x` is positive, and 0 elsewhere."""
-
-    def emit(e: _Emitter, dy: Any, d_stride: Any, units: Any, count: Any, panel: Any, *rest: Any) -> None:
-        x, stride, dx = rest
-        totals = e.product(e.rows(dy, d_stride), units, count, panel, _ZERO)
-        for total, x_row, dx_row in zip(totals, e.rows(x, stride), e.rows(dx, d_stride), strict=True):
-            e.store(e.builder.select(e.builder.fcmp_ordered(">", e.load(x_row), _ZERO), total, _ZERO), dx_row)
-
-    return _lowered(emit, 8)
+def _unit(entry: Memory) -> Value:
+    return entry.viewed(I32)[SLOTS // _packing(entry) - 1]
 
 
-@intrinsic
-def weight_tile(
-    context: Any, x: Any, stride: Any, units: Any, count: Any, dy: Any, d_stride: Any, panel: Any, bias: Any
-) -> Any:
-    """Add `x.T @ dy` to `panel`, and `dy.sum(0)` to `bias`."""
-
-    def emit(e: _Emitter, x: Any, stride: Any, units: Any, count: Any, *rest: Any) -> None:
-        dy, d_stride, panel, bias = rest
-        inputs, gradients = e.rows(x, stride), [e.load(row) for row in e.rows(dy, d_stride)]
-        total = e.load(bias)
-        for gradient in gradients:
-            total = e.builder.fadd(total, gradient)
-        e.store(total, bias)
-        with e.each_unit(units, count) as unit:
-            address = e.at(panel, (unit, PANEL))
-            total = e.load(address)
-            for row, gradient in zip(inputs, gradients, strict=True):
-                total = e.multiply_add(row, unit, gradient, total)
-            e.store(total, address)
-
-    return _lowered(emit, 8)
+def _store(entry: Memory, values: Value, unit: Value) -> None:
+    words = values.viewed(I32) if _packing(entry) == 1 else values.to_bfloat16()
+    entry[0] = words.with_lane(words.lanes - 1, unit)
 
 
-@intrinsic
-def list_units(context: Any, x: Any, stride: Any, width: Any, units: Any) -> Any:
-    """Write the int32 indices of the tile's non-zero columns to `units`, and return their count."""
-
-    def emit(e: _Emitter, x: Any, stride: Any, width: Any, units: Any) -> Any:
-        builder, bits = e.builder, ir.VectorType(_I32, PANEL)
-        count = cgutils.alloca_once_value(builder, _I64(0))
-        with cgutils.for_range_slice(builder, _I64(0), width, _I64(PANEL)) as (first, _):
-            merged = none = ir.Constant(bits, None)
-            for row in e.rows(e.at(x, (first, 1)), stride):
-                merged = builder.or_(merged, e.load(row, bits))
-            is_used = builder.icmp_signed("!=", merged, none)
-            mask = builder.zext(builder.bitcast(is_used, ir.IntType(PANEL)), _I64)
-            found = builder.load(count)
-            for lane in range(PANEL):  # without branches: always write, and move on only past a hit
-                e.store(builder.trunc(builder.add(first, _I64(lane)), _I32), e.at(units, (found, 1)))
-                found = builder.add(found, builder.and_(builder.lshr(mask, _I64(lane)), _I64(1)))
-            builder.store(found, count)
-        return builder.load(count)
-
-    return _lowered(emit, 4, types.int64)
+def _column(code: Code, dense: Memory, stride: Value) -> Value:
+    values = code.floats([0] * SLOTS)
+    for row in range(ROWS):
+        values = values.with_lane(row, dense[stride * row])
+    return values
 
 
-@intrinsic
-def prefetch(context: Any, address: Any) -> Any:
-    """Start moving a cache line towards this core."""
+@emitted
+def used_units(code: Code, dense: Memory, stride: Value, first: Value) -> Value:
+    """Return a bit for each of PANEL columns of a [ROWS, stride] matrix: whether it is not all zero."""
+    merged = dense.viewed(I32).vector(first, PANEL)
+    for row in range(1, ROWS):
+        merged = merged | dense.viewed(I32).vector(stride * row + first, PANEL)
+    return ((merged < 0) | (merged > 0)).bits()
 
-    def emit(e: _Emitter, address: Any) -> None:
-        pointer = e.builder.inttoptr(address, ir.IntType(8).as_pointer())
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
-        hint = cgutils.get_or_insert_function(e.builder.module, signature, "llvm.prefetch.p0")
-        e.builder.call(hint, [pointer, _I32(0), _I32(2), _I32(1)])  # to read, into the L2, as data
 
-    return _lowered(emit, 1)
+@emitted
+def set_entry(
+    code: Code, entries: Memory, index: Value, dense: Memory, stride: Value, column: Value, unit: Value
+) -> None:
+    """Copy a column of a [ROWS, stride] matrix to a list."""
+    _store(_entry(entries, index), _column(code, dense + column, stride), unit)
+
+
+@emitted
+def set_bias_entry(code: Code, entries: Memory, index: Value, unit: Value) -> None:
+    """Give a list a unit that is 1 in every row, whose weights are the bias."""
+    _store(_entry(entries, index), code.floats([1] * SLOTS), unit)
+
+
+@emitted
+def relu_backward(
+    code: Code, entries: Memory, count: Value, dense: Memory, stride: Value, gradients: Memory
+) -> None:
+    """List `dense` for the same units as `entries`, with zeros where their values are not positive."""
+    with code.loop(count) as index:
+        entry = _entry(entries, index)
+        stored, unit = entry.vector(0, SLOTS // _packing(entry)), _unit(entry)
+        is_on = (stored if stored.is_float else stored.from_bfloat16()) > 0
+        _store(_entry(gradients, index), is_on.choose(_column(code, dense + unit, stride), 0), unit)
+
+
+@emitted
+def multiply(
+    code: Code,
+    entries: Memory,
+    count: Value,
+    panels: Memory,
+    height: Value,
+    width: Value,
+    least: Value,
+    dense: Memory,
+    stride: Value,
+    pairs: Memory,
+) -> None:
+    """Write a list's product with a [height, width] matrix to [ROWS, stride] `dense`, clamped from below to `least`.
+
+    `pairs` is scratch memory for a list.
+    """
+    packing = _packing(entries)
+    steps, terms = (count, entries) if packing == 1 else (_pair_up(code, entries, count, pairs), pairs)
+    with code.loop(width, PANEL) as left:
+        panel = panels + (left * height >> packing - 1)
+        totals = [[Variable(code.floats([0] * NATIVE)) for _ in _PARTS] for _ in range(ROWS)]
+        with code.loop(steps) as step:
+            term = terms + step * SLOTS
+            factors = _weights(panel, term)
+            for row, parts in enumerate(totals):
+                code.keep_order()
+                value = term[row].broadcast(NATIVE)
+                for total, factor in zip(parts, factors, strict=True):
+                    total.set(total.get().plus_product(factor, value))
+        for row, parts in enumerate(totals):
+            sums = [total.get() for total in parts]
+            if packing == 2:
+                sums = [
+                    a.shuffled(order, b)
+                    for a, b in zip(sums[::2], sums[1::2], strict=True)
+                    for order in _IN_ORDER
+                ]
+            for part, total in zip(_PARTS, sums, strict=True):
+                dense[stride * row + left + part] = total.at_least(least)
+
+
+def _pair_up(code: Code, entries: Memory, count: Value, pairs: Memory) -> Value:
+    """Interleave a bfloat16 list's entries two by two, each pair followed by its two indices. Returns their count."""
+    order = [row + SLOTS * which for row in range(ROWS) for which in (0, 1)] + [6, 7, 14, 15]
+    with code.loop(count, 2) as index:
+        one, other = (_entry(entries, index + which).vector(0, SLOTS // 2) for which in (0, 1))
+        other = (index + 1 < count).choose(other, 0)
+        pairs[index * (SLOTS // 2)] = one.viewed(I16).shuffled(order, other.viewed(I16))
+    return count + 1 >> 1
+
+
+def _weights(panel: Memory, term: Memory) -> list[Value]:
+    """Return the weights of an entry, or those of a pair of entries interleaved."""
+    if _packing(panel) == 1:
+        return [panel.vector(_unit(term) * PANEL + part, NATIVE) for part in _PARTS]
+    rows, found = [panel + term[ROWS + which] * (PANEL // 2) for which in (0, 1)], []
+    for part in range(0, PANEL // 2, NATIVE):
+        one, other = (row.vector(part, NATIVE).viewed(I16) for row in rows)
+        found += [one.shuffled(order, other).viewed(I32) for order in _INTERLEAVED]
+    return found
+
+
+@emitted
+def expand(code: Code, entries: Memory, count: Value, width: Value, dense: Memory, stride: Value) -> None:
+    """Write a list as `width` columns of a matrix of its own type. In bfloat16, each row holds two."""
+    rows = range(ROWS // _packing(entries))
+    with code.loop(width, NATIVE) as left:
+        for row in rows:
+            dense[stride * row + left] = code.floats([0] * NATIVE)
+    with code.loop(count) as index:
+        entry = _entry(entries, index)
+        column = dense + _unit(entry)
+        for row in rows:
+            column[stride * row] = entry[row]
+
+
+@emitted
+def add_weight_gradient(
+    code: Code, entries: Memory, count: Value, upstream: Memory, stride: Value, panel: Memory
+) -> None:
+    """Add `x.T @ dy` to a float32 panel, where x is a list and dy is PANEL columns of what `expand` writes."""
+    rows = range(ROWS // _packing(entries))
+    gradients = [[upstream.vector(stride * row + part, NATIVE) for part in _PARTS] for row in rows]
+    with code.loop(count) as index:
+        entry = _entry(entries, index)
+        target = panel + _unit(entry) * PANEL
+        totals = [target.vector(part, NATIVE) for part in _PARTS]
+        for row, parts in enumerate(gradients):
+            code.keep_order()
+            value = entry[row].broadcast(NATIVE)
+            totals = [total.plus_product(part, value) for total, part in zip(totals, parts, strict=True)]
+        for part, total in zip(_PARTS, totals, strict=True):
+            target[part] = total
+
+
+@emitted
+def fetch(code: Code, memory: Memory, start: Value, count: Value) -> None:
+    """Start moving `count` elements into the second-level cache."""
+    with code.loop(count, 16) as offset:
+        memory.prefetch(start + offset)
 
 
 def tile_product() -> int:
-    """Keep every thread multiplying for a moment, and return the count of operations."""
+    """Keep every thread multiplying float32 for a moment, and return the count of operations."""
 
     def share(thread: int) -> None:
-        rows, panel = torch.ones(ROWS, _UNITS + PANEL), torch.ones(_UNITS, PANEL)  # torch aligns them
-        _repeat(rows.numpy(), np.arange(_UNITS, dtype=np.int32), panel.numpy())
+        entries, panel, dense = (aligned((rows * PANEL,), np.float32) for rows in (_UNITS, _UNITS, ROWS))
+        entries.view(np.int32)[SLOTS - 1 :: SLOTS][:_UNITS] = range(_UNITS)
+        _repeat(entries, panel, dense)
 
     return len(on_every_thread(share, thread_count())) * _REPEATS * 2 * ROWS * _UNITS * PANEL
 
 
-@kernel
-def _repeat(rows: np.ndarray, units: np.ndarray, panel: np.ndarray) -> None:
-    x, listed, weights = np.int64(rows.ctypes.data), np.int64(units.ctypes.data), np.int64(panel.ctypes.data)
+@stage
+def _repeat(entries: np.ndarray, panel: np.ndarray, dense: np.ndarray) -> None:
     for _ in range(_REPEATS):
-        forward_tile(x, rows.shape[1], listed, len(units), weights, weights, 1, x + 4 * len(units))
+        multiply(entries, _UNITS, panel, _UNITS, PANEL, -math.inf, dense, PANEL, entries)
