@@ -7,7 +7,16 @@ import numpy as np
 
 from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import network
-from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, GEOMETRY_AT, ROW, SAVED, Lists, SavedSamples, Scratch
+from nerfkit.kernels.cpu.hashgrid.layout import (
+    BLOCK,
+    GEOMETRY_AT,
+    ROW,
+    SAVED,
+    STRIPE_BITS,
+    Lists,
+    SavedSamples,
+    Scratch,
+)
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, Variable, emitted
 from nerfkit.kernels.hash_types import CORNERS, FEATURES, LEVELS, LOGIT_LIMIT, HashNet, Marching
 
@@ -100,10 +109,28 @@ def log_densities(net: HashNet, scratch: Scratch, first: int, count: int) -> Non
 
 
 @emitted
+def _pick(
+    code: Code, corners: Memory, count: Value, part: Value, parts: Value, slots: Memory, places: Memory
+) -> Value:
+    """List the places of the corners in one part of their level, and fetch their slots. Returns their count."""
+    picked = Variable(count * 0)
+    with code.loop(count) as sample:
+        for corner in range(CORNERS):
+            # Without a branch, which could not be predicted: always write, and move on only past a hit.
+            entry, end = corners[sample + corner * BLOCK], picked.get()
+            is_foreign = ((entry >> STRIPE_BITS) - part & parts - 1) > 0
+            places[end] = sample + corner * BLOCK
+            slots.prefetch(is_foreign.choose(0, entry))
+            picked.set(is_foreign.choose(end, end + 1))
+    return picked.get()
+
+
+@emitted
 def _add_to_lists(
     code: Code,
     corners: Memory,
     shares: Memory,
+    places: Memory,
     count: Value,
     upstream: Memory,
     slots: Memory,
@@ -112,33 +139,36 @@ def _add_to_lists(
     used: Value,
 ) -> Value:
     filled = Variable(used)
-    with code.loop(count) as sample:
-        gradient = upstream.vector(sample * FEATURES, FEATURES)
-        for corner in range(CORNERS):
-            # Without a branch, which could not be predicted: always write, and move on only past a new entry.
-            entry, end = corners[sample + corner * BLOCK], filled.get()
-            known = slots[entry]
-            slot = (known < 0).choose(end, known)
-            slots[entry], entries[end] = slot, entry
-            filled.set(end + (known >> 63))
-            total = sums.vector(slot * FEATURES, FEATURES)
-            sums[slot * FEATURES] = total + gradient * shares[sample + corner * BLOCK]
+    with code.loop(count) as index:
+        place, end = places[index], filled.get()
+        entry = corners[place]
+        known = slots[entry]
+        slot = (known < 0).choose(end, known)
+        slots[entry], entries[end] = slot, entry
+        filled.set(end + (known >> 63))
+        gradient = upstream.vector((place & BLOCK - 1) * FEATURES, FEATURES)
+        sums[slot * FEATURES] = sums.vector(slot * FEATURES, FEATURES) + gradient * shares[place]
     return filled.get()
 
 
 @stage
-def scatter(net: HashNet, level: int, saved: SavedSamples, scratch: Scratch, lists: Lists, used: int) -> int:
-    """Add the saved samples' gradients to one level's lists, which hold `used` entries. Returns the new count."""
-    slots, entries, sums = lists
-    corners, shares, points = scratch.corners[0], scratch.shares[0], saved.points
+def scatter(
+    net: HashNet, index: int, parts: int, saved: SavedSamples, scratch: Scratch, lists: Lists, used: int
+) -> int:
+    """Add the saved samples' gradients to `lists`, which hold `used` entries, and return the new count.
+
+    Each level has `parts` parts, a power of two, and `index` counts them through the table.
+    """
+    (slots, entries, sums), (level, part) = lists, divmod(index, parts)
+    corners, shares, places, points = scratch.corners[0], scratch.shares[0], scratch.corners[1], saved.points
     scale, hashing = net.scales[level], net.hashing[level]
     for task in range(len(saved.counts)):
         end = saved.starts[task] + saved.counts[task, SAVED]
         for first in range(saved.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
             _locate(points[0, first:], points.shape[1], count, scale, hashing, 0, corners, shares)
-            upstream = saved.features[level, first]
-            used = _add_to_lists(corners, shares, count, upstream, slots, entries, sums, used)
+            picked, upstream = _pick(corners, count, part, parts, slots, places), saved.features[level, first]
+            used = _add_to_lists(corners, shares, places, picked, upstream, slots, entries, sums, used)
     return used
 
 

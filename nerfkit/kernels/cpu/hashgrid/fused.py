@@ -21,7 +21,7 @@ from nerfkit.kernels.hash_types import DISTORTION, LEVELS, MIDDLE, OPACITY, STEP
 from nerfkit.kernels.pixel_types import Tiles, TrainingImages
 
 _F = np.float32
-_NETWORKS, _RAYS = LEVELS, LEVELS + 1  # the tasks that follow one for each level of the table
+_NETWORKS, _RAYS, OTHER_UPDATES = range(3)  # these tasks come first, and then one for each part of the table
 _ERROR = MIDDLE  # training has no use for this column, so it holds each ray's squared error
 
 
@@ -64,7 +64,7 @@ def step(job: Job, update: Update, out: np.ndarray, numbers: tuple, scratch: Scr
             return True
     while True:
         task = fetch_add(job.counters[UPDATING])
-        if task > _RAYS:
+        if task >= OTHER_UPDATES + len(job.counts):
             break
         _update(job, task, update, out, numbers, scratch, lists)
     return True
@@ -78,9 +78,15 @@ def _update(
         _update_networks(job, update.network_moments, numbers[1], scratch)
     elif task == _RAYS:
         _record_rays(update, update.sampled[3], out, numbers[2])
-    elif task >= LEVELS - update.levels:
-        level = LEVELS - 1 - task  # the largest first
-        count, first = scatter(job.net, level, job.saved, scratch, lists, START), job.net.hashing[level, 4]
+    else:
+        index, parts = (
+            len(job.counts) - 1 - (task - OTHER_UPDATES),
+            len(job.counts) // LEVELS,
+        )  # the largest first
+        if index >= update.levels * parts:
+            return
+        count = scatter(job.net, index, parts, job.saved, scratch, lists, START)
+        first = job.net.hashing[index // parts, 4]
         rmsprop.set_slots(lists, count, False)
         rmsprop.step_entries(
             job.net.table[first:], update.table_moments[first:], lists, count, numbers[0], 1.0

@@ -17,6 +17,8 @@ from nerfkit.kernels.hash_types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEV
 GROUP, BLOCK = 64, 64
 AHEAD = 24
 """RMSprop fetches an entry this many turns before its own."""
+STRIPE_BITS = 4
+"""A level is dealt to its parts in stripes of 2^this entries, so that no two threads write to one cache line."""
 
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
 # An odd count of cache lines, so that rows use every cache set.
@@ -72,7 +74,7 @@ SAVED, EVALUATED, NOT_FINITE = range(3)  # the first is -1 if the samples did no
 
 
 class Lists(NamedTuple):
-    """The entries of one level that a step touched. A list stays in the cache, where a whole gradient would not."""
+    """The entries that a step touched in a part of a level. A list stays in the cache, unlike a whole gradient."""
 
     slots: np.ndarray  # [entries] each one's place in the list, or -1
     entries: np.ndarray  # [entries + 1 + AHEAD]

@@ -140,7 +140,7 @@ class CpuHashRenderer(HashRenderer):
 
     @functools.cached_property
     def _lists(self) -> list[layout.Lists]:
-        """Return each thread's own lists, which the fused step uses for one level after another."""
+        """Return each thread's own lists, which the fused step uses for one part of the table after another."""
         like, slots = (self.optimizer.entries[0], self.optimizer.sums[0]), self.optimizer.slots
         return [layout.Lists(own, *(aligned(each.shape, each.dtype) for each in like)) for own in slots]
 

@@ -8,10 +8,12 @@ from nerfkit.host.jit import stage
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels.buffers import aligned
-from nerfkit.kernels.cpu.hashgrid.layout import AHEAD, Lists
+from nerfkit.kernels.cpu.hashgrid.layout import AHEAD, STRIPE_BITS, Lists
 from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, fetch_add
-from nerfkit.kernels.hash_types import BETA, EPSILON, FEATURES, LEVELS
+from nerfkit.kernels.hash_types import BETA, EPSILON, FEATURES
 from nerfkit.kernels.optimizers import SparseRmsprop
+
+_MOST_PARTS = 8
 
 
 @emitted
@@ -41,7 +43,7 @@ def _listed(
 def step_entries(
     table: np.ndarray, moments: np.ndarray, lists: Lists, count: int, rate: float, factor: float
 ) -> None:
-    """Apply what `scatter` listed for one level, and leave its sums at zero."""
+    """Apply what `scatter` listed for a part of a level, and leave its sums at zero."""
     _listed(table, moments, lists.entries, lists.sums, count, rate, factor)
 
 
@@ -74,47 +76,50 @@ def sum_of_squares(values: np.ndarray) -> float:
 
 
 @stage
-def _step_levels(arrays: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
+def _step_lists(arrays: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
     table, moments, starts = arrays
     entries, sums, counts = listed
     while True:
-        level = LEVELS - 1 - fetch_add(counter)  # the largest first
-        if level < 0:
+        index = len(counts) - 1 - fetch_add(counter)  # the largest first
+        if index < 0:
             break
-        first = starts[level]
-        _listed(table[first:], moments[first:], entries[level], sums[level], counts[level], rate, factor)
+        first = starts[index]
+        _listed(table[first:], moments[first:], entries[index], sums[index], counts[index], rate, factor)
 
 
 class CpuSparseRmsprop(SparseRmsprop):
-    """Keeps the gradient as a list for each level, which stays in the cache and is all that ranks exchange."""
+    """Keeps the gradient as a list for each part of a level. Lists stay in the cache, and ranks exchange only them."""
 
     def __init__(self, table: Tensor, hashing: np.ndarray, world: ProcessGroup, is_sharded: bool) -> None:
-        self._starts, self._size = hashing[:, 4].astype(np.int64), 1 << 32 - int(hashing[:, 3].min())
+        # A part is one thread's task. Each has to locate every sample again, so there are no more than it takes.
+        self._parts = world.all_gather_json(min(1 << max(thread_count().bit_length() - 2, 0), _MOST_PARTS))[0]
+        self._starts = hashing[:, 4].astype(np.int64).repeat(self._parts)
+        self._size = 1 << 32 - int(hashing[:, 3].min())  # of the largest level
         super().__init__(table, world, is_sharded)
 
     def _allocate_gradient(self) -> None:
-        size = self._size  # of the largest level
-        self.entries = aligned((LEVELS, size + 2 * AHEAD), np.int32)  # within their level
-        self.sums, self.counts = aligned((LEVELS, size, FEATURES), np.float32), np.zeros(LEVELS, np.int64)
-        self.slots = aligned((thread_count(), size), np.int32)  # each thread's own
+        lists, size = len(self._starts), max(self._size // self._parts, 1 << STRIPE_BITS)
+        self.entries = aligned((lists, size + 2 * AHEAD), np.int32)  # within their level
+        self.sums, self.counts = aligned((lists, size, FEATURES), np.float32), np.zeros(lists, np.int64)
+        self.slots = aligned((thread_count(), self._size), np.int32)  # each thread's own
         self.slots.fill(-1)
 
     def zero_grad(self) -> None:
-        for level, count in enumerate(self.counts):
-            self.sums[level, :count] = 0
+        for _, rows in self._lists():
+            rows.fill(0)
         self.counts.fill(0)
 
     def all_reduce(self) -> None:
-        ranks = self.world.gather([torch.from_numpy(part) for level in self._levels() for part in level])
+        ranks = self.world.gather([torch.from_numpy(part) for each in self._lists() for part in each])
         self.zero_grad()
-        for level in range(LEVELS):
-            lists = Lists(self.slots[0], self.entries[level], self.sums[level])
+        for index in range(len(self.counts)):
+            lists = Lists(self.slots[0], self.entries[index], self.sums[index])
             for theirs in ranks:  # in order, so that every rank gets the same bits
-                entries, rows = theirs[2 * level].numpy(), theirs[2 * level + 1].numpy()
-                self.counts[level] = _add_rows(lists, self.counts[level], entries, rows)
+                entries, rows = theirs[2 * index].numpy(), theirs[2 * index + 1].numpy()
+                self.counts[index] = _add_rows(lists, self.counts[index], entries, rows)
 
     def grad_norm(self) -> Tensor:
-        return torch.tensor(sum(sum_of_squares(rows.ravel()) for _, rows in self._levels()) ** 0.5)
+        return torch.tensor(sum(sum_of_squares(rows.ravel()) for _, rows in self._lists()) ** 0.5)
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         if self.is_sharded:
@@ -126,22 +131,22 @@ class CpuSparseRmsprop(SparseRmsprop):
         arrays = self.values[self.owned].numpy(), self.moments.numpy(), starts
         listed = self.entries, self.sums, self.counts
         arguments = arrays, listed, float(rate), float(factor), np.zeros(1, int)
-        on_every_thread(lambda _: _step_levels(*arguments), len(self.slots))
+        on_every_thread(lambda _: _step_lists(*arguments), len(self.slots))
         self.counts.fill(0)
 
     def all_gather(self) -> None:
         for entries, values in self.world.gather([self._updated, self.values[self._updated]]):
             self.values.index_copy_(0, entries, values)
 
-    def _levels(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return [(self.entries[level, :n], self.sums[level, :n]) for level, n in enumerate(self.counts)]
+    def _lists(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(self.entries[index, :n], self.sums[index, :n]) for index, n in enumerate(self.counts)]
 
     def _keep_owned(self) -> None:
         """Drop the other ranks' entries, and count the rest from the start of this rank's share."""
-        for level, (entries, rows) in enumerate(self._levels()):
-            places = entries + (self._starts[level] - self.owned.start)
+        for index, (entries, rows) in enumerate(self._lists()):
+            places = entries + (self._starts[index] - self.owned.start)
             mine = np.flatnonzero((places >= 0) & (places < len(self.moments)))
-            entries[: len(mine)], rows[: len(mine)], self.counts[level] = places[mine], rows[mine], len(mine)
+            entries[: len(mine)], rows[: len(mine)], self.counts[index] = places[mine], rows[mine], len(mine)
             rows[len(mine) :] = 0
-        updated = np.concatenate([entries for entries, _ in self._levels()])
+        updated = np.concatenate([entries for entries, _ in self._lists()])
         self._updated = torch.from_numpy(updated).long() + self.owned.start

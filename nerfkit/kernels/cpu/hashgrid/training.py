@@ -1,7 +1,7 @@
 """The forward and backward passes of training, each as one call from every thread.
 
-Threads take tasks from a shared counter. A task is a part of the batch, or afterwards one level of the table, so
-nothing needs a lock, and no result depends on the thread that computed it.
+Threads take tasks from a shared counter. A task is a part of the batch, or afterwards a part of a level of the
+table, so nothing needs a lock, and no result depends on the thread that computed it.
 """
 
 from typing import NamedTuple
@@ -94,13 +94,14 @@ def backward(
     if not all_finished(job):
         return False
     while True:
-        level = levels - 1 - fetch_add(job.counters[UPDATING])  # the largest first
-        if level < 0:
+        parts = len(job.counts) // LEVELS
+        index = levels * parts - 1 - fetch_add(job.counters[UPDATING])  # the largest first
+        if index < 0:
             break
-        lists = Lists(slots, job.entries[level], job.sums[level])
-        rmsprop.set_slots(lists, job.counts[level], True)
-        job.counts[level] = scatter(job.net, level, saved, scratch, lists, job.counts[level])
-        rmsprop.set_slots(lists, job.counts[level], False)
+        lists = Lists(slots, job.entries[index], job.sums[index])
+        rmsprop.set_slots(lists, job.counts[index], True)
+        job.counts[index] = scatter(job.net, index, parts, saved, scratch, lists, job.counts[index])
+        rmsprop.set_slots(lists, job.counts[index], False)
     return True
 
 
