@@ -196,17 +196,19 @@ def test_encoding_forward_and_backward(count):
 
     expected.backward(upstream)
     saved = layout.new_saved_samples(np.linspace(0, 1, 4), 256)
-    gradient = np.zeros(net.table.shape, np.float32)
     for task, part in ((0, slice(0, count // 2)), (2, slice(count // 2, count))):
         places = slice(saved.starts[task], saved.starts[task] + len(points[part]))
         saved.counts[task, 0], saved.points[:, places] = len(points[part]), points[part].T
         saved.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
-    for level in range(LEVELS):
-        lists = _, entries, sums = new_lists()
-        used = encoding.scatter(as_arrays(net), level, saved, scratch, lists, 0)
-        assert len(set(entries[:used])) == used
-        gradient[entries[:used] + int(net.hashing[level, 4])] = sums[:used]
-    np.testing.assert_allclose(gradient, table.grad, atol=2e-4)
+    for parts in (1, 4):
+        gradient = np.zeros(net.table.shape, np.float32)
+        for index in range(LEVELS * parts):
+            lists = _, entries, sums = new_lists()
+            used = encoding.scatter(as_arrays(net), index, parts, saved, scratch, lists, 0)
+            places = entries[:used] + int(net.hashing[index // parts, 4])
+            assert len(set(places)) == used and not gradient[places].any()
+            gradient[places] = sums[:used]
+        np.testing.assert_allclose(gradient, table.grad, atol=2e-4)
 
 
 @pytest.mark.parametrize("count", [1, 13, layout.BLOCK])
@@ -225,7 +227,7 @@ def test_network_forward_and_backward(count):
     scratch.rows[:count, :ENCODED] = features.detach()
     for row, direction in enumerate(directions.tolist()):
         scratch.owners[row] = count - 1 - row
-        network.encode_view.py_func(*direction, scratch.views[scratch.owners[row]])
+        network.encode_view(*direction, scratch.views[scratch.owners[row]])
     network.density(flat, scratch, 0, count)
     network.view_terms(flat, scratch, count)
     network.colour(flat, scratch, 0, count)

@@ -143,9 +143,10 @@ class Backend:
                 exercise(self.nerf_renderer.kernel, leaves, samples)
             devices.synchronize(self.device)
         elif self.kernels == "hash" and not self.is_reference:
-            if training:
+            on_cpu = self.device.type == "cpu" and not self.uses_triton
+            if training and not (on_cpu and fused):
                 cpu_pixels.warm_up()
-            if self.device.type == "cpu" and not self.uses_triton:
+            if on_cpu:
                 warm_up(training, fused)
 
 

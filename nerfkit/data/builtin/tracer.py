@@ -6,7 +6,7 @@ import numpy as np
 
 from nerfkit.cameras.camera import CX, CY, FX, FY
 from nerfkit.data.builtin.shapes import CHECKS, CUBE, DISC, PLANKS, SPHERE, STRIPES, TUBE, WAVES
-from nerfkit.host.jit import helper, kernel
+from nerfkit.host.jit import kernel, stage
 
 Array = np.ndarray
 Vector = tuple[float, float, float]
@@ -52,7 +52,7 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
                 rgba[row, column, 3] = round(255 * hits / grid**2)
 
 
-@helper
+@kernel
 def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
     """Return each shape's least and greatest x, then y, on the image plane at depth 1."""
     outlines = np.empty((len(bounds), 4))
@@ -69,7 +69,7 @@ def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
     return outlines
 
 
-@helper
+@stage
 def _nearest(
     kinds: Array, maps: Array, cuts: Array, bounds: Array, shapes: Array, count: int, o: Vector, d: Vector
 ) -> tuple[float, int, Vector]:
@@ -91,7 +91,7 @@ def _nearest(
     return best, found, _along((0.0, 0.0, 0.0), normal, -math.copysign(1.0, _dot(normal, d)))
 
 
-@helper
+@stage
 def _hit(kind: int, cut: Array, o: Vector, d: Vector) -> tuple[float, Vector]:
     """Return where a ray meets a unit shape, and the normal there, in the shape's coordinates."""
     if kind in (SPHERE, TUBE):
@@ -119,7 +119,7 @@ def _hit(kind: int, cut: Array, o: Vector, d: Vector) -> tuple[float, Vector]:
     return _MISS, (0.0, 0.0, 1.0)
 
 
-@helper
+@stage
 def _colour(material: Array, point: Vector, normal: Vector, direction: Vector, lit: bool) -> Vector:
     gloss, pattern = material[3], material[4]
     u, v, w = point[0] * material[8], point[1] * material[9], point[2] * material[10]
@@ -147,22 +147,22 @@ def _colour(material: Array, point: Vector, normal: Vector, direction: Vector, l
     return min(r, 1.0), min(g, 1.0), min(b, 1.0)
 
 
-@helper
+@stage
 def _dot(a: Vector, b: Vector) -> float:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-@helper
+@stage
 def _along(start: Vector, step: Vector, amount: float) -> Vector:
     return start[0] + step[0] * amount, start[1] + step[1] * amount, start[2] + step[2] * amount
 
 
-@helper
+@stage
 def _unit(a: Vector) -> Vector:
     return _along((0.0, 0.0, 0.0), a, 1 / math.sqrt(_dot(a, a)))
 
 
-@helper
+@stage
 def _apply(m: Array, a: Vector, weight: float) -> Vector:
     """Apply a [3, 4] affine map to a point (`weight` 1) or a direction (0)."""
     return (
@@ -172,7 +172,7 @@ def _apply(m: Array, a: Vector, weight: float) -> Vector:
     )
 
 
-@helper
+@stage
 def _apply_transposed(m: Array, a: Vector) -> Vector:
     return (
         m[0, 0] * a[0] + m[1, 0] * a[1] + m[2, 0] * a[2],

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import CX, CY, FISHEYE, FX, FY, HEIGHT, LENS, ROW_LENGTH, WIDTH
 from nerfkit.cameras.lens import undistort
-from nerfkit.host.jit import helper, stage
+from nerfkit.host.jit import stage
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels import pixel_types as column
 from nerfkit.kernels.buffers import as_arrays
@@ -22,7 +22,7 @@ from nerfkit.kernels.reference.random import GOLDEN, MIXER
 from nerfkit.kernels.types import split_evenly
 
 _F = np.float32
-_undistort = helper(undistort)
+_undistort = stage(undistort)
 
 
 def tile_pixels(
@@ -69,7 +69,7 @@ def sample_rows(images: TrainingImages, tiles: Tiles, key: int, start: int, stop
     _gather_batch(images, pixels, chosen, weights, key, start, batch[start:stop])
 
 
-@helper
+@stage
 def _uniform(key: int, ray: int, which: int) -> np.float32:
     mixed = (key + (8 * ray + which) * GOLDEN) & 0xFFFFFFFF
     for _ in range(2):
@@ -182,7 +182,7 @@ def _gather_batch(
         row[column.JITTER + 1] = _uniform(key, first + ray, 7)
 
 
-@helper
+@stage
 def _pixel_ray(camera: np.ndarray, row: np.ndarray) -> None:
     """Fill in the origin and the direction of a batch's row, from its pixel."""
     x = (row[column.PIXEL] + 0.5 - camera[CX]) / camera[FX]

@@ -5,13 +5,12 @@ The samples of a group's rays are interleaved, and each ray's are in order from 
 
 import numpy as np
 
-from nerfkit.host.jit import helper, stage
+from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid import network
 from nerfkit.kernels.cpu.hashgrid.compositing import exponentials
 from nerfkit.kernels.cpu.hashgrid.encoding import log_densities
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, COLOUR_AT, COLOUR_WEIGHT, ROW, VIEW_AT, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, advance, launch
-from nerfkit.kernels.cpu.hashgrid.tracing import START
 from nerfkit.kernels.cpu.vectors import NATIVE, Code, Memory, Value, emitted
 from nerfkit.kernels.hash_types import (
     DISTORTION,
@@ -42,7 +41,7 @@ def trace(
     net: HashNet, grids: Grids, marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch
 ) -> tuple[int, int]:
     """Estimate a group of rays in `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live, kept, evaluated = launch(rays, grids, marching, scratch), START, 0
+    live, kept, evaluated = launch(rays, grids, marching, scratch), 0, 0
     network.view_terms(net.weights, scratch, len(rays))
     begin(marching, rays, out, scratch)
     while live:
@@ -71,7 +70,7 @@ def begin(marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratc
         out[ray, VALID] = 1
 
 
-@helper
+@stage
 def _surviving(transmittance: np.float32, threshold: np.float32, least: np.float32) -> np.float32:
     return max(transmittance, least) * _F(transmittance > threshold)
 

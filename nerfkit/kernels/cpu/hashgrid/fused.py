@@ -13,7 +13,6 @@ from nerfkit.kernels import pixel_types as column
 from nerfkit.kernels.cpu.hashgrid import muon, network, rmsprop, training
 from nerfkit.kernels.cpu.hashgrid.encoding import scatter
 from nerfkit.kernels.cpu.hashgrid.layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
-from nerfkit.kernels.cpu.hashgrid.tracing import START
 from nerfkit.kernels.cpu.hashgrid.training import FINISHED, STARTED, UPDATING, Job
 from nerfkit.kernels.cpu.pixels import sample_rows
 from nerfkit.kernels.cpu.vectors import fetch_add
@@ -85,7 +84,7 @@ def _update(
         )  # the largest first
         if index >= update.levels * parts:
             return
-        count = scatter(job.net, index, parts, job.saved, scratch, lists, START)
+        count = scatter(job.net, index, parts, job.saved, scratch, lists, 0)
         first = job.net.hashing[index // parts, 4]
         rmsprop.set_slots(lists, count, False)
         rmsprop.step_entries(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.host.jit import helper, stage
+from nerfkit.host.jit import stage
 from nerfkit.kernels.buffers import aligned
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, Scratch
 from nerfkit.kernels.cpu.hashgrid.network import encode_view
@@ -86,7 +86,7 @@ def _probe(
     return ((found & 1) > 0).bits()
 
 
-@helper
+@stage
 def _straight(
     origin: np.ndarray, direction: np.ndarray, step: float, grid: Bits, marching: Marching, line: np.ndarray
 ) -> float:
@@ -104,7 +104,7 @@ def _straight(
     return (leave - enter) / step
 
 
-@helper
+@stage
 def _curved(
     origin: np.ndarray, direction: np.ndarray, shrink: float, marching: Marching, line: np.ndarray
 ) -> float:
@@ -152,7 +152,7 @@ def launch(rays: np.ndarray, grids: Grids, marching: Marching, scratch: Scratch)
     return live
 
 
-@helper
+@stage
 def _lowest(count: int) -> int:
     return (1 << min(count, _SPAN)) - 1
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nerfkit.host.jit import helper, stage
+from nerfkit.host.jit import stage
 from nerfkit.kernels.cpu.hashgrid.layout import (
     BLOCK,
     COLOUR_AT,
@@ -236,7 +236,7 @@ SUM_OF = np.argsort(transposing(range(_LAST, _LAST + 1))).astype(np.int32)
 """`sums[SUM_OF]` is in the order of the weights."""
 
 
-@helper
+@stage
 def encode_view(x: float, y: float, z: float, out: np.ndarray) -> None:
     """Fill [VIEW] `out` with real spherical harmonics of degrees 0 to 3, each scaled to a largest value of about 1."""
     xx, yy, zz = x * x, y * y, z * z

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.host.jit import compiling_meanwhile
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.kernels import hash_types
@@ -155,24 +156,34 @@ class CpuHashRenderer(HashRenderer):
 
 def warm_up(training: bool, fused: bool) -> None:
     """Compile or load the kernels that will be used, by running them on a model of one cell."""
-    hashing, batch = torch.full((LEVELS, 5), 31, dtype=torch.int32), torch.ones(1, RAY_COLUMNS)
-    one = torch.ones(1)
+    if training:
+        with compiling_meanwhile(_warm_up_queries):
+            renderer, one = _one_cell(), torch.ones(1)
+            optimizer = renderer.table_optimizer(ProcessGroup(), is_sharded=False)
+            if fused:
+                unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
+                renderer.fused_step(unsampled, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
+            else:
+                upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)
+                renderer.backward(renderer.forward(torch.ones(1, RAY_COLUMNS))[1], upstream, for_rays=False)
+                optimizer.all_reduce()
+                optimizer.step(one, optimizer.grad_norm(), one > 0)
+    _warm_up_queries()
+
+
+def _warm_up_queries() -> None:
+    renderer = _one_cell()
+    renderer.render(torch.ones(1, RAY_COLUMNS))
+    renderer.log_density(torch.ones(1, 3))
+
+
+def _one_cell() -> CpuHashRenderer:
+    hashing = torch.full((LEVELS, 5), 31, dtype=torch.int32)
     net = HashNet(torch.ones(33, hash_types.FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
     renderer = CpuHashRenderer(net, Work())
     marching = Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1)
     renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)
-    renderer.render(batch)
-    if training:
-        optimizer = renderer.table_optimizer(ProcessGroup(), is_sharded=False)
-        renderer.log_density(torch.ones(1, 3))
-        if fused:
-            unsampled = TileBatch(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
-            renderer.fused_step(unsampled, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
-        else:
-            upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)
-            renderer.backward(renderer.forward(batch)[1], upstream, for_rays=False)
-            optimizer.all_reduce()
-            optimizer.step(one, optimizer.grad_norm(), one > 0)
+    return renderer
 
 
 def _floats(tensor: Tensor) -> np.ndarray:

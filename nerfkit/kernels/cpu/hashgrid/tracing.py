@@ -1,7 +1,5 @@
 """A picture's rays to colours, and points to densities. Threads take tasks from a shared counter until none is left."""
 
-from typing import Any
-
 import numpy as np
 
 from nerfkit.host.jit import stage
@@ -14,7 +12,6 @@ from nerfkit.kernels.cpu.vectors import fetch_add
 from nerfkit.kernels.hash_types import HashNet, Marching
 
 _POINTS_A_TASK = 16 * BLOCK
-START: Any = np.int64(0)  # for a plain 0, Numba would compile each stage a second time
 
 
 @stage
@@ -22,7 +19,7 @@ def trace(
     net: HashNet, grids: Grids, marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch
 ) -> tuple[int, int]:
     """Render a group of rays to `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live, kept, evaluated = launch(rays, grids, marching, scratch), START, 0
+    live, kept, evaluated = launch(rays, grids, marching, scratch), 0, 0
     while live:
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
@@ -31,7 +28,7 @@ def trace(
         kept = thin(marching, scratch, kept, count)
         evaluated += count
     network.view_terms(net.weights, scratch, len(rays))
-    network.colour(net.weights, scratch, START, kept)
+    network.colour(net.weights, scratch, 0, kept)
     composite(scratch, kept, out)
     return kept, evaluated
 
@@ -49,7 +46,7 @@ def find_logits(
             for index in range(count):
                 for axis in range(3):
                     scratch.points[axis, index] = points[first + index, axis]
-            log_densities(net, scratch, START, count)
+            log_densities(net, scratch, 0, count)
             for index in range(count):
                 out[first + index] = scratch.thickness[index]
 

@@ -14,7 +14,6 @@ from nerfkit.kernels.cpu.hashgrid import estimator, layout, network, rmsprop
 from nerfkit.kernels.cpu.hashgrid.encoding import add_ray_gradients, scatter
 from nerfkit.kernels.cpu.hashgrid.layout import BLOCK, EVALUATED, GROUP, SAVED, Lists, SavedSamples, Scratch
 from nerfkit.kernels.cpu.hashgrid.marching import Grids, launch
-from nerfkit.kernels.cpu.hashgrid.tracing import START
 from nerfkit.kernels.cpu.vectors import Code, Memory, Value, emitted, fetch_add, load_acquire
 from nerfkit.kernels.hash_types import FEATURES, LEVELS, SURFACE_WEIGHT, WEIGHTS, HashNet, Marching
 
@@ -174,7 +173,7 @@ def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, scratch: Scrat
         for axis in range(3):
             scratch.points[axis, sample] = saved.points[axis, place + sample]
     network.view_terms(job.net.weights, scratch, len(rays))
-    network.colour(job.net.weights, scratch, START, kept)
+    network.colour(job.net.weights, scratch, 0, kept)
 
 
 @emitted

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.host.jit import helper, stage
+from nerfkit.host.jit import stage
 from nerfkit.kernels.chain import NO_SIDE, POSITION
 from nerfkit.kernels.cpu.nerf import tiles as tile_ops
 from nerfkit.kernels.cpu.nerf.layout import (
@@ -117,7 +117,7 @@ def forward(
         holding = going
 
 
-@helper
+@stage
 def _run_chain(
     layout: Layout, weights: Array, saved: Activations, used: int, free: int, slabs: Array, scratch: Scratch
 ) -> int:
@@ -159,7 +159,7 @@ def _run_chain(
     return free
 
 
-@helper
+@stage
 def _list_units(dense: Array, width: int, first_unit: int, entries: Array, count: int) -> int:
     """Append the columns of `dense` that are not zero to a list of `count` entries, and return its new count."""
     for left in range(0, width, PANEL):
@@ -171,14 +171,14 @@ def _list_units(dense: Array, width: int, first_unit: int, entries: Array, count
     return count
 
 
-@helper
+@stage
 def _fetch_share(packed: Array, layer: Array, packing: int, part: int, parts: int) -> None:
     """Prefetch one of `parts` equal shares of a layer's weights, or of their gradient."""
     share = (layer[HIDDEN] + layer[SIDE] + 1) * layer[OUTPUTS] // (packing * parts)
     fetch(packed, layer[WEIGHT_AT] // packing + part * share, share)
 
 
-@helper
+@stage
 def _encode_tile(query: Query, ray: int, first: int, end: int, sides: Array) -> None:
     _encode(query.views[ray], query.view_octaves, sides[1, 0, 1:])
     for row in range(ROWS):
@@ -189,7 +189,7 @@ def _encode_tile(query: Query, ray: int, first: int, end: int, sides: Array) -> 
         sides[1, row, 0] = query.noise[sample]
 
 
-@helper
+@stage
 def _encode(x: Array, octaves: int, out: Array) -> None:
     count = len(x)
     for axis in range(count):
@@ -246,7 +246,7 @@ def backward(
                 )
 
 
-@helper
+@stage
 def _add_weight_gradients(
     layout: Layout,
     index: int,
