@@ -35,14 +35,15 @@ _HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the 
 # The networks' rate as a share of the table's, at first and later. Muon's short steps would make a slow start.
 _NETWORK_RATES, _NETWORK_STEPS = (2.0, 1 / 3), 40
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
-_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 200, 0.5, 8
+_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 100, 0.5, 8
 _THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
 _LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
-_FIRST_STEPS_ACROSS, _SPACING_STEPS, _LEAST_SPACING_PIXELS = 75, 60, 1.0
-_SPACINGS_IN_A_CELL, _MOST_CELLS = 3.5, 1 << 24
+_FIRST_STEPS_ACROSS, _LEAST_SPACING_PIXELS = 75, 1.0
+_HULL_SPACING_STEPS, _OPEN_SPACING_STEPS = 120, 60  # in which the spacing first falls by a root of 2
+_SPACINGS_IN_A_CELL, _MOST_CELLS = 1.8, 1 << 24
 # The steps between updates of the grid, the spacing and the error map.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 16, 512
-_FAINT = 0.03  # a sample's optical thickness that does not count as density
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 8, 512
+_FAINT = 0.1  # a sample's optical thickness that does not count as density
 # Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
 # also harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
@@ -196,7 +197,8 @@ class HashSchedule(Schedule):
         """Bring the spacing of the samples and the size of the grid's cells up to date."""
         model, updater, first = self.model, self.updater, self._scale.size / _FIRST_STEPS_ACROSS
         least = min(first, _LEAST_SPACING_PIXELS * self._scale.pixel)
-        spacing = max(first / math.sqrt(1 + self.age / _SPACING_STEPS), least)
+        steps = _OPEN_SPACING_STEPS if model.is_unbounded else _HULL_SPACING_STEPS
+        spacing = max(first / math.sqrt(1 + self.age / steps), least)
         if updater.side > _SPACINGS_IN_A_CELL * spacing and 8 * updater.time_to_live.numel() <= _MOST_CELLS:
             updater.subdivide()
         model.spacing, model.occupancy = model.spacing.new_tensor(spacing), updater.grid()
