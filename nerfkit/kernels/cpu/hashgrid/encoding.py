@@ -84,9 +84,9 @@ def _blend_and_multiply(
                 rows[(first + offset) * ROW + level * FEATURES] = sum(rest, one)
 
         def fetch(level: int, top: Value, height: int, index: Value) -> None:
-            sample = (first + _TOGETHER + top + (index & height - 1)).at_most(count - 1)
-            corner = (index >> height.bit_length() - 1) + level * CORNERS
-            table.prefetch(corners[corner * BLOCK + sample] * FEATURES)
+            following = corners + (first + _TOGETHER + top + level * CORNERS * BLOCK)
+            row = index & height - 1
+            table.prefetch(following[(index - row) * (BLOCK // height) + row] * FEATURES)
 
         for layer, level in enumerate(_FETCHED_FROM):
             network.forward(code, layer, weights, rows + first * ROW, _TOGETHER, partial(fetch, level))

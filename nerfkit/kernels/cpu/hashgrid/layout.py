@@ -41,7 +41,7 @@ class Scratch(NamedTuple):
     upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
     sums: np.ndarray  # [GROUP, 8] running sums along it
     # For each sample of a block
-    corners: np.ndarray  # [LEVELS, CORNERS, BLOCK] entries of the table
+    corners: np.ndarray  # [LEVELS + 1, CORNERS, BLOCK] entries of the table. Prefetching reads past the last level.
     shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
     gradients: np.ndarray  # [BLOCK, ROW]
     point_grads: np.ndarray  # [3, BLOCK] the gradient for its point
@@ -116,7 +116,7 @@ def new_scratch(capacity: int) -> Scratch:
         live=_integers(GROUP),
         upstream=_floats(GROUP, hash_types.GRADIENT_COLUMNS),
         sums=_floats(GROUP, 8),
-        corners=_integers(LEVELS, CORNERS, BLOCK),
+        corners=_integers(LEVELS + 1, CORNERS, BLOCK),
         shares=_floats(LEVELS, CORNERS, BLOCK),
         gradients=_floats(BLOCK, ROW),
         point_grads=_floats(3, BLOCK),
