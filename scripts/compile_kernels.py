@@ -20,9 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nerfkit.kernels.cuda import language
 from nerfkit.kernels.cuda.checks import nerf, passes, run_check
 from nerfkit.kernels.cuda.checks.inputs import CheckSetup
-from nerfkit.kernels.cuda.hashgrid import network, renderer, unfused
+from nerfkit.kernels.cuda.hashgrid import renderer
 from nerfkit.kernels.cuda.language import KERNELS
 from nerfkit.kernels.devices import DTYPES
 
@@ -57,8 +58,8 @@ def compiling_for(capability: int) -> Iterator[dict[str, tuple[str, Any]]]:
         found.setdefault(compiled.hash, (name_of(kernel), compiled))
 
     triton.runtime.driver.set_active(driver)
-    networks = mock.patch.object(renderer, "network_for", lambda _: network if capability >= 80 else unfused)
-    with mock.patch.object(JITFunction, "run", compile_instead), networks:
+    cores = mock.patch.object(language, "has_tensor_cores", lambda _: capability >= 80)
+    with mock.patch.object(JITFunction, "run", compile_instead), cores:
         yield found
 
 

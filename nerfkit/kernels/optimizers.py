@@ -172,6 +172,7 @@ class SparseRmsprop(ParameterGroup):
 
     name = "rmsprop"
     is_capturable = False
+    sent_as = torch.float32  # the type in which the ranks sum its gradient
 
     def __init__(self, table: Tensor, world: ProcessGroup, is_sharded: bool) -> None:
         super().__init__(table.detach(), world, is_sharded)
@@ -187,8 +188,9 @@ class SparseRmsprop(ParameterGroup):
         self.touched.zero_()
 
     def all_reduce(self) -> None:
-        self.world.sum_(self.gradient)
-        self.world.max_(self.touched)
+        if self.world.size > 1:
+            self.gradient.copy_(self.world.sum_(self.gradient.to(self.sent_as)))
+            self.world.max_(self.touched)
 
     def grad_norm(self) -> Tensor:
         return self.gradient[self.touched.nonzero()[:, 0]].norm()

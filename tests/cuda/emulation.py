@@ -24,13 +24,11 @@ def install(tools, capability):
     sys.path.insert(0, str(tools))
     import ptx_emulator
 
-    from nerfkit.kernels.cuda.checks import hashgrid
-    from nerfkit.kernels.cuda.hashgrid import renderer, unfused
+    from nerfkit.kernels.cuda import language
 
     ptx_emulator.install(capability)
     torch.use_deterministic_algorithms(True)  # torch.empty then holds NaNs, so an unwritten output shows
-    if capability < 80:
-        renderer.network_for = hashgrid.network_for = lambda device: unfused
+    language.has_tensor_cores = lambda device: capability >= 80
 
 
 def faults(function, *arguments):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 
@@ -45,6 +46,11 @@ class dot_kernel(kernel):
             # This only limits the instructions that Triton chooses. The machine code is still built for sm_90.
             return {"arch": "sm80"}
         return {}
+
+
+def has_tensor_cores(device: torch.device) -> bool:
+    """Tell whether Triton uses a GPU's tensor cores, which it does from Ampere on."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def constants(module: ModuleType, names: str) -> list[Any]:

@@ -63,7 +63,7 @@ def check_marching(setup: CheckSetup) -> None:
         renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
         padded = setup.to_device(F.pad(rays, (0, 0, 0, _ROWS - _RAYS)))
         paths, views = marching.plan(padded, _RAYS, *renderer.numbers)
-        steps, counts = marching.march(paths, renderer.cells, *renderer.numbers, renderer.slots[0])
+        steps, counts, _ = marching.march(paths, renderer.cells, *renderer.numbers, renderer.slots[0])
         expected, theirs = march(rays, cells, path), torch.zeros(_RAYS, renderer.slots[0])
         theirs[expected.rays, expected.steps.long()] = 1 + expected.ranks.float()
         ranks = torch.arange(1, renderer.slots[0] + 1).expand(_ROWS, -1)

@@ -15,24 +15,24 @@ import triton.language as tl
 from torch import Tensor
 
 from nerfkit.kernels import hash_types
+from nerfkit.kernels.cuda import language
 from nerfkit.kernels.cuda.hashgrid.encoding import features_at
 from nerfkit.kernels.cuda.hashgrid.layout import (
-    ENCODED,
+    FEATURES,
     GEOMETRY,
     KEPT_BLOCK,
+    LEVELS,
     MIN_TRANSMITTANCE,
     MIN_WEIGHT,
-    PADDED,
-    SAMPLE_BLOCK,
     THICKNESS_SCALE,
     WIDTH,
 )
-from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW, load_path, point_at
+from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW, Marched, load_path, point_at
 from nerfkit.kernels.cuda.hashgrid.network import FIRST, SECOND, matrix, product, relu
 from nerfkit.kernels.cuda.language import Ptr, Val, dot_kernel, kernel, programs, store3
 from nerfkit.kernels.hash_types import HashNet, Marching
 
-RAYS, ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(8), tl.constexpr(16)
+ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(16)
 _LOGIT_LIMIT = tl.constexpr(hash_types.LOGIT_LIMIT)
 OPAQUE = tl.constexpr(30.0)
 """A greater optical thickness shows no differently, and would swallow the running sum that it is added to."""
@@ -61,21 +61,30 @@ def most_kept(marching: Marching, most_steps: int) -> int:
     return programs(math.ceil(min(bound, most_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
 
 
+def block_for(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
+    """Return the rays and the warps of a block that traces.
+
+    With a thread for each sample, none repeats another's work. Products outside the tensor cores need more registers.
+    """
+    return (16, 4) if language.has_tensor_cores(device) and dtype != torch.float32 else (8, 8)
+
+
 def choose(
     net: HashNet,
     rays: Tensor,
     paths: Tensor,
-    marched: tuple[Tensor, Tensor],
+    marched: Marched,
     floats: Tensor,
     slots: int,
     dtype: torch.dtype,
 ) -> Chosen:
     steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
     counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
-    _choose[(programs(len(paths), RAYS),)](
+    block, warps = block_for(paths.device, dtype)
+    _choose[(programs(len(paths), block),)](
         *(rays, paths, *marched, *net, floats, steps, thickness, counts, evaluated),
-        *(marched[0].shape[1], slots, TYPES[dtype]),
-        num_warps=8,
+        *(marched[0].shape[1], slots, TYPES[dtype], block),
+        num_warps=warps,
     )
     return Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated)
 
@@ -91,15 +100,20 @@ def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, 
 
 @triton.jit
 def density_at(paths: Ptr, step: Val, live: Val, net: Val, floats: Ptr, TYPE: tl.constexpr) -> Val:
-    """Return the optical thicknesses at [RAYS, ALONG] steps, and the density network's [SAMPLE_BLOCK, WIDTH] units."""
+    """Return the optical thicknesses at [rays, ALONG] steps, and a row of the density network's units for each."""
+    TRACED: tl.constexpr = step.shape[0] * ALONG
     table, weights, scales, hashing = net
     x, y, z = point_at(load_path(paths), step)
-    x, y, z = tl.reshape(x, [SAMPLE_BLOCK]), tl.reshape(y, [SAMPLE_BLOCK]), tl.reshape(z, [SAMPLE_BLOCK])
-    features = features_at(x, y, z, tl.reshape(live, [SAMPLE_BLOCK]), table, scales, hashing)
-    first, inside = matrix(weights + FIRST, ENCODED, WIDTH, PADDED, WIDTH)
-    hidden = relu(product(features, tl.load(first, inside, 0.0), TYPE))
+    points = tl.reshape(x, [TRACED]), tl.reshape(y, [TRACED]), tl.reshape(z, [TRACED])
+    hidden = tl.zeros([TRACED, WIDTH], tl.float32)
+    # Two levels are the least that a product takes. More would need padding, and more registers.
+    for level in tl.static_range(0, LEVELS, 2):
+        features = features_at(points, tl.reshape(live, [TRACED]), table, scales, hashing, level, 2)
+        part, _ = matrix(weights + FIRST + level * FEATURES * WIDTH, 2 * FEATURES, WIDTH, 2 * FEATURES, WIDTH)
+        hidden += product(features, tl.load(part), TYPE)
+    hidden = relu(hidden)
     logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
-    logit = tl.minimum(tl.maximum(tl.reshape(logit, [RAYS, ALONG]), -_LOGIT_LIMIT), _LOGIT_LIMIT)
+    logit = tl.minimum(tl.maximum(tl.reshape(logit, step.shape), -_LOGIT_LIMIT), _LOGIT_LIMIT)
     return tl.where(live, tl.minimum(tl.exp(logit) * tl.load(floats + THICKNESS_SCALE), OPAQUE), 0.0), hidden
 
 
@@ -109,6 +123,7 @@ def _choose(
     paths: Ptr,
     marched: Ptr,
     lengths: Ptr,
+    order: Ptr,
     table: Ptr,
     weights: Ptr,
     scales: Ptr,
@@ -121,8 +136,9 @@ def _choose(
     marched_slots: tl.int32,
     slots: tl.int32,
     TYPE: tl.constexpr,
+    RAYS: tl.constexpr,
 ) -> None:
-    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
+    ray = tl.load(order + tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]).to(tl.int32)
     length, faint = tl.load(lengths + ray), tl.load(rays + ray * RAY_ROW + JITTER + 1)
     min_transmittance, min_weight = tl.load(floats + MIN_TRANSMITTANCE), tl.load(floats + MIN_WEIGHT)
     kept, passed, start = tl.zeros([RAYS, 1], tl.int32), tl.zeros([RAYS, 1], tl.float32), 0

@@ -50,21 +50,24 @@ def point_gradients(net: HashNet, points: Tensor, total: Tensor, upstream: Tenso
 
 
 @triton.jit
-def features_at(x: Val, y: Val, z: Val, live: Val, table: Ptr, scales: Ptr, hashing: Ptr) -> Val:
-    """Return the [SAMPLE_BLOCK, PADDED] features of [SAMPLE_BLOCK] points."""
-    entries, shares, _ = _locate(x[:, None, None], y[:, None, None], z[:, None, None], scales, hashing)
-    mask = live[:, None, None] & (tl.arange(0, PADDED_LEVELS)[None, :, None] < LEVELS)
-    columns = tl.arange(0, FEATURES)[None, None, :]
-    blend = tl.zeros([SAMPLE_BLOCK, PADDED_LEVELS, FEATURES], tl.float32)
+def features_at(
+    points: Val, live: Val, table: Ptr, scales: Ptr, hashing: Ptr, FIRST: tl.constexpr, COUNT: tl.constexpr
+) -> Val:
+    """Return the [N, COUNT * FEATURES] features of [N] points in the levels from FIRST on, or 0 past the last."""
+    x, y, z = points
+    level = FIRST + tl.arange(0, COUNT)[None, :, None]
+    entries, shares, _ = _locate(x[:, None, None], y[:, None, None], z[:, None, None], level, scales, hashing)
+    mask, columns = live[:, None, None] & (level < LEVELS), tl.arange(0, FEATURES)[None, None, :]
+    blend = tl.zeros([live.shape[0], COUNT, FEATURES], tl.float32)
     for corner in tl.static_range(4):
         blend += shares[corner] * tl.load(table + entries[corner] * FEATURES + columns, mask, 0.0)
-    return tl.reshape(tl.where(mask, blend, 0.0), [SAMPLE_BLOCK, PADDED])
+    return tl.reshape(tl.where(mask, blend, 0.0), [live.shape[0], COUNT * FEATURES])
 
 
 @triton.jit
-def _locate(x: Val, y: Val, z: Val, scales: Ptr, hashing: Ptr) -> Val:
-    """Turn [N, 1, 1] points into four [N, PADDED_LEVELS, 1] entries, their weights, and the skewed axes' order."""
-    level = tl.minimum(tl.arange(0, PADDED_LEVELS), LEVELS - 1)[None, :, None]
+def _locate(x: Val, y: Val, z: Val, level: Val, scales: Ptr, hashing: Ptr) -> Val:
+    """Turn [N, 1, 1] points and [1, L, 1] levels into four [N, L, 1] entries, their weights, and the axes' order."""
+    level = tl.minimum(level, LEVELS - 1)
     scale, row = tl.load(scales + level), hashing + 5 * level
     for_a, for_b, for_c = load3(row)
     x, y, z = x * scale, y * scale, z * scale
@@ -95,8 +98,7 @@ def _encode(points: Ptr, total: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, feat
     start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
     if start < count:
         rows, columns = start + tl.arange(0, SAMPLE_BLOCK), tl.arange(0, PADDED)[None, :]
-        x, y, z = load3(points + 4 * rows)
-        blend = features_at(x, y, z, rows < count, table, scales, hashing)
+        blend = features_at(load3(points + 4 * rows), rows < count, table, scales, hashing, 0, PADDED_LEVELS)
         tl.store(features + rows[:, None] * ENCODED + columns, blend, columns < ENCODED)
 
 
@@ -117,7 +119,7 @@ def _scatter(
         level, columns = tl.arange(0, PADDED_LEVELS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
         live = (rows < count) & (level < tl.minimum(tl.load(integers + TRAINED_LEVELS), LEVELS))
         x, y, z = load3(points + 4 * rows)
-        entries, shares, _ = _locate(x, y, z, scales, hashing)
+        entries, shares, _ = _locate(x, y, z, level, scales, hashing)
         grad = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)
         for corner in tl.static_range(4):
             tl.atomic_add(
@@ -136,7 +138,7 @@ def _point_grads(
         level, columns = tl.arange(0, PADDED_LEVELS)[None, :, None], tl.arange(0, FEATURES)[None, None, :]
         live = (rows < count) & (level < LEVELS)
         x, y, z = load3(points + 4 * rows)
-        entries, _, order = _locate(x, y, z, scales, hashing)
+        entries, _, order = _locate(x, y, z, level, scales, hashing)
         a_first, b_first, b_last, c_last, scale = order
         grad = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0) * scale
         near, second = _for_weight(table, entries[0], grad, live), _for_weight(table, entries[1], grad, live)

@@ -14,18 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from nerfkit.kernels import hash_types
-from nerfkit.kernels.cuda.hashgrid.choosing import ALONG, RAYS, TYPES, Chosen, density_at
+from nerfkit.kernels.cuda.hashgrid.choosing import ALONG, TYPES, Chosen, block_for, density_at
 from nerfkit.kernels.cuda.hashgrid.compositing import RENDERED_ROW, stretch
 from nerfkit.kernels.cuda.hashgrid.layout import (
     KEPT_BLOCK,
     MIN_TRANSMITTANCE,
     MIN_WEIGHT,
-    SAMPLE_BLOCK,
     SIDE,
     SIZES,
     VIEW,
 )
-from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW
+from nerfkit.kernels.cuda.hashgrid.marching import JITTER, RAY_ROW, ROW, Marched
 from nerfkit.kernels.cuda.hashgrid.network import colours_from
 from nerfkit.kernels.cuda.language import (
     Ptr,
@@ -46,6 +45,7 @@ SURFACE_WEIGHT, TIME_TO_LIVE, ROULETTE_SLOTS, OPACITY, STEP_SUM, DISTORTION, GRA
 )
 # A kept sample has a number for each column of its ray, then its three colours, and then its weight.
 _COLOUR, _WEIGHT, _SAMPLE_ROW = map(tl.constexpr, (6, 9, 10))
+_BACKWARD_RAYS = tl.constexpr(8)
 
 
 class Traced(NamedTuple):
@@ -60,7 +60,7 @@ def trace(
     rays: Tensor,
     paths: Tensor,
     views: Tensor,
-    marched: tuple[Tensor, Tensor],
+    marched: Marched,
     floats: Tensor,
     slots: int,
     dtype: torch.dtype,
@@ -69,10 +69,11 @@ def trace(
     counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
     shapes = (hash_types.RENDERED_COLUMNS,), (hash_types.GRADIENT_COLUMNS,), (slots, int(_SAMPLE_ROW))
     results = [paths.new_empty(len(paths), *shape) for shape in shapes]
-    _trace[(programs(len(paths), RAYS),)](
+    block, warps = block_for(paths.device, dtype)
+    _trace[(programs(len(paths), block),)](
         *(rays, paths, views, *marched, *net, floats, steps, thickness, counts, evaluated, *results),
-        *(marched[0].shape[1], slots, TYPES[dtype]),
-        num_warps=8,
+        *(marched[0].shape[1], slots, TYPES[dtype], block),
+        num_warps=warps,
     )
     return Traced(Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated), *results)
 
@@ -82,7 +83,7 @@ def backward(
 ) -> Tensor:
     """Turn [R, GRADIENT_COLUMNS] into [N, 4] for the logits, and renew the time to live of the surface's cells."""
     grads, slots = torch.empty_like(points), traced.samples.shape[1]
-    _backward[(programs(len(upstream), RAYS), programs(slots, KEPT_BLOCK))](
+    _backward[(programs(len(upstream), _BACKWARD_RAYS), programs(slots, KEPT_BLOCK))](
         *traced.chosen[1:4],
         *traced[1:],
         upstream,
@@ -128,6 +129,7 @@ def _trace(
     views: Ptr,
     marched: Ptr,
     lengths: Ptr,
+    order: Ptr,
     table: Ptr,
     weights: Ptr,
     scales: Ptr,
@@ -143,9 +145,11 @@ def _trace(
     marched_slots: tl.int32,
     slots: tl.int32,
     TYPE: tl.constexpr,
+    RAYS: tl.constexpr,
 ) -> None:
-    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
-    owners = tl.program_id(0) * RAYS + tl.arange(0, SAMPLE_BLOCK)[:, None] // ALONG
+    order += tl.program_id(0) * RAYS
+    ray = tl.load(order + tl.arange(0, RAYS)[:, None]).to(tl.int32)
+    owners = tl.load(order + tl.arange(0, RAYS * ALONG)[:, None] // ALONG).to(tl.int32)
     least, min_weight = tl.load(floats + MIN_TRANSMITTANCE), tl.load(floats + MIN_WEIGHT)
     length, faint = tl.load(lengths + ray), tl.load(rays + ray * RAY_ROW + JITTER + 1)
     for_pixel, for_gradient = (
@@ -213,7 +217,7 @@ def _trace(
 
 @triton.jit
 def _channel(logits: Val) -> Val:
-    return tl.sigmoid(tl.reshape(logits, [RAYS, ALONG]))
+    return tl.sigmoid(tl.reshape(logits, [logits.shape[0] // ALONG, ALONG]))
 
 
 @kernel
@@ -233,7 +237,7 @@ def _backward(
     slots: tl.int32,
     capacity: tl.int32,
 ) -> None:
-    ray = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]
+    ray = tl.program_id(0) * _BACKWARD_RAYS + tl.arange(0, _BACKWARD_RAYS)[:, None]
     rank = tl.program_id(1) * KEPT_BLOCK + tl.arange(0, KEPT_BLOCK)[None, :]
     first, count = stretch(counts, ends, ray, capacity)
     live, rows, row = rank < count, 4 * (first + rank), samples + (ray * slots + rank) * _SAMPLE_ROW

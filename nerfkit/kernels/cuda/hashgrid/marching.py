@@ -6,6 +6,7 @@ R  rays      S  slots for each ray's steps
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,7 +22,7 @@ ORIGIN, DIRECTION, JITTER, RAY_ROW = constants(pixel_types, "ORIGIN DIRECTION JI
 A, B, C, E, U0, DU, STEPS, ROW = map(tl.constexpr, (0, 3, 6, 9, 10, 11, 12, 16))  # of a path
 RAY_BLOCK = tl.constexpr(128)
 """Tables of rays hold a multiple of this many."""
-_RAYS, _STEPS = tl.constexpr(8), tl.constexpr(64)
+_RAYS, _STEPS = tl.constexpr(4), tl.constexpr(32)  # for one warp, whose sums need no shared memory
 
 
 def most_steps(shape: torch.Size, marching: Marching) -> int:
@@ -37,14 +38,18 @@ def plan(rays: Tensor, count: int, integers: Tensor, floats: Tensor) -> tuple[Te
     return paths, views
 
 
-def march(
-    paths: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int
-) -> tuple[Tensor, Tensor]:
-    """Return the [R, S] int32 steps that fall in occupied cells, near to far, and the [R] count of them."""
+class Marched(NamedTuple):
+    steps: Tensor  # [R, S] int32: those that fall in occupied cells, near to far
+    counts: Tensor  # [R] int32
+    order: Tensor  # [R] the rays with the most steps first, so that those of a block finish together
+
+
+def march(paths: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int) -> Marched:
     steps, counts = (paths.new_empty(len(paths), *shape, dtype=torch.int32) for shape in ((slots,), ()))
     grid = (programs(len(paths), _RAYS),)
-    _march[grid](paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=8)
-    return steps, counts
+    _march[grid](paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=1)
+    # A radix sort takes a pass for each byte.
+    return Marched(steps, counts, counts.clamp(max=255).byte().argsort(descending=True, stable=True))
 
 
 @triton.jit

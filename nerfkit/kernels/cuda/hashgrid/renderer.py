@@ -14,9 +14,10 @@ from torch import Tensor
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import hash_types, self_test
 from nerfkit.kernels.chunks import ChunkSizes
+from nerfkit.kernels.cuda import language
 from nerfkit.kernels.cuda.hashgrid import choosing, compositing, encoding, estimator, layout, network, unfused
 from nerfkit.kernels.cuda.hashgrid.choosing import Chosen
-from nerfkit.kernels.cuda.hashgrid.marching import RAY_BLOCK, march, most_steps, plan
+from nerfkit.kernels.cuda.hashgrid.marching import RAY_BLOCK, Marched, march, most_steps, plan
 from nerfkit.kernels.cuda.rmsprop import TritonSparseRmsprop
 from nerfkit.kernels.graphs import DeviceScalars, GraphCache, SampleBudget, bucket
 from nerfkit.kernels.hash_renderer import HashRenderer
@@ -75,6 +76,8 @@ class TritonHashRenderer(HashRenderer):
 
     def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
         self.optimizer = self._optimizer_class(self.net.table, world, is_sharded)
+        if self.dtype == torch.bfloat16:  # float16 has too small a range
+            self.optimizer.sent_as = self.dtype
         return self.optimizer
 
     def log_density(self, points: Tensor) -> Tensor:
@@ -140,7 +143,7 @@ class TritonHashRenderer(HashRenderer):
             estimator.trace(self.net, *marched, self.numbers[1], self.slots[1], self.dtype),
         )
 
-    def _march(self, rays: Tensor) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]:
+    def _march(self, rays: Tensor) -> tuple[Tensor, Tensor, Tensor, Marched]:
         padded = F.pad(rays, (0, 0, 0, bucket(len(rays), int(RAY_BLOCK)) - len(rays))).contiguous()
         paths, views = plan(padded, len(rays), *self.numbers)
         return padded, paths, views, march(paths, self.cells, *self.numbers, self.slots[0])
@@ -157,7 +160,7 @@ class TritonHashRenderer(HashRenderer):
 
 
 def network_for(device: torch.device) -> ModuleType:
-    return unfused if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8 else network
+    return network if language.has_tensor_cores(device) else unfused
 
 
 def as_points(points: Tensor) -> tuple[Tensor, Tensor]:
