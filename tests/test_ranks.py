@@ -18,8 +18,12 @@ import safetensors.torch
 import torch
 
 from nerfkit.host import ranks
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.kernels import Work
+from nerfkit.kernels.optimizers import SparseRmsprop
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import open_run
+from nerfkit.training.ranks import RankReports, require_one_run
 from tests.helpers import SMALL, checkpoint_of, flat_weights, metrics, relative_error, write_scene
 from tests.ranks import finished, on_ranks, rank_of, running, torchrun, wait_until
 from tests.watch.test_live import SPIN
@@ -102,6 +106,7 @@ def test_two_ranks_train_as_one_and_a_run_resumes_at_any_count(nerfkit):
     line = metrics("logs/classic@two")[-1]
     assert line["total_rays_per_s"] == pytest.approx(510 * line["iters_per_s"]) == 2 * line["rays_per_s"]
     assert said.count("Finished at step") == len(CASES) + 2 and "per device; on all 2:" in said
+    assert said.count("One process, without torchrun") == 4  # each run of the hash model
 
 
 @pytest.mark.slow
@@ -306,8 +311,6 @@ def test_cpu_ranks_divide_the_cores_unless_the_user_has(monkeypatch, cores, give
 
 def test_ranks_with_other_settings_or_images_are_refused():
     from nerfkit.errors import InputError
-    from nerfkit.host.process_group import ProcessGroup
-    from nerfkit.training.ranks import require_one_run
     from tests.helpers import small_settings
 
     class Pair(ProcessGroup):
@@ -321,3 +324,35 @@ def test_ranks_with_other_settings_or_images_are_refused():
         changes, brighter, words = case
         with pytest.raises(InputError, match=words):
             require_one_run(Pair(0, 2), small_settings(), torch.from_numpy(np.zeros((3, 4, 4, 3), np.uint8)))
+
+
+class Twins(ProcessGroup):
+    """Two ranks that have the same to say."""
+
+    def all_gather_json(self, value):
+        return [value, value]
+
+    def sum_(self, tensor):
+        self.sent_bytes = tensor.nbytes
+        return tensor.mul_(2)
+
+    def max_(self, tensor):
+        return tensor
+
+
+@pytest.mark.parametrize(("seconds", "warnings"), [(0.019, 0), (0.021, 1)])
+def test_ranks_say_once_and_early_if_one_alone_would_be_faster(caplog, seconds, warnings):
+    reports = RankReports(Twins(0, 2), None)
+    for step in range(40):
+        reports.add_step(seconds if step else 9.0, 0.01, Work())  # the first step is slow whatever the ranks
+        assert caplog.text.count("one rank alone would be faster") == warnings * (step >= 11)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_tables_gradient_is_summed_in_the_type_that_is_sent(dtype):
+    optimizer = SparseRmsprop(torch.zeros(50, 8), world := Twins(0, 2), is_sharded=False)
+    optimizer.sent_as, gradient = dtype, torch.randn(50, 8) * 1e-12
+    optimizer.gradient += gradient
+    optimizer.all_reduce()
+    assert world.sent_bytes == 400 * dtype.itemsize
+    assert torch.equal(optimizer.gradient, 2 * gradient.to(dtype).float())

@@ -5,7 +5,7 @@ opaque. The backward pass gathers only the samples that have a gradient. Blocks 
 because oneDNN prepares a bfloat16 product anew for every shape.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.kernels.buffers import BufferPool
-from nerfkit.kernels.chain import ALIGN, POSITION, VIEW, Chain, Products, as_chain, chain_gradient
+from nerfkit.kernels.chain import POSITION, VIEW, Chain, as_flat_chain, chain_gradient
+from nerfkit.kernels.products import Products
 from nerfkit.kernels.reference.network import encode
 from nerfkit.kernels.types import FieldOutput, Network, Samples, Work
 
@@ -33,14 +34,14 @@ def query_network(
     network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking
 ) -> FieldOutput:
     """Return densities and colours as `reference.network.query_network` does, but evaluate few hidden samples."""
-    chain, tensors = as_chain(network, ALIGN)
-    keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
-    return FieldOutput(*_Query.apply(_Pass(chain, tensors, blocking, work), samples, opaque, keep, *tensors))
+    chain, flat = as_flat_chain(network)
+    run = _Pass(chain, flat, blocking, work)
+    return FieldOutput(*_Query.apply(run, samples, opaque, flat.requires_grad, flat))
 
 
 class _Pass(Products):
-    def __init__(self, chain: Chain, tensors: Sequence[Tensor], blocking: Blocking, work: Work) -> None:
-        super().__init__(chain, tensors, blocking.dtype, blocking.emulate)
+    def __init__(self, chain: Chain, flat: Tensor, blocking: Blocking, work: Work) -> None:
+        super().__init__(chain, flat, blocking.dtype, blocking.emulate)
         self.blocking, self.work = blocking, work
 
     def lease(self, pool: BufferPool, rows: int) -> Tensor:
@@ -56,7 +57,7 @@ class _Pass(Products):
 class _Query(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, run: _Pass, samples: Samples, opaque: float, keep: bool, *tensors: Tensor
+        ctx: Any, run: _Pass, samples: Samples, opaque: float, keep: bool, flat: Tensor
     ) -> tuple[Tensor, Tensor]:
         points, lengths, noise, counts, views = samples
         total, block_rows = len(points), run.blocking.rows
@@ -94,17 +95,17 @@ class _Query(torch.autograd.Function):
         colour *= (density != 0)[:, None]
         run.work.forward(evaluated, run.chain.flops)
         if keep:
-            ctx.save_for_backward(density, colour, memory, *tensors)
+            ctx.save_for_backward(density, colour, memory, flat)
             ctx.state = run, row_of_sample
         return density, colour
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
-        density, colour, memory, *tensors = ctx.saved_tensors
+        density, colour, memory, flat = ctx.saved_tensors
         run, row_of_sample = ctx.state
         live, gradient = chain_gradient(FieldOutput(density, colour), d_density, d_colour)
-        grads = [torch.zeros_like(tensor) for tensor in tensors]
+        total = torch.zeros_like(flat)
         store, scratch = run.store(memory), run.store(run.lease(_scratch, run.blocking.rows))
         for part, padded in run.blocks(len(live)):
             rows, upstream = row_of_sample[live[part]], gradient[part]
@@ -114,9 +115,9 @@ class _Query(torch.autograd.Function):
             block = scratch.rows(0, padded)
             for source, target in zip(store.matrices()[:-1], block.matrices(), strict=False):
                 torch.index_select(source, 0, rows, out=target)
-            run.backward(block, upstream, grads)
+            total += run.backward(block, upstream)
         run.work.backward(len(live), run.chain.flops)
-        return (None,) * 4 + tuple(grads)
+        return None, None, None, None, total
 
 
 def _fill(target: Tensor, values: Tensor) -> None:

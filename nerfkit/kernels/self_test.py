@@ -36,7 +36,8 @@ CHECKING = "the check of"
 """The words with which the self-test announces each check."""
 PIXELS, LOOKUP, RESAMPLING = "pixel sampling", "the occupancy lookup", "resampling"
 ENCODING, NETWORK, RMSPROP = "the positional encoding", "the small network", "sparse RMSprop"
-REPLACEABLE = PIXELS, LOOKUP, RESAMPLING, ENCODING, NETWORK, RMSPROP
+RELU = "ReLU's backward pass"
+REPLACEABLE = PIXELS, LOOKUP, RESAMPLING, ENCODING, RELU, NETWORK, RMSPROP
 """The checks of kernels whose twins can run in their place, among the other Triton kernels."""
 # The last is Windows' access violation. Other signals come from outside, or from a full disk.
 _CRASHES = -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005

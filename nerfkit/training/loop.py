@@ -81,7 +81,7 @@ class Loop:
             except Abandoned:
                 self._is_stopped = True
                 return
-            reports.add_step(work.gpu_s or seconds - (world.waited_s - waited_s), work)
+            reports.add_step(seconds, work.gpu_s or seconds - (world.waited_s - waited_s), work)
             wishes = self._stop.requested, thermostat.too_hot(), self._pictures.preview_is_due()
             is_watched = bool(viewer and viewer.wants_to_render())
             flags = reports.agree(StepFlags(self._clock(), *wishes, is_watched))

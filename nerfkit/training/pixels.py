@@ -136,7 +136,9 @@ class ErrorMap:
         tiles = (_tiles(store, image, side) for image in range(len(store.cameras)))
         corners, sizes, self._is_solid = map(np.concatenate, zip(*tiles, strict=True))
         self._corners = torch.from_numpy(corners).to(sampled_on)
-        self._sizes = (sizes / len(store.rgba)).astype(np.float32)  # [T] shares of all the pixels
+        self._sizes = (
+            torch.from_numpy(sizes / len(store.rgba)).float().to(sampled_on)
+        )  # [T] shares of the pixels
         self._padded = torch.zeros(1 + len(sizes), device=device)  # the first is for rays without a tile
         self.errors = self._padded[1:]
         if state is None or state.shape != (2, len(sizes)):
@@ -158,21 +160,20 @@ class ErrorMap:
 
     def rebuild(self, errors: Tensor | None = None) -> None:
         """Sample by the errors so far, or by these, from now on."""
-        self._in_use = self.errors.to("cpu", copy=True) if errors is None else errors
-        density = np.sqrt(self._in_use.numpy())  # of the probability, over the pixels
-        density = density / max(float((self._sizes * density).sum()), 1e-20) + np.float32(_FLOOR)
-        chances = self._sizes * density
+        device = self._corners.device
+        self._in_use = (self.errors if errors is None else errors).to(device, copy=True)
+        density = self._in_use.sqrt()  # of the probability, over the pixels
+        chances = self._sizes * (density / (self._sizes * density).sum().clamp(min=1e-20) + _FLOOR)
+        # The counts have a fixed total, so that a GPU need not report it. Integers make every rank's sums alike.
+        spare, tiles = _QUANTILES_PER_TILE * len(chances), len(chances)
+        passed = F.pad((chances * 2.0**32).long().cumsum(0), (1, 0))
         # Every tile is listed, and is weighed by its count and not by its chance, so that the loss is unbiased.
-        counts = (chances * np.float32(_QUANTILES_PER_TILE * len(chances) / chances.sum())).astype(
-            np.int64
-        ) + 1
-        weights = (self._sizes * (counts.sum() / counts)).astype(np.float32)
-        arrays = np.repeat(np.arange(len(counts), dtype=np.int32), counts), weights
-        quantiles, weights = (torch.from_numpy(each).to(self._corners.device) for each in arrays)
-        self.tiles = Tiles(self._corners, self._side, quantiles, weights)
+        counts = (passed * spare // passed[-1]).diff().int() + 1
+        quantiles = torch.repeat_interleave(counts, output_size=spare + tiles)
+        self.tiles = Tiles(self._corners, self._side, quantiles, self._sizes * ((spare + tiles) / counts))
 
     def state(self) -> dict[str, Tensor]:
-        return {"focus": torch.stack([self.errors.cpu(), self._in_use])}
+        return {"focus": torch.stack([self.errors.cpu(), self._in_use.cpu()])}
 
 
 def _tiles(store: PixelStore, image: int, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,7 +1,9 @@
 """What the ranks of a run tell each other between steps."""
 
 import dataclasses
+import logging
 import platform
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,10 @@ from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.ranks import suspected_cause
 from nerfkit.watch.records import Rank
 
+log = logging.getLogger(__name__)
+
 _REPORT_EVERY_S = 2.0
+_JUDGED_STEPS = 12  # after which the ranks say if they are of no use
 _FREE_TO_DIFFER = {"datadir", "basedir", "expname", "ft_path", "device", "chunk", "netchunk", "pause_above"}
 
 
@@ -33,8 +38,14 @@ class RankReports:
     def __init__(self, world: ProcessGroup, monitor: Monitor) -> None:
         self._world, self._monitor, self._next_report = world, monitor, 0.0
         self._steps, self._own_s, self._samples = 0, 0.0, 0
+        self._first: list[tuple[float, float]] = []
 
-    def add_step(self, own_s: float, work: Work) -> None:
+    def add_step(self, seconds: float, own_s: float, work: Work) -> None:
+        """Count a step, of which `own_s` was this rank's own work. Every rank must call it."""
+        if self._world.size > 1 and len(self._first) < _JUDGED_STEPS:
+            self._first.append((seconds, own_s))
+            if len(self._first) == _JUDGED_STEPS:
+                self._judge()
         self._steps += 1
         self._own_s += own_s
         self._samples += work.samples
@@ -48,6 +59,17 @@ class RankReports:
             self._next_report = elapsed_s + _REPORT_EVERY_S
             self._report()
         return StepFlags(elapsed_s, *map(bool, wishes))
+
+    def _judge(self) -> None:
+        """Warn if a step takes longer than all the ranks' own work would take one after another."""
+        own = [statistics.median(each) for each in zip(*self._first, strict=True)]
+        steps, shares = zip(*self._world.all_gather_json(own), strict=True)
+        if (seconds := min(steps)) > (alone := sum(shares)):
+            words = (
+                "A step takes %.3g ms on %d ranks, and their own work adds up to only %.3g ms. The rest goes on "
+                "exchanging gradients and waiting, so one rank alone would be faster."
+            )
+            log.warning(words, 1e3 * seconds, self._world.size, 1e3 * alone)
 
     def _report(self) -> None:
         found = suspected_cause(self._monitor.recent, self._monitor.session)

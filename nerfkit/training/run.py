@@ -129,6 +129,11 @@ def _train(
     require_one_run(world, settings, state.thumbnails)
     backend = state.model.prepare(settings.compute, True, world, may_fuse(train, world, extra_loss))
     log.info("Running on %s%s.", backend.description, f", as each of {world.size} ranks" * (world.size > 1))
+    if backend.kernels == "hash" and backend.device.type == "cpu" and world.size == world.local_size > 1:
+        log.warning(
+            "These ranks share one host's cores, and must exchange the hash table's gradient in every step. "
+            "One process, without torchrun, uses all the cores and is faster."
+        )
     if finished:
         log.info("N_iters is %d and the model is at step %d, so no step is taken.", train.N_iters, state.step)
     if world.is_main:

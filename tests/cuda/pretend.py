@@ -53,7 +53,7 @@ def _check_mixing(name, args, kwargs):
 class _NoReads(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(map(is_on_gpu, tensors(args))):
-            refuse_reads(func, args)
+            refuse_reads(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             return func(*args, **(kwargs or {}))
 

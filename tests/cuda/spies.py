@@ -17,10 +17,10 @@ def tensors(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
-def refuse_reads(func, args):
+def refuse_reads(func, args, kwargs):
     name = func.overloadpacket.__name__
     by_mask = name.startswith("index") and any(each.dtype == torch.bool for each in tensors(args[1:2]))
-    waits = by_mask or any(read in name for read in _READS)
+    waits = by_mask or (any(read in name for read in _READS) and not (kwargs or {}).get("output_size"))
     assert not waits, f"{func} makes the host wait for the GPU"
 
 
@@ -43,7 +43,7 @@ class Tape(TorchDispatchMode):
         self.entries = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        refuse_reads(func, args)
+        refuse_reads(func, args, kwargs)
         result = func(*args, **(kwargs or {}))
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             outputs = [] if func._schema.is_mutable else tensors(result)

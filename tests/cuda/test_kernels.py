@@ -19,7 +19,13 @@ HASH = (
     "the estimator",
     "sparse RMSprop",
 )
-CLASSIC = "the occupancy lookup", "packing samples", "resampling", "the positional encoding"
+CLASSIC = (
+    "the occupancy lookup",
+    "packing samples",
+    "resampling",
+    "the positional encoding",
+    "ReLU's backward pass",
+)
 NAMES = [
     (model, name)
     for model, names in (("hash", HASH), ("nerf", CLASSIC))
@@ -90,8 +96,6 @@ def test_every_kernel_compiles(capability, record_property):
     spills = {row["kernel"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
     summary = f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}"
     record_property("summary", summary)
-    # Without tensor cores, the products of both networks in one kernel need more registers than there are.
-    assert spills.pop("hashgrid.estimator._trace", 0) <= (768 if capability == 75 else 512)
     assert max(spills.values(), default=0) <= 512
     on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
     assert on_tensor_cores >= {"_choose", "_trace", "_forward", "_backward"} or capability == 75

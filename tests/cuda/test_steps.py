@@ -213,6 +213,8 @@ def test_a_step_neither_copies_to_the_gpu_nor_reads_from_it(interpreter, monkeyp
         made.step(0, 0)
         with gpu.refusing_transfers():
             assert made.step(1, 0).mse > 0
+            if made.pixels.error_map:
+                made.pixels.error_map.rebuild()
     assert made.backend.uses_triton and not made.backend.self_test.warning
 
 

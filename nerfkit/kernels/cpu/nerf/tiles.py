@@ -134,8 +134,8 @@ def multiply(
                     for a, b in zip(sums[::2], sums[1::2], strict=True)
                     for order in _IN_ORDER
                 ]
-            for part, total in zip(_PARTS, sums, strict=True):
-                dense[stride * row + left + part] = total.at_least(least)
+            for part, vector in zip(_PARTS, sums, strict=True):
+                dense[stride * row + left + part] = vector.at_least(least)
 
 
 def _pair_up(code: Code, entries: Memory, count: Value, pairs: Memory) -> Value:

@@ -37,6 +37,7 @@ CHECKS: dict[str, dict[str, Check]] = {
         "packing samples": nerf.check_packing,
         names.RESAMPLING: nerf.check_resampling,
         names.ENCODING: nerf.check_encoding,
+        names.RELU: nerf.check_relu,
         "compositing": nerf.check_compositing,
         "a whole pass": passes.check_nerf_pass,
     },

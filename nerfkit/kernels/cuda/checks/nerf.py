@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from nerfkit.kernels.cuda.checks.inputs import CheckSetup, agree, awkward_rays, ragged_cells
-from nerfkit.kernels.cuda.nerf import compositing, encoding, sampling
+from nerfkit.kernels.cuda.nerf import compositing, encoding, relu, sampling
+from nerfkit.kernels.products import relu_backward
 from nerfkit.kernels.reference.compositing import composite, sample_weights
 from nerfkit.kernels.reference.network import encode
 from nerfkit.kernels.reference.sampling import importance_depths, interval_lengths, occupied
@@ -65,6 +66,14 @@ def check_encoding(setup: CheckSetup) -> None:
         padded = torch.ones(75, 96, dtype=setup.dtype, device=setup.device)
         encoding.encode_into(padded, setup.to_device(F.pad(values, (0, 1)))[:, :-1], octaves, offset=1)
         agree("the encoding", padded, F.pad(expected, (1, 95 - expected.shape[1])), setup.rounding)
+
+
+def check_relu(setup: CheckSetup) -> None:
+    gradient, outputs = torch.randn(300, 96).to(setup.dtype), torch.randn(300, 96).relu().to(setup.dtype)
+    expected, total = relu_backward(gradient, outputs)
+    ours, sums = relu.backward(*setup.to_device((gradient, outputs)))
+    agree("the gradient", ours, expected, 0)
+    agree("its sum", sums.sum(dim=0), total[0])
 
 
 def check_compositing(setup: CheckSetup) -> None:

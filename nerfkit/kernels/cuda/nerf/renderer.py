@@ -9,10 +9,11 @@ from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.kernels import self_test
-from nerfkit.kernels.chain import ALIGN, POSITION, VIEW, Products, as_chain
-from nerfkit.kernels.cuda.nerf import compositing, encoding, sampling
+from nerfkit.kernels.chain import POSITION, VIEW, as_flat_chain
+from nerfkit.kernels.cuda.nerf import compositing, encoding, relu, sampling
 from nerfkit.kernels.graphs import SampleBudget
 from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.kernels.products import Products, ReluBackward, relu_backward
 from nerfkit.kernels.reference.network import encode
 from nerfkit.kernels.types import Composited, Kernel, Network, RaySamples
 
@@ -26,6 +27,7 @@ class TritonNerfRenderer(NerfRenderer):
         super().__init__(kernel, budget.work)
         self._budget, self._dtype = budget, dtype
         self._encode_into = _plain_encode_into if self_test.ENCODING in replaced else encoding.encode_into
+        self._relu_backward = relu_backward if self_test.RELU in replaced else relu.backward
         if self_test.LOOKUP not in replaced:
             self.occupied = sampling.occupied
         if self_test.RESAMPLING not in replaced:
@@ -41,36 +43,35 @@ class TritonNerfRenderer(NerfRenderer):
         fits = (ends <= capacity) | (counts == 0)
         self._budget.record(level, counts * fits, counts, fits, (network.flops, 2 * network.flops))
 
-        chain, tensors = as_chain(network, ALIGN)
-        products = Products(chain, tensors, self._dtype)
+        chain, flat = as_flat_chain(network)
+        products = Products(chain, flat, self._dtype)
         block = products.store(depths.new_empty(capacity * products.row_length, dtype=self._dtype))
         points = packed.points[:, : network.coordinates]
         self._encode_into(block.sides[POSITION], points, chain.position_octaves)
         self._encode_into(block.sides[VIEW], packed.views, chain.view_octaves, offset=1)
         tables = packed.rows, depths, rays.directions, noise
-        return Composited._make([*_Render.apply(products, block, tables, *tensors), fits])
+        return Composited._make([*_Render.apply(products, block, tables, self._relu_backward, flat), fits])
 
 
 class _Render(torch.autograd.Function):
-    """Turns encoded samples into colours, weights and densities. It is differentiable in the chain's `tensors`."""
+    """Turns encoded samples into colours, weights and densities. It is differentiable in the chain's `flat`."""
 
     @staticmethod
     def forward(
-        ctx: Any, products: Products, block: Any, tables: tuple, *tensors: Tensor
+        ctx: Any, products: Products, block: Any, tables: tuple, through_relu: ReluBackward, flat: Tensor
     ) -> tuple[Tensor, ...]:
         inputs = compositing.RawSamples._make([*tables, products.forward(block), block.outputs[-1]])
-        ctx.state, outputs = (products, block, inputs), compositing.forward(inputs)
-        ctx.save_for_backward(*tensors)
+        ctx.state, outputs = (products, block, through_relu), compositing.forward(inputs)
+        ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(outputs[2])
         return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, for_colours: Tensor, for_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (products, block, inputs), gradients = ctx.state, list(map(torch.zeros_like, ctx.saved_tensors))
+        (products, block, through_relu), inputs = ctx.state, compositing.RawSamples(*ctx.saved_tensors)
         upstream = compositing.backward(inputs, for_colours.contiguous(), for_weights.contiguous())
-        products.backward(block, upstream, gradients)
-        return None, None, None, *gradients
+        return None, None, None, None, products.backward(block, upstream, through_relu)
 
 
 def _plain_encode_into(out: Tensor, values: Tensor, octaves: int, offset: int = 0) -> Tensor:
