@@ -23,7 +23,7 @@ from nerfkit.models.schedule import ORDER, PIXELS, SWAPS, Plan, Schedule
 _SWAPS_AT_ONCE = 8192
 _LEAST_SIDE, _MOST_TILES = 8, 100_000  # tiles grow with the data, so that each is sampled often
 _FIRST_ERROR, _MARGIN_TILES = 0.003, 2  # assumed on and around the object, until its tiles have been sampled
-_FLOOR = 0.08  # added to each tile's probability, as a share of their mean
+_FLOOR = 0.2  # added to each tile's probability, as a share of their mean
 _QUANTILES_PER_TILE = 10
 
 

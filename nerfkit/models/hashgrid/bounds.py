@@ -36,7 +36,7 @@ _HULL_FINEST, _OPEN_FINEST, _FEW_PIXELS = 2.0, (1.0, 3.0), 3e6
 # Views that differ little cannot tell near depths apart, so their steps along rays are longer.
 _FULL_PARALLAX, _LONGEST_STEPS = 0.5, 3.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
-_HULL_THICKNESS, _OPEN_THICKNESS = 50.0, 3.0
+_HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
 # How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air. In an
 # opaque picture it keeps a bright window from becoming a hole.
 _TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0

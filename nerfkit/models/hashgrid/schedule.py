@@ -42,8 +42,8 @@ _FIRST_STEPS_ACROSS, _LEAST_SPACING_PIXELS = 75, 1.0
 _HULL_SPACING_STEPS, _OPEN_SPACING_STEPS = 120, 60  # in which the spacing first falls by a root of 2
 _SPACINGS_IN_A_CELL, _MOST_CELLS = 1.8, 1 << 24
 # The steps between updates of the grid, the spacing and the error map.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 8, 512
-_FAINT = 0.1  # a sample's optical thickness that does not count as density
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 16, 512
+_FAINT = 0.03  # a sample's optical thickness that does not count as density
 # Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
 # also harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
