@@ -73,6 +73,9 @@ def test_steps_on_easyship_agree_with_the_reference_on_sm_90(
 ):
     flags = flags | {"datadir": str(real_data / "Easyship"), "precision": precision}
     errors = emulated(90, "steps_beside_the_reference", flags, 3)
+    if (flags.get("model"), precision) == ("hash", "fp32"):
+        # RMSprop gives an entry a whole step however small its gradient, so a few entries decide this error.
+        tolerances = *tolerances[:2], 0.05
     figures = "loss {:.1e}, gradients {:.1e}, update {:.1e}".format(*errors)
     record_property(
         "summary", f"{flags.get('model', 'nerf')} in {precision} on Easyship, relative errors: {figures}"
