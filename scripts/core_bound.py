@@ -21,7 +21,7 @@ from nerfkit.config.flags import flag_values
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import tune_process
 from nerfkit.host.threads import on_every_thread
-from nerfkit.kernels.cpu.hashgrid import fused, renderer, rmsprop
+from nerfkit.kernels.cpu.hashgrid import fused, layout, renderer, rmsprop
 from nerfkit.kernels.cpu.nerf import network
 from nerfkit.models.hashgrid import schedule
 from nerfkit.runs.resolve import resolve
@@ -33,7 +33,11 @@ class Clock:
     """Stands in for the threads, and adds up each phase's work, its largest task, and its time on all the cores."""
 
     def __init__(self, cores: int) -> None:
-        self.cores, self.work, self.largest, self.span = cores, *(Counter[str]() for _ in range(3))
+        self.cores = cores
+        self.reset()
+
+    def reset(self) -> None:
+        self.work, self.largest, self.span = (Counter[str]() for _ in range(3))
 
     def run(self, phase: str, task: Callable[[int], Any], tasks: Iterable[int]) -> list[Any]:
         ends, results, lengths = [0.0] * self.cores, [], []
@@ -42,10 +46,8 @@ class Clock:
             results.append(task(index))
             lengths.append(time.perf_counter() - start)
         self.work[phase] += sum(lengths)
-        if phase in (
-            "forward",
-            "occupancy",
-        ):  # the first thread took every task, and each is a few rays or points
+        # There the first thread took every task, and each is only a few rays or points.
+        if phase in ("forward", "occupancy"):
             lengths = [sum(lengths) / self.cores] * self.cores
         for length in lengths:
             heapq.heapreplace(ends, ends[0] + length)
@@ -63,7 +65,7 @@ class Clock:
         self.run(
             "rays", lambda n: fused._forward_and_backward(job, n, update, out, numbers[2], scratch), rays
         )
-        if job.saved.counts[:, 0].min() >= 0:
+        if job.saved.counts[:, layout.SAVED].min() >= 0:
             self.run("update", lambda n: fused._update(job, n, update, out, numbers, scratch, lists), updates)
         # Real threads are woken and enter the kernel, with no task left, so that this counts as serial.
         job.counters.fill(1 << 30)
@@ -101,7 +103,7 @@ def main() -> None:
             trainer = Trainer(model, store, trainer.state())
             for step in range(first, first := first + 3):  # these compile, and size the buffers
                 trainer.step(step, 0)
-            clock.__init__(cores)
+            clock.reset()
             began, samples = time.perf_counter(), model.backend.work.samples
             for step in range(first, first := first + arguments.steps):
                 trainer.step(step, 0)

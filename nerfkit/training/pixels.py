@@ -136,9 +136,7 @@ class ErrorMap:
         tiles = (_tiles(store, image, side) for image in range(len(store.cameras)))
         corners, sizes, self._is_solid = map(np.concatenate, zip(*tiles, strict=True))
         self._corners = torch.from_numpy(corners).to(sampled_on)
-        self._sizes = (
-            torch.from_numpy(sizes / len(store.rgba)).float().to(sampled_on)
-        )  # [T] shares of the pixels
+        self._sizes = torch.from_numpy(sizes / len(store.rgba)).float().to(sampled_on)  # [T] shares of pixels
         self._padded = torch.zeros(1 + len(sizes), device=device)  # the first is for rays without a tile
         self.errors = self._padded[1:]
         if state is None or state.shape != (2, len(sizes)):

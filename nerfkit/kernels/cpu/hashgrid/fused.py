@@ -78,10 +78,8 @@ def _update(
     elif task == _RAYS:
         _record_rays(update, update.sampled[3], out, numbers[2])
     else:
-        index, parts = (
-            len(job.counts) - 1 - (task - OTHER_UPDATES),
-            len(job.counts) // LEVELS,
-        )  # the largest first
+        index = len(job.counts) - 1 - (task - OTHER_UPDATES)  # the largest first
+        parts = len(job.counts) // LEVELS
         if index >= update.levels * parts:
             return
         count = scatter(job.net, index, parts, job.saved, scratch, lists, 0)

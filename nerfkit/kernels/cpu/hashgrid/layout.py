@@ -41,9 +41,7 @@ class Scratch(NamedTuple):
     upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
     sums: np.ndarray  # [GROUP, 8] running sums along it
     # For each sample of a block
-    corners: (
-        np.ndarray
-    )  # [LEVELS + 1, CORNERS, BLOCK] entries of the table. Prefetching reads past the last level.
+    corners: np.ndarray  # [LEVELS + 1, CORNERS, BLOCK] entries of the table, and padding for prefetches
     shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
     gradients: np.ndarray  # [BLOCK, ROW]
     point_grads: np.ndarray  # [3, BLOCK] the gradient for its point

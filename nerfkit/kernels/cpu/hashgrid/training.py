@@ -92,8 +92,8 @@ def backward(
         fetch_add(job.counters[FINISHED])
     if not all_finished(job):
         return False
+    parts = len(job.counts) // LEVELS
     while True:
-        parts = len(job.counts) // LEVELS
         index = levels * parts - 1 - fetch_add(job.counters[UPDATING])  # the largest first
         if index < 0:
             break

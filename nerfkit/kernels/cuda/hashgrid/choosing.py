@@ -79,11 +79,11 @@ def choose(
     dtype: torch.dtype,
 ) -> Chosen:
     steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
-    counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
+    counts, evaluated = (torch.empty_like(marched.counts) for _ in range(2))
     block, warps = block_for(paths.device, dtype)
     _choose[(programs(len(paths), block),)](
         *(rays, paths, *marched, *net, floats, steps, thickness, counts, evaluated),
-        *(marched[0].shape[1], slots, TYPES[dtype], block),
+        *(marched.steps.shape[1], slots, TYPES[dtype], block),
         num_warps=warps,
     )
     return Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated)

@@ -66,13 +66,13 @@ def trace(
     dtype: torch.dtype,
 ) -> Traced:
     steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
-    counts, evaluated = (torch.empty_like(marched[1]) for _ in range(2))
+    counts, evaluated = (torch.empty_like(marched.counts) for _ in range(2))
     shapes = (hash_types.RENDERED_COLUMNS,), (hash_types.GRADIENT_COLUMNS,), (slots, int(_SAMPLE_ROW))
     results = [paths.new_empty(len(paths), *shape) for shape in shapes]
     block, warps = block_for(paths.device, dtype)
     _trace[(programs(len(paths), block),)](
         *(rays, paths, views, *marched, *net, floats, steps, thickness, counts, evaluated, *results),
-        *(marched[0].shape[1], slots, TYPES[dtype], block),
+        *(marched.steps.shape[1], slots, TYPES[dtype], block),
         num_warps=warps,
     )
     return Traced(Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated), *results)
