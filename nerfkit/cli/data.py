@@ -35,9 +35,9 @@ def run(arguments: argparse.Namespace) -> None:
     if (arguments.frames is not None and arguments.frames < 3) or arguments.max_side < 64:
         raise InputError("--frames must be at least 3, and --max_side at least 64")
 
-    from nerfkit.data.prepare import prepare
+    from nerfkit.data.prepare import PrepareOptions, prepare
 
     source = arguments.source.expanduser()
     out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
-    summary = prepare(source, out, arguments.frames, arguments.max_side, arguments.fisheye)
+    summary = prepare(source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye))
     show(f"{summary} To train:\n  nerfkit train --model hash --datadir {shlex.quote(str(out))}")

@@ -3,13 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from tqdm import tqdm
-
 from nerfkit.data.extent import scene_depths
 from nerfkit.data.findings import fault
 from nerfkit.data.load import Examined
 from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
+from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 from nerfkit.watch.findings import CRITICAL, Finding
 
@@ -20,7 +19,7 @@ def check_report(examined: Examined) -> dict[str, Any]:
     """Return the document that `--json` prints. Every image is decoded, so that a damaged one shows now."""
     scene, stated, calibration = examined
     frames = [frame for split in scene.splits.values() for frame in split if frame.source]
-    decoding = tqdm(parallel_map(_damage, frames), "Reading", len(frames), leave=False, delay=1, disable=None)
+    decoding = progress_bar(parallel_map(_damage, frames), "Reading", len(frames))
     findings = [*filter(None, decoding), *scene.findings]
     estimated = calibration.estimated_zoom and stated.zoomed(calibration.estimated_zoom).fov_x
     used = stated.zoomed(calibration.correction.zoom).fov_x

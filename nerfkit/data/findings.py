@@ -11,6 +11,7 @@ _ADVICE = {
     "focal_length": "--fov_x overrides this.",
     "bad_frames": "--skip_frames overrides this.",
     "noisy_poses": "Try --refine_poses, or find the cameras again with `nerfkit data prepare`.",
+    "folded_poses": "Find the cameras again with `nerfkit data prepare`, which follows the images' order.",
     "unverified": "",
 }
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import re
 import unicodedata
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -13,8 +14,10 @@ from PIL import ExifTags, Image
 
 from nerfkit.data.limits import MOST_PIXELS, check_size
 from nerfkit.errors import InputError
+from nerfkit.host.extras import require
 
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+_HEIF_SUFFIXES = ".heic", ".heif"
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *_HEIF_SUFFIXES)
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest phone photos
 
 
@@ -78,10 +81,33 @@ def image_stem(written: str) -> str:
     return stem if dot + suffix.lower() in _SUFFIXES else name
 
 
+def natural_key(name: str) -> list[Any]:
+    """Return a key that sorts `9.jpg` before `10.jpg`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
 def list_images(folder: Path) -> list[Path]:
-    """Return the folder's images sorted by name, without hidden files such as macOS's `._0.png`."""
-    paths = folder.iterdir() if folder.is_dir() else ()
-    return sorted(path for path in paths if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
+    """Return the folder's images sorted by name, without hidden files such as macOS's `._0.png`.
+
+    A HEIC photo is left out if a converted copy lies beside it.
+    """
+    entries = folder.iterdir() if folder.is_dir() else ()
+    paths = sorted(path for path in entries if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
+    converted = {path.stem for path in paths if not _is_heif(path)}
+    return [path for path in paths if not (_is_heif(path) and path.stem in converted)]
+
+
+def _is_heif(path: Path) -> bool:
+    return path.suffix.lower() in _HEIF_SUFFIXES
+
+
+def _open(path: Path) -> Image.Image:
+    if _is_heif(path):
+        require(f"{path}: reading HEIC", "pillow_heif")
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()  # which also turns the photo upright
+    return Image.open(path)
 
 
 class ImageFile(NamedTuple):
@@ -95,7 +121,7 @@ class ImageFile(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> "ImageFile":
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # of odd EXIF data
+            with warnings.catch_warnings(action="ignore"), _open(path) as image:  # of odd EXIF data
                 size = image.size
                 tag = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -123,8 +149,11 @@ class ImageFile(NamedTuple):
 def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
     """Return [height, width, 4] uint8, whatever the file's channels and depth, in that EXIF orientation."""
     try:
+        if _is_heif(path):
+            with _open(path) as photo:
+                return np.array(photo.convert("RGBA"))
         image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    except (OSError, cv2.error) as error:
+    except (OSError, ValueError, EOFError, cv2.error) as error:
         raise InputError(f"{path}: cannot be read as an image ({error})") from None
     if image is None:
         raise InputError(f"{path}: the image is damaged or cut short")

@@ -13,6 +13,7 @@ from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.calibration import Calibration, calibrate, stated_calibration
+from nerfkit.data.calibration.folds import find_folds
 from nerfkit.data.formats import read_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
@@ -65,7 +66,10 @@ def examine_scene(data: DataSettings) -> Examined:
         return Examined(scene, scene.splits["train"][0].camera, stated_calibration(scene, DataSettings()))
     scene = _read(data)
     calibration = stated_calibration(scene, data) if data.calibrate == "off" else calibrate(scene, data)
-    return Examined(_corrected(scene, calibration), scene.splits["train"][0].camera, calibration)
+    corrected = _corrected(scene, calibration)
+    if data.calibrate != "off" and (folds := find_folds(corrected.splits["train"])):
+        corrected = replace(corrected, findings=(*corrected.findings, folds))
+    return Examined(corrected, scene.splits["train"][0].camera, calibration)
 
 
 def describe(scene: Scene) -> str:

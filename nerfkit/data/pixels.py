@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from tqdm import tqdm
 
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.host.files import cache_dir
 from nerfkit.host.process import free_memory_bytes
+from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class PixelStore:
                 mask[:] = frames[index].usable_pixels()
 
         loading = parallel_map(load, range(len(frames)))
-        for _ in tqdm(loading, "Loading", len(frames), leave=False, unit="image", delay=1, disable=None):
+        for _ in progress_bar(loading, "Loading", len(frames)):
             pass
         self.has_plain_background = is_on_plain_background(frames, white)
         if has_masks and not self.usable.any():

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.scene import subsample
@@ -21,6 +20,7 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.host.extras import require
 from nerfkit.host.files import require_writable
 from nerfkit.host.process_group import shared_map
+from nerfkit.host.progress import progress_bar
 from nerfkit.outputs import layers
 from nerfkit.outputs.layers import png_bytes, write_bytes
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
@@ -83,7 +83,7 @@ def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: Film
             return
         writer = _FrameWriter(renderer, cameras, options)
         try:
-            bar = tqdm(pictures, "Rendering", len(cameras), False, unit="frame", disable=None)
+            bar = progress_bar(pictures, "Rendering", len(cameras))
             with bar, writer.encoders() as write:
                 run_stages(enumerate(bar), [lambda item: writer.encode(item[0], Picture(*item[1])), write])
         except BaseException as error:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from nerfkit.data.images import flatten
 from nerfkit.data.scene import Frame, spread
 from nerfkit.host.files import cache_dir, replacing
+from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 
 _VERSION = 1
@@ -71,7 +71,7 @@ def _match(frames: Sequence[Frame]) -> Matches:
     chosen = spread(len(frames), MOST_VIEWS)
     each = min(_MOST_PIXELS, _ALL_PIXELS / len(chosen))
     searching = parallel_map(lambda index: _features(frames[index], each), chosen)
-    features = list(tqdm(searching, "Checking the cameras", len(chosen), leave=False, delay=1, disable=None))
+    features = list(progress_bar(searching, "Checking the cameras", len(chosen)))
     pairs = _pairs(np.array([frames[index].camera.pose[:, :3] for index in chosen]), features)
     guesses = [(features[a], features[b], _similar(features[a], features[b])) for a, b in pairs]
     views, places = [np.zeros((0, 2), np.int64)], [np.zeros((0, 2, 2))]

@@ -1,0 +1,60 @@
+"""Noticing poses that structure from motion has folded, by taking one side of a scene for another that looks alike.
+
+The matches of folded poses agree with them, so only the order of the capture gives them away.
+"""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from nerfkit.data.findings import fault
+from nerfkit.data.images import natural_key
+from nerfkit.data.scene import Frame, spread
+from nerfkit.host.threads import parallel_map
+from nerfkit.watch.findings import CRITICAL, Finding
+
+# In degrees between the axes of neighbours: the most that is usual in a capture that is in order, and a jump.
+_USUAL_TURN, _JUMP = 20.0, 60.0
+_LEAST_FRAMES, _SAMPLED_PAIRS, _THUMBNAIL = 10, 24, (16, 16)
+_UNRELATED_SHARE = 0.65  # of the difference between unrelated images, which look-alikes stay below
+
+
+def find_folds(frames: Sequence[Frame]) -> Finding | None:
+    """Return a finding if consecutive images look alike and yet their cameras face far apart."""
+    if len(frames) < _LEAST_FRAMES:
+        return None
+    frames = sorted(frames, key=lambda frame: natural_key(str(frame.source or frame.name)))
+    axes = np.array([frame.camera.forward for frame in frames])
+    turns = np.degrees(np.arccos((axes[:-1] * axes[1:]).sum(axis=1).clip(-1, 1)))
+    jumps, steps = np.flatnonzero(turns > _JUMP), np.flatnonzero(turns <= _USUAL_TURN)
+    if not len(jumps) or np.median(turns) > _USUAL_TURN:
+        return None
+
+    steps = steps[spread(len(steps), _SAMPLED_PAIRS)]
+    needed = np.unique([*jumps, *jumps + 1, *steps, *steps + 1])
+    thumbnails = dict(zip(needed, parallel_map(lambda index: _thumbnail(frames[index]), needed), strict=True))
+
+    def difference(first: int, second: int) -> float:
+        return float(np.abs(thumbnails[first] - thumbnails[second]).mean())
+
+    neighbours = np.quantile([difference(index, index + 1) for index in steps], 0.9)
+    unrelated = np.median(
+        [difference(first, second) for first in steps for second in steps if first < second]
+    )
+    alike = min(neighbours, _UNRELATED_SHARE * unrelated)
+    if not (folds := [index for index in jumps if difference(index, index + 1) < alike]):
+        return None
+    first, more = folds[0], f", as do {len(folds) - 1} more pairs" if len(folds) > 2 else ""
+    more = ", as does another pair" if len(folds) == 2 else more
+    text = (
+        f"The poses are folded: {frames[first].name} and {frames[first + 1].name} look alike and face "
+        f"{turns[first]:.0f} degrees apart{more}, where neighbours usually differ by {np.median(turns):.0f}. "
+        "Two sides of the scene were probably taken for one."
+    )
+    return fault("folded_poses", CRITICAL, text)
+
+
+def _thumbnail(frame: Frame) -> np.ndarray:
+    pixels = frame.shrunk(8).pixels(white=True)[..., :3]
+    return cv2.resize(pixels, _THUMBNAIL, interpolation=cv2.INTER_AREA).astype(np.float32)

@@ -1,0 +1,75 @@
+"""Choosing a video's sharpest frames, upright and in standard dynamic range."""
+
+import contextlib
+import logging
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from nerfkit.errors import InputError
+from nerfkit.host.extras import require
+from nerfkit.host.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+_SHARPNESS_SIDE = 640
+_SMALL = f"scale='min(iw,{_SHARPNESS_SIDE})':'min(ih,{_SHARPNESS_SIDE})':force_original_aspect_ratio=decrease"
+_HDR_CURVES = {"arib-std-b67": "HLG", "smpte2084": "PQ"}
+# Diffuse white is at 203 cd/m^2 (ITU-R BT.2408). Light is kept linear up to 70% of that, and the rest is compressed.
+_TONE_MAP = (
+    "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.7:peak=5:desat=0,"
+    "zscale=t=iec61966-2-1,format=gbrp"
+)
+
+
+def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
+    """Yield the sharpest frame of each of `count` equal runs of a video's frames, as [height, width, 3] uint8."""
+    require("reading a video", "imageio_ffmpeg")
+    import imageio_ffmpeg
+
+    name = str(path.resolve())  # so that ffmpeg cannot take it for an option or an address
+    try:
+        scores = [_sharpness(frame) for frame in _frames(name, _SMALL, "Reading the video")]
+        if not scores:
+            raise OSError("it has no frames")
+        runs = np.array_split(np.arange(len(scores)), min(count, len(scores)))
+        filters = f"select='{_any_of([max(run, key=scores.__getitem__) for run in runs])}'"
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", name]
+        header = subprocess.run(command, input="", capture_output=True, errors="replace").stderr
+        if curve := re.search(rf"Stream .*: Video: .*({'|'.join(_HDR_CURVES)})", header):
+            log.info("The video is HDR (%s), so it is tone-mapped.", _HDR_CURVES[curve[1]])
+            filters += f",{_TONE_MAP}"
+        yield from _frames(name, filters, "Taking the sharpest frames", len(runs))
+    except (OSError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise InputError(f"{path}: cannot be read as a video ({reason})") from None
+
+
+def _frames(name: str, filters: str, title: str, count: int | None = None) -> Iterator[np.ndarray]:
+    import imageio_ffmpeg
+
+    # Without passthrough, ffmpeg repeats frames to even out a variable frame rate.
+    stream = imageio_ffmpeg.read_frames(name, output_params=["-vf", filters, "-fps_mode", "passthrough"])
+    # imageio warns that the frames are not of the video's stored size, which is what rotation and scaling are for.
+    logging.getLogger("imageio_ffmpeg").setLevel(logging.ERROR)
+    with contextlib.closing(stream):
+        facts = next(stream)
+        (width, height), expected = facts["size"], count or round(facts["duration"] * facts["fps"])
+        for data in progress_bar(stream, title, expected):
+            yield np.frombuffer(data, np.uint8).reshape(height, width, 3)
+
+
+def _any_of(indices: Sequence[int]) -> str:
+    """Return ffmpeg's test for these frames. It is a balanced tree, because ffmpeg limits an expression's depth."""
+    if len(indices) == 1:
+        return f"eq(n,{indices[0]})"
+    half = len(indices) // 2
+    return f"({_any_of(indices[:half])}+{_any_of(indices[half:])})"
+
+
+def _sharpness(frame: np.ndarray) -> float:
+    return float(cv2.Laplacian(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), cv2.CV_32F).var())

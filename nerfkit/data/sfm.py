@@ -1,0 +1,268 @@
+"""COLMAP's structure from motion, as a program: `python -m nerfkit.data.sfm FOLDER`.
+
+It has a process to itself because torch and pycolmap each bring OpenMP, and on macOS the two abort together.
+FOLDER holds `request.json` and `scene/images`, and gets `scene/sparse/0`. Started again, it keeps the work that it
+has done. Each line that it prints is a JSON list: a stage, the work done, and the work in all.
+
+Images that are in the order of their capture are first matched only with their neighbours. The resulting *sequential
+models* drift, but cannot confuse two parts of the scene that look alike. Other pairs then close loops, if they agree
+with those models.
+"""
+
+import itertools
+import json
+import math
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pycolmap
+
+_SEARCHED_SIDE, _FEATURES = 1600, 4096
+_PEAK_THRESHOLD = 0.003  # half of COLMAP's, since plain floors and walls are common and video is soft
+_UPSAMPLED_BELOW = (
+    1000  # pixels on the longer side. In larger images it takes four times as long, for little.
+)
+_NEIGHBOURS, _WIDE_NEIGHBOURS, _RETRIEVED, _NEARBY = 5, 12, 16, 6  # partners for each image
+_WORDS, _VOCABULARY_SAMPLES = 64, 50_000
+_ORDERED_SHARE = 0.7  # of the images must match the next one
+# A loop may correct this much drift: an angle, and a share of the distance to what the pair sees.
+_MOST_TURN, _MOST_SHIFT = math.radians(15), 0.3
+_LEAST_POINTS, _LEAST_IMAGES = 10, 3
+_FEWER_ADJUSTMENTS = {
+    "ba_global_frames_ratio": 1.4,
+    "ba_global_points_ratio": 1.4,
+    "ba_global_max_refinements": 2,
+    "ba_global_max_num_iterations": 20,
+    "ba_local_max_refinements": 1,
+    "ba_local_max_num_iterations": 10,
+}
+
+Pair = tuple[int, int]  # of places in the order of the images
+
+
+class Job:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._images, self._database = (
+            folder,
+            folder / "scene" / "images",
+            folder / "database.db",
+        )
+        request = json.loads((folder / "request.json").read_bytes())
+        self._names, self._threads = request["names"], request["threads"]
+        self._is_video, self._is_fisheye = request["is_video"], request["is_fisheye"]
+        self._lenses: list[list[dict[str, Any]]] = request["lenses"]  # for each, the images of each size
+
+    def run(self) -> None:
+        """Write the model with the most images, if there is any."""
+        self._extract()
+        count = len(self._names)
+        self._match("Matching neighbours", _neighbours(count, _NEIGHBOURS))
+        sequential = self._sequential_models() if self._is_video or self._is_ordered() else []
+        pairs = sorted({*self._retrieved(), *self._nearby(sequential)} - {*_neighbours(count, _NEIGHBOURS)})
+        self._match("Closing loops" if sequential else "Matching similar images", pairs)
+        self._drop_contradictions(pairs, sequential)
+        models = self._map("Placing the cameras", self._folder / "models") + sequential
+        if model := max(models, key=lambda each: each.num_reg_images(), default=None):
+            self._share_intrinsics(model)
+            model.extract_colors_for_all_images(self._images)
+            (out := self._folder / "scene" / "sparse" / "0").mkdir(parents=True, exist_ok=True)
+            model.write(out)
+            result = {"placed": model.num_reg_images(), "error": model.compute_mean_reprojection_error()}
+            (self._folder / "result.json").write_text(json.dumps(result))
+
+    def _extract(self) -> None:
+        done, reader = 0, {"camera_model": "OPENCV_FISHEYE" if self._is_fisheye else "SIMPLE_RADIAL"}
+        for group in itertools.chain.from_iterable(self._lenses):
+            octave = -1 if max(group["size"]) < _UPSAMPLED_BELOW else 0
+            sift = {"max_num_features": _FEATURES, "peak_threshold": _PEAK_THRESHOLD, "first_octave": octave}
+            options = {"max_image_size": _SEARCHED_SIDE, "num_threads": self._threads, "sift": sift}
+            camera: dict[str, int] = {}
+            for names in _batches(group["names"], 4 * self._threads):
+                _report("Finding features", done, len(self._names))
+                mode, done = pycolmap.CameraMode.SINGLE, done + len(names)
+                pycolmap.extract_features(
+                    self._database,
+                    self._images,
+                    names,
+                    mode,
+                    reader_options=reader | camera,
+                    extraction_options=options,
+                )
+                with pycolmap.Database.open(self._database) as database:
+                    camera = {"existing_camera_id": database.read_image_with_name(names[0]).camera_id}
+        with pycolmap.Database.open(self._database) as database:
+            self._ids = [database.read_image_with_name(name).image_id for name in self._names]
+
+    def _match(self, stage: str, pairs: Sequence[Pair]) -> None:
+        path, size = self._folder / "pairs.txt", 100 * self._threads
+        for index, batch in enumerate(_batches(pairs, size)):
+            _report(stage, index * size, len(pairs))
+            path.write_text("".join(f"{self._names[a]} {self._names[b]}\n" for a, b in batch), "utf-8")
+            pycolmap.match_image_pairs(
+                self._database, {"num_threads": self._threads}, {"match_list_path": path}
+            )
+
+    def _map(self, stage: str, out: Path) -> list[Any]:
+        shutil.rmtree(out, ignore_errors=True)
+        options = {"num_threads": self._threads, "random_seed": 0, "min_model_size": _LEAST_IMAGES}
+        placed, count = itertools.count(2), len(self._names)
+        _report(stage, 0, count)
+        models = pycolmap.incremental_mapping(
+            self._database,
+            self._images,
+            out,
+            options | {"extract_colors": False} | _FEWER_ADJUSTMENTS,
+            next_image_callback=lambda: _report(stage, min(next(placed), count), count),
+        )
+        return list(models.values())
+
+    def _is_ordered(self) -> bool:
+        with pycolmap.Database.open(self._database) as database:
+            matched = [len(_inliers(database, *pair)) > 0 for pair in itertools.pairwise(self._ids)]
+        return np.mean(matched) >= _ORDERED_SHARE
+
+    def _sequential_models(self) -> list[Any]:
+        """Return the models of neighbours' matches. They are kept, since the database will soon hold other matches."""
+        kept, count = self._folder / "sequential", len(self._names)
+        if not kept.exists():
+            models = self._map("Following the order", scratch := self._folder / "models")
+            if all(model.num_reg_images() < count for model in models):  # a blurred stretch can be bridged
+                self._match("Bridging gaps", self._across_gaps(models))
+                self._map("Following the order again", scratch)
+            scratch.mkdir(exist_ok=True)
+            scratch.rename(kept)
+        return [pycolmap.Reconstruction(path) for path in sorted(kept.glob("*/"))]
+
+    def _across_gaps(self, models: Sequence[Any]) -> list[Pair]:
+        placed = [set(model.reg_image_ids()) for model in models]
+        pairs = _neighbours(len(self._ids), _WIDE_NEIGHBOURS)
+        return [(a, b) for a, b in pairs if not any({self._ids[a], self._ids[b]} <= each for each in placed)]
+
+    def _retrieved(self) -> list[Pair]:
+        """Pair each image with those whose features are most like its own, going by their VLAD descriptors."""
+        with pycolmap.Database.open(self._database) as database:
+            descriptors = [
+                np.array(database.read_descriptors(each).data).reshape(-1, 128) for each in self._ids
+            ]
+        if sum(map(len, descriptors)) < _WORDS:
+            return []
+        signatures = vlad(descriptors)
+        return _best_pairs(signatures @ signatures.T, range(len(self._ids)), _RETRIEVED)
+
+    def _nearby(self, models: Sequence[Any]) -> Iterable[Pair]:
+        """Pair each image with those that face its way, and that were taken at other times."""
+        for model in models:
+            placed = set(model.reg_image_ids())
+            places = np.flatnonzero([each in placed for each in self._ids])
+            axes = np.array([model.images[self._ids[place]].viewing_direction() for place in places])
+            cosines = np.where(np.abs(places - places[:, None]) > _NEIGHBOURS, axes @ axes.T, -np.inf)
+            yield from _best_pairs(np.where(cosines > 0.8, cosines, -np.inf), places.tolist(), _NEARBY)
+
+    def _drop_contradictions(self, pairs: Sequence[Pair], models: Sequence[Any]) -> None:
+        with pycolmap.Database.open(self._database) as database:
+            for model in models:
+                placed = set(model.reg_image_ids())
+                for a, b in ((self._ids[a], self._ids[b]) for a, b in pairs):
+                    matches = _inliers(database, a, b)
+                    if {a, b} <= placed and len(matches) and not _agrees(model, a, b, matches):
+                        database.delete_inlier_matches(a, b)
+
+    def _share_intrinsics(self, model: Any) -> None:
+        """Give a lens's portrait and landscape images the same focal length and distortion, and adjust the model.
+
+        COLMAP needs a camera for each size, and would otherwise fit the rarer one to its few images.
+        """
+        cameras = {image.name: image.camera_id for image in model.images.values()}
+        is_changed, options = False, pycolmap.BundleAdjustmentOptions(print_summary=False)
+        options.ceres.solver_options.max_num_iterations = 30
+        options.ceres.solver_options.num_threads = self._threads
+        _report("Refining the cameras", 0, 1)
+        pycolmap.bundle_adjustment(model, options)
+        for groups in self._lenses:
+            placed = [[cameras[name] for name in group["names"] if name in cameras] for group in groups]
+            found = [model.cameras[ids[0]] for ids in sorted(placed, key=len, reverse=True) if ids]
+            for camera in found[1:]:
+                values, shared = camera.params.copy(), camera.focal_length_idxs() + camera.extra_params_idxs()
+                values[shared] = found[0].params[shared]
+                camera.params, is_changed = values, True
+        if is_changed:
+            options.refine_focal_length = options.refine_extra_params = False
+            pycolmap.bundle_adjustment(model, options)
+        model.update_point_3d_errors()
+
+
+def vlad(descriptors: Sequence[np.ndarray]) -> np.ndarray:
+    """Return a unit vector for each image's [N, 128] descriptors: their summed residuals from k-means' centres."""
+    random, each = np.random.default_rng(0), max(_WORDS, _VOCABULARY_SAMPLES // len(descriptors))
+    samples = np.concatenate([random.permutation(own)[:each] for own in descriptors]).astype(np.float32)
+    words = random.permutation(samples)[:_WORDS]
+
+    def residuals(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        nearest = (some @ words.T - (words**2).sum(axis=1) / 2).argmax(axis=1)
+        members = np.eye(_WORDS, dtype=np.float32)[nearest]
+        counts = members.sum(axis=0)[:, None]
+        return members.T @ some - counts * words, counts
+
+    for _ in range(8):
+        sums, counts = residuals(samples)
+        words = words + sums / counts.clip(1)
+    sums = np.array([residuals(own.astype(np.float32))[0] for own in descriptors])
+    # Each word counts alike, so that a repeated texture does not outweigh the rest.
+    sums = (sums / np.linalg.norm(sums, axis=2, keepdims=True).clip(1e-9)).reshape(len(sums), -1)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-9)
+
+
+def _agrees(model: Any, first: int, second: int, matches: np.ndarray) -> bool:
+    """Tell whether these matches with the first image's points put the second camera about where the model does."""
+    source, target = model.images[first], model.images[second]
+    ends = [(source.point2D(a), target.point2D(b).xy) for a, b in matches.tolist()]
+    known = [(model.point3D(point.point3D_id).xyz, pixel) for point, pixel in ends if point.has_point3D()]
+    if len(known) < _LEAST_POINTS:
+        return False
+    points, pixels = map(np.array, zip(*known, strict=True))
+    found = pycolmap.estimate_absolute_pose(
+        pixels, points, target.camera, {"ransac": {"max_num_trials": 200}}
+    )
+    if found is None:
+        return False
+    pose, position = found["cam_from_world"], target.projection_center()
+    shift = np.linalg.norm(pose.inverse().translation - position)
+    distance = np.median(np.linalg.norm(points - position, axis=1))
+    return (
+        pose.rotation.angle_to(target.cam_from_world().rotation) < _MOST_TURN
+        and shift < _MOST_SHIFT * distance
+    )
+
+
+def _inliers(database: Any, first: int, second: int) -> np.ndarray:
+    if not database.exists_two_view_geometry(first, second):
+        return np.zeros((0, 2), int)
+    return database.read_two_view_geometry(first, second).inlier_matches
+
+
+def _neighbours(count: int, reach: int) -> list[Pair]:
+    return [(a, b) for a in range(count) for b in range(a + 1, min(a + 1 + reach, count))]
+
+
+def _best_pairs(scores: np.ndarray, places: Sequence[int], each: int) -> list[Pair]:
+    np.fill_diagonal(scores, -np.inf)
+    best = ((a, b) for a, row in enumerate(scores) for b in np.argsort(-row)[:each] if row[b] > -np.inf)
+    return [(places[min(pair)], places[max(pair)]) for pair in best]
+
+
+def _batches(items: Sequence[Any], size: int) -> Iterable[Sequence[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def _report(stage: str, done: int, total: int) -> None:
+    print(json.dumps([stage, done, total]), flush=True)
+
+
+if __name__ == "__main__":
+    pycolmap.logging.minloglevel = int(pycolmap.logging.Level.FATAL)
+    pycolmap.set_random_seed(0)
+    Job(Path(sys.argv[1])).run()
