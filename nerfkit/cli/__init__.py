@@ -10,7 +10,20 @@ import sys
 from collections.abc import Sequence
 
 from nerfkit import __version__
-from nerfkit.cli import bench, check, data, doctor, evaluate, export, render, report, train, view
+from nerfkit.cli import (
+    bench,
+    check,
+    crop,
+    data,
+    doctor,
+    evaluate,
+    export,
+    reconstruct,
+    render,
+    report,
+    train,
+    view,
+)
 from nerfkit.cli.console import messages_to
 from nerfkit.config.files import suggestion
 from nerfkit.config.options import ConfigError
@@ -20,11 +33,13 @@ from nerfkit.watch.records import WatchError
 log = logging.getLogger(__name__)
 
 _COMMANDS = {
+    "reconstruct": reconstruct,
     "train": train,
     "eval": evaluate,
     "render": render,
     "export": export,
     "view": view,
+    "crop": crop,
     "check": check,
     "doctor": doctor,
     "report": report,

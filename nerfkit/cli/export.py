@@ -6,11 +6,12 @@ import math
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.cli.options import add_run, compute_of, number
+from nerfkit.cli.options import add_crop, add_run, compute_of, number
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
 
 _SUFFIXES = ".glb", ".ply", ".obj", ".safetensors", ".tar"
+_MESH_FLAGS = "points", "bounds", "crop", "faces", "texture"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "training views to fuse [100; 32 for the classic model on a CPU]"
     add("--views", type=number(int, 1), metavar="N", help=meaning)
     corners = "X0", "Y0", "Z0", "X1", "Y1", "Z1"
-    add("--bounds", type=float, nargs=6, metavar=corners, help="export only this box")
+    add("--bounds", type=float, nargs=6, metavar=corners, help="export only this box, whatever the crop is")
+    add_crop(parser, "on if the run has a crop, or a subject with surroundings")
+    meaning = "simplify the mesh to this many triangles [40000 with --texture]"
+    add("--faces", type=number(int, 16), metavar="N", help=meaning)
+    meaning = "give a .glb a texture of this many texels a side, in place of vertex colours [2048]"
+    add("--texture", type=number(int, 64, 8192), nargs="?", const=2048, metavar="SIDE", help=meaning)
     meaning = "for a .tar, steps that clear the skipped space [1000]"
     add("--steps", type=number(int, 0), default=1000, metavar="N", help=meaning)
     add("--json", action="store_true", help="print one JSON object")
@@ -38,17 +44,34 @@ def run(arguments: argparse.Namespace) -> None:
     if bounds and not all(-math.inf < bounds[axis] < bounds[axis + 3] < math.inf for axis in range(3)):
         raise InputError("--bounds takes the least x, y and z, and then greater ones")
     is_weights, is_compact = out.suffix.lower() == ".tar", out.suffix.lower() == ".safetensors"
-    if not (is_weights or is_compact):
-        require("a mesh or a point cloud", "skimage", "trimesh")
-    elif arguments.points or bounds:
-        raise InputError(f"{out}: a {out.suffix} holds weights, so it takes no --points or --bounds")
+    if is_weights or is_compact:
+        if given := [flag for flag in _MESH_FLAGS if getattr(arguments, flag)]:
+            raise InputError(f"{out}: a {out.suffix} holds weights, so it takes no --{given[0]}")
+    elif arguments.texture and (out.suffix.lower() != ".glb" or arguments.points):
+        raise InputError(f"{out}: --texture is for a mesh in a .glb")
+    elif bounds and arguments.crop == "on":
+        raise InputError("--bounds and --crop each choose a box, so give only one")
+    else:
+        simplifies, unwraps = bool(arguments.faces or arguments.texture), bool(arguments.texture)
+        require(
+            "a mesh or a point cloud",
+            "skimage",
+            "trimesh",
+            *["fast_simplification"] * simplifies,
+            *["xatlas"] * unwraps,
+        )
 
+    import numpy as np
+
+    from nerfkit.cameras.box import Box
     from nerfkit.host.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.models.nerf.peer_export import require_exportable
+    from nerfkit.outputs.cropping import crop_to_export
     from nerfkit.outputs.export.compact import export_compact
-    from nerfkit.outputs.export.geometry import MeshOptions, surface_of, write_geometry
+    from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
+    from nerfkit.runs.crop import Crop, box_in_run
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
@@ -68,8 +91,19 @@ def run(arguments: argparse.Namespace) -> None:
         words = words.format(**figures)
     else:
         renderer = renderer_of(checkpoint, compute)
-        mesh = surface_of(checkpoint, renderer, MeshOptions(arguments.resolution, arguments.views, bounds))
-        words = write_geometry(out, mesh, arguments.points)
+        options = MeshOptions(arguments.resolution, arguments.views, arguments.faces, arguments.texture)
+        if bounds:
+            within = Crop(box_in_run(Box.between(np.array(bounds[:3]), np.array(bounds[3:])), checkpoint))
+            surface = surface_of(checkpoint, renderer, options, within)
+        else:
+            crop, subject = crop_to_export(
+                arguments.run, checkpoint, renderer, arguments.crop and arguments.crop == "on"
+            )
+            surface = surface_of(checkpoint, renderer, options, crop, subject)
+            surface = standing(surface, crop.box) if crop else surface
+        mesh, words = surface.mesh, write_geometry(out, surface, arguments.points)
+        if out.suffix.lower() == ".glb" and not (arguments.texture or arguments.points):
+            words += ". --texture makes a smaller and sharper one"
         vertices, faces = (arguments.points, 0) if arguments.points else (len(mesh.vertices), len(mesh.faces))
         figures = {"vertices": vertices, "faces": faces}
     show(json.dumps({"out": str(out), **figures}) if arguments.json else f"{out}: {words}")

@@ -19,6 +19,12 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"), FITTED_CHUNKS)
 
 
+def add_crop(parser: argparse.ArgumentParser, default: str) -> None:
+    """Add `--crop`, whose value is "on", "off" or None."""
+    meaning = f"on applies the run's crop, and finds the subject if it has none [{default}]"
+    parser.add_argument("--crop", choices=("on", "off"), nargs="?", const="on", help=meaning)
+
+
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the settings given as flags, without those that `--key None` unsets."""
     return {key: value for key, value in flag_values(arguments).items() if value is not None}

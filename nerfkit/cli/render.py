@@ -3,9 +3,10 @@
 import argparse
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from nerfkit.cli.options import add_run, compute_of, number
+from nerfkit.cli.options import add_crop, add_run, compute_of, number
 from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--path",
         default="auto",
-        help="orbit, spiral, cameras (smoothly through the training cameras), train, val, test, or a nerfstudio "
-        "camera-path JSON; auto suits the capture [auto]",
+        help="turntable (round the subject), orbit, spiral, cameras (smoothly through the training cameras), "
+        "train, val, test, or a nerfstudio camera-path JSON; auto suits the capture [auto]",
     )
     add("--frames", type=number(int, 1, 10**6), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layers = f"any of {', '.join(_LAYERS)} [colour]"
     add("--layers", type=_layers, default=["colour"], metavar="A,B", help=layers)
     add("--alpha", action="store_true", help="give PNG frames a transparent background")
+    add_crop(parser, "on if the path or the run has a crop")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,8 +39,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
+    from nerfkit.outputs.cropping import required_subject
     from nerfkit.outputs.film import FilmOptions, render_to_files
     from nerfkit.outputs.render_cameras import at_size, choose_cameras
+    from nerfkit.runs.crop import crop_path, read_crop
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
@@ -47,11 +51,28 @@ def run(arguments: argparse.Namespace) -> None:
     if order.is_still and (arguments.frames or 1) > 1:
         raise InputError(f"{order.out}: a .png holds one frame. Give a folder as --out")
     checkpoint = open_run(arguments.run, arguments.own_model)
-    cameras, fps = choose_cameras(checkpoint, arguments.path, 1 if order.is_still else arguments.frames)
-    cameras = [at_size(camera, *arguments.size) for camera in cameras] if arguments.size else cameras
-    order = FilmOptions(order.out, order.layers, order.alpha, arguments.fps or fps or order.fps)
     with joined(compute.device) as world:
-        render_to_files(renderer_of(checkpoint, compute, world), cameras, order)
+        renderer, stored = renderer_of(checkpoint, compute, world), crop_path(arguments.run)
+        crop, applied = read_crop(stored, checkpoint), None
+        if not crop and (arguments.crop == "on" or arguments.path == "turntable"):
+            crop = required_subject(checkpoint, renderer).crop
+        path = choose_cameras(
+            checkpoint, arguments.path, 1 if order.is_still else arguments.frames, crop and crop.box
+        )
+        if arguments.crop == "on" or (arguments.crop is None and (path.crop or stored.exists())):
+            applied = path.crop or (crop and crop.box)
+            if arguments.crop is None:
+                log.info(
+                    "Applying the crop in %s. --crop off renders everything.",
+                    arguments.path if path.crop else stored,
+                )
+        cameras = (
+            [at_size(camera, *arguments.size) for camera in path.cameras] if arguments.size else path.cameras
+        )
+        order = replace(order, fps=arguments.fps or path.fps or order.fps)
+        render_to_files(
+            replace(renderer, crop=applied, background=applied and path.background), cameras, order
+        )
     places = ", ".join(str(order.place(layer)) for layer in order.layers)
     count, first = len(cameras), cameras[0]
     log.info("%d frame%s of %dx%d: %s", count, "s" * (count > 1), first.width, first.height, places)

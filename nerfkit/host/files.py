@@ -13,6 +13,8 @@ from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_LITTER = ".DS_Store", "Thumbs.db", "desktop.ini"
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -36,6 +38,13 @@ def require_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
         raise InputError(f"{path}: cannot be written ({error.strerror})") from None
+
+
+def is_empty(folder: Path) -> bool:
+    """Tell whether a path is a folder that holds nothing but what file managers and interrupted writes leave."""
+    return folder.is_dir() and all(
+        entry.name in _LITTER or entry.name.startswith(".partial-") for entry in folder.iterdir()
+    )
 
 
 def append_line(path: Path, text: str) -> None:

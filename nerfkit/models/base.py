@@ -183,7 +183,12 @@ class Model(nn.Module):
         for part in self.split_batch(whole):
             options.between()
             some = slice(part.start, part.stop)
-            batch = RayBatch(*rays.take(some), whole.background[some])
+            span = (
+                None
+                if options.span is None
+                else self.space.sampled_depths(rays.take(some), options.span[some])
+            )
+            batch = RayBatch(*rays.take(some), whole.background[some], _span=span)
             output = checked_output(self.get_outputs(batch), batch)
             sights.append(
                 (output.colour, output.opacity, output.depth if options.depth else 0 * output.opacity)

@@ -3,23 +3,33 @@
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.paths import through
+from nerfkit.cameras.poses import from_quaternion
+from nerfkit.data.formats.frames import numbers
 from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
 
 VERSION = 1
-_MOST_SIDE = 16_384
+_MOST_SIDE, _KEYFRAMES = 16_384, 12
 
 
-def read_camera_path(path: Path) -> tuple[list[Camera], float | None]:
-    """Return the file's cameras, and its frames a second if it gives them."""
+class CameraPath(NamedTuple):
+    cameras: list[Camera]
+    fps: float | None = None
+    crop: Box | None = None
+    background: tuple[float, ...] | None = None  # behind the crop: red, green and blue from 0 to 1
+
+
+def read_camera_path(path: Path) -> CameraPath:
     document = read_json(path)
     entries = document.get("camera_path") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
@@ -28,9 +38,6 @@ def read_camera_path(path: Path) -> tuple[list[Camera], float | None]:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
-    if document.get("crop"):
-        advice = "Remove it to render everything"
-        raise InputError(f"{path}: it has a `crop`, which nerfkit cannot apply. {advice}")
     width = math.ceil(_number(document, "render_width", path, _MOST_SIDE))
     height = math.ceil(_number(document, "render_height", path, _MOST_SIDE))
     cameras, lens = [], Lens(fisheye=float(kind == "fisheye"))
@@ -38,9 +45,41 @@ def read_camera_path(path: Path) -> tuple[list[Camera], float | None]:
         where = f"{path}, camera {index}"
         pose, focal = _pose(entry, where), focal_length(_number(entry, "fov", where, 179.9), height)
         cameras.append(Camera(pose, focal, focal, width / 2, height / 2, width, height, lens))
+    crop, background = _crop(document["crop"], f"{path}: crop") if document.get("crop") else (None, None)
     if document.get("seconds"):  # which is what nerfstudio itself goes by
-        return cameras, len(cameras) / _number(document, "seconds", path)
-    return cameras, _number(document, "fps", path, 1000) if document.get("fps") else None
+        return CameraPath(cameras, len(cameras) / _number(document, "seconds", path), crop, background)
+    return CameraPath(
+        cameras, _number(document, "fps", path, 1000) if document.get("fps") else None, crop, background
+    )
+
+
+def read_keyframes(path: Path) -> tuple[list[Camera], float]:
+    """Return the keyframes from which a path was made, or else some of its cameras, and its seconds."""
+    cameras, fps, *_ = read_camera_path(path)
+    entries, first, keys = read_json(path).get("keyframes"), cameras[0], []
+    # The keyframes of nerfstudio's older viewer are text, in other axes.
+    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        if isinstance(entry, dict) and isinstance(entry.get("matrix"), list):
+            where = f"{path}, keyframe {index}"
+            focal = focal_length(_number(entry, "fov", where, 179.9), first.height)
+            keys.append(replace(first, pose=_pose(entry, where, "matrix"), fx=focal, fy=focal))
+    some = np.unique(np.linspace(0, len(cameras) - 1, _KEYFRAMES).round().astype(int))
+    return keys or [cameras[index] for index in some], len(cameras) / (fps or 30)
+
+
+def _crop(entry: Any, where: str) -> tuple[Box, tuple[float, ...] | None]:
+    """Read nerfstudio's crop: a centre, the lengths of the sides, and perhaps roll, pitch and yaw in radians."""
+    if not isinstance(entry, dict):
+        raise InputError(f"{where} must be an object with crop_center and crop_scale")
+    given, keys = {"crop_rot": [0, 0, 0]} | entry, ("crop_center", "crop_scale", "crop_rot")
+    centre, size, angles = (numbers(given.get(key), [(3,)], f"{where}: {key}") for key in keys)
+    if size.min() <= 0:
+        raise InputError(f"{where}: each number of crop_scale must be above 0")
+    roll, pitch, yaw = from_quaternion(np.column_stack([np.cos(angles / 2), np.diag(np.sin(angles / 2))]))
+    if (colour := entry.get("crop_bg_color")) is not None:
+        levels = [colour.get(key) for key in "rgb"] if isinstance(colour, dict) else colour
+        colour = tuple(numbers(levels, [(3,)], f"{where}: crop_bg_color") / 255)
+    return Box(centre, size, yaw @ pitch @ roll), colour
 
 
 def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
@@ -71,16 +110,16 @@ def _number(entry: Any, key: str, where: object, most: float = 1e9, default: flo
     return value
 
 
-def _pose(entry: Any, where: str) -> np.ndarray:
+def _pose(entry: Any, where: str, key: str = "camera_to_world") -> np.ndarray:
     try:
-        pose = np.array(entry["camera_to_world"], float).reshape(-1, 4)
+        pose = np.array(entry[key], float).reshape(-1, 4)
     except (LookupError, TypeError, ValueError, OverflowError):
         pose = np.zeros((0, 4))
     if len(pose) not in (3, 4) or not (np.abs(pose) < 1e30).all():
-        raise InputError(f"{where}: `camera_to_world` must be 16 finite numbers, row by row")
+        raise InputError(f"{where}: `{key}` must be 16 finite numbers, row by row")
     # Blender's exporter leaves the scale of its objects in the matrix.
     rotation = pose[:3, :3] / max(float(np.linalg.norm(pose[:3, 2])), 1e-30)
     if not np.allclose(rotation.T @ rotation, np.eye(3), atol=0.02) or pose[3:, :3].any():
         hint = "Is it stored column by column?"
-        raise InputError(f"{where}: `camera_to_world` is not a rotation and a translation. {hint}")
+        raise InputError(f"{where}: `{key}` is not a rotation and a translation. {hint}")
     return np.column_stack([rotation, pose[:3, 3]])

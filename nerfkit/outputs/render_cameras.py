@@ -4,11 +4,13 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable, through
+from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import SPLITS, subsample
 from nerfkit.errors import InputError
-from nerfkit.outputs.camera_path import read_camera_path
+from nerfkit.outputs.camera_path import CameraPath, read_camera_path
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -17,25 +19,30 @@ _FRAMES = 120
 
 
 def choose_cameras(
-    checkpoint: Checkpoint, path: str, frames: int | None
-) -> tuple[list[Camera], float | None]:
-    """Return the cameras that `--path` names, and the frames a second if it is a file that gives them."""
+    checkpoint: Checkpoint, path: str, frames: int | None, box: Box | None = None
+) -> CameraPath:
+    """Return the cameras that `--path` names. A turntable goes round `box`."""
     training = checkpoint.training_cameras
     if path == "auto":
-        path, reason = suitable(training)
+        path, reason = ("turntable", "there is a crop to go round") if box else suitable(training)
         log.info("The path is `%s`, because %s.", path, reason)
+    if path == "turntable":
+        assert box is not None
+        return CameraPath(turntable(training, box, frames or _FRAMES))
     if path in PATHS:
-        return PATHS[path](training, frames or _FRAMES), None
+        return CameraPath(PATHS[path](training, frames or _FRAMES))
     if path in SPLITS:
         if not (cameras := training if path == "train" else checkpoint.cameras[path]):
             raise InputError(f"--path {path}: the run's scene has no such split")
-        return subsample(cameras, frames or len(cameras)), None
+        return CameraPath(subsample(cameras, frames or len(cameras)))
     if not Path(path).exists():
-        raise InputError(f"--path {path}: no such file, and not one of auto, {', '.join((*PATHS, *SPLITS))}")
-    cameras, fps = read_camera_path(Path(path))
-    if frames is None or frames == len(cameras):
-        return cameras, fps
-    return through(cameras, frames), fps and fps * frames / len(cameras)
+        names = ", ".join(("auto", "turntable", *PATHS, *SPLITS))
+        raise InputError(f"--path {path}: no such file, and not one of {names}")
+    found = read_camera_path(Path(path))
+    if frames is None or frames == len(found.cameras):
+        return found
+    fps = found.fps and found.fps * frames / len(found.cameras)
+    return found._replace(cameras=through(found.cameras, frames), fps=fps)
 
 
 def at_size(camera: Camera, width: int, height: int | None) -> Camera:

@@ -72,11 +72,11 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
             raise failure()
 
 
-def write_video(path: Path, frames: Sequence[Path]) -> bool:
+def write_video(path: Path, frames: Sequence[Path], fps: float = _FPS) -> bool:
     """Encode PNG files. If that fails, say so and return False: the frames are still there."""
     try:
         height, width = np.max([iio.improps(frame).shape[:2] for frame in frames], 0).tolist()
-        with encoding(path, width, height, _FPS) as add:
+        with encoding(path, width, height, fps) as add:
             for frame in frames:
                 add(iio.imread(frame))
     except (OSError, InputError, RunError) as error:

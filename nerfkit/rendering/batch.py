@@ -31,6 +31,7 @@ class RayBatch:
     background: Tensor
     table: Tensor | None = None  # [R, BATCH_COLUMNS], in training
     keys: Tensor | None = None  # [3] int64: those of the jitter and of the noise, and the step
+    _span: Tensor | None = None  # [R, 2] the depths between which a cropped picture is sampled
 
     @classmethod
     def of(cls, table: Tensor, keys: Tensor) -> "RayBatch":
@@ -145,3 +146,4 @@ class RenderOptions(NamedTuple):
     depth: bool = True  # if False, the depth may be left 0
     # The hash model then merges no faint samples, so that the picture is a smooth function of the field and the rays.
     exact: bool = False
+    span: Tensor | None = None  # [R, 2] the depths between which alone each ray is rendered

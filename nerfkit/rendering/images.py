@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.cameras.rig import subject
@@ -61,9 +62,9 @@ def render_rays(
     shifts = usual and usual.shifts(rays.origins, model.near)
     if shifts is None or not shifts.any():
         return model.backend.chunks.retrying(lambda: model.render_picture(rays, options))
-    sight = render_rays(
-        model, Rays(rays.origins + shifts[:, None] * rays.directions, rays.directions), options
-    )
+    if options.span is not None:
+        options = options._replace(span=options.span - shifts[:, None])
+    sight = render_rays(model, Rays(rays.at(shifts[:, None])[:, 0], rays.directions), options)
     return sight._replace(depth=sight.depth + shifts * (sight.depth > 0))
 
 
@@ -74,16 +75,28 @@ class Renderer:
     model: "Model"
     between: Callable[[], None] = lambda: None  # as in RenderOptions
     camera_range: CameraRange | None = None  # for cameras that are not the scene's own
+    crop: Box | None = None  # outside which space is empty
+    background: tuple[float, ...] | None = None  # red, green and blue from 0 to 1, in place of the run's
 
     @property
     def backend(self) -> Backend:
         return self.model.backend
 
     @torch.no_grad()
-    def render(self, rays: Rays, depth: bool = True) -> Sight:
-        """Return what the rays see, on the CPU."""
-        options = RenderOptions(self.between, depth)
-        sight = render_rays(self.model, rays.to(self.backend.device), options, self.camera_range)
+    def render(self, rays: Rays, depth: bool = True, span: Tensor | None = None) -> Sight:
+        """Return what rays see over the run's background, on the CPU: between [R, 2] depths, or else in the crop."""
+        if span is None and self.crop:
+            enter, leave = self.crop.depths(rays)
+            span = torch.stack([enter.clamp(min=_NEAREST * self.model.near), leave], dim=1)
+            hits = (span[:, 0] < leave).nonzero()[:, 0]
+            whole = Sight(torch.full_like(rays.origins, self.model.background), *torch.zeros(2, len(leave)))
+            if len(hits):
+                for part, values in zip(whole, self.render(rays.take(hits), depth, span[hits]), strict=True):
+                    part[hits] = values
+            return whole
+        device = self.backend.device
+        options = RenderOptions(self.between, depth, span=span if span is None else span.to(device))
+        sight = render_rays(self.model, rays.to(device), options, self.camera_range)
         if not sight.colour.sum().isfinite():
             raise RunError("the model renders colours that are not finite, so its weights have diverged")
         return Sight(*(part.cpu() for part in sight))
@@ -104,6 +117,10 @@ class Renderer:
             if cut_out:
                 colour = (colour - self.model.background * (1 - opacity[:, None])) / opacity[:, None].clamp(
                     min=1e-3
+                )
+            elif self.background:
+                colour = colour + (1 - opacity[:, None]) * (
+                    torch.tensor(self.background) - self.model.background
                 )
             picture.rgba[stretch] = (
                 torch.column_stack([colour, opacity]).clamp_(0, 1).mul_(255).round_().byte().numpy()

@@ -29,6 +29,10 @@ class Level(NamedTuple):
     result: Composited
 
 
+def _within(depths: Tensor, span: Tensor) -> Tensor:
+    return (depths >= span[:, :1]) & (depths <= span[:, 1:])
+
+
 class RaySampler:
     """Places a batch's samples. The rays that it takes are in the space that is sampled, such as NDC."""
 
@@ -89,11 +93,13 @@ class RaySampler:
             None,
             batch.index if batch.is_training else None,
         )
+        if (span := batch._span) is not None:
+            kept = kept & _within(self.even, span)
         if grid and not kernels.has_fixed_shapes:  # a ray that meets no occupied cell needs no more work
             if not len(hits := kept.any(dim=1).nonzero()[:, 0]):
                 return hits, []
             rays, views, kept = rays.take(hits), views[hits], kept[hits]
-            index, scouts = (None if each is None else each[hits] for each in (index, scouts))
+            index, scouts, span = (None if each is None else each[hits] for each in (index, scouts, span))
         depths, uniform, noise = self._random_choices(len(kept), index, batch.keys)
         samples = RaySamples(rays, views, depths, kept, noise[:, :coarse])
         levels = [Level(samples, render(samples, 0))]
@@ -103,6 +109,7 @@ class RaySampler:
             kept = self._occupied(rays, depths[:, None], grid, kernels, scouts) & kept.any(
                 dim=1, keepdim=True
             )
+            kept = kept if span is None else kept & _within(depths, span)
             samples = RaySamples(rays, views, depths, kept, noise[:, coarse:])
             levels.append(Level(samples, render(samples, 1)))
         if self.updater and batch.is_training:

@@ -116,6 +116,13 @@ class Space(NamedTuple):
             min=1e-3
         )
 
+    def sampled_depths(self, rays: Rays, depths: Tensor) -> Tensor:
+        """Turn [R, S] depths along the world's rays into depths along the sampled ones."""
+        if not self.is_ndc:
+            return depths
+        pose = rays.origins.new_tensor(self.pose)
+        return 1 - 1 / ((pose[:, 3] - rays.at(depths)) @ pose[:, 2] * self.scale).clamp(min=1)
+
     def _zoomed(self, places: Tensor, power: int) -> Tensor:
         return torch.stack([places[:, axis] * self.zoom[axis] ** power for axis in range(2)], dim=1)
 

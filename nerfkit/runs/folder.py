@@ -15,7 +15,7 @@ import filelock
 from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.host.files import append_line, replacing
+from nerfkit.host.files import append_line, is_empty, replacing
 from nerfkit.host.ranks import launch_name
 from nerfkit.watch import telemetry
 
@@ -24,10 +24,9 @@ log = logging.getLogger(__name__)
 VERSION = 1
 _MARKER = "run.json"
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 # What a run writes. Anything else in its folder is the user's, and stays where it is.
 _OURS = re.compile(
-    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|checkpoints|tensorboard|refined"
+    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|(crop|keyframes)\.json|checkpoints|tensorboard|refined"
     r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
 
@@ -45,8 +44,7 @@ class RunFolder:
                 raise InputError(
                     f"{folder.path}: a file is in the way of the run's folder. Choose another --expname"
                 )
-            names = [entry.name for entry in folder.path.iterdir()]
-            if any(name not in _LITTER and not name.startswith(".partial-") for name in names):
+            if not is_empty(folder.path):
                 weights = sorted(folder.path.glob("*.tar"))
                 hint = f", and add --ft_path {weights[-1]} to start from its weights" if weights else ""
                 raise InputError(
@@ -54,6 +52,14 @@ class RunFolder:
                     f"Choose another --expname or --basedir{hint}"
                 )
         return folder
+
+    @classmethod
+    def holding(cls, run: Path) -> "RunFolder | None":
+        """Return the folder that `run` names, or whose checkpoint it names. A checkpoint on its own has none."""
+        if run.is_dir():
+            return cls(run)
+        folder = cls(run.absolute().parent.parent)
+        return folder if run.absolute().parent.name == "checkpoints" and folder.is_run() else None
 
     def is_run(self) -> bool:
         try:

@@ -1,15 +1,10 @@
 """When a run and its refined poses are saved, and what happens if they cannot be."""
 
-import json
 import logging
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from nerfkit.cameras.camera import Camera
-from nerfkit.data.scene import Frame, Scene
+from nerfkit.data.formats.writing import write_transforms
+from nerfkit.data.scene import Scene
 from nerfkit.errors import RunError
-from nerfkit.host.files import replacing
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import add_checkpoint
@@ -17,7 +12,6 @@ from nerfkit.training.pictures import due
 from nerfkit.training.step import Trainer
 
 log = logging.getLogger(__name__)
-VERSION = 1
 
 
 class Saver:
@@ -65,31 +59,3 @@ class Saver:
                 self._folder.refined_poses,
                 error.strerror,
             )
-
-
-def write_transforms(path: Path, scene: Scene, training: Sequence[Camera]) -> None:
-    """Write a `transforms.json` of every frame that has an image, with these cameras for the training frames."""
-    document: dict[str, Any] = {"nerfkit_version": VERSION, "frames": []}
-    for split, frames in scene.splits.items():
-        cameras = training if split == "train" else scene.cameras(split)
-        entries = [_entry(frame, camera) for frame, camera in zip(frames, cameras, strict=True) if frame.read]
-        document["frames"] += entries
-        document[f"{split}_filenames"] = [entry["file_path"] for entry in entries]
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(document, indent=1), "utf-8")
-
-
-def _entry(frame: Frame, camera: Camera) -> dict[str, Any]:
-    *terms, fisheye = camera.lens
-    return {
-        "file_path": str(frame.source or frame.name),
-        "transform_matrix": [*camera.pose.tolist(), [0.0, 0.0, 0.0, 1.0]],
-        **{
-            "fl_x": float(camera.fx),
-            "fl_y": float(camera.fy),
-            "cx": float(camera.cx),
-            "cy": float(camera.cy),
-        },
-        **{"w": camera.width, "h": camera.height, "camera_model": "OPENCV_FISHEYE" if fisheye else "OPENCV"},
-        **dict(zip(camera.lens._fields, terms, strict=False)),
-    }

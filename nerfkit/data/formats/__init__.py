@@ -31,7 +31,7 @@ def read_scene(data: DataSettings) -> Scene:
     if asked not in (None, *_READERS):
         raise InputError(f"dataset_type {asked} is not supported. The formats are {', '.join(_READERS)}")
     if not (found := formats_in(folder)):
-        raise InputError(_why_no_scene(folder))
+        raise InputError(why_no_scene(folder))
     chosen = asked if asked in found else found[0]
     if asked not in (None, chosen):
         log.warning("dataset_type is %s, but %s holds a %s scene, so that is read.", asked, folder, chosen)
@@ -52,11 +52,13 @@ def formats_in(folder: Path) -> list[str]:
     return [name for name, present in signs.items() if present]
 
 
-def _why_no_scene(folder: Path) -> str:
+def why_no_scene(folder: Path) -> str:
     if not folder.exists():
         hint = " To download it, run `nerfkit data get easyship`." if folder.name == "Easyship" else ""
         return f"{folder}: no such folder.{hint}"
-    prepare = " `nerfkit data prepare` makes a scene from photos or a video."
+    prepare = (
+        " `nerfkit reconstruct` takes photos or a video, and `nerfkit data prepare` makes a scene of them."
+    )
     if not folder.is_dir():
         hint = f" Did you mean {folder.parent}?" if formats_in(folder.parent) else prepare
         return f"{folder}: not a folder.{hint}"

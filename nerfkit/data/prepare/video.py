@@ -33,7 +33,7 @@ def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
 
     name = str(path.resolve())  # so that ffmpeg cannot take it for an option or an address
     try:
-        scores = [_sharpness(frame) for frame in _frames(name, _SMALL, "Reading the video")]
+        scores = [sharpness(frame) for frame in _frames(name, _SMALL, "Reading the video")]
         if not scores:
             raise OSError("it has no frames")
         runs = np.array_split(np.arange(len(scores)), min(count, len(scores)))
@@ -71,5 +71,6 @@ def _any_of(indices: Sequence[int]) -> str:
     return f"({_any_of(indices[:half])}+{_any_of(indices[half:])})"
 
 
-def _sharpness(frame: np.ndarray) -> float:
+def sharpness(frame: np.ndarray) -> float:
+    """Return the variance of an RGB image's Laplacian."""
     return float(cv2.Laplacian(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY), cv2.CV_32F).var())

@@ -129,6 +129,14 @@ class HashModel(Model):
         return Marching((x, y, z), self.occupancy.side, *depths, spacing, *thinning, (a, b, c), radius)
 
     def render_picture(self, rays: Rays, options: RenderOptions) -> Sight:
+        if options.span is not None:
+            # A direction's length changes no sample, so each ray is scaled until its span runs from near to far.
+            enter, leave = options.span.unbind(dim=1)
+            scale = (leave - enter) / (self.far - self.near)
+            start = enter - scale * self.near
+            scaled = Rays(rays.at(start[:, None])[:, 0], scale[:, None] * rays.directions)
+            sight = self.render_picture(scaled, options._replace(span=None))
+            return sight._replace(depth=(start + scale * sight.depth) * (sight.opacity > 0))
         options.between()
         wanted = torch.is_grad_enabled() and any(part.requires_grad for part in (*rays, *self.parameters()))
         renderer, table = self._renderer_for_pictures(options.exact, wanted), unjittered(rays)

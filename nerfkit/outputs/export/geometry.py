@@ -1,57 +1,123 @@
 """Writing a run's surface as a mesh or a point cloud."""
 
+import io
 import logging
-from dataclasses import replace
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from nerfkit.cameras.camera import NO_LENS
+from nerfkit.cameras.box import Box
+from nerfkit.cameras.poses import from_quaternion
+from nerfkit.cameras.rig import up_direction
 from nerfkit.data.scene import subsample
-from nerfkit.outputs.export.fusion import Mesh, visible_surface
+from nerfkit.errors import RunError
 from nerfkit.outputs.layers import write_bytes
+from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
+from nerfkit.outputs.surface.mesh import Mesh
+from nerfkit.outputs.surface.solid import closed, subject_in
+from nerfkit.outputs.surface.subject import Subject, find_subject
+from nerfkit.outputs.surface.texture import Textured, simplified, textured
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop
 
 log = logging.getLogger(__name__)
 
 # The views, and their pixels for each voxel across. The classic model takes seconds for a view on a CPU.
-_USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
+_USUAL_VIEWS, _SLOW_VIEWS = (100, 1.25), (32, 0.8)
+TEXTURED_FACES = 40_000
+_BORDER_VOXELS = 4
+_MATT = {"metallicFactor": 0.0, "roughnessFactor": 1.0}
 
 
 class MeshOptions(NamedTuple):
     resolution: int = 256
     views: int | None = None
-    bounds: tuple[float, ...] | None = None  # least x, y and z, then greatest, in the data's coordinates
+    faces: int | None = None  # at most
+    texture: int | None = None  # texels on a side
 
 
-def surface_of(checkpoint: Checkpoint, renderer: Renderer, shape: MeshOptions) -> Mesh:
-    """Return the model's visible surface, in the coordinates of the data's files."""
+class Surface(NamedTuple):
+    """A mesh in the coordinates of the data's files."""
+
+    mesh: Mesh
+    upright: np.ndarray  # [4, 4], from those coordinates to ones in which +Y is up
+    texture: Textured | None = None
+
+
+def surface_of(
+    checkpoint: Checkpoint,
+    renderer: Renderer,
+    options: MeshOptions,
+    crop: Crop | None,
+    subject: Subject | None = None,
+) -> Surface:
+    """Return the model's visible surface within `crop`. `subject` spares a search, if one has been made."""
     count, fineness = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS
-    cameras = []
-    for camera in subsample(checkpoint.training_cameras, shape.views or count):
-        scale = fineness * shape.resolution / camera.pixels**0.5
-        size = (max(1, round(side * scale)) for side in (camera.width, camera.height))
-        cameras.append(replace(camera.resized(*size), lens=NO_LENS))
-    log.info("Fusing the depth of %d views of %dx%d.", len(cameras), cameras[0].width, cameras[0].height)
+    cameras, resolution = checkpoint.training_cameras, options.resolution
+    if crop and crop.subject_only and not (subject := subject or find_subject(renderer, cameras)):
+        log.warning("No subject was found, so all that is within the crop is kept.")
+    some, box = subsample(cameras, options.views or count), crop and crop.box
+    log.info("Fusing the depth of %d views.", len(some))
+    views = render_depth_maps(renderer, some, (fineness * resolution) ** 2, box)
+    box = box or near_surfaces(views)
+    side = float(box.size.max()) / resolution
+    border = _BORDER_VOXELS if crop and crop.subject_only and subject else 0
+    volume = fused_volume(views, box.grown(border * side), resolution + 2 * border)
+    if not len((mesh := volume.mesh()).faces):
+        advice = "Train for longer, raise --views, or widen the crop or --bounds"
+        raise RunError(f"the views agree on no surface within the bounds. {advice}")
+    if border and subject:
+        if not (chosen := subject_in(mesh, subject))[mesh.faces].all(axis=1).any():
+            raise RunError(
+                "the crop holds no part of the subject. Set its subject_only to false, to keep all that it holds"
+            )
+        mesh = closed(volume, mesh, chosen, box)
+    if faces := options.faces or (options.texture and TEXTURED_FACES):
+        mesh = simplified(mesh, faces)
+    baked = None
+    if options.texture:
+        log.info("Unwrapping %s triangles, and baking their texture.", f"{len(mesh.faces):,}")
+        baked = textured(mesh, renderer, views, side, options.texture)
+        mesh = baked.mesh
     *centre, scale = checkpoint.normalisation
-    bounds = None if shape.bounds is None else (np.reshape(shape.bounds, (2, 3)) - centre) * scale
-    mesh = visible_surface(renderer, cameras, shape.resolution, bounds)
-    return mesh._replace(vertices=mesh.vertices / scale + centre)
+    return Surface(
+        mesh._replace(vertices=mesh.vertices / scale + centre), _levelling(up_direction(cameras)), baked
+    )
 
 
-def write_geometry(path: Path, mesh: Mesh, points: int | None) -> str:
+def standing(surface: Surface, box: Box | None) -> Surface:
+    """Return the surface centred on the y axis and standing on the origin, and turned as an upright box is."""
+    around = Box.around(surface.mesh.vertices, box.rotation if box else surface.upright[:3, :3].T)
+    upright = np.eye(4)
+    upright[:3] = np.column_stack(
+        [around.rotation.T, (0, around.size[1] / 2, 0) - around.centre @ around.rotation]
+    )
+    return surface._replace(upright=upright)
+
+
+def _levelling(up: np.ndarray) -> np.ndarray:
+    """Return the [4, 4] least rotation that takes `up` to +Y."""
+    turn, matrix = np.array([1 + up[1], *np.cross(up, (0, 1, 0))]), np.eye(4)
+    matrix[:3, :3] = from_quaternion(np.array([0.0, 1, 0, 0]) if math.isclose(up[1], -1) else turn)
+    return matrix
+
+
+def write_geometry(path: Path, surface: Surface, points: int | None = None) -> str:
     """Write the mesh, or `points` samples of it, and return a description of what was written."""
     import trimesh
 
-    kind, colours = path.suffix.lower()[1:], mesh.colours
-    if kind == "glb":  # whose colours are linear
+    kind, mesh, colours = path.suffix.lower()[1:], surface.mesh, surface.mesh.colours
+    if kind == "glb":  # whose vertex colours are linear
         srgb = colours / 255
         colours = np.round(255 * np.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92))
     rgba = np.column_stack([colours, np.full(len(colours), 255)]).astype(np.uint8)
     shape: Any = trimesh.Trimesh(mesh.vertices, mesh.faces, vertex_colors=rgba, process=False)
-    words = f"a mesh of {len(mesh.faces):,} triangles"
+    words = f"a {'textured ' * bool(surface.texture)}mesh of {len(mesh.faces):,} triangles"
     if points:
         random = np.random.default_rng(0)
         corners = mesh.faces[random.choice(len(mesh.faces), points, p=shape.area_faces / shape.area)]
@@ -59,8 +125,27 @@ def write_geometry(path: Path, mesh: Mesh, points: int | None) -> str:
         shape = trimesh.PointCloud((mesh.vertices[corners] * shares).sum(axis=1))
         shape.colors = (rgba[corners] * shares).sum(axis=1).round().astype(np.uint8)
         words = f"{points:,} points"
-    options = {"include_normals": True} if kind == "glb" and not points else {}
-    content = shape.export(file_type=kind, **options)
+    elif baked := surface.texture:
+        Image.fromarray(baked.image).save(jpeg := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+        image = Image.open(jpeg)  # trimesh writes a JPEG only for an image that was one
+        image.encoderinfo = {"quality": 90, "subsampling": 0}
+        material = trimesh.visual.material.PBRMaterial(baseColorTexture=image)
+        shape.visual = trimesh.visual.TextureVisuals(baked.uv * (1, -1) + (0, 1), material)
+        shape.vertex_normals = baked.normals
+    content = _glb(shape, surface.upright, bool(points)) if kind == "glb" else shape.export(file_type=kind)
     write_bytes(path, content.encode() if isinstance(content, str) else content)
     low, high = (", ".join(f"{value:.4g}" for value in end) for end in shape.bounds)
     return f"{words}, from ({low}) to ({high})"
+
+
+def _glb(shape: Any, upright: np.ndarray, is_cloud: bool) -> bytes:
+    def finish(tree: dict[str, Any]) -> None:
+        tree["nodes"] = [{"name": "nerfkit", "mesh": 0, "matrix": upright.T.ravel().tolist()}]
+        tree["scenes"] = [{"nodes": [0]}]
+        # Without a material of its own, a glTF mesh is metal.
+        material = tree.setdefault("materials", [{}])[0]
+        material["pbrMetallicRoughness"] = material.get("pbrMetallicRoughness", {}) | _MATT
+        material["doubleSided"] = True
+        tree["meshes"][0]["primitives"][0]["material"] = 0
+
+    return shape.export(file_type="glb", include_normals=not is_cloud, tree_postprocessor=finish)

@@ -9,8 +9,9 @@ from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
+from nerfkit.outputs.pages import script, template
 from nerfkit.outputs.report.charts import Timeline, time_charts
-from nerfkit.outputs.report.explorer import explorer, script, template
+from nerfkit.outputs.report.explorer import explorer
 from nerfkit.outputs.report.measurements import load_measurements
 from nerfkit.runs.folder import RunFolder
 from nerfkit.watch.examine import Examination, examine_path
@@ -33,7 +34,7 @@ def write_report(run: Path, out: Path) -> Path:
     timeline = Timeline(read_telemetry(folder.telemetry), folder.read_metrics())
     settings = run / "args.txt"
     settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
-    body = template("run.html").substitute(
+    body = template(__name__, "run.html").substitute(
         name=escape(run.resolve().name),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
@@ -53,7 +54,9 @@ def write_explorer(measured: dict[str, Any], out: Path) -> Path:
 
 
 def _write(out: Path, name: str, body: str) -> Path:
-    page = template("page.html").substitute(name=escape(name), script=script()[1], body=body)
+    page = template(__name__, "page.html").substitute(
+        name=escape(name), script=script(__name__, "explorer.js")[1], body=body
+    )
     with replacing(out) as partial:
         partial.write_text(page, "utf-8")
     return out

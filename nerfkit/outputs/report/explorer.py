@@ -1,15 +1,12 @@
 """The scaling explorer. Every position of its sliders is worked out here, and the page only looks them up."""
 
-import base64
-import hashlib
 import itertools
 import json
 from html import escape
-from importlib import resources
-from string import Template
 from typing import Any
 
 from nerfkit.models.registry import MODELS
+from nerfkit.outputs.pages import script, template
 from nerfkit.outputs.report import cost
 from nerfkit.outputs.report.cost import Costs, Link, Setting
 
@@ -22,16 +19,6 @@ _LINKS = {  # nominal gigabytes a second, each way
     "NVLink 3": 300,
 }
 _NAMES = {name: entry.title for name, entry in MODELS.items()}
-
-
-def template(name: str) -> Template:
-    return Template(resources.files(__package__).joinpath(name).read_text("utf-8"))
-
-
-def script() -> tuple[str, str]:
-    """Return the explorer's script, and the hash by which the page allows it and no other."""
-    text = resources.files(__package__).joinpath("explorer.js").read_text("utf-8")
-    return text, "'sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() + "'"
 
 
 def explorer(measured: dict[str, Any], first_model: str = "") -> str:
@@ -47,13 +34,13 @@ def explorer(measured: dict[str, Any], first_model: str = "") -> str:
         "models": {_NAMES.get(name, name): _table(model, links) for name, model in models},
     }
     link_text = f"{link.latency_s * 1e6:,.0f} µs and {link.bytes_per_s / 1e9:.3g} GB/s"
-    return template("explorer.html").substitute(
+    return template(__package__, "explorer.html").substitute(
         device=escape(measured["device"]),
         date=escape(measured["date"]),
         link=escape(f"{link_text}, over {measured['link_kind']}"),
         checks="".join(_check(name, model["two_ranks"]) for name, model in measured["models"].items()),
         data=escape(json.dumps(data, separators=(",", ":"))),
-        script=script()[0],
+        script=script(__package__, "explorer.js")[0],
     )
 
 

@@ -1,0 +1,36 @@
+"""Find a box round a run's subject, and store it for render, export and the viewer."""
+
+import argparse
+
+from nerfkit.cli.console import show
+from nerfkit.cli.options import add_run, compute_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run(parser)
+    parser.add_argument("--replace", action="store_true", help="find it again, though the run has a crop")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    compute = compute_of(arguments)
+
+    from nerfkit.host.files import require_writable
+    from nerfkit.host.process import tune_process
+    from nerfkit.outputs.cropping import required_subject
+    from nerfkit.runs.crop import box_in_data, crop_path, read_crop, write_crop
+    from nerfkit.runs.history import open_run, renderer_of
+
+    tune_process()
+    checkpoint, path = open_run(arguments.run, arguments.own_model), crop_path(arguments.run)
+    if not arguments.replace and (crop := read_crop(path, checkpoint)):
+        show("The run has a crop already, which is kept. --replace finds a new one.")
+    else:
+        require_writable(path)
+        crop = required_subject(checkpoint, renderer_of(checkpoint, compute)).crop
+        write_crop(path, crop, checkpoint)
+    box = box_in_data(crop.box, checkpoint)
+    size, centre = (
+        " x ".join(f"{each:.3g}" for each in box.size),
+        ", ".join(f"{each:.4g}" for each in box.centre),
+    )
+    show(f"{path}: a box of {size} round ({centre}). Edit that file, or drag the box in `nerfkit view`.")

@@ -1,0 +1,43 @@
+"""Turn a video, photos or a scene into a turntable video, a textured model and a page to send."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from nerfkit.cli.options import given_flags, number
+from nerfkit.config.files import BUILTIN_PREFIX, absolute
+from nerfkit.config.flags import add_flags
+from nerfkit.host.extras import require
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "After Ctrl-C, or a change to the crop, the same command does only what is left to do."
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="a video, a folder of photos, or any scene that `train` reads")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or the one to go on with")
+    meaning = "seconds of training, to which the other stages add [30 to 210, by the scene and the machine]"
+    add("--max_time", dest="seconds", type=number(float, 0.01), metavar="SECONDS", help=meaning)
+    meaning = "find the cameras of this many [all photos, or 100 frames of a video]"
+    add("--frames", type=number(int, 3), metavar="N", help=meaning)
+    add("--fisheye", action="store_true", help="the lens is a fisheye")
+    add_flags(parser, ("device",))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    require("nerfkit reconstruct", "skimage", "trimesh", "fast_simplification", "xatlas", "imageio_ffmpeg")
+    source = arguments.input if arguments.input.startswith(BUILTIN_PREFIX) else absolute(arguments.input)
+    flags = given_flags(arguments)
+
+    from nerfkit.data.prepare import PrepareOptions
+    from nerfkit.host.process import tune_process
+    from nerfkit.reconstruct.stages import reconstruct
+
+    tune_process()
+    options = PrepareOptions(arguments.frames, fisheye=arguments.fisheye)
+    try:
+        reconstruct(source, arguments.out.expanduser(), options, arguments.seconds, flags)
+    except KeyboardInterrupt:
+        log.info("Stopped. The same command goes on from here.")
+        raise

@@ -1,0 +1,52 @@
+"""Choosing the crop that a command applies, and saying so."""
+
+import logging
+from pathlib import Path
+
+from nerfkit.cameras.paths import is_forward_facing
+from nerfkit.data.scene import subsample
+from nerfkit.errors import RunError
+from nerfkit.host.extras import require
+from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.surface.subject import Subject, find_subject, has_surroundings
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop, crop_path, read_crop
+
+log = logging.getLogger(__name__)
+
+_PROBE_VIEWS, _PROBE_PIXELS = 8, 16 * 16
+
+
+def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> Subject:
+    require("finding the subject", "skimage")
+    if (found := find_subject(renderer, checkpoint.training_cameras)) is None:
+        raise RunError(
+            "no subject was found: the cameras face no common point, or the model has no surface there. "
+            "`nerfkit view` lets you place a crop by hand"
+        )
+    return found
+
+
+def crop_to_export(
+    run: Path, checkpoint: Checkpoint, renderer: Renderer, wanted: bool | None
+) -> tuple[Crop | None, Subject | None]:
+    """Return the crop that `--crop` means, and its subject if that had to be found.
+
+    Left out, it means the stored crop, or else the subject of a capture that goes round one in a real place.
+    """
+    if wanted is False:
+        return None, None
+    if stored := read_crop(path := crop_path(run), checkpoint):
+        log.info("Applying the crop in %s. --crop off exports everything.", path)
+        return stored, None
+    cameras, found = checkpoint.training_cameras, None
+    if wanted:
+        found = required_subject(checkpoint, renderer)
+    elif not is_forward_facing(cameras):
+        probes = render_depth_maps(renderer, subsample(cameras, _PROBE_VIEWS), _PROBE_PIXELS)
+        if has_surroundings(probes) and (found := find_subject(renderer, cameras)):
+            log.info(
+                "The cameras face one subject, so it is exported alone. --crop off keeps its surroundings."
+            )
+    return found and found.crop, found

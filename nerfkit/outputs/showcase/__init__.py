@@ -1,0 +1,70 @@
+"""One HTML file that shows a reconstruction. It holds its model, video and pictures, and needs no network."""
+
+import base64
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+import imageio.v3 as iio
+import numpy as np
+
+from nerfkit.data.scene import Frame
+from nerfkit.outputs.layers import write_bytes
+from nerfkit.outputs.pages import script, template
+from nerfkit.outputs.views import Rendered
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.watch.findings import duration
+
+
+class Showcase(NamedTuple):
+    title: str
+    model: Path | None  # a textured GLB
+    video: Path
+    frames: Sequence[Frame]
+    rendered: Rendered  # of those frames
+    is_held_out: bool
+    advice: Sequence[str]
+
+
+def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> None:
+    rendered, camera = showcase.rendered, checkpoint.training_cameras[0]
+    views = f"{len(rendered.views)} {'held-out' if showcase.is_held_out else 'training'} photos"
+    figures = {
+        f"PSNR on {views}": f"{rendered.psnr:.1f} dB",
+        "SSIM": "none" if rendered.ssim is None else f"{rendered.ssim:.3f}",
+        f"training photos of {camera.width}\u00d7{camera.height}": str(len(checkpoint.training_cameras)),
+        "of training": duration(checkpoint.elapsed_s),
+    }
+    code, permission = script(__name__, "model.js")
+    page = template(__name__, "index.html").substitute(
+        title=escape(showcase.title),
+        permission=permission,
+        script=code,
+        model=_address("model/gltf-binary", showcase.model.read_bytes()) if showcase.model else "",
+        video=_address("video/mp4", showcase.video.read_bytes()),
+        figures="".join(f"<li><b>{value}</b>{name}</li>" for name, value in figures.items()),
+        seen="never trained on" if showcase.is_held_out else "trained on, since none was held out",
+        pairs="".join(_pairs(showcase, checkpoint.settings.data.white_bkgd)),
+        advice="".join(f"<li>{escape(line)}</li>" for line in showcase.advice or ["No weakness was found."]),
+    )
+    write_bytes(path, page.encode(errors="replace"))
+
+
+def _pairs(showcase: Showcase, white: bool) -> Iterator[str]:
+    views, files = showcase.rendered.views, showcase.rendered.files
+    order = sorted(range(len(views)), key=lambda index: views[index].psnr or 0)
+    chosen = {order[-1]: "The best", order[len(order) // 2]: "A typical one", order[0]: "The worst"}
+    for index, rank in chosen.items():
+        view, photo = views[index], showcase.frames[index].pixels(white)[..., :3]
+        images = _image(iio.imread(files[index]), "Render") + _image(photo, "Photo")
+        yield f"<figure>{images}<figcaption>{rank}: {escape(view.name)}, {view.psnr:.1f} dB</figcaption></figure>"
+
+
+def _image(pixels: np.ndarray, label: str) -> str:
+    jpeg = iio.imwrite("<bytes>", pixels, extension=".jpg", quality=88)
+    return f'<img alt="{label}" src="{_address("image/jpeg", jpeg)}">'
+
+
+def _address(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

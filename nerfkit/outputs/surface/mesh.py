@@ -1,0 +1,56 @@
+"""A triangle mesh, and what is computed from its connectivity."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Mesh(NamedTuple):
+    vertices: np.ndarray  # [V, 3]
+    faces: np.ndarray  # [F, 3] anticlockwise from outside
+    colours: np.ndarray  # [V, 3] uint8
+
+    def with_faces(self, faces: np.ndarray) -> "Mesh":
+        """Return the mesh of these faces, without the vertices that they do not use."""
+        used, faces = np.unique(faces, return_inverse=True)
+        return Mesh(self.vertices[used], faces.reshape(-1, 3), self.colours[used])
+
+    def only(self, kept: np.ndarray) -> "Mesh":
+        """Return the faces whose vertices are all [V] `kept`."""
+        return self.with_faces(self.faces[kept[self.faces].all(axis=1)])
+
+    def half_edges(self) -> np.ndarray:
+        """Return the [3 F, 2] edges of each face in turn, each in its face's direction."""
+        return self.faces[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
+
+    def adjacency(self) -> Any:
+        """Return a sparse [V, V] matrix that is 1 for the two ends of each edge."""
+        from scipy.sparse import csr_array
+
+        ends, count = self.half_edges().T, len(self.vertices)
+        directed = csr_array((np.ones(ends.shape[1]), ends), (count, count))
+        return ((directed + directed.T) > 0).astype(float)
+
+    def components(self) -> np.ndarray:
+        """Return the [V] index of each vertex's connected component."""
+        from scipy.sparse.csgraph import connected_components
+
+        return connected_components(self.adjacency(), directed=False)[1]
+
+    def normals(self) -> np.ndarray:
+        """Return [V, 3] unit normals, in which each face counts by its area."""
+        a, b, c = self.vertices[self.faces.T]
+        areas, count = np.repeat(np.cross(b - a, c - a), 3, axis=0), len(self.vertices)
+        return unit_rows(np.column_stack([np.bincount(self.faces.ravel(), each, count) for each in areas.T]))
+
+    def blurred(self, values: np.ndarray, rounds: int) -> np.ndarray:
+        """Return [V, C] values, of which each has been averaged with its neighbours `rounds` times."""
+        adjacency = self.adjacency()
+        counts = adjacency.sum(axis=1)[:, None] + 1
+        for _ in range(rounds):
+            values = (values + adjacency @ values) / counts
+        return values
+
+
+def unit_rows(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-30)

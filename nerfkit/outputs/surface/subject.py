@@ -1,0 +1,102 @@
+"""Finding a trained scene's subject, the box around it and the ground under it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.box import Box
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import unit
+from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.turntable import bearings_of, covered_arc
+from nerfkit.data.scene import subsample
+from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
+from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
+from nerfkit.outputs.surface.mesh import Mesh
+from nerfkit.outputs.surface.segmentation import Plane, segment
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.crop import Crop
+
+# The views, their pixels across, and the voxels across. The classic model takes seconds for a view on a CPU.
+_USUAL, _SLOW = (64, 200, 160), (20, 80, 80)
+_REACH = 0.8  # of the search from where the cameras look, in their distances from there
+_MARGIN_VOXELS, _LEAST_VERTICES = 2.0, 20
+_MOST_TILT, _FLAT_SHARE = math.radians(25), 0.7  # of the ground: from the cameras' up, and on one plane
+
+
+class Subject(NamedTuple):
+    crop: Crop
+    mesh: Mesh  # coarse, and with the surroundings
+    chosen: np.ndarray  # [V] which of its vertices are the subject's
+    side: float  # of its voxels
+
+
+def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | None:
+    """Return what the training cameras look at, or None if they face no common subject or it has no surface."""
+    if (found := subject(cameras)) is None:
+        return None
+    count, across, resolution = _SLOW if renderer.model.renders_slowly else _USUAL
+    across = min(across, 2 * round(math.sqrt(cameras[0].pixels)))
+    views = render_depth_maps(renderer, subsample(cameras, count), across**2)
+    if not any(view.depths.any() for view in views):
+        return None
+    is_alone = not has_surroundings(views)
+    reach = _REACH * float(np.quantile(found[1], 0.75))
+    region = near_surfaces(views) if is_alone else Box(found[0], np.full(3, 2 * reach), np.eye(3))
+    resolution = min(resolution, across)
+    mesh, side = fused_volume(views, region, resolution).mesh(), float(region.size.max()) / resolution
+    if len(mesh.vertices) < _LEAST_VERTICES:
+        return None
+    chosen, planes = (np.ones(len(mesh.vertices), bool), []) if is_alone else segment(mesh, views, side)
+    if chosen.sum() < _LEAST_VERTICES:
+        return None
+
+    points, up = mesh.vertices[chosen], up_direction(cameras)
+    ground = _ground(mesh.vertices[~chosen], points, planes, up, side)
+    box = Box.around(points, upright(cameras, points.mean(axis=0), ground.normal if ground else up))
+    low, high = (
+        box.centre @ box.rotation + sign * (box.size / 2 + _MARGIN_VOXELS * side) for sign in (-1, 1)
+    )
+    if ground:
+        low[1] = ground.offset + side / 2
+    return Subject(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, side)
+
+
+def has_surroundings(views: Sequence[DepthMap]) -> bool:
+    """Tell a real place from an object that is alone on an empty background."""
+    return bool(np.mean([(view.depths > 0).float().mean() for view in views]) > 0.7)
+
+
+def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """Return axes whose y is `up`, and whose z points to the middle of the cameras' arc or to the first of them."""
+    offset = cameras[0].position - centre
+    right = np.cross(up, offset)
+    if np.linalg.norm(right) <= 1e-6 * np.linalg.norm(offset):  # it is overhead
+        right = cameras[0].pose[:, 0]
+    front = unit(np.cross(right, up))
+    axes = np.column_stack([np.cross(up, front), up, front])
+    first, last = covered_arc(bearings_of(cameras, Box(centre, np.ones(3), axes)))
+    if last - first < math.tau:
+        front = axes @ (math.sin((first + last) / 2), 0, math.cos((first + last) / 2))
+    return np.column_stack([np.cross(up, front), up, front])
+
+
+def _ground(
+    rest: np.ndarray, points: np.ndarray, planes: Sequence[Plane], up: np.ndarray, side: float
+) -> Plane | None:
+    """Return the plane that the subject's points stand on, if what is around their foot is flat and nearly level."""
+    heights = points @ up
+    foot = points[heights < np.quantile(heights, 0.1)]
+    middle = foot.mean(axis=0)
+    radius = 2 * np.linalg.norm(foot - middle, axis=1).max() + 6 * side
+    around = rest[np.linalg.norm(rest - middle, axis=1) < radius]
+    level = [plane for plane in planes if plane.normal @ up > math.cos(_MOST_TILT)]
+    for plane in (*level, Plane(up, float(heights.min()))):
+        on = around[np.abs(plane.heights(around)) < 1.5 * side]
+        if len(on) > max(_LEAST_VERTICES, _FLAT_SHARE * len(around)):
+            plane = Plane.through(on, plane.normal)
+            if abs(np.quantile(plane.heights(points), 0.005)) < 3 * side:
+                return plane
+    return None

@@ -1,0 +1,133 @@
+"""Simplifying a mesh, unwrapping it, and baking the model's colours into a texture."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from nerfkit.cameras.rays import Rays
+from nerfkit.host.progress import progress_bar
+from nerfkit.outputs.surface.depth_maps import DepthMap
+from nerfkit.outputs.surface.mesh import Mesh, unit_rows
+from nerfkit.rendering.images import Renderer
+
+_GUTTER = 3  # texels round each chart, which filtering reads
+_VISIBLE_VOXELS, _ABOVE_VOXELS, _BELOW_VOXELS = 3.0, 4.0, 24.0
+_TEXELS_AT_ONCE = 1 << 17
+
+
+class Textured(NamedTuple):
+    mesh: Mesh  # whose vertices are doubled along the seams
+    normals: np.ndarray  # [V, 3], smooth across the seams
+    uv: np.ndarray  # [V, 2] from the image's top left corner, in shares of its sides
+    image: np.ndarray  # [height, width, 3] uint8
+
+
+def simplified(mesh: Mesh, faces: int) -> Mesh:
+    """Return the mesh with about this many faces, or fewer, after Taubin's smoothing and quadric edge collapse."""
+    import fast_simplification
+    from scipy.spatial import KDTree
+
+    if len(mesh.faces) <= faces:
+        return mesh
+    vertices, adjacency = mesh.vertices, mesh.adjacency()
+    for step in (0.5, -0.53) * 8:
+        vertices = vertices + step * (adjacency @ vertices / adjacency.sum(axis=1)[:, None] - vertices)
+    # The library's error thresholds are absolute, so it is given a mesh of a fixed size.
+    middle, scale = vertices.mean(axis=0), np.ptp(vertices, axis=0).max() / 10
+    points, triangles = fast_simplification.simplify(
+        (vertices - middle) / scale, mesh.faces, target_count=faces
+    )
+    points = points * scale + middle
+    return Mesh(points, triangles, mesh.colours[KDTree(vertices).query(points)[1]]).with_faces(triangles)
+
+
+def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], side: float, texels: int) -> Textured:
+    """Bake a texture of `texels` a side. `side` is the voxel's with which the mesh was fused from `views`.
+
+    Each texel is a short ray from where the cameras that saw it were, on average. That direction changes smoothly,
+    so there are no seams between views. What no camera saw has the vertices' colours.
+    """
+    normals = mesh.normals()
+    directions, seen = _view_directions(mesh, normals, views, side)
+    values = np.column_stack([mesh.vertices, directions, mesh.colours, seen]).astype(np.float32)
+    sources, faces, uv = _unwrapped(mesh, texels)
+    places, owners = _rasterised(uv[faces] * texels, texels)
+    image = np.zeros((texels, texels, 3), np.uint8)
+    image[:] = mesh.colours.mean(axis=0)
+    for start in progress_bar(range(0, len(owners), _TEXELS_AT_ONCE), "Baking the texture"):
+        pixels, corners = (
+            places[start : start + _TEXELS_AT_ONCE],
+            faces[owners[start : start + _TEXELS_AT_ONCE]],
+        )
+        shares = _barycentric(uv[corners] * texels, pixels + 0.5).astype(np.float32)
+        blended = np.einsum("nc,ncv->nv", shares, values[sources[corners]])
+        points, towards, plain, weight = torch.from_numpy(blended).split([3, 3, 3, 1], dim=1)
+        towards = torch.nn.functional.normalize(towards, dim=1)
+        # Rays start at the model's near depth from the surface, where it would look for one.
+        ahead = renderer.model.near + _ABOVE_VOXELS * side
+        span = torch.tensor([ahead - _ABOVE_VOXELS * side, ahead + _BELOW_VOXELS * side]).expand(
+            len(points), 2
+        )
+        colour, opacity, _ = renderer.render(Rays(points + ahead * towards, -towards), False, span)
+        colour = (colour - renderer.model.background * (1 - opacity[:, None])) / opacity[:, None].clamp(
+            min=1e-3
+        )
+        colour = torch.lerp(plain, 255 * colour, weight.clamp(0, 1) * (2 * opacity[:, None]).clamp(max=1))
+        image[pixels[:, 1], pixels[:, 0]] = colour.clamp(0, 255).round().byte().numpy()
+    return Textured(Mesh(mesh.vertices[sources], faces, mesh.colours[sources]), normals[sources], uv, image)
+
+
+def _view_directions(
+    mesh: Mesh, normals: np.ndarray, views: Sequence[DepthMap], side: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the [V, 3] mean directions to the cameras that see each vertex best, and [V, 1] how surely any does."""
+    points, smooth = torch.from_numpy(mesh.vertices).float(), unit_rows(mesh.blurred(normals, 2))
+    total, count = 1e-9 * smooth, np.zeros((len(points), 1))
+    for view in views:
+        towards = unit_rows(view.camera.position - mesh.vertices)
+        facing = (towards * smooth).sum(axis=1, keepdims=True).clip(0)
+        facing *= (view.look_up(points, side)[1].abs() < _VISIBLE_VOXELS).numpy()[:, None]
+        total, count = total + facing**4 * towards, count + facing
+    seen = count.clip(0, 1)
+    return mesh.blurred(unit_rows(total) * (seen + 1e-3), 2), mesh.blurred(seen, 1)
+
+
+def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each new vertex's old index, the new faces, and the [V, 2] texture coordinates."""
+    import xatlas
+
+    atlas, packing = xatlas.Atlas(), xatlas.PackOptions()
+    # xatlas takes a face for degenerate by its absolute area.
+    points = (mesh.vertices - mesh.vertices.mean(axis=0)) * (100 / np.ptp(mesh.vertices, axis=0).max())
+    atlas.add_mesh(points.astype(np.float32), mesh.faces.astype(np.uint32))
+    packing.resolution, packing.padding = texels, _GUTTER - 1
+    atlas.generate(pack_options=packing)
+    sources, faces, uv = atlas[0]
+    return sources.astype(int), faces.astype(int), uv.astype(float)
+
+
+def _rasterised(triangles: np.ndarray, texels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the [N, 2] columns and rows of the texels in or near [F, 3, 2] triangles, and the [N] triangle of each."""
+    from scipy.ndimage import distance_transform_edt
+
+    owners = np.full((texels, texels), -1, np.int32)
+    for index, corners in enumerate(((triangles - 0.5) * 16).round().astype(np.int32)):
+        cv2.fillConvexPoly(owners, corners, (index,), shift=4)
+    distances, nearest = distance_transform_edt(owners < 0, return_indices=True)
+    rows, columns = np.nonzero(distances <= _GUTTER)
+    owners = owners[tuple(nearest[:, rows, columns])]
+    order = owners.argsort(kind="stable")  # rays that are near each other read the same parts of the model
+    return np.column_stack([columns, rows])[order], owners[order]
+
+
+def _barycentric(triangles: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return the [N, 3] shares of [N, 3, 2] triangles' corners in [N, 2] points, which may lie a little outside."""
+    offsets = triangles - points[:, None]
+    first, second = np.roll(offsets, -1, axis=1), np.roll(offsets, -2, axis=1)
+    areas = first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]
+    areas *= np.where(areas.sum(axis=1, keepdims=True) < 0, -1, 1)
+    areas = np.maximum(areas, -0.2 * areas.sum(axis=1, keepdims=True)) + 1e-9
+    return areas / areas.sum(axis=1, keepdims=True)

@@ -1,0 +1,93 @@
+"""What would make the next capture better, from what was measured of this one."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import cv2
+import numpy as np
+
+from nerfkit.cameras.box import Box
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.turntable import bearings_of, covered_arc
+from nerfkit.data.prepare.video import sharpness
+from nerfkit.data.scene import Frame, Scene, subsample
+from nerfkit.host.threads import parallel_map
+from nerfkit.outputs.views import View
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop
+from nerfkit.watch.findings import INFO
+
+_FEW_IMAGES, _PLACED_SHARE = 40, 0.9
+_LEAST_RISE, _LEAST_FILL = 20, 0.4  # in degrees, and as a share of the frame's width or height
+_MOST_GAIN_RATIO, _MOST_DB_BELOW = 1.3, 5
+_BLUR_IMAGES, _BLUR_WINDOW, _BLURRED, _BLURRED_SHARE = 100, 7, 0.5, 0.1
+
+
+def advice_on(
+    checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Sequence[View], images: int | None
+) -> list[str]:
+    """Return a sentence or two for each weakness. `images` were given, if their cameras had to be found."""
+    placed = sum(frame.read is not None for frames in scene.splits.values() for frame in frames)
+    # A finding's own text may name files, and the page is for sending.
+    faults = dict.fromkeys(
+        found.cause.replace("_", " ") for found in scene.findings if found.severity != INFO
+    )
+    lines = [f"The scene has faults ({', '.join(faults)}), which `nerfkit check` explains."] * bool(faults)
+    if images and placed < _PLACED_SHARE * images:
+        lines.append(
+            f"Only {placed} of {images} images could be placed. Move more slowly, so that each overlaps the last, "
+            "and keep something with a pattern in view."
+        )
+    elif placed < _FEW_IMAGES:
+        lines.append(f"There are only {placed} images. 60 to 150 give a fuller model.")
+    if crop:
+        lines += _on_framing(checkpoint.training_cameras, crop.box)
+    else:
+        lines.append(
+            "The cameras face no one subject. For a model of one thing, walk round it with it in the middle."
+        )
+    if scene.is_capture:
+        lines += _on_blur(scene.splits["train"])
+    if "exposure.gains" in checkpoint.training:
+        low, high = np.quantile(checkpoint.training["exposure.gains"].mean(dim=1).numpy(), [0.05, 0.95])
+        if high > _MOST_GAIN_RATIO * low:
+            lines.append(
+                f"The brightness changes by {high / low - 1:.0%} between images. Lock the exposure before you start."
+            )
+    psnrs = {view.name: view.psnr for view in scores if view.psnr is not None}
+    worst, usual = min(psnrs, key=psnrs.__getitem__), np.median(list(psnrs.values()))
+    if psnrs[worst] < usual - _MOST_DB_BELOW:
+        lines.append(
+            f"The view {worst} scores {usual - psnrs[worst]:.0f} dB less than most. "
+            "Take more pictures from near there, and see that nothing moves."
+        )
+    return lines
+
+
+def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
+    first, last = covered_arc(bearings_of(cameras, box))
+    if last - first < math.tau:
+        yield (
+            f"The cameras go only {math.degrees(last - first):.0f}° round the subject, so its far side is a guess. "
+            "Stand it clear of walls, and walk all the way round."
+        )
+    offsets = box.to_local(np.array([camera.position for camera in cameras]))
+    distances = np.linalg.norm(offsets, axis=1)
+    low, high = np.degrees(np.quantile(np.arcsin(offsets[:, 1] / distances), [0.05, 0.95]))
+    if high - low < _LEAST_RISE:
+        yield f"All the views are from {low:.0f}° to {high:.0f}° above the subject. Add a circle at another height."
+    across = [max(box.size[0] * c.fx / c.width, box.size[1] * c.fy / c.height) for c in cameras]
+    if (fill := np.median(across / distances)) < _LEAST_FILL:
+        yield f"The subject spans only {fill:.0%} of the frame. Move closer, and it gets more detail."
+
+
+def _on_blur(frames: Sequence[Frame]) -> Iterator[str]:
+    def measure(frame: Frame) -> float:
+        small = frame.shrunk(max(frame.camera.width, frame.camera.height) / 640)
+        return sharpness(cv2.cvtColor(small.pixels(white=True), cv2.COLOR_RGBA2RGB))
+
+    scores = np.array(list(parallel_map(measure, subsample(frames, _BLUR_IMAGES))))
+    # Sharpness depends on what is in view, so each image is compared with those around it.
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, _BLUR_WINDOW // 2, "edge"), _BLUR_WINDOW)
+    if (share := np.mean(scores < _BLURRED * np.median(around, axis=1))) > _BLURRED_SHARE:
+        yield f"{share:.0%} of the images are much less sharp than their neighbours. Move more slowly, or add light."

@@ -1,0 +1,233 @@
+"""The stages of `reconstruct`. Each does nothing if its result is there and up to date."""
+
+import hashlib
+import logging
+import math
+import shlex
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import PATHS, suitable
+from nerfkit.cameras.turntable import turntable
+from nerfkit.config.files import BUILTIN_PREFIX
+from nerfkit.config.settings import DataSettings, Settings
+from nerfkit.data.formats import formats_in, why_no_scene
+from nerfkit.data.formats.writing import write_transforms
+from nerfkit.data.load import examine_scene
+from nerfkit.data.prepare import PrepareOptions, files_of, prepare
+from nerfkit.data.scene import Scene, subsample
+from nerfkit.errors import InputError, RunError
+from nerfkit.host.progress import progress_bar
+from nerfkit.outputs.evaluate import scene_of
+from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
+from nerfkit.outputs.layers import write_png
+from nerfkit.outputs.showcase import Showcase, write_showcase
+from nerfkit.outputs.surface.subject import find_subject
+from nerfkit.outputs.video import write_video
+from nerfkit.outputs.views import render_frames
+from nerfkit.reconstruct.advice import advice_on
+from nerfkit.reconstruct.folder import OutputFolder, opened
+from nerfkit.reconstruct.plan import plan_for
+from nerfkit.runs.crop import crop_path, read_crop, write_crop
+from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.resolve import resolve
+from nerfkit.training.run import train
+from nerfkit.watch.findings import duration
+
+log = logging.getLogger(__name__)
+
+_STAGES = "Cameras", "Training", "Model", "Video", "Page"
+_FRAMES, _FPS = 192, 24
+# The video may take this share of the training's seconds, within these limits, and is shrunk to fit.
+_VIDEO_SHARE, _VIDEO_SECONDS, _LEAST_VIDEO_PIXELS = 0.65, (45, 300), 320**2
+_PROBE_VIEWS, _PROBE_PIXELS = 8, 100**2
+_SCORED_VIEWS = 12
+_MOST_RESOLUTION, _TEXELS_A_VOXEL = 256, 8
+
+
+def reconstruct(
+    source: str, out: Path, options: PrepareOptions, seconds: float | None, flags: Mapping[str, Any]
+) -> None:
+    """Do whatever `out` still lacks. `source` is an absolute path or a built-in scene, and `flags` are settings."""
+    start, path = time.monotonic(), Path(source)
+    is_scene = source.startswith(BUILTIN_PREFIX) or bool(formats_in(path))
+    if not is_scene and not (path.exists() and files_of(path) and path.suffix.lower() != ".json"):
+        raise InputError(why_no_scene(path) if path.exists() else f"{path}: no such video or folder")
+    with opened(out, {"input": source, "frames": options.frames, "fisheye": options.fisheye}) as folder:
+        _announce("Cameras")
+        data, scene = _cameras(source, is_scene, folder, options)
+        _announce("Training")
+        settings = _train(data, scene, folder, seconds, flags)
+        Results(folder, settings).write()
+    run = shlex.quote(str(folder.run))
+    log.info(
+        "\nDone in %s. Open or send %s, which holds video.mp4 and model.glb too.\n"
+        "To change the crop, run `nerfkit view %s`, and then this command again.",
+        duration(time.monotonic() - start),
+        out / "index.html",
+        run,
+    )
+
+
+def _announce(stage: str) -> None:
+    log.info("\n[%d/%d] %s", _STAGES.index(stage) + 1, len(_STAGES), stage)
+
+
+def _cameras(
+    source: str, is_scene: bool, folder: OutputFolder, options: PrepareOptions
+) -> tuple[DataSettings, Scene]:
+    """Return the scene to train on, whose poses are found if it has none or they are folded."""
+    own = DataSettings(str(folder.scene.absolute()), "colmap")
+    if not (folder.scene / "sparse").exists():
+        photos: Path | list[Path] = Path(source)
+        if is_scene:
+            scene = examine_scene(data := DataSettings(source)).scene
+            if not (folds := [found for found in scene.findings if found.cause == "folded_poses"]):
+                log.info("The scene has its own.")
+                return data, scene
+            log.warning("%s So they are found again.", folds[0].evidence)
+            photos = [frame.source for frames in scene.splits.values() for frame in frames if frame.source]
+        log.info("%s", prepared := prepare(photos, folder.scene, options))
+        folder.note(images=prepared.images)
+    else:
+        log.info("They have been found already.")
+    return own, examine_scene(own).scene
+
+
+def _train(
+    data: DataSettings, scene: Scene, folder: OutputFolder, seconds: float | None, flags: Mapping[str, Any]
+) -> Settings:
+    if not (transforms := folder.scene / "transforms.json").exists():
+        write_transforms(transforms, scene, scene.cameras("train"), is_whole=True)
+    plan = plan_for(scene, flags.get("device", "auto"))
+    factor = folder.record.get("factor", plan.factor)
+    seconds = seconds or folder.record.get("max_time", plan.seconds)
+    folder.note(factor=factor, max_time=seconds)
+    camera = scene.cameras("train")[0].shrunk(factor / scene.shrunk_by)
+    log.info(
+        "The hash model gets %s at %dx%d. --max_time changes that time.",
+        duration(seconds),
+        camera.width,
+        camera.height,
+    )
+    chosen = {
+        "model": "hash",
+        "datadir": data.datadir,
+        "dataset_type": data.dataset_type,
+        "factor" if scene.is_capture else "blender_factor": factor,
+        "max_time": seconds,
+        "i_print": 2000,
+        "basedir": str(folder.path),
+        "expname": folder.run.name,
+    }
+    train(settings := resolve(None, chosen | dict(flags)))
+    return settings
+
+
+class Results:
+    """Makes the model, the video and the page from a finished run."""
+
+    def __init__(self, folder: OutputFolder, settings: Settings) -> None:
+        _announce("Model")
+        self._folder, self._checkpoint = folder, open_run(folder.run, for_training=True)
+        self._renderer, self._subject = renderer_of(self._checkpoint, settings.compute), None
+        path, cameras = crop_path(folder.run), self._checkpoint.training_cameras
+        if not path.exists():
+            if found := find_subject(self._renderer, cameras):
+                write_crop(path, found.crop, self._checkpoint)
+            else:
+                log.info("The cameras face no one subject, so the model has all that is near them.")
+            self._subject = found
+        self._crop = read_crop(path, self._checkpoint)
+        made_from = str(self._checkpoint.step).encode() + (path.read_bytes() if self._crop else b"")
+        self._stamp = hashlib.sha256(made_from).hexdigest()[:16]
+
+    def write(self) -> None:
+        """Write all three. If the model fails, the other two are still written."""
+        failure = None
+        try:
+            self._make("model.glb", self._model)
+        except RunError as error:
+            failure = RunError(f"model.glb could not be made: {error}")
+            log.warning("%s. The video and the page follow without it.", failure)
+        _announce("Video")
+        self._make("video.mp4", self._video)
+        _announce("Page")
+        self._make("index.html", self._page)
+        if failure:
+            raise failure
+
+    def _make(self, name: str, write: Any) -> None:
+        if self._folder.is_current(name, self._stamp):
+            log.info("%s is up to date.", name)
+        else:
+            log.info("%s: %s.", self._folder.path / name, write(self._folder.path / name))
+            self._folder.note(**{name: self._stamp})
+
+    def _model(self, path: Path) -> str:
+        resolution = min(_MOST_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))
+        options = MeshOptions(resolution, texture=_TEXELS_A_VOXEL * resolution)
+        surface = surface_of(self._checkpoint, self._renderer, options, self._crop, self._subject)
+        write_geometry(path, standing(surface, self._crop and self._crop.box))
+        return f"{len(surface.mesh.faces):,} triangles, {path.stat().st_size / 1e6:.1f} MB"
+
+    def _video(self, path: Path) -> str:
+        """Frames are kept in a hidden folder until the video is whole, so that an interruption loses none."""
+        training, frames = self._checkpoint.training_cameras, path.with_name(f".frames-{self._stamp}")
+        if self._crop:
+            cameras = turntable(training, self._crop.box, _FRAMES)
+        else:
+            cameras = PATHS[suitable(training)[0]](training, _FRAMES)
+        if not frames.exists():
+            self._folder.note(video_size=self._video_size(cameras))
+        files, size = (
+            [frames / f"{index:03d}.png" for index in range(_FRAMES)],
+            self._folder.record["video_size"],
+        )
+        missing = [(camera, file) for camera, file in zip(cameras, files, strict=True) if not file.exists()]
+        log.info("Rendering %d frames of %dx%d.", len(missing), *size)
+        for camera, file in progress_bar(missing, "Rendering"):
+            write_png(file, self._renderer.image(camera.resized(*size)))
+        if not write_video(path, files, _FPS):
+            raise RunError(f"{path} could not be made")
+        for each in path.parent.glob(".frames-*"):
+            shutil.rmtree(each)
+        return f"{_FRAMES / _FPS:g} s, {path.stat().st_size / 1e6:.1f} MB"
+
+    def _video_size(self, cameras: list[Camera]) -> list[int]:
+        probes = [
+            each.shrunk(math.sqrt(each.pixels / _PROBE_PIXELS)) for each in subsample(cameras, _PROBE_VIEWS)
+        ]
+        self._renderer.image(probes[0])  # which may have to set the kernels up
+        start = time.perf_counter()
+        speed = sum(self._renderer.image(each).size / 3 for each in probes) / (time.perf_counter() - start)
+        seconds = min(max(_VIDEO_SHARE * self._checkpoint.elapsed_s, _VIDEO_SECONDS[0]), _VIDEO_SECONDS[1])
+        fitted = cameras[0].shrunk(
+            math.sqrt(cameras[0].pixels / max(speed * seconds / _FRAMES, _LEAST_VIDEO_PIXELS))
+        )
+        return [max(2, side // 2 * 2) for side in (fitted.width, fitted.height)]
+
+    def _page(self, path: Path) -> str:
+        scene, folder = scene_of(self._checkpoint), self._folder
+        split, held_out = scene.held_out()
+        frames = subsample(held_out, _SCORED_VIEWS)
+        with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
+            rendered = render_frames(self._renderer, frames, Path(scratch, "Scoring"))
+            advice = advice_on(
+                self._checkpoint, scene, self._crop, rendered.views, folder.record.get("images")
+            )
+            model = folder.path / "model.glb" if folder.is_current("model.glb", self._stamp) else None
+            name = Path(folder.record["input"].removeprefix(BUILTIN_PREFIX))
+            title = name.parent.name if name.name.lower() == "images" else name.stem
+            showcase = Showcase(
+                title, model, folder.path / "video.mp4", frames, rendered, split != "train", advice
+            )
+            write_showcase(path, showcase, self._checkpoint)
+        for line in advice:
+            log.info("Advice: %s", line)
+        return f"{path.stat().st_size / 1e6:.1f} MB; {rendered.summary()}"

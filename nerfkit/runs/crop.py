@@ -1,0 +1,80 @@
+"""A run's stored crop: an upright box round its subject, in a small file that the user may edit."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.box import Box
+from nerfkit.data.formats.frames import numbers
+from nerfkit.data.limits import read_json
+from nerfkit.errors import InputError
+from nerfkit.host.files import replacing
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.folder import RunFolder
+
+VERSION = 1
+
+
+class Crop(NamedTuple):
+    box: Box  # whose y axis is up, whose z axis points to the front, and whose bottom is the ground
+    subject_only: bool = False  # whether a mesh leaves out the ground and the walls within the box
+
+
+def crop_path(run: Path) -> Path:
+    """Return the place of the crop of a run folder, of one of its checkpoints, or of a checkpoint on its own."""
+    folder = RunFolder.holding(run)
+    return folder.path / "crop.json" if folder else run.with_suffix(".crop.json")
+
+
+def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:
+    """Return the crop in the run's coordinates, or None if there is no such file."""
+    if not path.exists():
+        return None
+    document = read_json(path)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: not a crop, which has a `centre` and a `size`")
+    if numbers(document.get("version", VERSION), [()], f"{path}: version") > VERSION:
+        raise InputError(f"{path}: crop format {document['version']} needs a newer nerfkit")
+    if unknown := document.keys() - {"version", "centre", "size", "up", "front", "subject_only"}:
+        raise InputError(f"{path}: `{min(unknown)}` is not one of centre, size, up, front and subject_only")
+    given = {"up": [0, 1, 0], "front": [0, 0, 1]} | document
+    keys = "centre", "size", "up", "front"
+    centre, size, up, front = (numbers(given.get(key), [(3,)], f"{path}: {key}") for key in keys)
+    right = np.cross(up, front)
+    if size.min() <= 0:
+        raise InputError(f"{path}: each number of size must be above 0")
+    if np.linalg.norm(right) <= 1e-6 * np.linalg.norm(up) * np.linalg.norm(front):
+        raise InputError(f"{path}: up and front must be two different directions")
+    if not isinstance(subject_only := document.get("subject_only", False), bool):
+        raise InputError(f"{path}: subject_only must be true or false")
+    rotation = np.column_stack([right, up, np.cross(right, up)])
+    box = Box(centre, size, rotation / np.linalg.norm(rotation, axis=0))
+    return Crop(box_in_run(box, checkpoint), subject_only)
+
+
+def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
+    box = box_in_data(crop.box, checkpoint)
+    fields = {
+        "version": VERSION,
+        "centre": box.centre.tolist(),
+        "size": box.size.tolist(),
+        "up": box.rotation[:, 1].tolist(),
+        "front": box.rotation[:, 2].tolist(),
+        "subject_only": crop.subject_only,
+    }
+    lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
+    with replacing(path) as partial:
+        partial.write_text(f"{{\n{lines}\n}}\n")
+
+
+def box_in_run(box: Box, checkpoint: Checkpoint) -> Box:
+    """Convert a box from the coordinates of the data's files, which `do_pose_normalization` changes."""
+    *centre, scale = checkpoint.normalisation
+    return box.transformed(scale, -scale * np.array(centre))
+
+
+def box_in_data(box: Box, checkpoint: Checkpoint) -> Box:
+    *centre, scale = checkpoint.normalisation
+    return box.transformed(1 / scale, np.array(centre))
