@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         order = replace(order, fps=arguments.fps or path.fps or order.fps)
         render_to_files(
-            replace(renderer, crop=applied, background=applied and path.background), cameras, order
+            replace(renderer, crop=applied, background=path.background if applied else None), cameras, order
         )
     places = ", ".join(str(order.place(layer)) for layer in order.layers)
     count, first = len(cameras), cameras[0]

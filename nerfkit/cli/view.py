@@ -1,14 +1,11 @@
-"""Look round a trained scene in a browser."""
+"""Look round a scene in a browser, once it is trained or while it trains."""
 
 import argparse
 import contextlib
-import logging
 
 from nerfkit.cli.options import add_run, compute_of, number
 from nerfkit.config.settings import RunSettings
 from nerfkit.host.extras import require
-
-log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     require("the viewer", "viser")
 
     from nerfkit.host.process import tune_process
-    from nerfkit.outputs.viewer import Viewer
-    from nerfkit.runs.history import open_run, renderer_of
+    from nerfkit.outputs.viewer.command import view_run
 
     tune_process()
-    checkpoint = open_run(arguments.run, arguments.own_model)
-    folder = arguments.run if arguments.run.is_dir() else arguments.run.parent
-    viewer = Viewer(renderer_of(checkpoint, compute), checkpoint, folder, arguments.host, arguments.port)
-    with contextlib.closing(viewer), contextlib.suppress(KeyboardInterrupt):
-        viewer.panel.show(f"{checkpoint.settings.run.expname}, step {checkpoint.step}", ())
-        log.info("Ctrl-C ends it.")
-        viewer.serve()
+    with contextlib.suppress(KeyboardInterrupt):
+        view_run(arguments.run, arguments.own_model, compute, (arguments.host, arguments.port))

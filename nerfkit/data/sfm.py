@@ -123,7 +123,7 @@ class Job:
     def _is_ordered(self) -> bool:
         with pycolmap.Database.open(self._database) as database:
             matched = [len(_inliers(database, *pair)) > 0 for pair in itertools.pairwise(self._ids)]
-        return np.mean(matched) >= _ORDERED_SHARE
+        return sum(matched) >= _ORDERED_SHARE * len(matched)
 
     def _sequential_models(self) -> list[Any]:
         """Return the models of neighbours' matches. They are kept, since the database will soon hold other matches."""

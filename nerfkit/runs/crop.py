@@ -12,7 +12,7 @@ from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.folder import companion
 
 VERSION = 1
 
@@ -23,9 +23,7 @@ class Crop(NamedTuple):
 
 
 def crop_path(run: Path) -> Path:
-    """Return the place of the crop of a run folder, of one of its checkpoints, or of a checkpoint on its own."""
-    folder = RunFolder.holding(run)
-    return folder.path / "crop.json" if folder else run.with_suffix(".crop.json")
+    return companion(run, "crop.json")
 
 
 def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:

@@ -105,6 +105,14 @@ class RunFolder:
     def refined_poses(self) -> Path:
         return self.path / "refined" / "transforms.json"
 
+    @property
+    def snapshot(self) -> Path:
+        return self.path / "checkpoints" / ".snapshot.safetensors"
+
+    @property
+    def snapshot_request(self) -> Path:
+        return self.path / ".followed"
+
     def numbered(self, kind: str, step: int, suffix: str = "") -> Path:
         return self.path / f"{kind}_{step:06d}{suffix}"
 
@@ -120,7 +128,7 @@ class RunFolder:
     def sweep(self) -> None:
         """Remove what a killed run had half written. safetensors has a temporary file of its own."""
         for path in (self.path / "checkpoints").glob(".*"):
-            if path.name.startswith((".partial-", ".tmp")) and path.is_file():
+            if path.name.startswith((".partial-", ".tmp", ".snapshot")) and path.is_file():
                 path.unlink(missing_ok=True)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
@@ -145,6 +153,12 @@ class RunFolder:
     def _write(self, name: str, text: str) -> None:
         with replacing(self.path / name) as partial:
             partial.write_text(text, "utf-8")
+
+
+def companion(run: Path, name: str) -> Path:
+    """Return the place of a file that belongs with a run: in its folder, or else beside its lone checkpoint."""
+    folder = RunFolder.holding(run)
+    return folder.path / name if folder else run.with_name(f"{run.stem}.{name}")
 
 
 class RunLock(contextlib.ExitStack):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from nerfkit.outputs.viewer import Viewer
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.following import SnapshotWriter
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.meter import Meter, Progress, log_line, quicker_ways
 from nerfkit.training.pictures import Pictures, due, surviving
@@ -40,6 +42,7 @@ class Loop:
         self._state, self._scene, self._folder, self._world = state, scene, folder, state.model.backend.world
         self._store, self._extra_loss, self._meter, self._is_stopped = store, extra_loss, Meter(), False
         self._viewer: Viewer | None = None
+        self._snapshots = SnapshotWriter(folder)
 
     def run(self) -> None:
         state, folder, is_main = self._state, self._folder, self._world.is_main
@@ -51,8 +54,11 @@ class Loop:
             stack.callback(self._board.close)
             renderer = Renderer(state.model, self._stop.check)
             if run.viewer and is_main:
-                self._viewer = Viewer(renderer, state, folder.path, run.viewer_host, run.viewer_port)
-                stack.callback(self._viewer.close)
+                address, frames = (run.viewer_host, run.viewer_port), self._scene.splits["train"]
+                viewer = self._viewer = Viewer(renderer, state, folder.path, address, frames)
+                stack.callback(lambda: viewer.close(f"The run has ended, at step {state.step}."))
+            if is_main:
+                stack.callback(self._snapshots.close)
             self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
             self._trainer = Trainer(state.model, self._store, state.training, self._extra_loss)
             state.training = {}  # the trainer has its own copy
@@ -68,6 +74,8 @@ class Loop:
             with contextlib.closing(Progress(state.settings.train, state.step, quicker, is_main)) as progress:
                 self._train(progress)
             self._finish()
+            if self._viewer:
+                self._linger(self._viewer, renderer)
 
     def _train(self, progress: Progress) -> None:
         state, train, world, viewer = self._state, self._state.settings.train, self._world, self._viewer
@@ -83,7 +91,9 @@ class Loop:
                 return
             reports.add_step(seconds, work.gpu_s or seconds - (world.waited_s - waited_s), work)
             wishes = self._stop.requested, thermostat.too_hot(), self._pictures.preview_is_due()
-            is_watched = bool(viewer and viewer.wants_to_render())
+            is_watched = bool(viewer and viewer.wants_to_render()) or (
+                world.is_main and self._snapshots.is_due()
+            )
             flags = reports.agree(StepFlags(self._clock(), *wishes, is_watched))
             state.step, state.elapsed_s, self._is_stopped = state.step + 1, flags.elapsed_s, flags.stops
             self._monitor.tally.step(work.samples, work.flops)
@@ -108,6 +118,8 @@ class Loop:
                 self._pictures.periodic(state.step)
         if flags.is_watched:
             with self._pause("viewer"), surviving():
+                if self._world.is_main and self._snapshots.is_due():
+                    self._snapshots.write(state)
                 if self._viewer:
                     self._viewer.render_pending(progress.text, list(self._monitor.diagnosis.findings))
         if flags.too_hot:
@@ -136,8 +148,16 @@ class Loop:
         for line in self._monitor.summary():
             log.info("%s", line)
         log.info("%s\nPicture, beside the truth: %s", score, picture)
-        if self._viewer:
-            log.info("To go on looking, run `nerfkit view %s`.", self._folder.path)
+
+    def _linger(self, viewer: Viewer, renderer: Renderer) -> None:
+        """Go on serving a page that is open, but only from a terminal, so that a script is never held up."""
+        if viewer.has_browsers and sys.stdin.isatty():
+            log.info("The viewer stays until its page is closed, or until Ctrl-C.")
+            viewer.show_status(f"The run has ended, at step {self._state.step}. This is its final model.")
+            viewer.show_model(renderer, self._state)
+            with contextlib.suppress(Abandoned):
+                viewer.serve(lambda: viewer.has_browsers and not self._stop.requested)
+        log.info("To go on looking, run `nerfkit view %s`.", self._folder.path)
 
     def _clock(self) -> float:
         return time.perf_counter() - self._zero

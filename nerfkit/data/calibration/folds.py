@@ -10,7 +10,7 @@ import numpy as np
 
 from nerfkit.data.findings import fault
 from nerfkit.data.images import natural_key
-from nerfkit.data.scene import Frame, spread
+from nerfkit.data.scene import Frame, subsample
 from nerfkit.host.threads import parallel_map
 from nerfkit.watch.findings import CRITICAL, Finding
 
@@ -27,12 +27,12 @@ def find_folds(frames: Sequence[Frame]) -> Finding | None:
     frames = sorted(frames, key=lambda frame: natural_key(str(frame.source or frame.name)))
     axes = np.array([frame.camera.forward for frame in frames])
     turns = np.degrees(np.arccos((axes[:-1] * axes[1:]).sum(axis=1).clip(-1, 1)))
-    jumps, steps = np.flatnonzero(turns > _JUMP), np.flatnonzero(turns <= _USUAL_TURN)
-    if not len(jumps) or np.median(turns) > _USUAL_TURN:
+    jumps = np.flatnonzero(turns > _JUMP).tolist()
+    if not jumps or np.median(turns) > _USUAL_TURN:
         return None
 
-    steps = steps[spread(len(steps), _SAMPLED_PAIRS)]
-    needed = np.unique([*jumps, *jumps + 1, *steps, *steps + 1])
+    steps = subsample(np.flatnonzero(turns <= _USUAL_TURN).tolist(), _SAMPLED_PAIRS)
+    needed = sorted({index + offset for index in jumps + steps for offset in (0, 1)})
     thumbnails = dict(zip(needed, parallel_map(lambda index: _thumbnail(frames[index]), needed), strict=True))
 
     def difference(first: int, second: int) -> float:

@@ -76,7 +76,7 @@ def _background_planes(
 
     A flat side of the subject is told apart because it does not reach the points that are `is_outer`.
     """
-    random, planes = np.random.default_rng(0), []
+    random, planes = np.random.default_rng(0), list[Plane]()
     left, on_any = np.ones(len(points), bool), np.zeros(len(points), bool)
 
     def fits(plane: Plane, which: np.ndarray | slice) -> np.ndarray:

@@ -11,8 +11,11 @@ from nerfkit.outputs.surface.segmentation import CutGraph, colour_odds
 from nerfkit.outputs.surface.subject import Subject
 
 _BAND_VOXELS = 2.0  # within this distance of the subject's surface, the fused distances are kept
+_INSIDE = (
+    0.4  # the least winding number. A half would span a hole with a flat film, and less bulges a little.
+)
 _WINDING_CELLS, _PADDING, _WINDING_SLOPE = 96, 0.3, 12.0
-_LEAST_PART = 0.01
+_LEAST_PART, _RIM_BLUR = 0.01, 60  # a share of the vertices, and rounds of averaging that smooth the cut
 
 
 def subject_in(mesh: Mesh, subject: Subject) -> np.ndarray:
@@ -31,14 +34,15 @@ def subject_in(mesh: Mesh, subject: Subject) -> np.ndarray:
     if (pull > 0).all() or (pull <= 0).all():
         return pull > 0
     graph = CutGraph(mesh, unit_rows(mesh.blurred(mesh.normals(), 2)))
-    return graph.cut(0.5 * pull + 0.3 * colour_odds(mesh.colours, pull > 0))
+    chosen = graph.cut(0.5 * pull + 0.3 * colour_odds(mesh.colours, pull > 0))
+    return mesh.blurred(chosen[:, None].astype(float), _RIM_BLUR)[:, 0] > 0.5
 
 
 def closed(volume: Volume, mesh: Mesh, chosen: np.ndarray, box: Box) -> Mesh:
     """Return a watertight mesh through the `chosen` vertices of a volume's mesh, within `box`.
 
-    Away from them, a voxel is inside if their generalised winding number is over a half, which spans each hole
-    much as a soap film would. New surface takes the colours of the nearest that was seen.
+    Away from them, a voxel is inside if their generalised winding number is high enough, which spans
+    each hole smoothly. New surface takes the colours of the nearest that was seen.
     """
     from scipy.ndimage import binary_fill_holes, gaussian_filter
     from scipy.spatial import KDTree
@@ -46,7 +50,7 @@ def closed(volume: Volume, mesh: Mesh, chosen: np.ndarray, box: Box) -> Mesh:
 
     part = without_specks(mesh.only(chosen), _LEAST_PART)
     part = part._replace(vertices=volume.to_grid(part.vertices))
-    field = (_WINDING_SLOPE * (0.5 - _winding_numbers(part, volume.distances.shape))).clip(-2, 2)
+    field = (_WINDING_SLOPE * (_INSIDE - _winding_numbers(part, volume.distances.shape))).clip(-2, 2)
     voxels, tree = np.argwhere(volume.known), KDTree(part.vertices)
     near = tuple(voxels[tree.query(voxels, distance_upper_bound=_BAND_VOXELS)[0] < np.inf].T)
     field[near] = volume.distances[near].clip(-2, 2)

@@ -22,8 +22,8 @@ from nerfkit.runs.crop import Crop
 # The views, their pixels across, and the voxels across. The classic model takes seconds for a view on a CPU.
 _USUAL, _SLOW = (64, 200, 160), (20, 80, 80)
 _REACH = 0.8  # of the search from where the cameras look, in their distances from there
-_MARGIN_VOXELS, _LEAST_VERTICES = 2.0, 20
-_MOST_TILT, _FLAT_SHARE = math.radians(25), 0.7  # of the ground: from the cameras' up, and on one plane
+_MARGIN_VOXELS, _LEVEL_VOXELS, _LEAST_VERTICES = 2.0, 4.0, 20
+_MOST_TILT, _FLAT_SHARE = math.radians(40), 0.8  # of the ground: from the cameras' up, and on one plane
 
 
 class Subject(NamedTuple):
@@ -53,14 +53,18 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | Non
     if chosen.sum() < _LEAST_VERTICES:
         return None
 
-    points, up = mesh.vertices[chosen], up_direction(cameras)
-    ground = _ground(mesh.vertices[~chosen], points, planes, up, side)
-    box = Box.around(points, upright(cameras, points.mean(axis=0), ground.normal if ground else up))
+    points = mesh.vertices[chosen]
+    rim = mesh.vertices[chosen & (mesh.adjacency() @ ~chosen > 0)]  # where it meets its surroundings
+    up = _vertical(mesh.vertices[~chosen], rim, planes, up_direction(cameras), side)
+    box = Box.around(points, upright(cameras, points.mean(axis=0), up))
     low, high = (
         box.centre @ box.rotation + sign * (box.size / 2 + _MARGIN_VOXELS * side) for sign in (-1, 1)
     )
-    if ground:
-        low[1] = ground.offset + side / 2
+    if len(rim) >= _LEAST_VERTICES:
+        bottom, top = np.quantile(rim @ up, [0.15, 0.85])
+        # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
+        if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * side, 0.1 * box.size[1]):
+            low[1] = top
     return Subject(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, side)
 
 
@@ -77,26 +81,22 @@ def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np
         right = cameras[0].pose[:, 0]
     front = unit(np.cross(right, up))
     axes = np.column_stack([np.cross(up, front), up, front])
-    first, last = covered_arc(bearings_of(cameras, Box(centre, np.ones(3), axes)))
+    first, last = covered_arc(bearings := bearings_of(cameras, Box(centre, np.ones(3), axes)))
     if last - first < math.tau:
-        front = axes @ (math.sin((first + last) / 2), 0, math.cos((first + last) / 2))
+        middle = first + np.median((bearings - first + 1e-9) % math.tau)
+        front = axes @ (math.sin(middle), 0, math.cos(middle))
     return np.column_stack([np.cross(up, front), up, front])
 
 
-def _ground(
-    rest: np.ndarray, points: np.ndarray, planes: Sequence[Plane], up: np.ndarray, side: float
-) -> Plane | None:
-    """Return the plane that the subject's points stand on, if what is around their foot is flat and nearly level."""
-    heights = points @ up
-    foot = points[heights < np.quantile(heights, 0.1)]
-    middle = foot.mean(axis=0)
-    radius = 2 * np.linalg.norm(foot - middle, axis=1).max() + 6 * side
-    around = rest[np.linalg.norm(rest - middle, axis=1) < radius]
-    level = [plane for plane in planes if plane.normal @ up > math.cos(_MOST_TILT)]
-    for plane in (*level, Plane(up, float(heights.min()))):
-        on = around[np.abs(plane.heights(around)) < 1.5 * side]
-        if len(on) > max(_LEAST_VERTICES, _FLAT_SHARE * len(around)):
-            plane = Plane.through(on, plane.normal)
-            if abs(np.quantile(plane.heights(points), 0.005)) < 3 * side:
-                return plane
-    return None
+def _vertical(
+    rest: np.ndarray, rim: np.ndarray, planes: Sequence[Plane], up: np.ndarray, side: float
+) -> np.ndarray:
+    """Return the normal of the ground around the subject's rim if that is flat, and otherwise the cameras' `up`."""
+    if len(rim):
+        distances = np.linalg.norm(np.vstack([rim, rest]) - rim.mean(axis=0), axis=1)
+        around = rest[distances[len(rim) :] < 2 * distances[: len(rim)].max() + 10 * side]
+        for plane in (plane for plane in planes if plane.normal @ up > math.cos(_MOST_TILT)):
+            on = around[np.abs(plane.heights(around)) < side]
+            if len(on) > max(_LEAST_VERTICES, _FLAT_SHARE * len(around)):
+                return Plane.through(on, up).normal
+    return up

@@ -2,28 +2,37 @@
 
 import math
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.outputs import layers
 from nerfkit.rendering.images import Picture, Renderer
 
 _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take the rest of a tenth of a second.
 _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
+_NORMALS_ROWS = 4  # in a strip at least, since normals come from the neighbouring rows
 _FIRST_PIXELS, _LEAST_PIXELS, _MOST_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
 
 
 class ViewRequest(NamedTuple):
     camera: Camera  # at the size of the browser's window
-    shows_depth: bool
+    layer: str = "colour"
+    crop: Box | None = None
+
+    def is_like(self, other: "ViewRequest | None") -> bool:
+        if other is None or other.layer != self.layer or other.crop is not self.crop:
+            return False
+        return np.allclose(other.camera.row(), self.camera.row())
 
 
 class ProgressiveView:
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, self._pixels_per_s = renderer, _FIRST_PIXELS / _FRAME_S
+        self.renderer, self._pixels_per_s = renderer, _FIRST_PIXELS / _FRAME_S
         self.request: ViewRequest | None = None  # set from the server's thread
         self._current: ViewRequest | None = None
         self._moved_at, self._shown_at, self._row = -math.inf, -math.inf, 0
@@ -54,8 +63,9 @@ class ProgressiveView:
         if self._row == self._camera.height:
             self._resize(6 * self._camera.pixels)
             self._image = cv2.resize(self._image, (self._camera.width, self._camera.height))
-        first = self._row
-        picture = self._render(max(1, int(self._pixels_per_s * _STRIP_S / self._camera.width)))
+        assert self._current is not None
+        first, least = self._row, _NORMALS_ROWS if self._current.layer == "normals" else 1
+        picture = self._render(max(least, int(self._pixels_per_s * _STRIP_S / self._camera.width)))
         self._image[first : self._row], now = self._coloured(picture), time.monotonic()
         is_whole = self._row == self._camera.height
         self.sharp_since = now if is_whole and self._is_largest else None
@@ -77,7 +87,8 @@ class ProgressiveView:
         camera, start = self._camera, time.perf_counter()
         first, self._row = self._row, min(self._row + rows, camera.height)
         pixels = range(first * camera.width, self._row * camera.width)
-        rgba, depth = self._renderer.part(camera, pixels, self._current.shows_depth)
+        _, layer, crop = self._current
+        rgba, depth = replace(self.renderer, crop=crop).part(camera, pixels, layer in ("depth", "normals"))
         measured = len(rgba) / (time.perf_counter() - start)
         if len(rgba) == camera.pixels:  # a strip of sky would say little about a whole frame
             # The estimate falls at once, and rises only to the geometric mean.
@@ -86,6 +97,12 @@ class ProgressiveView:
 
     def _coloured(self, picture: Picture) -> np.ndarray:
         assert self._current is not None
-        if self._current.shows_depth:
+        if self._current.layer == "depth":
             return np.ascontiguousarray(layers.coloured_depth(picture.depth, self._scale))
-        return np.ascontiguousarray(picture.rgba[..., :3])
+        if self._current.layer == "normals":
+            rows = len(picture.depth)
+            strip = replace(self._camera, cy=self._camera.cy - (self._row - rows), height=rows)
+            return layers.coloured_normals(picture.depth, strip)
+        return np.ascontiguousarray(
+            picture.rgba[..., [3, 3, 3] if self._current.layer == "opacity" else [0, 1, 2]]
+        )

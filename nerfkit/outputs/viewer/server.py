@@ -1,71 +1,123 @@
 """The viewer's server records what browsers request. The thread that owns the model does the rendering."""
 
+import collections
 import contextlib
+import functools
+import importlib.util
 import io
 import logging
-import math
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.turntable import turntable
+from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
-from nerfkit.outputs.viewer.panel import Panel, camera_of
-from nerfkit.outputs.viewer.progressive import ProgressiveView, ViewRequest
+from nerfkit.outputs.evaluate import scene_of
+from nerfkit.outputs.surface.subject import find_subject, upright
+from nerfkit.outputs.viewer.browser import Shown, fov_y, paragraph
+from nerfkit.outputs.viewer.panel import MOST_CAMERAS, Panel
+from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rendering.images import CameraRange, Renderer
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.watch.findings import Finding
+from nerfkit.runs.crop import Crop, crop_path, read_crop
+from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
 
-_STATUS_EVERY_S, _REFRESH_AFTER_S, _LONGEST_TURN_S = 1.0, 2.0, 0.5
+_STATUS_EVERY_S, _REFRESH_AFTER_S, _LONGEST_TURN_S, _FAREWELL_S = 1.0, 2.0, 0.5, 0.3
 _STILL_SHARE = 0.25  # of a training run's time, for a view whose camera is at rest
-_PORTS = 100
+_PORTS, _PHOTO_WIDTH = 100, 160
+_GUESSED_SIZE = 0.6  # of a crop, in the cameras' distances from the subject
+
+
+class _Browser(NamedTuple):
+    client: Any
+    panel: Panel
+    view: ProgressiveView
 
 
 class Viewer:
     def __init__(
-        self, renderer: Renderer, checkpoint: Checkpoint, folder: Path, host: str, port: int
+        self,
+        renderer: Renderer,
+        checkpoint: Checkpoint,
+        run: Path,
+        address: tuple[str, int],
+        frames: Sequence[Frame] | None = None,
     ) -> None:
-        """Start the server, and log its address. `folder` is for saved paths."""
-        self._renderer, self._clients = renderer, dict[int, tuple[Any, ProgressiveView]]()
+        """Start the server, and log its address. `frames` are the training frames, in a run that is training."""
+        self._renderer, self._browsers, self._frames = renderer, dict[int, _Browser](), frames
         self._changed, self._next_status, self._next_still = threading.Event(), 0.0, 0.0
-        self._cameras = checkpoint.cameras
-        self._server = server = _start(host, port)
+        self._jobs = collections.deque[Callable[[Renderer], None]]()
         cameras = checkpoint.training_cameras
-        first = PATHS[suitable(cameras)[0]](cameras, 1)[0]
-        # Without the data, only the model knows how far away its subject is.
-        small = first.shrunk(first.width / 16)
-        depth = renderer.picture(small, depth=True).depth if checkpoint.step else np.zeros(1)
-        if found := subject(cameras):
-            distance = np.median(found[1])
+        crop = read_crop(crop_path(run), checkpoint) or (
+            None if frames else _found_crop(renderer, checkpoint)
+        )
+        if crop:
+            first, target, up = turntable(cameras, crop.box, 4)[0], crop.box.centre, crop.box.rotation[:, 1]
         else:
-            distance = np.median(depth[depth > 0] if depth.any() else checkpoint.model.subject.distance)
+            first, up = PATHS[suitable(cameras)[0]](cameras, 1)[0], up_direction(cameras)
+            found = subject(cameras)
+            target = found[0] if found else first.position + checkpoint.model.subject.distance * first.forward
+            # Without the data, only the model knows how far away what the cameras see is.
+            if not found and checkpoint.step:
+                depth = renderer.picture(first.shrunk(first.width / 16), depth=True).depth
+                target = (
+                    first.position + np.median(depth[depth > 0]) * first.forward if depth.any() else target
+                )
+        distance = float(np.linalg.norm(target - first.position))
+        crop = crop or Crop(Box(target, np.full(3, _GUESSED_SIZE * distance), upright(cameras, target, up)))
+        self._shown = Shown(run, checkpoint, crop, distance, functools.cache(self._photos), self._later)
 
+        self._server = server = _start(*address)
         server.gui.configure_theme(show_logo=False, show_share_button=False)
-        server.scene.set_up_direction(up_direction(cameras))
+        server.scene.set_up_direction(up)
         start = server.initial_camera
-        start.position, start.look_at = first.position, first.position + distance * first.forward
-        start.fov = 2 * math.atan(first.height / 2 / first.fy)
+        start.position, start.look_at, start.fov = first.position, target, fov_y(first)
         start.near, start.far = distance / 100, distance * 1000
-        self.panel = Panel(server, cameras, 0.04 * distance, folder)
-        self.panel.layer.on_update(self._request_all)
+        # viser has no setting for the tab's title, but its Markdown puts one in the page's head.
+        name = "".join(f"&#{ord(letter)};" for letter in checkpoint.settings.run.expname)
+        server.gui.add_markdown(f"<title>{name}</title>")
+        self._status = server.gui.add_html("")
         server.on_client_connect(self._on_connect)
-        server.on_client_disconnect(lambda client: self._clients.pop(client.client_id, None))
+        server.on_client_disconnect(self._on_disconnect)
+        host = address[0]
         log.info("Viewer: http://%s:%d", f"[{host}]" if ":" in host else host, server.get_port())
+
+    @property
+    def has_browsers(self) -> bool:
+        return bool(self._browsers)
+
+    def show_status(self, status: str, findings: Sequence[Finding] = ()) -> None:
+        lasting = [found for found in findings if found.until_s is None]
+        lines = [
+            paragraph(str(found), "inherit" if found.severity == INFO else "#c22f2f") for found in lasting
+        ]
+        if (content := paragraph(status) + "".join(lines)) != self._status.content:
+            self._status.content = content
+
+    def show_model(self, renderer: Renderer, checkpoint: Checkpoint) -> None:
+        """Render every view again, because the model has changed or been replaced."""
+        self._renderer, self._shown.checkpoint = renderer, checkpoint
+        for browser in list(self._browsers.values()):
+            browser.view.renderer = self._roaming()
+            browser.view.refresh()
 
     def wants_to_render(self) -> bool:
         """Tell a training run, after each step, whether to call `render_pending`. With no browser it is free."""
-        if not self._clients:
+        if not self._browsers:
             return False
-        now, views = time.monotonic(), [view for _, view in list(self._clients.values())]
+        now, views = time.monotonic(), [browser.view for browser in list(self._browsers.values())]
         for view in views:
             if view.sharp_since and now > view.sharp_since + _REFRESH_AFTER_S:
                 view.refresh()
@@ -77,50 +129,92 @@ class Viewer:
         start = time.monotonic()
         if start > self._next_status:
             self._next_status = start + _STATUS_EVERY_S
-            self.panel.show(status, findings)
+            self.show_status(status, findings)
         while self._advance(moving=True) and time.monotonic() < start + _LONGEST_TURN_S:
             pass
         if (start := time.monotonic()) > self._next_still and self._advance(moving=False):
             self._next_still = start + (time.monotonic() - start) / _STILL_SHARE
 
-    def serve(self) -> None:
-        """Serve a model that does not change, until interrupted."""
-        while True:
+    def serve(self, goes_on: Callable[[], bool]) -> None:
+        """Serve for as long as `goes_on` says, which is asked between pieces of work."""
+        while goes_on():
             self._changed.clear()
             if not (self._advance(moving=True) or self._advance(moving=False)):
-                self._changed.wait(0.05 if self._clients else 0.5)
+                self._changed.wait(0.05 if self._browsers else 0.5)
 
-    def close(self) -> None:
+    def close(self, reason: str = "The viewer has been stopped.") -> None:
+        """Stop the server, leaving a last word on the pages that are open."""
+        if self._browsers:
+            self.show_status(
+                f"{reason} The keyframes and the crop are kept: go on with `nerfkit view {self._shown.run}`."
+            )
+            self._server.flush()
+            time.sleep(_FAREWELL_S)
+        for browser in list(self._browsers.values()):
+            browser.panel.path.is_playing = False
         with contextlib.redirect_stdout(io.StringIO()):
             self._server.stop()
 
     def _advance(self, moving: bool) -> bool:
         """Advance the views that are moving, or else those at rest, and return whether there were any."""
-        clients = list(self._clients.values())
-        due = [(client, view) for client, view in clients if (view.has_moved if moving else view.can_refine)]
-        for client, view in due:
+        while self._jobs:
+            self._jobs.popleft()(self._renderer)
+        browsers = list(self._browsers.values())
+        due = [each for each in browsers if (each.view.has_moved if moving else each.view.can_refine)]
+        for client, _, view in due:
             if (image := view.advance()) is not None:
                 client.scene.set_background_image(image, "jpeg", jpeg_quality=80 if moving else 95)
                 client.flush()
         return bool(due)
 
+    def _roaming(self) -> Renderer:
+        """Return the renderer for cameras that may be anywhere."""
+        return replace(
+            self._renderer, camera_range=CameraRange.of(self._renderer.model, self._shown.checkpoint.cameras)
+        )
+
+    def _later(self, job: Callable[[Renderer], None]) -> None:
+        self._jobs.append(job)
+        self._changed.set()
+
+    def _photos(self) -> list[np.ndarray] | None:
+        try:
+            frames = subsample(self._frames or scene_of(self._shown.checkpoint).splits["train"], MOST_CAMERAS)
+            return [
+                frame.shrunk(frame.camera.width / _PHOTO_WIDTH).pixels(white=True)[..., :3]
+                for frame in frames
+            ]
+        except InputError as error:
+            log.warning("The cameras have no photos: %s", str(error).partition("\n")[0])
+            return None
+
     def _on_connect(self, client: Any) -> None:
-        renderer = replace(self._renderer, camera_range=CameraRange.of(self._renderer.model, self._cameras))
-        self._clients[client.client_id] = client, ProgressiveView(renderer)
-        client.camera.on_update(lambda _: self._request(client))
-        self._request(client)
+        request = functools.partial(self._request, client.client_id)
+        self._browsers[client.client_id] = _Browser(
+            client, Panel(client, self._shown, request), ProgressiveView(self._roaming())
+        )
+        request()
 
-    def _request_all(self, event: object) -> None:
-        for client, _ in list(self._clients.values()):
-            self._request(client)
+    def _on_disconnect(self, client: Any) -> None:
+        if browser := self._browsers.pop(client.client_id, None):
+            browser.panel.path.is_playing = False
 
-    def _request(self, client: Any) -> None:
-        if (camera := camera_of(client)) and (known := self._clients.get(client.client_id)):
-            shows_depth, before = self.panel.layer.value == "depth", known[1].request
-            is_still = before and np.allclose(before.camera.row(), camera.row())
-            if not before or not is_still or before.shows_depth != shows_depth:
-                known[1].request = ViewRequest(camera, shows_depth)
-                self._changed.set()
+    def _request(self, client_id: int) -> None:
+        browser = self._browsers.get(client_id)
+        if browser and (wanted := browser.panel.request()) and not wanted.is_like(browser.view.request):
+            browser.view.request = wanted
+            self._changed.set()
+
+
+def _found_crop(renderer: Renderer, checkpoint: Checkpoint) -> Crop | None:
+    if renderer.model.renders_slowly or not checkpoint.step or not importlib.util.find_spec("skimage"):
+        log.info(
+            "The first view is centred on where the cameras look. `nerfkit crop` finds the subject itself."
+        )
+        return None
+    log.info("Finding the subject. `nerfkit crop` stores it for next time.")
+    found = find_subject(renderer, checkpoint.training_cameras)
+    return found and found.crop
 
 
 def _start(host: str, port: int) -> Any:

@@ -1,0 +1,69 @@
+"""What the viewer's controls share: the scene that they show, and one browser's camera and messages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import from_axes, from_quaternion, to_quaternion
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop
+
+
+@dataclass
+class Shown:
+    """The run that every browser shows."""
+
+    run: Path  # its folder, or one checkpoint
+    checkpoint: Checkpoint
+    crop: Crop  # the stored one, or else a first guess
+    distance: float  # of the cameras from the subject, usually
+    photos: Callable[[], Sequence[np.ndarray] | None]  # gives small training images, if the data is there
+    later: Callable[[Callable[[Renderer], None]], None]  # has a job done by the thread that owns the model
+
+    @property
+    def marker_size(self) -> float:
+        return 0.05 * self.distance
+
+
+def camera_of(client: Any) -> Camera | None:
+    """Return the camera of a browser, or None if its window has no size or its numbers are not usable."""
+    seen = client.camera
+    width, height = int(seen.image_width), int(seen.image_height)
+    is_finite = np.isfinite([*seen.wxyz, *seen.position]).all()
+    if min(width, height) < 1 or not 0 < seen.fov < math.pi or not is_finite:
+        return None
+    pose = from_axes(np.column_stack([from_quaternion(seen.wxyz), seen.position]), "RDF")
+    focal = height / 2 / math.tan(seen.fov / 2)
+    return Camera(pose, focal, focal, width / 2, height / 2, width, height)
+
+
+def fov_y(camera: Camera) -> float:
+    return 2 * math.atan(camera.height / 2 / camera.fy)
+
+
+def go_to(client: Any, camera: Camera, shown: Shown) -> None:
+    """Move a browser to a camera. It stays level, so that dragging still turns it round the vertical."""
+    with client.atomic():
+        client.camera.position = camera.position
+        client.camera.look_at = camera.position + shown.distance * camera.forward
+        client.camera.fov = fov_y(camera)
+
+
+def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any) -> Any:
+    rotation = to_quaternion(from_axes(camera.pose, "RDF")[:, :3])
+    placed = {"scale": size, "wxyz": rotation, "position": camera.position}
+    lines = {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
+    return client.scene.add_camera_frustum(
+        name, fov_y(camera), camera.width / camera.height, **placed, **lines, **look
+    )
+
+
+def paragraph(text: str, colour: str = "inherit") -> str:
+    return f'<p style="margin:0 .75em .5em;font-size:.85em;overflow-wrap:anywhere;color:{colour}">{escape(text)}</p>'

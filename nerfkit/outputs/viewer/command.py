@@ -1,0 +1,52 @@
+"""Serving a stored run, and its newer models for as long as it trains."""
+
+import contextlib
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.errors import InputError
+from nerfkit.outputs.viewer.server import Viewer
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.following import Follower
+from nerfkit.runs.history import open_run, renderer_of
+
+log = logging.getLogger(__name__)
+
+_WAIT_S = 0.2
+
+
+def view_run(run: Path, model: str | None, compute: ComputeSettings, address: tuple[str, int]) -> None:
+    """Serve a run folder or one checkpoint, until interrupted. `model` is a user's own."""
+    follower, first = Follower(RunFolder(run)) if RunFolder(run).is_run() else None, None
+    if follower and follower.is_training and not RunFolder(run).checkpoints():
+        log.info("Waiting for the run's first model.")
+        while follower.is_training and not (first := follower.news(wants_snapshots=True)):
+            time.sleep(_WAIT_S)
+    checkpoint = open_run(first or run, model)
+    renderer = renderer_of(checkpoint, compute)
+    was_training, next_status = False, 0.0
+
+    def follow() -> bool:
+        nonlocal checkpoint, renderer, was_training, next_status
+        if follower and (path := follower.news(viewer.has_browsers)):
+            try:
+                checkpoint = open_run(path, model)
+            except InputError as error:
+                if path.exists():  # otherwise the run has removed it, and has a newer one
+                    log.warning("%s. The earlier model stays in view.", error)
+            else:
+                checkpoint.model.prepare(compute)
+                viewer.show_model(renderer := replace(renderer, model=checkpoint.model), checkpoint)
+        if time.monotonic() > next_status:
+            is_training, next_status = bool(follower and follower.is_training), time.monotonic() + _WAIT_S
+            state = ", and still training" if is_training else ". The run has ended." * was_training
+            viewer.show_status(f"{checkpoint.settings.run.expname}, step {checkpoint.step}{state}")
+            was_training |= is_training
+        return True
+
+    with contextlib.closing(viewer := Viewer(renderer, checkpoint, run, address)):
+        log.info("Ctrl-C ends it.")
+        viewer.serve(follow)

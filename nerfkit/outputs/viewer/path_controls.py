@@ -1,0 +1,144 @@
+"""The viewer's camera path: its keyframes, which are kept on the disk as they change, its preview, and its files."""
+
+import itertools
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import through
+from nerfkit.errors import InputError
+from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
+from nerfkit.outputs.layers import write_bytes
+from nerfkit.outputs.viewer.browser import Shown, add_frustum, camera_of, go_to, paragraph
+from nerfkit.runs.folder import RunFolder, companion
+
+_FPS, _PATH_HEIGHT, _PREVIEW_FPS, _CURVE_POINTS = 30, 720, 15, 100
+_SECONDS, _COLOUR, _NO_FILE = (0.1, 600.0), (30, 110, 220), "(choose)"
+
+
+class PathControls:
+    def __init__(self, client: Any, shown: Shown) -> None:
+        self._client, self._shown, self._kept = client, shown, companion(shown.run, "keyframes.json")
+        self._folder = folder.path if (folder := RunFolder.holding(shown.run)) else shown.run.parent
+        self._keys, self._drawn, self._lock, self.is_playing = (
+            list[Camera](),
+            list[Any](),
+            threading.Lock(),
+            False,
+        )
+        gui = client.gui
+        with gui.add_folder("Camera path"):
+            gui.add_button("Add keyframe").on_click(lambda _: self._add())
+            gui.add_button("Remove the last").on_click(lambda _: self._change(self._keys[:-1]))
+            self._seconds = gui.add_number("Seconds", 4.0, min=_SECONDS[0], max=_SECONDS[1], step=0.1)
+            self._play = gui.add_button("Preview")
+            gui.add_button("Save path").on_click(lambda _: self._save())
+            self._files = gui.add_dropdown("Load", self._saved_names())
+            upload = gui.add_upload_button("Load another file", mime_type=".json")
+            self._note = gui.add_html("")
+        self._play.on_click(lambda _: self._preview())
+        self._files.on_update(lambda _: self._load_chosen())
+        upload.on_upload(lambda _: self._load_upload(upload.value))
+        if self._kept.exists():
+            self._load(self._kept, "from last time")
+
+    def _add(self) -> None:
+        if camera := camera_of(self._client):
+            width = 2 * max(1, round(_PATH_HEIGHT * camera.width / camera.height / 2))
+            self._change([*self._keys, camera.resized(width, _PATH_HEIGHT)])
+
+    def _change(self, keys: list[Camera], origin: str = "") -> None:
+        with self._lock:
+            self._keys = keys
+            self._draw()
+            try:
+                if keys:
+                    write_bytes(self._kept, self._text())
+                else:
+                    self._kept.unlink(missing_ok=True)
+            except OSError as error:
+                origin += f" ({self._kept} cannot be written: {error.strerror})"
+            self._note.content = paragraph(f"{len(keys)} keyframe{'s' * (len(keys) != 1)} {origin}".strip())
+
+    def _draw(self) -> None:
+        for each in self._drawn:
+            each.remove()
+        self._drawn, size = [], self._shown.marker_size
+        for index, key in enumerate(self._keys):
+            self._drawn.append(
+                frustum := add_frustum(self._client, f"/path/{index}", key, size, color=_COLOUR)
+            )
+            frustum.on_click(lambda _, key=key: go_to(self._client, key, self._shown))
+        if len(self._keys) > 1:
+            curve = np.array([camera.position for camera in through(self._keys, _CURVE_POINTS)])
+            segments, look = (
+                np.stack([curve[:-1], curve[1:]], axis=1),
+                {"thickness": 1.5, "thickness_units": "screen"},
+            )
+            self._drawn.append(self._client.scene.add_line_segments("/path/curve", segments, _COLOUR, **look))
+
+    def _duration(self) -> float:
+        return min(max(self._seconds.value, _SECONDS[0]), _SECONDS[1])
+
+    def _text(self) -> bytes:
+        return camera_path_text(self._keys, self._duration(), _FPS).encode()
+
+    def _is_path(self) -> bool:
+        if len(self._keys) < 2:
+            self._note.content = paragraph("A path needs at least two keyframes.")
+        return len(self._keys) >= 2
+
+    def _preview(self) -> None:
+        """Fly along the path, or stop if that is already happening."""
+        self.is_playing = not self.is_playing and self._is_path()
+        if not self.is_playing:
+            return
+        self._play.label, drawn = "Stop", list(self._drawn)
+        for each in drawn:
+            each.visible = False
+        for camera in through(self._keys, max(2, round(self._duration() * _PREVIEW_FPS))):
+            if self.is_playing:
+                go_to(self._client, camera, self._shown)
+                time.sleep(1 / _PREVIEW_FPS)
+        self._play.label, self.is_playing = "Preview", False
+        with self._lock:
+            self._draw()
+
+    def _save(self) -> None:
+        if not self._is_path():
+            return
+        paths = (self._folder / f"camera_path{f'_{n}' * (n > 1)}.json" for n in itertools.count(1))
+        path = next(path for path in paths if not path.exists())
+        try:
+            write_bytes(path, self._text())
+            self._note.content = paragraph(f"Saved {path}. Give it to `nerfkit render` as --path.")
+            self._files.options = self._saved_names()
+        except OSError as error:
+            self._note.content = paragraph(f"{path} cannot be written ({error.strerror}).")
+
+    def _saved_names(self) -> list[str]:
+        return [_NO_FILE, *sorted(path.name for path in self._folder.glob("camera_path*.json"))]
+
+    def _load_chosen(self) -> None:
+        if (name := self._files.value) in self._saved_names()[1:]:
+            self._files.value = _NO_FILE
+            self._load(self._folder / name, f"from {name}")
+
+    def _load_upload(self, upload: Any) -> None:
+        with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
+            (path := Path(scratch, "upload.json")).write_bytes(upload.content)
+            self._load(path, f"from {upload.name}")
+
+    def _load(self, path: Path, origin: str) -> None:
+        try:
+            keys, seconds = read_keyframes(path)
+        except InputError as error:
+            self._note.content = paragraph(f"Nothing was loaded {origin}. {error}")
+            return
+        self._seconds.value = min(max(seconds, _SECONDS[0]), _SECONDS[1])
+        self._change(keys, origin)
