@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from nerfkit.cameras.poses import look_at
 _WIDEST_GAP = math.radians(70)  # between the cameras' bearings, that the path may cross
 _BEARING_BLUR, _ELEVATION_BLUR = math.radians(35), math.radians(20)
 _STEEPEST, _BOB = math.radians(65), 0.3  # the second is in standard deviations of the cameras' elevations
+_TRIED_BEARINGS, _UNSEEN_SHARE, _LEAST_VIEWS = 31, 0.06, 2
+_FILL = 0.94  # of the frame, by the subject at its widest
 _MOST_ZOOM = 1.4  # over the capture's focal length, beyond which the picture is only softer
 
 
@@ -34,36 +35,81 @@ def covered_arc(bearings: np.ndarray) -> tuple[float, float]:
     return float(arc[0]), float(arc[-1])
 
 
-def turntable(cameras: Sequence[Camera], box: Box, frames: int) -> list[Camera]:
-    """Return a loop that keeps the box in frame: a circle, or a swing to and fro if only part of one was captured."""
+def turntable(
+    cameras: Sequence[Camera], box: Box, frames: int, points: np.ndarray | None = None
+) -> list[Camera]:
+    """Return a loop of square frames: a circle, or a swing to and fro if only part of one was captured.
+
+    It keeps the [N, 3] `points` of the subject in frame, or without them the whole box.
+    """
+    points = box.corners if points is None else points
+    bearings, phases = bearings_of(cameras, box), np.linspace(0, math.tau, frames, endpoint=False)
+    first, last = covered_arc(bearings)
+    if last - first >= math.tau:
+        return _framing(cameras, box, points, phases, 0 * phases)
+    unwrapped = first + (bearings - first + 1e-9) % math.tau
+    angles = np.linspace(*np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.05, 0.95]), _TRIED_BEARINGS)
+    # The swing ends where the background runs out, but keeps at least the middle third of the arc.
+    shares = np.array(
+        [_seen_share(each, cameras, box) for each in _framing(cameras, box, points, angles, 0 * angles)]
+    )
+    poor = np.flatnonzero(shares < shares.max() - _UNSEEN_SHARE)
+    third = _TRIED_BEARINGS // 3
+    first = angles[max([0, *poor[poor < third] + 1])]
+    last = angles[min([len(angles) - 1, *poor[poor > 2 * third] - 1])]
+    return _framing(
+        cameras, box, points, (first + last) / 2 + (last - first) / 2 * np.sin(phases), np.cos(phases)
+    )
+
+
+def _framing(
+    cameras: Sequence[Camera], box: Box, points: np.ndarray, angles: np.ndarray, bobs: np.ndarray
+) -> list[Camera]:
+    """Return cameras at these bearings that just show the points. `bobs`, from -1 to 1, lower and raise them."""
     offsets = box.to_local(np.array([camera.position for camera in cameras]))
-    bearings, distances = bearings_of(cameras, box), np.linalg.norm(offsets, axis=1).clip(1e-12)
-    elevations = np.arcsin(offsets[:, 1] / distances)
+    distances = np.linalg.norm(offsets, axis=1).clip(1e-12)
+    elevations = np.arcsin((offsets[:, 1] / distances).clip(-1, 1))
     # A full sphere of cameras has a median elevation of 0, and things look better from a little above.
     usual = max(np.median(elevations), min(0.25, np.quantile(elevations, 0.85)))
-    (first, last), phases = covered_arc(bearings), np.linspace(0, math.tau, frames, endpoint=False)
-    angles, bob = phases, np.zeros(frames)
-    if last - first < math.tau:
-        unwrapped = first + (bearings - first + 1e-9) % math.tau
-        first, last = np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.08, 0.92])
-        angles = (first + last) / 2 + (last - first) / 2 * np.sin(phases)
-        bob = _BOB * elevations.std() * np.cos(phases)
-
     # Each frame takes its height and distance from the cameras on its side, and less from close-ups and top views.
-    apart = (np.cos(angles[:, None] - bearings) - 1) / _BEARING_BLUR**2
+    apart = (np.cos(angles[:, None] - bearings_of(cameras, box)) - 1) / _BEARING_BLUR**2
     weights = np.exp(apart - ((elevations - usual) / _ELEVATION_BLUR) ** 2 / 2) * distances**2
     weights /= weights.sum(axis=1, keepdims=True)
-    rises, radii = (weights @ elevations + bob).clip(-_STEEPEST, _STEEPEST), weights @ distances
-    radii = np.maximum(radii, 0.75 * np.linalg.norm(box.size))
+    rises = (weights @ elevations + _BOB * elevations.std() * bobs).clip(-_STEEPEST, _STEEPEST)
+    radii = np.maximum(weights @ distances, 1.5 * np.linalg.norm(points - box.centre, axis=1).max())
     directions = np.column_stack(
         [np.sin(angles) * np.cos(rises), np.sin(rises), np.cos(angles) * np.cos(rises)]
     )
-    positions = box.to_world(directions * radii[:, None])
-    poses = [look_at(position, box.centre, box.rotation[:, 1]) for position in positions]
+    positions, up = box.to_world(directions * radii[:, None]), box.rotation[:, 1]
 
+    def slopes(pose: np.ndarray) -> np.ndarray:
+        local = (points - pose[:, 3]) @ pose[:, :3]
+        return local[:, :2] / -local[:, 2:]
+
+    # Perspective makes the near side larger, so the aim is moved up or down to the middle of what is seen.
+    heights = [slopes(look_at(position, box.centre, up))[:, 1] for position in positions]
+    lift = np.mean([(each.min() + each.max()) / 2 for each in heights] * radii / np.cos(rises))
+    poses = [look_at(position, box.centre + lift * up, up) for position in positions]
     # The focal length follows the distance, so that the subject keeps its size.
-    lens, zooms = cameras[0].ideal(), radii / radii.mean()
-    corners = np.array([(box.corners - pose[:, 3]) @ pose[:, :3] for pose in poses])
-    reach = np.abs(corners[..., :2] / corners[..., 2:]) * (lens.fx / lens.cx, lens.fy / lens.cy)
-    zooms *= min(_MOST_ZOOM, 1 / (reach.max(axis=(1, 2)) * zooms).max())
-    return [replace(lens, pose=pose).zoomed(zoom) for pose, zoom in zip(poses, zooms, strict=True)]
+    side, zooms = min(cameras[0].width, cameras[0].height), radii / radii.mean()
+    reach = max(np.abs(slopes(pose)).max() * zoom for pose, zoom in zip(poses, zooms, strict=True))
+    focals = zooms * min(_FILL * side / 2 / reach, _MOST_ZOOM * cameras[0].fy)
+    return [
+        Camera(pose, f, f, side / 2, side / 2, side, side)
+        for pose, f in zip(poses, focals.tolist(), strict=True)
+    ]
+
+
+def _seen_share(view: Camera, cameras: Sequence[Camera], box: Box) -> float:
+    """Return the share of the space in a view, from the box on, which some cameras had in frame."""
+    x, y, depth = (each.ravel() for each in np.meshgrid(*[np.linspace(-0.5, 0.5, 8)] * 2, [1, 1.5, 3]))
+    local = np.column_stack([x * view.width / view.fx, y * view.height / view.fy, -np.ones_like(x)])
+    places = (
+        view.position
+        + np.linalg.norm(box.centre - view.position) * depth[:, None] * local @ view.pose[:, :3].T
+    )
+    counts = np.zeros(len(places))
+    for camera in cameras:
+        x, y, depth = camera.projection() @ np.vstack([places.T, np.ones(len(places))])
+        counts += (x > 0) & (x < depth * camera.width) & (y > 0) & (y < depth * camera.height)
+    return float(np.mean(counts >= _LEAST_VIEWS))

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.cli.options import add_crop, add_run, compute_of, number
+from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
 
@@ -96,9 +96,7 @@ def run(arguments: argparse.Namespace) -> None:
             within = Crop(box_in_run(Box.between(np.array(bounds[:3]), np.array(bounds[3:])), checkpoint))
             surface = surface_of(checkpoint, renderer, options, within)
         else:
-            crop, subject = crop_to_export(
-                arguments.run, checkpoint, renderer, arguments.crop and arguments.crop == "on"
-            )
+            crop, subject = crop_to_export(arguments.run, checkpoint, renderer, wants_crop(arguments))
             surface = surface_of(checkpoint, renderer, options, crop, subject)
             surface = standing(surface, crop.box) if crop else surface
         mesh, words = surface.mesh, write_geometry(out, surface, arguments.points)

@@ -20,9 +20,12 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def add_crop(parser: argparse.ArgumentParser, default: str) -> None:
-    """Add `--crop`, whose value is "on", "off" or None."""
     meaning = f"on applies the run's crop, and finds the subject if it has none [{default}]"
     parser.add_argument("--crop", choices=("on", "off"), nargs="?", const="on", help=meaning)
+
+
+def wants_crop(arguments: argparse.Namespace) -> bool | None:
+    return None if arguments.crop is None else arguments.crop == "on"
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from nerfkit.cli.options import add_crop, add_run, compute_of, number
+from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
 from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.outputs.cropping import required_subject
+    from nerfkit.outputs.cropping import cameras_and_crop
     from nerfkit.outputs.film import FilmOptions, render_to_files
-    from nerfkit.outputs.render_cameras import at_size, choose_cameras
-    from nerfkit.runs.crop import crop_path, read_crop
+    from nerfkit.outputs.render_cameras import at_size
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
@@ -52,27 +51,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{order.out}: a .png holds one frame. Give a folder as --out")
     checkpoint = open_run(arguments.run, arguments.own_model)
     with joined(compute.device) as world:
-        renderer, stored = renderer_of(checkpoint, compute, world), crop_path(arguments.run)
-        crop, applied = read_crop(stored, checkpoint), None
-        if not crop and (arguments.crop == "on" or arguments.path == "turntable"):
-            crop = required_subject(checkpoint, renderer).crop
-        path = choose_cameras(
-            checkpoint, arguments.path, 1 if order.is_still else arguments.frames, crop and crop.box
+        renderer, frames = renderer_of(checkpoint, compute, world), 1 if order.is_still else arguments.frames
+        path = cameras_and_crop(
+            arguments.run, checkpoint, renderer, arguments.path, frames, wants_crop(arguments)
         )
-        if arguments.crop == "on" or (arguments.crop is None and (path.crop or stored.exists())):
-            applied = path.crop or (crop and crop.box)
-            if arguments.crop is None:
-                log.info(
-                    "Applying the crop in %s. --crop off renders everything.",
-                    arguments.path if path.crop else stored,
-                )
         cameras = (
             [at_size(camera, *arguments.size) for camera in path.cameras] if arguments.size else path.cameras
         )
         order = replace(order, fps=arguments.fps or path.fps or order.fps)
-        render_to_files(
-            replace(renderer, crop=applied, background=path.background if applied else None), cameras, order
-        )
+        render_to_files(replace(renderer, crop=path.crop, background=path.background), cameras, order)
     places = ", ".join(str(order.place(layer)) for layer in order.layers)
     count, first = len(cameras), cameras[0]
     log.info("%d frame%s of %dx%d: %s", count, "s" * (count > 1), first.width, first.height, places)

@@ -7,6 +7,8 @@ from nerfkit.cameras.paths import is_forward_facing
 from nerfkit.data.scene import subsample
 from nerfkit.errors import RunError
 from nerfkit.host.extras import require
+from nerfkit.outputs.camera_path import CameraPath
+from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.subject import Subject, find_subject, has_surroundings
 from nerfkit.rendering.images import Renderer
@@ -26,6 +28,28 @@ def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> Subject:
             "`nerfkit view` lets you place a crop by hand"
         )
     return found
+
+
+def cameras_and_crop(
+    run: Path, checkpoint: Checkpoint, renderer: Renderer, name: str, frames: int | None, wanted: bool | None
+) -> CameraPath:
+    """Return the path that `--path` names, with the crop that `--crop` means.
+
+    Left out, that means the path's own crop, or else the stored one.
+    """
+    crop, found = read_crop(stored := crop_path(run), checkpoint), None
+    is_applied = bool(crop) if wanted is None else wanted
+    if not crop and (wanted or name == "turntable"):
+        crop = (found := required_subject(checkpoint, renderer)).crop
+    points = None
+    if crop and crop.subject_only and not is_applied and name in ("auto", "turntable"):
+        points = (found or required_subject(checkpoint, renderer)).points_in(crop.box)
+    path = choose_cameras(checkpoint, name, frames, crop.box if crop else None, points)
+    if wanted is None and (path.crop or is_applied):
+        log.info("Applying the crop in %s. --crop off renders everything.", name if path.crop else stored)
+    if path.crop and wanted is not False:
+        return path
+    return path._replace(crop=crop.box if crop and is_applied else None, background=None)
 
 
 def crop_to_export(

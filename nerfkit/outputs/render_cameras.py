@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable, through
@@ -19,16 +21,20 @@ _FRAMES = 120
 
 
 def choose_cameras(
-    checkpoint: Checkpoint, path: str, frames: int | None, box: Box | None = None
+    checkpoint: Checkpoint,
+    path: str,
+    frames: int | None,
+    box: Box | None = None,
+    points: np.ndarray | None = None,
 ) -> CameraPath:
-    """Return the cameras that `--path` names. A turntable goes round `box`."""
+    """Return the cameras that `--path` names. A turntable goes round `box`, and frames its `points`."""
     training = checkpoint.training_cameras
     if path == "auto":
         path, reason = ("turntable", "there is a crop to go round") if box else suitable(training)
         log.info("The path is `%s`, because %s.", path, reason)
     if path == "turntable":
         assert box is not None
-        return CameraPath(turntable(training, box, frames or _FRAMES))
+        return CameraPath(turntable(training, box, frames or _FRAMES, points))
     if path in PATHS:
         return CameraPath(PATHS[path](training, frames or _FRAMES))
     if path in SPLITS:

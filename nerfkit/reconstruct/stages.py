@@ -1,5 +1,6 @@
 """The stages of `reconstruct`. Each does nothing if its result is there and up to date."""
 
+import functools
 import hashlib
 import logging
 import math
@@ -7,13 +8,11 @@ import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import PATHS, suitable
-from nerfkit.cameras.turntable import turntable
 from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.formats import formats_in, why_no_scene
@@ -26,8 +25,9 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.layers import write_png
+from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.showcase import Showcase, write_showcase
-from nerfkit.outputs.surface.subject import find_subject
+from nerfkit.outputs.surface.subject import Subject, find_subject
 from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import render_frames
 from nerfkit.reconstruct.advice import advice_on
@@ -135,17 +135,18 @@ class Results:
     def __init__(self, folder: OutputFolder, settings: Settings) -> None:
         _announce("Model")
         self._folder, self._checkpoint = folder, open_run(folder.run, for_training=True)
-        self._renderer, self._subject = renderer_of(self._checkpoint, settings.compute), None
-        path, cameras = crop_path(folder.run), self._checkpoint.training_cameras
-        if not path.exists():
-            if found := find_subject(self._renderer, cameras):
-                write_crop(path, found.crop, self._checkpoint)
-            else:
-                log.info("The cameras face no one subject, so the model has all that is near them.")
-            self._subject = found
+        self._renderer, path = renderer_of(self._checkpoint, settings.compute), crop_path(folder.run)
+        if not path.exists() and self._subject:
+            write_crop(path, self._subject.crop, self._checkpoint)
+        elif not path.exists():
+            log.info("The cameras face no one subject, so the model has all that is near them.")
         self._crop = read_crop(path, self._checkpoint)
         made_from = str(self._checkpoint.step).encode() + (path.read_bytes() if self._crop else b"")
         self._stamp = hashlib.sha256(made_from).hexdigest()[:16]
+
+    @functools.cached_property
+    def _subject(self) -> Subject | None:
+        return find_subject(self._renderer, self._checkpoint.training_cameras)
 
     def write(self) -> None:
         """Write all three. If the model fails, the other two are still written."""
@@ -162,7 +163,7 @@ class Results:
         if failure:
             raise failure
 
-    def _make(self, name: str, write: Any) -> None:
+    def _make(self, name: str, write: Callable[[Path], str]) -> None:
         if self._folder.is_current(name, self._stamp):
             log.info("%s is up to date.", name)
         else:
@@ -178,11 +179,12 @@ class Results:
 
     def _video(self, path: Path) -> str:
         """Frames are kept in a hidden folder until the video is whole, so that an interruption loses none."""
-        training, frames = self._checkpoint.training_cameras, path.with_name(f".frames-{self._stamp}")
-        if self._crop:
-            cameras = turntable(training, self._crop.box, _FRAMES)
-        else:
-            cameras = PATHS[suitable(training)[0]](training, _FRAMES)
+        frames = path.with_name(f".frames-{self._stamp}")
+        crop, subject = self._crop, self._subject
+        points = subject.points_in(crop.box) if crop and crop.subject_only and subject else None
+        cameras = choose_cameras(
+            self._checkpoint, "auto", _FRAMES, crop.box if crop else None, points
+        ).cameras
         if not frames.exists():
             self._folder.note(video_size=self._video_size(cameras))
         files, size = (

@@ -32,6 +32,12 @@ class Subject(NamedTuple):
     chosen: np.ndarray  # [V] which of its vertices are the subject's
     side: float  # of its voxels
 
+    def points_in(self, box: Box) -> np.ndarray | None:
+        """Return the [N, 3] points of the subject that are within a box, or None if there are hardly any."""
+        points = self.mesh.vertices[self.chosen]
+        points = points[(np.abs(box.to_local(points)) <= box.size / 2).all(axis=1)]
+        return points if len(points) >= _LEAST_VERTICES else None
+
 
 def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | None:
     """Return what the training cameras look at, or None if they face no common subject or it has no surface."""
