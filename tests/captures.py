@@ -40,9 +40,13 @@ def hits(camera):
     return origins + directions * torch.where(depths > 0, depths, math.inf).amin(dim=0)[:, None]
 
 
-def photo(camera, grain=1.0):
-    """`grain` is the texture's cells in a unit of length."""
-    places = (hits(camera) * grain / 32).view(1, 1, camera.height, camera.width, 3)
+def photo(camera, grain=1.0, repeats=1):
+    """`grain` is the texture's cells in a unit of length, and `repeats` is how often it recurs round the vertical."""
+    points = hits(camera)
+    if repeats > 1:
+        level = torch.complex(points[:, 0], points[:, 1])
+        points[:, :2] = torch.view_as_real(torch.polar(level.abs(), level.angle() % (2 * math.pi / repeats)))
+    places = (points * grain / 32).view(1, 1, camera.height, camera.width, 3)
     colours = torch.nn.functional.grid_sample(TEXTURE, places, padding_mode="reflection", align_corners=False)
     return (colours[0, :, 0].permute(1, 2, 0) * 255).round().byte().numpy()
 

@@ -3,8 +3,6 @@ import logging
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,20 +46,6 @@ def pytest_runtest_setup(item):
         missing.append("NERFKIT_ALL_TESTS=1, because it is slow")
     if missing:
         pytest.skip("needs " + " and ".join(missing))
-
-
-def pytest_pyfunc_call(pyfuncitem):
-    """pycolmap brings native libraries and signal handlers of its own, so its tests each get a process."""
-    uses_colmap = any(mark.args == ("pycolmap",) for mark in pyfuncitem.iter_markers("extra"))
-    if not uses_colmap or os.environ.get("NERFKIT_TEST_CHILD"):
-        return None
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
-    environment = os.environ | {"NERFKIT_TEST_CHILD": "1"}
-    done = subprocess.run(
-        command, cwd=pyfuncitem.config.rootpath, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
-    return True
 
 
 def _installed(module):

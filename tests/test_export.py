@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from nerfkit.data.builtin import true_surface
-from nerfkit.outputs.export import fusion
+from nerfkit.outputs.surface import fusion
+from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.rendering.images import Picture
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.history import open_run
@@ -41,12 +42,10 @@ def test_a_mesh_and_a_cloud_lie_on_the_surface_and_have_its_colours(trained, ner
     said = json.loads(
         nerfkit("export", trained(model), "--out", f"a.{suffix}", "--resolution", 48, "--json").out
     )
-    mesh = trimesh.load_mesh(f"a.{suffix}", process=False)
+    (mesh,) = trimesh.load_scene(f"a.{suffix}", process=False).geometry.values()
+    colours = mesh.visual.vertex_attributes["color"] if suffix == "glb" else mesh.visual.vertex_colors
     assert (len(mesh.faces), len(mesh.vertices)) == (said["faces"], said["vertices"])
-    assert (
-        np.median(off_the_surface(mesh.vertices)) < 0.12
-        and mesh.visual.vertex_colors[:, :3].std(axis=0).min() > 15
-    )
+    assert np.median(off_the_surface(mesh.vertices)) < 0.12 and colours[:, :3].std(axis=0).min() > 15
     nerfkit(
         "export",
         trained(model),
@@ -88,7 +87,8 @@ def test_true_depths_give_one_outward_surface_without_the_floaters_that_some_vie
             return Picture(np.full((len(depths), 4), 77, np.uint8), depths)
 
     cameras = [camera.resized(96, 96) for camera in tiny().cameras("train")]
-    found = fusion.visible_surface(Sphere(), cameras, 64, None)
+    views = render_depth_maps(Sphere(), cameras, 96 * 96)
+    found = fusion.fused_volume(views, fusion.near_surfaces(views), 64).mesh()
     mesh = trimesh.Trimesh(found.vertices, found.faces)
     assert np.abs(np.linalg.norm(found.vertices, axis=1) - 1).max() < 0.07 and (found.colours == 77).all()
     assert (
@@ -199,6 +199,7 @@ def test_the_tar_has_the_names_and_shapes_of_nerf_pytorch(train, nerfkit, views)
         (("--embed_depth",), ("--out", "a.tar"), "embed_depth"),
         ((), ("--out", "a.stl"), "ends in .glb"),
         ((), ("--out", "a.tar", "--points"), "no --points"),
+        ((), ("--out", "a.ply", "--texture"), "for a mesh in a .glb"),
         ((), ("--out", "a.ply", "--bounds", 0, 0, 0, 1, 1, 0), "least x"),
     ],
 )

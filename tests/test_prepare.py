@@ -1,24 +1,56 @@
+"""From photos or a video to a scene."""
+
+import importlib.util
 import json
-import sys
+import subprocess
 from pathlib import Path
 
 import cv2
 import imageio.v3 as iio
+import imageio_ffmpeg
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 
 from nerfkit.cameras.poses import similarity
 from nerfkit.config.settings import DataSettings
+from nerfkit.data import prepare
+from nerfkit.data.calibration.folds import find_folds
+from nerfkit.data.images import list_images, read_rgba
 from nerfkit.data.load import load_scene
-from nerfkit.data.prepare import sharpest_frames
+from nerfkit.data.prepare.photos import copy_photos, lenses_of
+from nerfkit.data.prepare.video import sharpest_frames
+from nerfkit.data.scene import Frame
 from nerfkit.outputs.video import write_video
-from tests.captures import sharp_capture, write_photos
+from tests.captures import photo, ring, sharp_capture, write_photos, write_transforms
+
+TAG = ExifTags.Base
 
 
 def film(frames):
     write_photos(Path("frames"), frames, frames)
     assert write_video(Path("-a clip.mp4").resolve(), sorted(Path("frames").resolve().iterdir()))
     return Path("./-a clip.mp4")
+
+
+def ffmpeg(*arguments, frames=None):
+    subprocess.run([imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", *arguments], input=frames, check=True)
+
+
+def save_photo(path, pixels, is_portrait=False, **tags):
+    """Store it as a phone does: as the sensor saw it, with a tag that turns it upright."""
+    exif = Image.Exif()
+    exif[TAG.Make], exif[TAG.Orientation] = "Phone", 6 if is_portrait else 1
+    exif[ExifTags.IFD.Exif] = {TAG[name]: value for name, value in tags.items()}
+    path.parent.mkdir(exist_ok=True)
+    Image.fromarray(np.rot90(pixels) if is_portrait else pixels).save(path, quality=95, exif=exif.tobytes())
+
+
+def pose_error(scene, cameras):
+    found = load_scene(DataSettings(scene, llffhold=0, calibrate="off"))[0].cameras("train")
+    ours, true = (np.array([camera.position for camera in each]) for each in (found, cameras))
+    scale, rotation, shift = similarity(ours, true)
+    return np.abs(scale * ours @ rotation.T + shift - true).max(), found
 
 
 def test_the_sharpest_frame_of_each_stretch_is_taken():
@@ -36,23 +68,133 @@ def test_the_sharpest_frame_of_each_stretch_is_taken():
     ]
 
 
+@pytest.mark.parametrize(("asked", "given"), [(7, 7), (150, 150), (500, 200)])
+def test_a_variable_frame_rate_gives_the_frames_asked_for_and_each_once(asked, given):
+    source = "-f lavfi -i testsrc=size=64x48:rate=30 -frames:v 200 -fps_mode passthrough -vf"
+    ffmpeg(*source.split(), "setpts='if(lt(N,100),N,100+3*(N-100))/30/TB'", "a.mp4")
+    frames = list(sharpest_frames(Path("a.mp4"), asked))
+    assert len(frames) == len({frame.tobytes() for frame in frames}) == given
+
+
+def test_a_video_that_was_filmed_upright_gives_upright_frames():
+    frame = np.zeros((48, 64, 3), np.uint8)
+    frame[:, :32] = 255
+    ffmpeg("-display_rotation", "-90", "-i", film([frame] * 2).resolve(), "-c", "copy", "a.mp4")
+    (found,) = sharpest_frames(Path("a.mp4"), 1)
+    assert found.shape == (64, 48, 3) and found[:28].min() > 240 and found[36:].max() < 15
+
+
+# The signals of black, of a grey card, of diffuse white and of a highlight, from ITU-R BT.2408.
+# That grey is 26 cd/m^2 where white is 203, which is 100 in sRGB.
+@pytest.mark.parametrize(
+    ("curve", "signals"), [("arib-std-b67", (0, 0.38, 0.75, 0.9)), ("smpte2084", (0, 0.38, 0.58, 0.7))]
+)
+def test_hdr_video_is_tone_mapped(curve, signals, caplog):
+    luma = np.repeat([[64 + 876 * signal for signal in signals]] * 32, 16, axis=1)
+    planes = np.concatenate([luma.ravel(), np.full(luma.size // 2, 512)]).astype("<u2")
+    tags = f"setparams=range=tv:color_primaries=bt2020:colorspace=bt2020nc:color_trc={curve}"
+    source = "-f rawvideo -pix_fmt yuv420p10le -s 64x32 -i - -c:v ffv1 -vf"
+    ffmpeg(
+        *source.split(),
+        tags,
+        "a.mkv",
+        frames=planes.tobytes(),
+    )
+    (frame,) = sharpest_frames(Path("a.mkv"), 1)
+    black, grey, white, highlight = frame[16, 8::16].mean(axis=1)
+    assert black < 3 and abs(grey - 100) < 4 and 230 < white < highlight and "tone-mapped" in caplog.text
+
+
+def test_shrunk_and_turned_photos_keep_their_focal_length_and_share_a_lens():
+    pixels, focal = sharp_capture()[1][0], {"FocalLengthIn35mmFilm": 27, "FocalPlaneXResolution": 40.0}
+    save_photo(Path("in/a b.jpg"), pixels, **focal)
+    save_photo(Path("in/a_b.jpg"), np.rot90(pixels), is_portrait=True, **focal)
+    save_photo(Path("in/c.jpg"), pixels, FocalLengthIn35mmFilm=50)
+    Path("out").mkdir()
+    copies = copy_photos(list_images(Path("in")), Path("out"), 120)
+    assert [[group["size"] for group in lens] for lens in lenses_of(copies)] == [
+        [(120, 90), (90, 120)],
+        [(120, 90)],
+    ]
+    assert np.abs(np.rot90(iio.imread(copies[0])).astype(int) - iio.imread(copies[1])).mean() < 6
+    for copy in copies[:2]:
+        exif = Image.open(copy).getexif()
+        shot = exif.get_ifd(ExifTags.IFD.Exif)
+        assert TAG.Orientation not in exif and " " not in copy.name
+        assert (shot[TAG.FocalLengthIn35mmFilm], shot[TAG.FocalPlaneXResolution]) == (27, 20)
+
+
+@pytest.mark.extra("pillow_heif")
+def test_heic_photos_load_upright_and_a_converted_twin_counts_once():
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    pixels = cv2.blur(sharp_capture()[1][0], (9, 9))[:96, :64]
+    for name in ("a.HEIC", "b.heic", "b.jpg"):
+        save_photo(Path("in", name), pixels, is_portrait=True, FocalLengthIn35mmFilm=27)
+    assert [path.name for path in list_images(Path("in"))] == ["a.HEIC", "b.jpg"]
+    Path("out").mkdir()
+    for copy in copy_photos(list_images(Path("in")), Path("out"), 3200):
+        assert np.abs(read_rgba(copy)[..., :3] - pixels.astype(int)).mean() < 4
+        assert Image.open(copy).getexif().get_ifd(ExifTags.IFD.Exif)[TAG.FocalLengthIn35mmFilm] == 27
+
+
+def frames_of(cameras, shown):
+    def frame(index, camera, seen):
+        rgba = cv2.cvtColor(photo(seen, grain=0.4), cv2.COLOR_RGB2RGBA)
+        return Frame(f"{index}", camera, lambda *size: rgba)
+
+    return [frame(index, *pair) for index, pair in enumerate(zip(cameras, shown, strict=True))]
+
+
+def test_folded_poses_are_noticed_and_other_jumps_are_not(nerfkit):
+    cameras = ring(60)
+    folded = cameras[:15] + cameras[45:] + cameras[:15] + cameras[45:]
+    assert "14 and 15 look alike" in find_folds(frames_of(folded, cameras)).evidence
+    assert find_folds(frames_of(folded, folded)) is None  # the photographer really did walk across
+    for seed in range(5):
+        shuffled = np.random.default_rng(seed).permutation(cameras).tolist()
+        assert find_folds(frames_of(shuffled, shuffled)) is None
+    write_transforms(Path("scene"), folded, [photo(camera, grain=0.4) for camera in cameras])
+    report = json.loads(nerfkit("check", "scene", "--json", status=1).out)
+    assert "folded_poses" in [found["cause"] for found in report["findings"]]
+
+
 @pytest.mark.extra("pycolmap")
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["photos", "video"])
-def test_images_become_a_scene_with_the_true_cameras(nerfkit, kind):
-    cameras, photos = sharp_capture()
-    video = film(photos)
-    assert (
-        "Placed 14 of 14"
-        in nerfkit("data", "prepare", video.resolve() if kind == "video" else "frames", "--out", "made").out
-    )
+def test_shuffled_portrait_and_landscape_photos_get_the_true_cameras(nerfkit):
+    cameras = np.random.default_rng(0).permutation(sharp_capture()[0]).tolist()
+    for index, camera in enumerate(cameras):
+        if is_portrait := index % 4 == 1:
+            camera = type(camera)(
+                camera.pose, camera.fx, camera.fy, camera.cy, camera.cx, camera.height, camera.width
+            )
+        save_photo(Path(f"in/{index:02d}.jpg"), photo(camera, grain=7), is_portrait, FocalLengthIn35mmFilm=33)
+    assert "Placed 14 of 14" in nerfkit("data", "prepare", "in", "--out", "made").out
     assert json.loads(nerfkit("check", "made", "--json").out)["format"] == "colmap"
-    found = load_scene(DataSettings("made", llffhold=0))[0].cameras("train")
-    ours, true = (np.array([camera.position for camera in each]) for each in (found, cameras))
-    scale, rotation, shift = similarity(ours, true)
-    assert np.abs(scale * ours @ rotation.T + shift - true).max() < 0.1
-    assert found[0].fov_x == pytest.approx(55, abs=2)
-    assert "exists already" in nerfkit("data", "prepare", "frames", "--out", "made", status=2).err
+    error, found = pose_error("made", cameras)
+    assert error < 0.1 and found[0].fov_x == pytest.approx(55, abs=2)
+    assert (found[1].width, found[1].fx, found[1].lens) == (180, found[0].fx, found[0].lens)
+    assert "exists already" in nerfkit("data", "prepare", "in", "--out", "made", status=2).err
+
+
+@pytest.mark.extra("pycolmap")
+@pytest.mark.slow
+def test_a_video_of_a_scene_whose_halves_are_alike_is_not_folded_and_survives_ctrl_c(nerfkit, monkeypatch):
+    cameras = ring(44, 200, 150)
+    video = film([photo(camera, grain=6, repeats=2) for camera in cameras]).resolve()
+
+    def interrupt(lines):
+        next(line for line in lines if b"Closing loops" in line)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "_show_progress", interrupt)
+        nerfkit("data", "prepare", video, "--out", "made", status=130)
+    assert not Path("made").exists()
+    said = nerfkit("data", "prepare", video, "--out", "made")
+    assert "Going on" in said.out and "Following the order" not in said.out and "Placed 44 of 44" in said.out
+    assert pose_error("made", cameras)[0] < 0.15 and not said.err and not list(Path().glob(".partial*"))
 
 
 @pytest.mark.extra("pycolmap")
@@ -68,6 +210,11 @@ def test_a_failure_says_why_and_leaves_nothing(nerfkit):
     assert list(Path("data").iterdir()) == []
 
 
-def test_without_pycolmap_it_says_how_to_get_it(nerfkit, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycolmap", None)
+def test_a_missing_package_is_named_with_the_way_to_get_it(nerfkit, monkeypatch):
+    def find_spec(name, usual=importlib.util.find_spec):
+        return None if name in ("pycolmap", "pillow_heif") else usual(name)
+
+    monkeypatch.setattr(importlib.util, "find_spec", find_spec)
     assert "pip install pycolmap" in nerfkit("data", "prepare", ".", status=2).err
+    with pytest.raises(ValueError, match=r"a\.heic: .* pip install pillow-heif"):
+        read_rgba(Path("a.heic"))

@@ -149,7 +149,7 @@ def test_a_saved_path_reads_back_and_any_value_in_it_loads_or_is_refused():
     ]
     keys = [replace(key, fx=key.fy) for key in keys]
     (path := Path("path.json")).write_text(text := camera_path_text(keys, 0.1, 30))
-    cameras, fps = read_camera_path(path)
+    cameras, fps, *_ = read_camera_path(path)
     assert fps == pytest.approx(30) and len(cameras) == 3
     np.testing.assert_allclose(
         [cameras[0].row(), cameras[-1].row()], [keys[0].row(), keys[-1].row()], atol=1e-9

@@ -1,6 +1,7 @@
 """The viewer: its images without a browser, and the whole of it in Chromium."""
 
 import contextlib
+import json
 import re
 import shutil
 import signal
@@ -17,10 +18,18 @@ import numpy as np
 import psutil
 import pytest
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.paths import orbit
+from nerfkit.cameras.poses import from_quaternion
 from nerfkit.config.settings import ComputeSettings
+from nerfkit.outputs.camera_path import read_keyframes
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.viewer import Viewer, progressive
+from nerfkit.outputs.viewer.crop_controls import with_face_at
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs import following
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.following import SnapshotWriter
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.watch.findings import WARNING, finding
 from tests.browser import needs_browser, new_page
@@ -38,9 +47,10 @@ def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeyp
     monkeypatch.setattr(
         progressive, "time", SimpleNamespace(monotonic=lambda: clock[0], perf_counter=lambda: clock[0])
     )
-    made, shown = progressive.ProgressiveView(SimpleNamespace(part=part)), []
+    timed = type("Timed", (Renderer,), {"part": staticmethod(part)})(renderer.model)
+    made, shown = progressive.ProgressiveView(timed), []
     for camera in orbit(tiny().cameras("train"), 8):
-        made.request, start = progressive.ViewRequest(camera.resized(400, 300), False), clock[0]
+        made.request, start = progressive.ViewRequest(camera.resized(400, 300)), clock[0]
         shown.append(made.advance())
     assert 0.04 < clock[0] - start < 0.06 and not made.can_refine
     clock[0] += 1
@@ -72,20 +82,50 @@ def test_with_no_browser_it_never_renders_and_listens_only_on_loopback(train, mo
 @pytest.mark.extra("viser")
 def test_findings_are_shown_as_text(trained):
     checkpoint = open_run(trained("hash"))
-    with contextlib.closing(
-        Viewer(
-            renderer_of(checkpoint, ComputeSettings()),
-            checkpoint,
-            Path(),
-            "127.0.0.1",
-            18_400,
-        )
-    ) as viewer:
+    renderer = renderer_of(checkpoint, ComputeSettings())
+    viewer = Viewer(renderer, checkpoint, trained("hash"), ("127.0.0.1", 18_400), tiny().splits["train"])
+    with contextlib.closing(viewer):
         viewer.render_pending("<img src=x>", [finding("thermal", WARNING, 0, "GPU <0> is hot.")])
-        assert (
-            "&lt;img src=x&gt;" in viewer.panel._status.content
-            and "GPU &lt;0&gt; is hot. Check" in viewer.panel._status.content
+        assert "&lt;img src=x&gt;" in viewer._status.content
+        assert "GPU &lt;0&gt; is hot. Check" in viewer._status.content
+
+
+@pytest.mark.parametrize("layer", ["normals", "opacity"])
+def test_a_resting_view_of_a_layer_is_what_render_gives(trained, nerfkit, layer):
+    nerfkit("render", trained("hash"), "--out", "a.png", "--path", "train", "--layers", layer, "--size", 160)
+    made = progressive.ProgressiveView(renderer_of(open_run(trained("hash")), ComputeSettings()))
+    made.request, shown = progressive.ViewRequest(tiny().cameras("train")[0].resized(160, 160), layer), None
+    while made.sharp_since is None:
+        shown = made.advance()
+    assert psnr(shown, np.atleast_3d(iio.imread("a.png")) * np.ones(3, np.uint8)) > 35
+
+
+def test_a_face_of_the_crop_moves_alone_and_cannot_pass_its_opposite():
+    box = Box(np.ones(3), np.array([1.0, 2, 3]), from_quaternion(np.array([1.0, 2, 3, 4])))
+    for place, expected in ((-4, (-4, 1)), (7, (0.9, 1))):
+        moved = box.to_local(with_face_at(box, 1, -1, box.to_world(np.array([5.0, place, 6])), 0.1).corners)
+        assert (*moved.min(axis=0), *moved.max(axis=0)) == pytest.approx(
+            (-0.5, expected[0], -1.5, 0.5, expected[1], 1.5)
         )
+
+
+def test_a_run_writes_snapshots_only_while_it_is_followed(train, monkeypatch):
+    folder, steps = RunFolder(Path("logs/run")), []
+
+    def is_due(self, usual=SnapshotWriter.is_due):
+        if len(steps) >= 2 and (path := follower.news(wants_snapshots=True)):
+            steps.append(open_run(path).step)
+        elif len(steps) < 2:
+            steps.append(folder.snapshot.exists())
+        return usual(self)
+
+    monkeypatch.setattr(following, "_POLL_S", 0)
+    monkeypatch.setattr(SnapshotWriter, "is_due", is_due)
+    follower = following.Follower(folder)
+    train("--N_iters", 6)
+    assert steps == [False, False, 3] and not follower.is_training
+    assert follower.news(True) == checkpoint_of() and follower.news(True) is None
+    assert not folder.snapshot.exists() and not folder.snapshot_request.exists()
 
 
 @contextlib.contextmanager
@@ -119,39 +159,86 @@ def wait_for(page, test):
     return shown
 
 
+def pixels_of(page, colour, region):
+    """Wait until something of about this colour is drawn in a region, and return the x and y of one of its pixels."""
+    deadline, (rows, columns) = time.monotonic() + 25, region
+    while time.monotonic() < deadline:
+        shown = iio.imread(page.screenshot())[rows, columns, :3].astype(int)
+        if len(found := np.argwhere(np.abs(shown - colour).max(axis=2) < 40)) > 5:
+            return np.add(found[len(found) // 2][::-1], (columns.start, rows.start)).tolist()
+    pytest.fail("it was never drawn")
+
+
 @needs_browser
 @pytest.mark.extra("viser")
 @pytest.mark.slow
-def test_orbiting_depth_cameras_and_a_saved_path(trained, nerfkit):
+def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
     shutil.copy(checkpoint_of(trained("hash")), "model.safetensors")
+    crop = {"centre": [0, 0, 0], "size": [2.6, 1.6, 2.6], "up": [0, 0, 1], "front": [1, 0, 0]}
+    Path("model.crop.json").write_text(json.dumps(crop))
     nerfkit("render", "model.safetensors", "--out", "first.png", "--size", "800x480")
     first = uncovered(iio.imread("first.png"))
     with (
         served("view", "model.safetensors", "--port", 18_500) as (process, address),
         new_page(800, 480) as page,
     ):
+
+        def press(name, answer):
+            page.get_by_role("button", name=name).click()
+            page.get_by_text(answer).first.wait_for()
+
+        def choose(now, wanted):
+            page.locator(f"input[value='{now}']").first.click()
+            page.get_by_role("option", name=wanted).click()
+
         page.goto(address)
         wait_for(page, lambda shown: psnr(shown, first) > 32)
-        page.get_by_role("button", name="Add keyframe").click()
-        page.get_by_text("1 keyframe").wait_for()
-        page.mouse.move(100, 300), page.mouse.down(), page.mouse.move(230, 290, steps=4), page.mouse.up()
-        wait_for(page, lambda shown: psnr(shown, first) < 22)
-        page.get_by_role("button", name="Add keyframe").click()
-        page.get_by_text("2 keyframes").wait_for()
-        page.get_by_role("button", name="Save path").click()
-        page.get_by_text("Saved camera_path.json").wait_for()
+        assert page.title() == "hash"
+        cameras, _, editing, _ = page.get_by_role("checkbox").all()
 
-        page.locator("input[value=colour]").first.click()
-        page.get_by_role("option", name="depth").click()
-        dark = wait_for(page, lambda shown: np.median(shown) < 10 and shown.max() > 150)
-        page.mouse.move(100, 300)
-        while not 0 < (lit := (picture(page).max(axis=2) > 60).sum()) < 0.3 * (dark.max(axis=2) > 60).sum():
-            assert lit, "the scene vanished as the camera drew back"
-            page.mouse.wheel(0, 300)
-        page.get_by_role("checkbox").click()
-        wait_for(page, lambda shown: (shown[:, :36, 0] > shown[:, :36, 2].astype(int) + 12).sum() > 3)
+        editing.click()
+        x, y = pixels_of(page, (255, 45, 105), np.s_[0:170, 395:405])  # the arrow on the top face
+        page.mouse.move(x, y), page.mouse.down(), page.mouse.move(x, y + 40, steps=2), page.mouse.up()
+        page.get_by_text("Saved model.crop.json").wait_for()
+        saved = json.loads(Path("model.crop.json").read_text())
+        assert saved["size"][1] < 1.4 and saved["centre"][2] - saved["size"][1] / 2 == pytest.approx(-0.8)
+        editing.click()
+
+        press("Add keyframe", "1 keyframe")
+        page.mouse.move(100, 300), page.mouse.down(), page.mouse.move(230, 290, steps=2), page.mouse.up()
+        wait_for(page, lambda shown: psnr(shown, first) < 22)
+        press("Add keyframe", "2 keyframes")
+        press("Save path", "Saved camera_path.json")
+        press("Remove the last", "1 keyframe")
+        choose("(choose)", "camera_path.json")
+        page.get_by_text("2 keyframes from camera_path.json").wait_for()
+        press("Preview", "Stop")
+        press("Stop", "Preview")
+        choose("colour", "depth")
+        wait_for(page, lambda shown: np.median(shown) < 10 and shown.max() > 150)
+
+        other = page.context.browser.new_page(viewport={"width": 500, "height": 300})
+        other.goto(address)
+        other.get_by_text("2 keyframes from last time").wait_for()
+        assert other.locator("input[value=colour]").count()
+        other.close()
+
+        choose("depth", "opacity")
+        cameras.click()
+        page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
+        pixels_of(page, (230, 120, 20), np.s_[176:480, 0:448])
+        page.wait_for_timeout(1000)
+        page.mouse.click(*pixels_of(page, (230, 120, 20), np.s_[176:480, 0:448]))
+        known = np.array([camera.position for camera in tiny().cameras("train")])
+        for count in range(3, 20):  # the camera takes some frames to get there
+            press("Add keyframe", f"{count} keyframes")
+            last = read_keyframes(Path("model.keyframes.json"))[0][-1]
+            if (miss := np.linalg.norm(known - last.position, axis=1).min()) < 1e-3:
+                break
+        assert miss < 1e-3
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 0
+    Path("model.crop.json").write_text(json.dumps(crop))
     nerfkit(
         "render",
         "model.safetensors",
@@ -160,26 +247,32 @@ def test_orbiting_depth_cameras_and_a_saved_path(trained, nerfkit):
         "--path",
         "camera_path.json",
         "--frames",
-        3,
+        2,
         "--size",
         "800x480",
     )
-    assert (
-        psnr(iio.imread("path/000.png"), iio.imread("first.png"))
-        > 35
-        > psnr(iio.imread("path/002.png"), iio.imread("first.png"))
-    )
+    start, end = (psnr(iio.imread(f"path/00{index}.png"), iio.imread("first.png")) for index in range(2))
+    assert start > 35 > end
 
 
 @needs_browser
 @pytest.mark.extra("viser")
 @pytest.mark.slow
-def test_while_training():
+def test_a_run_is_shown_as_it_trains_by_its_own_viewer_and_by_view_and_its_end_loses_nothing():
     arguments = "train", *SMALL, "--N_iters", 10**6, "--i_print", 0, "--viewer", "--viewer_port", 18_600
     with served(*arguments) as (process, address), new_page(800, 480) as page:
+        with served("view", "logs/run", "--port", 18_650) as (_, elsewhere):
+            page.goto(elsewhere)
+            status = page.get_by_text(re.compile(r"run, step \d+, and still training"))
+            before = status.inner_text()
+            wait_for(page, lambda shown: shown.std() > 25 and status.inner_text() != before)
         page.goto(address)
         status = page.get_by_text(re.compile(r"step \d+, .* it/s, .* dB"))
         before = status.inner_text()
         wait_for(page, lambda shown: shown.std() > 25 and status.inner_text() != before)
+        page.get_by_role("button", name="Add keyframe").click()
+        page.get_by_text("1 keyframe").wait_for()
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 130 and checkpoint_of().exists()
+        assert page.get_by_text("The run has ended").count() == 1
+    assert len(read_keyframes(Path("logs/run/keyframes.json"))[0]) == 1

@@ -12,7 +12,7 @@ from nerfkit.cameras.poses import look_at
 _WIDEST_GAP = math.radians(70)  # between the cameras' bearings, that the path may cross
 _BEARING_BLUR, _ELEVATION_BLUR = math.radians(35), math.radians(20)
 _STEEPEST, _BOB = math.radians(65), 0.3  # the second is in standard deviations of the cameras' elevations
-_TRIED_BEARINGS, _UNSEEN_SHARE, _LEAST_VIEWS = 31, 0.06, 2
+_FRAMED_FROM, _UNSEEN_SHARE, _LEAST_VIEWS = 48, 0.06, 2
 _FILL = 0.94  # of the frame, by the subject at its widest
 _MOST_ZOOM = 1.4  # over the capture's focal length, beyond which the picture is only softer
 
@@ -43,23 +43,26 @@ def turntable(
     It keeps the [N, 3] `points` of the subject in frame, or without them the whole box.
     """
     points = box.corners if points is None else points
-    bearings, phases = bearings_of(cameras, box), np.linspace(0, math.tau, frames, endpoint=False)
-    first, last = covered_arc(bearings)
+    first, last = covered_arc(bearings := bearings_of(cameras, box))
+    # The path is framed from cameras of its own, so that it is the same for any count of frames.
+    phases = np.concatenate(
+        [np.linspace(0, math.tau, count, endpoint=False) for count in (_FRAMED_FROM, frames)]
+    )
     if last - first >= math.tau:
-        return _framing(cameras, box, points, phases, 0 * phases)
+        return _framing(cameras, box, points, phases, 0 * phases)[_FRAMED_FROM:]
     unwrapped = first + (bearings - first + 1e-9) % math.tau
-    angles = np.linspace(*np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.05, 0.95]), _TRIED_BEARINGS)
+    angles = np.linspace(*np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.05, 0.95]), _FRAMED_FROM)
     # The swing ends where the background runs out, but keeps at least the middle third of the arc.
     shares = np.array(
         [_seen_share(each, cameras, box) for each in _framing(cameras, box, points, angles, 0 * angles)]
     )
     poor = np.flatnonzero(shares < shares.max() - _UNSEEN_SHARE)
-    third = _TRIED_BEARINGS // 3
+    third = _FRAMED_FROM // 3
     first = angles[max([0, *poor[poor < third] + 1])]
     last = angles[min([len(angles) - 1, *poor[poor > 2 * third] - 1])]
     return _framing(
         cameras, box, points, (first + last) / 2 + (last - first) / 2 * np.sin(phases), np.cos(phases)
-    )
+    )[_FRAMED_FROM:]
 
 
 def _framing(
@@ -87,12 +90,13 @@ def _framing(
         return local[:, :2] / -local[:, 2:]
 
     # Perspective makes the near side larger, so the aim is moved up or down to the middle of what is seen.
-    heights = [slopes(look_at(position, box.centre, up))[:, 1] for position in positions]
-    lift = np.mean([(each.min() + each.max()) / 2 for each in heights] * radii / np.cos(rises))
+    some = slice(_FRAMED_FROM)
+    heights = [slopes(look_at(position, box.centre, up))[:, 1] for position in positions[some]]
+    lift = np.mean([(each.min() + each.max()) / 2 for each in heights] * radii[some] / np.cos(rises[some]))
     poses = [look_at(position, box.centre + lift * up, up) for position in positions]
     # The focal length follows the distance, so that the subject keeps its size.
-    side, zooms = min(cameras[0].width, cameras[0].height), radii / radii.mean()
-    reach = max(np.abs(slopes(pose)).max() * zoom for pose, zoom in zip(poses, zooms, strict=True))
+    side, zooms = min(cameras[0].width, cameras[0].height), radii / radii[some].mean()
+    reach = max(np.abs(slopes(pose)).max() * zoom for pose, zoom in zip(poses[some], zooms, strict=False))
     focals = zooms * min(_FILL * side / 2 / reach, _MOST_ZOOM * cameras[0].fy)
     return [
         Camera(pose, f, f, side / 2, side / 2, side, side)

@@ -9,6 +9,7 @@ import numpy as np
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.turntable import bearings_of, covered_arc
+from nerfkit.data.prepare.photos import exif_exposure
 from nerfkit.data.prepare.video import sharpness
 from nerfkit.data.scene import Frame, Scene, subsample
 from nerfkit.host.threads import parallel_map
@@ -19,7 +20,7 @@ from nerfkit.watch.findings import INFO
 
 _FEW_IMAGES, _PLACED_SHARE = 40, 0.9
 _LEAST_RISE, _LEAST_FILL = 20, 0.4  # in degrees, and as a share of the frame's width or height
-_MOST_GAIN_RATIO, _MOST_DB_BELOW = 1.3, 5
+_MOST_EXPOSURE_RATIO, _MOST_DB_BELOW = 1.3, 5
 _BLUR_IMAGES, _BLUR_WINDOW, _BLURRED, _BLURRED_SHARE = 100, 7, 0.5, 0.1
 
 
@@ -48,12 +49,7 @@ def advice_on(
         )
     if scene.is_capture:
         lines += _on_blur(scene.splits["train"])
-    if "exposure.gains" in checkpoint.training:
-        low, high = np.quantile(checkpoint.training["exposure.gains"].mean(dim=1).numpy(), [0.05, 0.95])
-        if high > _MOST_GAIN_RATIO * low:
-            lines.append(
-                f"The brightness changes by {high / low - 1:.0%} between images. Lock the exposure before you start."
-            )
+        lines += _on_exposure(checkpoint, scene.splits["train"])
     psnrs = {view.name: view.psnr for view in scores if view.psnr is not None}
     worst, usual = min(psnrs, key=psnrs.__getitem__), np.median(list(psnrs.values()))
     if psnrs[worst] < usual - _MOST_DB_BELOW:
@@ -79,6 +75,16 @@ def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
     across = [max(box.size[0] * c.fx / c.width, box.size[1] * c.fy / c.height) for c in cameras]
     if (fill := np.median(across / distances)) < _LEAST_FILL:
         yield f"The subject spans only {fill:.0%} of the frame. Move closer, and it gets more detail."
+
+
+def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame]) -> Iterator[str]:
+    """Go by the photos' EXIF data, or else by the gains that training found."""
+    levels = [level for frame in frames if frame.source and (level := exif_exposure(frame.source))]
+    if not levels and "exposure.gains" in checkpoint.training:
+        levels = checkpoint.training["exposure.gains"].mean(dim=1).tolist()
+    low, high = np.quantile(levels or [1.0], [0.05, 0.95])
+    if high > _MOST_EXPOSURE_RATIO * low:
+        yield f"The exposure varies {high / low:.1f} times between images. Lock it before you start."
 
 
 def _on_blur(frames: Sequence[Frame]) -> Iterator[str]:

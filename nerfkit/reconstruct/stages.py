@@ -58,7 +58,11 @@ def reconstruct(
     is_scene = source.startswith(BUILTIN_PREFIX) or bool(formats_in(path))
     if not is_scene and not (path.exists() and files_of(path) and path.suffix.lower() != ".json"):
         raise InputError(why_no_scene(path) if path.exists() else f"{path}: no such video or folder")
-    with opened(out, {"input": source, "frames": options.frames, "fisheye": options.fisheye}) as folder:
+    size = (
+        None if is_scene else sum(file.stat().st_size for file in files_of(path))
+    )  # a run knows its own scene
+    request = {"input": source, "input_bytes": size, "frames": options.frames, "fisheye": options.fisheye}
+    with opened(out, request) as folder:
         _announce("Cameras")
         data, scene = _cameras(source, is_scene, folder, options)
         _announce("Training")
@@ -110,8 +114,8 @@ def _train(
     folder.note(factor=factor, max_time=seconds)
     camera = scene.cameras("train")[0].shrunk(factor / scene.shrunk_by)
     log.info(
-        "The hash model gets %s at %dx%d. --max_time changes that time.",
-        duration(seconds),
+        "The hash model gets %g s at %dx%d. --max_time changes that time.",
+        seconds,
         camera.width,
         camera.height,
     )
@@ -134,7 +138,8 @@ class Results:
 
     def __init__(self, folder: OutputFolder, settings: Settings) -> None:
         _announce("Model")
-        self._folder, self._checkpoint = folder, open_run(folder.run, for_training=True)
+        self._folder, self._datadir = folder, settings.data.datadir
+        self._checkpoint = open_run(folder.run, for_training=True)
         self._renderer, path = renderer_of(self._checkpoint, settings.compute), crop_path(folder.run)
         if not path.exists() and self._subject:
             write_crop(path, self._subject.crop, self._checkpoint)
@@ -215,7 +220,7 @@ class Results:
         return [max(2, side // 2 * 2) for side in (fitted.width, fitted.height)]
 
     def _page(self, path: Path) -> str:
-        scene, folder = scene_of(self._checkpoint), self._folder
+        scene, folder = scene_of(self._checkpoint, self._datadir), self._folder
         split, held_out = scene.held_out()
         frames = subsample(held_out, _SCORED_VIEWS)
         with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:

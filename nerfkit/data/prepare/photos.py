@@ -68,6 +68,15 @@ def lenses_of(images: Sequence[Path]) -> list[list[dict[str, Any]]]:
     return [[{"size": size, "names": names} for size, names in sizes.items()] for sizes in lenses.values()]
 
 
+def exif_exposure(path: Path) -> float | None:
+    """Return a photo's exposure time times its ISO speed, over its f-number squared, if its EXIF data has them."""
+    tags = _tags(path)
+    try:
+        return float(tags[_TAG.ExposureTime] * tags[_TAG.ISOSpeedRatings] / tags[_TAG.FNumber] ** 2) or None
+    except (KeyError, TypeError, ZeroDivisionError):
+        return None
+
+
 def _tags(path: Path) -> dict[int, Any]:
     with warnings.catch_warnings(action="ignore"), Image.open(path) as image:  # of odd EXIF data
         exif = image.getexif()

@@ -14,7 +14,6 @@ from nerfkit.outputs.layers import write_bytes
 from nerfkit.outputs.pages import script, template
 from nerfkit.outputs.views import Rendered
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.watch.findings import duration
 
 
 class Showcase(NamedTuple):
@@ -34,11 +33,12 @@ def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> No
         f"PSNR on {views}": f"{rendered.psnr:.1f} dB",
         "SSIM": "none" if rendered.ssim is None else f"{rendered.ssim:.3f}",
         f"training photos of {camera.width}\u00d7{camera.height}": str(len(checkpoint.training_cameras)),
-        "of training": duration(checkpoint.elapsed_s),
+        "of training": f"{checkpoint.elapsed_s:.0f} s",
     }
     code, permission = script(__name__, "model.js")
     page = template(__name__, "index.html").substitute(
         title=escape(showcase.title),
+        pair_width=20 if camera.height > camera.width else 32,
         permission=permission,
         script=code,
         model=_address("model/gltf-binary", showcase.model.read_bytes()) if showcase.model else "",

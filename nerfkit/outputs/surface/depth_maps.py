@@ -15,6 +15,9 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.host.progress import progress_bar
 from nerfkit.rendering.images import Renderer
 
+VISIBLE_VOXELS = 3.0
+"""A view sees a point if its depth there is this near to the point's."""
+
 
 class DepthMap(NamedTuple):
     camera: Camera  # a pinhole

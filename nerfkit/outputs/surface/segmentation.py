@@ -11,10 +11,9 @@ import cv2
 import numpy as np
 import torch
 
-from nerfkit.outputs.surface.depth_maps import DepthMap
+from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
-_VISIBLE_VOXELS = 3.0  # a view sees a vertex if its depth there is this near
 _UNSEEN = (
     0.12  # this share of the views is counted as having each vertex at the edge, against those that few see
 )
@@ -63,7 +62,7 @@ def _centrality(mesh: Mesh, views: Sequence[DepthMap], side: float) -> np.ndarra
     for view in views:
         (pixels, distances), camera = view.look_up(points, side), view.camera
         x, y = (pixels % camera.width + 0.5) / camera.width, (pixels // camera.width + 0.5) / camera.height
-        is_seen = distances.abs() < _VISIBLE_VOXELS
+        is_seen = distances.abs() < VISIBLE_VOXELS
         total += is_seen * (1 - 2 * torch.maximum((x - 0.5).abs(), (y - 0.5).abs()))
         count += is_seen
     return (total / (count + _UNSEEN * len(views))).numpy()

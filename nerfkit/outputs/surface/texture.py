@@ -9,12 +9,13 @@ import torch
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.host.progress import progress_bar
-from nerfkit.outputs.surface.depth_maps import DepthMap
+from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 from nerfkit.rendering.images import Renderer
 
 _GUTTER = 3  # texels round each chart, which filtering reads
-_VISIBLE_VOXELS, _ABOVE_VOXELS, _BELOW_VOXELS = 3.0, 4.0, 24.0
+_ABOVE_VOXELS, _BELOW_VOXELS = 4.0, 24.0
+_MEAN_SHIFT = 2, 12, 24  # the concentration of each round's kernel on the sphere
 _TEXELS_AT_ONCE = 1 << 17
 
 
@@ -85,14 +86,18 @@ def _view_directions(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the [V, 3] mean directions to the cameras that see each vertex best, and [V, 1] how surely any does."""
     points, smooth = torch.from_numpy(mesh.vertices).float(), unit_rows(mesh.blurred(normals, 2))
-    total, count = 1e-9 * smooth, np.zeros((len(points), 1))
-    for view in views:
-        towards = unit_rows(view.camera.position - mesh.vertices)
-        facing = (towards * smooth).sum(axis=1, keepdims=True).clip(0)
-        facing *= (view.look_up(points, side)[1].abs() < _VISIBLE_VOXELS).numpy()[:, None]
-        total, count = total + facing**4 * towards, count + facing
-    seen = count.clip(0, 1)
-    return mesh.blurred(unit_rows(total) * (seen + 1e-3), 2), mesh.blurred(seen, 1)
+    sees = [(view.look_up(points, side)[1].abs() < VISIBLE_VOXELS).numpy()[:, None] for view in views]
+    directions = smooth
+    # The mean of a ring of cameras is a direction that none had, so mean shift then moves it to the nearest of them.
+    for sharpness in _MEAN_SHIFT:
+        total, count = 1e-30 * smooth, np.zeros((len(points), 1))
+        for view, is_seen in zip(views, sees, strict=True):
+            towards = unit_rows(view.camera.position - mesh.vertices)
+            facing = (towards * smooth).sum(axis=1, keepdims=True).clip(0) * is_seen
+            nearness = np.exp(sharpness * ((towards * directions).sum(axis=1, keepdims=True) - 1))
+            total, count = total + facing**2 * nearness * towards, count + facing
+        directions = unit_rows(mesh.blurred(unit_rows(total) * (count.clip(0, 1) + 1e-3), 6))
+    return directions, mesh.blurred(count.clip(0, 1), 1)
 
 
 def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

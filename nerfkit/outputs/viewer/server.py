@@ -18,6 +18,7 @@ import numpy as np
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.paths import PATHS, suitable
+from nerfkit.cameras.poses import look_at
 from nerfkit.cameras.rig import subject, up_direction
 from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import Frame, subsample
@@ -67,10 +68,14 @@ class Viewer:
             first, target, up = turntable(cameras, crop.box, 4)[0], crop.box.centre, crop.box.rotation[:, 1]
         else:
             first, up = PATHS[suitable(cameras)[0]](cameras, 1)[0], up_direction(cameras)
-            found = subject(cameras)
-            target = found[0] if found else first.position + checkpoint.model.subject.distance * first.forward
+            target = first.position + checkpoint.model.subject.distance * first.forward
+            if found := subject(cameras):
+                first, target = (
+                    replace(first, pose=look_at(first.position, found[0], first.pose[:, 1])),
+                    found[0],
+                )
             # Without the data, only the model knows how far away what the cameras see is.
-            if not found and checkpoint.step:
+            elif checkpoint.step:
                 depth = renderer.picture(first.shrunk(first.width / 16), depth=True).depth
                 target = (
                     first.position + np.median(depth[depth > 0]) * first.forward if depth.any() else target
@@ -83,7 +88,11 @@ class Viewer:
         server.gui.configure_theme(show_logo=False, show_share_button=False)
         server.scene.set_up_direction(up)
         start = server.initial_camera
-        start.position, start.look_at, start.fov = first.position, target, fov_y(first)
+        start.position, start.look_at, start.fov = (
+            first.position,
+            first.position + distance * first.forward,
+            fov_y(first),
+        )
         start.near, start.far = distance / 100, distance * 1000
         # viser has no setting for the tab's title, but its Markdown puts one in the page's head.
         name = "".join(f"&#{ord(letter)};" for letter in checkpoint.settings.run.expname)

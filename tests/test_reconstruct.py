@@ -1,0 +1,197 @@
+"""One command from a capture to a video, a model and a page."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import cv2
+import imageio.v3 as iio
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import torch
+
+from nerfkit.cameras.box import Box
+from nerfkit.data.scene import Frame, Scene
+from nerfkit.outputs.views import View
+from nerfkit.reconstruct import plan, stages
+from nerfkit.reconstruct.advice import advice_on
+from nerfkit.runs.crop import Crop
+from tests.browser import needs_browser, new_page
+from tests.captures import photo, ring, sharp_capture, write_photos
+from tests.test_crop import Z_UP
+
+EXTRAS = [pytest.mark.extra(name) for name in ("skimage", "trimesh", "xatlas", "fast_simplification")]
+
+
+def with_extras(test):
+    for mark in EXTRAS:
+        test = mark(test)
+    return test
+
+
+@pytest.fixture
+def quickly(monkeypatch):
+    """Keep the work of each stage small, and that of training the same on any machine."""
+    usual = stages.resolve
+    short = {"N_iters": 250, "hash_bits": 14, "batch_samples": 4096}
+    monkeypatch.setattr(stages, "resolve", lambda config, flags: usual(config, flags | short))
+    for name, value in {"_FRAMES": 6, "_MOST_RESOLUTION": 32, "_SCORED_VIEWS": 2}.items():
+        monkeypatch.setattr(stages, name, value)
+    monkeypatch.setattr("nerfkit.outputs.surface.subject._USUAL", (16, 64, 64))
+
+
+def stamps():
+    return [Path("out", name).stat().st_mtime_ns for name in ("model.glb", "video.mp4", "index.html")]
+
+
+@with_extras
+@needs_browser
+@pytest.mark.extra("pycolmap")
+@pytest.mark.slow
+def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfkit, quickly, monkeypatch):
+    write_photos(Path("<b>mine"), *sharp_capture())
+    command, written = ("reconstruct", "<b>mine", "--out", "out", "--device", "cpu"), []
+
+    def write_png(path, image, usual=stages.write_png):
+        written.append(path.name)
+        if len(written) == 3:
+            raise KeyboardInterrupt
+        usual(path, image)
+
+    monkeypatch.setattr(stages, "write_png", write_png)
+    assert "The same command goes on" in nerfkit(*command, status=130).out
+    said = nerfkit(*command).out
+    assert all(words in said for words in ("found already", "already finished", "model.glb is up to date"))
+    assert len(written) == 7 and imageio_ffmpeg.count_frames_and_secs("out/video.mp4")[0] == 6
+    assert {path.name for path in Path("out").glob("[!.]*")} == {
+        *("index.html", "model.glb", "video.mp4", "scene", "run", "reconstruct.json")
+    }
+    assert not list(Path("out").glob(".frames*"))
+    shutil.copytree("out/scene", "moved", ignore=shutil.ignore_patterns("sparse"))
+    assert json.loads(nerfkit("check", "moved", "--json", "--calibrate", "off").out)["frames"]["train"] == 12
+
+    shutil.copy("out/index.html", "alone.html")
+    with new_page(390, 700) as page:
+        asked, faults = [], []
+        page.on("request", lambda request: asked.append(request.url))
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.emulate_media(reduced_motion="reduce")
+        page.goto(Path("alone.html").resolve().as_uri())
+        page.get_by_text("Drag to turn it").wait_for()
+        before = iio.imread(page.locator("canvas").screenshot())[..., :3]
+        page.mouse.move(150, 250), page.mouse.down(), page.mouse.move(300, 250), page.mouse.up()
+        after = iio.imread(page.locator("canvas").screenshot())[..., :3]
+        assert (before.min(axis=2) < 150).mean() > 0.1 and np.abs(before.astype(int) - after).mean() > 3
+        assert page.evaluate("document.querySelector('video').videoWidth") == 180
+        assert page.locator("h1").inner_text() == "<b>mine" and page.locator("img").count() == 4
+        assert (
+            page.get_by_text("round the subject").count() == 1 and page.get_by_text("held-out").count() == 1
+        )
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        assert [url for url in asked if not url.startswith(("data:", "blob:"))] == [page.url] and not faults
+
+
+@with_extras
+@pytest.mark.slow
+def test_a_scene_keeps_its_cameras_and_only_a_changed_crop_remakes_the_results(nerfkit, quickly):
+    import trimesh
+
+    command = "reconstruct", "builtin:tiny", "--out", "out"
+    assert "has its own" in nerfkit(*command).out
+    first, height = stamps(), trimesh.load_scene("out/model.glb").extents[1]
+    nerfkit(*command)
+    assert stamps() == first
+    assert "already" in nerfkit("crop", "out/run").out
+    crop = json.loads(Path("out/run/crop.json").read_text())
+    Path("out/run/crop.json").write_text(
+        json.dumps(crop | {"size": np.multiply(crop["size"], (1, 0.5, 1)).tolist()})
+    )
+    nerfkit(*command)
+    assert all(np.greater(stamps(), first)) and trimesh.load_scene("out/model.glb").extents[1] < 0.7 * height
+    nerfkit("export", "out/run", "--out", "a.glb", "--resolution", 24, "--views", 12)
+    assert trimesh.load_scene("a.glb").extents[1] < 0.7 * height
+    nerfkit("crop", "out/run", "--replace")
+    assert json.loads(Path("out/run/crop.json").read_text()) == crop
+    assert (
+        json.loads(nerfkit("check", "out/scene", "--json", "--calibrate", "off").out)["format"]
+        == "transforms"
+    )
+    assert "Choose another --out" in nerfkit("reconstruct", "builtin:room", "--out", "out", status=2).err
+
+
+@with_extras
+def test_wrong_input_is_named_and_a_users_folder_is_left_alone(nerfkit):
+    Path("mine").mkdir()
+    Path("mine/index.html").write_text("mine")
+    assert "leaves it alone" in nerfkit("reconstruct", "builtin:tiny", "--out", "mine", status=2).err
+    assert [path.name for path in Path("mine").iterdir()] == ["index.html"]
+    assert "no such video" in nerfkit("reconstruct", "a.mp4", "--out", "out", status=2).err
+    assert "no cameras here" in nerfkit("reconstruct", "mine", "--out", "out", status=2).err
+    nerfkit("reconstruct", "builtin:nothing", "--out", "out", status=2)
+    assert not list(Path("out").iterdir())
+
+
+def scene_of(cameras, images=None):
+    def frame(index, camera):
+        return Frame(f"{index}", camera, lambda *size: cv2.cvtColor(images[index], cv2.COLOR_RGB2RGBA))
+
+    return Scene("colmap", {"train": [frame(*each) for each in enumerate(cameras)], "val": [], "test": []})
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "threads", "expected"),
+    [
+        (87, (720, 1280), 2, (1, 210)),
+        (87, (1920, 1080), 2, (2, 210)),
+        (87, (1920, 1080), 16, (1, 210)),
+        (30, (3200, 2400), 2, (3, 150)),
+        (30, (800, 600), 8, (1, 40)),
+        (3000, (800, 600), 2, (2, 210)),
+        (10, (64, 48), 2, (1, 30)),
+    ],
+)
+def test_the_size_and_the_time_follow_the_scene_and_the_machine(monkeypatch, count, size, threads, expected):
+    monkeypatch.setattr(plan, "thread_count", lambda: threads)
+    assert plan.plan_for(scene_of(ring(1, *size) * count), "cpu") == expected
+
+
+def test_advice_names_each_weakness_of_a_capture_and_none_of_a_good_one():
+    def advice(cameras, size=2.0, images=None, blurred=(), gains=(1, 1), worst=29, has_crop=True):
+        sharp = photo(cameras[0], grain=3)
+        photos = [cv2.blur(sharp, (5, 5)) if index in blurred else sharp for index in range(len(cameras))]
+        state = {"exposure.gains": torch.linspace(*gains, len(cameras))[:, None].expand(-1, 3)}
+        crop = Crop(Box(np.zeros(3), np.full(3, size), Z_UP)) if has_crop else None
+        scores = [View("a", 30, None), View("b", 30, None), View("c", worst, None)]
+        checkpoint = SimpleNamespace(training_cameras=cameras, training=state)
+        return advice_on(checkpoint, scene_of(cameras, photos), crop, scores, images)
+
+    def at_two_heights(cameras):
+        low = np.column_stack([np.zeros((3, 3)), (0, 0, -2)])
+        return [replace(each, pose=each.pose + index % 2 * low) for index, each in enumerate(cameras)]
+
+    good = at_two_heights(ring(50))
+    assert advice(good) == []
+    cases = {
+        "Only 50 of 80": advice(good, images=80),
+        "only 20 images": advice(at_two_heights(ring(20))),
+        "round the subject": advice(at_two_heights(ring(50, turn=math.pi))),
+        "another height": advice(ring(50)),
+        "Move closer": advice(good, size=0.5),
+        "less sharp": advice(good, blurred=range(2, 50, 5)),
+        "exposure varies": advice(good, gains=(0.7, 1.4)),
+        "view c scores 10 dB less": advice(good, worst=20),
+        "no one subject": advice(good, has_crop=False),
+    }
+    for words, (line,) in cases.items():
+        assert words in line
+
+
+def test_the_default_model_gives_its_time_and_points_to_reconstruct_before_it_starts(nerfkit, train):
+    Path("my scene").mkdir()
+    said = nerfkit("train", "--datadir", "my scene", "--device", "cpu", status=2).out
+    assert "200,000 steps to take about" in said and " h to " in said and "reconstruct 'my scene'" in said
+    assert "reconstruct" not in train("--model", "nerf")
