@@ -17,6 +17,7 @@ from nerfkit import load_scene
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import saved_pace
+from nerfkit.watch.slowdown import FORECAST
 from tests.helpers import SMALL, checkpoint_of, metrics
 from tests.promises import observing, surface
 from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run
@@ -183,15 +184,33 @@ def test_stored_telemetry_gives_the_findings_that_it_gave(path):
     assert_holds(now, {key: then[key] for key in ("devices", "host", "reference")})
     assert len(now["findings"]) == len(then["findings"])
     for found, earlier in zip(now["findings"], then["findings"], strict=True):
-        assert_holds(found, {key: earlier[key] for key in earlier.keys() - {"evidence", "advice"}})
-        figures = [set(re.findall(r"\d+(?:[.,]\d+)*", one["evidence"])) for one in (found, earlier)]
+        # The first release could give a slowest speed above the one in the words, and a forecast for what had ended.
+        assert_holds(
+            found,
+            {key: earlier[key] for key in earlier.keys() - {"evidence", "advice", "slowest_iters_per_s"}},
+        )
+        assert (found["slowest_iters_per_s"] or 0) == pytest.approx(
+            earlier["slowest_iters_per_s"] or 0, rel=0.02
+        )
+        words = (
+            FORECAST.sub("", earlier["evidence"]) if "It cost" in found["evidence"] else earlier["evidence"]
+        )
+        figures = [set(re.findall(r"\d+(?:[.,]\d+)*", text)) for text in (found["evidence"], words)]
         assert figures[0] >= figures[1], found["evidence"]
 
 
 @each_set
 def test_a_stored_scaling_benchmark_gives_the_explorer_that_it_gave(stored):
     then = json.loads((stored / "expected" / "explorer.json").read_text())
-    assert_holds(observing.explorer(stored / "nerf", stored), then)
+    now = observing.explorer(stored / "nerf", stored)
+    # The first release wrongly gave every preset link the measured one's latency, so only the measured link is held.
+    measured = next(place for place, text in enumerate(then["links"]) if "measured" in text)
+    for model in (*now["models"].values(), *then["models"].values()):
+        model["rows"] = [
+            row for n, row in enumerate(model["rows"]) if 41 * n % len(then["links"]) == measured
+        ]
+        assert model["rows"]
+    assert_holds(now, then)
 
 
 @each_set

@@ -103,10 +103,13 @@ def test_easyship_is_luf_and_is_carved_only_at_its_true_field_of_view(real_data,
         ("can", "colmap", "RDF", 71),
     ],
 )
-def test_sound_scenes_get_no_correction(real_data, nerfkit, name, format, axes, frames):
-    report = json.loads(nerfkit("check", real_data / name, "--json", status=int(name == "fox")).out)
+def test_real_scenes_get_no_correction_and_only_the_can_is_folded(
+    real_data, nerfkit, name, format, axes, frames
+):
+    report = json.loads(nerfkit("check", real_data / name, "--json", status=int(name in ("fox", "can"))).out)
     assert (report["format"], report["axes"], sum(report["frames"].values())) == (format, axes, frames)
-    assert {found["cause"] for found in report["findings"]} <= {"missing_images", "image_size"}
+    causes = {found["cause"] for found in report["findings"]} - {"missing_images", "image_size"}
+    assert causes == ({"folded_poses"} if name == "can" else set())
     assert report["fov_x"]["used"] == report["fov_x"]["stated"]
     assert report["misfit_pixels"] < 1
 

@@ -1,17 +1,18 @@
-import os
+import json
 import re
-import subprocess
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
-import imageio.v3 as iio
-import numpy as np
 import pytest
 
 from nerfkit.outputs.report.charts import Timeline
-from nerfkit.watch.records import Sample, Session
+from nerfkit.outputs.report.measurements import save_measurements
+from nerfkit.watch.records import Gpu, Host, Sample, Session
 from nerfkit.watch.telemetry import encode
+from tests.browser import needs_browser, new_page
+from tests.test_scaling import document
 from tests.watch.simulation import simulate
 
 NAME = "<script>alert(1)<b>"
@@ -43,15 +44,57 @@ def test_the_page_is_whole_offline_and_treats_names_as_text(page):
         "thermal throttling on GPU 0",
     ):
         assert words in text
-    assert "no readings" not in text
     assert "nan" not in re.sub(r"base64,[^\"]*", "", text)
 
 
-def test_a_run_without_a_gpu_says_which_sensors_it_lacks(train, nerfkit):
-    train()
+def test_a_report_opens_with_the_runs_figures_and_a_cpu_run_has_no_gpu_rows(train, nerfkit):
+    closing = float(re.search(r"PSNR ([\d.]+) dB on 3 val", train("--N_iters", 8))[1])
+    with Path("logs/run/telemetry.jsonl").open("a") as file:  # as on a machine with an idle GPU
+        file.write(encode(Sample(9.0, 8, gpus=(Gpu("Idle", temperature_c=30),))))
     nerfkit("report", "logs/run", "--out", "page.html")
-    assert Path("page.html").read_text("utf-8").count(": no readings") >= 2
+    text = Path("page.html").read_text("utf-8")
+    figures = dict(re.findall(r"<dt>(.*?)</dt><dd>(.*?)</dd>", text))
+    assert list(figures) == ["Scene", "Model", "Device", "Time", "Speed", "Held-out PSNR", "Peak memory"]
+    assert (figures["Scene"], figures["Model"], figures["Device"][:5]) == ("builtin:tiny", "nerf", "cpu (")
+    assert figures["Held-out PSNR"] == f"{closing:.2f} dB on 3 val views" and "GPU" not in text
+    scores = json.loads(nerfkit("eval", "logs/run", "--json").out)
+    (row,) = json.loads(nerfkit("report", "logs/run", "--json").out)["runs"]
+    assert (row["psnr"], row["psnr_views"]) == (scores["psnr"], scores["views"]) and row[
+        "peak_memory_mib"
+    ] > 100
+    assert not Path("logs/run/report.html").exists()
     assert "not a nerfkit run" in nerfkit("report", "logs", status=2).err
+
+
+@pytest.fixture
+def three_runs(train):
+    """Give a run, one with twice its batch, and one on a crowded host, with simulated telemetry."""
+    train()
+    free, crowded = Host(2, 1.9, 0.0, waiting_cores=0.0), Host(2, 0.5, 1.5, waiting_cores=1.4)
+    runs = {"logs/run": (20, 256, free), f"logs/{NAME}": (10, 512, free), "other/run": (5, 256, crowded)}
+    for name, (speed, rays, host) in runs.items():
+        run = Path(name) if name == "logs/run" else shutil.copytree("logs/run", Path(name))
+        (run / "args.txt").write_text(
+            re.sub(r"N_rand = \d+", f"N_rand = {rays}", (run / "args.txt").read_text())
+        )
+        samples = [Sample(t, t * speed, speed, 1.0, speed * rays, host=host) for t in range(1, 40)]
+        (run / "telemetry.jsonl").write_text("".join(map(encode, [Session(on_gpu=False), *samples])))
+    return list(runs)
+
+
+def test_runs_are_compared_and_the_slower_ones_explained(three_runs, nerfkit):
+    table = json.loads(nerfkit("report", *three_runs, "--json").out)
+    assert table["settings"] == {"N_rand": ["256", "512", "256"]}
+    assert [row["iters_per_s"] for row in table["runs"]] == [20, 10, 5]
+    quickest, heavy, crowded = (row["why_slower"] for row in table["runs"])
+    assert quickest is None and "2 times the samples" in heavy and "N_rand = 512 (not 256)" in heavy
+    assert "4 times as long" in crowded and "0.5 cores" in crowded and "competition" in crowded
+    assert "samples" not in crowded and "cores" not in heavy
+    text = Path(nerfkit("report", *three_runs).out.strip()).read_text("utf-8")
+    assert (
+        "<script>" not in text
+        and text.partition("Speed, it/s")[2].partition("</figure>")[0].count("<polyline") == 3
+    )
 
 
 def test_sessions_share_one_clock_and_speed_is_steps_over_time():
@@ -63,22 +106,25 @@ def test_sessions_share_one_clock_and_speed_is_steps_over_time():
     assert timeline.seconds_by_phase == {"rest of the step": 5.5, "render": 0.5}
 
 
-@pytest.mark.program("chromium")
-def test_chromium_draws_the_finding_over_the_second_half_of_the_charts(page, tmp_path):
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
-    quiet += " disable-component-update"
-    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += [
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--window-size=1000,1100",
-        f"--screenshot={tmp_path / 'shot.png'}",
-    ]
-    subprocess.run(
-        ["chromium", *flags, page.absolute().as_uri()], check=True, capture_output=True, timeout=120
-    )
-    shot = iio.imread("shot.png")[600:900, :, :3].astype(int)
-    tinted = np.flatnonzero(np.median(shot[..., 0] - shot[..., 2], axis=0) > 10)
-    assert (tinted.min(), tinted.max()) == (pytest.approx(520, abs=40), pytest.approx(955, abs=25))
+@needs_browser
+@pytest.mark.slow
+def test_pages_are_readable_on_a_phone_and_the_finding_covers_its_half_of_the_charts(page, nerfkit):
+    save_measurements(document())
+    run = page.parent
+    pages = [nerfkit("report", *runs).out.strip() for runs in ([run, run], [run])]
+    with new_page(390, 800) as browser:
+        for path in pages:
+            browser.goto(Path(path).absolute().as_uri())
+            assert browser.evaluate("document.documentElement.scrollWidth") == 390
+            boxes = browser.evaluate(
+                "[...document.querySelectorAll('svg text')].map(e => e.getBoundingClientRect())"
+            )
+            assert len(boxes) > 20 and all(box["height"] > 11 and box["left"] >= 0 for box in boxes)
+        band, plot = (
+            browser.locator(part).first.bounding_box() for part in (".finding rect", ".chart > svg")
+        )
+        assert (band["x"] - plot["x"], band["width"]) == pytest.approx([plot["width"] / 2] * 2, rel=0.08)
+        assert browser.locator("#answer").is_visible()
 
 
 @pytest.mark.extra("tensorboard")

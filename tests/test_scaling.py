@@ -1,7 +1,9 @@
 """The cost model, its measurement, and the explorer."""
 
+import html
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -103,6 +105,21 @@ def test_the_report_says_how_to_get_the_explorer_and_then_has_it(train, nerfkit)
         assert 'id="explorer"' not in (page := report()) and "warning: " in page and "scaling.json" in page
 
 
+def test_timing_one_model_keeps_the_other_with_the_workload_that_it_was_timed_on(nerfkit, monkeypatch):
+    save_measurements(document() | {"scene": "/data/Easyship"})
+    fresh = document() | {"scene": "builtin:tiny", "device": "another"}
+    fresh["models"] = {"hash": fresh["models"]["hash"]}
+    monkeypatch.setattr("nerfkit.bench.scaling.benchmark", lambda *arguments: fresh)
+    for _ in range(2):
+        nerfkit("bench", "--scaling", "--model", "hash", "--json", "--out", "page.html")
+    assert load_measurements()["models"]["nerf"]["costs"] == document()["models"]["nerf"]["costs"]
+    tables = json.loads(
+        html.unescape(re.search(r'data-table="([^"]*)"', Path("page.html").read_text("utf-8"))[1])
+    )
+    classic, hashed = (tables["models"][name]["about"] for name in ("classic", "hash"))
+    assert "on Easyship with 1,000 rays" in classic and "another" not in classic and "builtin:tiny" in hashed
+
+
 @needs_browser
 @pytest.mark.slow
 def test_the_sliders_in_chromium():
@@ -112,19 +129,20 @@ def test_the_sliders_in_chromium():
         def rows():
             return [row.split("\t") for row in page.locator("tbody tr").all_inner_texts()]
 
-        assert [row[:4] for row in rows()[:2]] == [
-            ["Data", "measured", "12,500", "69%"],
-            ["Data", "predicted", "15,600", "86%"],
+        assert [row[:5] for row in rows()[:3]] == [
+            ["One device", "predicted", "110 ms", "9,090", "100%"],
+            ["Data", "measured", "80 ms", "12,500", "69%"],
+            ["Data", "predicted", "64.1 ms", "15,600", "86%"],
         ]
+        assert page.inner_text("#answer") == "Yes. 2 devices were measured to be 1.38 times as fast as one."
+        assert ["not in nerfkit" in row[1] for row in rows()] == [False] * 4 + [True] * 2
         for slider, value in {"devices": "6", "batch": "4", "size": "2", "link": "5"}.items():
             page.locator(f"#{slider}").fill(value)
-        expected = 4000 / cost.data_parallel(DENSE, Setting(16, 4000, 4, Link(1e-4, 300e9))).step_s
-        assert rows()[0][1] == "predicted" and float(rows()[0][2].replace(",", "")) == pytest.approx(
-            expected, rel=0.005
-        )
-        assert rows()[3][:3] == ["Pipeline", "predicted", "too few layers"] and "NVLink" in page.inner_text(
-            "output[for=link]"
-        )
+        expected = 4000 / cost.data_parallel(DENSE, Setting(16, 4000, 4, Link(5e-6, 300e9))).step_s
+        assert float(rows()[1][3].replace(",", "")) == pytest.approx(expected, rel=0.005)
+        assert rows()[4][2] == "too few layers" and "5 µs (NVLink" in page.inner_text("output[for=link]")
+        page.locator("#link").fill("0"), page.locator("#batch").fill("0")
+        assert page.inner_text("#answer").startswith("No.")
         before = rows()
         page.select_option("#model", "hash")
         assert rows() != before

@@ -51,7 +51,8 @@ def turntable(
     if last - first >= math.tau:
         return _framing(cameras, box, points, phases, 0 * phases)[_FRAMED_FROM:]
     unwrapped = first + (bearings - first + 1e-9) % math.tau
-    angles = np.linspace(*np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.05, 0.95]), _FRAMED_FROM)
+    first, last = np.quantile(unwrapped[unwrapped <= last + 1e-6], [0.05, 0.95])
+    angles = np.linspace(first, last, _FRAMED_FROM)
     # The swing ends where the background runs out, but keeps at least the middle third of the arc.
     shares = np.array(
         [_seen_share(each, cameras, box) for each in _framing(cameras, box, points, angles, 0 * angles)]

@@ -23,6 +23,7 @@ from nerfkit.cli import (
     report,
     train,
     view,
+    watch,
 )
 from nerfkit.cli.console import messages_to
 from nerfkit.config.files import suggestion
@@ -41,6 +42,7 @@ _COMMANDS = {
     "view": view,
     "crop": crop,
     "check": check,
+    "watch": watch,
     "doctor": doctor,
     "report": report,
     "bench": bench,

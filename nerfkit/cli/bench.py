@@ -54,13 +54,14 @@ def _run_scaling(arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
     from nerfkit.bench import scaling
     from nerfkit.host.files import require_writable
     from nerfkit.outputs.report import write_explorer
-    from nerfkit.outputs.report.measurements import save_measurements
+    from nerfkit.outputs.report.measurements import save_measurements, with_earlier_models
 
     if arguments.out:
         require_writable(arguments.out)
     models = [arguments.only] if arguments.only else ["nerf", "hash"]
     result = scaling.benchmark(flags, models, 9 if arguments.full else 3)
     show(json.dumps(result) if arguments.json else _scaling_table(result))
+    result = with_earlier_models(result)
     log.info("Kept in %s. `nerfkit report` now has the explorer.", save_measurements(result))
     if arguments.out:
         log.info("Explorer: %s", write_explorer(result, arguments.out))

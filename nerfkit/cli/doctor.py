@@ -12,20 +12,35 @@ from nerfkit.cli.console import show
 from nerfkit.errors import InputError
 from nerfkit.host.files import cache_dir
 from nerfkit.watch import verdict
-from nerfkit.watch.examine import Examination, examine_machine, examine_path, with_monitor
+from nerfkit.watch.examine import Examination, examine_machine, with_monitor
 from nerfkit.watch.findings import INFO
 from nerfkit.watch.monitor import Monitor
+from nerfkit.watch.pastes import STANDARD_INPUT, examine_paths
 from nerfkit.watch.records import Session
 from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.wrapped import RunningTrainer
 
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 2.0
+_NO_OUTPUT = (
+    "Its output goes to no file, so only the sensors are judged. `nerfkit watch` would read its speed too."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("path", nargs="?", type=Path, help="a run folder or saved nvidia-smi output; else this machine")
+    meaning = "a run, telemetry, nvidia-smi's output, a trainer's log, or - for stdin; else this machine"
+    add("path", nargs="?", type=Path, help=meaning)
+    add(
+        "others",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        default=argparse.SUPPRESS,
+        help="more, to judge together",
+    )
+    add("--pid", type=int, metavar="N", help="with --watch, follow this process until it ends")
     add("--load", type=float, metavar="SECONDS", help="run the Easyship workload meanwhile")
     add("--watch", action="store_true", help="keep reporting, until Ctrl-C")
     add("--json", action="store_true", help="print one JSON object, or a line each under --watch")
@@ -36,8 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "--load takes a number of seconds above 0, and tests this machine, so it takes no path"
         )
-    sensors = None if arguments.path else Sensors()
-    first = examine_path(arguments.path) if sensors is None else examine_machine(sensors, cache_dir())
+    paths = [arguments.path, *getattr(arguments, "others", ())] if arguments.path else []
+    if arguments.pid is not None and (paths or arguments.load or not arguments.watch):
+        raise InputError("--pid follows a running process, so it needs --watch and takes no path or --load")
+    if arguments.watch and STANDARD_INPUT in paths:
+        raise InputError("--watch reads its files again and again, so it cannot take standard input")
+    sensors = None if paths else Sensors()
+    first = examine_paths(paths) if sensors is None else examine_machine(sensors, cache_dir())
     printer = _Printer(first, arguments)
     if arguments.watch:
         printer.report()
@@ -49,6 +69,14 @@ def run(arguments: argparse.Namespace) -> int:
 
             tune_process()
             printer.follow(run_load(arguments.load, printer.follow), last=True)
+        elif arguments.pid is not None:
+            with contextlib.closing(RunningTrainer(arguments.pid, log.log)) as trainer:
+                logs = " and ".join(map(str, trainer.logs))
+                log.info("%s", f"Its speed is read from {logs}." if logs else _NO_OUTPUT)
+                while trainer.goes_on():
+                    printer.follow(trainer.monitor)
+                    time.sleep(_REPORT_EVERY_S / 8)
+                printer.follow(trainer.monitor, last=True)
         elif arguments.watch and sensors:
             with contextlib.closing(Monitor(Session(), sensors, None, None, log.log)) as monitor:
                 while True:
@@ -57,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif arguments.watch:
             while True:
                 time.sleep(_REPORT_EVERY_S)
-                printer.reread(arguments.path)
+                printer.reread(paths)
     if not (arguments.watch and arguments.json):
         printer.report()
     return int(printer.latest.severity not in (None, INFO))
@@ -84,8 +112,8 @@ class _Printer:
             for line in lines or ([verdict.host_line(self.latest.host)] if self.latest.host else []):
                 show(f"{time.strftime('%H:%M:%S')}  {line}")
 
-    def reread(self, path: Path) -> None:
-        before, self.latest = self.latest, examine_path(path)
+    def reread(self, paths: list[Path]) -> None:
+        before, self.latest = self.latest, examine_paths(paths)
         was, now = ([(f.cause, f.device, f.until_s) for f in each.findings] for each in (before, self.latest))
         if self._json or was != now:
             self.report()

@@ -1,17 +1,31 @@
-"""Write a run's speed, sensors, findings and renders as one HTML page."""
+"""Write a run's figures, findings, curves and renders as one HTML page. Several runs are compared."""
 
 import argparse
+import json
 from pathlib import Path
 
 from nerfkit.cli.console import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, live or finished")
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/report.html")
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder, live or finished, or a telemetry file")
+    add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, to compare")
+    meaning = "default: RUN/report.html; FILE.html for a telemetry file; comparison.html for several"
+    add("--out", type=Path, metavar="FILE", help=meaning)
+    add(
+        "--json",
+        action="store_true",
+        help="print the table as one JSON object, and write a page only to --out",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from nerfkit.outputs.report import write_report
+    from nerfkit.outputs.report import comparison, recorded_runs, write_comparison, write_report
 
-    show(str(write_report(arguments.run, arguments.out or arguments.run / "report.html")))
+    path, runs = arguments.run, recorded_runs([arguments.run, *getattr(arguments, "others", ())])
+    usual = path / "report.html" if path.is_dir() else path.with_name(f"{path.name}.html")
+    out = arguments.out or (usual if len(runs) == 1 else Path("comparison.html"))
+    if arguments.out or not arguments.json:
+        out = write_report(runs[0], out) if len(runs) == 1 else write_comparison(runs, out)
+    show(json.dumps(comparison.as_json(runs)) if arguments.json else str(out))

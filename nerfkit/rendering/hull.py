@@ -43,11 +43,9 @@ class _View(NamedTuple):
 def trusted_hull(
     store: PixelStore, near: float, far: float, resolution: float = math.inf, slack: float = 0
 ) -> Hull | None:
-    """Carve a hull if the pictures have outlines that agree, and otherwise say why not."""
+    """Carve a hull if the pictures have outlines that agree, and warn if they disagree."""
     hull = carve(store, near, far, resolution, slack)
-    if hull is None:
-        log.info("No hull is carved: the pictures have no transparent or plain background.")
-    elif hull.agreement < _LEAST_AGREEMENT:
+    if hull is not None and hull.agreement < _LEAST_AGREEMENT:
         log.warning(
             "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
             "is carved. If the result is blurred, check --fov_x, --camera_axes, --near and --far.",

@@ -26,7 +26,7 @@ _MARKER = "run.json"
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 # What a run writes. Anything else in its folder is the user's, and stays where it is.
 _OURS = re.compile(
-    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|(crop|keyframes)\.json|checkpoints|tensorboard|refined"
+    r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|(crop|keyframes|result)\.json|checkpoints|tensorboard|refined"
     r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
 

@@ -14,6 +14,7 @@ import torch
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import Frame, Scene, spread
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.process import peak_memory_bytes
 from nerfkit.host.signals import Abandoned
 from nerfkit.outputs.board import Board
 from nerfkit.outputs.layers import write_png
@@ -22,6 +23,7 @@ from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import orbit_frames, render_frames
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.result import write_result
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +125,11 @@ class Pictures:
             chosen = np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
             truth = frame.pixels(self._white).reshape(-1, 4)[chosen, :3]
             scores.append(psnr(self._renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
+        with surviving():
+            peak_mib = peak_memory_bytes() >> 20
+            write_result(
+                self._folder.path, step, statistics.fmean(scores), self._split, len(frames), peak_mib
+            )
         views = "training views (none is held out)" if self._split == "train" else f"{self._split} views"
         sampled = f", from {most:,} random pixels of each" if most < frames[0].camera.pixels else ""
         return f"PSNR {statistics.fmean(scores):.2f} dB on {len(frames)} {views}{sampled}.", path

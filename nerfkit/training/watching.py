@@ -27,7 +27,7 @@ _POLL_S = 0.2
 
 def cost_differences(settings: Settings) -> tuple[str, ...]:
     """Name the settings that make a step cost other than one of the Easyship workload."""
-    ours, theirs = settings.values(), Settings.of(read_config(shipped_configs()["easyship"])).values()
+    ours, theirs = settings.values(), _easyship().values()
     keys: tuple[str, ...] = (
         "refine_poses",
         "accumulate",
@@ -38,6 +38,16 @@ def cost_differences(settings: Settings) -> tuple[str, ...]:
     )
     keys = ("model",) if ours["model"] != theirs["model"] else keys
     return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
+
+
+def is_like_easyship(settings: Settings) -> bool:
+    """Tell whether the user may expect the published speeds: the run is of the reference's model, and has its name."""
+    is_named = "easyship" in f"{Path(settings.data.datadir).name} {settings.run.expname}".lower()
+    return is_named and settings.model.model == _easyship().model.model
+
+
+def _easyship() -> Settings:
+    return Settings.of(read_config(shipped_configs()["easyship"]))
 
 
 def baseline_key(backend: Backend, skipping: bool) -> str:
@@ -52,7 +62,8 @@ def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path
     differences += (f"world_size = {backend.world.size} (not 1)",) * (backend.world.size > 1)
     differences += ("an extra loss",) * bool(trainer.extra_loss)
     if differences:
-        log.info("%s", not_comparable(differences))
+        if is_like_easyship(settings):
+            log.info("%s", not_comparable(differences))
     else:
         try:
             saved = saved_pace(baseline_key(backend, skipping))
@@ -66,7 +77,9 @@ def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path
     )
     allowed = train.max_time and train.max_time - elapsed_s
     session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved, trainer.schedule.grows)
-    session = replace(session, fallback=backend.self_test.warning if backend.self_test else None)
+    session = replace(
+        session, device=backend.hardware, fallback=backend.self_test.warning if backend.self_test else None
+    )
     return Monitor(session, sensors, step, telemetry, lambda level, text: log.log(level, "%s", text))
 
 

@@ -5,26 +5,51 @@ from collections.abc import Iterator, Sequence
 from nerfkit.watch import evidence
 from nerfkit.watch.evidence import BRAKE, CAP, HW_THERMAL, SLOWDOWN, THERMAL, History, is_busy, median_of
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding
-from nerfkit.watch.records import Sample
+from nerfkit.watch.records import Gpu, Sample
 
 _CLOCK_FELL = 0.9  # as a share of the usual clock
+_RESET = "Power the machine off and on, on its own supply. If that fails, update the driver and the firmware."
+_WHEN_COOL = {
+    "thermal": f"Its core is cool, so a sensor is wrong or another part is hot. {_RESET}",
+    "hw_slowdown": "Check the GPU's power cables and the power supply.",
+}
 
 
-def faults(samples: Sequence[Sample], index: int, least: float, usual_mhz: float | None) -> Iterator[Finding]:
-    """Yield what throttles GPU `index` for a share `least` of the time, and is a fault whatever the speed."""
+def faults(samples: Sequence[Sample], index: int, least: float, usual_mhz: float | None) -> list[Finding]:
+    """Return what throttles GPU `index` for a share `least` of the time, and is a fault whatever the speed."""
     history = History(samples, index)
+    if flagged := list(_flagged(history, index, least, usual_mhz)):
+        return flagged
+    if gpu := history.mostly(evidence.looks_throttled_by_heat, max(least, 0.5)):
+        return [finding("thermal", WARNING, index, evidence.heat_text(index, gpu, usual_mhz))]
+    if gpu := history.mostly(evidence.has_low_clock, max(least, 0.5)):
+        cause = "power_cap" if history.showing(CAP) or evidence.has_impossible_power(gpu) else "low_clock"
+        cause = "thermal" if gpu.headroom_c is not None and gpu.headroom_c <= 1 else cause
+        return [_advised(cause, WARNING, index, evidence.low_clock_text(index, gpu, usual_mhz), gpu)]
+    return []
+
+
+def _flagged(history: History, index: int, least: float, usual_mhz: float | None) -> Iterator[Finding]:
     if history.throttled_share(BRAKE, "power_brake_s") >= least:
         text = evidence.brake_text(index, history.example(BRAKE), usual_mhz)
         yield finding("power_brake", CRITICAL, index, text)
     # Laptops raise the software flag at rest, so that one counts only under load.
     hardware, busy = history.throttled_share(HW_THERMAL) >= least, any(map(is_busy, history.readings))
     if hardware or (busy and history.throttled_share(THERMAL, "thermal_s") >= least):
-        text = evidence.thermal_text(index, history.example(THERMAL), usual_mhz)
-        yield finding("thermal", CRITICAL if hardware else WARNING, index, text)
+        text = evidence.thermal_text(index, gpu := history.example(THERMAL), usual_mhz)
+        yield _advised("thermal", CRITICAL if hardware else WARNING, index, text, gpu)
     # The general flag is also raised by the two above, and briefly whenever the clock changes.
     if history.throttled_share(SLOWDOWN) - history.throttled_share(BRAKE + HW_THERMAL) >= max(least, 0.5):
-        text = evidence.slowdown_text(index, history.example(SLOWDOWN), usual_mhz)
-        yield finding("hw_slowdown", WARNING, index, text)
+        text = evidence.slowdown_text(index, gpu := history.example(SLOWDOWN), usual_mhz)
+        yield _advised("hw_slowdown", WARNING, index, text, gpu)
+
+
+def _advised(cause: str, severity: str, index: int, text: str, gpu: Gpu) -> Finding:
+    """Return a finding whose advice fits the readings: a cool GPU needs no cooling, nor a false watt a higher limit."""
+    advice = _WHEN_COOL.get(cause) if evidence.is_cool(gpu) else None
+    if evidence.has_impossible_power(gpu) and (advice or cause == "power_cap"):
+        advice = _RESET
+    return finding(cause, severity, index, text, advice)
 
 
 def capped(samples: Sequence[Sample], index: int, usual_mhz: float | None) -> Iterator[Finding]:
@@ -108,13 +133,48 @@ def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
         advice = "Move to dedicated cores, or to another host."
         contenders["steal_cores"] = finding("cpu_contention", WARNING, None, text, advice)
     full = own + level("other_cores") + level("steal_cores") > 0.85 * cores
-    if rise("other_cores") > 0.15 and (full or rise("waiting_cores") > 0.1):
-        usual = median_of(earlier, "own_cores")
-        was = f", down from {usual:.1f}" if usual and usual > own + 0.1 else ""
-        text = f"Other processes use {level('other_cores'):.1f} of {cores:.0f} cores, and this one gets {own:.1f}{was}."
+    usual = median_of(earlier, "own_cores") or 0.0
+    # On a machine that was full already, a small gain by the others is a large part of what this process had.
+    is_squeezed = full and own < 0.88 * usual and rise("other_cores") > 0.5 * (usual - own)
+    if is_squeezed or (rise("other_cores") > 0.15 and (full or rise("waiting_cores") > 0.1)):
+        digits = 2 if usual - own <= 0.1 and is_squeezed else 1
+        was = f", down from {usual:.{digits}f}" if usual > own + 0.1 or is_squeezed else ""
+        text = f"Other processes use {level('other_cores'):.1f} of {cores:.0f} cores"
+        text += f", and this one gets {own:.{digits}f}{was}."
         contenders["other_cores"] = finding("cpu_contention", WARNING, None, text)
     # A crowded machine also loses more to its hypervisor, so whichever takes the most comes first.
     yield from (contenders[name] for name in sorted(contenders, key=rise, reverse=True))
+
+
+def starved(samples: Sequence[Sample]) -> Finding | None:
+    """Return a finding if the process gets far less of the CPU than it asks for, whatever its speed has been."""
+    hosts = [sample.host for sample in samples]
+    cores, own, waiting = (median_of(hosts, name) for name in ("cores", "own_cores", "waiting_cores"))
+    if not cores or not own or own < 0.05:  # then it is asking for none
+        return None
+    others, stolen, quota = (
+        median_of(hosts, name) or 0 for name in ("other_cores", "steal_cores", "quota_share")
+    )
+    got = f"This process gets only {own:.2g} of {cores:.0f} cores ({own / cores:.0%} of the machine)"
+    if quota > 0.5:
+        return finding(
+            "cpu_quota",
+            WARNING,
+            None,
+            f"{got}: its quota runs out in {quota:.0%} of the scheduler's periods.",
+        )
+    if stolen > 0.3 * cores:
+        advice = "Move to dedicated cores, or to another host."
+        return finding(
+            "cpu_contention", WARNING, None, f"{got}, and the hypervisor takes {stolen:.2g}.", advice
+        )
+    is_full = own + others > 0.9 * cores
+    # Only Linux says whether its threads wait for a core.
+    if others > 0.25 * cores and (
+        is_full and others > 2 * own if waiting is None else waiting > max(0.3, 0.6 * own)
+    ):
+        return finding("cpu_contention", WARNING, None, f"{got}, and others use {others:.2g}.")
+    return None
 
 
 def _input_stalls(

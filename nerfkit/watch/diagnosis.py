@@ -7,19 +7,19 @@ from dataclasses import dataclass, replace
 
 from nerfkit.watch import causes, evidence
 from nerfkit.watch.evidence import History, is_busy
-from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding, rate, title
+from nerfkit.watch.findings import CRITICAL, WARNING, Finding, duration, finding, rate, title
 from nerfkit.watch.leaks import Leak
 from nerfkit.watch.published import Comparison
 from nerfkit.watch.ranks import Stragglers
 from nerfkit.watch.records import Sample, Session
-from nerfkit.watch.slowdown import Slowdown
+from nerfkit.watch.slowdown import FORECAST, Slowdown
 
-Key = tuple[str, int | None]  # a cause and its device, or _RANK and the slow rank
-_RANK = "rank"
+Key = tuple[str, int | None]  # a cause and its device, _RANK and the slow rank, or _STARVED
+_RANK, _STARVED = "rank", "starved"
 
 _RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a GPU's flags are judged
-_SLOW_STEP_S = 3.0
-_CLEAR_S = 15.0
+_SLOW_STEP_S, _DEEPER = 3.0, 0.85
+_CLEAR_S, _COST = 15.0, " It cost "
 # A fault waits this long for the speed to show its cost, so that one message can report both.
 _WAIT_FOR_SPEED_S = 18.0
 _HARMLESS = frozenset(("gpu_idle", "sw_power_cap", "applications_clocks_setting"))
@@ -37,6 +37,9 @@ class _Track:
     first: Sample  # in which the cause was seen
     last: Sample
     count: int = 0
+    lost_s: float = 0.0
+    latest: Finding | None = None
+    told_iters_per_s: float | None = None  # the speed that its finding gave
     place: int | None = None  # in `Diagnosis.findings`, once it has started
 
     @property
@@ -57,6 +60,7 @@ class Diagnosis:
         self._leaks: dict[int | None, Leak] = {}
         self._top_clocks: dict[int, float] = {}  # the best that each GPU has sustained under load
         self._steps, self._busy_s, self._flops = 0, 0.0, 0.0  # totals of the session
+        self._was_served = False
         self._peak_gb: dict[bool, float] = {}  # by whether the run was paused
 
     def add(self, sample: Sample) -> list[Event]:
@@ -78,6 +82,8 @@ class Diagnosis:
         gpus = self._session.gpu_indices(sample)
         leaks = list(self._leaking(sample, gpus))
         by_sensors = _by_key([*self._faults(sample, gpus), *leaks, self._stragglers.finding])
+        if starved := self._starved():
+            by_sensors[_STARVED, None] = starved
         answering = [index for index in gpus if not sample.gpus[index].lost]
         by_speed = _by_key(self._slowdown.findings(answering, leaks[0] if leaks else None))
         cleared = list(self._clear(sample, by_sensors | by_speed))
@@ -95,6 +101,42 @@ class Diagnosis:
         iters_per_s, tflops = self._steps / self._busy_s, self._flops / self._busy_s / 1e12
         return Comparison(iters_per_s, tflops, self._peak_gb.get(False), self._peak_gb.get(True))
 
+    def ended(self) -> list[Finding]:
+        """Return the findings as they stand once the run has ended, with what each has cost in place of a forecast."""
+        lost = {track.place: track.lost_s for track in self._tracks.values()}
+        return [
+            _costed(found, lost[place]) if place in lost else found
+            for place, found in enumerate(self.findings)
+        ]
+
+    def ongoing(self) -> list[Finding]:
+        """Return the findings of a run that goes on. A fall that has deepened is forecast from its latest speed."""
+        findings = list(self.findings)
+        for track in self._tracks.values():
+            told, latest = track.told_iters_per_s, track.latest
+            if (
+                track.place is not None
+                and told
+                and latest
+                and (now := latest.slowest_iters_per_s)
+                and now < _DEEPER * told
+            ):
+                forecast = "".join(FORECAST.findall(latest.evidence))
+                text = (
+                    FORECAST.sub("", findings[track.place].evidence)
+                    + f" It is now {rate(now)} it/s.{forecast}"
+                )
+                findings[track.place] = replace(findings[track.place], evidence=text)
+        return findings
+
+    def _starved(self) -> Finding | None:
+        """Judge a run that has never had the cores it asks for, and so has no fall to show for it."""
+        if len(self._recent) <= _RECENT_S or (self._was_served and (_STARVED, None) not in self._tracks):
+            return None
+        found = causes.starved(self._recent)
+        self._was_served |= found is None and self.settled
+        return found
+
     def _faults(self, sample: Sample, gpus: list[int]) -> Iterator[Finding]:
         recent, healthy = self._recent, self._slowdown.healthy
         for index in gpus:
@@ -109,10 +151,12 @@ class Diagnosis:
                     yield from self._without_steps(index, usual)
 
     def _unthrottled(self, index: int) -> bool:
-        """Return whether no throttle flag is set and no counter moves, a shortcut for the usual case."""
+        """Return whether no flag is set, no counter moves and the latest reading is sound, as is usual."""
         readings = [sample.gpus[index] for sample in self._recent if index < len(sample.gpus)]
         first, last = readings[0], readings[-1]
         still = (first.thermal_s, first.power_brake_s) == (last.thermal_s, last.power_brake_s)
+        if evidence.is_unsound(last):
+            return False
         return still and all(_HARMLESS.issuperset(gpu.throttle_reasons or ()) for gpu in readings)
 
     def _without_steps(self, index: int, usual_mhz: float | None) -> Iterator[Finding]:
@@ -150,30 +194,33 @@ class Diagnosis:
         pace = self._slowdown.pace
         for key, found in (by_sensors | by_speed).items():
             track = self._tracks.setdefault(key, _Track(self._first_sign(found), sample))
-            track.last = sample
+            track.last, track.latest = sample, found
             track.count += stepped or key in by_sensors
+            track.lost_s = max(track.lost_s, self._slowdown.lost_s(key[0]))
             if track.place is not None:
                 known = self.findings[track.place]
-                if pace and 1 / pace.step_s < (known.slowest_iters_per_s or math.inf):
+                if key[0] != _STARVED and pace and 1 / pace.step_s < (known.slowest_iters_per_s or math.inf):
                     self.findings[track.place] = replace(known, slowest_iters_per_s=1 / pace.step_s)
                 continue
             if not track.confirmed or (key not in by_sensors and self._explained(key[0])):
                 continue
             if key not in by_speed:
                 found = replace(found, since_step=track.first.step, since_s=track.first.t)
-                if key[0] not in ("gpu_lost", "memory_leak", _RANK):
+                if key[0] not in ("gpu_lost", "memory_leak", _RANK, _STARVED):
                     if sample.step is not None and sample.t - track.first.t < _WAIT_FOR_SPEED_S:
                         continue
                     found = self._slowdown.with_speed(found)
-            track.place = len(self.findings)
+            track.place, track.told_iters_per_s = len(self.findings), found.slowest_iters_per_s
             self.findings.append(found)
             yield Event(found, False, str(found))
 
     def _first_sign(self, found: Finding) -> Sample:
-        """Return the earliest recent sample in which the GPU showed a throttle flag, to date a fault by."""
+        """Return the earliest recent sample in which the GPU showed a fault, to date it by."""
         for sample in self._recent:
             gpus = () if found.device is None else sample.gpus[found.device :]
-            if gpus and not _HARMLESS.issuperset(gpus[0].throttle_reasons or ()):
+            if gpus and (
+                evidence.is_unsound(gpus[0]) or not _HARMLESS.issuperset(gpus[0].throttle_reasons or ())
+            ):
                 return sample
         return self._recent[-1]
 
@@ -183,7 +230,7 @@ class Diagnosis:
         That also covers the time after a cause has gone, in which the window is still slow.
         """
         reported = {key[0] for key, track in self._tracks.items() if track.place is not None}
-        weak = {"more_work"}
+        weak = {"more_work", _STARVED}
         if cause != "unknown":
             weak |= {"memory_leak", "unknown", "below_reference"}
         return cause != "more_work" and bool(reported - weak)
@@ -197,10 +244,18 @@ class Diagnosis:
             elif sample.t - track.last.t >= _CLEAR_S and (sample.steps or sample.step is None):
                 del self._tracks[key]
                 found = replace(self.findings[track.place], until_step=track.last.step, until_s=track.last.t)
-                self.findings[track.place] = found
+                self.findings[track.place] = found = _costed(found, track.lost_s)
                 pace = self._slowdown.pace
                 speed = f" Speed is {rate(1 / pace.step_s)} it/s at step {sample.step:,}." if pace else ""
-                yield Event(found, True, f"Cleared: {title(found)}.{speed}")
+                cost = found.evidence.partition(_COST)
+                yield Event(found, True, f"Cleared: {title(found)}.{speed}{''.join(cost[1:])}")
+
+
+def _costed(found: Finding, lost_s: float) -> Finding:
+    has_fallen = found.evidence.startswith("Speed fell") and lost_s >= 1
+    return replace(
+        found, evidence=FORECAST.sub("", found.evidence) + f"{_COST}{duration(lost_s)}." * has_fallen
+    )
 
 
 def _by_key(findings: Iterable[Finding | None]) -> dict[Key, Finding]:

@@ -1,7 +1,7 @@
 """Summarise sensor readings over some samples, and put them into words."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nerfkit.watch.records import Gpu, Sample
 
@@ -9,7 +9,11 @@ from nerfkit.watch.records import Gpu, Sample
 THERMAL, HW_THERMAL = ("sw_thermal_slowdown", "hw_thermal_slowdown"), ("hw_thermal_slowdown",)
 BRAKE, CAP, SLOWDOWN = ("hw_power_brake_slowdown",), ("sw_power_cap",), ("hw_slowdown",)
 
-_BUSY_PERCENT = 30
+_BUSY_PERCENT, _SATURATED_PERCENT = 30, 80
+# GPUs hold themselves to between 75 and 93 °C, most of them to 83 or more.
+COOL_C, WARM_C, _HOT_C, _TOO_HOT_C = 60, 80, 83, 88
+# Under their power limit, small server GPUs and laptops sustain as little as 40% of their top clock.
+_FAR_BELOW, _BELOW, _IDLE_MHZ, _IDLE_STATE = 0.35, 0.5, 500, 5
 
 
 def median_of(records: Iterable[object], name: str) -> float | None:
@@ -21,8 +25,53 @@ def median_of(records: Iterable[object], name: str) -> float | None:
 def is_busy(gpu: Gpu) -> bool:
     """Return whether a GPU is busy. One that reports no utilisation counts as busy unless it says that it is idle."""
     if gpu.utilization_percent is None:
-        return "gpu_idle" not in (gpu.throttle_reasons or ())
+        return "gpu_idle" not in (gpu.throttle_reasons or ()) and (gpu.performance_state or 0) < _IDLE_STATE
     return gpu.utilization_percent >= _BUSY_PERCENT
+
+
+def _has_power_to_spare(gpu: Gpu) -> bool:
+    is_saturated = (gpu.utilization_percent or 0) >= _SATURATED_PERCENT
+    return is_saturated and gpu.power_w is not None and gpu.power_w < 0.7 * (gpu.power_limit_w or 0)
+
+
+def looks_throttled_by_heat(gpu: Gpu) -> bool:
+    """Return whether a busy GPU's temperature shows throttling. Flags that deny it need more to outweigh them."""
+    if gpu.temperature_c is None or not is_busy(gpu):
+        return False
+    if gpu.throttle_reasons is None and gpu.headroom_c is not None:
+        return gpu.headroom_c <= 1
+    is_straining = (gpu.fan_percent or 0) >= 90 or _has_power_to_spare(gpu)
+    if gpu.throttle_reasons is None:
+        return gpu.temperature_c >= (_HOT_C if is_straining else _TOO_HOT_C)
+    return gpu.temperature_c >= _TOO_HOT_C and _has_power_to_spare(gpu)
+
+
+def has_low_clock(gpu: Gpu) -> bool:
+    """Return whether a GPU that has all the work it can do runs far below its clock. With less, that saves power."""
+    if gpu.utilization_percent is None or gpu.utilization_percent < _SATURATED_PERCENT:
+        return False
+    if gpu.sm_clock_mhz is None:
+        return (gpu.performance_state or 0) >= _IDLE_STATE
+    if not gpu.max_sm_clock_mhz:
+        return gpu.sm_clock_mhz < _IDLE_MHZ
+    return gpu.sm_clock_mhz < (_BELOW if _has_power_to_spare(gpu) else _FAR_BELOW) * gpu.max_sm_clock_mhz
+
+
+def is_unsound(gpu: Gpu) -> bool:
+    """Return whether the readings show a fault, whatever the flags say."""
+    return looks_throttled_by_heat(gpu) or has_low_clock(gpu)
+
+
+def has_impossible_power(gpu: Gpu) -> bool:
+    return bool(gpu.power_w and gpu.power_limit_w and gpu.power_w > 1.5 * gpu.power_limit_w + 50)
+
+
+def is_cool(gpu: Gpu) -> bool:
+    return (
+        gpu.temperature_c is not None
+        and gpu.temperature_c < COOL_C
+        and (gpu.memory_temperature_c or 0) < WARM_C
+    )
 
 
 def free_share(gpu: Gpu) -> float | None:
@@ -51,6 +100,11 @@ class History:
 
     def showing(self, reasons: tuple[str, ...]) -> list[Gpu]:
         return [gpu for gpu in self.readings if set(reasons) & set(gpu.throttle_reasons or ())]
+
+    def mostly(self, test: Callable[[Gpu], bool], least: float) -> Gpu | None:
+        """Return the latest reading that passes a test, if this share of them do."""
+        passing = list(filter(test, self.readings))
+        return passing[-1] if passing and len(passing) >= least * len(self.readings) else None
 
     def throttled_share(self, reasons: tuple[str, ...], counter: str | None = None) -> float:
         """Return the share of the time that the GPU was throttled. A counter sees what falls between samples."""
@@ -92,10 +146,26 @@ def thermal_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
     memory = gpu.memory_temperature_c is not None and f"memory {gpu.memory_temperature_c:.0f} °C"
     fan = gpu.fan_percent is not None and f"fan {gpu.fan_percent:.0f}%"
     readings = _listed(_temperature(gpu), memory, fan, _clock(gpu, usual_mhz))
-    text = f"GPU {index} is thermally throttled{readings}"
+    text = f"GPU {index} is thermally throttled{readings}{_impossible(gpu)}"
     if gpu.headroom_c is not None and gpu.headroom_c > 10 and not memory:
         text += f" The core is {gpu.headroom_c:.0f} °C below its limit, so the memory may be what is hot."
     return text
+
+
+def heat_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
+    fan = gpu.fan_percent is not None and f"fan {gpu.fan_percent:.0f}%"
+    readings = _listed(_temperature(gpu), fan, _power(gpu), _clock(gpu, usual_mhz))
+    return f"GPU {index} is busy, and hot enough to be thermally throttled{readings}"
+
+
+def low_clock_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
+    state = gpu.sm_clock_mhz is None and f"performance state P{gpu.performance_state}"
+    readings = _listed(_clock(gpu, usual_mhz), state, _power(gpu), _temperature(gpu))
+    return f"GPU {index} is {gpu.utilization_percent:.0f}% busy, and far below its clock{readings}{_impossible(gpu)}"
+
+
+def _impossible(gpu: Gpu) -> str:
+    return f" {_power(gpu)} is impossible, so the power sensor is wrong." if has_impossible_power(gpu) else ""
 
 
 def brake_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
@@ -109,7 +179,11 @@ def slowdown_text(index: int, gpu: Gpu, usual_mhz: float | None) -> str:
 
 
 def cap_text(index: int, gpu: Gpu, usual_mhz: float | None = None) -> str:
-    return f"GPU {index} is held to its power limit" + _listed(_power(gpu), _clock(gpu, usual_mhz))
+    return (
+        f"GPU {index} is held to its power limit"
+        + _listed(_power(gpu), _clock(gpu, usual_mhz))
+        + _impossible(gpu)
+    )
 
 
 def memory_text(index: int, gpu: Gpu) -> str:

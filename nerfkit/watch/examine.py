@@ -1,27 +1,27 @@
-"""What `nerfkit doctor` examines: this machine, a run's telemetry, or saved `nvidia-smi` output."""
+"""What `nerfkit doctor` examines: this machine, or a run's telemetry."""
 
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
-from nerfkit.watch import evidence
-from nerfkit.watch.causes import faults
 from nerfkit.watch.diagnosis import Diagnosis
+from nerfkit.watch.doubts import gpu_doubts
+from nerfkit.watch.evidence import is_busy
 from nerfkit.watch.fallbacks import fallback_finding, fallback_findings
-from nerfkit.watch.findings import CRITICAL, INFO, SEVERITIES, WARNING, Finding, duration, finding
+from nerfkit.watch.findings import SEVERITIES, Finding
 from nerfkit.watch.install import install_findings, torch_build
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.published import Comparison, not_comparable
-from nerfkit.watch.records import Gpu, Host, Sample, Session, WatchError
+from nerfkit.watch.published import Comparison
+from nerfkit.watch.records import Gpu, Host, Sample, Session
 from nerfkit.watch.sensors import Sensors
-from nerfkit.watch.smi import read_smi
-from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
+from nerfkit.watch.snapshot import snapshot_findings
 
 _RATE_INTERVAL_S, _TIMEOUT_S = 0.2, 5.0
-_SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
-_NORMAL = "That is normal unless the speed falls with it."
+_JUDGED_SAMPLES = 500
+_UNDER_LOAD = "Run `nerfkit doctor` while a trainer runs, or `nerfkit doctor --load 60`."
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Examination:
     host: Host | None = None
     comparison: Comparison | None = None
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(
+        default_factory=list
+    )  # what the evidence leaves open, each with what to collect
+    uses_gpus: bool = True  # False for a run on a CPU, which the GPUs beside it do not concern
 
     @property
     def severity(self) -> str | None:
@@ -44,14 +48,15 @@ def examine_machine(sensors: Sensors, cache: Path | None = None) -> Examination:
     time.sleep(_RATE_INTERVAL_S)
     sample = Sample(0.0, **sensors.read(_TIMEOUT_S)._asdict())
     build = torch_build()
-    findings = [*install_findings(driver, build), *_snapshot_findings(sample)]
+    findings = [*install_findings(driver, build), *snapshot_findings(sample)]
     findings += fallback_findings(cache) if cache else []
     problem = driver.problem and f"No GPU can be read: {driver.problem}."
     notes = [problem or f"NVIDIA driver {driver.version}."]
     if build:
         cuda = f"built for CUDA {build.cuda}" if build.cuda else "without CUDA"
         notes.append(f"torch {build.version}, {cuda}.")
-    return Examination("this machine", sample.gpus, findings, sample.host, notes=notes)
+    doubts = list(gpu_doubts([sample], range(len(sample.gpus)), _UNDER_LOAD)) if sample.gpus else []
+    return Examination("this machine", sample.gpus, findings, sample.host, notes=notes, doubts=doubts)
 
 
 def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
@@ -63,120 +68,62 @@ def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
     findings = [found for found in machine.findings if found.cause in ("install", "kernel_fallback")]
     findings = _with_latest(findings + monitor.diagnosis.findings, replace(latest, gpus=devices))
     comparison = monitor.diagnosis.comparison()
-    return replace(machine, devices=devices, host=latest.host, findings=findings, comparison=comparison)
-
-
-def examine_path(path: Path) -> Examination:
-    try:
-        if path.is_dir() and not (path / FILE_NAME).is_file():
-            raise WatchError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
-        file = path / FILE_NAME if path.is_dir() else path
-        with file.open("rb") as opened:
-            recorded = file != path or (file.is_file() and opened.read(9) == b'{"type":"')
-        return replay(str(path), read_telemetry(file)) if recorded else _examine_smi(path)
-    except OSError as error:
-        raise WatchError(f"{path}: {error.strerror}") from None
+    doubts = list(gpu_doubts(monitor.recent, list(watched), _UNDER_LOAD)) if watched else machine.doubts
+    host = latest.host if latest.host.cores else machine.host
+    return replace(
+        machine, devices=devices, host=host, findings=findings, comparison=comparison, doubts=doubts
+    )
 
 
 def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
     """Return the findings that the sessions printed. Their times run on from one session to the next."""
     sessions: list[tuple[float, Diagnosis]] = []
-    session, last, count, devices = Session(), Sample(0.0), 0, tuple[Gpu, ...]()
+    session, last, count, devices, host = Session(), Sample(0.0), 0, tuple[Gpu, ...](), Host()
+    with_gpus: list[Sample] = []  # an even choice of them
+    own_cores = stepped = 0.0
     for record in records:
         if isinstance(record, Session):
             session = record
             sessions.append((sessions[-1][0] + last.t if sessions else 0.0, Diagnosis(record)))
             last = replace(last, t=0.0)
-        else:
-            sessions[-1][1].add(record)
-            last, count, devices = record, count + 1, record.gpus or devices
+            continue
+        sessions[-1][1].add(record)
+        last, count, devices = record, count + 1, record.gpus or devices
+        host = record.host if record.host.cores or not host.cores else host  # a watched process may have gone
+        if record.gpus and (count < _JUDGED_SAMPLES or count % (count // _JUDGED_SAMPLES + 1) == 0):
+            with_gpus.append(record)
+        if record.steps and record.host.own_cores is not None and not record.pauses:
+            own_cores, stepped = own_cores + record.host.own_cores, stepped + 1
 
-    findings = []
+    findings, total = [], last.total_steps or session.total_steps
+    is_over = (last.step or 0) >= (total or math.inf) or last.t >= (session.seconds_allowed or math.inf)
     for (start, diagnosis), following in zip_longest(sessions, [start for start, _ in sessions[1:]]):
-        for found in diagnosis.findings:
+        for found in diagnosis.ended() if following is not None or is_over else diagnosis.ongoing():
             until = following if found.until_s is None else found.until_s + start
             findings.append(replace(found, since_s=(found.since_s or 0) + start, until_s=until))
     findings += [fallback_finding(session.fallback)] if session.fallback else []
     notes = [f"{count:,} samples{'' if last.step is None else f', up to step {last.step:,}'}."]
-    if last.step is not None and not any(diagnosis.settled for _, diagnosis in sessions):
-        notes.append("That is too few steps to judge the speed.")
-    if session.differences:
-        notes.append(not_comparable(session.differences))
-    return Examination(source, devices, findings, last.host, sessions[-1][1].comparison(), notes)
-
-
-def _with_snapshots(findings: list[Finding], samples: Iterable[Sample]) -> list[Finding]:
-    """Return `findings`, plus the most severe snapshot finding for each cause and device that they lack."""
-    reported = {(found.cause, found.device) for found in findings}
-    seen = [found for sample in samples for found in _snapshot_findings(sample)]
-    seen.sort(key=lambda found: SEVERITIES.index(found.severity))
-    worst = {(found.cause, found.device): found for found in seen}
-    return findings + [found for key, found in worst.items() if key not in reported]
+    if stepped and host.cores:
+        mean = own_cores / stepped
+        notes.append(
+            f"While stepping, the run got {mean:.2g} of {host.cores} cores ({mean / host.cores:.0%}) on average."
+        )
+    doubts = []
+    if not any(diagnosis.settled for _, diagnosis in sessions):
+        lacks = "No speed was recorded" if last.step is None else "There are too few steps to judge the speed"
+        doubts.append(f"{lacks}. Record at least half a minute of training.")
+    if session.on_gpu or (
+        session.on_gpu is None and any(is_busy(gpu) for each in with_gpus for gpu in each.gpus)
+    ):
+        doubts += gpu_doubts(with_gpus, session.gpu_indices(Sample(0.0, gpus=devices)), _UNDER_LOAD)
+    comparison = sessions[-1][1].comparison()
+    return Examination(
+        source, devices, findings, host, comparison, notes, doubts, session.on_gpu is not False
+    )
 
 
 def _with_latest(lasting: list[Finding], latest: Sample) -> list[Finding]:
-    # With a history to go by, one moment of the general slowdown flag is just a change of clock.
-    findings = _with_snapshots(lasting, [latest])
-    return [found for found in findings if found in lasting or found.cause != "hw_slowdown"]
-
-
-def _examine_smi(path: Path) -> Examination:
-    samples = read_smi(path)
-    last = samples[-1]
-    if len(samples) < _SHORTEST_LOG:
-        findings = _with_snapshots([], samples)
-    else:
-        findings = _with_latest(replay(str(path), [Session(), *samples]).findings, last)
-    count = len(samples)
-    notes = ["One snapshot." if count == 1 else f"{count:,} moments; the readings are the last."]
-    if any(gpu.throttle_reasons is None for gpu in last.gpus):
-        notes.append("It has no throttle reasons for some GPUs, so throttling cannot be ruled out.")
-    return Examination(str(path), last.gpus, findings, notes=notes)
-
-
-def _snapshot_findings(sample: Sample) -> list[Finding]:
-    """Return what one sample shows: the most severe finding for each cause and device."""
-    found: dict[tuple[str, int | None], Finding] = {}
-    for index, gpu in enumerate(sample.gpus):
-        for each in (*faults([sample], index, 1.0, None), *_gpu(index, gpu)):
-            found.setdefault((each.cause, index), each)
-    return [*found.values(), *_host(sample.host)]
-
-
-def _gpu(index: int, gpu: Gpu) -> Iterator[Finding]:
-    reasons, free = gpu.throttle_reasons or (), evidence.free_share(gpu)
-    if gpu.lost:
-        yield finding("gpu_lost", CRITICAL, index, evidence.lost_text(index))
-    if "sw_thermal_slowdown" in reasons:
-        text = f"GPU {index} raises its thermal flag while idle, as some laptops always do."
-        yield finding("thermal", INFO, index, text, "Look again under load.")
-    if "sw_power_cap" in reasons:
-        yield finding("power_cap", INFO, index, evidence.cap_text(index, gpu), _NORMAL)
-    if evidence.nearly_full(gpu) and evidence.is_busy(gpu):
-        yield finding("memory_pressure", WARNING, index, evidence.memory_text(index, gpu))
-    elif free is not None and free < 0.1:
-        yield finding("memory_pressure", INFO, index, evidence.memory_text(index, gpu), _NORMAL)
-    if (gpu.processes or 0) > 1:
-        text = f"GPU {index} runs {gpu.processes} compute processes."
-        yield finding("gpu_contention", INFO, index, text, "Jobs on one GPU share its time.")
-    for cause, seconds, why in (
-        ("thermal", gpu.thermal_s, "heat"),
-        ("power_brake", gpu.power_brake_s, "a power brake"),
-        ("power_cap", gpu.power_cap_s, "its power limit"),
-    ):
-        if seconds and seconds >= 1:
-            text = f"GPU {index} has been held back by {why} for {duration(seconds)} since the driver loaded."
-            yield finding(cause, INFO, index, text, "A total does not say when. Look again under load.")
-
-
-def _host(host: Host) -> Iterator[Finding]:
-    cores, available, total = host.cores or 1, host.memory_available_mib, host.memory_total_mib
-    if available is not None and total and available < 0.03 * total:
-        text = f"The host has {available:,.0f} of {total:,.0f} MiB available."
-        yield finding("memory_pressure", WARNING, None, text)
-    if host.other_cores is not None and host.other_cores > 0.4 * cores:
-        text = f"Other processes use {host.other_cores:.1f} of {cores} cores."
-        yield finding("cpu_contention", INFO, None, text)
-    if host.quota_cores is not None and host.quota_cores < cores:
-        text = f"A CPU quota allows {host.quota_cores:.3g} of the {cores} visible cores."
-        yield finding("cpu_quota", INFO, None, text)
+    """Add what the latest sample shows. With a history to go by, a moment's low clock is just a change of clock."""
+    reported = {(found.cause, found.device) for found in lasting}
+    fresh = (found for found in snapshot_findings(latest) if (found.cause, found.device) not in reported)
+    return lasting + [found for found in fresh if found.cause not in ("hw_slowdown", "low_clock")]

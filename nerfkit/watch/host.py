@@ -18,8 +18,9 @@ _LIST_CHILDREN_EVERY_S = 5  # it walks every process of the machine
 class HostSensors:
     """Reads the host's sensors. Rates are since the reading before, so the first reading has none."""
 
-    def __init__(self, root: Path = Path("/")) -> None:
-        self._root, self._process = root, psutil.Process()
+    def __init__(self, root: Path = Path("/"), pid: int | None = None) -> None:
+        self._root, self._process = root, psutil.Process(pid)
+        self._name = str(pid or "self")  # under /proc
         self._cgroups = {name: list(self._cgroup_folders(name)) for name in ("cpu", "memory")}
         self._before: dict[str, float] = {}
         self._children: list[psutil.Process] = []
@@ -68,7 +69,8 @@ class HostSensors:
 
     def _waiting(self) -> dict[str, float]:
         waits = []
-        for task in (self._root / "proc/self/task").iterdir():
+        names = self._name, *(str(child.pid) for child in self._children)
+        for task in (task for name in names for task in (self._root / "proc" / name).glob("task/*")):
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 waits.append(int((task / "schedstat").read_text().split()[1]))
         return {"waiting_cores": sum(waits) / 1e9} if waits else {}
@@ -104,7 +106,11 @@ class HostSensors:
         return {f"{kind}_pressure": int(line.rpartition("total=")[2]) / 1e6 for kind, line in lines.items()}
 
     def _memory(self) -> dict[str, float]:
-        machine, own = psutil.virtual_memory(), self._process.memory_info()
+        machine, infos = psutil.virtual_memory(), [self._process.memory_info()]
+        for child in self._children:  # a trainer that a script has started
+            with contextlib.suppress(psutil.Error):
+                infos.append(child.memory_info())
+        own = max(info.rss - getattr(info, "shared", 0) for info in infos)
         available, total = float(machine.available), float(machine.total)
         for folder in self._cgroups["memory"]:
             limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
@@ -113,13 +119,13 @@ class HostSensors:
                 used = _table(folder / "memory.stat")
                 total = int(limit[0])
                 available = min(available, total - used.get("anon", used.get("total_rss", 0)))
-        sizes = {"own": own.rss - getattr(own, "shared", 0), "available": available, "total": total}
+        sizes = {"own": own, "available": available, "total": total}
         return {f"memory_{name}_mib": size // _MIB for name, size in sizes.items()}
 
     def _cgroup_folders(self, controller: str) -> Iterator[Path]:
         """Yield this process's cgroup (v1 or v2) and its ancestors, whose limits all apply."""
         with contextlib.suppress(OSError, ValueError):
-            for line in (self._root / "proc/self/cgroup").read_text().splitlines():
+            for line in (self._root / "proc" / self._name / "cgroup").read_text().splitlines():
                 _, controllers, group = line.split(":", 2)
                 if not controllers or controller in controllers.split(","):
                     mount, path = self._root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))

@@ -28,6 +28,7 @@ class StepTally:
     def __init__(self, step: int | None) -> None:
         self._lock = threading.Lock()
         self._step = step
+        self._total: int | None = None
         self._began = time.perf_counter()  # the step under way, moved on by its pauses
         self._phases: dict[str, float] = defaultdict(float)  # of the step under way
         self._pause: tuple[str, float] | None = None  # its reason, and up to when it has been counted
@@ -47,6 +48,16 @@ class StepTally:
             if self._suspended:
                 self._pauses["suspended"] += 0
             self._began, self._phases, self._suspended = now, defaultdict(float), False
+
+    def report(self, step: int, steps: int, seconds: float, total: int | None) -> None:
+        """Count steps that another program has timed. `step` is the last of them, in a run of `total`."""
+        with self._lock:
+            self._step, self._total = step, total
+            self._steps += steps
+            self._sums["busy_s"] += seconds
+            if self._suspended:
+                self._pauses["suspended"] += 0
+            self._suspended = False
 
     def ranks(self, reports: tuple[Rank, ...]) -> None:
         with self._lock:
@@ -84,6 +95,7 @@ class StepTally:
                 self._suspended = True  # the step that it cut into may not have ended yet
             fields = {"step": self._step, "steps": self._steps, "ranks": self._ranks, **_rounded(self._sums)}
             fields |= {"phases": _rounded(self._done_phases), "pauses": _rounded(self._pauses)}
+            fields["total_steps"] = self._total
             self._reset()
         return fields
 
@@ -134,13 +146,17 @@ class Monitor:
         self._stop.set()
         self._thread.join(timeout=3 * INTERVAL_S)
 
+    def found(self) -> str | None:
+        """Return a sentence that names the warnings so far, if there are any."""
+        causes = dict.fromkeys(title(found) for found in self.diagnosis.findings if found.severity != INFO)
+        return f"The watchdog found: {'; '.join(causes)}." if causes else None
+
     def summary(self) -> list[str]:
-        """Return the lines to print at the end of a run."""
-        comparison = self.diagnosis.comparison()
-        serious = [f for f in self.diagnosis.findings if f.severity != INFO]
-        causes = "; ".join(dict.fromkeys(map(title, serious)))
-        found = f"The watchdog found: {causes}. Run `nerfkit doctor` on the run's folder."
-        return ([found] if serious else []) + ([str(comparison)] if comparison else [])
+        """Return the lines to print at the end of one of our own runs."""
+        found, comparison = self.found(), self.diagnosis.comparison()
+        return [f"{found} Run `nerfkit doctor` on the run's folder."] * bool(found) + [
+            str(comparison)
+        ] * bool(comparison)
 
     def _run(self) -> None:
         self._write(self.session)
@@ -162,10 +178,10 @@ class Monitor:
         if self.latest is None or not self._stop.is_set():  # by the last sample the load has gone
             self.latest, self.recent = sample, (*self.recent[-2:], sample)
         self._write(sample)
-        if self.sensors.driver and self.sensors.driver.problem:
+        if self.sensors.driver and self.sensors.driver.problem and self.session.on_gpu is not False:
             self._say_once("nvml", f"The watchdog watches only the host: {self.sensors.driver.problem}.")
-        for index, gpu in enumerate(sample.gpus):
-            if gpu.failed and not gpu.lost:
+        for index in self.session.gpu_indices(sample):
+            if (gpu := sample.gpus[index]).failed and not gpu.lost:
                 self._say_once(f"gpu {index}", f"Sensors of GPU {index} failed: {', '.join(gpu.failed)}.")
         for event in self.diagnosis.add(sample):
             is_warning = not event.cleared and event.finding.severity != INFO

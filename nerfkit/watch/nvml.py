@@ -4,8 +4,10 @@ A driver that lacks a call says so only when it is made, so each sensor lists it
 """
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nerfkit.watch.records import Gpu, reason_names
@@ -15,9 +17,18 @@ _GPU_MAX, _SLOWDOWN = 3, 1  # temperature thresholds
 _POWER, _THERMAL = 0, 1  # violation policies
 _MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS = 82, 74, 75  # fields
 # The SW thermal, HW thermal and power brake counters moved, and their old numbers now mean other things.
-# The driver that moved them is not known, so those between these two are not asked.
-_OLD_COUNTERS, _OLD_DRIVERS = (251, 252, 253), range(575, 581)
-_NEW_COUNTERS, _FIRST_NEW_DRIVER = (269, 270, 271), 595
+# They moved between nvidia-ml-py 13.580.65 and 13.580.82, so a driver between those two is not asked.
+_OLD_COUNTERS, _OLD_DRIVERS = (251, 252, 253), ((575, 0), (580, 65))
+_NEW_COUNTERS, _FIRST_NEW_DRIVER = (269, 270, 271), (580, 82)
+# These are asked of a MIG device itself, and the rest of the GPU that it is a part of.
+_OF_A_PART = (
+    "Name",
+    "UUID",
+    "MemoryInfo",
+    "UtilizationRates",
+    "ComputeRunningProcesses",
+    "GraphicsRunningProcesses",
+)
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
 
 
@@ -45,23 +56,23 @@ def open_driver(uuid: str | None = None) -> Driver:
         return Driver(problem="no NVIDIA driver is loaded")
     except pynvml.NVMLError as error:
         return Driver(problem=f"NVML fails to start: {error}", broken=True)
-    cuda_major, first_index = None, 0
+    cuda_major = None
     with contextlib.suppress(pynvml.NVMLError):
         cuda_major = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
-    with contextlib.suppress(pynvml.NVMLError):
-        first_index = pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(uuid)) if uuid else 0
-    major = version.partition(".")[0]
-    gpus = tuple(NvmlDevice(pynvml, key, int(major) if major.isdecimal() else 0) for key in keys)
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    gpus = tuple(NvmlDevice(pynvml, key, release) for key in keys)
+    first_index = gpus[0].index() if uuid else 0
     return Driver(gpus, version, cuda_major, first_index=first_index)
 
 
 class NvmlDevice:
-    def __init__(self, nvml: Any, key: str | int, driver: int) -> None:
+    def __init__(self, nvml: Any, key: str | int, driver: tuple[int, ...]) -> None:
         self._nvml, self._key = nvml, key
-        self._handle: Any = None
+        self._handle: Any = None  # of the whole GPU
+        self._part: Any = None  # of a MIG device, or else the same
         self._fixed: dict[str, Any] = {}
         new_counters = _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
-        self._counters = _OLD_COUNTERS if driver in _OLD_DRIVERS else new_counters
+        self._counters = _OLD_COUNTERS if _OLD_DRIVERS[0] <= driver <= _OLD_DRIVERS[1] else new_counters
         self._failed: list[str] = []
         self._worked = self._lost = self._answered = False
 
@@ -95,7 +106,6 @@ class NvmlDevice:
         mask = self._sensor("throttle_reasons", *reasons)
         memory = self._sensor("memory", get("MemoryInfo", nvml.nvmlMemory_v2), get("MemoryInfo"))
         busy = self._sensor("utilization_percent", get("UtilizationRates"))
-        processes = self._sensor("processes", get("ComputeRunningProcesses"))
         fields = self._fields([_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS, *self._counters])
         sw_ns, hw_ns, brake_ns = (fields.get(key) for key in self._counters or (None, None, None))
 
@@ -118,7 +128,7 @@ class NvmlDevice:
             "power_w": _scaled(self._sensor("power_w", get("PowerUsage")), 1e3),
             "power_limit_w": _scaled(self._sensor("power_limit_w", get("EnforcedPowerLimit")), 1e3),
             "utilization_percent": None if busy is None else busy.gpu,
-            "processes": None if processes is None else len(processes),
+            "processes": self._computing(),
         }
         if memory is not None:
             for part in ("used", "free", "total"):
@@ -132,11 +142,36 @@ class NvmlDevice:
         """Return the CUDA compute capability, as (major, minor)."""
         return self._find_handle() and self._sensor("capability", self._getter("CudaComputeCapability"))
 
+    def index(self) -> int:
+        """Return the GPU's number in nvidia-smi, or 0 if that is not known."""
+        return (self._find_handle() and self._sensor("index", self._getter("Index"))) or 0
+
     def _find_handle(self) -> Any:
-        if self._handle is None:
-            find = f"nvmlDeviceGetHandleBy{'UUID' if isinstance(self._key, str) else 'Index'}"
-            self._handle = self._sensor("handle", lambda: getattr(self._nvml, find)(self._key))
+        nvml, key = self._nvml, self._key
+        if self._handle is None and isinstance(key, int):
+            self._handle = self._part = self._sensor("handle", lambda: nvml.nvmlDeviceGetHandleByIndex(key))
+        elif self._handle is None and isinstance(key, str):
+            # torch gives a UUID without its prefix, and does not say whether it is a MIG device's.
+            names = key, key.replace("GPU-", "MIG-", 1)
+            self._part = self._sensor(
+                "handle", *(partial(nvml.nvmlDeviceGetHandleByUUID, name) for name in names)
+            )
+            self._handle = self._part
+            with contextlib.suppress(nvml.NVMLError):
+                if self._part is not None and nvml.nvmlDeviceIsMigDeviceHandle(self._part):
+                    self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._part)
         return self._handle
+
+    def _computing(self) -> int | None:
+        """Count the compute processes. Windows lists its desktop's among them, and those draw as well."""
+        compute, graphics = (
+            self._sensor(
+                "processes", *(self._getter(f"{kind}RunningProcesses{version}") for version in ("", "_v2"))
+            )
+            for kind in ("Compute", "Graphics")
+        )
+        drawing = {process.pid for process in graphics or ()}
+        return None if compute is None else sum(process.pid not in drawing for process in compute)
 
     def _sensor(self, name: str, *calls: Callable[[], Any]) -> Any:
         nvml = self._nvml
@@ -154,6 +189,10 @@ class NvmlDevice:
             except nvml.NVMLError as error:
                 self._lost |= error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
                 failed |= error.value not in absent
+            except nvml.NVMLLibraryMismatchError:  # the driver is older than the call. This is no NVMLError.
+                pass
+            except Exception:  # such as a name that is not UTF-8. A sensor fails alone.
+                failed = True
             else:
                 self._answered = True
                 return value
@@ -162,7 +201,8 @@ class NvmlDevice:
         return None
 
     def _getter(self, name: str, *arguments: Any) -> Callable[[], Any]:
-        return lambda: getattr(self._nvml, f"nvmlDeviceGet{name}")(self._handle, *arguments)
+        handle = self._part if name.startswith(_OF_A_PART) else self._handle
+        return lambda: getattr(self._nvml, f"nvmlDeviceGet{name}")(handle, *arguments)
 
     def _fields(self, ids: list[int]) -> dict[int | None, int]:
         # The call succeeds even where single fields fail.

@@ -54,6 +54,7 @@ class Gpu:
     processes: int | None = None  # that compute. Counted, because a container's PIDs are not the driver's
     lost: bool = False
     failed: tuple[str, ...] = ()
+    performance_state: int | None = None  # from 0 at full speed to 8 or more at rest. Only a table needs it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +116,7 @@ class Sample:
     host: Host = Host()
     allocator: Allocator | None = None
     ranks: tuple[Rank, ...] = ()  # if they have reported since the sample before
+    total_steps: int | None = None  # of the run, where only its output says
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +140,7 @@ class Session:
     saved: Pace | None = None  # this machine's saved benchmark, if it is of the same workload
     grows: bool = False  # its steps get heavier by design, which is therefore no finding
     fallback: str | None = None  # the warning, if the run's GPU could not use the Triton kernels
+    device: str | None = None  # its name, in one of our own runs
 
     def gpu_indices(self, sample: Sample) -> list[int]:
         """Return the indices of the sample's GPUs that can slow this run. A run's own GPU is the last."""

@@ -55,14 +55,20 @@ class Readings(NamedTuple):
 class Sensors:
     """Reads the host at once, and the GPUs when NVML has started, which never holds up a reading."""
 
-    def __init__(self, gpu_uuid: str | None = None, allocator: Callable[[], Allocator] | None = None) -> None:
+    def __init__(
+        self,
+        gpu_uuid: str | None = None,
+        allocator: Callable[[], Allocator] | None = None,
+        pid: int | None = None,
+    ) -> None:
+        """`pid` is the process whose share of the host is read, if that is not this one."""
         self.driver: Driver | None = None
         self._opening = Guard(
             lambda: open_driver(gpu_uuid), lambda why: Driver(problem=f"NVML: {why}", broken=True)
         )
         self._opening.ask()
         self._asked = time.monotonic()
-        self._host = Guard(HostSensors().read, lambda why: Host(failed=(f"all ({why})",)))
+        self._host = Guard(HostSensors(pid=pid).read, lambda why: Host(failed=(f"all ({why})",)))
         self._allocator = allocator and Guard(allocator, lambda why: Allocator(failed=(f"all ({why})",)))
         self._gpus: list[Guard[Gpu]] = []
 

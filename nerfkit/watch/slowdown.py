@@ -1,6 +1,7 @@
 """Compare a run's speed with its three baselines, and give a finding if it is low."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,9 @@ from nerfkit.watch.speed import Baseline, Fall, Fluctuation, Healthy, pace_of, s
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
 _WORTH_REPORTING = 0.95
 _SIGMAS = 5
+UNEXPLAINED = "No sensor shows why."
+FORECAST = re.compile(r" The (?:run will take .*? longer|time left will fit .*? steps)\.")
+"""This matches the sentence of a finding that no longer holds once the fall or the run has ended."""
 
 
 class Slowdown:
@@ -68,14 +72,18 @@ class Slowdown:
             allowed = seconds_allowed(self.healthy.pace, now.work)
             cause = next(explain(samples, self.healthy.samples, gpus, now.step_s - allowed), otherwise)
             if self._fluctuation.worth_reporting(allowed / now.step_s, explained=cause is not None):
-                cause = cause or finding("unknown", WARNING, None, "No sensor shows why.")
+                cause = cause or finding("unknown", WARNING, None, UNEXPLAINED)
                 yield self._with_cost(cause, self._slower, allowed, now)
         elif shortfall := self._shortfall(gpus):
             text, added_s, device = shortfall
-            below = finding("below_reference", WARNING, device, "No sensor shows why.")
+            below = finding("below_reference", WARNING, device, UNEXPLAINED)
             cause = next(explain(list(self._baseline.window), (), gpus, added_s), below)
             onset = self._below_saved.onset or self._first
             yield _dated(replace(cause, evidence=f"{text} {cause.evidence}"), onset)
+
+    def lost_s(self, cause: str) -> float:
+        """Return the seconds that the fall under way has cost."""
+        return (self._heavier if cause == "more_work" else self._slower).lost_s
 
     def with_speed(self, fault: Finding) -> Finding:
         """Return a finding from the sensors alone, with what it has cost in speed so far."""
@@ -116,13 +124,13 @@ class Slowdown:
         since = "" if cause.since_step is None else f" from step {cause.since_step:,}"
         speeds = f"from {rate(1 / healthy_s)} to {rate(1 / now.step_s)} it/s"
         text = f"Speed fell {speeds}{since}. {cause.evidence}"
-        total, limit_s = session.total_steps, session.seconds_allowed
+        total, limit_s = latest.total_steps or session.total_steps, session.seconds_allowed
         left = None if total is None or latest.step is None else total - latest.step
         if limit_s and (left is None or latest.t + left * now.step_s > limit_s):
             text += f" The time left will fit {1 - healthy_s / now.step_s:.0%} fewer steps."
         elif left:
             text += f" The run will take {duration(left * (now.step_s - healthy_s))} longer."
-        return replace(cause, evidence=text)
+        return replace(cause, evidence=text, slowest_iters_per_s=1 / now.step_s)
 
 
 def _dated(found: Finding, onset: Sample | None) -> Finding:

@@ -113,6 +113,7 @@ class Fall:
     def __init__(self, fallen: float = FALLEN, recovered: float = RECOVERED) -> None:
         self.low = False
         self.onset: Sample | None = None
+        self.lost_s = 0.0  # since then
         self._limits = fallen, recovered
         self._deficit = 0.0
 
@@ -127,6 +128,7 @@ class Fall:
             self.onset = None
         elif self.onset is None:
             self.onset = sample
+        self.lost_s = self.lost_s + sample.busy_s * (1 - sample_share) if self.onset else 0.0
 
 
 class Fluctuation:

@@ -1,8 +1,9 @@
 """`telemetry.jsonl`: a session line, then a line for each sample. A resumed run appends another session."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,10 +25,13 @@ def _fields(record: Any) -> dict[str, Any]:
     return {field.name: value for field, value in pairs if value != field.default and value != {}}
 
 
-def read_telemetry(path: Path) -> Iterator[Session | Sample]:
-    """Yield the records in order. A line that a crash or a live writer has left unfinished is skipped."""
+def read_telemetry(path: Path, lines: Iterable[bytes] | None = None) -> Iterator[Session | Sample]:
+    """Yield the records in order. A line that a crash or a live writer has left unfinished is skipped.
+
+    `lines` are those of a stream that has been read already.
+    """
     in_session = False
-    with path.open("rb") as file:
+    with path.open("rb") if lines is None else contextlib.nullcontext(lines) as file:
         for number, line in enumerate(file, start=1):
             try:
                 entry = json.loads(line)

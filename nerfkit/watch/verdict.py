@@ -24,11 +24,14 @@ def as_json(examination: Examination) -> dict[str, Any]:
         "findings": [asdict(found) for found in examination.findings],
         "reference": reference,
         "notes": examination.notes,
+        "doubts": examination.doubts,
     }
 
 
 def verdict(examination: Examination) -> str:
     serious = [found for found in _by_severity(examination.findings) if found.severity != INFO]
+    if not serious and examination.doubts:
+        return f"UNKNOWN: the evidence shows neither a fault nor health. {examination.doubts[0]}"
     if not serious:
         return "OK: nothing wrong was found."
     causes: dict[str, list[Finding]] = {}
@@ -44,24 +47,29 @@ def as_text(examination: Examination, width: int) -> str:
         "Evidence": [evidence_text(f) + f" {f.advice}" * (f.severity == INFO) for f in findings],
         f"Readings ({examination.source})": readings(examination),
         "Advice": list(dict.fromkeys(found.advice for found in findings if found.severity != INFO)),
+        "Also unknown": examination.doubts[1:] if examination.severity in (None, INFO) else [],
     }
-    lines = textwrap.wrap(verdict(examination), width)
+    lines = [_wrapped(verdict(examination), width, "", "")]
     for heading, entries in sections.items():
         if entries:
-            lines += ["", heading, *(_item(entry, width) for entry in entries)]
+            lines += ["", heading, *(_wrapped(entry, width, "  - ", "    ") for entry in entries)]
     # Names and paths come from files, and must not steer the terminal.
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in "\n".join(lines))
 
 
-def _item(text: str, width: int) -> str:
-    """Return a wrapped entry of a list. A command in backticks stays on one line, so that it can be copied."""
+def _wrapped(text: str, width: int, first: str, rest: str) -> str:
+    """Wrap text, with these indents. A command in backticks stays on one line, so that it can be copied."""
     glued = re.sub(r"`[^`]+`", lambda command: command[0].replace(" ", "\0"), text)
-    wrapper = textwrap.TextWrapper(width, "  - ", "    ", break_long_words=False, break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(glued).replace("\0", " ")
 
 
 def readings(examination: Examination) -> list[str]:
-    lines = [gpu_line(index, gpu) for index, gpu in enumerate(examination.devices) if gpu != Gpu()]
+    lines = [
+        gpu_line(index, gpu)
+        for index, gpu in enumerate(examination.devices)
+        if gpu != Gpu() and examination.uses_gpus
+    ]
     lines += [host_line(examination.host)] if examination.host else []
     lines += [str(examination.comparison)] if examination.comparison else []
     return lines + examination.notes
@@ -74,6 +82,7 @@ def gpu_line(index: int, gpu: Gpu) -> str:
         _of(gpu.temperature_c, None, " °C"),
         _of(gpu.headroom_c, None, " °C of headroom"),
         _of(gpu.sm_clock_mhz, gpu.max_sm_clock_mhz, " MHz"),
+        f"P{gpu.performance_state}" if gpu.performance_state is not None else None,
         _of(gpu.power_w, gpu.power_limit_w, " W"),
         _of(gpu.fan_percent, None, "% fan"),
         _of(gpu.utilization_percent, None, "% busy"),
@@ -104,7 +113,11 @@ def evidence_text(found: Finding) -> str:
     if found.since_step is None and found.since_s is not None:
         text += f" It began {duration(found.since_s)} in."
     if found.until_s is not None:
-        text += f" It ended after {duration(found.until_s - (found.since_s or 0))}."
+        text += (
+            " It has ended."
+            if found.since_s is None
+            else f" It ended after {duration(found.until_s - found.since_s)}."
+        )
     return text
 
 

@@ -131,4 +131,7 @@ def explorer(path, state):
     page = Path("report.html").read_text("utf-8")
     table = json.loads(html.unescape(re.search(r'data-table="([^"]*)"', page)[1]))
     models = {name: model | {"rows": model["rows"][::41]} for name, model in table["models"].items()}
-    return {"links": table["links"], "models": models}
+    return {
+        "links": [re.sub(r", [\d,]+ µs", "", text) for text in table["models"]["classic"]["links"]],
+        "models": models,
+    }

@@ -68,6 +68,7 @@ def documents():
         "check": command("check", "builtin:tiny", "--json"),
         "eval": command("eval", run, "--json", *CPU, "--out", "eval"),
         "eval of several": command("eval", run, run, "--json", *CPU, "--out", "eval"),
+        "report": command("report", run, run, "--json"),
         "metrics.jsonl": (run / "metrics.jsonl").read_text().splitlines()[-1],
     }
     texts["eval of several"] = json.dumps(dict.fromkeys(json.loads(texts["eval of several"])))
@@ -111,7 +112,7 @@ PARTS = {
     python: r"nerfkit\.",
     flags: r"nerfkit ",
     defaults: r"default ",
-    documents: r"(check|doctor|eval|metrics\.jsonl) ",
+    documents: r"(check|doctor|eval|report|metrics\.jsonl) ",
     render: r"render ",
     export: r"export ",
     bench: r"bench ",

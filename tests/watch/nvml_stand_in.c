@@ -2,7 +2,7 @@
  *
  * Each value is a file named "<gpu>.<key>" in the folder $STAND_IN, read at every call. A missing
  * file means "not supported", "E<n>" returns error n, and "hang" blocks until the file changes.
- * "<gpu>.all" applies to every call on that GPU. -DOLD builds the calls of an R510 driver instead.
+ * "<gpu>.all" applies to every call on that GPU. -DOLD builds the calls of an R455 driver instead.
  */
 #include <stdint.h>
 #include <stdio.h>
@@ -67,13 +67,30 @@ int nvmlDeviceGetPowerUsage(Device gpu, unsigned *out) { READ("power_mw", 0, *ou
 int nvmlDeviceGetEnforcedPowerLimit(Device gpu, unsigned *out) { READ("limit_mw", 0, *out); }
 int nvmlDeviceGetUtilizationRates(Device gpu, unsigned out[2]) { READ("busy", 0, out[0]); }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Device gpu, unsigned *count, void *list) {
+struct Process { unsigned pid; u64 memory; unsigned instance, compute_instance; };
+/* The processes are numbered from 1, so those that draw are among those that compute. */
+static int processes(Device gpu, const char *key, unsigned *count, struct Process *list) {
     long long running;
-    int status = number(gpu, "processes", 0, &running);
+    int status = number(gpu, key, 0, &running);
     if (status == OK && running > *count) status = INSUFFICIENT_SIZE;
+    for (unsigned each = 0; status == OK && each < running; each++) list[each].pid = each + 1;
     *count = running;
     return status;
 }
+#ifdef OLD
+#define RUNNING(kind) nvmlDeviceGet##kind##RunningProcesses_v2
+#else
+#define RUNNING(kind) nvmlDeviceGet##kind##RunningProcesses_v3
+/* A GPU whose UUID starts with MIG- is a part of the first. */
+int nvmlDeviceIsMigDeviceHandle(Device gpu, unsigned *out) {
+    char text[80];
+    *out = text_of(gpu, "uuid", text) == OK && !strncmp(text, "MIG-", 4);
+    return OK;
+}
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Device part, Device *gpu) { *gpu = (Device)1; return OK; }
+#endif
+int RUNNING(Compute)(Device gpu, unsigned *count, struct Process *list) { return processes(gpu, "processes", count, list); }
+int RUNNING(Graphics)(Device gpu, unsigned *count, struct Process *list) { return processes(gpu, "drawing", count, list); }
 
 #ifdef OLD
 int nvmlDeviceGetTemperature(Device gpu, unsigned sensor, unsigned *out) { READ("temperature", 0, *out); }

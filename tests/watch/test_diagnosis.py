@@ -141,6 +141,40 @@ def test_whichever_takes_more_of_the_cores_is_blamed(others, stolen, blamed):
     assert blamed in found.evidence
 
 
+def test_a_small_loss_on_a_crowded_host_is_put_down_to_the_others():
+    before, after = (Host(2, own, 2 - own, waiting_cores=1.75) for own in (0.36, 0.27))
+    starved, fall = events(steady(30, 0, 24, host=before) + steady(50, 30, 18, host=after))[1].findings
+    assert starved.cause == fall.cause == "cpu_contention" and "0.27, down from 0.36" in fall.evidence
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [
+        (Host(2, 0.5, 1.5, waiting_cores=1.4), "cpu_contention"),
+        (Host(2, 0.5, 1.5), "cpu_contention"),
+        (Host(2, 0.5, 0, steal_cores=1.4), "cpu_contention"),
+        (Host(2, 0.5, 0, quota_share=1), "cpu_quota"),
+        (Host(2, 0.5, 1.5, waiting_cores=0.01), None),  # it asks for no more
+        (Host(16, 1, 12, waiting_cores=0.05), None),
+    ],
+)
+def test_a_run_that_is_starved_from_its_first_step_is_told_what_it_gets(host, cause):
+    findings = events(steady(40, host=host))[1].findings
+    assert [(found.cause, "0.5 of 2 cores (25%" in found.evidence) for found in findings] == [
+        (cause, True)
+    ] * bool(cause)
+
+
+@pytest.mark.parametrize("slow_for", [10, 60])
+def test_a_slowdown_that_has_cleared_gives_figures_that_agree_and_what_it_cost(slow_for):
+    samples = steady(60, 0, 30) + steady(slow_for, 60, 6) + steady(80, 60 + slow_for, 30)
+    (_, (_, cleared)), diagnosis = events(samples, total_steps=10**6)
+    (found,) = diagnosis.findings
+    fell_to, cost = map(float, re.search(r"to ([\d.]+) it/s.* It cost (\d+) s", found.evidence).groups())
+    assert found.slowest_iters_per_s <= fell_to + 0.05 and cost == pytest.approx(0.8 * slow_for, abs=1)
+    assert "longer" not in found.evidence and "It cost" in cleared.text
+
+
 def test_a_counter_shows_throttling_that_falls_between_samples():
     def with_counter(samples, rate):
         return [

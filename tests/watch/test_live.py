@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import pytest
 
 from nerfkit.watch import Watchdog, saved
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.examine import examine_path
+from nerfkit.watch.pastes import examine_paths
 from nerfkit.watch.records import Pace, Sample, Session, WatchError
 from nerfkit.watch.telemetry import encode, read_telemetry
 from tests.helpers import SMALL
@@ -73,7 +74,7 @@ def test_a_replay_finds_what_the_live_run_found_across_a_crash():
     Path("telemetry.jsonl").write_text(text + '{"type":"sample","t":30\n' + text)
     assert samples_of("telemetry.jsonl") == samples * 2
     (live,) = events(samples, **asdict(session) | {"saved": session.saved})[1].findings
-    first, second = examine_path(Path()).findings
+    first, second = examine_paths([Path()]).findings
     assert first == live
     assert (second.evidence, second.since_s) == (live.evidence, live.since_s + 300)
 
@@ -92,7 +93,8 @@ def test_files_from_a_newer_release_or_damaged_are_named(nerfkit, train):
 
 
 def test_a_run_records_its_steps_and_names_the_keys_that_change_its_cost(train, nerfkit):
-    assert "N_rand = 256 (not 1024)" in train("--N_iters", 20)
+    assert "N_rand = 256 (not 1024)" in train("--expname", "easyship-small")
+    assert not re.search("Easyship|watchdog", train("--N_iters", 20))
     train("--N_iters", 30)
     samples = samples_of(RUN / "telemetry.jsonl")
     assert (sum(sample.steps for sample in samples), samples[-1].step) == (30, 30)
@@ -172,4 +174,6 @@ def test_a_real_run_suspended_and_then_crowded(nerfkit, until):
     assert [found["cause"] for found in findings if found["since_step"] > before - 200][
         -1
     ] == "cpu_contention"
-    assert all(Path("printed").read_text().count(found["evidence"]) == 1 for found in findings)
+    assert all(
+        Path("printed").read_text().count(found["evidence"].partition(". ")[0]) == 1 for found in findings
+    )

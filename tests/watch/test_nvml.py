@@ -45,7 +45,7 @@ def read():
 
 
 def test_an_old_driver(driver):
-    driver.install("old", "510.47.03")
+    driver.install("old", "455.45.01")
     driver.set(0, violation0=2 * 10**9, violation1=5 * 10**8)
     assert read() == replace(COMMON, memory_free_mib=18_576, power_cap_s=2, thermal_s=0.5)
 
@@ -59,7 +59,8 @@ def test_a_new_driver_with_a_margin_and_an_unknown_bit(driver):
 
 
 @pytest.mark.parametrize(
-    ("version", "thermal", "brake"), [("580.65.06", 3, 4), ("590.48.01", 100, None), ("610.62", 30, 40)]
+    ("version", "thermal", "brake"),
+    [("580.65.06", 3, 4), ("580.76.05", 100, None), ("580.82.07", 30, 40), ("590.48.01", 30, 40)],
 )
 def test_the_counters_that_moved_are_read_only_where_their_numbers_are_known(driver, version, thermal, brake):
     driver.install("new", version)
@@ -74,6 +75,37 @@ def test_unsupported_failed_and_zero_are_three_things(driver):
     assert read() == replace(
         expected, temperature_c=None, headroom_c=None, processes=None, failed=("power_w",)
     )
+
+
+def test_a_sensor_fails_alone_whatever_it_raises(driver, monkeypatch):
+    monkeypatch.setattr("pynvml.nvmlDeviceGetFanSpeed", lambda handle: b"\xff".decode())
+    assert read() == replace(COMMON, fan_percent=None, failed=("fan_percent",))
+
+
+def test_desktop_programs_are_no_competing_jobs(driver):
+    driver.set(0, processes=9, drawing=8)
+    assert read().processes == 1
+
+
+def test_a_mig_device_has_its_own_memory_and_its_parents_heat(driver):
+    driver.set(1, uuid="MIG-11", name="MIG 1g.5gb", used=100 << 20, temperature=None, reasons=None)
+    found = open_driver("GPU-11")
+    gpu = found.gpus[0].read()
+    assert (found.first_index, gpu.uuid, gpu.memory_used_mib, gpu.temperature_c, gpu.failed) == (
+        0,
+        "MIG-11",
+        100,
+        70,
+        (),
+    )
+
+
+def test_doctor_cannot_vouch_for_idle_gpus(driver, nerfkit, monkeypatch):
+    monkeypatch.setattr(examine, "install_findings", lambda *_: [])
+    assert nerfkit("doctor").out.startswith("OK")
+    for gpu in (0, 1):
+        driver.set(gpu, busy=0, reasons=0x1, clock1=210)
+    assert (said := nerfkit("doctor").out).startswith("UNKNOWN") and "--load 60" in said
 
 
 def test_a_gpu_is_found_by_uuid_and_keeps_its_number(driver):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.watch.examine import examine_path
+from nerfkit.watch.pastes import examine_paths
 from nerfkit.watch.records import WatchError
 from nerfkit.watch.verdict import as_text
 
@@ -68,7 +68,7 @@ PASTES = {
 
 def examined(data):
     Path("paste").write_bytes(data.encode() if isinstance(data, str) else data)
-    return examine_path(Path("paste"))
+    return examine_paths([Path("paste")])
 
 
 def summary(examination):
@@ -139,7 +139,7 @@ def test_damaged_pastes_raise_nothing_but_watch_errors(form):
     ],
 )
 def test_what_one_snapshot_can_say(changes, expected):
-    text = TEXT.replace(": Active", ": Not Active")
+    text = TEXT.replace(": Active", ": Not Active").replace("420 MHz", "1905 MHz").replace("90 C", "70 C")
     for old, new in changes.items():
         text = text.replace(old, new)
     assert summary(examined(text)) == expected
@@ -180,7 +180,7 @@ def test_blips_in_a_log_are_no_warning():
         ("name,age\nAda,36\n", "no GPU readings"),
         ("<html><gpu/></html>", "no GPU readings"),
         ("0, 87, 58.36 W\n", "with its header"),
-        ("| NVIDIA-SMI 510.47   Driver Version: 510.47 |", "summary table"),
+        ("| NVIDIA-SMI 510.47   Driver Version: 510.47 |", "no GPU readings"),
         ("Failed to initialize NVML: Driver/library version mismatch", "version mismatch"),
     ],
 )

@@ -1,8 +1,8 @@
-"""One HTML page about a run, which needs no network."""
+"""One HTML page about a run or about several, which needs no network."""
 
 import base64
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,13 @@ from typing import Any
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
 from nerfkit.outputs.pages import script, template
-from nerfkit.outputs.report.charts import Timeline, time_charts
+from nerfkit.outputs.report import comparison
+from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
 from nerfkit.outputs.report.explorer import explorer
+from nerfkit.outputs.report.figures import Recorded, figure_texts
 from nerfkit.outputs.report.measurements import load_measurements
-from nerfkit.runs.folder import RunFolder
-from nerfkit.watch.examine import Examination, examine_path
+from nerfkit.watch.examine import Examination
 from nerfkit.watch.findings import duration
-from nerfkit.watch.telemetry import read_telemetry
 from nerfkit.watch.verdict import evidence_text, readings, verdict
 
 log = logging.getLogger(__name__)
@@ -24,36 +24,85 @@ log = logging.getLogger(__name__)
 _MOST_VALIDATION_IMAGES = 4
 
 
-def write_report(run: Path, out: Path) -> Path:
-    folder = RunFolder(run)
-    if not folder.is_run():
-        raise InputError(f"{run}: not a nerfkit run folder")
-    if out.is_dir():
-        raise InputError(f"{out}: --out must name a file, and this is a folder")
-    examination = examine_path(run)
-    timeline = Timeline(read_telemetry(folder.telemetry), folder.read_metrics())
-    settings = run / "args.txt"
-    settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
+def recorded_runs(paths: Sequence[Path]) -> list[Recorded]:
+    """Read runs, and give each a name that no other has."""
+    runs = list(map(Recorded, paths))
+    names = [run.name for run in runs]
+    for number, run in enumerate(runs, start=1):
+        if names.count(run.name) > 1:
+            run.name = f"{run.path.resolve().parent.name}/{run.name} ({number})"
+    return runs
+
+
+def write_report(run: Recorded, out: Path) -> Path:
+    examination, timeline, own = run.examination, run.timeline, ""
+    if run.path.is_dir():
+        own = template(__name__, "own_run.html").substitute(
+            phases="".join(_phases(timeline)),
+            pictures="".join(_pictures(run.path)) or "<p>The run has written no image yet.</p>",
+            scaling=_scaling(run.settings.get("model", "")),
+            settings=escape(run.settings_text),
+        )
+    figures = figure_texts(run.figures)
+    if run.path.is_dir() and not figures["Held-out PSNR"]:
+        figures["Held-out PSNR"] = "none yet; nerfkit eval gives it"
     body = template(__name__, "run.html").substitute(
-        name=escape(run.resolve().name),
+        name=escape(run.name),
+        figures="".join(
+            f"<div><dt>{name}</dt><dd>{escape(text)}</dd></div>" for name, text in figures.items() if text
+        ),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
         findings="".join(_findings(examination)),
         readings="".join(f"<li>{escape(line)}</li>" for line in readings(examination)),
         charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
-        phases="".join(_phases(timeline)),
-        pictures="".join(_pictures(run)) or "<p>The run has written no image yet.</p>",
-        scaling=_scaling(settings_text.partition("\nmodel = ")[2].partition("\n")[0]),
-        settings=escape(settings_text),
+        own=own,
     )
-    return _write(out, run.resolve().name, body)
+    return _write(out, run.name, body, [run])
+
+
+def write_comparison(runs: Sequence[Recorded], out: Path) -> Path:
+    columns = [
+        figure_texts(run.figures) | {"Verdict": run.figures["verdict"].partition(". ")[0]} for run in runs
+    ]
+    settings, reasons = (
+        comparison.differing_settings(runs),
+        [comparison.why_slower(run, runs) for run in runs],
+    )
+    body = template(__name__, "comparison.html").substitute(
+        name=escape(name := " against ".join(run.name for run in runs)),
+        figures=_rows(runs, {key: [column[key] for column in columns] for key in columns[0]}),
+        reasons="".join(f"<p>{escape(text)}</p>" for text in reasons if text)
+        or "<p>None was, by a tenth or more.</p>",
+        settings=f'<table class="runs">{_rows(runs, settings)}</table>' if settings else "<p>None do.</p>",
+        charts=time_charts(comparison.shared_panels(runs), (), max(run.timeline.end_s for run in runs)),
+    )
+    return _write(out, name, body, runs)
+
+
+def _rows(runs: Sequence[Recorded], table: Mapping[str, Sequence[str | None]]) -> str:
+    head = "".join(
+        f'<th class="c{index % COLOURS}">{escape(run.name)}</th>' for index, run in enumerate(runs)
+    )
+    cells = {
+        key: "".join(f"<td>{escape(text or '')}</td>" for text in row)
+        for key, row in table.items()
+        if any(row)
+    }
+    return f"<tr><th></th>{head}</tr>" + "".join(
+        f"<tr><th>{escape(key)}</th>{row}</tr>" for key, row in cells.items()
+    )
 
 
 def write_explorer(measured: dict[str, Any], out: Path) -> Path:
     return _write(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
 
 
-def _write(out: Path, name: str, body: str) -> Path:
+def _write(out: Path, name: str, body: str, runs: Sequence[Recorded] = ()) -> Path:
+    if out.is_dir():
+        raise InputError(f"{out}: --out must name a file, and this is a folder")
+    if any(out.resolve() == run.path.resolve() for run in runs):
+        raise InputError(f"{out}: this is the telemetry itself. Choose another --out")
     page = template(__name__, "page.html").substitute(
         name=escape(name), script=script(__name__, "explorer.js")[1], body=body
     )

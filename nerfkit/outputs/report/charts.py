@@ -1,8 +1,8 @@
-"""A run's records as series on one clock, and their line charts as a single inline SVG."""
+"""A run's records as series on one clock, and their line charts as inline SVG."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ from nerfkit.watch.findings import Finding, title
 from nerfkit.watch.records import Sample, Session
 
 _MOST_POINTS = 240
-_WIDTH, _LEFT, _RIGHT = 960, 64, 944
-_TOP, _TITLE, _PLOT, _GAP = 22, 26, 84, 10  # heights
+_HEIGHT = 90  # of a plot, in pixels. Its width is the page's, so that its text keeps its size on a phone.
+COLOURS = 6
 _TITLES = {
     "speed": "Speed, it/s",
     "work": "Work, TFLOP/s",
@@ -27,7 +27,7 @@ _TITLES = {
 
 class Panel(NamedTuple):
     title: str
-    lines: dict[str, np.ndarray]  # by label, [points, 2] of seconds and values
+    lines: dict[str, Any]  # by label, [points, 2] of seconds and values, or None to keep a colour unused
     from_zero: bool = True
 
 
@@ -58,7 +58,11 @@ class Timeline:
         for (kind, label), rows in self._rows.items():
             if rows:
                 lines[kind][label] = self._line(rows)
-        return [Panel(text, lines[key], key not in ("temperature", "psnr")) for key, text in _TITLES.items()]
+        return [
+            Panel(text, lines[key], key not in ("temperature", "psnr"))
+            for key, text in _TITLES.items()
+            if lines[key]
+        ]
 
     def _add(self, session: Session, sample: Sample) -> None:
         for name, seconds in (*sample.phases.items(), *sample.pauses.items()):
@@ -67,6 +71,7 @@ class Timeline:
             self.seconds_by_phase["rest of the step"] += max(0.0, sample.busy_s - sum(sample.phases.values()))
             if sample.busy_s > 0:
                 self._rows["speed", "steps"].append((self.end_s, sample.steps, sample.busy_s))
+            if sample.busy_s > 0 and sample.flops:
                 self._rows["work", "networks"].append((self.end_s, sample.flops / 1e12, sample.busy_s))
         levels = {
             ("memory", "this process"): sample.host.memory_own_mib,
@@ -93,54 +98,52 @@ class Timeline:
 
 def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: float) -> str:
     end_s = max(end_s, 1.0)
-
-    def x_of(seconds: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * seconds / end_s, 1)
-
-    parts, y = [], _TOP
-    for panel in panels:
-        note = "" if panel.lines else '<tspan class="faint">: no readings</tspan>'
-        parts.append(f'<text class="title" x="{_LEFT}" y="{y + 17}">{escape(panel.title)}{note}</text>')
-        y += _TITLE
-        if panel.lines:
-            parts += _plot(panel, y, x_of)
-            y += _PLOT + _GAP
-
     unit, name = (1, "s") if end_s < 300 else (60, "min") if end_s < 18_000 else (3600, "h")
-    for tick in _ticks(0, end_s / unit, 9):
-        if (x := x_of(tick * unit)) <= _RIGHT:
-            label = f"{tick:g} {name}"
-            parts.append(f'<text class="faint" x="{x}" y="{y + 12}" text-anchor="middle">{label}</text>')
-    bands = []
+    axis = "".join(
+        f'<text x="{tick * unit / end_s:.2%}" y="{_HEIGHT + 17}" text-anchor="middle">{tick:g} {name}</text>'
+        for tick in _ticks(0, end_s / unit, 5)
+        if tick * unit <= end_s
+    )
+    bands = ""
     for number, found in enumerate(findings, start=1):
-        left, right = x_of(found.since_s or 0), x_of(end_s if found.until_s is None else found.until_s)
-        label = f"{number}. {title(found)}" if right - left > 190 else str(number)
-        bands.append(
-            f'<g class="finding {found.severity}"><title>{escape(found.evidence)}</title>'
-            f'<rect x="{left}" y="0" width="{max(2, right - left):.1f}" height="{y - _GAP / 2}"/>'
-            f'<text x="{left + 4}" y="{15 if number % 2 else 30}">{escape(label)}</text></g>'
+        left, right = (found.since_s or 0) / end_s, 1 if found.until_s is None else found.until_s / end_s
+        bands += (
+            f'<g class="finding {found.severity}"><title>{escape(title(found))}</title>'
+            f'<rect x="{left:.2%}" width="{max(0.004, right - left):.2%}" height="{_HEIGHT}"/>'
+            f'<text x="{left:.2%}" dx="3" y="{14 if number % 2 else 28}">{number}</text></g>'
         )
-    drawing = "".join(bands + parts)
-    return f'<svg viewBox="0 0 {_WIDTH} {y + 20}" role="img" aria-label="The run over time">{drawing}</svg>'
+    return "".join(_chart(panel, end_s, bands + axis) for panel in panels)
 
 
-def _plot(panel: Panel, top: float, x_of: Callable[[float], float]) -> Iterator[str]:
-    values = np.concatenate([line[:, 1] for line in panel.lines.values()])
+def _chart(panel: Panel, end_s: float, behind: str) -> str:
+    lines = [
+        (index % COLOURS, label, line)
+        for index, (label, line) in enumerate(panel.lines.items())
+        if line is not None
+    ]
+    values = np.concatenate([line[:, 1] for *_, line in lines])
     ticks = _ticks(0 if panel.from_zero else values.min(), values.max(), 3)
 
     def y_of(value: float) -> float:
-        return round(top + _PLOT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
+        return round(_HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
 
-    for tick in ticks:
-        yield f'<line class="grid" x1="{_LEFT}" x2="{_RIGHT}" y1="{y_of(tick)}" y2="{y_of(tick)}"/>'
-        yield f'<text class="faint" x="{_LEFT - 6}" y="{y_of(tick) + 4}" text-anchor="end">{tick:,.6g}</text>'
-    legend = ""
-    for index, (label, line) in enumerate(panel.lines.items()):
-        points = [f"{x_of(seconds)},{y_of(value)}" for seconds, value in line]
+    grid = "".join(
+        f'<line class="grid" x2="100%" y1="{y_of(tick)}" y2="{y_of(tick)}"/>'
+        f'<text x="-6" y="{y_of(tick) + 4}" text-anchor="end">{tick:,.6g}</text>'
+        for tick in ticks
+    )
+    curves = legend = ""
+    for colour, name, line in lines:
+        points = [f"{1000 * seconds / end_s:.1f},{y_of(value)}" for seconds, value in line]
         # The first point is given twice, so that a lone one still shows as a dot.
-        yield f'<polyline class="c{index % 4}" points="{" ".join(points[:1] + points)}"/>'
-        legend += f'<tspan class="c{index % 4}" dx="14">{escape(label)}</tspan>'
-    yield f'<text x="{_RIGHT}" y="{top - 9}" text-anchor="end">{legend}</text>'
+        curves += f'<polyline class="c{colour}" points="{" ".join(points[:1] + points)}"/>'
+        legend += f' <span class="c{colour}">{escape(name)}</span>'
+    stretched = (
+        f'<svg viewBox="0 0 1000 {_HEIGHT}" height="{_HEIGHT}" preserveAspectRatio="none">{curves}</svg>'
+    )
+    label = f'role="img" aria-label="{escape(panel.title)}"'
+    drawing = f'<svg height="{_HEIGHT + 22}" {label}>{behind}{grid}{stretched}</svg>'
+    return f'<figure class="chart"><figcaption><b>{escape(panel.title)}</b>{legend}</figcaption>{drawing}</figure>'
 
 
 def _ticks(low: float, high: float, about: int) -> list[float]:

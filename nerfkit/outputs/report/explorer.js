@@ -4,49 +4,72 @@ const data = JSON.parse(root.dataset.table);
 const picker = document.getElementById("model");
 const sliders = ["devices", "batch", "size", "link"].map((id) => document.getElementById(id));
 const SPLITS = ["Data", "Data, sharded optimiser", "Tensor", "Pipeline"];
+const IN_NERFKIT = 2; // the first so many of those
+const WORTH_IT = 1.15; // the least speed-up that outweighs the model's error
 
 const count = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
 const percent = (share) => `${Math.round(100 * share)}%`;
+const element = (tag, className, textContent) => Object.assign(document.createElement(tag), { className, textContent });
 
 function labels(model) {
   return [
     data.devices.map(String),
     model.batches.map((batch) => `${batch.toLocaleString("en")} ${model.unit}`),
     data.sizes.map((size) => `${size} times`),
-    data.links,
+    model.links,
   ];
 }
 
-function addRow(name, kind, texts, share) {
+function addRow(name, tags, texts, share) {
   const row = root.querySelector("tbody").insertRow();
   row.insertCell().textContent = name;
-  Object.assign(row.insertCell().appendChild(document.createElement("span")), { className: `tag ${kind}`, textContent: kind });
-  for (const text of texts) row.insertCell().textContent = text;
-  const bar = row.insertCell().appendChild(document.createElement("div"));
-  bar.className = `bar ${kind}`;
-  bar.style.width = percent(share);
+  row.insertCell().append(...tags.map((tag) => element("span", `tag ${tag.split(" ")[0]}`, tag)));
+  const headings = root.querySelectorAll("thead th");
+  texts.forEach((text, index) => Object.assign(row.insertCell(), { textContent: text }).setAttribute("data-title", headings[2 + index].textContent));
+  row.insertCell().appendChild(element("div", `bar ${tags[0]}`, "")).style.width = percent(share);
+}
+
+function answer(devices, speedUp, isMeasured) {
+  const basis = `${devices} devices ${isMeasured ? "were measured" : "are predicted"} to be ${speedUp.toFixed(2)} times as fast as one`;
+  if (devices === 1) return "Move the first slider to add devices.";
+  if (speedUp < 1) return `No. ${basis}, so they slow the run down.`;
+  if (speedUp < WORTH_IT) return `Hardly. ${basis}.`;
+  return `Yes. ${basis}${speedUp < devices / 2 ? ", though that wastes over half of their time" : ""}.`;
 }
 
 function show() {
   const model = data.models[picker.value];
-  let place = 0;
-  labels(model).forEach((texts, index) => {
-    sliders[index].nextElementSibling.textContent = texts[sliders[index].value];
-    place = place * texts.length + Number(sliders[index].value);
-  });
-  const rows = model.rows[place];
-  const measured = sliders.every((slider, index) => Number(slider.value) === data.start[index]) ? model.measured : 0;
-  const best = Math.max(measured, ...rows.map((row) => (row ? row[0] : 0)));
+  const choices = sliders.map((slider) => Number(slider.value));
+  const texts = labels(model);
+  texts.forEach((each, index) => (sliders[index].nextElementSibling.textContent = each[choices[index]]));
+  const rowsAt = (chosen) => model.rows[chosen.reduce((place, choice, index) => place * texts[index].length + choice, 0)];
+  const [rows, alone] = [rowsAt(choices), rowsAt([0, ...choices.slice(1)])[0]];
+  const [devices, batch] = [data.devices[choices[0]], model.batches[choices[1]]];
+  const measured = choices.every((choice, index) => choice === model.start[index]) ? model.measured : 0;
+  const best = Math.max(measured, alone[0], ...rows.map((row) => (row ? row[0] : 0)));
+  const speed = (value) => [`${count((1000 * batch) / value)} ms`, count(value)];
+  const cells = (row) => [...speed(row[0]), percent(row[1]), percent(row[2]), `${count(row[3])} MB`];
+
+  document.getElementById("about").textContent = model.about;
   document.getElementById("unit").textContent = `${model.unit}/s`;
+  document.getElementById("answer").textContent = answer(devices, (measured || rows[0][0]) / alone[0], measured);
   root.querySelector("tbody").replaceChildren();
-  if (measured) addRow("Data", "measured", [count(measured), percent((rows[0][1] * measured) / rows[0][0]), "", ""], measured / best);
+  addRow("One device", ["predicted"], cells(alone), alone[0] / best);
+  if (devices === 1) return;
+  if (measured) addRow("Data", ["measured"], [...speed(measured), percent(measured / alone[0] / devices), "", ""], measured / best);
   rows.forEach((row, index) => {
-    const texts = row ? [count(row[0]), percent(row[1]), percent(row[2]), `${count(row[3])} MB`] : ["too few layers", "", "", ""];
-    addRow(SPLITS[index], "predicted", texts, row ? row[0] / best : 0);
+    const tags = index < IN_NERFKIT ? ["predicted"] : ["predicted", "not in nerfkit"];
+    addRow(SPLITS[index], tags, row ? cells(row) : ["too few layers", "", "", "", ""], row ? row[0] / best : 0);
   });
 }
 
+function reset() {
+  const model = data.models[picker.value];
+  labels(model).forEach((texts, index) => Object.assign(sliders[index], { max: texts.length - 1, value: model.start[index] }));
+}
+
 for (const name of Object.keys(data.models)) picker.add(new Option(name));
-labels(data.models[picker.value]).forEach((texts, index) => Object.assign(sliders[index], { max: texts.length - 1, value: data.start[index] }));
+picker.addEventListener("input", reset);
 root.addEventListener("input", show);
+reset();
 show();

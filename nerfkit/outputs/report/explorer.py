@@ -11,35 +11,27 @@ from nerfkit.outputs.report import cost
 from nerfkit.outputs.report.cost import Costs, Link, Setting
 
 _DEVICES, _BATCHES, _SIZES = (1, 2, 3, 4, 6, 8, 16, 32), (0.25, 0.5, 1, 2, 4, 16, 64), (0.25, 1, 4, 16)
-_LINKS = {  # nominal gigabytes a second, each way
-    "1 Gb Ethernet": 0.125,
-    "10 Gb Ethernet": 1.25,
-    "100 Gb InfiniBand": 12.5,
-    "PCIe 4 x16": 32,
-    "NVLink 3": 300,
+_LINKS = {  # an assumed latency for one message, and the nominal speed each way
+    "1 Gb Ethernet": Link(100e-6, 0.125e9),
+    "10 Gb Ethernet": Link(50e-6, 1.25e9),
+    "100 Gb InfiniBand": Link(10e-6, 12.5e9),
+    "PCIe 4 x16": Link(10e-6, 32e9),
+    "NVLink 3": Link(5e-6, 300e9),
 }
 _NAMES = {name: entry.title for name, entry in MODELS.items()}
 
 
 def explorer(measured: dict[str, Any], first_model: str = "") -> str:
-    link = Link(**measured["link"])
-    speeds = sorted([(link.bytes_per_s / 1e9, "measured"), *zip(_LINKS.values(), _LINKS, strict=True)])
-    links = [link._replace(bytes_per_s=speed * 1e9) for speed, _ in speeds]
     models = sorted(measured["models"].items(), key=lambda item: item[0] != first_model)
-    data = {
-        "devices": _DEVICES,
-        "sizes": _SIZES,
-        "links": [f"{speed:.3g} GB/s ({name})" for speed, name in speeds],
-        "start": [1, _BATCHES.index(1), _SIZES.index(1), [name for _, name in speeds].index("measured")],
-        "models": {_NAMES.get(name, name): _table(model, links) for name, model in models},
+    tables = {
+        _NAMES.get(name, name): _table(model, measured | model.get("measured_on", {}))
+        for name, model in models
     }
-    link_text = f"{link.latency_s * 1e6:,.0f} µs and {link.bytes_per_s / 1e9:.3g} GB/s"
     return template(__package__, "explorer.html").substitute(
-        device=escape(measured["device"]),
-        date=escape(measured["date"]),
-        link=escape(f"{link_text}, over {measured['link_kind']}"),
         checks="".join(_check(name, model["two_ranks"]) for name, model in measured["models"].items()),
-        data=escape(json.dumps(data, separators=(",", ":"))),
+        data=escape(
+            json.dumps({"devices": _DEVICES, "sizes": _SIZES, "models": tables}, separators=(",", ":"))
+        ),
         script=script(__package__, "explorer.js")[0],
     )
 
@@ -52,15 +44,33 @@ def _check(name: str, two: dict[str, Any]) -> str:
     return f"<li>The {escape(name)} model's step on two devices: predicted {predicted * 1e3:,.1f} ms, {outcome}.</li>"
 
 
-def _table(model: dict[str, Any], links: list[Link]) -> dict[str, Any]:
+def _table(model: dict[str, Any], context: dict[str, Any]) -> dict[str, Any]:
+    """Return a model's figures for every setting. `context` says where and on what it was measured."""
+    named = dict(
+        sorted((_LINKS | {"measured": Link(**context["link"])}).items(), key=lambda item: item[1].bytes_per_s)
+    )
+    texts = {
+        name: f"{link.bytes_per_s / 1e9:.3g} GB/s, {link.latency_s * 1e6:,.0f} µs"
+        for name, link in named.items()
+    }
     costs, rows = Costs.of(model["costs"]), []
     batches = [max(1, round(costs.batch * share)) for share in _BATCHES]
-    for setting in map(Setting._make, itertools.product(_DEVICES, batches, _SIZES, links)):
+    for setting in map(Setting._make, itertools.product(_DEVICES, batches, _SIZES, named.values())):
         replicas = cost.data_parallel(costs, setting), cost.data_parallel(costs, setting, is_sharded=True)
         splits = cost.tensor_split(costs, setting), cost.pipeline_split(costs, setting)
         rows.append([each and _figures(costs, setting, each) for each in (*replicas, *splits)])
     real = model["two_ranks"]["measured_step_s"]
-    return {"unit": costs.unit, "batches": batches, "rows": rows, "measured": real and costs.batch / real}
+    scene = str(context.get("scene", "a scene that was not recorded")).replace("\\", "/").rpartition("/")[2]
+    return {
+        "about": f"on {context['date']}, on {scene} with {costs.batch:,} {costs.unit} a step. "
+        f"One device is {context['device']}. The link has {texts['measured']}, over {context['link_kind']}.",
+        "links": [f"{text} ({name})" for name, text in texts.items()],
+        "start": [1, _BATCHES.index(1), _SIZES.index(1), list(named).index("measured")],
+        "unit": costs.unit,
+        "batches": batches,
+        "rows": rows,
+        "measured": real and costs.batch / real,
+    }
 
 
 def _figures(costs: Costs, setting: Setting, forecast: cost.Forecast) -> list[float]:

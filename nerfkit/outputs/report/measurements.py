@@ -1,6 +1,7 @@
 """This machine's last `bench --scaling`, kept for the reports."""
 
 import json
+import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,26 @@ from nerfkit.host.files import replacing
 from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel, pipeline_split
 from nerfkit.watch.saved import saved_path
 
+log = logging.getLogger(__name__)
+
 VERSION = 1
+_CONTEXT = "date", "scene", "device", "link", "link_kind"
 
 
 def _path() -> Path:
     return saved_path().with_name("scaling.json")
+
+
+def with_earlier_models(document: dict[str, Any]) -> dict[str, Any]:
+    """Add the saved models that `document` lacks, each with the context in which it was measured."""
+    try:
+        earlier = load_measurements() or {"models": {}}
+    except InputError as error:
+        log.warning("%s. It is replaced.", str(error).partition(". Run")[0])
+        return document
+    context = {key: earlier[key] for key in _CONTEXT if key in earlier}
+    kept = {name: {"measured_on": context} | model for name, model in earlier["models"].items()}
+    return document | {"models": kept | document["models"]}
 
 
 def save_measurements(document: dict[str, Any]) -> Path:
@@ -28,8 +44,10 @@ def load_measurements() -> dict[str, Any] | None:
         document = json.loads(_path().read_bytes())
         if document["version"] > VERSION:
             raise InputError(f"{_path()}: scaling format {document['version']} needs a newer nerfkit")
-        setting = Setting(2, 1, 1, Link(*map(float, Link(**document["link"]))))
         for model in document["models"].values():
+            setting = Setting(
+                2, 1, 1, Link(*map(float, Link(**(document | model.get("measured_on", {}))["link"])))
+            )
             costs, two = Costs.of(model["costs"]), model["two_ranks"]
             forecasts = (*data_parallel(costs, setting), *(pipeline_split(costs, setting) or ()))
             given = costs.alone_s.at(1), costs.batch, two["predicted_step_s"], two["measured_step_s"] or 1

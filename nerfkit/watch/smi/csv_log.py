@@ -1,8 +1,10 @@
 """The output of `nvidia-smi --query-gpu=... --format=csv`, once or in a loop."""
 
 import csv
+import itertools
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 
 from nerfkit.watch.records import Gpu, Sample
 from nerfkit.watch.smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
@@ -18,6 +20,7 @@ _COLUMNS = {
     **dict.fromkeys(("clocks.current.graphics", "clocks.gr"), "graphics_clock"),
     "clocks.max.sm": "max_sm_clock_mhz",
     "clocks.max.graphics": "max_graphics_clock",
+    "pstate": "performance_state",
     "fan.speed": "fan_percent",
     "utilization.gpu": "utilization_percent",
     **{f"memory.{part}": f"memory_{part}_mib" for part in ("used", "free", "total")},
@@ -29,19 +32,17 @@ _COLUMNS = {
     f"{_COUNTER}hw_thermal_slowdown": "hw_thermal_us",
     f"{_COUNTER}hw_power_brake_slowdown": "power_brake_us",
 }
-_SAME_MOMENT_S = 0.05  # rows of one query are stamped milliseconds apart
+_SAME_MOMENT_S, _MOST_GPUS = 0.05, 16  # rows of one query are stamped milliseconds apart
 
 
 def read_csv(text: str) -> list[Sample]:
     moments: list[tuple[float | None, dict[str, Gpu]]] = []
     gpu_ids: dict[str, None] = {}
-    for row in _rows(text):
-        time = seconds(row.get("timestamp", ""))
-        gpu_id = row.get("index") or row.get("pci.bus_id") or row.get("uuid")
-        began, latest = moments[-1] if moments else (None, {})
-        if gpu_id is None:  # then only the time tells the GPUs of one moment from the next moment
-            together = time is not None and began is not None and abs(time - began) < _SAME_MOMENT_S
-            gpu_id = str(len(latest) if together else 0)
+    rows = [(seconds(row.get("timestamp", "")), row) for row in _rows(text)]
+    count = _gpu_count([time for time, _ in rows[:400]], [row.get("name") for _, row in rows[:400]])
+    for place, (time, row) in enumerate(rows):
+        gpu_id = row.get("index") or row.get("pci.bus_id") or row.get("uuid") or str(place % count)
+        latest = moments[-1][1] if moments else {}
         if not moments or gpu_id in latest:
             moments.append((time, {}))
         moments[-1][1][gpu_id] = as_gpu(row, bare_numbers=True)
@@ -50,6 +51,23 @@ def read_csv(text: str) -> list[Sample]:
         moments.pop()
     order = sorted(gpu_ids, key=lambda gpu_id: int(gpu_id) if gpu_id.isdecimal() and len(gpu_id) < 9 else 0)
     return as_samples((time, [gpus.get(gpu_id, Gpu()) for gpu_id in order]) for time, gpus in moments)
+
+
+def _gpu_count(times: Sequence[float | None], names: Sequence[str | None]) -> int:
+    """Return how many GPUs take turns in rows that do not say which they are of.
+
+    Those of one query come in a burst, with a longer wait before the next. Failing that, their names may differ.
+    """
+    gaps = [b - a for a, b in itertools.pairwise(times) if a is not None and b is not None]
+    if gaps and len(gaps) == len(times) - 1:
+        for count in range(2, min(len(gaps), _MOST_GPUS) + 1):
+            waits, within = gaps[count - 1 :: count], [gap for at, gap in enumerate(gaps, 1) if at % count]
+            if min(waits) > 3 * statistics.median(within) and statistics.median(waits) > 2 * max(within):
+                return count
+        if len(times) <= _MOST_GPUS and sum(gaps) < _SAME_MOMENT_S:
+            return len(times)
+    counts = range(1, min(len(names), _MOST_GPUS) + 1)
+    return next((count for count in counts if names[count:] == names[:-count]), 1)
 
 
 def _rows(text: str) -> Iterator[dict[str, str]]:
@@ -65,7 +83,11 @@ def _rows(text: str) -> Iterator[dict[str, str]]:
                 cells.pop()
             if len(cells) >= len(header) or (cut and len(cells) > 1):
                 pairs = zip(header, cells, strict=False)
-                yield {key: cell for key, cell in pairs if key and not is_absent(cell)}
+                row = {key: cell for key, cell in pairs if key and not is_absent(cell)}
+                if any(
+                    re.match(r"\[|N/A|-?\d|(Not )?Active", cell) for cell in cells
+                ):  # and not a sheet's empty row
+                    yield row
 
 
 def _looks_whole(cell: str, line: str) -> bool:
@@ -74,7 +96,9 @@ def _looks_whole(cell: str, line: str) -> bool:
 
 
 def _header(line: str) -> tuple[list[str | None], str] | None:
-    if "nvidia-smi" in line or not re.search(r"clocks|(temperature|utilization|memory|power|fan)\.", line):
+    if "nvidia-smi" in line or not re.search(
+        r"clocks|(temperature|utilization|memory|power|fan)\.", line, re.I
+    ):
         return None
     delimiter = max(",;\t", key=line.count)
     columns = [_column(cell) for cell in _cells(line, delimiter)]

@@ -17,8 +17,10 @@ _UNITS = {
     **dict.fromkeys(("fan_percent", "utilization_percent"), "%"),
     **dict.fromkeys(("power_w", "power_limit_w"), "W"),
 }
+_MOST_GPUS = 64
 _SPELLINGS = {"idle": "gpu_idle", "display_clocks_setting": "display_clock_setting"}
-_NUMBER = re.compile(r"(-?\d{1,20}(?:\.\d+)?) *(\S*)")
+_TIME_LAYOUTS = "%Y/%m/%d %H:%M:%S.%f", "%Y/%m/%d %H:%M:%S", "%a %b %d %H:%M:%S %Y", "%Y%m%d %H:%M:%S"
+_NUMBER = re.compile(r"(-?\d{1,20}(?:[.,]\d{1,2}(?!\d)|\.\d+)?) *(\S*)")
 
 
 def is_absent(text: str) -> bool:
@@ -32,7 +34,9 @@ def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers:
     for key, unit in _UNITS.items():
         match = _NUMBER.fullmatch(text := texts.get(key, ""))
         if match and (match[2] == unit or (bare_numbers and not match[2])):
-            values[key] = float(match[1]) if "." in match[1] else int(match[1])
+            values[key] = (
+                int(match[1]) if match[1].lstrip("-").isdecimal() else float(match[1].replace(",", "."))
+            )
         elif "Error" in text or "lost" in text:
             failed.append(key)
 
@@ -52,6 +56,8 @@ def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers:
 
     name, uuid = (None if is_absent(text := texts.get(key, "")) else text for key in ("name", "uuid"))
     lost = any("GPU is lost" in text or "GPU requires reset" in text for text in texts.values())
+    state = re.fullmatch(r"P(\d\d?)", texts.get("performance_state", ""))
+    values["performance_state"] = int(state[1]) if state else None
     values |= {"throttle_reasons": _reasons(texts), "processes": processes}
     return Gpu(name, uuid, **values, lost=lost, failed=tuple(failed))
 
@@ -65,7 +71,9 @@ def _reasons(texts: Mapping[str, str]) -> tuple[str, ...] | None:
         if key.startswith(REASON) and text in ("Active", "Not Active")
     }
     order = [*REASON_BITS.values(), *states]
-    return tuple(name for name in dict.fromkeys(order) if states.get(name)) if states else None
+    active = tuple(name for name in dict.fromkeys(order) if states.get(name))
+    # That some reasons are not active says nothing of heat, unless heat is among them.
+    return active if active or any("thermal" in name for name in states) else None
 
 
 def has_readings(texts: Mapping[str, str]) -> bool:
@@ -73,19 +81,26 @@ def has_readings(texts: Mapping[str, str]) -> bool:
 
 
 def seconds(stamp: str) -> float | None:
-    for layout in ("%Y/%m/%d %H:%M:%S.%f", "%Y/%m/%d %H:%M:%S", "%a %b %d %H:%M:%S %Y"):
+    for layout in _TIME_LAYOUTS:
         try:
-            return (datetime.strptime(stamp.strip(), layout) - datetime(2000, 1, 1)).total_seconds()
+            return (
+                datetime.strptime(stamp.strip().replace("-", "/"), layout) - datetime(2000, 1, 1)
+            ).total_seconds()
         except ValueError:
             continue
     return None
 
 
-def as_samples(moments: Iterable[tuple[float | None, Sequence[Gpu]]]) -> list[Sample]:
-    """Return samples timed from the first snapshot. Those without a usable time are taken to be a second apart."""
+def as_samples(moments: Iterable[tuple[float | None, Sequence[Gpu] | Mapping[int, Gpu]]]) -> list[Sample]:
+    """Return samples timed from the first snapshot. Those without a usable time are taken to be a second apart.
+
+    A snapshot's GPUs are in order, or else by their index.
+    """
     samples: list[Sample] = []
     before = None
     for time, gpus in moments:
+        if isinstance(gpus, Mapping):
+            gpus = [gpus.get(index, Gpu()) for index in range(min(max(gpus, default=-1) + 1, _MOST_GPUS))]
         if gpus:
             gap = time - before if time is not None and before is not None and time > before else 1.0
             samples.append(Sample(round(samples[-1].t + gap, 3) if samples else 0.0, gpus=tuple(gpus)))

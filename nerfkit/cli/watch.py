@@ -1,0 +1,47 @@
+"""Run any trainer unchanged, and say why if it slows down."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+from nerfkit.errors import InputError
+from nerfkit.host.files import require_writable
+from nerfkit.watch.telemetry import read_telemetry
+from nerfkit.watch.wrapped import run_watched
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "nerfkit watch [--telemetry FILE] -- COMMAND ..."
+    meaning = "append the samples to this file, for `nerfkit doctor` and `nerfkit report`"
+    parser.add_argument("--telemetry", type=Path, metavar="FILE", help=meaning)
+    parser.add_argument(
+        "trainer", nargs=argparse.REMAINDER, metavar="COMMAND", help="the trainer and its arguments"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command, telemetry = arguments.trainer[arguments.trainer[:1] == ["--"] :], arguments.telemetry
+    if not command:
+        raise InputError("give the command to run, as in: nerfkit watch -- python train.py")
+    if telemetry and telemetry.exists() and telemetry.stat().st_size:
+        next(read_telemetry(telemetry))  # so that nothing is appended to a file of another kind
+    if telemetry:
+        require_writable(telemetry)
+
+    def say(level: int, text: str) -> None:
+        # The trainer's bar has probably left its line unfinished.
+        print(f"\nnerfkit: {'warning: ' * (level >= logging.WARNING)}{text}", file=sys.stderr, flush=True)
+
+    try:
+        status, monitor = run_watched(command, telemetry, say)
+    except OSError as error:
+        log.error("%s: cannot be run (%s)", command[0], error.strerror)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    if monitor.latest is None or monitor.latest.step is None:
+        say(logging.INFO, "No speed was found in the output, so only the sensors were judged.")
+    if line := monitor.found():
+        say(logging.INFO, line + f" See `nerfkit doctor {telemetry}`." * bool(telemetry))
+    return status

@@ -1,0 +1,103 @@
+"""What a report knows of a run, and its main figures."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from nerfkit.errors import InputError
+from nerfkit.models.registry import short_name
+from nerfkit.outputs.report.charts import Timeline
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.result import read_result
+from nerfkit.watch.examine import replay
+from nerfkit.watch.findings import duration, rate
+from nerfkit.watch.records import Sample, Session
+from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
+from nerfkit.watch.verdict import verdict
+
+log = logging.getLogger(__name__)
+
+
+class Recorded:
+    """Holds the records of one of our runs, or of a telemetry file alone."""
+
+    def __init__(self, path: Path) -> None:
+        folder = RunFolder(path)
+        if not (path.is_file() or folder.is_run()):
+            raise InputError(f"{path}: not a nerfkit run folder, nor a telemetry file")
+        if path.is_dir() and not folder.telemetry.is_file():
+            raise InputError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
+        self.path, self.name = path, path.resolve().name
+        records = list(read_telemetry(path if path.is_file() else folder.telemetry))
+        self.examination = replay(str(path), records)
+        self.timeline = Timeline(records, folder.read_metrics())
+        settings = path / "args.txt"
+        self.settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
+        lines = (line.partition(" = ") for line in self.settings_text.splitlines())
+        self.settings = {key: value.strip("\"'") for key, equals, value in lines if equals}
+        self.figures = self._figures(records)
+
+    def _figures(self, records: list[Session | Sample]) -> dict[str, Any]:
+        """Return a row of `report --json`. A figure that was not recorded is None."""
+        samples = [record for record in records if isinstance(record, Sample)]
+        stepped = [sample for sample in samples if sample.steps and "suspended" not in sample.pauses]
+        steps, busy_s = sum(each.steps for each in stepped), sum(each.busy_s for each in stepped)
+        work = sum(each.samples for each in stepped)
+        cores = [
+            each.host.own_cores for each in stepped if each.host.own_cores is not None and not each.pauses
+        ]
+        try:
+            result = read_result(self.path)
+        except InputError as error:
+            log.warning("%s, so the report has no score.", error)
+            result = {}
+        host_mib = [each.host.memory_own_mib or 0 for each in samples] + [result.get("peak_memory_mib", 0)]
+        gpu_mib = [each.allocator.reserved_mib or 0 for each in samples if each.allocator]
+        *folders, scene = self.settings.get("datadir", "").replace("\\", "/").split("/")
+        return {
+            "run": str(self.path),
+            "scene": (f"{folders[-1]}/scene" if folders and scene == "scene" else scene) or None,
+            "model": short_name(self.settings.get("model", "")) or None,
+            "device": self._device(next(each for each in reversed(records) if isinstance(each, Session))),
+            "step": samples[-1].step if samples else None,
+            "elapsed_s": self.timeline.end_s,
+            "iters_per_s": steps / busy_s if busy_s else None,
+            "samples_per_s": work / busy_s if busy_s and work else None,
+            "cores_used": sum(cores) / len(cores) if cores else None,
+            "psnr": result.get("psnr"),
+            **{f"psnr_{key}": result.get(key) for key in ("step", "split", "views")},
+            "peak_memory_mib": max(host_mib) or None,
+            "peak_gpu_memory_mib": max(gpu_mib, default=None),
+            "verdict": verdict(self.examination),
+        }
+
+    def _device(self, session: Session) -> str | None:
+        gpus = self.examination.devices
+        names = [gpus[index].name for index in session.gpu_indices(Sample(0.0, gpus=gpus))]
+        return (
+            session.device or ", ".join(filter(None, names)) or ("cpu" if session.on_gpu is False else None)
+        )
+
+
+def figure_texts(figures: dict[str, Any]) -> dict[str, str | None]:
+    """Return each main figure under its title, or None for one that was not recorded."""
+
+    def text(key: str, form: str) -> str | None:
+        return None if figures[key] is None else form.format(figures[key])
+
+    scored = " on {psnr_views} {psnr_split} views".format(**figures)
+    scored += f", at step {figures['psnr_step']}" * (figures["psnr_step"] != figures["step"])
+    speed = [
+        figures["iters_per_s"] and f"{rate(figures['iters_per_s'])} it/s",
+        text("samples_per_s", "{:,.0f} samples/s"),
+    ]
+    memory = [text("peak_memory_mib", "{:,.0f} MiB"), text("peak_gpu_memory_mib", "{:,.0f} MiB on the GPU")]
+    return {
+        "Scene": figures["scene"],
+        "Model": figures["model"],
+        "Device": figures["device"],
+        "Time": duration(figures["elapsed_s"]) + (text("step", ", to step {:,}") or ""),
+        "Speed": ", ".join(filter(None, speed)) or None,
+        "Held-out PSNR": (psnr := text("psnr", "{:.2f} dB")) and psnr + scored,
+        "Peak memory": ", and ".join(filter(None, memory)) or None,
+    }
