@@ -123,7 +123,7 @@ def test_lpips_is_an_extra(nerfkit, trained, monkeypatch):
     run = shutil.copytree(trained("hash"), "run")
     with monkeypatch.context() as patch:
         patch.setattr("importlib.util.find_spec", lambda name: None)
-        assert "pip install lpips huggingface_hub" in nerfkit("eval", run, "--lpips", status=2).err
+        assert "pip install lpips huggingface-hub" in nerfkit("eval", run, "--lpips", status=2).err
     monkeypatch.setattr(Lpips, "pretrained", lambda: Lpips(small_vgg()[1]))
     scores = json.loads(nerfkit("eval", run, "--lpips", "--json").out)
     assert 0 < scores["lpips"] == pytest.approx(np.mean([view["lpips"] for view in scores["per_view"]]))

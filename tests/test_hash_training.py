@@ -191,7 +191,7 @@ def test_a_run_is_rendered_reported_and_examined(fit, nerfkit):
     assert len(list((RUN / "renderonly_test_000030").glob("*.png"))) == 4
     assert (RUN / "val_000020.png").exists() and (RUN / "testset_000020").exists()
     nerfkit("report", RUN)
-    assert "model = hash" in nerfkit("doctor", RUN).out
+    assert "up to step" in nerfkit("doctor", RUN).out
     assert "no effect" not in nerfkit("train", "--config", RUN / "args.txt", "--N_iters", 31).out
     assert metrics()[-1]["step"] == 31
 

@@ -61,13 +61,13 @@ def assert_same_picture(now, then, where):
     assert np.abs(1 / (1 + now[..., 4]) - 1 / (1 + then[..., 4])).mean() < 2e-4, f"{where}: depth"
 
 
-@pytest.mark.parametrize("part", [pytest.param(part, marks=MARKS.get(part, ())) for part in surface.PARTS])
+@pytest.mark.parametrize(
+    "part",
+    [pytest.param(part, marks=MARKS.get(part, ())) for part in surface.PARTS if part is not surface.scaling],
+)
 def test_nothing_public_has_gone_or_is_unrecorded(part):
-    lines = surface.SURFACE.read_text().splitlines()
-    assert all(re.match("|".join(surface.PARTS.values()), line) for line in lines)
-    now, released = set(part()), {line for line in lines if re.match(surface.PARTS[part], line)}
-    assert not released - now, "programs may rely on these"
-    assert not now - released, "if these are meant to be public, run `python -m tests.release`"
+    """The scaling benchmark is slow, so its own test checks its fields."""
+    surface.assert_recorded(part)
 
 
 @each("path", "*/run.json")

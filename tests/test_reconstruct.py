@@ -114,6 +114,15 @@ def test_a_scene_keeps_its_cameras_and_only_a_changed_crop_remakes_the_results(n
     assert all(np.greater(stamps(), first)) and trimesh.load_scene("out/model.glb").extents[1] < 0.7 * height
     nerfkit("export", "out/run", "--out", "a.glb", "--resolution", 24, "--views", 12)
     assert trimesh.load_scene("a.glb").extents[1] < 0.7 * height
+    Path("out/run/crop.json").rename("kept.json")
+    nerfkit(
+        "export", "out/run", "--out", "a.glb", "--resolution", 24, "--views", 12, "--crop", "--texture", 64
+    )
+    low, high = trimesh.load_scene("a.glb").bounds
+    assert (low[1], high[1]) == pytest.approx((0, height), abs=0.15) and not Path(
+        "out/run/crop.json"
+    ).exists()
+    Path("kept.json").rename("out/run/crop.json")
     nerfkit("crop", "out/run", "--replace")
     assert json.loads(Path("out/run/crop.json").read_text()) == crop
     assert (

@@ -51,6 +51,7 @@ def test_a_run_logs_real_figures_and_ends_with_a_score_and_a_picture(train):
         "checkpoints",
         "final.png",
         "metrics.jsonl",
+        "result.json",
         "run.json",
         "telemetry.jsonl",
     ]

@@ -12,6 +12,7 @@ from nerfkit.outputs.report import cost, write_explorer
 from nerfkit.outputs.report.cost import Costs, Line, Link, Setting, Shape
 from nerfkit.outputs.report.measurements import load_measurements, save_measurements
 from tests.browser import needs_browser, new_page
+from tests.promises import surface
 
 LINK = Link(1e-4, 1e9)
 DENSE = Costs(
@@ -149,13 +150,10 @@ def test_the_sliders_in_chromium():
 
 
 @pytest.mark.slow
-def test_the_benchmark_measures_two_real_ranks(nerfkit):
-    result = json.loads(
-        nerfkit(
-            "bench", "--scaling", "--datadir", "builtin:tiny", "--N_rand", 16, "--json", "--out", "page.html"
-        ).out
-    )
-    assert result == load_measurements() and 'id="explorer"' in Path("page.html").read_text("utf-8")
+def test_the_benchmark_measures_two_real_ranks_and_gives_the_released_fields():
+    surface.assert_recorded(surface.scaling)
+    result = load_measurements()
+    assert 'id="explorer"' in Path("page.html").read_text("utf-8")
     classic, hashed = (Costs.of(result["models"][name]["costs"]) for name in ("nerf", "hash"))
     assert classic.reduced_bytes == pytest.approx(4 * classic.shape.parameters, rel=1e-3)
     assert hashed.gathers == 1 and hashed.gathered_bytes.each > 0

@@ -18,7 +18,7 @@ _MAX_KEYFRAMES = 24  # on a path through the cameras. More would reproduce the c
 
 def suitable(cameras: Sequence[Camera]) -> tuple[str, str]:
     """Return the name of the path that stays nearest to what the cameras saw, and the reason."""
-    if is_forward_facing(cameras):
+    if _is_forward_facing(cameras):
         return "spiral", "the cameras all face one way"
     if (found := subject(cameras)) is None:
         return "cameras", "the cameras face no common subject"
@@ -59,7 +59,7 @@ def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
 PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}
 
 
-def is_forward_facing(cameras: Sequence[Camera]) -> bool:
+def _is_forward_facing(cameras: Sequence[Camera]) -> bool:
     """Return whether the capture is forward-facing. A circle high above the subject faces down, and is not."""
     found, mean = subject(cameras), np.mean([camera.forward for camera in cameras], axis=0)
     return bool(np.linalg.norm(mean) > _ONE_WAY) and (found is None or not _go_round(cameras, found[0]))
@@ -84,7 +84,7 @@ def _go_round(cameras: Sequence[Camera], centre: np.ndarray) -> bool:
 def _circles(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
     phases, found = np.linspace(0, 2 * math.pi, frames, endpoint=False), subject(cameras)
     angles = turns * phases
-    if is_forward_facing(cameras):
+    if _is_forward_facing(cameras):
         mean = np.mean([camera.pose for camera in cameras], axis=0)
         middle = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
         radii = np.std([(camera.position - mean[:, 3]) @ middle[:, :3] for camera in cameras], axis=0)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--views", type=number(int, 1), metavar="N", help=meaning)
     corners = "X0", "Y0", "Z0", "X1", "Y1", "Z1"
     add("--bounds", type=float, nargs=6, metavar=corners, help="export only this box, whatever the crop is")
-    add_crop(parser, "on if the run has a crop, or a subject with surroundings")
+    add_crop(parser, "on if the run has a crop")
     meaning = "simplify the mesh to this many triangles [40000 with --texture]"
     add("--faces", type=number(int, 16), metavar="N", help=meaning)
     meaning = "give a .glb a texture of this many texels a side, in place of vertex colours [2048]"

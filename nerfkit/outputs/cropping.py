@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from nerfkit.cameras.paths import is_forward_facing
+from nerfkit.cameras.rig import subject
 from nerfkit.data.scene import subsample
 from nerfkit.errors import RunError
 from nerfkit.host.extras import require
@@ -55,22 +55,17 @@ def cameras_and_crop(
 def crop_to_export(
     run: Path, checkpoint: Checkpoint, renderer: Renderer, wanted: bool | None
 ) -> tuple[Crop | None, Subject | None]:
-    """Return the crop that `--crop` means, and its subject if that had to be found.
-
-    Left out, it means the stored crop, or else the subject of a capture that goes round one in a real place.
-    """
+    """Return the crop that `--crop` means, and its subject if that had to be found. Left out, it is the stored one."""
     if wanted is False:
         return None, None
     if stored := read_crop(path := crop_path(run), checkpoint):
         log.info("Applying the crop in %s. --crop off exports everything.", path)
         return stored, None
-    cameras, found = checkpoint.training_cameras, None
     if wanted:
-        found = required_subject(checkpoint, renderer)
-    elif not is_forward_facing(cameras):
-        probes = render_depth_maps(renderer, subsample(cameras, _PROBE_VIEWS), _PROBE_PIXELS)
-        if has_surroundings(probes) and (found := find_subject(renderer, cameras)):
-            log.info(
-                "The cameras face one subject, so it is exported alone. --crop off keeps its surroundings."
-            )
-    return found and found.crop, found
+        return (found := required_subject(checkpoint, renderer)).crop, found
+    cameras = checkpoint.training_cameras
+    if subject(cameras) and has_surroundings(
+        render_depth_maps(renderer, subsample(cameras, _PROBE_VIEWS), _PROBE_PIXELS)
+    ):
+        log.info("The mesh will have the subject's surroundings too. --crop exports it alone.")
+    return None, None

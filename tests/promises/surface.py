@@ -100,11 +100,13 @@ def export():
 
 
 def bench():
-    for name, arguments in {"bench": (), "bench --scaling": ("--scaling",)}.items():
-        printed = command("bench", *arguments, *_TINY, "--N_rand", 4, "--json")
-        yield from (
-            line for line in _fields(f"{name} JSON ", json.loads(printed)) if not _VARYING.search(line)
-        )
+    printed = command("bench", *_TINY, "--N_rand", 4, "--json")
+    return (line for line in _fields("bench JSON ", json.loads(printed)) if not _VARYING.search(line))
+
+
+def scaling():
+    printed = command("bench", "--scaling", *_TINY, "--N_rand", 16, "--json", "--out", "page.html")
+    return _fields("bench --scaling JSON ", json.loads(printed))
 
 
 # Each part yields the lines that match its pattern.
@@ -115,8 +117,17 @@ PARTS = {
     documents: r"(check|doctor|eval|report|metrics\.jsonl) ",
     render: r"render ",
     export: r"export ",
-    bench: r"bench ",
+    bench: r"bench JSON",
+    scaling: r"bench --scaling ",
 }
+
+
+def assert_recorded(part):
+    lines = SURFACE.read_text().splitlines()
+    assert all(re.match("|".join(PARTS.values()), line) for line in lines)
+    now, released = set(part()), {line for line in lines if re.match(PARTS[part], line)}
+    assert not released - now, f"programs may rely on these: {released - now}"
+    assert not now - released, f"if these are public, run `python -m tests.release`: {now - released}"
 
 
 def _flags(prefix, parser):

@@ -28,7 +28,8 @@ from nerfkit.runs.crop import Crop
 log = logging.getLogger(__name__)
 
 # The views, and their pixels for each voxel across. The classic model takes seconds for a view on a CPU.
-_USUAL_VIEWS, _SLOW_VIEWS = (100, 1.25), (32, 0.8)
+_USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
+_ENOUGH_PIXELS, _LEAST_FINENESS = 320, 1.25  # larger views add time, and no accuracy
 TEXTURED_FACES = 40_000
 _BORDER_VOXELS = 4
 _MATT = {"metallicFactor": 0.0, "roughnessFactor": 1.0}
@@ -63,7 +64,8 @@ def surface_of(
         log.warning("No subject was found, so all that is within the crop is kept.")
     some, box = subsample(cameras, options.views or count), crop and crop.box
     log.info("Fusing the depth of %d views.", len(some))
-    views = render_depth_maps(renderer, some, (fineness * resolution) ** 2, box)
+    across = min(fineness * resolution, max(_ENOUGH_PIXELS, _LEAST_FINENESS * resolution))
+    views = render_depth_maps(renderer, some, across**2, box)
     box = box or near_surfaces(views)
     side = float(box.size.max()) / resolution
     border = _BORDER_VOXELS if crop and crop.subject_only and subject else 0

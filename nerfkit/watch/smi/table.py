@@ -5,6 +5,7 @@ import re
 from nerfkit.watch.records import Sample
 from nerfkit.watch.smi.values import as_gpu, as_samples, seconds
 
+_LONGEST_LINE = 300  # the rest of a paste may have far longer ones, on which the patterns would be slow
 _STAMP = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d \d{4}")
 _NAME = re.compile(r"\|? *(\d+) +(.+?) +(?:On|Off|TCC|WDDM|MCDM|N/A|ERR!) *\|.*\w:\w\w\.\d")
 _ABSENT = r"N/A|ERR!"
@@ -25,7 +26,7 @@ class _Table:
 
 def read_tables(text: str) -> list[Sample]:
     tables, time, named = [_Table(None)], None, None
-    for line in text.splitlines():
+    for line in (line[-_LONGEST_LINE:] for line in text.splitlines()):
         if stamp := _STAMP.search(line):
             time = seconds(stamp[0])
         elif found := _READINGS.search(line):
