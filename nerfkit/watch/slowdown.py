@@ -15,7 +15,7 @@ from nerfkit.watch.speed import Baseline, Fall, Fluctuation, Healthy, pace_of, s
 # Another day, scene and stage of training differ more than one run does from itself.
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
 _WORTH_REPORTING = 0.95
-_SIGMAS = 5
+_SIGMAS, _LATEST = 5, 5
 UNEXPLAINED = "No sensor shows why."
 FORECAST = re.compile(r" The (?:run will take .*? longer|time left will fit .*? steps)\.")
 """This matches the sentence of a finding that no longer holds once the fall or the run has ended."""
@@ -70,7 +70,13 @@ class Slowdown:
         if self._slower.low:
             samples, now = self._since(self._slower)
             allowed = seconds_allowed(self.healthy.pace, now.work)
-            cause = next(explain(samples, self.healthy.samples, gpus, now.step_s - allowed), otherwise)
+            # A mild dip can date the onset too early, and the cause then shows only in the latest samples.
+            causes = (
+                found
+                for some in (samples, samples[-_LATEST:])
+                for found in explain(some, self.healthy.samples, gpus, now.step_s - allowed)
+            )
+            cause = next(causes, otherwise)
             if self._fluctuation.worth_reporting(allowed / now.step_s, explained=cause is not None):
                 cause = cause or finding("unknown", WARNING, None, UNEXPLAINED)
                 yield self._with_cost(cause, self._slower, allowed, now)

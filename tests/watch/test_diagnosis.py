@@ -175,6 +175,12 @@ def test_a_slowdown_that_has_cleared_gives_figures_that_agree_and_what_it_cost(s
     assert "longer" not in found.evidence and "It cost" in cleared.text
 
 
+def test_a_mild_dip_before_a_fall_does_not_hide_its_cause():
+    idle, crowded = Host(2, 2.0, 0.0), Host(2, 0.9, 1.1)
+    samples = steady(30, 0, 80, host=idle) + steady(20, 30, 70, host=idle) + steady(40, 50, 36, host=crowded)
+    assert causes(samples) == [("cpu_contention", None)]
+
+
 def test_a_counter_shows_throttling_that_falls_between_samples():
     def with_counter(samples, rate):
         return [

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # thickened, so that a sheet with no thickness has an inside.
 _TRUNCATION, _BEHIND, _THICKENING = 3.0, 2.5, 0.35
 _FREE_WEIGHT = 0.1  # of a view that sees well past a voxel. A rope is missed by more pixels than hit it.
-_LEAST_VIEWS, _LEAST_PART = 2, 0.002  # the second is a share of the vertices, for a connected component
+_LEAST_VIEWS, _LEAST_PART = 2, 0.002  # the second is a share of the faces, for a connected component
 _POINTS_A_VIEW, _OUTLIERS, _VOXELS_AT_ONCE = 20_000, 2e-4, 1 << 17
 
 
@@ -35,7 +35,8 @@ class Volume(NamedTuple):
     box: Box
     side: float  # of a voxel
     distances: np.ndarray  # [X, Y, Z] in voxels, positive outside
-    known: np.ndarray  # [X, Y, Z] bool
+    near: np.ndarray  # [X, Y, Z] bool: whether a voxel is near a surface, without which it has no distance
+    known: np.ndarray  # [X, Y, Z] bool: whether enough views have seen it, too
     views: Sequence[DepthMap]
 
     def to_grid(self, points: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ class Volume(NamedTuple):
 
         if not (self.distances[self.known] < 0).any():
             return Mesh(np.zeros((0, 3)), np.zeros((0, 3), int), np.zeros((0, 3), np.uint8))
-        places, faces = marching_cubes(self.distances, 0.0, allow_degenerate=False)[:2]
+        places, faces = marching_cubes(self.distances, 0.0, mask=self.near, allow_degenerate=False)[:2]
         # A vertex lies on an edge between two voxels, and means nothing unless both were seen.
         first, second = (self.known[tuple(end(places).astype(int).T)] for end in (np.floor, np.ceil))
         mesh = Mesh(self.to_world(places), faces, np.zeros_like(places, np.uint8)).only(first & second)
@@ -64,11 +65,11 @@ def fused_volume(views: Sequence[DepthMap], box: Box, resolution: int) -> Volume
     side = float(box.size.max()) / resolution
     low, shape = torch.from_numpy(-box.size / 2).float(), (box.size / side + 2).astype(int).tolist()
     distances, known = torch.ones(shape), torch.zeros(shape, dtype=torch.bool)
-    near = _near_a_surface(local, low, side, shape).nonzero()
-    for voxels in progress_bar(near.split(_VOXELS_AT_ONCE), "Fusing depth"):
+    near = _near_a_surface(local, low, side, shape)
+    for voxels in progress_bar(near.nonzero().split(_VOXELS_AT_ONCE), "Fusing depth"):
         places = voxels.unbind(dim=1)
         distances[places], known[places] = _fused(local, low + voxels * side, side)
-    return Volume(box, side, distances.numpy(), known.numpy(), views)
+    return Volume(box, side, distances.numpy(), near.numpy(), known.numpy(), views)
 
 
 def near_surfaces(views: Sequence[DepthMap]) -> Box:
@@ -126,8 +127,8 @@ def _coloured(views: Sequence[DepthMap], points: Tensor, side: float) -> tuple[n
 
 
 def without_specks(mesh: Mesh, least: float) -> Mesh:
-    """Return the mesh without the connected components that have under this share of its vertices."""
+    """Return the mesh without the connected components that have under this share of its faces."""
     if not len(mesh.faces):
         return mesh
-    sizes = np.bincount(parts := mesh.components())
-    return mesh.only(sizes[parts] >= min(least * len(parts), sizes.max()))
+    sizes = np.bincount(parts := mesh.components()[mesh.faces[:, 0]])
+    return mesh.with_faces(mesh.faces[sizes[parts] >= min(least * len(parts), sizes.max())])

@@ -15,7 +15,7 @@ _INSIDE = (
     0.4  # the least winding number. A half would span a hole with a flat film, and less bulges a little.
 )
 _WINDING_CELLS, _PADDING, _WINDING_SLOPE = 96, 0.3, 12.0
-_LEAST_PART, _RIM_BLUR = 0.01, 60  # a share of the vertices, and rounds of averaging that smooth the cut
+_LEAST_PART, _RIM_BLUR = 0.01, 60  # a share of the faces, and rounds of averaging that smooth the cut
 
 
 def subject_in(mesh: Mesh, subject: Subject) -> np.ndarray:
