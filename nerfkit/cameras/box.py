@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
@@ -56,7 +55,4 @@ class Box:
     def depths(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """Return the [R] depths at which each ray enters and leaves the box. A ray that misses leaves first."""
         centre, half, rotation = map(rays.origins.new_tensor, (self.centre, self.size / 2, self.rotation))
-        origins, directions = (rays.origins - centre) @ rotation, rays.directions @ rotation
-        directions = torch.where(directions == 0, 1e-20, directions)  # avoids 0 / 0 on a face
-        first, second = (-half - origins) / directions, (half - origins) / directions
-        return torch.minimum(first, second).amax(dim=1), torch.maximum(first, second).amin(dim=1)
+        return Rays((rays.origins - centre) @ rotation, rays.directions @ rotation).box_depths(-half, half)

@@ -25,6 +25,12 @@ class Rays(NamedTuple):
         """Return the [R, S, 3] points at [R, S] depths."""
         return self.origins[:, None] + self.directions[:, None] * depths[..., None]
 
+    def box_depths(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the [R] depths at which each ray enters and leaves an axis-aligned box. A miss leaves first."""
+        directions = torch.where(self.directions == 0, 1e-20, self.directions)  # avoids 0 / 0 on a face
+        first, second = (low - self.origins) / directions, (high - self.origins) / directions
+        return torch.minimum(first, second).amax(dim=1), torch.maximum(first, second).amin(dim=1)
+
 
 def camera_table(cameras: Sequence[Camera]) -> Tensor:
     """Return a [cameras, ROW_LENGTH] tensor, with each camera as `Camera.row` gives it."""

@@ -23,9 +23,8 @@ import pycolmap
 
 _SEARCHED_SIDE, _FEATURES = 1600, 4096
 _PEAK_THRESHOLD = 0.003  # half of COLMAP's, since plain floors and walls are common and video is soft
-_UPSAMPLED_BELOW = (
-    1000  # pixels on the longer side. In larger images it takes four times as long, for little.
-)
+# This is in pixels on the longer side. In larger images it takes four times as long, for little.
+_UPSAMPLED_BELOW = 1000
 _NEIGHBOURS, _WIDE_NEIGHBOURS, _RETRIEVED, _NEARBY = 5, 12, 16, 6  # partners for each image
 _WORDS, _VOCABULARY_SAMPLES = 64, 50_000
 _ORDERED_SHARE = 0.7  # of the images must match the next one

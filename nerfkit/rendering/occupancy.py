@@ -72,9 +72,7 @@ class OccupancyGrid:
     def box_depths(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """Return the [R] depths at which each ray enters and leaves the grid. A ray that misses leaves first."""
         high = self.low + self.side * torch.tensor(self.cells.shape, device=self.low.device)
-        directions = torch.where(rays.directions == 0, 1e-20, rays.directions)  # avoids 0 / 0 on a face
-        first, second = (self.low - rays.origins) / directions, (high - rays.origins) / directions
-        return torch.minimum(first, second).amax(dim=1), torch.maximum(first, second).amin(dim=1)
+        return rays.box_depths(self.low, high)
 
     def state(self) -> dict[str, Tensor]:
         bits = torch.from_numpy(np.packbits(self.cells.cpu().numpy()))

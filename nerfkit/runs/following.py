@@ -14,10 +14,8 @@ from nerfkit.runs.folder import RunFolder
 
 _POLL_S, _WANTED_FOR_S = 1.0, 10.0
 _LEAST_INTERVAL_S, _TIME_SHARE = 4.0, 0.04  # between snapshots, and of the run's time that they may take
-_SILENT_S, _STARTING_S = (
-    10.0,
-    60.0,
-)  # after its last telemetry, and after its start, for which a run counts as going
+# A run counts as going for this long after its last telemetry, and after its start.
+_SILENT_S, _STARTING_S = 10.0, 60.0
 
 
 class SnapshotWriter:

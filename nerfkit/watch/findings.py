@@ -1,5 +1,6 @@
 """A finding, and the advice for each cause."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 INFO, WARNING, CRITICAL = SEVERITIES = ("info", "warning", "critical")
@@ -65,6 +66,12 @@ def finding(
     cause: str, severity: str, device: int | None, evidence: str, advice: str | None = None
 ) -> Finding:
     return Finding(cause, severity, device, evidence, advice or ADVICE[cause])
+
+
+def warnings_text(findings: Iterable[Finding]) -> str | None:
+    """Return a sentence that names the warnings among the findings, if there are any."""
+    causes = dict.fromkeys(title(found) for found in findings if found.severity != INFO)
+    return f"The watchdog found: {'; '.join(causes)}." if causes else None
 
 
 def title(*alike: Finding) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.findings import INFO, title
+from nerfkit.watch.findings import INFO, warnings_text
 from nerfkit.watch.records import Rank, Sample, Session
 from nerfkit.watch.sensors import Sensors
 from nerfkit.watch.telemetry import encode
@@ -148,15 +148,13 @@ class Monitor:
 
     def found(self) -> str | None:
         """Return a sentence that names the warnings so far, if there are any."""
-        causes = dict.fromkeys(title(found) for found in self.diagnosis.findings if found.severity != INFO)
-        return f"The watchdog found: {'; '.join(causes)}." if causes else None
+        return warnings_text(self.diagnosis.findings)
 
     def summary(self) -> list[str]:
         """Return the lines to print at the end of one of our own runs."""
         found, comparison = self.found(), self.diagnosis.comparison()
-        return [f"{found} Run `nerfkit doctor` on the run's folder."] * bool(found) + [
-            str(comparison)
-        ] * bool(comparison)
+        lines = [f"{found} Run `nerfkit doctor` on the run's folder."] if found else []
+        return [*lines, str(comparison)] if comparison else lines
 
     def _run(self) -> None:
         self._write(self.session)

@@ -20,10 +20,8 @@ from nerfkit.watch.trainer_log import read_log
 STANDARD_INPUT = Path("-")
 _LARGEST = 256 << 20
 _SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
-_BLIPS, _BLIP_S = (
-    ("hw_slowdown", "low_clock", "power_cap", "memory_pressure"),
-    3.0,
-)  # which count only if they last
+# These causes count only if they last this long.
+_BLIPS, _BLIP_S = ("hw_slowdown", "low_clock", "power_cap", "memory_pressure"), 3.0
 _NO_SENSORS = "A trainer's log does not show why."
 _FROM_THE_START = f"A log cannot show that the run was not slow from its start. {COLLECT}"
 

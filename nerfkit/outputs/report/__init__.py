@@ -1,6 +1,5 @@
 """One HTML page about a run or about several, which needs no network."""
 
-import base64
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
@@ -9,7 +8,7 @@ from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.host.files import replacing
-from nerfkit.outputs.pages import script, template
+from nerfkit.outputs.pages import data_url, script, template
 from nerfkit.outputs.report import comparison
 from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
 from nerfkit.outputs.report.explorer import explorer
@@ -140,8 +139,8 @@ def _pictures(run: Path) -> Iterator[str]:
     # A resumed run's preview is newer than the final image of its earlier end.
     latest = sorted(filter(Path.exists, (run / "final.png", run / "preview.png")), key=_age)
     for path in (*latest[:1], *sorted(run.glob("val_*.png"), key=_age)[:_MOST_VALIDATION_IMAGES]):
-        data, name = base64.b64encode(path.read_bytes()).decode(), escape(path.name)
-        yield f'<figure><img alt="{name}" src="data:image/png;base64,{data}"><figcaption>{name}</figcaption></figure>'
+        url, name = data_url("image/png", path.read_bytes()), escape(path.name)
+        yield f'<figure><img alt="{name}" src="{url}"><figcaption>{name}</figcaption></figure>'
 
 
 def _age(path: Path) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nerfkit.outputs.report.charts import Panel
 from nerfkit.outputs.report.figures import Recorded
-from nerfkit.watch.findings import INFO, rate, title
+from nerfkit.watch.findings import rate, warnings_text
 
 VERSION = 1
 _ALIKE = 1.1  # figures within this ratio are taken to be the same, as timings drift
@@ -34,6 +34,7 @@ def why_slower(run: Recorded, runs: Sequence[Recorded]) -> str | None:
     if not ours["iters_per_s"] or (ratio := theirs["iters_per_s"] / ours["iters_per_s"]) < _ALIKE:
         return None
     reasons = []
+    differences = differing_settings([run, best])
     if ours["model"] and theirs["model"] and ours["model"] != theirs["model"]:
         reasons.append(
             f"It trains the {ours['model']} model and not {theirs['model']}, so compare their scores over time."
@@ -42,18 +43,17 @@ def why_slower(run: Recorded, runs: Sequence[Recorded]) -> str | None:
         if ours["samples_per_s"] and theirs["samples_per_s"]:
             work = ratio * ours["samples_per_s"] / theirs["samples_per_s"]
             reasons += [f"Its steps have {work:.2g} times the samples."] * (work > _ALIKE)
-        differences = differing_settings([run, best])
         keys = [key for key in f"{_COST_KEYS} {_SHAPE_KEYS}".split() if key in differences]
         changes = ", ".join("{} = {} (not {})".format(key, *differences[key]) for key in keys)
         reasons += [f"These change the cost of a step: {changes}."] * bool(keys)
-    if "datadir" in differing_settings([run, best]):
+    if "datadir" in differences:
         reasons.append("It trains on another scene, which changes what a ray costs.")
     if ours["device"] and theirs["device"] and ours["device"] != theirs["device"]:
         reasons.append(f"It ran on {ours['device']}, and the other on {theirs['device']}.")
     if ours["cores_used"] and (theirs["cores_used"] or 0) > _ALIKE * ours["cores_used"] + 0.1:
         reasons.append(f"It got {ours['cores_used']:.2g} cores, and the other {theirs['cores_used']:.2g}.")
-    if causes := dict.fromkeys(title(found) for found in run.examination.findings if found.severity != INFO):
-        reasons.append(f"The watchdog found: {'; '.join(causes)}.")
+    if found := warnings_text(run.examination.findings):
+        reasons.append(found)
     speeds = f"{rate(ours['iters_per_s'])} against {rate(theirs['iters_per_s'])} it/s"
     why = " ".join(reasons) or "Nothing that was recorded explains it."
     return f"A step of {run.name} took {ratio:.2g} times as long as one of {best.name}: {speeds}. {why}"

@@ -1,6 +1,5 @@
 """One HTML file that shows a reconstruction. It holds its model, video and pictures, and needs no network."""
 
-import base64
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from nerfkit.data.scene import Frame
 from nerfkit.outputs.layers import write_bytes
-from nerfkit.outputs.pages import script, template
+from nerfkit.outputs.pages import data_url, script, template
 from nerfkit.outputs.views import Rendered
 from nerfkit.runs.checkpoint import Checkpoint
 
@@ -41,8 +40,8 @@ def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> No
         pair_width=20 if camera.height > camera.width else 32,
         permission=permission,
         script=code,
-        model=_address("model/gltf-binary", showcase.model.read_bytes()) if showcase.model else "",
-        video=_address("video/mp4", showcase.video.read_bytes()),
+        model=data_url("model/gltf-binary", showcase.model.read_bytes()) if showcase.model else "",
+        video=data_url("video/mp4", showcase.video.read_bytes()),
         figures="".join(f"<li><b>{value}</b>{name}</li>" for name, value in figures.items()),
         seen="never trained on" if showcase.is_held_out else "trained on, since none was held out",
         pairs="".join(_pairs(showcase, checkpoint.settings.data.white_bkgd)),
@@ -63,8 +62,4 @@ def _pairs(showcase: Showcase, white: bool) -> Iterator[str]:
 
 def _image(pixels: np.ndarray, label: str) -> str:
     jpeg = iio.imwrite("<bytes>", pixels, extension=".jpg", quality=88)
-    return f'<img alt="{label}" src="{_address("image/jpeg", jpeg)}">'
-
-
-def _address(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+    return f'<img alt="{label}" src="{data_url("image/jpeg", jpeg)}">'

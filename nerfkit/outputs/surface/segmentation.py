@@ -14,9 +14,8 @@ import torch
 from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
-_UNSEEN = (
-    0.12  # this share of the views is counted as having each vertex at the edge, against those that few see
-)
+# This share of the views is counted as having each vertex at the edge, against those that few see.
+_UNSEEN = 0.12
 _ROUNDS, _COLOUR_BINS = 4, 48
 _FRAMING, _COLOUR, _PLANE, _SMOOTHNESS = 3.0, 0.5, 2.0, 10.0  # weights in the cut's energy
 _PLANES, _TRIALS, _SAMPLES = 4, 300, 4000

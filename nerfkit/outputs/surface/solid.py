@@ -11,9 +11,8 @@ from nerfkit.outputs.surface.segmentation import CutGraph, colour_odds
 from nerfkit.outputs.surface.subject import Subject
 
 _BAND_VOXELS = 2.0  # within this distance of the subject's surface, the fused distances are kept
-_INSIDE = (
-    0.4  # the least winding number. A half would span a hole with a flat film, and less bulges a little.
-)
+# This is the least winding number. A half would span a hole with a flat film, and less bulges a little.
+_INSIDE = 0.4
 _WINDING_CELLS, _PADDING, _WINDING_SLOPE = 96, 0.3, 12.0
 _LEAST_PART, _RIM_BLUR = 0.01, 60  # a share of the faces, and rounds of averaging that smooth the cut
 

@@ -34,8 +34,9 @@ def simplified(mesh: Mesh, faces: int) -> Mesh:
     if len(mesh.faces) <= faces:
         return mesh
     vertices, adjacency = mesh.vertices, mesh.adjacency()
+    neighbours = adjacency.sum(axis=1)[:, None]
     for step in (0.5, -0.53) * 8:
-        vertices = vertices + step * (adjacency @ vertices / adjacency.sum(axis=1)[:, None] - vertices)
+        vertices = vertices + step * (adjacency @ vertices / neighbours - vertices)
     # The library's error thresholds are absolute, so it is given a mesh of a fixed size.
     middle, scale = vertices.mean(axis=0), np.ptp(vertices, axis=0).max() / 10
     points, triangles = fast_simplification.simplify(
