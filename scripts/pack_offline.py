@@ -17,7 +17,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from nerfkit.data.images import ImageFinder
+from nerfkit.data.formats.locating import ImageFinder
 from nerfkit.data.scene import spread
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -230,5 +230,5 @@ def test_a_compact_checkpoint_replaces_no_other_file(trained, nerfkit):
     Path("other.safetensors").write_text("mine")
     for out in map(Path, ("whole.safetensors", "other.safetensors")):
         before = out.read_bytes()
-        assert "not an earlier export" in nerfkit("export", whole, "--out", out, status=2).err
+        assert "not an earlier output" in nerfkit("export", whole, "--out", out, status=2).err
         assert out.read_bytes() == before

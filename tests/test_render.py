@@ -297,7 +297,7 @@ def test_a_failing_stage_stops_those_before_and_drains_those_after(failing):
 def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit, monkeypatch, stage):
     run, calls = trained("hash"), []
     owner, name = {"render": (Renderer, "picture"), "encode": (film, "png_bytes")}.get(
-        stage, (film, "write_bytes")
+        stage, (film, "write_file")
     )
     usual = getattr(owner, name)
 

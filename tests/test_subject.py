@@ -49,7 +49,7 @@ class Exact(Renderer):
 def scene():
     cameras = [replace(camera, pose=WORLD @ camera.pose) for camera in ring(24, 64, 48)]
     renderer = Exact(SimpleNamespace(renders_slowly=False, near=1.0, background=1.0))
-    checkpoint = SimpleNamespace(training_cameras=cameras, normalisation=(0, 0, 0, 1))
+    checkpoint = SimpleNamespace(training_cameras=cameras, normalisation=(0, 0, 0, 1), origin=np.zeros(3))
     return checkpoint, renderer, find_subject(renderer, cameras)
 
 

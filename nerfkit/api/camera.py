@@ -1,7 +1,8 @@
 """The public camera."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,13 +54,19 @@ class Camera:
 
     def resized(self, width: int, height: int) -> "Camera":
         """Return the same view on another grid of pixels."""
-        return wrapped(_unwrapped(self).resized(width, height), self.pose)
+        return replace(wrapped(_unwrapped(self).resized(width, height), np.zeros(3)), pose=self.pose)
 
 
-def wrapped(camera: inner.Camera, pose: Tensor | None = None) -> Camera:
-    pose = torch.tensor(camera.pose, dtype=torch.float32) if pose is None else pose
+def wrapped(camera: inner.Camera, origin: np.ndarray) -> Camera:
+    """Return the public camera. `camera` is measured from `origin`, and the result is not."""
+    pose = in_data(camera.moved(origin).pose, origin)
     numbers = camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
     return Camera(pose, *numbers, camera.lens[:6], bool(camera.lens.fisheye))
+
+
+def in_data(positions: np.ndarray, origin: np.ndarray) -> Tensor:
+    """Return float32, or float64 in a scene that is so far out that it has an origin of its own."""
+    return torch.tensor(positions, dtype=torch.float64 if origin.any() else torch.float32)
 
 
 def _unwrapped(camera: Camera) -> inner.Camera:

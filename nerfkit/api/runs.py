@@ -1,6 +1,7 @@
 """Training, and rendering what was trained."""
 
 import copy
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.errors import InputError
 from nerfkit.kernels import Sight
 from nerfkit.models.custom import custom_model
+from nerfkit.models.registry import MODELS
 from nerfkit.rendering.batch import RenderOptions
 from nerfkit.rendering.images import CameraRange, render_rays
 from nerfkit.runs.checkpoint import save_checkpoint
@@ -43,6 +45,7 @@ class Run:
             Its parameters require no gradient until you call `field.requires_grad_()`, since one for a whole picture
             takes much memory. Their names and shapes are those of the checkpoint.
         device: Where it renders.
+        origin: As in `Scene`.
     """
 
     def __init__(self, path: Path, compute: ComputeSettings, model: OwnModel | None = None) -> None:
@@ -51,16 +54,17 @@ class Run:
         self.path, self.step, self.device = path, checkpoint.step, checkpoint.model.prepare(compute).device
         self._camera_range = CameraRange.of(checkpoint.model, checkpoint.cameras)
         self.field: nn.Module = checkpoint.model.field_module.requires_grad_(False).eval()
+        self.origin = torch.tensor(checkpoint.origin)
+        if self.origin.any() and checkpoint.settings.model.model in MODELS:
+            self.field.register_forward_pre_hook(
+                functools.partial(_query_from, self.origin), with_kwargs=True
+            )
 
     def cameras(self, split: str = "train") -> list[Camera]:
         """Return the cameras of "train", "val" or "test", at the training size, and refined if they were."""
         checkpoint = self._checkpoint
-        return list(
-            map(
-                wrapped,
-                checkpoint.training_cameras if split == "train" else checkpoint.cameras[split_named(split)],
-            )
-        )
+        cameras = checkpoint.training_cameras if split == "train" else checkpoint.cameras[split_named(split)]
+        return [wrapped(camera, checkpoint.origin) for camera in cameras]
 
     def render_rays(self, origins: Tensor, directions: Tensor) -> Sight:
         """Return what [..., 3] rays see, on their own device. It is differentiable in them, and in `field`.
@@ -68,6 +72,8 @@ class Run:
         Near, far and the depth are in lengths of the direction. `Camera.rays` gives the lengths that training used.
         """
         rays, shape = flat_rays(origins, directions)
+        if self.origin.any():
+            rays = rays._replace(origins=_less(rays.origins, self.origin))
         model, options = self._checkpoint.model, RenderOptions(exact=True)
         parts = zip(*(part.float().to(self.device).split(_RAYS_AT_ONCE) for part in rays), strict=True)
         sights = [render_rays(model, Rays(*part), options, self._camera_range) for part in parts]
@@ -106,6 +112,17 @@ class Run:
                 )
             save_checkpoint(replace(self._checkpoint, training=stored.training), file)
         return file
+
+
+def _less(points: Tensor, origin: Tensor) -> Tensor:
+    return (points.cpu().double() - origin).float().to(points.device)
+
+
+def _query_from(origin: Tensor, field: nn.Module, given: Any, named: Any) -> tuple[Any, Any]:
+    """Move the points that a field is called with from the data's coordinates to its own."""
+    if given:
+        return (_less(given[0], origin), *given[1:]), named
+    return given, named | {"points": _less(named["points"], origin)}
 
 
 def load_run(path: str | os.PathLike[str], *, model: OwnModel | None = None, **settings: Any) -> Run:
@@ -151,5 +168,5 @@ def fit(
     except ConfigError as error:
         raise InputError(str(error)) from None
     with torch.enable_grad():
-        folder = train(resolved, None, custom, extra_loss)
+        folder = train(resolved, None, custom, extra_loss, flags)
     return Run(folder.path, resolved.compute, model if custom else None)

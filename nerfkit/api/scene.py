@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nerfkit.api.camera import Camera, wrapped
+from nerfkit.api.camera import Camera, in_data, wrapped
 from nerfkit.config.files import BUILTIN_PREFIX, suggestion
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import OPTIONS
 from nerfkit.data import load
 from nerfkit.data.builtin import surface_points
-from nerfkit.data.scene import SPLITS
+from nerfkit.data.scene import SPLITS, origin_of
 from nerfkit.errors import InputError
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import depth_range
@@ -25,13 +25,19 @@ class Scene:
 
     Attributes:
         near, far: Depths between which everything lies.
+        origin: [3] float64, and 0 unless the scene is too far out for float32, as in surveyed coordinates. Then
+            poses and points are float64, and your own model or loss is given positions less `origin`.
     """
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._keywords, settings = keywords, resolve(None, keywords)
         self._scene, self._white = load.load_scene(settings.data)[0], settings.data.white_bkgd
         self.near, self.far = depth_range(settings, self._scene, None)
-        self._datadir = settings.data.datadir
+        self._datadir, self._origin = (
+            settings.data.datadir,
+            origin_of(self._scene.normalisation, settings.data),
+        )
+        self.origin = torch.tensor(self._origin)
 
     @functools.cached_property
     def points(self) -> Tensor:
@@ -39,11 +45,11 @@ class Scene:
         points, (*centre, scale) = self._scene.points, self._scene.normalisation
         if self._datadir.startswith(BUILTIN_PREFIX):
             points = (surface_points(self._datadir.removeprefix(BUILTIN_PREFIX)) - centre) * scale
-        return torch.zeros(0, 3) if points is None else torch.tensor(points, dtype=torch.float32)
+        return torch.zeros(0, 3) if points is None else in_data(points + self._origin, self._origin)
 
     def cameras(self, split: str = "train") -> list[Camera]:
         """Return the cameras of "train", "val" or "test"."""
-        return list(map(wrapped, self._scene.cameras(split_named(split))))
+        return [wrapped(camera, self._origin) for camera in self._scene.cameras(split_named(split))]
 
     def image(self, index: int, split: str = "train") -> Tensor:
         """Return an image as [height, width, 3] from 0 to 1, at its camera's size and over the background."""

@@ -76,6 +76,9 @@ class Camera:
     def zoomed(self, scale: float) -> "Camera":
         return replace(self, fx=self.fx * scale, fy=self.fy * scale)
 
+    def moved(self, offset: np.ndarray) -> "Camera":
+        return replace(self, pose=np.column_stack([self.pose[:, :3], self.position + offset]))
+
     def shifted(self, pixels: float) -> "Camera":
         """Return the camera with its principal point moved right and down by `pixels`."""
         return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)

@@ -44,6 +44,12 @@ def look_at(position: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndar
     return np.column_stack([right, np.cross(back, right), back, position])
 
 
+def point_text(point: np.ndarray, extent: float = 0.0) -> str:
+    """Format a point with enough digits to place it in a scene of that extent, however far out it is."""
+    digits = 4 + int(np.log10(max(1.0, np.abs(point).max() / extent))) if extent else 12
+    return ", ".join(f"{value:.{digits}g}" for value in point)
+
+
 def unit(vector: np.ndarray) -> np.ndarray:
     return vector / np.linalg.norm(vector)
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scaling", action="store_true", help="time two ranks and their link, for the report's explorer")
     add("--out", type=Path, metavar="FILE", help="with --scaling, also write the explorer as a page")
     add("--json", action="store_true", help="print one JSON object")
-    add_flags(parser, ("datadir", "N_rand", "device", "precision"))
+    add_flags(parser, ("datadir", "N_rand", "device", "precision"), {"N_rand": 1024})
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -52,12 +52,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _run_scaling(arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
     from nerfkit.bench import scaling
-    from nerfkit.host.files import require_writable
+    from nerfkit.outputs.overwriting import require_replaceable
     from nerfkit.outputs.report import write_explorer
     from nerfkit.outputs.report.measurements import save_measurements, with_earlier_models
 
     if arguments.out:
-        require_writable(arguments.out)
+        require_replaceable([arguments.out], ".html")
     models = [arguments.only] if arguments.only else ["nerf", "hash"]
     result = scaling.benchmark(flags, models, 9 if arguments.full else 3)
     show(json.dumps(result) if arguments.json else _scaling_table(result))

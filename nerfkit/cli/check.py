@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("scene", metavar="DATADIR", help="the scene's folder")
     add("--draw", type=Path, metavar="FILE.png", help="draw the cameras, as they will be used")
     add("--json", action="store_true", help="print one JSON object")
-    add_flags(parser, ("dataset_type", *_CAMERA_KEYS, "factor", "llffhold", "shape"))
+    add_flags(parser, ("dataset_type", *_CAMERA_KEYS, "factor", "llffhold", "shape", "colmap_model"))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,10 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     from nerfkit.data.load import examine_scene
     from nerfkit.outputs.camera_plot import draw_cameras
     from nerfkit.outputs.layers import write_png
+    from nerfkit.outputs.overwriting import make_room
 
     examined = examine_scene(DataSettings(datadir, **given))
     report = check_report(examined)
     if arguments.draw:
+        make_room([arguments.draw])
         write_png(arguments.draw, draw_cameras(examined.scene))
     faults = sum(found["severity"] != "info" for found in report["findings"])
     show(json.dumps(report) if arguments.json else _text(datadir, report, faults, arguments.draw))

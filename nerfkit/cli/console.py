@@ -9,13 +9,16 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from nerfkit.files import writing
+
 
 def show(text: str, stream: TextIO | None = None) -> None:
     """Print above the progress bar, in whatever encoding the terminal has."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
-    stream.flush()
+    with writing("standard output"):
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), stream)
+        stream.flush()
 
 
 class _Console(logging.Handler):

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     compute = compute_of(arguments)
 
-    from nerfkit.host.files import require_writable
+    from nerfkit.cameras.poses import point_text
+    from nerfkit.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.cropping import required_subject
     from nerfkit.runs.crop import box_in_data, crop_path, read_crop, write_crop
@@ -29,8 +30,5 @@ def run(arguments: argparse.Namespace) -> None:
         crop = required_subject(checkpoint, renderer_of(checkpoint, compute)).crop
         write_crop(path, crop, checkpoint)
     box = box_in_data(crop.box, checkpoint)
-    size, centre = (
-        " x ".join(f"{each:.3g}" for each in box.size),
-        ", ".join(f"{each:.4g}" for each in box.centre),
-    )
+    size, centre = " x ".join(f"{each:.3g}" for each in box.size), point_text(box.centre, box.size.max())
     show(f"{path}: a box of {size} round ({centre}). Edit that file, or drag the box in `nerfkit view`.")

@@ -1,12 +1,12 @@
 """Download a public scene, or make one from photos or a video."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from nerfkit.cli.console import show
 from nerfkit.config.files import EASYSHIP_FOLDER
 from nerfkit.errors import InputError
+from nerfkit.text import quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +40,4 @@ def run(arguments: argparse.Namespace) -> None:
     source = arguments.source.expanduser()
     out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
     summary = prepare(source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye))
-    show(f"{summary} To train:\n  nerfkit train --model hash --datadir {shlex.quote(str(out))}")
+    show(f"{summary} To train:\n  nerfkit train --model hash --datadir {quoted(out)}")

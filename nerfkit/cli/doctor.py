@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nerfkit.cli.console import show
 from nerfkit.errors import InputError
-from nerfkit.host.files import cache_dir
+from nerfkit.files import cache_dir
 from nerfkit.watch import verdict
 from nerfkit.watch.examine import Examination, examine_machine, with_monitor
 from nerfkit.watch.findings import INFO

@@ -64,13 +64,13 @@ def run(arguments: argparse.Namespace) -> None:
     import numpy as np
 
     from nerfkit.cameras.box import Box
-    from nerfkit.host.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.models.nerf.peer_export import require_exportable
     from nerfkit.outputs.cropping import crop_to_export
     from nerfkit.outputs.export.compact import export_compact
     from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
     from nerfkit.outputs.export.weights import export_weights
+    from nerfkit.outputs.overwriting import make_room
     from nerfkit.runs.crop import Crop, box_in_run
     from nerfkit.runs.history import open_run, renderer_of
 
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoint = open_run(arguments.run, arguments.own_model, for_training=is_compact)
     if is_weights:
         require_exportable(checkpoint.settings, arguments.run)
-    require_writable(out)
+    make_room([out])
     figures: dict[str, float | None]
     if is_compact:
         size = export_compact(checkpoint, out)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
+from nerfkit.config.settings import MOST_FRAMES
 from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="turntable (round the subject), orbit, spiral, cameras (smoothly through the training cameras), "
         "train, val, test, or a nerfstudio camera-path JSON; auto suits the capture [auto]",
     )
-    add("--frames", type=number(int, 1, 10**6), metavar="N", help="[120, or all of a split or a file]")
+    add("--frames", type=number(int, 1, MOST_FRAMES), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
     layers = f"any of {', '.join(_LAYERS)} [colour]"

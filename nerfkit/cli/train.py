@@ -2,21 +2,64 @@
 
 import argparse
 import logging
-import shlex
 
 from nerfkit.config.flags import add_flags, flag_values
+from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.models.registry import entry, idle_keys, with_peers_sizes
 from nerfkit.runs.resolve import resolve
+from nerfkit.text import quoted
 
 log = logging.getLogger(__name__)
 
 
+_EXAMPLES = """\
+examples:
+  nerfkit train --model hash --datadir builtin:ship     two minutes, with nothing to download
+  nerfkit train --model hash --datadir my/scene         your own capture, in any format
+  nerfkit train --model hash --datadir my/scene --max_time 600
+                                                        go on with that run, to ten minutes
+  nerfkit train --config configs/easyship.txt           a config of nerf-pytorch or jrender
+  nerfkit train --config logs/scene-hash/args.txt       resume a run
+
+Ctrl-C saves, and the same command resumes. Every flag is also a key of a config.
+In [brackets] is the default with --datadir alone, and then where it differs: for a classic --config,
+for --model hash, or for a model of your own."""
+_MOST_NEEDED = (
+    *("datadir", "model", "max_time", "N_iters", "expname", "factor"),
+    *("device", "viewer", "refine_poses"),
+)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "nerfkit train (--config FILE | --datadir FOLDER) [--KEY VALUE ...]"
-    parser.epilog = (
-        "The defaults shown apply with --config. With --datadir alone, the full model is trained on white."
-    )
-    parser.add_argument("--config", metavar="FILE", help="a `key = value` file, or a shipped config's name")
-    add_flags(parser)
+    parser.usage = "nerfkit train (--datadir FOLDER | --config FILE) [--KEY VALUE ...]"
+    parser.description = f"{__doc__}\n\n{_EXAMPLES}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    shown = _defaults()
+    first = add_flags(parser, _MOST_NEEDED, shown, "What most people need")
+    first.add_argument("--config", metavar="FILE", help="a `key = value` file, or a shipped config's name")
+    add_flags(parser, [key for key in OPTIONS if key not in _MOST_NEEDED], shown)
+
+
+def _defaults() -> dict[str, str]:
+    """Return each key's defaults in words, as `resolve` gives them for each way to start a run."""
+    ways = {
+        "": ("nerf", None),
+        "--config: ": ("nerf", with_peers_sizes({})),
+        "hash: ": ("hash", None),
+        "own: ": ("own.py:Model", None),
+    }
+    texts: dict[str, list[str]] = {key: [] for key in OPTIONS}
+    for label, (model, config) in ways.items():
+        values = Settings.of(entry(model).values(config, {})).values()
+        for key in OPTIONS.keys() - idle_keys(model):
+            text = (
+                {True: "on", False: "off"}[values[key]] if isinstance(values[key], bool) else str(values[key])
+            )
+            text = text.removesuffix(".0")
+            text = "left out" if values[key] in (None, "") else text
+            if not texts[key] or texts[key][0] != text:
+                texts[key].append(label * bool(texts[key]) + text)
+    return {key: "; ".join(each) for key, each in texts.items() if each != ["left out"]}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -35,8 +78,8 @@ def run(arguments: argparse.Namespace) -> None:
             "Without --model, this trains the NeRF paper's model. %s\nFor a result in minutes, add --model hash. "
             "For a video, a mesh and a page too: nerfkit reconstruct %s --out DIR",
             expected_time(settings),
-            shlex.quote(flags["datadir"]),
+            quoted(flags["datadir"]),
         )
     custom = custom_model(flags.get("model"))
     with joined(settings.compute.device) as world:
-        train(settings, world, custom)
+        train(settings, world, custom, flags=flags)

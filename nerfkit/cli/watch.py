@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from nerfkit.errors import InputError
-from nerfkit.host.files import require_writable
+from nerfkit.files import require_writable
+from nerfkit.text import quoted
 from nerfkit.watch.telemetry import read_telemetry
 from nerfkit.watch.wrapped import run_watched
 
@@ -43,5 +44,5 @@ def run(arguments: argparse.Namespace) -> int:
     if monitor.latest is None or monitor.latest.step is None:
         say(logging.INFO, "No speed was found in the output, so only the sensors were judged.")
     if line := monitor.found():
-        say(logging.INFO, line + f" See `nerfkit doctor {telemetry}`." * bool(telemetry))
+        say(logging.INFO, f"{line} See `nerfkit doctor {quoted(telemetry)}`." if telemetry else line)
     return status

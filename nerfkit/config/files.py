@@ -1,9 +1,11 @@
 """Reading and writing `key = value` config files."""
 
-import codecs
+import contextlib
 import difflib
 import io
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ import configargparse
 
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import ALIASES, OPTIONS, Settings
+from nerfkit.text import decode_text
 
 ARGS_VERSION = 1
 BUILTIN_PREFIX = "builtin:"
 EASYSHIP_FOLDER = Path("data/nerf_synthetic/Easyship")
 _MAX_BYTES = 1 << 20
+_EXACT = re.compile(r'\["(?:[^"\\]|\\.)+"\]')
 
 # A wheel carries the checkout's `configs/` inside this package.
 _SHIPPED = (Path(__file__).parent / "shipped_files", Path(__file__).parents[2] / "configs")
@@ -28,10 +32,12 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path:
-    """Return the file at `name`, or else the shipped config called `easyship`, `configs/easyship.txt` or so."""
+    """Return the file at `name`, a run folder's settings, or a shipped config such as `easyship`."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
+    if (path / "args.txt").is_file() and str(path).lower() not in shipped_configs():
+        return path / "args.txt"
     shipped, stem = shipped_configs(), path.stem.lower()
     if path.parent in (Path(), Path("configs")) and path.suffix in ("", ".txt") and stem in shipped:
         return shipped[stem]
@@ -41,15 +47,6 @@ def find_config(name: str) -> Path:
 def absolute(path: str) -> str:
     # Not `Path.resolve`: a scene reached through a link keeps the link's name.
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
-
-
-def decode_text(data: bytes) -> str:
-    """Decode text as editors save it: UTF-8 or UTF-16, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    return data.decode("utf-8-sig")
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -67,23 +64,31 @@ def read_config(path: Path) -> dict[str, Any]:
 
     values: dict[str, Any] = {}
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-        where = f"{path}, line {number}"
-        try:
-            pairs = configargparse.DefaultConfigFileParser().parse([line])
-        except configargparse.ConfigFileParserException:
-            raise ConfigError(f"{where}: expected `key = value`, not {line.strip()!r}") from None
-        for spelled, word in pairs.items():
-            key = spelled.removeprefix("--")
-            if key == "config":  # nerf-pytorch's args.txt names the file that it came from
-                continue
-            key = ALIASES.get(key, key)
-            if key not in OPTIONS:
-                raise ConfigError(f"{where}: unknown key {spelled!r}.{suggestion(key)}")
-            if not isinstance(word, str):
-                raise ConfigError(f"{where}: {key} takes one value, not a list")
-            if (value := OPTIONS[key].parse(word, where)) is not None:
-                values[key] = value
+        values |= _read_line(line, f"{path}, line {number}")
     return values
+
+
+def _read_line(line: str, where: str) -> dict[str, Any]:
+    try:
+        pairs = configargparse.DefaultConfigFileParser().parse([line])
+    except (configargparse.ConfigFileParserException, RecursionError):
+        raise ConfigError(f"{where}: expected `key = value`, not {line.strip()[:80]!r}") from None
+    for spelled, word in pairs.items():
+        key = ALIASES.get(spelled.removeprefix("--"), spelled.removeprefix("--"))
+        if key == "config":  # nerf-pytorch's args.txt names the file that it came from
+            continue
+        if key not in OPTIONS:
+            raise ConfigError(f"{where}: unknown key {spelled[:80]!r}.{suggestion(key)}")
+        if not isinstance(word, str):
+            if OPTIONS[key].kind is not str:
+                raise ConfigError(f"{where}: {key} takes one value, not a list")
+            written = line[line.index("[") : line.rindex("]") + 1]
+            if _EXACT.fullmatch(written) and not OPTIONS[key].rule:
+                return {key: word[0]}
+            word = written  # a name such as [v2]
+        if (value := OPTIONS[key].parse(word, where)) is not None:
+            return {key: value}
+    return {}
 
 
 def suggestion(key: str, prefix: str = "") -> str:
@@ -95,9 +100,17 @@ def suggestion(key: str, prefix: str = "") -> str:
 
 def config_text(settings: Settings) -> str:
     """Return `settings` as the text of a file that `read_config` reads back unchanged."""
-    lines = [f"# nerfkit settings, format {ARGS_VERSION}"]
-    for key, value in settings.values().items():
-        if isinstance(value, str) and set(value) & set("#;'\""):
-            value = f"'{value}'" if '"' in value else f'"{value}"'
-        lines.append(f"{key} = {value}")
-    return "\n".join(lines) + "\n"
+    lines = (_line(key, value) for key, value in settings.values().items())
+    return f"# nerfkit settings, format {ARGS_VERSION}\n{''.join(lines)}"
+
+
+def _line(key: str, value: Any) -> str:
+    """Return the plainest line that reads back as this value. Any text does, as a JSON list of one string."""
+    if not isinstance(value, str):
+        return f"{key} = {value}\n"
+    for line in (f"{key} = {value}", f'{key} = "{value}"') if value.isprintable() else ():
+        with contextlib.suppress(ConfigError):
+            if _read_line(line, "") == {key: value}:
+                return f"{line}\n"
+    exact = json.dumps([value]).replace("#", "\\u0023").replace(";", "\\u003b")
+    return f"{key} = {exact}\n"

@@ -10,24 +10,30 @@ _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, keys: Iterable[str] = OPTIONS, shown: Mapping[str, Any] | None = None
-) -> None:
-    """Add a flag for each of `keys`. `shown` are the command's own defaults, for the help."""
-    sections: dict[str, Any] = {}
+    parser: argparse.ArgumentParser,
+    keys: Iterable[str] = OPTIONS,
+    shown: Mapping[str, Any] | None = None,
+    title: str | None = None,
+) -> Any:
+    """Add a flag for each of `keys`, under `title` or else its group's, and return the last of those sections.
+
+    `shown` are the command's own defaults, for the help.
+    """
+    sections: dict[str | None, Any] = {}
     for key in keys:
         known = OPTIONS[key]
-        if known.group not in sections:
-            sections[known.group] = parser.add_argument_group(GROUPS[known.group].__doc__)
+        if (heading := title or GROUPS[known.group].__doc__) not in sections:
+            sections[heading] = parser.add_argument_group(heading)
         names = [key, *(alias for alias, target in ALIASES.items() if target == key)]
         choices = f" ({known.rule.words})" if known.rule and known.rule.words.startswith("one of") else ""
-        usual = (shown or {}).get(key, known.default)
-        default = "" if usual in (None, "") or known.kind is bool else f" [{usual}]"
-        sections[known.group].add_argument(
+        usual = (shown or {}).get(key, None if known.kind is bool else known.default)
+        sections[heading].add_argument(
             *(f"--{name}" for name in names),
             metavar=_METAVARS[known.kind],
-            help=known.meaning + choices + default,
+            help=known.meaning + choices + ("" if usual in (None, "") else f" [{usual}]"),
             **({"nargs": "?", "const": "True"} if known.kind is bool else {}),
         )
+    return sections[heading]
 
 
 def flag_values(parsed: argparse.Namespace) -> dict[str, Any]:

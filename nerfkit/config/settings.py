@@ -8,6 +8,8 @@ from typing import Any
 
 from nerfkit.config.options import AUTO, POSITIVE, Option, Rule, at_least, between, one_of, option
 
+MOST_FRAMES = 200_000  # in a scene's file or a camera path
+
 
 def _names_axes(text: str) -> bool:
     pairs = ("RL", "UD", "FB")
@@ -31,11 +33,18 @@ class DataSettings:
     white_bkgd: bool = option(False, "put white behind transparent pixels and empty space, not black")
     half_res: bool = option(False, "train at half the images' width and height")
     blender_factor: int | None = option(
-        None, "shrink the images by this; above 1, overrides half_res", POSITIVE
+        None,
+        "shrink the images by this; above 1, overrides half_res; to 1,600 pixels a side if left out",
+        POSITIVE,
     )
-    factor: int | None = option(None, "shrink a real capture's images by this; 8 with --config", at_least(0))
+    factor: int | None = option(
+        None, "shrink a real capture's images by this; to 1,600 pixels a side if left out", at_least(0)
+    )
     llffhold: int = option(8, "hold out every n-th image of a real capture; 0 is none", at_least(0))
     shape: str | None = option(None, "the DeepVoxels object; greek, or the only one, if left out")
+    colmap_model: int | None = option(
+        None, "read sparse/N of several COLMAP models; the largest if left out", at_least(0)
+    )
     testskip: int = option(8, "use every n-th val and test view in a run's renders", at_least(0))
     camera_axes: str = option("auto", "where the poses' x, y and z point, such as RUB, LUF or RDF", _AXES)
     fov_x: float | None = option(None, "horizontal field of view in degrees, overriding the files", _ANGLE)
@@ -102,9 +111,11 @@ class TrainSettings:
     """Optimisation"""
 
     N_iters: int = option(200_000, "steps to train for", at_least(0))
-    max_time: float | None = option(None, "seconds to train for at most, resumed time included", POSITIVE)
+    max_time: float | None = option(
+        None, "seconds to train for at most, resumed time included; --N_iters alone turns it off", POSITIVE
+    )
     N_rand: int = option(4096, "rays in a step", POSITIVE)
-    lrate: float = option(5e-4, "the learning rate; 0.03 for the hash model", POSITIVE)
+    lrate: float = option(5e-4, "the learning rate", POSITIVE)
     lrate_decay: float = option(250.0, "thousands of steps for a tenfold decay; 0 is none", at_least(0))
     no_batching: bool | str = option(
         False, "draw each step's rays from one image; auto is off for a real capture"

@@ -3,7 +3,6 @@
 import hashlib
 import http.client
 import logging
-import shutil
 import tempfile
 import urllib.request
 import zipfile
@@ -20,6 +19,7 @@ from nerfkit.data.formats.transforms import read_blender
 from nerfkit.data.images import read_rgba
 from nerfkit.data.scene import SPLITS, Frame
 from nerfkit.errors import InputError, RunError
+from nerfkit.files import WriteError, require_writable, write_file, writing
 from nerfkit.host.threads import parallel_map
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
         log.info("%s is already in %s, and is intact.", scene.name, folder)
         return
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    require_writable(folder)
     for source in (url,) if url else scene.urls:
         log.info("Getting %s from %s", scene.name, source)
         with tempfile.TemporaryDirectory(prefix=".download-", dir=folder.parent) as scratch:
@@ -73,6 +73,8 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
             try:
                 _unpack(scene, _fetch(source, Path(scratch, "archive.zip")), staged)
                 _check(scene, staged)
+            except WriteError:  # another source would not help
+                raise
             except _FAILURES as error:
                 log.warning("%s: %s", source, error)
                 continue
@@ -112,9 +114,12 @@ def _fetch(source: str, target: Path) -> Path:
         return Path(source).expanduser()
     with urllib.request.urlopen(source, timeout=_TIMEOUT_S) as response, target.open("wb") as file:
         total = response.length
-        with tqdm(desc="Downloading", total=total, unit="B", unit_scale=True, leave=False, delay=1) as bar:
+        with tqdm(
+            desc="Downloading", total=total, unit="B", unit_scale=True, leave=False, delay=1, disable=None
+        ) as bar:
             while block := response.read(1 << 20):
-                bar.update(file.write(block))
+                with writing(target):
+                    bar.update(file.write(block))
                 if file.tell() > _LARGEST_ARCHIVE:
                     raise InputError("the download is over 8 GB, so it is not the scene")
         if total is not None and file.tell() < total:
@@ -134,6 +139,4 @@ def _unpack(scene: PublicScene, archive: Path, folder: Path) -> None:
             member = members.get(roots[0] / name)
             if member is None or member.file_size > _LARGEST_MEMBER or member.flag_bits & 1:
                 raise InputError(f"{name} is missing from the archive, or is too large or encrypted")
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with zipped.open(member) as packed, (folder / name).open("wb") as file:
-                shutil.copyfileobj(packed, file)
+            write_file(folder / name, zipped.read(member))

@@ -5,6 +5,11 @@ from nerfkit.watch.findings import Finding
 _ADVICE = {
     "missing_images": "They are neither trained on nor scored.",
     "image_size": "",
+    "image_folder": "",
+    "unused_images": "If they should have cameras, find those again with `nerfkit data prepare`.",
+    "several_models": "--colmap_model chooses another.",
+    "ignored_keys": "",
+    "oblong_pixels": "If that is wrong, delete the vertical one from the file.",
     "unreadable_image": "Replace the file, or delete it to train without it.",
     "camera_axes": "--camera_axes overrides this.",
     "pose_direction": "--invert_poses overrides this.",

@@ -1,9 +1,6 @@
-"""Finding, decoding and shrinking images."""
+"""Listing, decoding and shrinking images."""
 
-import contextlib
-import functools
 import re
-import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,70 +12,29 @@ from PIL import ExifTags, Image
 from nerfkit.data.limits import MOST_PIXELS, check_size
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
+from nerfkit.text import quoted
 
 _HEIF_SUFFIXES = ".heic", ".heif"
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *_HEIF_SUFFIXES)
+_USUAL_SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *_HEIF_SUFFIXES
+_RARE_SUFFIXES = ".tga", ".ppm", ".pgm", ".pnm", ".avif", ".jp2"
+_HDR_SUFFIXES, _RAW_SUFFIXES = (
+    (".exr", ".hdr", ".pfm"),
+    (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
+SUFFIXES = *_USUAL_SUFFIXES, *_RARE_SUFFIXES, *_HDR_SUFFIXES, *_RAW_SUFFIXES
+MASK_PREFIX = "dynamic_mask_"  # of instant-ngp's masks, which lie among the photos
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest phone photos
 
 
-class ImageFinder:
-    """A finder resolves the image paths of a scene's files, which may have been written on another machine."""
-
-    def __init__(self, root: Path, images: str | None = None) -> None:
-        """Search below `root`, and in the folder `images` (such as `images_4`) where a path says "images/"."""
-        self._root, self._images = root, images
-        self._listing = functools.cache(_listing)
-
-    def find(self, written: str) -> Path | None:
-        """Return the image's file, forgiving backslashes, letter case, a missing extension and a foreign root."""
-        text = written.replace("\\", "/")
-        parts = [part for part in text.split("/") if part not in ("", ".")]
-        if not text.startswith("/") and text[1:3] != ":/":
-            return self._below(self._root, parts)
-        # The longest tail that is in this folder wins, so that a copied scene uses its own images.
-        # A bare name comes last: another split may well have an image of that name.
-        tails = [(self._root, parts[start:]) for start in range(len(parts) - 1)]
-        for folder, tail in (*tails, (Path(text).parent, parts[-1:]), (self._root, parts[-1:])):
-            if found := self._below(folder, tail):
-                return found
-        return None
-
-    def _below(self, folder: Path, parts: list[str]) -> Path | None:
-        is_in_images = folder == self._root and parts[1:] and parts[0].lower() == "images"
-        if is_in_images and self._images not in (None, "images"):
-            # Tools that shrink images often change their type.
-            smaller, name = [str(self._images), *parts[1:-1]], parts[-1]
-            return self._below(folder, [*smaller, name]) or self._below(folder, [*smaller, image_stem(name)])
-        for part in parts[:-1]:
-            folder /= self._entry(folder, part) or part
-        for suffix in ("", *_SUFFIXES) if parts else ():
-            entry = self._entry(folder, parts[-1] + suffix)
-            if entry and (folder / entry).is_file():
-                return folder / entry
-        return None
-
-    def _entry(self, folder: Path, name: str) -> str | None:
-        matches = self._listing(folder).get(_folded(name), [])
-        return name if name in matches else next(iter(matches), None)
-
-
-def _listing(folder: Path) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    with contextlib.suppress(OSError, ValueError):  # the caller reports the image as missing
-        for entry in sorted(folder.iterdir()):
-            names.setdefault(_folded(entry.name), []).append(entry.name)
-    return names
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def is_unsupported(name: str) -> bool:
+    return name.lower().endswith(_HDR_SUFFIXES + _RAW_SUFFIXES)
 
 
 def image_stem(written: str) -> str:
     """Return the last part of a path without its image extension. Any other dotted ending is kept."""
     name = written.replace("\\", "/").rpartition("/")[2]
     stem, dot, suffix = name.rpartition(".")
-    return stem if dot + suffix.lower() in _SUFFIXES else name
+    return stem if dot + suffix.lower() in SUFFIXES else name
 
 
 def natural_key(name: str) -> list[Any]:
@@ -89,12 +45,19 @@ def natural_key(name: str) -> list[Any]:
 def list_images(folder: Path) -> list[Path]:
     """Return the folder's images sorted by name, without hidden files such as macOS's `._0.png`.
 
-    A HEIC photo is left out if a converted copy lies beside it.
+    A HEIC photo is left out if a converted copy lies beside it. Rare types count only if there is no usual one.
     """
     entries = folder.iterdir() if folder.is_dir() else ()
-    paths = sorted(path for path in entries if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
-    converted = {path.stem for path in paths if not _is_heif(path)}
-    return [path for path in paths if not (_is_heif(path) and path.stem in converted)]
+    paths = sorted(
+        path
+        for path in entries
+        if not path.name.startswith((".", MASK_PREFIX)) and ".alpha." not in path.name
+    )
+    for suffixes in (_USUAL_SUFFIXES, _RARE_SUFFIXES, SUFFIXES):
+        if images := [path for path in paths if path.suffix.lower() in suffixes]:
+            break
+    converted = {path.stem for path in images if not _is_heif(path)}
+    return [path for path in images if not (_is_heif(path) and path.stem in converted)]
 
 
 def _is_heif(path: Path) -> bool:
@@ -102,6 +65,14 @@ def _is_heif(path: Path) -> bool:
 
 
 def _open(path: Path) -> Image.Image:
+    if is_unsupported(path.name):
+        example = (
+            f", as `ffmpeg -apply_trc iec61966_2_1 -i {quoted(path.name)} {quoted(path.stem + '.png')}` does"
+        )
+        raise InputError(
+            f"{path}: {path.suffix[1:].upper()} images hold linear light, and are not read. Convert them to sRGB PNG "
+            f"files of the same names beside them{example * (path.suffix.lower() == '.exr')}. Those are then used"
+        )
     if _is_heif(path):
         require(f"{path}: reading HEIC", "pillow_heif")
         import pillow_heif
@@ -124,6 +95,8 @@ class ImageFile(NamedTuple):
             with warnings.catch_warnings(action="ignore"), _open(path) as image:  # of odd EXIF data
                 size = image.size
                 tag = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
+        except InputError:
+            raise
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise InputError(f"{path}: cannot be read as an image ({error})") from None
         check_size(*size, path)
@@ -149,11 +122,10 @@ class ImageFile(NamedTuple):
 def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
     """Return [height, width, 4] uint8, whatever the file's channels and depth, in that EXIF orientation."""
     try:
-        if _is_heif(path):
-            with _open(path) as photo:
-                return np.array(photo.convert("RGBA"))
-        image = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-    except (OSError, ValueError, EOFError, cv2.error) as error:
+        image = _decoded(path)
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, SyntaxError, cv2.error) as error:
         raise InputError(f"{path}: cannot be read as an image ({error})") from None
     if image is None:
         raise InputError(f"{path}: the image is damaged or cut short")
@@ -168,6 +140,21 @@ def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
         rgba = rgba.swapaxes(0, 1)
     rows, columns = (-1 if orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
     return np.ascontiguousarray(rgba[::rows, ::columns])
+
+
+def _decoded(path: Path) -> np.ndarray | None:
+    """Decode in OpenCV's order of channels. OpenCV keeps 16 bits, but Pillow knows more types and kinds of alpha."""
+    with warnings.catch_warnings(action="ignore"), _open(path) as image:
+        # OpenCV multiplies a TIFF's colours by its alpha, and drops a grey PNG's transparent level.
+        has_other_alpha = image.mode in ("RGBA", "LA", "PA") and image.format not in ("PNG", "WEBP")
+        is_keyed = image.mode in ("L", "1") and "transparency" in image.info
+        if has_other_alpha or is_keyed or image.format in ("HEIF", "AVIF", "TGA"):
+            return cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
+    return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+
+
+def srgb_to_linear(values: np.ndarray) -> np.ndarray:
+    return np.where(values > 0.04045, ((values + 0.055) / 1.055) ** 2.4, values / 12.92)
 
 
 def flatten(rgba: np.ndarray, size: tuple[int, int], white: bool) -> np.ndarray:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nerfkit.config.files import decode_text
+from nerfkit.config.settings import MOST_FRAMES
 from nerfkit.errors import InputError
+from nerfkit.text import decode_text
 
-MOST_FRAMES = 200_000
 MOST_SIDE, MOST_PIXELS = 32_768, 1 << 28  # of an image
 MOST_JSON_BYTES, MOST_JSON_DEPTH = 256 << 20, 64
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')

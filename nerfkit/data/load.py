@@ -2,13 +2,14 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nerfkit.cameras.camera import Camera, focal_length
-from nerfkit.cameras.poses import from_axes, inverse
+from nerfkit.cameras.poses import from_axes, inverse, point_text
 from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.builtin import builtin_scene
@@ -17,12 +18,13 @@ from nerfkit.data.calibration.folds import find_folds
 from nerfkit.data.formats import read_scene
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
-from nerfkit.watch.findings import INFO
+from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 1600  # larger images are shrunk unless a size is asked for
 _LEAST_POINTS = 50
+_FAR_OUT = 1000  # times the cameras' spread, where float32's step is about a tenth of a pixel
 
 
 class Examined(NamedTuple):
@@ -31,17 +33,32 @@ class Examined(NamedTuple):
     calibration: Calibration
 
 
-def load_scene(data: DataSettings) -> tuple[Scene, DataSettings]:
-    """Return the scene at its training size, and `data` with all that was detected or corrected filled in."""
+def load_scene(data: DataSettings, origin: np.ndarray | None = None) -> tuple[Scene, DataSettings]:
+    """Return the scene at its training size, and `data` with all that was detected or corrected filled in.
+
+    `origin` is that of a model which has been trained already.
+    """
     scene, _, calibration = examine_scene(data)
-    for found in scene.findings:
-        log.log(logging.INFO if found.severity == INFO else logging.WARNING, "%s", str(found).strip())
-    factor = _shrink_factor(scene, data)
+    _log(scene.findings)
+    factor, data = _shrink_factor(scene, data), replace(data, colmap_model=scene.colmap_model)
     if scene.is_capture and data.factor != factor and factor != scene.shrunk_by:
         # There may be a folder of images at that size. The next start will look, so this one must.
-        scene = _corrected(_read(replace(data, factor=factor, dataset_type=scene.format)), calibration)
-    if data.do_pose_normalization:
-        scene = _normalised(scene, data.target_radius)
+        smaller = _read(replace(data, factor=factor, dataset_type=scene.format))
+        _log(
+            found
+            for found in smaller.findings
+            if found.cause == "image_folder" and found not in scene.findings
+        )
+        if calibration.skipped:  # its images may have other names
+            full = _read(replace(data, dataset_type=scene.format))
+            names = {
+                a.name: b.name for a, b in zip(full.splits["train"], smaller.splits["train"], strict=False)
+            }
+            calibration.skipped = [names.get(name, name) for name in calibration.skipped]
+        scene = _corrected(smaller, calibration)
+    scene = (
+        _normalised(scene, data.target_radius) if data.do_pose_normalization else _near_origin(scene, origin)
+    )
     further = factor / scene.shrunk_by
     scene = scene.with_cameras(lambda camera: camera.shrunk(further))
     size = {"factor": factor, "testskip": 1} if scene.is_capture else {"blender_factor": factor}
@@ -113,8 +130,25 @@ def _normalised(scene: Scene, radius: float) -> Scene:
     farthest = np.linalg.norm(positions - centre, axis=1).max()
     if farthest < 1e-12:
         raise InputError("do_pose_normalization needs cameras in more than one place")
-    scale = float(radius / farthest)
+    return _moved(scene, centre, float(radius / farthest))
 
+
+def _near_origin(scene: Scene, origin: np.ndarray | None) -> Scene:
+    """Measure a scene in surveyed coordinates from a round point within it. float32 has 0.5 m steps at a northing."""
+    positions = np.array([camera.position for camera in scene.cameras("train")])
+    centre = positions.mean(axis=0)
+    radius = float(np.linalg.norm(positions - centre, axis=1).max())
+    is_far = 0 < _FAR_OUT * radius < np.abs(centre - (0 if origin is None else origin)).max()
+    if is_far and origin is None:
+        origin = centre.round(-math.floor(math.log10(radius)))
+        text = "The scene is far from its origin, so it is trained about (%s). Outputs keep the data's coordinates."
+        log.info(text, point_text(origin))
+    elif is_far:
+        log.warning("The model lies far from its origin, which blurs it. A run that starts afresh would not.")
+    return _moved(scene, origin, 1.0) if origin is not None and origin.any() else scene
+
+
+def _moved(scene: Scene, centre: np.ndarray, scale: float) -> Scene:
     def moved(camera: Camera) -> Camera:
         return replace(camera, pose=np.column_stack([camera.pose[:, :3], (camera.position - centre) * scale]))
 
@@ -122,6 +156,11 @@ def _normalised(scene: Scene, radius: float) -> Scene:
     depths = scene.depths and (scene.depths[0] * scale, scene.depths[1] * scale)
     scene = replace(scene, points=points, depths=depths, normalisation=(*centre.tolist(), scale))
     return scene.with_cameras(moved)
+
+
+def _log(findings: Iterable[Finding]) -> None:
+    for found in findings:
+        log.log(logging.INFO if found.severity == INFO else logging.WARNING, "%s", str(found).strip())
 
 
 def _shrink_factor(scene: Scene, data: DataSettings) -> int:

@@ -11,8 +11,8 @@ import numpy as np
 
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
-from nerfkit.host.files import cache_dir
-from nerfkit.host.process import free_memory_bytes
+from nerfkit.files import cache_dir, writing
+from nerfkit.host.limits import free_address_space, free_memory_bytes
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 
@@ -91,10 +91,15 @@ def _allocate(size: int) -> np.ndarray:
         return np.empty(size, np.uint8)
     folder = cache_dir()
     needs = f"The images need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free"
+    if size > _MOST_OF_MEMORY * free_address_space():  # which a mapped file takes up too
+        raise InputError(
+            f"{needs} under `ulimit`. Raise that limit, or shrink the images with --factor or --half_res"
+        )
     if shutil.disk_usage(folder).free < size:
         raise InputError(f"{needs}. {folder} has no room either. Shrink the images, or set NERFKIT_CACHE")
     log.info("%s, so they are mapped from a file in %s. Training may wait for the disk.", needs, folder)
-    with tempfile.TemporaryFile(dir=folder) as file:  # the mapping keeps it, and no crash leaves it behind
+    # The mapping keeps the file, and no crash leaves it behind.
+    with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
         if hasattr(os, "posix_fallocate"):  # else a disk that fills up later would kill the process
             os.posix_fallocate(file.fileno(), 0, size)
         return np.asarray(np.memmap(file, np.uint8, "w+", shape=size))

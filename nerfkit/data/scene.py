@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding
 from nerfkit.data.images import flatten
 
@@ -26,6 +27,7 @@ class Frame:
     read: Callable[[int, int], np.ndarray] | None
     source: Path | None = None  # the image's file
     usable: Callable[[], np.ndarray] | None = None  # gives a mask of any size, True where it is trained on
+    is_as_stored: bool = True  # False if `read` turns the file's image, or gives it an alpha channel
 
     def pixels(self, white: bool) -> np.ndarray:
         """Return the target colour and the alpha as [height, width, 4] uint8, at the camera's size."""
@@ -39,6 +41,10 @@ class Frame:
         if self.usable is None:
             return np.ones(size[::-1], bool)
         return cv2.resize((~self.usable()).astype(np.float32), size, interpolation=cv2.INTER_AREA) == 0
+
+    def scored_pixels(self) -> np.ndarray | None:
+        """Return the mask at the camera's size, or None if every pixel counts."""
+        return None if self.usable is None else self.usable_pixels()
 
     def shrunk(self, factor: float) -> "Frame":
         return replace(self, camera=self.camera.shrunk(factor))
@@ -56,6 +62,7 @@ class Scene:
     shrunk_by: int = 1  # how much smaller than the full size the image files are
     findings: tuple[Finding, ...] = ()
     normalisation: tuple[float, ...] = AS_GIVEN
+    colmap_model: int | None = None  # the number of the one that was read
 
     @property
     def is_capture(self) -> bool:
@@ -95,6 +102,14 @@ class Scene:
         pictured = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
         split = next(split for split in ("val", "test", "train") if pictured[split])
         return split, pictured[split][:: max(1, skip)]
+
+
+def origin_of(normalisation: Sequence[float], data: DataSettings) -> np.ndarray:
+    """Return the [3] point by which nerfkit itself has moved a scene, and which its outputs add back.
+
+    It is 0 unless the scene is so far out that float32 would blur it. `do_pose_normalization` is the user's own move.
+    """
+    return np.zeros(3) if data.do_pose_normalization else np.array(normalisation[:3])
 
 
 def spread(count: int, most: int) -> list[int]:

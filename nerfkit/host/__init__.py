@@ -1,1 +1,1 @@
-"""This machine and this process: cores, caches, memory and signals."""
+"""This machine and this process: cores, memory, compiled kernels and signals."""

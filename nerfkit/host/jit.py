@@ -19,7 +19,8 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, type_callable
 
-from nerfkit.host.files import cache_dir
+from nerfkit.files import cache_dir
+from nerfkit.host.kernel_cache import kernel_cache
 from nerfkit.host.threads import thread_count
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,9 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     Numba notices edits only to the function's own file, and not to what it calls, so the cache
     folder is named after all the source beside it and in the packages above it.
     """
-    options, usual = {"no_cfunc_wrapper": True, **_OPTIONS, **options}, numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_folder(function))
-    try:
-        dispatcher = numba.njit(cache=True, **options)(function)
-    finally:
-        numba.config.CACHE_DIR = usual
+    options = {"no_cfunc_wrapper": True, **_OPTIONS, **options}
+    dispatcher = numba.njit(**options)(function)
+    dispatcher._cache = kernel_cache(function, _folder(function))
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -109,8 +107,14 @@ def compiling_meanwhile(warm_up: Callable[[], None]) -> Iterator[None]:
         return
     code = f"from {warm_up.__module__} import {warm_up.__name__} as warm_up; warm_up()"
     environment = os.environ | {"NERFKIT_CACHE": str(cache_dir())}
-    with subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, stderr=subprocess.DEVNULL):
-        yield
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", code], env=environment, stderr=subprocess.DEVNULL
+    ) as other:
+        try:
+            yield
+        except BaseException:
+            other.kill()
+            raise
 
 
 def _folder(function: Callable[..., Any]) -> Path:

@@ -1,7 +1,7 @@
 """Process-wide tuning, and facts about the machine."""
 
-import contextlib
 import ctypes
+import logging
 import platform
 import re
 import sys
@@ -9,6 +9,10 @@ from pathlib import Path
 
 import psutil
 import torch
+
+from nerfkit.host.threads import thread_count
+
+log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # malloc.h
 
@@ -18,6 +22,9 @@ def tune_process() -> None:
     # Adam's state for a dead unit decays into denormals, which many CPUs handle slowly.
     # Threads inherit the flag, so it is set before any start.
     torch.set_flush_denormal(True)
+    if (threads := thread_count()) < torch.get_num_threads():
+        log.info("Using %d of %d cores, because of a CPU quota.", threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
         # By default glibc hands large buffers back to the kernel, which clears them again every step.
         libc = ctypes.CDLL(None)
@@ -38,13 +45,3 @@ def peak_memory_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def free_memory_bytes() -> int:
-    """Return the memory that this process could still allocate, within its container's limit."""
-    free = psutil.virtual_memory().available
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limit = int(Path("/sys/fs/cgroup", name).read_text())
-            free = min(free, limit - psutil.Process().memory_info().rss)
-    return max(free, 0)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.limits import quota_cores
 from nerfkit.host.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ def _divide_the_cores(ranks: int) -> None:
         if "OMP_NUM_THREADS" in (agent.environ() if launch_name() and agent else os.environ):
             return
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    torch.set_num_threads(max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // ranks))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed, quota_cores() or allowed)
+    torch.set_num_threads(max(1, cores // ranks))
 
 
 def _fresh(store: Any, world: ProcessGroup) -> Any:

@@ -1,32 +1,81 @@
-"""Turning Ctrl-C into a request that the program meets at a safe moment."""
+"""Stopping cleanly on Ctrl-C, on SIGTERM, and when the terminal is closed."""
 
+import contextlib
+import itertools
 import signal
+import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
+
+_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Launchers pass a terminal's signal on, so one key press can arrive twice within this many seconds.
+_ECHO_S, _RETRY_S = 1.0, 0.05
 
 
 class Abandoned(KeyboardInterrupt):
     """Work was left at a safe point, because a stop had been asked for."""
 
 
-class StopRequest:
-    """Makes SIGINT and SIGTERM only set `requested` while it is open. A second Ctrl-C interrupts at once."""
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    is_main = threading.current_thread() is threading.main_thread()
+    # `nohup` ignores SIGHUP, and means it.
+    numbers = [n for n in _STOPS if is_main and (n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN)]
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
-    def __init__(self) -> None:
-        self.requested, self._asked_at = False, 0.0
-        self._previous: dict[int, Any] = {}
 
-    def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._handle)
+class Interrupts(contextlib.ExitStack):
+    """Makes each of those signals raise KeyboardInterrupt while it is open, so that every clean-up runs."""
+
+    def __enter__(self) -> "Interrupts":
+        self.has_come, self._raised_at, self._usual_hook = False, -_ECHO_S, sys.unraisablehook
+        self._caller = sys._getframe(1)
+        self.enter_context(_handled_by(self._handle))
+        sys.unraisablehook = self._unraisable
+        self.callback(setattr, sys, "unraisablehook", self._usual_hook)
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.has_come = True
+        frames = (each for each, _ in traceback.walk_stack(frame))
+        stack = itertools.takewhile(lambda each: each is not self._caller, frames)
+        # An exception in the middle of torch's import can abort the process.
+        if any(each.f_code.co_name == "_find_and_load" for each in stack):
+            self._retry()
+        elif time.monotonic() > self._raised_at + _ECHO_S:
+            self._raised_at = time.monotonic()
+            raise KeyboardInterrupt
+
+    def _unraisable(self, unraisable: Any) -> None:
+        """Raise the interrupt again if it came in a destructor or in a callback from C, where Python drops it."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            self._raised_at = -_ECHO_S
+            self._retry()
+        elif not self.has_come:
+            self._usual_hook(unraisable)
+
+    def _retry(self) -> None:
+        timer = threading.Timer(_RETRY_S, signal.raise_signal, [signal.SIGINT])
+        timer.start()
+        self.callback(timer.cancel)
+
+
+class StopRequest(contextlib.ExitStack):
+    """Makes those signals only set `requested` while it is open. A second Ctrl-C interrupts at once."""
+
+    def __enter__(self) -> "StopRequest":
+        self.requested, self._asked_at = False, 0.0
+        self.enter_context(_handled_by(self._handle))
+        return self
 
     def check(self) -> None:
         """Raise Abandoned if a stop has been asked for."""
@@ -34,8 +83,7 @@ class StopRequest:
             raise Abandoned
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        # Launchers pass a terminal's signal on, so one key press can arrive twice in quick succession.
-        if self.requested and number == signal.SIGINT and time.monotonic() > self._asked_at + 1:
+        if self.requested and number == signal.SIGINT and time.monotonic() > self._asked_at + _ECHO_S:
             raise KeyboardInterrupt
         if not self.requested:
             self.requested, self._asked_at = True, time.monotonic()

@@ -8,13 +8,16 @@ from typing import TypeVar
 
 import torch
 
+from nerfkit.host.limits import quota_cores
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 def thread_count() -> int:
-    """Return torch's thread count, so that `OMP_NUM_THREADS` and `torch.set_num_threads` govern everything."""
-    return torch.get_num_threads()
+    """Return torch's thread count, within any CPU quota unless `OMP_NUM_THREADS` is set."""
+    quota = None if "OMP_NUM_THREADS" in os.environ else quota_cores()
+    return min(torch.get_num_threads(), quota) if quota else torch.get_num_threads()
 
 
 def on_every_thread(work: Callable[[int], T], threads: int) -> list[T]:

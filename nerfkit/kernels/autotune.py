@@ -11,7 +11,7 @@ import time
 import torch
 
 from nerfkit import __version__
-from nerfkit.host.files import cache_dir, replacing
+from nerfkit.files import cache_dir, replacing
 from nerfkit.kernels.devices import hardware_name
 from nerfkit.kernels.types import Kernel, Network, Samples, Work
 

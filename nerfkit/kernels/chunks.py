@@ -11,7 +11,7 @@ import torch
 from nerfkit.config.options import AUTO
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import RunError
-from nerfkit.host.process import free_memory_bytes
+from nerfkit.host.limits import free_memory_bytes, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +70,6 @@ class ChunkSizes:
             release()
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether memory ran out. cuBLAS, Triton, MPS and the CPU's allocator each have their own words for it."""
-    words = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory", "not enough memory"
-    says_so = any(word in str(error) for word in words)
-    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def free_bytes(device: torch.device) -> int:

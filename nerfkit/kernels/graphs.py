@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nerfkit.kernels.chunks import is_out_of_memory
+from nerfkit.host.limits import is_out_of_memory
 from nerfkit.kernels.types import Work
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import torch
 
-from nerfkit.host.files import cache_dir, replacing
+from nerfkit.files import cache_dir, replacing
 from nerfkit.kernels.devices import hardware_name, open_device
 from nerfkit.watch.fallbacks import FOLDER, Verdict, packages
 from nerfkit.watch.install import pip_command

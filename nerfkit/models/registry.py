@@ -162,9 +162,15 @@ def with_peers_sizes(config: Values) -> Values:
     return {"blender_factor": 1, "factor": 8} | config if config.get("model", "nerf") == "nerf" else config
 
 
+def idle_keys(name: str) -> set[str]:
+    """Return the keys that only other models use."""
+    return {key for each in MODELS.values() for key in each.keys} - set(entry(name).keys)
+
+
 def note_idle_keys(values: Mapping[str, Any]) -> None:
-    """Name the keys that are set, and that only another model uses."""
-    own = entry(values.get("model", "nerf"))
-    others = {key for each in MODELS.values() for key in each.keys} - set(own.keys)
-    if idle := [key for key, value in values.items() if key in others and value != OPTIONS[key].default]:
-        log.info("These have no effect on the %s model: %s.", own.title, ", ".join(idle))
+    """Name the keys that are set, and that have no effect on the model."""
+    name = values.get("model", "nerf")
+    if idle := [
+        key for key, value in values.items() if key in idle_keys(name) and value != OPTIONS[key].default
+    ]:
+        log.info("These have no effect on the %s model: %s.", entry(name).title, ", ".join(idle))

@@ -19,14 +19,16 @@ _LEAST_SIDE, _LEAST_POINTS, _MOST_POINTS = 16, 12, 4000
 _TO_OPENCV = np.array([1.0, -1, -1])  # from right, up, back
 
 
-def aligned_image(renderer: Renderer, camera: Camera, photo: np.ndarray) -> np.ndarray:
-    """Render the view near `camera` that best matches a [height, width, 3] uint8 photo."""
+def aligned_image(
+    renderer: Renderer, camera: Camera, photo: np.ndarray, mask: np.ndarray | None = None
+) -> np.ndarray:
+    """Render the view near `camera` that best matches a [height, width, 3] uint8 photo, within its mask."""
     best = renderer.picture(camera, depth=True)
     for _ in range(_ROUNDS if min(photo.shape[:2]) >= _LEAST_SIDE else 0):
-        if (moved := _moved(camera, best, photo)) is None:
+        if (moved := _moved(camera, best, photo, mask)) is None:
             break
         picture = renderer.picture(moved, depth=True)
-        gain = psnr(picture.rgba[..., :3], photo) - psnr(best.rgba[..., :3], photo)
+        gain = psnr(picture.rgba[..., :3], photo, mask) - psnr(best.rgba[..., :3], photo, mask)
         if gain > 0:
             camera, best = moved, picture
         if gain < _LEAST_GAIN_DB:
@@ -34,9 +36,11 @@ def aligned_image(renderer: Renderer, camera: Camera, photo: np.ndarray) -> np.n
     return np.ascontiguousarray(best.rgba[..., :3])
 
 
-def _moved(camera: Camera, picture: Picture, photo: np.ndarray) -> Camera | None:
+def _moved(camera: Camera, picture: Picture, photo: np.ndarray, mask: np.ndarray | None) -> Camera | None:
     """Follow the surface points of the picture into the photo by optical flow, and solve for the pose."""
     ours, theirs = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (picture.rgba[..., :3], photo))
+    if mask is not None:
+        theirs = np.where(mask, theirs, ours)
     tracker = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     tracker.setFinestScale(0)
     flow = tracker.calc(ours, theirs, None)  # type: ignore[call-overload]
@@ -50,6 +54,7 @@ def _moved(camera: Camera, picture: Picture, photo: np.ndarray) -> Camera | None
         directions.astype(np.float32), columns + flow[..., 0], rows + flow[..., 1], cv2.INTER_LINEAR
     )
     texture = cv2.cornerMinEigenVal(ours, 5) * ((picture.depth > 0) & (seen[..., 2] > 0.1))
+    texture *= True if mask is None else mask
     chosen = np.argsort(texture.ravel())[::-1][: min(np.count_nonzero(texture > 0) // 2, _MOST_POINTS)]
     if len(chosen) < _LEAST_POINTS:
         return None

@@ -1,5 +1,10 @@
 """TensorBoard logs, for `--tensorboard`."""
 
+import io
+import logging
+import os
+import socket
+import time
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -7,35 +12,66 @@ from typing import Any
 
 import numpy as np
 
+from nerfkit.files import append
 from nerfkit.watch.records import Sample
+
+log = logging.getLogger(__name__)
 
 
 class Board:
-    """A board writes TensorBoard logs to a folder, or nothing if it has no folder."""
+    """A board writes TensorBoard logs to a folder, or nothing if it has no folder.
+
+    torch's SummaryWriter is not used, since one failed write ends its thread and then raises in ours.
+    """
 
     def __init__(self, folder: Path | None = None, step: int = 0) -> None:
-        self._writer: Any = None
-        if folder is not None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            # What a crashed run logged after its checkpoint is hidden.
-            self._writer = SummaryWriter(str(folder), purge_step=step + 1, flush_secs=10)
+        name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.getpid()}.{step}"
+        self._path, self._first_step, self._is_started, self._has_failed = (
+            folder and folder / name,
+            step,
+            False,
+            False,
+        )
 
     def scalars(self, group: str, values: Mapping[str, Any], step: int) -> None:
-        for name, value in values.items() if self._writer else ():
-            if isinstance(value, int | float) and not isinstance(value, bool):
-                self._writer.add_scalar(f"{group}/{name}", value, step)
+        if self._path:
+            from torch.utils.tensorboard.summary import scalar
+
+            numbers = {
+                k: v for k, v in values.items() if isinstance(v, int | float) and not isinstance(v, bool)
+            }
+            self._write([scalar(f"{group}/{name}", value) for name, value in numbers.items()], step)
 
     def sensors(self, sample: Sample | None, step: int) -> None:
-        if self._writer and sample:
+        if self._path and sample:
             self.scalars("host", asdict(sample.host), step)
             for index, gpu in enumerate(sample.gpus):
                 self.scalars(f"gpu{index}", asdict(gpu), step)
 
     def image(self, name: str, image: np.ndarray, step: int) -> None:
-        if self._writer:
-            self._writer.add_image(name, image, step, dataformats="HWC")
+        if self._path:
+            from torch.utils.tensorboard import summary
 
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
+            self._write([summary.image(name, image, dataformats="HWC")], step)
+
+    def _write(self, summaries: list[Any], step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        assert self._path
+        events = [Event(step=step, summary=each) for each in summaries]
+        if not self._is_started:
+            # The start of a session hides what a crashed run logged after its checkpoint.
+            start = Event(step=self._first_step + 1, session_log=SessionLog(status=SessionLog.START))
+            events = [Event(file_version="brain.Event:2"), start, *events]
+        writer = RecordWriter(records := io.BytesIO())
+        for event in events:
+            event.wall_time = time.time()
+            writer.write(event.SerializeToString())
+        try:
+            append(self._path, records.getvalue())
+            self._is_started, self._has_failed = True, False
+        except OSError as error:
+            if not self._has_failed:
+                log.warning("%s. Training goes on, and TensorBoard will have a gap.", error)
+            self._has_failed = True

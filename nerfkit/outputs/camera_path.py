@@ -15,7 +15,7 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.paths import through
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.data.formats.frames import numbers
-from nerfkit.data.limits import read_json
+from nerfkit.data.limits import check_frames, read_json
 from nerfkit.errors import InputError
 
 VERSION = 1
@@ -28,12 +28,17 @@ class CameraPath(NamedTuple):
     crop: Box | None = None
     background: tuple[float, ...] | None = None  # behind the crop: red, green and blue from 0 to 1
 
+    def moved(self, offset: np.ndarray) -> "CameraPath":
+        cameras = [camera.moved(offset) for camera in self.cameras]
+        return self._replace(cameras=cameras, crop=self.crop and self.crop.transformed(1.0, offset))
+
 
 def read_camera_path(path: Path) -> CameraPath:
     document = read_json(path)
     entries = document.get("camera_path") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise InputError(f"{path}: not a camera path, which has a list of cameras under `camera_path`")
+    check_frames(len(entries), path)
     if _number(document, "nerfkit_version", path, default=VERSION) > VERSION:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):

@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 import imageio.v3 as iio
 
 from nerfkit.config.settings import ComputeSettings
+from nerfkit.data.limits import read_json
 from nerfkit.data.load import load_scene
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.registry import short_name
 from nerfkit.outputs import scores
+from nerfkit.outputs.overwriting import make_room, require_replaceable
 from nerfkit.outputs.perceptual import BACKBONE, Lpips
 from nerfkit.outputs.views import Rendered, View, mean_score, render_frames
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.history import open_run, renderer_of
-from nerfkit.runs.matching import camera_difference
+from nerfkit.runs.matching import camera_difference, picture_difference, thumbnails_of
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,9 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
     """Load the checkpoint's scene, with the cameras that it was trained with."""
     data = checkpoint.settings.data
     try:
-        scene, data = load_scene(replace(data, datadir=datadir or data.datadir, calibrate="off"))
+        scene, data = load_scene(
+            replace(data, datadir=datadir or data.datadir, calibrate="off"), checkpoint.origin
+        )
     except InputError as error:
         raise InputError(f"{error}\nIf the run's scene has moved, pass --datadir.") from None
     if difference := camera_difference(checkpoint, scene):
@@ -53,6 +57,15 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
     pairs = zip(scene.splits["train"], checkpoint.cameras.get("refined", ()), strict=False)
     refined = [replace(frame, camera=camera) for frame, camera in pairs]
     return replace(scene, splits={**scene.splits, "train": refined or scene.splits["train"]})
+
+
+def require_own_images(checkpoint: Checkpoint, scene: Scene, split: str) -> None:
+    """Refuse to score a run on other photos than those that it was trained with or held out."""
+    for name in dict.fromkeys(("train", split)):
+        if name in checkpoint.thumbnails:
+            thumbnails = thumbnails_of(scene.splits[name], checkpoint.settings.data.white_bkgd)
+            if difference := picture_difference(checkpoint, scene, name, thumbnails):
+                raise InputError(f"this is not the scene of this run, which had {difference}")
 
 
 def folders_for(runs: Sequence[Path], out: Path | None) -> list[Path | None]:
@@ -74,16 +87,16 @@ def evaluate(
     if not scene.splits[split]:
         others = [name for name, frames in scene.splits.items() if frames]
         raise InputError(f"{run}: its scene has no {split} split, only {' and '.join(others)}")
+    require_own_images(checkpoint, scene, split)
     out = request.out or (run if run.is_dir() else run.parent) / f"eval_{split}_{checkpoint.step:06d}"
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: --out must be a folder, and this is a file")
-    # Renders take the names of the source images.
-    sheets = out / "sheets" if request.sheets else None
-    every_frame = (frame for frames in scene.splits.values() for frame in frames)
-    sources = {frame.source.parent.resolve() for frame in every_frame if frame.source}
-    if {folder.resolve() for folder in (out, sheets) if folder} & sources:
-        raise InputError(f"{out}: this holds the scene's own images. Choose another --out")
-    frames, renderer = scene.splits[split], renderer_of(checkpoint, compute, world)
+    frames, sheets = scene.splits[split], out / "sheets" if request.sheets else None
+    pictures = [folder / f"{frame.name}.png" for folder in (out, sheets) if folder for frame in frames]
+    require_replaceable(files := [*pictures, out / "scores.json"])
+    renderer = renderer_of(checkpoint, compute, world)
+    if renderer.backend.world.is_main:
+        make_room(files, stale=[*_earlier_renders(out), out / "scores.json"])
     if align := request.align and split != "train" and "refined" in checkpoint.cameras:
         log.info(
             "The run refined its poses, so each held-out camera is aligned with it first, unless --no_align is given."
@@ -115,11 +128,11 @@ def evaluate(
             "lpips": request.lpips and f"version 0.1, VGG-16 ({BACKBONE}), inputs scaled to [-1, 1]",
             "colour_correction": "an affine map of RGB for each view, by least squares",
             "aligned_cameras": align,
+            "masked_views": sum(frame.usable is not None for frame in frames),
         },
         "per_view": views,
     }
-    with replacing(out / "scores.json") as partial:
-        partial.write_text(json.dumps(document, indent=1) + "\n")
+    write_file(out / "scores.json", json.dumps(document, indent=1) + "\n")
     return rendered, document
 
 
@@ -128,9 +141,18 @@ def _all_scores(
 ) -> dict[str, Any]:
     """Return a view's name and scores, with those that only `eval` gives, from the saved image."""
     found = view._asdict() | {name: None for name in _SCORES if name not in view._fields}
-    if frame.read is None:
+    if view.psnr is None:
         return found
     image, truth = iio.imread(file), frame.pixels(checkpoint.settings.data.white_bkgd)[..., :3]
-    corrected = scores.colour_corrected(image, truth)
-    found |= {"cc_psnr": scores.psnr(corrected, truth), "cc_ssim": scores.ssim(corrected, truth)}
-    return found | {"lpips": lpips and lpips(image, truth, checkpoint.model.backend.device)}
+    corrected = scores.colour_corrected(image, truth, mask := frame.scored_pixels())
+    found |= {"cc_psnr": scores.psnr(corrected, truth, mask), "cc_ssim": scores.ssim(corrected, truth, mask)}
+    return found | {"lpips": lpips and lpips(image, truth, checkpoint.model.backend.device, mask)}
+
+
+def _earlier_renders(out: Path) -> list[Path]:
+    """Return the pictures that the folder's `scores.json` is about."""
+    try:
+        names = [Path(view["name"]).name for view in read_json(out / "scores.json")["per_view"]]
+    except (InputError, LookupError, TypeError):
+        return []
+    return [folder / f"{name}.png" for folder in (out, out / "sheets") for name in names]

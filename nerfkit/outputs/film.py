@@ -5,6 +5,7 @@ import io
 import itertools
 import logging
 import queue
+import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,12 +18,13 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
+from nerfkit.files import write_file
 from nerfkit.host.extras import require
-from nerfkit.host.files import require_writable
 from nerfkit.host.process_group import shared_map
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs import layers
-from nerfkit.outputs.layers import png_bytes, write_bytes
+from nerfkit.outputs.layers import png_bytes
+from nerfkit.outputs.overwriting import make_room, require_replaceable
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
 from nerfkit.rendering.images import Picture, Renderer
 
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _PROBE_VIEWS, _PROBE_SIDE = 4, 32  # small renders, from which the depth's colour scale is set
 _END = object()
+_FRAME = re.compile(r"\d{3,}\.(png|npy)")
+_LAYERS = "colour", "depth", "opacity", "normals"
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,23 @@ class FilmOptions:
             raise InputError(f"{out}: a video has no alpha. {advice}")
         if self.is_video:
             require("writing a video", "imageio_ffmpeg")
-        require_writable(out)
+        require_replaceable(self.files())
+
+    def files(self) -> list[Path]:
+        """Return the videos or pictures to be written, and for a folder its first frame and all that it has now."""
+        places = [self.place(layer) for layer in self.layers]
+        folders = places if not (self.is_video or self.is_still) else []
+        files = [folder / "000.png" for folder in folders] or places
+        if "depth" in self.layers and self.is_still:
+            files.append(self.place("depth").with_suffix(".npy"))
+        return [*files, *self.earlier_frames()]
+
+    def earlier_frames(self) -> list[Path]:
+        """Return the numbered files in the folders that get frames. A shorter path would leave some of them stale."""
+        folders = [] if self.is_video or self.is_still else [self.place(layer) for layer in self.layers]
+        if "depth" in self.layers and self.is_video:
+            folders.append(self.place("depth").with_suffix(""))
+        return [path for folder in folders for path in folder.glob("*") if _FRAME.fullmatch(path.name)]
 
     def place(self, layer: str) -> Path:
         """Return the layer's file or folder. The first layer gets `out` itself."""
@@ -81,6 +101,12 @@ def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: Film
         if not world.is_main:
             list(pictures)
             return
+        make_room(options.files(), stale=options.earlier_frames())
+        for layer in _LAYERS if options.out.is_dir() else ():
+            if layer not in options.layers[1:] and any((options.out / layer).glob("*0.png")):
+                log.warning(
+                    "%s is left as it was, with the frames of an earlier render.", options.out / layer
+                )
         writer = _FrameWriter(renderer, cameras, options)
         try:
             bar = progress_bar(pictures, "Rendering", len(cameras))
@@ -153,7 +179,7 @@ class _FrameWriter:
 
             def write(encoded: _Encoded) -> None:
                 for path, content in encoded.files.items():
-                    write_bytes(path, content)
+                    write_file(path, content)
                 self.written += 1
                 for layer, image in encoded.images.items():
                     videos[layer](image)

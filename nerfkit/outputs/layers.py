@@ -6,27 +6,26 @@ import cv2
 import imageio.v3 as iio
 import numpy as np
 import torch
+from PIL.PngImagePlugin import PngInfo
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
 
 _ROWS_AT_ONCE = 128
 _WORST_ERROR = 0.25  # the top of the error's colour scale
 
 
 def png_bytes(image: np.ndarray) -> bytes:
+    (metadata := PngInfo()).add_text("Software", "nerfkit")
     # Higher levels take several times as long, and save a tenth.
-    return iio.imwrite("<bytes>", image, extension=".png", plugin="pillow", compress_level=3)
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
+    return iio.imwrite(
+        "<bytes>", image, extension=".png", plugin="pillow", compress_level=3, pnginfo=metadata
+    )
 
 
 def write_png(path: Path, image: np.ndarray) -> None:
-    write_bytes(path, png_bytes(image))
+    write_file(path, png_bytes(image))
 
 
 def depth_scale(depths: np.ndarray) -> tuple[float, float]:

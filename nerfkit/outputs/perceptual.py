@@ -52,14 +52,22 @@ class Lpips:
         return cls(backbone | torch.load(str(linear), "cpu", weights_only=True))
 
     @torch.no_grad()
-    def __call__(self, render: np.ndarray, truth: np.ndarray, device: torch.device) -> float | None:
-        """Return the distance between two [height, width, 3] uint8 images, or None if they are too small."""
+    def __call__(
+        self, render: np.ndarray, truth: np.ndarray, device: torch.device, mask: np.ndarray | None = None
+    ) -> float | None:
+        """Return the distance between two [height, width, 3] uint8 images, or None if they are too small.
+
+        Outside the mask both images are made grey, and each layer's mean is weighted by it.
+        """
         if min(render.shape[:2]) < _LEAST_SIDE:
             return None
         images = (np.stack([render, truth]) / 255 - _MEAN) / _DEVIATION
+        mask = np.ones(render.shape[:2], bool) if mask is None else mask
+        images, weights = images * mask[..., None], torch.from_numpy(mask)[None].float().to(device)
         features, total = torch.from_numpy(images).float().permute(0, 3, 1, 2).to(device), 0.0
         for block, layers in enumerate(_BLOCKS):
-            features = F.max_pool2d(features, 2) if block else features
+            if block:
+                features, weights = F.max_pool2d(features, 2), F.avg_pool2d(weights, 2)
             for layer in layers:
                 weight, bias = (
                     self._weights[f"features.{layer}.{part}"].to(device) for part in ("weight", "bias")
@@ -67,5 +75,7 @@ class Lpips:
                 features = F.conv2d(features, weight, bias, padding=1).relu_()
             ours, theirs = F.normalize(features, dim=1, eps=1e-10)
             linear = self._weights[f"lin{block}.model.1.weight"].to(device).flatten()
-            total += float((ours - theirs).square().mean(dim=(1, 2)) @ linear)
+            total += float(
+                ((ours - theirs).square() * weights).sum(dim=(1, 2)) @ linear / weights.sum().clamp(min=1e-9)
+            )
         return total

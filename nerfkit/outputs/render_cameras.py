@@ -44,7 +44,7 @@ def choose_cameras(
     if not Path(path).exists():
         names = ", ".join(("auto", "turntable", *PATHS, *SPLITS))
         raise InputError(f"--path {path}: no such file, and not one of {names}")
-    found = read_camera_path(Path(path))
+    found = read_camera_path(Path(path)).moved(-checkpoint.origin)
     if frames is None or frames == len(found.cameras):
         return found
     fps = found.fps and found.fps * frames / len(found.cameras)

@@ -1,4 +1,7 @@
-"""PSNR and SSIM of 8-bit images, by the protocol of the NeRF papers."""
+"""PSNR and SSIM of 8-bit images, by the protocol of the NeRF papers.
+
+A `mask` is [height, width] bool, and only its True pixels are scored.
+"""
 
 import math
 
@@ -13,18 +16,21 @@ def mse_to_psnr(mean_squared_error: float) -> float:
     return -10 * math.log10(max(mean_squared_error, 1e-10))
 
 
-def psnr(render: np.ndarray, truth: np.ndarray) -> float:
+def psnr(render: np.ndarray, truth: np.ndarray, mask: np.ndarray | None = None) -> float:
+    if mask is not None:
+        render, truth = render[mask], truth[mask]
     return mse_to_psnr(float(np.mean((render / 255 - truth / 255) ** 2)))
 
 
-def colour_corrected(render: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def colour_corrected(render: np.ndarray, truth: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
     """Return the render after the affine map of its colours that brings it nearest to the truth."""
     colours = np.column_stack([render.reshape(-1, 3), np.full(render.size // 3, 255.0)])
-    matrix = np.linalg.lstsq(colours.T @ colours, colours.T @ truth.reshape(-1, 3), rcond=None)[0]
+    counted = colours if mask is None else colours * mask.reshape(-1, 1)
+    matrix = np.linalg.lstsq(counted.T @ colours, counted.T @ truth.reshape(-1, 3), rcond=None)[0]
     return (colours @ matrix).clip(0, 255).round().astype(np.uint8).reshape(render.shape)
 
 
-def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:
+def ssim(render: np.ndarray, truth: np.ndarray, mask: np.ndarray | None = None) -> float | None:
     """Return the mean SSIM over channels and whole 11 x 11 Gaussian windows, or None if no window fits."""
     if min(render.shape[:2]) < _WINDOW:
         return None
@@ -38,4 +44,9 @@ def ssim(render: np.ndarray, truth: np.ndarray) -> float | None:
     squares = mean_x**2 + mean_y**2
     luminance = (2 * mean_x * mean_y + _K1**2) / (squares + _K1**2)
     structure = (2 * (mean(x * y) - mean_x * mean_y) + _K2**2) / (mean(x * x + y * y) - squares + _K2**2)
-    return float(np.mean(luminance * structure))
+    if mask is None:
+        return float(np.mean(luminance * structure))
+    is_whole = (
+        cv2.erode(mask.astype(np.uint8), np.ones((_WINDOW, _WINDOW), np.uint8))[edge:-edge, edge:-edge] > 0
+    )
+    return float(np.mean((luminance * structure)[is_whole])) if is_whole.any() else None

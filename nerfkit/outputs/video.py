@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,8 +12,8 @@ import imageio.v3 as iio
 import numpy as np
 
 from nerfkit.errors import InputError, RunError
+from nerfkit.files import replacing
 from nerfkit.host.extras import require
-from nerfkit.host.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ _FPS = 20
 _FORMATS = {
     # Players take a large video to be BT.709 unless it says otherwise, so it is made so, and says so.
     ".mp4": "-vf scale=out_color_matrix=bt709 -c:v libx264 -crf 16 -rc-lookahead 10 -threads 4 -pix_fmt yuv420p "
-    "-colorspace bt709 -movflags +faststart -f mp4",
+    "-colorspace bt709 -movflags +faststart -metadata comment=nerfkit -f mp4",
     # A palette for each frame. One for them all would have to hold every frame until the end.
     ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=bayer -f gif",
 }
@@ -70,6 +71,10 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
             process.wait()
         if process.returncode or not partial.exists():
             raise failure()
+        if suffix == ".gif":  # ffmpeg writes no comment in one, so ours goes before the closing `;`
+            with partial.open("rb+") as file:
+                file.seek(-1, os.SEEK_END)
+                file.write(b"\x21\xfe\x07nerfkit\0;")
 
 
 def write_video(path: Path, frames: Sequence[Path], fps: float = _FPS) -> bool:

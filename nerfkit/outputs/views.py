@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
+import torch
+from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, suitable
 from nerfkit.data.scene import Frame
 from nerfkit.host.process_group import shared_map
+from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.alignment import aligned_image
 from nerfkit.outputs.layers import coloured_error, write_png
 from nerfkit.outputs.scores import psnr, ssim
@@ -23,7 +25,7 @@ _ORBIT_FRAMES = 40
 
 class View(NamedTuple):
     name: str
-    psnr: float | None  # None without a ground-truth image
+    psnr: float | None  # None without a ground-truth image, or if all of it is masked
     ssim: float | None
 
 
@@ -62,25 +64,42 @@ def render_frames(
 
     def render(frame: Frame) -> list[np.ndarray]:
         if align and frame.read:
-            return [aligned_image(renderer, frame.camera, frame.pixels(white)[..., :3])]
+            return [
+                aligned_image(renderer, frame.camera, frame.pixels(white)[..., :3], frame.scored_pixels())
+            ]
         return [renderer.image(frame.camera)]
 
     images = shared_map(world, render, frames)
-    disable = None if world.is_main else True
-    bar = tqdm(images, folder.name, len(frames), False, unit="view", delay=1, disable=disable)
-    with contextlib.closing(images), bar:
+    with contextlib.closing(images), progress_bar(images, folder.name, len(frames)) as bar:
         for (image,), frame in zip(bar, frames, strict=False):
             rendered.files.append(folder / f"{frame.name}.png")
             write_png(rendered.files[-1], image)
-            if frame.read is None:
+            mask = frame.scored_pixels()
+            if frame.read is None or (mask is not None and not mask.any()):
                 rendered.views.append(View(frame.name, None, None))
                 continue
             truth = frame.pixels(white)[..., :3]
-            rendered.views.append(View(frame.name, psnr(image, truth), ssim(image, truth)))
+            rendered.views.append(View(frame.name, psnr(image, truth, mask), ssim(image, truth, mask)))
             if sheets:
                 sheet = np.hstack([image, truth, coloured_error(image, truth)])
+                sheet = dimmed(sheet, mask)
                 write_png(sheets / f"{frame.name}.png", sheet)
     return rendered
+
+
+def random_pixels(frame: Frame, most: int) -> Tensor:
+    """Return the sorted indices of at most this many of the pixels that are scored."""
+    usable = np.flatnonzero(frame.usable_pixels())
+    return torch.from_numpy(
+        np.sort(np.random.default_rng(0).choice(usable, min(most, len(usable)), replace=False))
+    )
+
+
+def dimmed(images: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """Darken the masked pixels of an image, or of several side by side, to show that they do not count."""
+    if mask is None:
+        return images
+    return np.where(np.tile(mask, images.shape[1] // mask.shape[1])[..., None], images, images // 4)
 
 
 def orbit_frames(cameras: Sequence[Camera]) -> list[Frame]:

@@ -10,7 +10,7 @@ import filelock
 
 from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
-from nerfkit.host.files import is_empty, replacing, require_writable
+from nerfkit.files import is_empty, require_writable, write_file
 
 VERSION = 1
 _RECORD, _FORMAT = "reconstruct.json", "nerfkit-reconstruction"
@@ -22,8 +22,7 @@ class OutputFolder:
 
     def note(self, **facts: Any) -> None:
         self.record |= facts
-        with replacing(self.path / _RECORD) as partial:
-            partial.write_text(json.dumps(self.record, indent=1) + "\n")
+        write_file(self.path / _RECORD, json.dumps(self.record, indent=1) + "\n")
 
     def is_current(self, name: str, stamp: str) -> bool:
         """Tell whether a file is there, and was made from the model and the crop that `stamp` stands for."""

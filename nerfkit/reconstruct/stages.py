@@ -4,7 +4,6 @@ import functools
 import hashlib
 import logging
 import math
-import shlex
 import shutil
 import tempfile
 import time
@@ -16,7 +15,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.formats import formats_in, why_no_scene
-from nerfkit.data.formats.writing import write_transforms
+from nerfkit.data.formats.writing import TransformsWriter
 from nerfkit.data.load import examine_scene
 from nerfkit.data.prepare import PrepareOptions, files_of, prepare
 from nerfkit.data.scene import Scene, subsample
@@ -25,6 +24,7 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.layers import write_png
+from nerfkit.outputs.overwriting import make_room
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.showcase import Showcase, write_showcase
 from nerfkit.outputs.surface.subject import Subject, find_subject
@@ -36,6 +36,7 @@ from nerfkit.reconstruct.plan import plan_for
 from nerfkit.runs.crop import crop_path, read_crop, write_crop
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.resolve import resolve
+from nerfkit.text import quoted
 from nerfkit.training.run import train
 from nerfkit.watch.findings import duration
 
@@ -68,7 +69,7 @@ def reconstruct(
         _announce("Training")
         settings = _train(data, scene, folder, seconds, flags)
         Results(folder, settings).write()
-    run = shlex.quote(str(folder.run))
+    run = quoted(folder.run)
     log.info(
         "\nDone in %s. Open or send %s, which holds video.mp4 and model.glb too.\n"
         "To change the crop, run `nerfkit view %s`, and then this command again.",
@@ -107,7 +108,7 @@ def _train(
     data: DataSettings, scene: Scene, folder: OutputFolder, seconds: float | None, flags: Mapping[str, Any]
 ) -> Settings:
     if not (transforms := folder.scene / "transforms.json").exists():
-        write_transforms(transforms, scene, scene.cameras("train"), is_whole=True)
+        TransformsWriter(transforms, scene).write(scene.cameras("train"))
     plan = plan_for(scene, flags.get("device", "auto"))
     factor = folder.record.get("factor", plan.factor)
     seconds = seconds or folder.record.get("max_time", plan.seconds)
@@ -172,6 +173,7 @@ class Results:
         if self._folder.is_current(name, self._stamp):
             log.info("%s is up to date.", name)
         else:
+            make_room([self._folder.path / name])
             log.info("%s: %s.", self._folder.path / name, write(self._folder.path / name))
             self._folder.note(**{name: self._stamp})
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -16,9 +17,9 @@ from nerfkit import __version__
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_table
 from nerfkit.config.settings import OPTIONS, Settings
-from nerfkit.data.scene import AS_GIVEN
+from nerfkit.data.scene import AS_GIVEN, origin_of
 from nerfkit.errors import InputError, RunError
-from nerfkit.host.files import replacing
+from nerfkit.files import replacing
 from nerfkit.models.base import Model
 from nerfkit.models.custom import Custom
 from nerfkit.models.registry import MODELS, entry, new_model
@@ -26,6 +27,7 @@ from nerfkit.rendering.occupancy import OccupancyGrid
 
 VERSION = 2
 _HEADER_KEY = "nerfkit"
+_THUMBNAILS = {"train": "thumbnails", "val": "val_thumbnails", "test": "test_thumbnails"}
 
 
 class Damaged(InputError):
@@ -42,11 +44,16 @@ class Checkpoint:
     pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for the peers' weights
     training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
     normalisation: tuple[float, ...] = AS_GIVEN
-    thumbnails: Tensor | None = None  # of the training images, by which other data is recognised
+    thumbnails: dict[str, Tensor] = field(default_factory=dict)  # by split, by which other data is recognised
 
     @property
     def training_cameras(self) -> list[Camera]:
         return self.cameras.get("refined") or self.cameras["train"]
+
+    @property
+    def origin(self) -> np.ndarray:
+        """The point of the data from which the cameras and the model are measured, if they are far from its origin."""
+        return origin_of(self.normalisation, self.settings.data)
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -> None:
@@ -57,7 +64,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -
         "occupancy": model.occupancy.state() if model.occupancy else {},
         "cameras": {split: camera_table(cameras) for split, cameras in checkpoint.cameras.items()},
         "training": checkpoint.training,
-        "data": {} if checkpoint.thumbnails is None else {"thumbnails": checkpoint.thumbnails},
+        "data": {_THUMBNAILS[split]: images for split, images in checkpoint.thumbnails.items()},
     }
     groups["row_scales"] = {}
     for name in entry(checkpoint.settings.model.model).tables if compact else ():
@@ -114,6 +121,8 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
             groups["model"][name] = groups["model"][name] * scales.float()[:, None]
         if header["version"] == 1:
             _migrate_from_1(header, groups)
+        if header["settings"].get("dataset_type") == "colmap":
+            header["settings"].setdefault("colmap_model", 0)  # which was once the only one that was read
         if header["settings"].get("model") == "hash":
             _migrate_adam(groups.get("training", {}))
         return _assemble(header, groups, path, custom)
@@ -121,14 +130,6 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
-
-
-def is_compact(path: Path) -> bool:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            return {_HEADER_KEY, "compact"} <= (file.metadata() or {}).keys()
-    except (safetensors.SafetensorError, OSError):
-        return False
 
 
 def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,7 +177,9 @@ def _assemble(
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
     x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
-    thumbnails = groups.get("data", {}).get("thumbnails")
+    thumbnails = {
+        split: groups["data"][key] for split, key in _THUMBNAILS.items() if key in groups.get("data", {})
+    }
     return Checkpoint(
         settings, model, cameras, *progress, groups.get("training", {}), (x, y, z, scale), thumbnails
     )

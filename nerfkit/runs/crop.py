@@ -10,7 +10,7 @@ from nerfkit.cameras.box import Box
 from nerfkit.data.formats.frames import numbers
 from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import companion
 
@@ -63,8 +63,7 @@ def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
         "subject_only": crop.subject_only,
     }
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
-    with replacing(path) as partial:
-        partial.write_text(f"{{\n{lines}\n}}\n")
+    write_file(path, f"{{\n{lines}\n}}\n")
 
 
 def box_in_run(box: Box, checkpoint: Checkpoint) -> Box:

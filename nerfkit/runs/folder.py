@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +16,9 @@ import filelock
 from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.host.files import append_line, is_empty, replacing
+from nerfkit.files import append, is_empty, replacing, write_file
 from nerfkit.host.ranks import launch_name
+from nerfkit.text import quoted
 from nerfkit.watch import telemetry
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _OURS = re.compile(
     r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|(crop|keyframes|result)\.json|checkpoints|tensorboard|refined"
     r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
+_RECORDS = re.compile(r"args\.txt|(metrics|telemetry)\.jsonl|(run|crop|keyframes|result)\.json")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,9 @@ class RunFolder:
                 )
             if not is_empty(folder.path):
                 weights = sorted(folder.path.glob("*.tar"))
-                hint = f", and add --ft_path {weights[-1]} to start from its weights" if weights else ""
+                hint = (
+                    f", and add --ft_path {quoted(weights[-1])} to start from its weights" if weights else ""
+                )
                 raise InputError(
                     f"{folder.path}: nerfkit did not write this folder, and leaves it alone. "
                     f"Choose another --expname or --basedir{hint}"
@@ -60,6 +65,14 @@ class RunFolder:
             return cls(run)
         folder = cls(run.absolute().parent.parent)
         return folder if run.absolute().parent.name == "checkpoints" and folder.is_run() else None
+
+    @classmethod
+    def is_record(cls, path: Path) -> bool:
+        """Tell whether a path is one that a run keeps its checkpoints, logs or settings under, or will."""
+        path = path.resolve()
+        if path.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(path.name):
+            return cls(path.parent.parent).is_run()
+        return bool(_RECORDS.fullmatch(path.name)) and cls(path.parent).is_run()
 
     def is_run(self) -> bool:
         try:
@@ -75,7 +88,9 @@ class RunFolder:
     def create(self) -> None:
         if not self.is_run():
             try:
-                self._write(_MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n")
+                write_file(
+                    self.path / _MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n"
+                )
             except OSError as error:
                 raise InputError(
                     f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir"
@@ -83,7 +98,7 @@ class RunFolder:
 
     def write_settings(self, settings: Settings) -> None:
         # Used as a --config, the file should continue the run, whatever this one command did.
-        self._write("args.txt", config_text(settings.changed(no_reload=False, render_only=False)))
+        write_file(self.path / "args.txt", config_text(settings.changed(no_reload=False, render_only=False)))
 
     def set_aside(self) -> Path | None:
         """Move what the run has written to a run folder of its own inside this one, and return that."""
@@ -125,6 +140,12 @@ class RunFolder:
         steps = {int(match[1]): path for path in paths if (match := _CHECKPOINT.fullmatch(path.name))}
         return [steps[step] for step in sorted(steps)]
 
+    def keep(self, checkpoint: Path) -> Path:
+        """Copy a checkpoint to a name under which it is neither resumed nor ever deleted."""
+        with replacing(path := checkpoint.with_name(f"kept_{checkpoint.name}")) as partial:
+            shutil.copyfile(checkpoint, partial)
+        return path
+
     def sweep(self) -> None:
         """Remove what a killed run had half written. safetensors has a temporary file of its own."""
         for path in (self.path / "checkpoints").glob(".*"):
@@ -133,9 +154,9 @@ class RunFolder:
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
         try:
-            append_line(self.path / "metrics.jsonl", json.dumps(line, allow_nan=False))
+            append(self.path / "metrics.jsonl", f"{json.dumps(line, allow_nan=False)}\n".encode())
         except OSError as error:
-            log.warning("%s cannot be written (%s).", self.path / "metrics.jsonl", error.strerror)
+            log.warning("%s.", error)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Read the metrics, less any line that a crash cut short."""
@@ -148,11 +169,7 @@ class RunFolder:
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines of steps that a crash lost, which are about to be taken again."""
         kept = [line for line in self.read_metrics() if line["step"] <= step]
-        self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-
-    def _write(self, name: str, text: str) -> None:
-        with replacing(self.path / name) as partial:
-            partial.write_text(text, "utf-8")
+        write_file(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
 
 
 def companion(run: Path, name: str) -> Path:
@@ -190,7 +207,7 @@ class RunLock(contextlib.ExitStack):
 
     def note_launch(self) -> None:
         if launch_name():
-            self._launch.write_text(launch_name())
+            write_file(self._launch, launch_name())
 
     def _take(self) -> None:
         try:

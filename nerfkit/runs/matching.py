@@ -1,5 +1,7 @@
 """Whether a checkpoint belongs with these settings and this scene."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 import torch
@@ -7,7 +9,8 @@ from torch import Tensor
 
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.data.scene import Scene
+from nerfkit.data.scene import Frame, Scene
+from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 from nerfkit.models.registry import entry, short_name
 from nerfkit.runs.checkpoint import Checkpoint
@@ -41,23 +44,42 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
     return None
 
 
-def thumbnails_of(store: PixelStore) -> Tensor:
-    """Return [images, 4, 4, 3] uint8. A digest would change with the image size, or with the JPEG decoder."""
+def thumbnails_of(frames: Sequence[Frame], white: bool, store: PixelStore | None = None) -> Tensor:
+    """Return [frames, 4, 4, 3] uint8, from `store` or else from the files, and 0 for a frame that has no file.
+
+    A digest would change with the image size, or with the JPEG decoder.
+    """
 
     def shrunk(index: int) -> np.ndarray:
-        return cv2.resize(store.image(index), (4, 4), interpolation=cv2.INTER_AREA)[..., :3]
+        if not (store or frames[index].source):
+            return np.zeros((4, 4, 3), np.uint8)
+        image = store.image(index) if store else frames[index].pixels(white)
+        if not store and frames[index].usable:
+            frames[index].usable_pixels()  # which raises if the mask is damaged
+        return cv2.resize(image, (4, 4), interpolation=cv2.INTER_AREA)[..., :3]
 
-    return torch.from_numpy(np.array(list(parallel_map(shrunk, range(len(store.cameras))))))
+    images = progress_bar(parallel_map(shrunk, range(len(frames))), "Reading", len(frames))
+    return torch.from_numpy(np.array(list(images), np.uint8).reshape(-1, 4, 4, 3))
 
 
-def picture_difference(checkpoint: Checkpoint, scene: Scene, store: PixelStore) -> str | None:
-    """Say how the training images differ from the checkpoint's, whose cameras are the same."""
-    if checkpoint.thumbnails is None:
+def picture_difference(checkpoint: Checkpoint, scene: Scene, split: str, thumbnails: Tensor) -> str | None:
+    """Say how a split's images differ from those that the checkpoint had for the same cameras."""
+    views = zip(
+        scene.splits[split],
+        thumbnails.int(),
+        checkpoint.cameras[split],
+        checkpoint.thumbnails.get(split, ()),
+        strict=False,
+    )
+    others = [
+        frame
+        for frame, now, camera, before in views
+        if frame.source
+        and (split == "train" or (before.any() and np.allclose(camera.pose, frame.camera.pose, atol=1e-5)))
+        and (now - before).abs().max() > _SAME_PICTURE
+    ]
+    if not others:
         return None
-    changes = (checkpoint.thumbnails.int() - thumbnails_of(store).int()).abs().flatten(1).amax(dim=1)
-    if not (others := (changes > _SAME_PICTURE).nonzero()[:, 0].tolist()):
-        return None
-    frame = scene.splits["train"][others[0]]
-    return f"other images: {frame.source or frame.name} has changed" + f", and {len(others) - 1} more" * (
+    return f"other images: {others[0].source} has changed" + f", and {len(others) - 1} more" * (
         len(others) > 1
     )

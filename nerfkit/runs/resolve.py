@@ -26,12 +26,15 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     values: dict[str, Any] | None = None if path is None else with_peers_sizes(read_config(path))
     if values is not None and "datadir" not in flags and _lacks_easyship(values):
         name = values["expname"].replace("Easyship", "builtin-ship")
-        values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name}
+        # The ship's pictures already have the size that Easyship's are halved to.
+        values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name, "half_res": False}
         log.warning(
             "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene. "
             "To get the real one, run `nerfkit data get easyship`.",
             EASYSHIP_FOLDER,
         )
+    if path and values is not None and path.name == "args.txt" and path.with_name("run.json").is_file():
+        values |= _place_of_run(Path(absolute(str(path.parent))), values)
     values = entry(((values or {}) | dict(flags)).get("model") or "nerf").values(values, flags)
     given = {key: value for key, value in (values | dict(flags)).items() if value is not None}
     note_idle_keys(given)
@@ -49,6 +52,15 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
         ft_path=run.ft_path and absolute(run.ft_path),
         expname=run.expname or f"{scene}-{short_name(settings.model.model)}",
     )
+
+
+def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
+    """A run's settings stand for the folder that they are in, though it has been copied or moved since."""
+    written = Path(absolute(str(Path(stored.get("basedir", ""), stored.get("expname", "")))))
+    if written.resolve() == folder.resolve():
+        return {}
+    log.info("These settings were written in %s, and now stand for the run in %s.", written, folder)
+    return {"basedir": str(folder.parent), "expname": folder.name}
 
 
 def _lacks_easyship(values: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
 
 VERSION = 1
 FILE_NAME = "result.json"
@@ -14,8 +14,7 @@ FILE_NAME = "result.json"
 
 def write_result(run: Path, step: int, psnr: float, split: str, views: int, peak_memory_mib: int) -> None:
     fields = {"step": step, "psnr": psnr, "split": split, "views": views, "peak_memory_mib": peak_memory_mib}
-    with replacing(run / FILE_NAME) as partial:
-        partial.write_text(json.dumps({"version": VERSION} | fields) + "\n")
+    write_file(run / FILE_NAME, json.dumps({"version": VERSION} | fields) + "\n")
 
 
 def read_result(run: Path) -> dict[str, Any]:

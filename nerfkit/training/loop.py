@@ -17,6 +17,7 @@ from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
+from nerfkit.text import quoted
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.meter import Meter, Progress, log_line, quicker_ways
 from nerfkit.training.pictures import Pictures, due, surviving
@@ -51,7 +52,6 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(StopRequest())
             self._board = Board(logs, state.step)
-            stack.callback(self._board.close)
             renderer = Renderer(state.model, self._stop.check)
             if run.viewer and is_main:
                 address, frames = (run.viewer_host, run.viewer_port), self._scene.splits["train"]
@@ -100,7 +100,7 @@ class Loop:
             self._meter.add(result, seconds, work)
             progress.update(state.step, state.elapsed_s, seconds, result.mse)
             if due(state.step, state.settings.run.i_print):
-                self._log()
+                self._log(progress.eta)
             if self._saver.is_due(not result.is_skip) or flags.too_hot:
                 with self._pause("checkpoint"):
                     self._saver.save()
@@ -157,7 +157,7 @@ class Loop:
             viewer.show_model(renderer, self._state)
             with contextlib.suppress(Abandoned):
                 viewer.serve(lambda: viewer.has_browsers and not self._stop.requested)
-        log.info("To go on looking, run `nerfkit view %s`.", self._folder.path)
+        log.info("To go on looking, run `nerfkit view %s`.", quoted(self._folder.path))
 
     def _clock(self) -> float:
         return time.perf_counter() - self._zero
@@ -169,11 +169,11 @@ class Loop:
             yield
             self._world.sum_(torch.zeros(1))
 
-    def _log(self) -> None:
+    def _log(self, eta: str = "") -> None:
         if not self._meter.scored:
             return
         state, figures = self._state, self._meter.take(self._world)
-        log.info("%s", log_line(state.step, figures))
+        log.info("%s%s", log_line(state.step, figures), eta)
         if self._world.is_main:
             self._folder.append_metrics({"step": state.step, "elapsed_s": state.elapsed_s, **figures})
             self._board.scalars("losses", figures.pop("losses"), state.step)

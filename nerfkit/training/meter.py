@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -102,17 +101,22 @@ class Progress:
         self._train, self._quicker = train, quicker
         self._steps = self._seconds = self._stepping = 0.0
         self._first, self._advised, self.text = step, False, ""
-        on_screen = sys.stderr.isatty()
+        self._left = 0.0
         self._bar = tqdm(
             desc=f"step {step}",
             total=1.0,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
-            mininterval=0.2 if on_screen else 30,  # a log file needs few copies of it
+            mininterval=0.2,
             maxinterval=3600,
             miniters=0,
-            dynamic_ncols=on_screen,
-            disable=not shown,
+            dynamic_ncols=True,
+            disable=None if shown else True,  # None means unless stderr is a terminal
         )
+
+    @property
+    def eta(self) -> str:
+        """The time left as the end of a log line, if there is no bar to show it."""
+        return f"  ETA {tqdm.format_interval(self._left)}" if self._bar.disable else ""
 
     @property
     def seconds_per_step(self) -> float:
@@ -123,13 +127,13 @@ class Progress:
         fade = 0.5 ** (seconds / _MEMORY_S)
         self._steps, self._seconds = self._steps * fade + 1, self._seconds * fade + seconds
         self._stepping += seconds
-        left = self._train.seconds_left(step, elapsed, self.seconds_per_step)
+        left = self._left = self._train.seconds_left(step, elapsed, self.seconds_per_step)
         self._bar.n = elapsed / (elapsed + left) if left else 1.0
         speed = f"{figure(1 / self.seconds_per_step)} it/s"
         self._bar.desc = self.text = (
             f"step {step}, {speed}, {mse_to_psnr(error):.1f} dB, ETA {tqdm.format_interval(left)}"
         )
-        # Ctrl-C also ends a `tee` that reads the bar, and the run must still reach its save.
+        # The terminal may have been closed, and the run must still reach its save.
         with contextlib.suppress(OSError):
             if step == self._first + 1:
                 self._bar.refresh()

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import Frame, Scene, spread
-from nerfkit.errors import InputError, RunError
+from nerfkit.errors import InputError
 from nerfkit.host.process import peak_memory_bytes
 from nerfkit.host.signals import Abandoned
 from nerfkit.outputs.board import Board
 from nerfkit.outputs.layers import write_png
+from nerfkit.outputs.overwriting import make_room
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.video import write_video
-from nerfkit.outputs.views import orbit_frames, render_frames
+from nerfkit.outputs.views import dimmed, orbit_frames, random_pixels, render_frames
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.result import write_result
@@ -44,9 +44,8 @@ def surviving() -> Iterator[None]:
         yield
     except Abandoned:
         pass  # the stop request ends the loop, which saves
-    # A full disk, a damaged held-out image, a model gone astray.
-    except (OSError, InputError, RunError) as error:
-        log.warning("A picture could not be made (%s). Training goes on.", error)
+    except Exception as error:  # a full disk, no memory, a model gone astray: none is worth the run
+        log.warning("A picture could not be made (%s). Training goes on.", str(error) or repr(error))
 
 
 class Pictures:
@@ -109,30 +108,33 @@ class Pictures:
         frames = self._scene.held_out()[1]
         frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
         path = self._folder.path / "final.png"
-        picture, _ = self._beside_truth(self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))
-        self._write(path, "final", picture, step)
-        render, truth = (half.reshape(-1, 3) / 255 for half in np.hsplit(picture, 2))
-        if np.mean((render - truth) ** 2) > truth.var(axis=0).mean() > 0:
+        picture, _ = self._beside_truth(shown := self._affordable(frames[0], _FINAL_BUDGET_S, math.inf))
+        with surviving():
+            self._write(path, "final", picture, step)
+        render, truth = (half[shown.usable_pixels()] / 255 for half in np.hsplit(picture, 2))
+        if len(truth) and np.mean((render - truth) ** 2) > truth.var(axis=0).mean() > 0:
             log.warning(
                 "The final picture is no better than a blank one. Train for longer, or check --lrate and the cameras."
             )
 
-        most = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0])
-        scores = []
+        most, scores, is_sampled = self._pixels_in(_SCORE_BUDGET_S / len(frames), frames[0]), [], False
         for frame in frames:
             # Pixels drawn at full size estimate the real score, which a smaller picture would flatter.
-            count = frame.camera.pixels
-            chosen = np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
-            truth = frame.pixels(self._white).reshape(-1, 4)[chosen, :3]
-            scores.append(psnr(self._renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
+            if len(chosen := random_pixels(frame, most)):
+                truth = frame.pixels(self._white).reshape(-1, 4)[chosen.numpy(), :3]
+                scores.append(psnr(self._renderer.pixels(frame.camera, chosen), truth))
+                is_sampled |= len(chosen) == most
+        if not scores:
+            return "The masks leave no pixel to score.", path
         with surviving():
             peak_mib = peak_memory_bytes() >> 20
             write_result(
-                self._folder.path, step, statistics.fmean(scores), self._split, len(frames), peak_mib
+                self._folder.path, step, statistics.fmean(scores), self._split, len(scores), peak_mib
             )
         views = "training views (none is held out)" if self._split == "train" else f"{self._split} views"
-        sampled = f", from {most:,} random pixels of each" if most < frames[0].camera.pixels else ""
-        return f"PSNR {statistics.fmean(scores):.2f} dB on {len(frames)} {views}{sampled}.", path
+        views += ", without their masked pixels" * any(frame.usable for frame in frames)
+        sampled = f", from {most:,} random pixels of each" * is_sampled
+        return f"PSNR {statistics.fmean(scores):.2f} dB on {len(scores)} {views}{sampled}.", path
 
     def _write(self, path: Path, name: str, picture: np.ndarray, step: int) -> None:
         write_png(path, picture)
@@ -140,6 +142,8 @@ class Pictures:
 
     def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
         folder = self._folder.numbered(kind, step)
+        if self._is_main:
+            make_room([], stale=folder.glob("*.png"))
         rendered = render_frames(
             self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder
         )
@@ -151,8 +155,9 @@ class Pictures:
         start = time.perf_counter()
         image = self._renderer.image(frame.camera)
         self._rays_per_s = frame.camera.pixels / (time.perf_counter() - start)
-        truth = frame.pixels(self._white)[..., :3]
-        return np.hstack([image, truth]), psnr(image, truth)
+        truth, mask = frame.pixels(self._white)[..., :3], frame.scored_pixels()
+        score = psnr(image, truth, mask) if mask is None or mask.any() else math.nan
+        return dimmed(np.hstack([image, truth]), mask), score
 
     def _affordable(self, frame: Frame, seconds: float, most: float) -> Frame:
         return _with_pixels(frame, min(self._pixels_in(seconds, frame), most))

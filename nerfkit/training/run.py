@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +18,7 @@ from nerfkit.models.custom import Custom
 from nerfkit.models.schedule import apply_hull, wants_skipping
 from nerfkit.outputs.board import Board
 from nerfkit.rendering.images import Renderer
+from nerfkit.runs.changes import report_changes, with_checkpoints_kept
 from nerfkit.runs.checkpoint import Checkpoint, require_code
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
@@ -31,13 +34,22 @@ from nerfkit.watch.install import unused_gpu_findings
 log = logging.getLogger(__name__)
 
 
+class _Resumed(NamedTuple):
+    file: Path
+    settings: Settings
+
+
 def train(
     settings: Settings,
     world: ProcessGroup | None = None,
     custom: Custom | None = None,
     extra_loss: ExtraLoss | None = None,
+    flags: Collection[str] = (),
 ) -> RunFolder:
-    """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read."""
+    """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read.
+
+    `flags` are the keys that the user gave in this command, and not through a config or a default.
+    """
     world, run = world or ProcessGroup(), settings.run
     folder = RunFolder.of(settings) if world.is_main else RunFolder(Path(run.basedir, run.expname))
     require_code(settings, custom, "the config")
@@ -61,12 +73,16 @@ def train(
             log.info(
                 "The run has a checkpoint of its own, which comes before ft_path unless --no_reload is given."
             )
-        source, (state, scene) = own and own[1], starting_point(settings, own, custom)
+        if resumed := own and _Resumed(own[1], own[0].settings):
+            settings = with_checkpoints_kept(settings, resumed.settings, flags)
+        state, scene = starting_point(settings, own, custom)
         del own  # its copy of the weights
         if run.render_only:
-            _render_only(state, scene, folder, world, lock if not has_own else None, is_imported=not source)
+            if resumed:
+                report_changes(resumed.settings, state.settings)
+            _render_only(state, scene, folder, world, lock if not has_own else None, is_imported=not resumed)
         else:
-            _train(state, scene, folder, world, lock, source, extra_loss)
+            _train(state, scene, folder, world, lock, resumed, extra_loss)
     return folder
 
 
@@ -109,14 +125,16 @@ def _train(
     folder: RunFolder,
     world: ProcessGroup,
     lock: RunLock,
-    own: Path | None,
+    own: _Resumed | None,
     extra_loss: ExtraLoss | None,
 ) -> None:
     settings, train = state.settings, state.settings.train
     store = PixelStore(scene.splits["train"], settings.data.white_bkgd)
-    if own and (difference := picture_difference(state, scene, store)):
-        raise InputError(f"{own} was trained with {difference}{AFRESH}")
+    thumbnails = thumbnails_of(scene.splits["train"], store.white, store)
+    if own and (difference := picture_difference(state, scene, "train", thumbnails)):
+        raise InputError(f"{own.file} was trained with {difference}{AFRESH}")
     finished = train.finished(state.step, state.elapsed_s)
+    is_at_risk = own and report_changes(own.settings, settings, finished)
     if own and finished:
         limit = "--N_iters" if state.step >= train.N_iters else "--max_time"
         log.info(
@@ -125,8 +143,13 @@ def _train(
             limit,
         )
         return
-    state.thumbnails = thumbnails_of(store)
-    require_one_run(world, settings, state.thumbnails)
+    # Decoding the held-out images shows a damaged one now, and not once the run is over.
+    held_out = {split: thumbnails_of(scene.splits[split], store.white) for split in ("val", "test")}
+    for split, images in held_out.items() if own else ():
+        if difference := picture_difference(state, scene, split, images):
+            log.warning("Earlier scores of this run were on %s.", difference)
+    state.thumbnails = {"train": thumbnails} | held_out
+    require_one_run(world, settings, thumbnails)
     backend = state.model.prepare(settings.compute, True, world, may_fuse(train, world, extra_loss))
     log.info("Running on %s%s.", backend.description, f", as each of {world.size} ranks" * (world.size > 1))
     if backend.kernels == "hash" and backend.device.type == "cpu" and world.size == world.local_size > 1:
@@ -141,6 +164,8 @@ def _train(
         if own:
             log.info("Resuming.")
             folder.rewind_metrics(state.step)
+            if is_at_risk:
+                log.info("The model as it was is kept in %s.", folder.keep(own.file))
         elif earlier := folder.set_aside():
             log.info("Starting afresh. The run's earlier files are now in %s.", earlier)
         folder.write_settings(settings)

@@ -2,9 +2,9 @@
 
 import logging
 
-from nerfkit.data.formats.writing import write_transforms
+from nerfkit.data.formats.writing import TransformsWriter
 from nerfkit.data.scene import Scene
-from nerfkit.errors import RunError
+from nerfkit.errors import InputError, RunError
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import add_checkpoint
@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(self, state: Checkpoint, trainer: Trainer, scene: Scene, folder: RunFolder) -> None:
-        self._state, self._trainer, self._scene, self._folder = state, trainer, scene, folder
+        self._state, self._trainer, self._folder = state, trainer, folder
+        self._poses = TransformsWriter(folder.refined_poses, scene, state.origin)
         self._saved_step: int | None = None
         self._tried_s, self._is_owed = state.elapsed_s, False
 
@@ -52,10 +53,6 @@ class Saver:
         self._saved_step = state.step
         try:
             if world.is_main and trainer.poses:
-                write_transforms(self._folder.refined_poses, self._scene, state.cameras["refined"])
-        except OSError as error:
-            log.warning(
-                "%s cannot be written (%s). The checkpoint has the poses.",
-                self._folder.refined_poses,
-                error.strerror,
-            )
+                self._poses.write(state.cameras["refined"])
+        except (OSError, InputError) as error:
+            log.warning("%s. The checkpoint has the poses.", error)

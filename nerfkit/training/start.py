@@ -4,6 +4,8 @@ import logging
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from nerfkit.config.options import AUTO
 from nerfkit.config.settings import DataSettings, Settings
 from nerfkit.data.extent import Subject, scene_depths, scene_subject
@@ -37,9 +39,10 @@ def starting_point(
     if earlier and (difference := model_difference(earlier, settings)):
         raise InputError(f"{source} was trained with {difference}{advice}")
 
-    scene, data = load_scene(
+    data = (
         _with_earlier_corrections(settings.data, earlier.settings.data) if own and earlier else settings.data
     )
+    scene, data = load_scene(data, earlier.origin if earlier else np.zeros(3) if source else None)
     other_cameras = earlier and camera_difference(earlier, scene)
     if own and other_cameras:
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
@@ -81,7 +84,7 @@ def starting_point(
 
 def _with_earlier_corrections(data: DataSettings, earlier: DataSettings) -> DataSettings:
     """A resumed run keeps the cameras that it was trained with, whatever a new calibration would find."""
-    keys = "camera_axes", "invert_poses", "focal_scale", "skip_frames"
+    keys = "camera_axes", "invert_poses", "focal_scale", "skip_frames", "colmap_model"
     unset = {key: getattr(earlier, key) for key in keys if getattr(data, key) == getattr(DataSettings(), key)}
     is_same = (data.datadir, data.fov_x, data.calibrate) == (
         earlier.datadir,

@@ -1,4 +1,4 @@
-"""The watchdog samples sensors and turns the samples into findings. It imports neither torch nor the rest of nerfkit.
+"""The watchdog samples sensors and turns the samples into findings. It does not import torch.
 
 `Watchdog` and `Finding` are public. The submodules are not.
 """

@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from nerfkit.watch.cgroups import Cgroups
 from nerfkit.watch.records import Host
 
 _MIB = 2**20
@@ -21,7 +21,7 @@ class HostSensors:
     def __init__(self, root: Path = Path("/"), pid: int | None = None) -> None:
         self._root, self._process = root, psutil.Process(pid)
         self._name = str(pid or "self")  # under /proc
-        self._cgroups = {name: list(self._cgroup_folders(name)) for name in ("cpu", "memory")}
+        self._cgroups = Cgroups(root, self._name)
         self._before: dict[str, float] = {}
         self._children: list[psutil.Process] = []
         self._listed = -float("inf")
@@ -76,20 +76,10 @@ class HostSensors:
         return {"waiting_cores": sum(waits) / 1e9} if waits else {}
 
     def _throttling(self) -> dict[str, float]:
-        tables = [_table(folder / "cpu.stat") for folder in self._cgroups["cpu"]]
-        if not (tables := [table for table in tables if "nr_periods" in table]):
-            return {}
-        tightest = max(tables, key=lambda table: table["nr_throttled"])
-        return {"periods": tightest["nr_periods"], "throttled": tightest["nr_throttled"]}
+        return self._cgroups.throttling()
 
     def _quota(self) -> dict[str, float]:
-        limits = []
-        for folder in self._cgroups["cpu"]:
-            version_1 = folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
-            words = _words(folder / "cpu.max") or [word for path in version_1 for word in _words(path)]
-            if words and words[0] not in ("max", "-1"):
-                limits.append(int(words[0]) / int(words[1]))
-        return {"quota_cores": min(limits)} if limits else {}
+        return {"quota_cores": cores} if (cores := self._cgroups.quota_cores()) else {}
 
     def _heat(self) -> dict[str, float]:
         folder = self._root / f"sys/devices/system/cpu/cpu{self._cores()[0]}/thermal_throttle"
@@ -111,34 +101,6 @@ class HostSensors:
             with contextlib.suppress(psutil.Error):
                 infos.append(child.memory_info())
         own = max(info.rss - getattr(info, "shared", 0) for info in infos)
-        available, total = float(machine.available), float(machine.total)
-        for folder in self._cgroups["memory"]:
-            limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-            if limit and limit[0] != "max" and int(limit[0]) < total:
-                # The page cache can be given back, so it is not counted.
-                used = _table(folder / "memory.stat")
-                total = int(limit[0])
-                available = min(available, total - used.get("anon", used.get("total_rss", 0)))
+        available, total = self._cgroups.memory(float(machine.available), float(machine.total))
         sizes = {"own": own, "available": available, "total": total}
         return {f"memory_{name}_mib": size // _MIB for name, size in sizes.items()}
-
-    def _cgroup_folders(self, controller: str) -> Iterator[Path]:
-        """Yield this process's cgroup (v1 or v2) and its ancestors, whose limits all apply."""
-        with contextlib.suppress(OSError, ValueError):
-            for line in (self._root / "proc" / self._name / "cgroup").read_text().splitlines():
-                _, controllers, group = line.split(":", 2)
-                if not controllers or controller in controllers.split(","):
-                    mount, path = self._root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
-                    yield from (mount / part for part in (path, *path.parents) if (mount / part).is_dir())
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except FileNotFoundError:
-        return []
-
-
-def _table(path: Path) -> dict[str, float]:
-    words = _words(path)
-    return dict(zip(words[::2], map(float, words[1::2]), strict=True))

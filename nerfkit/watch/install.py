@@ -3,12 +3,12 @@
 import importlib.util
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from nerfkit.text import quoted
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, finding
 from nerfkit.watch.nvml import Driver
 from nerfkit.watch.sensors import Guard, Sensors
@@ -33,11 +33,10 @@ def torch_build() -> TorchBuild | None:
 
 
 def pip_command(arguments: str) -> str:
-    """Return a PowerShell or POSIX shell command that installs into this Python's environment, activated or not."""
-    python = shlex.quote(sys.executable)
-    if sys.platform == "win32":
-        is_plain = re.fullmatch(r"[\w:\\.-]+", sys.executable)
-        python = sys.executable if is_plain else "& '{}'".format(sys.executable.replace("'", "''"))
+    """Return a command that installs into this Python's environment, activated or not."""
+    python = quoted(sys.executable)
+    if python.startswith('"'):  # PowerShell would take that for a string, and cmd.exe does not know its `&`
+        python = f"cmd /c call {python}"
     return f"{python} -m pip install {arguments}"
 
 

@@ -1,7 +1,6 @@
 """The background sampler: it reads the sensors, writes the telemetry, and reports findings."""
 
 import contextlib
-import errno
 import logging
 import os
 import threading
@@ -12,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nerfkit.files import append
 from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.findings import INFO, warnings_text
 from nerfkit.watch.records import Rank, Sample, Session
@@ -190,18 +190,15 @@ class Monitor:
     def _write(self, record: Session | Sample) -> None:
         if self._telemetry is None:
             return
+        line = encode(record).encode()
+        # A crash may have left a line unfinished.
+        with contextlib.suppress(OSError), self._telemetry.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            line = b"\n" * (file.read(1) != b"\n") + line
         try:
-            self._telemetry.parent.mkdir(parents=True, exist_ok=True)
-            with self._telemetry.open("ab+", buffering=0) as file:
-                file.seek(max(0, file.tell() - 1))
-                unfinished, end = file.read(1) not in (b"", b"\n"), file.tell()  # left by a crash
-                line = b"\n" * unfinished + encode(record).encode()
-                if file.write(line) != len(line):
-                    file.truncate(end)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            append(self._telemetry, line)
         except OSError as error:
-            text = f"{self._telemetry} cannot be written ({error.strerror})."
-            self._say_once("write", text, logging.WARNING)
+            self._say_once("write", f"{error}.", logging.WARNING)
 
     def _say_once(self, topic: str, message: str, level: int = logging.INFO) -> None:
         if topic not in self._said:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nerfkit.text import decode_text
 from nerfkit.watch.doubts import COLLECT, gpu_doubts
 from nerfkit.watch.examine import Examination, replay
 from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate
@@ -87,19 +88,13 @@ def _examine(path: Path) -> list[Examination]:
         raise WatchError(f"{name}: {error.strerror}") from None
     if len(data) > _LARGEST:
         raise WatchError(f"{name}: over 256 MB, which is too large for a log")
-    text = _decode(data).replace("\ufeff", "").replace("\xa0", " ")
+    # Without its zeros, UTF-16 that PowerShell has appended to UTF-8, or that has lost a byte, can be read too.
+    text = re.sub("[\0\ufeff]", "", decode_text(data, "replace")).replace("\xa0", " ")
     parts, (steps, is_numbered) = [_examine_readings(name, each) for each in read_smi(text)], read_log(text)
     parts += [_examine_log(name, steps, is_numbered)] if steps else []
     if not parts:
         raise WatchError(f"{name}: {why_unreadable(text)}")
     return parts
-
-
-def _decode(data: bytes) -> str:
-    # PowerShell's `>` writes UTF-16. A paste may have lost its byte-order mark, or half a character.
-    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
-    encoding = "utf-8" if max(even, odd) < len(data[:400]) / 8 else "utf-16-be" if even > odd else "utf-16-le"
-    return data.decode(encoding, "replace")
 
 
 def _examine_log(name: str, samples: Sequence[Sample], is_numbered: bool) -> Examination:

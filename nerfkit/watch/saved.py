@@ -1,12 +1,12 @@
 """This machine's saved Easyship benchmark: a pace for each kind of hardware and backend."""
 
 import json
-import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nerfkit.files import state_dir, write_file
 from nerfkit.watch.records import Pace, WatchError
 
 VERSION = 1
@@ -14,8 +14,7 @@ VERSION = 1
 
 def saved_path() -> Path:
     """Return the file's path. It is not in the cache, since it cannot be measured again once the machine is slow."""
-    base = os.environ.get("XDG_STATE_HOME") or os.environ.get("APPDATA") or "~/.local/state"
-    return Path(os.environ.get("NERFKIT_STATE") or Path(base, "nerfkit")).expanduser() / "baselines.json"
+    return state_dir() / "baselines.json"
 
 
 def saved_pace(key: str) -> Pace | None:
@@ -29,11 +28,7 @@ def save_paces(paces: Mapping[str, Pace], date: str) -> Path:
         _on_this_machine(key): {"step_s": pace.step_s, "flops_per_step": pace.work, "date": date}
         for key, pace in paces.items()
     }
-    path = saved_path()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".partial-{os.getpid()}")
-    partial.write_text(json.dumps({"version": VERSION, "baselines": entries}, indent=2) + "\n", "utf-8")
-    partial.replace(path)
+    write_file(path := saved_path(), json.dumps({"version": VERSION, "baselines": entries}, indent=2) + "\n")
     return path
 
 

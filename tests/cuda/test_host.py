@@ -116,7 +116,7 @@ def test_only_a_verdict_on_the_kernels_is_cached(self_tests, monkeypatch, error,
     [
         ("linux", "/a b/python", "'/a b/python' -m pip install triton`"),
         ("win32", r"C:\nerf\.venv\python.exe", r"`C:\nerf\.venv\python.exe -m pip install triton-windows`"),
-        ("win32", r"C:\Jo's $x\python.exe", r"`& 'C:\Jo''s $x\python.exe' -m pip install triton-windows`"),
+        ("win32", r"C:\A (x86)\python.exe", r'`cmd /c call "C:\A (x86)\python.exe" -m pip install triton-w'),
     ],
 )
 def test_the_command_that_installs_triton(monkeypatch, platform, python, command):

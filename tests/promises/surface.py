@@ -10,7 +10,8 @@ from pathlib import Path
 
 import nerfkit
 import nerfkit.watch
-from nerfkit.cli import make_parser
+from nerfkit.cli.commands import make_parser
+from nerfkit.config.settings import OPTIONS
 from tests.promises.observing import CPU, RELEASED, command, copy_run, diagnosis, open_run
 
 SURFACE = RELEASED / "surface.txt"
@@ -18,6 +19,8 @@ _STORED = RELEASED / "run1-checkpoint1-baselines1"
 _TINY = ("--datadir", "builtin:tiny", "--device", "cpu")
 # Whether these are there depends on the machine.
 _VARYING = re.compile(r"\.one_thread|ceiling_gflops\.torch_(bf16|fp16)")
+# The help said so, and the benchmark has always used 1,024.
+_MISSTATED = {"nerfkit bench --N_rand (default 4096)"}
 # These classes also have members for nerfkit's own use, which docs/api.md leaves out.
 _DOCUMENTED = {
     "Model": "forward get_outputs get_loss_dict get_param_groups after_step near far background",
@@ -126,6 +129,7 @@ def assert_recorded(part):
     lines = SURFACE.read_text().splitlines()
     assert all(re.match("|".join(PARTS.values()), line) for line in lines)
     now, released = set(part()), {line for line in lines if re.match(PARTS[part], line)}
+    released -= _MISSTATED
     assert not released - now, f"programs may rely on these: {released - now}"
     assert not now - released, f"if these are public, run `python -m tests.release`: {now - released}"
 
@@ -137,15 +141,18 @@ def _flags(prefix, parser):
                 yield from _flags(f"{prefix} {name}", each)
             continue
         for flag in action.option_strings or [action.dest.upper()]:
-            yield from (f"{prefix} {flag} {fact}".strip() for fact in ("", *_facts(action)))
+            yield from (f"{prefix} {flag} {fact}".strip() for fact in ("", *_facts(prefix, action)))
 
 
-def _facts(action):
+def _facts(prefix, action):
     """Yield a flag's choices and its default. Those of a setting are not argparse's, and show only in the help."""
     listed = re.search(r"\(one of ([^)]+)\)", action.help or "")
     yield from action.choices or (listed[1].split(", ") if listed else ())
     if action.default not in (None, argparse.SUPPRESS):
         yield f"(default {action.default})"
+    elif prefix == "nerfkit train" and action.dest in OPTIONS:  # `defaults` has those for each way to start
+        if (option := OPTIONS[action.dest]).kind is not bool and option.default not in (None, ""):
+            yield f"(default {option.default})"
     elif shown := re.search(r"\[([^\s,;\]]+)\]$|\[(\d+)[,;][^\]]*\]$", action.help or ""):
         yield f"(default {shown[1] or shown[2]})"
     if action.nargs not in (None, 0):

@@ -32,7 +32,8 @@ def detect_axes(frames: Sequence[Frame]) -> tuple[str, str]:
     guess, reason = _guess([frame.camera for frame in frames])
     if len(frames) <= _NEIGHBOURS:
         return guess, reason
-    errors = _colour_errors(frames)
+    centre = np.mean([frame.camera.position for frame in frames], axis=0)  # for float32's sake
+    errors = _colour_errors([replace(frame, camera=frame.camera.moved(-centre)) for frame in frames])
     best, second = sorted(errors, key=errors.__getitem__)[:2]
     if errors[best] < _CLEARLY_BETTER * errors[second if best == guess else guess]:
         return best, "the images agree best that way"

@@ -13,7 +13,7 @@ import torch
 
 from nerfkit.data.images import flatten
 from nerfkit.data.scene import Frame, spread
-from nerfkit.host.files import cache_dir, replacing
+from nerfkit.files import cache_dir, replacing
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 

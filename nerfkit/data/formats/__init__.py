@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.colmap import model_folder, read_colmap
+from nerfkit.data.formats.colmap import model_folders, read_colmap
 from nerfkit.data.formats.deepvoxels import read_deepvoxels
 from nerfkit.data.formats.llff import read_llff
 from nerfkit.data.formats.transforms import read_blender, read_transforms
@@ -45,7 +45,7 @@ def formats_in(folder: Path) -> list[str]:
     signs = {
         "blender": (folder / "transforms_train.json").is_file(),
         "transforms": (folder / "transforms.json").is_file(),
-        "colmap": model_folder(folder) is not None,
+        "colmap": bool(model_folders(folder)),
         "llff": (folder / "poses_bounds.npy").is_file(),
         "deepvoxels": any(folder.glob("train/*/intrinsics.txt")),
     }

@@ -14,11 +14,15 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.poses import from_quaternion, inverse
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.frames import FrameMaker, hold_out, image_folder, numbers
-from nerfkit.data.images import ImageFile, ImageFinder
+from nerfkit.data.findings import Finding, fault
+from nerfkit.data.formats.frames import FrameMaker, hold_out, numbers, unused_images
+from nerfkit.data.formats.locating import is_absolute, locate_images
+from nerfkit.data.images import ImageFile
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
+from nerfkit.text import decoded
+from nerfkit.watch.findings import INFO, WARNING
 
 MODELS = {
     0: ("SIMPLE_PINHOLE", "f cx cy"),
@@ -35,7 +39,7 @@ MODELS = {
 }
 _TERMS = {name: terms.split() for name, terms in MODELS.values()}
 _MOST_POINTS = 200_000  # the first so many say enough about the scene's extent
-_PLACES = ("sparse/0", "sparse", "colmap/sparse/0", "colmap_text", "colmap_sparse/0", ".")
+_PLACES = "sparse/{}", "sparse", "colmap/sparse/{}", "colmap_text", "colmap_sparse/{}", "."
 
 
 class Intrinsics(NamedTuple):
@@ -119,7 +123,9 @@ class _Cursor:
 
     def text(self) -> str:
         end = self._data.find(b"\0", self._at)
-        return self.take(f"{(end if end >= 0 else len(self._data)) - self._at}sx")[0].decode(errors="replace")
+        return self.take(f"{(end if end >= 0 else len(self._data)) - self._at}sx")[0].decode(
+            errors="surrogateescape"
+        )
 
     def skip(self, size: int) -> None:
         self._at += size
@@ -153,7 +159,7 @@ def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
             with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 yield binary(_Cursor(data))
         else:
-            with path.open(encoding="utf-8-sig", errors="replace") as lines:
+            with decoded(path.open("rb")) as lines:
                 yield text(enumerate(lines, start=1))
     except InputError:
         raise
@@ -161,8 +167,15 @@ def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
         raise InputError(f"{path}{place}: {error}") from None
 
 
-def model_folder(root: Path) -> Path | None:
-    return next((root / place for place in _PLACES if _file(root / place, "cameras").is_file()), None)
+def model_folders(root: Path) -> dict[int, Path]:
+    """Return the scene's models by their numbers. One that has no number counts as 0."""
+    models: dict[int, Path] = {}
+    for place in _PLACES:
+        for folder in sorted(root.glob(place.format("[0-9]*"))) if "{}" in place else [root / place]:
+            number = folder.name if "{}" in place else "0"
+            if number.isdecimal() and _file(folder, "cameras").is_file():
+                models.setdefault(int(number), folder)
+    return dict(sorted(models.items()))
 
 
 def _file(folder: Path, name: str) -> Path:
@@ -170,25 +183,56 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def read_colmap(folder: Path, data: DataSettings) -> Scene:
-    model, (images, shrunk_by) = model_folder(folder), image_folder(folder, data.factor)
-    assert model is not None
+    number, views, choice = _choose_model(folder, data.colmap_model)
+    model = model_folders(folder)[number]
     path, points = _file(model, "images"), _file(model, "points3D")
-    cameras = read_cameras(_file(model, "cameras"))
-    finder = ImageFinder(folder, images.name)
-    maker = FrameMaker()
-    frames = []
-    for view in read_views(path):
+    cameras, names = read_cameras(_file(model, "cameras")), [_path_of(view, folder) for view in views]
+    finder, shrunk_by, notes = locate_images(folder, names, data.factor)
+    maker, frames = FrameMaker(), []
+    for view, name in zip(views, names, strict=True):
         where = f"{path}, image {view.name}"
         if view.camera not in cameras:
             raise InputError(f"{where}: there is no camera {view.camera} in {_file(model, 'cameras')}")
         camera = _camera(view, cameras[view.camera], where)
-        if image := finder.find(f"images/{view.name}") or finder.find(view.name):
+        if image := finder.find(name):
             frames.append(maker.frame(view.name, camera, ImageFile.at(image), where))
         else:
-            maker.missing.append(f"{view.name!r} in {images}")
+            maker.missing.append(f"{view.name!r} in {folder / 'images'}")
     maker.require(frames, path)
     cloud = read_points(points) if points.is_file() else None
-    return Scene("colmap", hold_out(frames, data.llffhold), "RDF", cloud, None, shrunk_by, maker.findings())
+    findings = *choice, *notes, *maker.findings(), *unused_images(frames, model)
+    splits = hold_out(frames, data.llffhold)
+    return Scene("colmap", splits, "RDF", cloud, None, shrunk_by, findings, colmap_model=number)
+
+
+def _choose_model(root: Path, asked: int | None) -> tuple[int, list[View], tuple[Finding, ...]]:
+    """COLMAP leaves a model for each set of photos that it could not join to the rest, in no order of size."""
+    models = model_folders(root)
+    if asked is not None and asked not in models:
+        raise InputError(f"{root}: there is no COLMAP model {asked}, only {', '.join(map(str, models))}")
+    views, faults = dict[int, list[View]](), []
+    for number in models if asked is None else [asked]:
+        try:
+            views[number] = read_views(_file(models[number], "images"))
+        except InputError as error:
+            faults.append(error)
+    if not views:
+        raise faults[0]
+    chosen = max(views, key=lambda number: len(views[number]))
+    if asked is not None or len(models) == 1:
+        return chosen, views[chosen], ()
+    sizes = ", ".join(f"{len(each)} in {models[n].relative_to(root)}" for n, each in views.items())
+    text = f"There are {len(models)} COLMAP models, with these images: {sizes}. The largest is read."
+    text += "".join(f" Another cannot be: {error}." for error in faults)
+    return chosen, views[chosen], (fault("several_models", WARNING if faults else INFO, text),)
+
+
+def _path_of(view: View, root: Path) -> str:
+    """Return an image's path from the scene's folder. COLMAP's names start at the folder of images, usually."""
+    is_from_root = (
+        view.name.replace("\\", "/").startswith("images/") and not (root / "images/images").is_dir()
+    )
+    return view.name if is_from_root or is_absolute(view.name) else f"images/{view.name}"
 
 
 def _camera(view: View, intrinsics: Intrinsics, where: str) -> Camera:

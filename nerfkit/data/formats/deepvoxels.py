@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.config.files import decode_text
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, numbers
 from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
+from nerfkit.text import decode_text
 
 _FOLDERS = {"train": "train", "val": "validation", "test": "test"}
 

@@ -1,19 +1,23 @@
 """What every reader does to turn a camera and a file's name into a Frame."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.findings import fault
-from nerfkit.data.images import ImageFile, image_stem, list_images
+from nerfkit.data.images import MASK_PREFIX, ImageFile, image_stem, list_images
 from nerfkit.data.limits import check_size
 from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
 from nerfkit.watch.findings import INFO, WARNING, Finding
+
+_NEARLY_ALL = 0.9
 
 
 class FrameMaker:
@@ -36,8 +40,17 @@ class FrameMaker:
             if not file.has_shape_of(stated):
                 raise InputError(f"{where}: the stated size is {sizes} ({file.path})")
             camera, self._rescaled = camera.resized(*file.size), self._rescaled or sizes
-        usable = ImageFile.at(mask).fitting(stated).read_mask if mask else None
-        return Frame(image_stem(file.path.name), camera, file.read, file.path, usable)
+        stem = image_stem(file.path.name)
+        folders = (
+            file.path.parent,
+            file.path.parent.parent / re.sub(r"^images_\d+$", "images", file.path.parent.name),
+        )
+        dynamic = next(
+            filter(Path.is_file, (folder / f"{MASK_PREFIX}{stem}.png" for folder in folders)), None
+        )
+        masks = [ImageFile.at(each).fitting(stated) if each else None for each in (mask, dynamic)]
+        usable = functools.partial(_usable, *masks) if mask or dynamic else None
+        return Frame(stem, camera, file.read, file.path, usable, is_as_stored=file.orientation == 1)
 
     def findings(self) -> tuple[Finding, ...]:
         found = []
@@ -65,14 +78,28 @@ def hold_out(frames: Sequence[Frame], every: int) -> dict[str, list[Frame]]:
     return {"train": train, "val": [], "test": [ordered[index] for index in held]}
 
 
-def image_folder(root: Path, factor: int | None) -> tuple[Path, int]:
-    """Return `images_N` if N is `factor`, or else the folder with the largest images; and its downscale factor."""
-    folders = {1: root / "images"} if (root / "images").is_dir() and any((root / "images").iterdir()) else {}
-    for path in root.glob("images_*"):
-        if (match := re.fullmatch(r"images_([1-9]\d{0,2})", path.name)) and list_images(path):
-            folders.setdefault(int(match[1]), path)
-    chosen = factor if factor and factor in folders else min(folders, default=1)
-    return folders.get(chosen, root / "images"), chosen
+def unused_images(frames: Sequence[Frame], path: Path) -> tuple[Finding, ...]:
+    """Report the photos that lie among a capture's own, under names like theirs, and have no camera."""
+    sources = {frame.source for frame in frames if frame.source}
+    patterns = {re.sub(r"\d+", "0", source.name) for source in sources}
+    photos = [image for folder in {source.parent for source in sources} for image in list_images(folder)]
+    count = sum(re.sub(r"\d+", "0", photo.name) in patterns for photo in photos)
+    if len(sources) >= _NEARLY_ALL * count:
+        return ()
+    text = f"{path} has cameras for only {len(sources)} of the {count} images."
+    return (fault("unused_images", WARNING if 2 * len(sources) < count else INFO, text),)
+
+
+def _usable(kept: ImageFile | None, removed: ImageFile | None) -> np.ndarray:
+    """Join nerfstudio's mask, which is black on what is left out, with instant-ngp's, which is black on the rest."""
+    masks = [kept.read_mask()] if kept else []
+    if removed:
+        masks.append(removed.read()[..., :3].max(axis=2) == 0)
+    if masks[0].shape != masks[-1].shape:
+        masks[-1] = (
+            cv2.resize(masks[-1].astype(np.uint8), masks[0].shape[::-1], interpolation=cv2.INTER_NEAREST) > 0
+        )
+    return masks[0] & masks[-1]
 
 
 def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:

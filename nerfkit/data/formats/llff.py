@@ -6,18 +6,19 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, image_folder, numbers
+from nerfkit.data.findings import Finding, fault
+from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, numbers
+from nerfkit.data.formats.locating import other_folders, sized_folders
 from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
+from nerfkit.watch.findings import INFO
 
 
 def read_llff(folder: Path, data: DataSettings) -> Scene:
-    path, (images, shrunk_by) = folder / "poses_bounds.npy", image_folder(folder, data.factor)
-    rows, files = _table(path), list_images(images)
-    if len(rows) != len(files):
-        raise InputError(f"{path} has {len(rows)} poses, and {images} has {len(files)} images")
+    rows = _table(path := folder / "poses_bounds.npy")
+    files, shrunk_by, notes = _images(path, len(rows), data.factor)
     maker, frames = FrameMaker(), []
     for index, (row, file) in enumerate(zip(rows, files, strict=True)):
         where = f"{path}, frame {index}"
@@ -30,7 +31,21 @@ def read_llff(folder: Path, data: DataSettings) -> Scene:
     near, far = float(rows[:, 15].min()), float(rows[:, 16].max())
     depths = (near, far) if 0 < near < far else None
     findings = maker.findings() if shrunk_by == 1 else ()  # images_N is meant to be smaller
-    return Scene("llff", hold_out(frames, data.llffhold), "DRB", None, depths, shrunk_by, findings)
+    return Scene("llff", hold_out(frames, data.llffhold), "DRB", None, depths, shrunk_by, (*notes, *findings))
+
+
+def _images(path: Path, count: int, factor: int | None) -> tuple[list[Path], int, tuple[Finding, ...]]:
+    """Return an image for each pose, their downscale factor, and a finding if they are not in the usual folder."""
+    (first, usual), *others = sized_folders(path.parent, factor).items()
+    if len(files := list_images(usual)) == count:
+        return files, first, ()
+    larger = [(shrunk_by, folder) for shrunk_by, folder in others if shrunk_by < first]
+    elsewhere = [] if files else [(1, folder) for folder in other_folders(path.parent)]
+    for shrunk_by, folder in larger or elsewhere:
+        if len(found := list_images(folder)) == count:
+            text = f"{usual} has {len(files)} images for {count} poses, so those in {folder} are used."
+            return found, shrunk_by, (fault("image_folder", INFO, text),)
+    raise InputError(f"{path} has {count} poses, and {usual} has {len(files)} images")
 
 
 def _table(path: Path) -> np.ndarray:

@@ -11,36 +11,42 @@ import numpy as np
 from nerfkit.cameras.camera import Camera, focal_length
 from nerfkit.cameras.lens import Lens
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, image_folder, numbers
-from nerfkit.data.images import ImageFile, ImageFinder
+from nerfkit.data.findings import Finding, fault
+from nerfkit.data.formats import instant_ngp
+from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, numbers, unused_images
+from nerfkit.data.formats.locating import ImageFinder, Layout, locate_images
+from nerfkit.data.images import ImageFile
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.errors import InputError
+from nerfkit.watch.findings import INFO
 
 _PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV")
 _FISHEYE = ("OPENCV_FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE")
+_SQUARE = 0.02  # pixels whose sides differ by more than this are worth a word
 
 
 def read_blender(folder: Path, data: DataSettings) -> Scene:
-    reader, splits = _Reader(folder, data, None), {}
+    training = _document(folder / "transforms_train.json")
+    reader, splits = _Reader(folder, data, locate_images(folder, _names(training), sized=False)), {}
     for split in SPLITS:
         path, before = folder / f"transforms_{split}.json", len(reader.maker.missing)
-        frames = reader.frames(_document(path), path) if split == "train" or path.exists() else []
+        frames = (
+            reader.frames(training if split == "train" else _document(path), path) if path.exists() else []
+        )
         if split == "train":
             reader.maker.require(frames := [frame for frame in frames if frame.read], path)
         elif not any(frame.read for frame in frames):  # a split of poses alone is not a fault
             del reader.maker.missing[before:]
         splits[split] = frames
-    return Scene("blender", splits, "RDF" if data.do_intrinsic else "RUB", findings=reader.maker.findings())
+    return Scene("blender", splits, "RDF" if data.do_intrinsic else "RUB", findings=reader.findings())
 
 
 def read_transforms(folder: Path, data: DataSettings) -> Scene:
-    path, (images, shrunk_by) = folder / "transforms.json", image_folder(folder, data.factor)
-    reader, document = _Reader(folder, data, images.name), _document(path)
+    document = _document(path := folder / "transforms.json")
+    reader = _Reader(folder, data, layout := locate_images(folder, _names(document), data.factor))
     frames = [frame for frame in reader.frames(document, path) if frame.read]
     reader.maker.require(frames, path)
-    if shrunk_by > 1 and any(frame.source and images not in frame.source.parents for frame in frames):
-        shrunk_by = 1  # the file names images in some other folder
     train, val, test = (reader.listed(document, split, path) for split in SPLITS)
     if train is None and val is None and test is None:
         splits = hold_out(frames, data.llffhold)
@@ -55,7 +61,8 @@ def read_transforms(folder: Path, data: DataSettings) -> Scene:
         if not splits["train"]:
             raise InputError(f"{path}: its lists of filenames leave no image to train on")
     axes = "RDF" if data.do_intrinsic else "RUB"
-    return Scene("transforms", splits, axes, shrunk_by=shrunk_by, findings=reader.maker.findings())
+    findings = *reader.findings(), *unused_images(frames, path)
+    return Scene("transforms", splits, axes, shrunk_by=layout.shrunk_by, findings=findings)
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -66,10 +73,20 @@ def _document(path: Path) -> dict[str, Any]:
     return document
 
 
+def _names(document: dict[str, Any]) -> list[str]:
+    paths = (entry.get("file_path") for entry in document["frames"] if isinstance(entry, dict))
+    return [path for path in paths if path and isinstance(path, str)]
+
+
 class _Reader:
-    def __init__(self, folder: Path, data: DataSettings, images: str | None) -> None:
-        self.maker, self._finder, self._data = FrameMaker(), ImageFinder(folder, images), data
+    def __init__(self, folder: Path, data: DataSettings, layout: Layout) -> None:
+        self.maker, self._finder, self._data, self._layout = FrameMaker(), layout.finder, data, layout
+        self._smaller_masks = ImageFinder(folder, (["masks"], folder / f"masks_{layout.shrunk_by}"))
         self._size = 1, 1  # of the latest image, for poses that have none
+        self._noted: dict[str, Finding] = {}
+
+    def findings(self) -> tuple[Finding, ...]:
+        return *self._layout.findings, *self.maker.findings(), *self._noted.values()
 
     def frames(self, document: dict[str, Any], path: Path) -> list[Frame]:
         frames = []
@@ -77,53 +94,61 @@ class _Reader:
             where = f"{path}, frame {index}"
             if not isinstance(entry, dict) or not isinstance(written := entry.get("file_path", ""), str):
                 raise InputError(f"{where}: expected an object with a file_path and a transform_matrix")
-            pose = checked_pose(entry.get("transform_matrix"), f"{where}: transform_matrix")
+            keys, matrix = (
+                ChainMap(entry, document),
+                entry.get("transform_matrix", entry.get("transform_matrix_start")),
+            )
+            pose = checked_pose(matrix, f"{where}: transform_matrix")
             file = mask = None
             if image := self._finder.find(written):
                 file, mask = ImageFile.at(image), self._mask(entry.get("mask_path"), where)
                 self._size = file.size
             else:
                 self.maker.missing.append(f"{written!r} in {path}")
-            camera = self._camera(pose, ChainMap(entry, document), where)
-            frames.append(self.maker.frame(written or f"{index:03d}", camera, file, where, mask))
+            instant_ngp.refuse_other_cameras(keys, image, where)
+            self._noted |= {found.evidence: found for found in instant_ngp.ignored_keys(keys, path)}
+            frame = self.maker.frame(
+                written or f"{index:03d}", self._camera(pose, keys, where), file, where, mask
+            )
+            frames.append(instant_ngp.with_transparency(frame, keys))
         return frames
 
     def listed(self, document: dict[str, Any], split: str, path: Path) -> set[Path] | None:
         """Return the images that `<split>_filenames` lists, or None if there is no such list."""
         if (names := document.get(f"{split}_filenames")) is None:
             return None
+        if split in str(document.get("nerfkit_empty_splits")):  # which we filled only for nerfstudio's sake
+            return set()
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise InputError(f"{path}: {split}_filenames must be a list of file names")
         return set(filter(None, map(self._finder.find, names)))
 
     def _mask(self, written: Any, where: str) -> Path | None:
-        found = self._finder.find(written) if isinstance(written, str) else None
+        found = (
+            (self._finder.find(written) or self._smaller_masks.find(written))
+            if isinstance(written, str)
+            else None
+        )
         if written not in (None, "") and found is None:
             raise InputError(f"{where}: its mask_path, {written!r}, does not exist")
         return found
 
-    def _camera(self, pose: np.ndarray, keys: Mapping[str, Any], where: str) -> Camera:
+    def _camera(self, pose: np.ndarray, keys: "ChainMap[str, Any]", where: str) -> Camera:
         def number(key: str, default: float | None = None, low: float = 0, high: float = math.inf) -> float:
-            value = default if keys.get(key) is None else numbers(keys[key], [()], f"{where}: {key}").item()
-            if value is None or not low < value < high:
-                raise InputError(f"{where}: {key} is {value}, and must lie between {low:g} and {high:g}")
-            return value
+            return _number(keys, key, where, default, low, high)
 
         width, height = round(number("w", self._size[0], 0.5)), round(number("h", self._size[1], 0.5))
         cx, cy = number("cx", width / 2, -math.inf), number("cy", height / 2, -math.inf)
         if self._data.do_intrinsic:
             matrix = numbers(keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], f"{where}: intrinsic_matrix")
             fx, fy, cx, cy = matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()
-        elif keys.get("fl_x") is not None:
-            fx = number("fl_x")
-            fy = number("fl_y", fx)
-        elif self._data.fov_x is not None:
+        elif self._data.fov_x is not None and keys.get("fl_x") is None:
             fx = fy = focal_length(self._data.fov_x, width)
-        elif keys.get("camera_angle_x") is not None:
-            fx = fy = focal_length(math.degrees(number("camera_angle_x", high=math.pi)), width)
         else:
-            other = "do_intrinsic to use its intrinsic_matrix" if "intrinsic_matrix" in keys else "--fov_x"
-            raise InputError(f"{where}: there is neither camera_angle_x nor fl_x. Pass {other}")
+            fx, fy = _focal_lengths(keys, width, height, where)
+            if abs(fy / fx - 1) > _SQUARE and keys.get("fl_y") is None:
+                text = f"The two fields of view make each pixel {fy / fx:.3g} times as wide as it is high."
+                self._noted.setdefault("oblong_pixels", fault("oblong_pixels", INFO, text))
 
         model = keys.get("camera_model") or "OPENCV"
         if model not in _PERSPECTIVE + _FISHEYE:
@@ -134,3 +159,38 @@ class _Reader:
             terms = numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
         lens = Lens._make([*terms, float(model in _FISHEYE or keys.get("is_fisheye") is True)])
         return Camera(pose, fx, fy, cx, cy, width, height, lens)
+
+
+def _focal_lengths(keys: "ChainMap[str, Any]", width: int, height: int, where: str) -> tuple[float, float]:
+    """Return fx and fy as instant-ngp finds them: a frame's before the file's, and one for both if it is alone."""
+
+    def focal(given: Mapping[str, Any], axis: str, size: int) -> float | None:
+        if given.get(key := f"{axis}_fov") is not None:
+            return focal_length(_number(given, key, where, high=180), size)
+        if given.get(key := f"fl_{axis}") is not None:
+            return _number(given, key, where)
+        if given.get(key := f"camera_angle_{axis}") is not None:
+            return focal_length(math.degrees(_number(given, key, where, high=math.pi)), size)
+        return None
+
+    (fx, fy), (file_fx, file_fy) = ((focal(each, "x", width), focal(each, "y", height)) for each in keys.maps)
+    if not (fx and file_fx):  # nerfstudio may give one in each place
+        fx, fy = fx or file_fx, fy or file_fy
+    if not (either := fx or fy):
+        other = "do_intrinsic to use its intrinsic_matrix" if "intrinsic_matrix" in keys else "--fov_x"
+        raise InputError(f"{where}: there is neither camera_angle_x nor fl_x. Pass {other}")
+    return fx or either, fy or either
+
+
+def _number(
+    keys: Mapping[str, Any],
+    key: str,
+    where: str,
+    default: float | None = None,
+    low: float = 0,
+    high: float = math.inf,
+) -> float:
+    value = default if keys.get(key) is None else numbers(keys[key], [()], f"{where}: {key}").item()
+    if value is None or not low < value < high:
+        raise InputError(f"{where}: {key} is {value}, and must lie between {low:g} and {high:g}")
+    return value

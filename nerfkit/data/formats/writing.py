@@ -1,8 +1,10 @@
-"""Writing a scene's cameras as a `transforms.json`."""
+"""Writing a scene's cameras as a `transforms.json` that nerfkit and nerfstudio read alike."""
 
+import functools
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +12,67 @@ import imageio.v3 as iio
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.data.scene import Frame, Scene
-from nerfkit.host.files import replacing
+from nerfkit.data.images import ImageFile
+from nerfkit.data.scene import SPLITS, Frame, Scene
+from nerfkit.files import write_file
 
 VERSION = 1
 
 
-def write_transforms(path: Path, scene: Scene, training: Sequence[Camera], is_whole: bool = False) -> None:
-    """Write every frame that has an image, with these cameras for the training frames.
+class TransformsWriter:
+    """Writes every frame that has an image. Masks, and images that have no file of their own, are put beside it."""
 
-    Images within the file's folder get relative paths. `is_whole` also writes there each mask, and each image
-    that has no file.
-    """
-    document: dict[str, Any] = {"nerfkit_version": VERSION, "frames": []}
-    for split, frames in scene.splits.items():
-        cameras = training if split == "train" else scene.cameras(split)
-        entries = [
-            _files(frame, path.parent, split, is_whole) | _camera(camera)
-            for frame, camera in zip(frames, cameras, strict=True)
-            if frame.read
-        ]
-        document["frames"] += entries
-        document[f"{split}_filenames"] = [entry["file_path"] for entry in entries]
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(document, indent=1), "utf-8")
+    def __init__(self, path: Path, scene: Scene, origin: np.ndarray | None = None) -> None:
+        self._path, self._scene, self._origin = path, scene, np.zeros(3) if origin is None else origin
+        self._has_masks = any(frame.usable for frames in scene.splits.values() for frame in frames)
+        self._files = functools.cache(self._write_files)
 
+    def write(self, training: Sequence[Camera]) -> None:
+        """Write the file, with these cameras for the training frames."""
+        entries: dict[str, list[dict[str, Any]]] = {split: [] for split in SPLITS}
+        for split in SPLITS:
+            for index, camera in enumerate(training if split == "train" else self._scene.cameras(split)):
+                if self._scene.splits[split][index].read:
+                    files, size = self._files(split, index)
+                    entries[split].append(files | _camera(camera.resized(*size).moved(self._origin)))
+        frames = [entry for split in SPLITS for entry in entries[split]]
+        models = {entry["camera_model"] for entry in frames}
+        # nerfstudio looks for the lens's model only at the top, and needs an image in every split.
+        document: dict[str, Any] = {"nerfkit_version": VERSION} | (
+            {"camera_model": models.pop()} if len(models) == 1 else {}
+        )
+        document["nerfkit_empty_splits"] = [split for split in SPLITS if not entries[split]]
+        for split in SPLITS:
+            listed = entries[split] or entries["test"] or entries["val"] or entries["train"]
+            document[f"{split}_filenames"] = [entry["file_path"] for entry in listed]
+        write_file(self._path, json.dumps(document | {"frames": frames}, indent=1))
 
-def _files(frame: Frame, folder: Path, split: str, is_whole: bool) -> dict[str, Any]:
-    def written(kind: str, image: np.ndarray) -> str:
-        with replacing(folder / (name := f"{kind}/{split}_{frame.name}.png")) as partial:
-            iio.imwrite(partial, image, extension=".png")
+    def _write_files(self, split: str, index: int) -> tuple[dict[str, Any], tuple[int, int]]:
+        """Return a frame's paths and the size of its image. Those within the file's folder are relative."""
+        frame, folder = self._scene.splits[split][index], self._path.parent.absolute()
+        if (source := frame.source) and frame.is_as_stored:
+            name = (
+                source.relative_to(folder).as_posix() if source.is_relative_to(folder) else os.fspath(source)
+            )
+            files, size = {"file_path": name}, ImageFile.at(source).size
+        else:
+            assert frame.read
+            image = frame.read(frame.camera.width, frame.camera.height)
+            files, size = (
+                {"file_path": self._copy("images", split, frame, image)},
+                (image.shape[1], image.shape[0]),
+            )
+        if self._has_masks:  # nerfstudio takes one for every frame or for none
+            mask = replace(frame, camera=frame.camera.resized(*size)).usable_pixels()
+            files["mask_path"] = self._copy("masks", split, frame, mask.astype(np.uint8) * 255)
+        return files, size
+
+    def _copy(self, kind: str, split: str, frame: Frame, image: np.ndarray) -> str:
+        name = f"{kind}/{split}_{frame.name}.png"
+        write_file(
+            self._path.parent / name, iio.imwrite("<bytes>", image, extension=".png", compress_level=1)
+        )
         return name
-
-    source = frame.source or Path(frame.name)
-    is_within = source.is_relative_to(folder := folder.absolute())
-    files = {"file_path": source.relative_to(folder).as_posix() if is_within else os.fspath(source)}
-    if is_whole and frame.read and not frame.source:
-        files["file_path"] = written("images", frame.read(frame.camera.width, frame.camera.height))
-    if is_whole and frame.usable:
-        files["mask_path"] = written("masks", frame.usable().astype(np.uint8) * 255)
-    return files
 
 
 def _camera(camera: Camera) -> dict[str, Any]:

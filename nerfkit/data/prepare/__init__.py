@@ -19,8 +19,8 @@ from nerfkit.data.prepare.photos import copy_photos, lenses_of, write_jpeg
 from nerfkit.data.prepare.video import sharpest_frames
 from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
+from nerfkit.files import require_writable, write_file
 from nerfkit.host.extras import require
-from nerfkit.host.files import replacing
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import thread_count
 
@@ -54,6 +54,7 @@ def prepare(source: Path | Sequence[Path], out: Path, options: PrepareOptions) -
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out}: this exists already, and is left alone. Choose another --out")
     require("finding cameras", "pycolmap")
+    require_writable(out)
     name, files = (source, files_of(source)) if isinstance(source, Path) else (source[0].parent, source)
     work = out.resolve().with_name(f".partial-{out.resolve().name}")
     try:
@@ -108,8 +109,7 @@ def _gather(source: Path, files: Sequence[Path], work: Path, options: PrepareOpt
         "is_fisheye": options.fisheye,
         "threads": thread_count(),
     }
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(request))
+    write_file(path, json.dumps(request))
 
 
 def _find_cameras(source: Path, work: Path) -> Prepared:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shutil
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from nerfkit.data.images import ImageFile, read_rgba
+from nerfkit.files import writing
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 
@@ -37,7 +37,10 @@ def copy_photos(photos: Sequence[Path], folder: Path, side: int) -> list[Path]:
     def copy(name: str) -> Path:
         file, suffix = ImageFile.at(targets[name]), targets[name].suffix.lower()
         if file.exif_orientation == 1 and max(file.size) <= side and suffix in _AS_THEY_ARE:
-            return shutil.copyfile(file.path, folder / name)
+            content = file.path.read_bytes()
+            with writing(folder / name):
+                (folder / name).write_bytes(content)
+            return folder / name
         copied = folder / (name if suffix in (".jpg", ".jpeg") else f"{name}.jpg")
         write_jpeg(copied, read_rgba(file.path, file.exif_orientation)[..., :3], side, _tags(file.path))
         return copied
@@ -55,7 +58,8 @@ def write_jpeg(path: Path, rgb: np.ndarray, side: int, tags: dict[int, Any] | No
     shot = {tag: tags[tag] for tag in (*_FOCAL_TAGS, *_SHOT_TAGS) if tag in tags}
     if shot := shot | {tag: float(tags[tag]) * scale for tag in _DENSITY_TAGS if tag in tags}:
         exif[ExifTags.IFD.Exif] = shot
-    Image.fromarray(rgb).save(path, "JPEG", quality=97, exif=exif)
+    with writing(path):
+        Image.fromarray(rgb).save(path, "JPEG", quality=97, exif=exif)
 
 
 def lenses_of(images: Sequence[Path]) -> list[list[dict[str, Any]]]:

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nerfkit.host.limits import require_memory
 from nerfkit.kernels import huge_zeros
 from nerfkit.kernels.hash_types import TUNED, HashNet, HashShape
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
+_BYTES_A_FEATURE = 12  # with its gradient, and a copy as it is made or saved
 # 2^32 over the plastic number and its square, which spread a lattice evenly.
 _MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
 
@@ -40,6 +42,7 @@ class HashField(nn.Module):
             multipliers, level_bits = _hash(box * scale, bits)
             rows.append([*multipliers, 32 - level_bits, entries])
             entries += 1 << level_bits
+        require_memory(_BYTES_A_FEATURE * entries * shape.features, "this hash table", "Lower hash_bits")
         field.scales = torch.from_numpy(scales).float()
         field.hashing = torch.from_numpy(np.array(rows, np.int64).astype(np.int32))
         field.table = nn.Parameter(huge_zeros(entries, shape.features))

@@ -10,6 +10,7 @@ from torch import Tensor
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
+from nerfkit.host.limits import require_memory
 from nerfkit.kernels import Requirements, Work, query_network
 from nerfkit.kernels.nerf_renderer import NerfRenderer
 from nerfkit.kernels.optimizers import ParameterGroup
@@ -25,6 +26,7 @@ from nerfkit.rendering.space import Space
 log = logging.getLogger(__name__)
 
 _DEAD_STEPS = 20  # steps in which a network has no density anywhere before it is given some
+_BYTES_A_WEIGHT = 28  # with its gradient, its two moments, and a copy of those three as it is saved
 _HULL_THICKNESS = 4.0  # optical, across a cube of the hull's volume, before the first step
 
 
@@ -35,9 +37,13 @@ class NerfModel(Model):
         model, generator = settings.model, torch.Generator().manual_seed(settings.train.seed)
         octaves = (0, 0) if model.i_embed == -1 else (model.multires, model.multires_views)
         sizes = [(model.netdepth, model.netwidth), (model.netdepth_fine, model.netwidth_fine)]
+        sizes = sizes[: 2 if settings.sampling.N_importance else 1]
+        if torch.get_default_device().type != "meta":  # as it is while a checkpoint is read
+            weights = sum(depth * width**2 for depth, width in sizes)
+            require_memory(_BYTES_A_WEIGHT * weights, "a network of this size", "Lower netwidth or netdepth")
         self.fields = [
             NerfField(FieldShape(*size, *octaves, model.use_viewdirs, 3 + model.embed_depth), generator)
-            for size in sizes[: 2 if settings.sampling.N_importance else 1]
+            for size in sizes
         ]
         for name, field in zip(("coarse", "fine"), self.fields, strict=False):
             self.add_module(name, field)

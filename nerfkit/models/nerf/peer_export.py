@@ -21,7 +21,7 @@ from nerfkit.cameras.camera import HEIGHT, WIDTH, Camera
 from nerfkit.cameras.rays import Rays, camera_table, pixel_rays
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
 from nerfkit.kernels import sampling
 from nerfkit.kernels.types import REJOIN_LAYER, Samples
 from nerfkit.models.base import Model
@@ -63,12 +63,11 @@ def export_weights(
     networks = [_as_theirs(field, outputs=3 + len(model.fields)) for field in model.fields]
     # It loads an optimiser's state even to render. This one is fresh.
     adam = torch.optim.Adam([tensor for network in networks for tensor in network.values()], 5e-4)
-    saved = {"global_step": step, "optimizer_state_dict": adam.state_dict()} | dict(
+    saved = {"written_by": "nerfkit", "global_step": step, "optimizer_state_dict": adam.state_dict()} | dict(
         zip(NETWORKS, networks, strict=False)
     )
     torch.save(saved, content := io.BytesIO())
-    with replacing(path) as partial:
-        partial.write_bytes(content.getvalue())
+    write_file(path, content.getvalue())
     log.info("Give nerf-pytorch these flags: %s", flags(model.settings))
     for note in caveats(model):
         log.warning("%s", note)

@@ -10,11 +10,12 @@ import numpy as np
 from PIL import Image
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.poses import from_quaternion
+from nerfkit.cameras.poses import from_quaternion, point_text
 from nerfkit.cameras.rig import up_direction
+from nerfkit.data.images import srgb_to_linear
 from nerfkit.data.scene import subsample
 from nerfkit.errors import RunError
-from nerfkit.outputs.layers import write_bytes
+from nerfkit.files import write_file
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
@@ -48,6 +49,7 @@ class Surface(NamedTuple):
     mesh: Mesh
     upright: np.ndarray  # [4, 4], from those coordinates to ones in which +Y is up
     texture: Textured | None = None
+    origin: np.ndarray = np.zeros(3)  # the run's, which is 0 unless float32 cannot hold those coordinates
 
 
 def surface_of(
@@ -88,7 +90,10 @@ def surface_of(
         mesh = baked.mesh
     *centre, scale = checkpoint.normalisation
     return Surface(
-        mesh._replace(vertices=mesh.vertices / scale + centre), _levelling(up_direction(cameras)), baked
+        mesh._replace(vertices=mesh.vertices / scale + centre),
+        _levelling(up_direction(cameras)),
+        baked,
+        checkpoint.origin,
     )
 
 
@@ -115,8 +120,7 @@ def write_geometry(path: Path, surface: Surface, points: int | None = None) -> s
 
     kind, mesh, colours = path.suffix.lower()[1:], surface.mesh, surface.mesh.colours
     if kind == "glb":  # whose vertex colours are linear
-        srgb = colours / 255
-        colours = np.round(255 * np.where(srgb > 0.04045, ((srgb + 0.055) / 1.055) ** 2.4, srgb / 12.92))
+        colours = np.round(255 * srgb_to_linear(colours / 255))
     rgba = np.column_stack([colours, np.full(len(colours), 255)]).astype(np.uint8)
     shape: Any = trimesh.Trimesh(mesh.vertices, mesh.faces, vertex_colors=rgba, process=False)
     words = f"a {'textured ' * bool(surface.texture)}mesh of {len(mesh.faces):,} triangles"
@@ -134,14 +138,40 @@ def write_geometry(path: Path, surface: Surface, points: int | None = None) -> s
         material = trimesh.visual.material.PBRMaterial(baseColorTexture=image)
         shape.visual = trimesh.visual.TextureVisuals(baked.uv * (1, -1) + (0, 1), material)
         shape.vertex_normals = baked.normals
-    content = _glb(shape, surface.upright, bool(points)) if kind == "glb" else shape.export(file_type=kind)
-    write_bytes(path, content.encode() if isinstance(content, str) else content)
-    low, high = (", ".join(f"{value:.4g}" for value in end) for end in shape.bounds)
+    low, high = (point_text(end, np.ptp(shape.bounds, axis=0).max()) for end in shape.bounds)
+    if kind == "glb":
+        write_file(path, _glb(shape, surface, bool(points)))
+    elif kind == "ply":
+        write_file(path, _ply(shape, bool(points), is_double=bool(surface.origin.any())))
+    else:
+        write_file(path, shape.export(file_type=kind, header="nerfkit"))
     return f"{words}, from ({low}) to ({high})"
 
 
-def _glb(shape: Any, upright: np.ndarray, is_cloud: bool) -> bytes:
+def _ply(shape: Any, is_cloud: bool, is_double: bool) -> bytes:
+    """Return a binary PLY file. trimesh's own always has float32 positions."""
+    number, name = ("<f8", "double") if is_double else ("<f4", "float")
+    vertices = np.empty(len(shape.vertices), [("place", number, 3), ("colour", "u1", 4)])
+    vertices["place"], vertices["colour"] = shape.vertices, shape.visual.vertex_colors
+    faces = np.empty(0 if is_cloud else len(shape.faces), [("count", "u1"), ("corners", "<i4", 3)])
+    lines = ["ply", "format binary_little_endian 1.0", "comment nerfkit", f"element vertex {len(vertices)}"]
+    lines += [f"property {name} {axis}" for axis in "xyz"]
+    lines += [f"property uchar {channel}" for channel in ("red", "green", "blue", "alpha")]
+    if not is_cloud:
+        faces["count"], faces["corners"] = 3, shape.faces
+        lines += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+    return "\n".join([*lines, "end_header\n"]).encode() + vertices.tobytes() + faces.tobytes()
+
+
+def _glb(shape: Any, surface: Surface, is_cloud: bool) -> bytes:
+    """glTF's positions are float32, so a far origin goes into the node's matrix, which is text."""
+    upright = surface.upright.copy()
+    if surface.origin.any():
+        upright[:3, 3] += upright[:3, :3] @ surface.origin
+        shape.apply_translation(-surface.origin)
+
     def finish(tree: dict[str, Any]) -> None:
+        tree["asset"]["generator"] = "nerfkit"
         tree["nodes"] = [{"name": "nerfkit", "mesh": 0, "matrix": upright.T.ravel().tolist()}]
         tree["scenes"] = [{"nodes": [0]}]
         # Without a material of its own, a glTF mesh is metal.

@@ -4,14 +4,13 @@ import logging
 import statistics
 from pathlib import Path
 
-import numpy as np
-import torch
-
+from nerfkit.cameras.poses import point_text
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.models.nerf import peer_export
-from nerfkit.outputs.evaluate import scene_of
+from nerfkit.outputs.evaluate import require_own_images, scene_of
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.views import random_pixels
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 
@@ -26,16 +25,21 @@ def export_weights(
     """Export, and return PSNRs: `psnr` and `psnr_before` against the data if it is there, and their `agreement`."""
     model = renderer.model
     exported = peer_export.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
+    if checkpoint.origin.any():
+        log.warning(
+            "Before all else, camera positions must have (%s) taken from them.", point_text(checkpoint.origin)
+        )
     try:
-        frames = scene_of(checkpoint).held_out()[1]
+        split, frames = (scene := scene_of(checkpoint)).held_out()
+        require_own_images(checkpoint, scene, split)
     except InputError:
         datadir = checkpoint.settings.data.datadir
         log.info("The run's scene is not at %s, so the export is compared only with the run.", datadir)
         frames = [Frame("", camera, None) for camera in checkpoint.training_cameras]
     scores: dict[str, list[float]] = {"psnr": [], "psnr_before": [], "agreement": []}
     for frame in subsample(frames, _VIEWS):
-        count = frame.camera.pixels
-        chosen = torch.from_numpy(np.random.default_rng(0).choice(count, min(_PIXELS, count), replace=False))
+        if not len(chosen := random_pixels(frame, _PIXELS)):
+            continue
         before, after = (each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported)))
         scores["agreement"].append(psnr(after, before))
         if frame.read:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import write_file
+from nerfkit.outputs.overwriting import make_room
 from nerfkit.outputs.pages import data_url, script, template
 from nerfkit.outputs.report import comparison
 from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
@@ -57,7 +58,7 @@ def write_report(run: Recorded, out: Path) -> Path:
         charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
         own=own,
     )
-    return _write(out, run.name, body, [run])
+    return _write(out, run.name, body)
 
 
 def write_comparison(runs: Sequence[Recorded], out: Path) -> Path:
@@ -76,7 +77,7 @@ def write_comparison(runs: Sequence[Recorded], out: Path) -> Path:
         settings=f'<table class="runs">{_rows(runs, settings)}</table>' if settings else "<p>None do.</p>",
         charts=time_charts(comparison.shared_panels(runs), (), max(run.timeline.end_s for run in runs)),
     )
-    return _write(out, name, body, runs)
+    return _write(out, name, body)
 
 
 def _rows(runs: Sequence[Recorded], table: Mapping[str, Sequence[str | None]]) -> str:
@@ -97,16 +98,12 @@ def write_explorer(measured: dict[str, Any], out: Path) -> Path:
     return _write(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
 
 
-def _write(out: Path, name: str, body: str, runs: Sequence[Recorded] = ()) -> Path:
-    if out.is_dir():
-        raise InputError(f"{out}: --out must name a file, and this is a folder")
-    if any(out.resolve() == run.path.resolve() for run in runs):
-        raise InputError(f"{out}: this is the telemetry itself. Choose another --out")
+def _write(out: Path, name: str, body: str) -> Path:
+    make_room([out], kind=".html")
     page = template(__name__, "page.html").substitute(
         name=escape(name), script=script(__name__, "explorer.js")[1], body=body
     )
-    with replacing(out) as partial:
-        partial.write_text(page, "utf-8")
+    write_file(out, page)
     return out
 
 

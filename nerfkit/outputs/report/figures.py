@@ -9,6 +9,7 @@ from nerfkit.models.registry import short_name
 from nerfkit.outputs.report.charts import Timeline
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.result import read_result
+from nerfkit.text import decode_text
 from nerfkit.watch.examine import replay
 from nerfkit.watch.findings import duration, rate
 from nerfkit.watch.records import Sample, Session
@@ -32,7 +33,7 @@ class Recorded:
         self.examination = replay(str(path), records)
         self.timeline = Timeline(records, folder.read_metrics())
         settings = path / "args.txt"
-        self.settings_text = settings.read_text("utf-8", "replace") if settings.exists() else ""
+        self.settings_text = decode_text(settings.read_bytes(), "replace") if settings.exists() else ""
         lines = (line.partition(" = ") for line in self.settings_text.splitlines())
         self.settings = {key: value.strip("\"'") for key, equals, value in lines if equals}
         self.figures = self._figures(records)

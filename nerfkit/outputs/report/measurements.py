@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.errors import InputError
-from nerfkit.host.files import replacing
+from nerfkit.files import state_dir, write_file
 from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel, pipeline_split
-from nerfkit.watch.saved import saved_path
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +17,7 @@ _CONTEXT = "date", "scene", "device", "link", "link_kind"
 
 
 def _path() -> Path:
-    return saved_path().with_name("scaling.json")
+    return state_dir() / "scaling.json"
 
 
 def with_earlier_models(document: dict[str, Any]) -> dict[str, Any]:
@@ -34,8 +33,7 @@ def with_earlier_models(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def save_measurements(document: dict[str, Any]) -> Path:
-    with replacing(_path()) as partial:
-        partial.write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+    write_file(_path(), json.dumps(document, indent=1) + "\n")
     return _path()
 
 

@@ -9,9 +9,9 @@ import imageio.v3 as iio
 import numpy as np
 
 from nerfkit.data.scene import Frame
-from nerfkit.outputs.layers import write_bytes
+from nerfkit.files import write_file
 from nerfkit.outputs.pages import data_url, script, template
-from nerfkit.outputs.views import Rendered
+from nerfkit.outputs.views import Rendered, dimmed
 from nerfkit.runs.checkpoint import Checkpoint
 
 
@@ -47,16 +47,22 @@ def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> No
         pairs="".join(_pairs(showcase, checkpoint.settings.data.white_bkgd)),
         advice="".join(f"<li>{escape(line)}</li>" for line in showcase.advice or ["No weakness was found."]),
     )
-    write_bytes(path, page.encode(errors="replace"))
+    write_file(path, page)
 
 
 def _pairs(showcase: Showcase, white: bool) -> Iterator[str]:
     views, files = showcase.rendered.views, showcase.rendered.files
-    order = sorted(range(len(views)), key=lambda index: views[index].psnr or 0)
+    order = sorted(
+        (index for index, view in enumerate(views) if view.psnr is not None),
+        key=lambda index: views[index].psnr or 0,
+    )
     chosen = {order[-1]: "The best", order[len(order) // 2]: "A typical one", order[0]: "The worst"}
     for index, rank in chosen.items():
         view, photo = views[index], showcase.frames[index].pixels(white)[..., :3]
-        images = _image(iio.imread(files[index]), "Render") + _image(photo, "Photo")
+        mask = showcase.frames[index].scored_pixels()
+        images = _image(dimmed(iio.imread(files[index]), mask), "Render") + _image(
+            dimmed(photo, mask), "Photo"
+        )
         yield f"<figure>{images}<figcaption>{rank}: {escape(view.name)}, {view.psnr:.1f} dB</figcaption></figure>"
 
 

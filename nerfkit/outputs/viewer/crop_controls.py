@@ -121,4 +121,4 @@ class CropControls:
             write_crop(path, self._shown.crop, self._shown.checkpoint)
             self._note.content = paragraph(f"Saved {path}, which render and export apply.")
         except OSError as error:
-            self._note.content = paragraph(f"{path} cannot be written ({error.strerror}).")
+            self._note.content = paragraph(f"{error}.")

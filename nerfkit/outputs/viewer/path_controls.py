@@ -12,8 +12,8 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import through
 from nerfkit.errors import InputError
+from nerfkit.files import write_file
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
-from nerfkit.outputs.layers import write_bytes
 from nerfkit.outputs.viewer.browser import Shown, add_frustum, camera_of, go_to, paragraph
 from nerfkit.runs.folder import RunFolder, companion
 
@@ -58,11 +58,11 @@ class PathControls:
             self._draw()
             try:
                 if keys:
-                    write_bytes(self._kept, self._text())
+                    write_file(self._kept, self._text())
                 else:
                     self._kept.unlink(missing_ok=True)
             except OSError as error:
-                origin += f" ({self._kept} cannot be written: {error.strerror})"
+                origin += f" ({error})"
             self._note.content = paragraph(f"{len(keys)} keyframe{'s' * (len(keys) != 1)} {origin}".strip())
 
     def _draw(self) -> None:
@@ -86,7 +86,8 @@ class PathControls:
         return min(max(self._seconds.value, _SECONDS[0]), _SECONDS[1])
 
     def _text(self) -> bytes:
-        return camera_path_text(self._keys, self._duration(), _FPS).encode()
+        keys = [key.moved(self._shown.checkpoint.origin) for key in self._keys]
+        return camera_path_text(keys, self._duration(), _FPS).encode()
 
     def _is_path(self) -> bool:
         if len(self._keys) < 2:
@@ -115,11 +116,11 @@ class PathControls:
         paths = (self._folder / f"camera_path{f'_{n}' * (n > 1)}.json" for n in itertools.count(1))
         path = next(path for path in paths if not path.exists())
         try:
-            write_bytes(path, self._text())
+            write_file(path, self._text())
             self._note.content = paragraph(f"Saved {path}. Give it to `nerfkit render` as --path.")
             self._files.options = self._saved_names()
         except OSError as error:
-            self._note.content = paragraph(f"{path} cannot be written ({error.strerror}).")
+            self._note.content = paragraph(f"{error}.")
 
     def _saved_names(self) -> list[str]:
         return [_NO_FILE, *sorted(path.name for path in self._folder.glob("camera_path*.json"))]
@@ -141,4 +142,4 @@ class PathControls:
             self._note.content = paragraph(f"Nothing was loaded {origin}. {error}")
             return
         self._seconds.value = min(max(seconds, _SECONDS[0]), _SECONDS[1])
-        self._change(keys, origin)
+        self._change([key.moved(-self._shown.checkpoint.origin) for key in keys], origin)

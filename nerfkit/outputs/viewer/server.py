@@ -31,6 +31,7 @@ from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rendering.images import CameraRange, Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, crop_path, read_crop
+from nerfkit.text import quoted
 from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ class Viewer:
         """Stop the server, leaving a last word on the pages that are open."""
         if self._browsers:
             self.show_status(
-                f"{reason} The keyframes and the crop are kept: go on with `nerfkit view {self._shown.run}`."
+                f"{reason} The keyframes and the crop are kept: go on with `nerfkit view {quoted(self._shown.run)}`."
             )
             self._server.flush()
             time.sleep(_FAREWELL_S)

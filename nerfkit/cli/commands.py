@@ -1,0 +1,103 @@
+"""Choosing the subcommand, and turning its failure into a message and an exit status."""
+
+import argparse
+import logging
+import math
+import os
+import sys
+from collections.abc import Sequence
+
+from nerfkit import __version__
+from nerfkit.cli import (
+    bench,
+    check,
+    crop,
+    data,
+    doctor,
+    evaluate,
+    export,
+    reconstruct,
+    render,
+    report,
+    train,
+    view,
+    watch,
+)
+from nerfkit.cli.console import messages_to
+from nerfkit.config.files import suggestion
+from nerfkit.config.options import ConfigError
+from nerfkit.errors import InputError, RunError
+from nerfkit.files import WriteError
+from nerfkit.host.limits import free_address_space, is_out_of_memory
+from nerfkit.host.signals import Interrupts
+from nerfkit.watch.records import WatchError
+
+log = logging.getLogger(__name__)
+
+_COMMANDS = {
+    "reconstruct": reconstruct,
+    "train": train,
+    "eval": evaluate,
+    "render": render,
+    "export": export,
+    "view": view,
+    "crop": crop,
+    "check": check,
+    "watch": watch,
+    "doctor": doctor,
+    "report": report,
+    "bench": bench,
+    "data": data,
+}
+# After each operation torch's idle threads spin for milliseconds, on cores that our own kernels need. These shorten
+# that for GNU's OpenMP and for Intel's or LLVM's, which read them as torch is imported.
+_SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+_NEARLY_FULL = 600 << 20  # bytes of address space, which is about what torch's library takes
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("nerfkit", description="Train and render neural radiance fields.")
+    parser.add_argument("--version", action="version", version=f"nerfkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def run(argv: Sequence[str] | None, interrupts: Interrupts) -> int:
+    for name, value in _SHORT_SPINS.items():
+        os.environ.setdefault(name, value)
+    arguments, unknown = make_parser().parse_known_args(argv)
+    with messages_to(sys.stderr if getattr(arguments, "json", False) else sys.stdout):
+        try:
+            if unknown:
+                key = unknown[0].lstrip("-").partition("=")[0]
+                nearest = suggestion(key, "--") if arguments.command == "train" else ""
+                raise InputError(f"unknown argument {unknown[0]!r}.{nearest}")
+            return _COMMANDS[arguments.command].run(arguments) or 0
+        except Exception as error:
+            if interrupts.has_come:  # a library has turned the interrupt into this
+                raise KeyboardInterrupt from None
+            if isinstance(error, InputError | ConfigError | WatchError):
+                log.error("%s", error)
+                return 2
+            if (message := _failure(error)) is None:
+                raise
+            log.error("%s", message)
+            return 1
+
+
+def _failure(error: Exception) -> str | None:
+    """Describe a failure that is no fault in the code, or return None."""
+    if isinstance(error, RunError | WriteError):
+        return str(error)
+    cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
+    # At that limit anything may fail, from loading a library to starting a thread.
+    if free_address_space() < math.inf and (is_out_of_memory(error) or free_address_space() < _NEARLY_FULL):
+        return f"the memory that `ulimit -v` or `-d` allows has run out ({cause}). Raise that limit"
+    if is_out_of_memory(error):
+        return f"memory ran out ({cause}). Close other programs, or use smaller images or a smaller model"
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return None

@@ -1,0 +1,193 @@
+"""Finding the images that a scene's files name, which have often been moved, shrunk or renamed since."""
+
+import contextlib
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from nerfkit.data.findings import Finding, fault
+from nerfkit.data.images import SUFFIXES, ImageFile, image_stem, is_unsupported, list_images
+from nerfkit.data.scene import subsample
+from nerfkit.errors import InputError
+from nerfkit.watch.findings import INFO
+
+_DEEPEST, _MOST_FOLDERS, _TRIED_NAMES = 3, 300, 10
+# These can hold files of the same names as the training photos.
+_NOT_PHOTOS = re.compile(
+    r"^\.|^(val|validation|test|logs|outputs?|renders?)$|mask|depth|normal|seg|alpha", re.I
+)
+
+
+class ImageFinder:
+    """A finder resolves the image paths of a scene's files, which may have been written on another machine."""
+
+    def __init__(
+        self,
+        root: Path,
+        moved: tuple[Sequence[str], Path] | None = None,
+        renamed: Mapping[str, Path] | None = None,
+    ) -> None:
+        """Search below `root`. `moved` gives the first parts of a path, and the folder that they now stand for."""
+        self._root, self._moved, self._renamed = root, moved, renamed or {}
+        self._listing = functools.cache(_listing)
+
+    def find(self, written: str) -> Path | None:
+        """Return the image's file, forgiving backslashes, letter case, a missing extension and a foreign root."""
+        if written in self._renamed:
+            return self._renamed[written]
+        text, parts = written.replace("\\", "/"), _parts(written)
+        if not is_absolute(text):
+            return self._in_scene(parts)
+        # The longest tail that is in this folder wins, so that a copied scene uses its own images.
+        # A bare name comes last: another split may well have an image of that name.
+        found = next(filter(None, (self._in_scene(parts[start:]) for start in range(len(parts) - 1))), None)
+        return found or self._below(Path(text).parent, parts[-1:]) or self._in_scene(parts[-1:])
+
+    def count(self, names: Sequence[str]) -> int:
+        return sum(self.find(name) is not None for name in names)
+
+    def _in_scene(self, parts: list[str]) -> Path | None:
+        start, folder = self._moved or ((), None)
+        if not (folder and parts[len(start) :] and all(map(_is_same, start, parts))):
+            return self._below(self._root, parts)
+        # Tools that shrink images often change their type.
+        *between, name = parts[len(start) :]
+        return self._below(folder, [*between, name]) or self._below(folder, [*between, image_stem(name)])
+
+    def _below(self, folder: Path, parts: list[str]) -> Path | None:
+        for part in parts[:-1]:
+            folder /= self._entry(folder, part) or part
+        for name in _spellings(parts[-1]) if parts else ():
+            if (entry := self._entry(folder, name)) and (folder / entry).is_file():
+                return folder / entry
+        return None
+
+    def _entry(self, folder: Path, name: str) -> str | None:
+        matches = self._listing(folder).get(_folded(name), [])
+        return name if name in matches else next(iter(matches), None)
+
+
+class Layout(NamedTuple):
+    finder: ImageFinder
+    shrunk_by: int = 1  # how much smaller than the full size the images are
+    findings: tuple[Finding, ...] = ()
+
+
+def locate_images(root: Path, names: Sequence[str], factor: int | None = None, sized: bool = True) -> Layout:
+    """Choose where to read the images that a file lists: in `images_N/` for `factor`, as written, or elsewhere.
+
+    A format that is not `sized` has no `images_N/`.
+    """
+    folders, best, most = sized_folders(root, factor) if sized else {1: root}, None, 0
+    for shrunk_by, folder in folders.items():
+        if most == len(names) or (best and shrunk_by > next(iter(folders))):
+            break
+        layout = Layout(ImageFinder(root, None if shrunk_by == 1 else (["images"], folder)), shrunk_by)
+        if not layout.finder.count(names) and shrunk_by > 1:
+            layout = _in_order(root, folder, shrunk_by, names) or layout
+        if (count := layout.finder.count(names)) > most:
+            best, most = layout, count
+    if best is None:
+        return _search(root, names) or Layout(ImageFinder(root))
+    found = next(filter(None, map(best.finder.find, names)))
+    if folders[best.shrunk_by] not in found.parents:  # the file names images in some other folder
+        return best._replace(shrunk_by=1)
+    if best.shrunk_by != (first := next(iter(folders))):
+        text = f"{folders[first]} lacks some of the listed images, so those in {folders[best.shrunk_by]} are used."
+        return best._replace(findings=(*best.findings, fault("image_folder", INFO, text)))
+    return best
+
+
+def sized_folders(root: Path, factor: int | None) -> dict[int, Path]:
+    """Return `images/` and each `images_N/` by its downscale factor. That of `factor` is first, then the largest."""
+    full = root / "images"
+    folders = {1: full} if full.is_dir() and any(full.iterdir()) else {}
+    for path in root.glob("images_*"):
+        if (match := re.fullmatch(r"images_([1-9]\d{0,2})", path.name)) and list_images(path):
+            folders.setdefault(int(match[1]), path)
+    return dict(sorted(folders.items(), key=lambda item: (item[0] != factor, item[0]))) or {1: full}
+
+
+def other_folders(root: Path) -> list[Path]:
+    """Return the folders in and just above a scene where its photos might be."""
+
+    def below(folder: Path, depth: int) -> Iterator[Path]:
+        yield folder
+        for each in sorted(folder.glob("*/")) if depth else ():
+            if not (_NOT_PHOTOS.search(each.name) or (each / "run.json").exists()):
+                yield from below(each, depth - 1)
+
+    above = (parent / "images" for parent in root.absolute().parents[:_DEEPEST])
+    return [*itertools.islice(below(root, _DEEPEST), _MOST_FOLDERS), *filter(Path.is_dir, above)]
+
+
+def _in_order(root: Path, folder: Path, shrunk_by: int, names: Sequence[str]) -> Layout | None:
+    """Pair renamed copies with the full-size images in the order of their names, as LLFF does."""
+    copies, originals = list_images(folder), list_images(root / "images")
+    if len(copies) != len(originals or names):
+        return None
+    renamed = dict(zip(sorted(names), copies, strict=False))
+    if originals:
+        copy_of, finder = dict(zip(originals, copies, strict=True)), ImageFinder(root)
+        renamed = {name: copy_of[path] for name in names if (path := finder.find(name)) in copy_of}
+    text = f"The images in {folder} have other names than the listed ones, so they are paired in order."
+    return Layout(
+        ImageFinder(root, (["images"], folder), renamed), shrunk_by, (fault("image_folder", INFO, text),)
+    )
+
+
+def _search(root: Path, names: Sequence[str]) -> Layout | None:
+    """Find the folder that has images of these names, if none is where its path says."""
+    some, ranked = subsample(names, _TRIED_NAMES), dict[Path, tuple[tuple[int, ...], ImageFinder]]()
+    parts = _parts(some[0]) if some else []
+    for length, folder in itertools.product(range(len(parts)), other_folders(root)):
+        finder = ImageFinder(root, (parts[:length], folder))
+        if 2 * len(found := {path: name for name in some if (path := finder.find(name))}) > len(some):
+            path, name = next(iter(found.items()))
+            rank = len(found), _is_same(path.name, _parts(name)[-1]), ImageFile.at(path).size[0]
+            ranked.setdefault(path.parent.resolve(), (rank, finder))
+    if not ranked:
+        return None
+    best, *others = sorted(ranked, key=lambda folder: ranked[folder][0], reverse=True)
+    if others and ranked[others[0]][0] == ranked[best][0]:
+        advice = "Move or link the right ones to there"
+        raise InputError(
+            f"{root / names[0]} does not exist, and both {best} and {others[0]} have such images. {advice}"
+        )
+    text = f"The images are not where their paths say, such as {names[0]!r}, so those in {best} are used."
+    return Layout(ranked[best][1], findings=(fault("image_folder", INFO, text),))
+
+
+def is_absolute(written: str) -> bool:
+    return bool(re.match(r"([A-Za-z]:)?[/\\]", written))
+
+
+def _parts(written: str) -> list[str]:
+    return [part for part in written.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def _spellings(name: str) -> list[str]:
+    """Return the names that a file may have. A converted copy comes before an image that cannot be read."""
+    if is_unsupported(name):
+        return [*(image_stem(name) + suffix for suffix in SUFFIXES if not is_unsupported(suffix)), name]
+    return [name + suffix for suffix in ("", *SUFFIXES)]
+
+
+def _listing(folder: Path) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError, ValueError):  # the caller reports the image as missing
+        for entry in sorted(folder.iterdir()):
+            names.setdefault(_folded(entry.name), []).append(entry.name)
+    return names
+
+
+def _is_same(first: str, second: str) -> bool:
+    return _folded(first) == _folded(second)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

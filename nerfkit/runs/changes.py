@@ -1,0 +1,55 @@
+"""What a command changes about the run that it resumes."""
+
+import logging
+import math
+from collections.abc import Collection
+
+from nerfkit.config.settings import Settings
+from nerfkit.models.registry import entry
+
+log = logging.getLogger(__name__)
+
+# These say where the run is, or what this one command does.
+_NOT_OF_THE_RUN = "basedir", "expname", "no_reload", "ft_path", "render_only", "render_test"
+
+
+def with_checkpoints_kept(settings: Settings, earlier: Settings, flags: Collection[str]) -> Settings:
+    """Keep as many checkpoints as the run did, unless a flag says otherwise. A default must not delete any."""
+    before, now = earlier.run.keep_checkpoints, settings.run.keep_checkpoints
+    if "keep_checkpoints" in flags or (now or math.inf) >= (before or math.inf):
+        return settings
+    log.info("The run still keeps %s of its checkpoints. --keep_checkpoints changes that.", before or "all")
+    return settings.changed(keep_checkpoints=before)
+
+
+def report_changes(earlier: Settings, settings: Settings, is_finished: bool = False) -> bool:
+    """Name each setting that differs from the checkpoint's. Returns whether any can spoil the model."""
+    before, now = earlier.values(), settings.values()
+    keys = [key for key in now if now[key] != before[key] and key not in _NOT_OF_THE_RUN]
+    changes = {key: f"{key} = {now[key]} (was {before[key]})" for key in keys}
+    if changes:
+        lead = (
+            "These differ from the run's settings, and are not applied" if is_finished else "Changed settings"
+        )
+        log.info("%s: %s.", lead, ", ".join(changes.values()))
+    risks = {key: risk for key in keys if (risk := _risk(key, earlier, settings))}
+    for key, risk in risks.items():
+        log.warning("%s %s spoil the model: %s.", changes[key], "would" if is_finished else "can", risk)
+    return bool(risks)
+
+
+def _risk(key: str, earlier: Settings, settings: Settings) -> str | None:
+    before, now = earlier.values()[key], settings.values()[key]
+    if key in ("near", "far"):
+        is_narrower = (now > before) == (key == "near")
+        return "what lies outside is cut off" if is_narrower else "the space that this adds was never trained"
+    if key == "lrate" and now > before:
+        return "a higher rate can undo what has been learnt"
+    if key in ("refine_poses", "exposure") and before:
+        return "it was fitted to the photos with those corrections"
+    moves_samples = key == "lindisp" or (key in ("N_samples", "N_importance") and now < before)
+    if moves_samples and key in entry(settings.model.model).keys:
+        return "samples will miss surfaces that they used to meet"
+    if key == "raw_noise_std" and now > before and key in entry(settings.model.model).keys:
+        return "its densities were learnt with less noise"
+    return None

@@ -1,0 +1,34 @@
+"""Text on its way in from users' files, and on its way out into commands that they will paste."""
+
+import io
+import json
+import os
+import re
+import shlex
+import sys
+from typing import TextIO
+
+
+def decoded(file: io.BufferedReader | io.BytesIO, errors: str = "surrogateescape") -> TextIO:
+    """Return a binary file as text, from UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    By default a byte that is not UTF-8 is kept as Python keeps one in a file's name, so a path still finds its file.
+    """
+    start = file.read(4)
+    file.seek(0)
+    return io.TextIOWrapper(file, json.detect_encoding(start), errors, newline="")
+
+
+def decode_text(data: bytes, errors: str = "surrogateescape") -> str:
+    return decoded(io.BytesIO(data), errors).read()
+
+
+def quoted(word: str | os.PathLike[str]) -> str:
+    """Quote one argument for a POSIX shell, or on Windows for both cmd.exe and PowerShell."""
+    text = os.fspath(word)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    # A backslash before the closing quote would escape it.
+    return (
+        text if re.fullmatch(r"[\w:\\/.+-]+", text) else '"{}"'.format(re.sub(r"\\+$", r"\g<0>\g<0>", text))
+    )
