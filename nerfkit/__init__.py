@@ -4,8 +4,7 @@ The names in `__all__` are public, with `nerfkit.watch.Watchdog`, the command li
 modules are internal. torch is imported when one of the names is first used.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+TYPE_CHECKING = False  # importing `typing` would lengthen the moment in which Ctrl-C cannot be caught
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +27,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from typing import Any
+
     from nerfkit.api import (
         Camera,
         InputError,
@@ -48,10 +49,12 @@ if TYPE_CHECKING:
     )
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in __all__:
         raise AttributeError(f"module 'nerfkit' has no attribute {name!r}")
-    return getattr(importlib.import_module("nerfkit.api"), name)
+    from importlib import import_module
+
+    return getattr(import_module("nerfkit.api"), name)
 
 
 def __dir__() -> list[str]:

@@ -296,6 +296,8 @@ def test_a_failing_stage_stops_those_before_and_drains_those_after(failing):
 @pytest.mark.parametrize("stage", ["render", "encode", "write", "ffmpeg"])
 def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit, monkeypatch, stage):
     run, calls = trained("hash"), []
+    nerfkit("render", run, "--out", "a.mp4", "--frames", 1)
+    old = Path("a.mp4").read_bytes()
     owner, name = {"render": (Renderer, "picture"), "encode": (film, "png_bytes")}.get(
         stage, (film, "write_file")
     )
@@ -311,13 +313,12 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
         monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", shutil.which("false"))
     else:
         monkeypatch.setattr(owner, name, fail_fourth)
-    Path("a.mp4").write_text("old")
     said = nerfkit("render", run, "--out", "a.mp4", "--frames", 9, status=1).err
     kept = [iio.imread(path).shape for path in Path("a_frames").iterdir()]
     assert f"The {len(kept)} finished frames are in a_frames" in said and set(kept) == {(32, 32, 3)}
     assert (
         (len(kept) == 3 or stage == "ffmpeg")
-        and Path("a.mp4").read_text() == "old"
+        and Path("a.mp4").read_bytes() == old
         and not list(Path().glob(".partial*"))
     )
 

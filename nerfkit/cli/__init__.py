@@ -3,10 +3,8 @@
 A subcommand imports torch only inside `run`, so that help and usage errors come at once.
 """
 
-from collections.abc import Sequence
 
-
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: list[str] | None = None) -> int:
     """Run a command, and return its exit status. Imports come late, so that an early Ctrl-C is caught too."""
     try:
         from nerfkit.host.signals import Interrupts

@@ -52,7 +52,8 @@ _COMMANDS = {
 # After each operation torch's idle threads spin for milliseconds, on cores that our own kernels need. These shorten
 # that for GNU's OpenMP and for Intel's or LLVM's, which read them as torch is imported.
 _SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-_NEARLY_FULL = 600 << 20  # bytes of address space, which is about what torch's library takes
+# Bytes of address space: what torch's largest library takes, and all of them with their threads.
+_NEARLY_FULL, _LIBRARIES = 0.6e9, 2e9
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -75,6 +76,11 @@ def run(argv: Sequence[str] | None, interrupts: Interrupts) -> int:
                 key = unknown[0].lstrip("-").partition("=")[0]
                 nearest = suggestion(key, "--") if arguments.command == "train" else ""
                 raise InputError(f"unknown argument {unknown[0]!r}.{nearest}")
+            if (free := free_address_space()) < _LIBRARIES and arguments.command not in ("doctor", "watch"):
+                text = (
+                    "`ulimit` allows %.2g GB of memory, and the libraries alone take about 2. They may crash."
+                )
+                log.warning(text, free / 1e9)
             return _COMMANDS[arguments.command].run(arguments) or 0
         except Exception as error:
             if interrupts.has_come:  # a library has turned the interrupt into this

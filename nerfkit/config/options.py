@@ -28,11 +28,15 @@ def at_least(low: float) -> Rule:
 
 
 def between(low: float, high: float) -> Rule:
-    return Rule(lambda value: low <= value <= high, f"from {low} to {high}")
+    return Rule(lambda value: low <= value <= high, f"from {low:,} to {high:,}")
 
 
 def one_of(*choices: Any) -> Rule:
     return Rule(lambda value: value in choices, "one of " + ", ".join(map(str, choices)))
+
+
+def positive_up_to(high: float) -> Rule:
+    return Rule(lambda value: 0 < value <= high, f"above 0 and at most {high:,}")
 
 
 POSITIVE = Rule(lambda value: value > 0, "above 0")

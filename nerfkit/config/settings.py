@@ -6,7 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nerfkit.config.options import AUTO, POSITIVE, Option, Rule, at_least, between, one_of, option
+from nerfkit.config.options import (
+    AUTO,
+    POSITIVE,
+    Option,
+    Rule,
+    at_least,
+    between,
+    one_of,
+    option,
+    positive_up_to,
+)
 
 MOST_FRAMES = 200_000  # in a scene's file or a camera path
 
@@ -19,7 +29,8 @@ def _names_axes(text: str) -> bool:
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
 _MODEL = Rule(lambda s: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", s)), "one of nerf, hash, FILE.py:CLASS")
 _ANGLE = Rule(lambda degrees: 0 < degrees < 180, "between 0 and 180 degrees")
-_SHARE = Rule(lambda share: 0 < share <= 1, "above 0 and at most 1")
+_SHARE = positive_up_to(1)
+_HUGE = 1e30  # with room left in float32 for a few products
 
 
 @dataclass(frozen=True)
@@ -51,12 +62,14 @@ class DataSettings:
     calibrate: str = option("auto", "off skips the check of cameras against images", one_of("auto", "off"))
     invert_poses: bool | None = option(None, "the poses are world to camera; detected if left out")
     focal_scale: float | None = option(
-        None, "multiply the files' focal lengths; detected if left out", POSITIVE
+        None, "multiply the files' focal lengths; detected if left out", between(0.001, 1000)
     )
     skip_frames: str | None = option(None, "training frames to leave out, as name/name; a lone / is none")
     do_intrinsic: bool = option(False, "read the JSON's intrinsic_matrix; the axes are then RDF")
     do_pose_normalization: bool = option(False, "centre the cameras and scale them to target_radius")
-    target_radius: float = option(1.0, "distance of the farthest camera after normalisation", POSITIVE)
+    target_radius: float = option(
+        1.0, "distance of the farthest camera after normalisation", between(1e-9, 10**9)
+    )
 
 
 @dataclass(frozen=True)
@@ -96,8 +109,12 @@ class SamplingSettings:
 
     N_samples: int = option(64, "stratified samples, for the coarse network", between(3, 4096))
     N_importance: int = option(0, "further samples for a fine network; 0 means none", between(0, 4096))
-    near: float | None = option(None, "depth of the first sample; from the cameras if left out", at_least(0))
-    far: float | None = option(None, "depth of the last sample; from the cameras if left out", POSITIVE)
+    near: float | None = option(
+        None, "depth of the first sample; from the cameras if left out", between(0, _HUGE)
+    )
+    far: float | None = option(
+        None, "depth of the last sample; from the cameras if left out", positive_up_to(_HUGE)
+    )
     lindisp: bool = option(False, "space the samples evenly in inverse depth")
     no_ndc: bool = option(False, "sample a forward-facing capture in depth, not in NDC")
     spherify: bool = option(False, "the capture goes all the way round, which implies no_ndc")
@@ -114,8 +131,8 @@ class TrainSettings:
     max_time: float | None = option(
         None, "seconds to train for at most, resumed time included; --N_iters alone turns it off", POSITIVE
     )
-    N_rand: int = option(4096, "rays in a step", POSITIVE)
-    lrate: float = option(5e-4, "the learning rate", POSITIVE)
+    N_rand: int = option(4096, "rays in a step", positive_up_to(1 << 24))
+    lrate: float = option(5e-4, "the learning rate", positive_up_to(_HUGE))
     lrate_decay: float = option(250.0, "thousands of steps for a tenfold decay; 0 is none", at_least(0))
     no_batching: bool | str = option(
         False, "draw each step's rays from one image; auto is off for a real capture"

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+INTERRUPTED = 130  # the exit status
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Launchers pass a terminal's signal on, so one key press can arrive twice within this many seconds.
 _ECHO_S, _RETRY_S = 1.0, 0.05
@@ -34,7 +36,11 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 
 class Interrupts(contextlib.ExitStack):
-    """Makes each of those signals raise KeyboardInterrupt while it is open, so that every clean-up runs."""
+    """Makes each of those signals raise KeyboardInterrupt while it is open, so that every clean-up runs.
+
+    An exception in the middle of torch's import can abort the process. So during an import the interrupt waits, or the
+    process exits at once if the importer is in the package that opened this, whose imports come before any work.
+    """
 
     def __enter__(self) -> "Interrupts":
         self.has_come, self._raised_at, self._usual_hook = False, -_ECHO_S, sys.unraisablehook
@@ -46,10 +52,13 @@ class Interrupts(contextlib.ExitStack):
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.has_come = True
-        frames = (each for each, _ in traceback.walk_stack(frame))
-        stack = itertools.takewhile(lambda each: each is not self._caller, frames)
-        # An exception in the middle of torch's import can abort the process.
-        if any(each.f_code.co_name == "_find_and_load" for each in stack):
+        stack = itertools.takewhile(
+            lambda each: each is not self._caller, (f for f, _ in traceback.walk_stack(frame))
+        )
+        importers = [each.f_back for each in stack if each.f_code.co_name == "_find_and_load" and each.f_back]
+        if importers and importers[-1].f_globals.get("__package__") == self._caller.f_globals["__package__"]:
+            os._exit(INTERRUPTED)
+        elif importers:
             self._retry()
         elif time.monotonic() > self._raised_at + _ECHO_S:
             self._raised_at = time.monotonic()

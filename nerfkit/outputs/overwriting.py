@@ -67,18 +67,18 @@ def make_room(paths: Sequence[Path], stale: Iterable[Path] = (), kind: str | Non
     authors = {path: _author(path, kind) for path in sorted({*paths, *stale})}
     doubtful = [path for path, author in authors.items() if author == "perhaps nerfkit"]
     for folder in dict.fromkeys(path.parent for path in doubtful):
-        aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced_{n}").exists())
+        names = [path.name for path in doubtful if path.parent == folder]
+        places = (folder / f"replaced_{n}" for n in itertools.count(1))
+        aside = next(place for place in places if not any((place / name).exists() for name in names))
         with writing(aside):
-            aside.mkdir()
-            moved = [path.rename(aside / path.name) for path in doubtful if path.parent == folder]
-        log.warning("%s may be yours or an earlier release's, so it is now in %s.", _some(moved), aside)
+            aside.mkdir(exist_ok=True)
+            for name in names:
+                (folder / name).rename(aside / name)
+        some = names[0] + f" (with {len(names) - 1} more)" * (len(names) > 1)
+        log.warning("%s may be yours or an earlier release's, so it is now in %s.", some, aside)
     for path in stale:
         if authors[path] == "nerfkit":
             path.unlink(missing_ok=True)
-
-
-def _some(paths: Sequence[Path]) -> str:
-    return paths[0].name + f" (with {len(paths) - 1} more)" * (len(paths) > 1)
 
 
 def _author(path: Path, kind: str | None = None) -> Author:

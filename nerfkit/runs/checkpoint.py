@@ -1,8 +1,11 @@
 """Our checkpoints: one safetensors file, enough to render without the data, and to resume."""
 
+import contextlib
 import json
+import os
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -102,7 +105,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -
 def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
     """Read a checkpoint to the CPU. A user's model is made by `custom`, and never by what the file says."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with _open(path) as file:
             metadata = file.metadata() or {}
             if (text := metadata.get(_HEADER_KEY)) is None:
                 raise Damaged(f"{path}: a safetensors file, but not a nerfkit checkpoint")
@@ -130,6 +133,15 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise Damaged(f"{path}: the checkpoint is damaged or unreadable ({error})") from None
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    """safetensors takes only names in UTF-8, so any other file is opened by its descriptor."""
+    with path.open("rb") as raw:
+        name = str(path) if str(path).isprintable() or os.name == "nt" else f"/dev/fd/{raw.fileno()}"
+        with safetensors.safe_open(name, "pt") as file:
+            yield file
 
 
 def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:

@@ -35,11 +35,17 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
     log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as folder:
         job = dict(flags) | {"datadir": settings.data.datadir}, models, turns, threads, is_whole, Path(folder)
+        ranks = spawn(measure, job, RANKS, join=False)
         try:
-            spawn(measure, job, RANKS)
+            while not ranks.join():
+                pass
         except ProcessException as error:
             reason = str(error).strip().splitlines()[-1]
             raise (InputError if "InputError" in reason else RunError)(f"a rank failed: {reason}") from None
+        finally:
+            for process, messages in zip(ranks.processes, ranks.error_files, strict=True):
+                process.kill()
+                Path(messages).unlink(missing_ok=True)
         result = json.loads(Path(folder, "result.json").read_text())
     link = Link(**result["link"])
     for model in result["models"].values():

@@ -113,10 +113,10 @@ def _gather(source: Path, files: Sequence[Path], work: Path, options: PrepareOpt
 
 
 def _find_cameras(source: Path, work: Path) -> Prepared:
-    command = [sys.executable, "-P", "-m", "nerfkit.data.sfm", str(work)]
+    command = [sys.executable, "-P", "-m", "nerfkit.data.sfm", "."]  # COLMAP takes only paths in UTF-8
     with (
         tempfile.TemporaryFile("w+", errors="replace") as messages,
-        Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=messages) as process,
+        Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=messages, cwd=work) as process,
     ):
         try:
             _show_progress(process.stdout)

@@ -28,8 +28,8 @@ def copy_photos(photos: Sequence[Path], folder: Path, side: int) -> list[Path]:
     """Copy the photos into `folder`, and return the copies in the same order."""
     targets: dict[str, Path] = {}
     for path in photos:
-        # COLMAP's lists of names are split at spaces, and take # for a comment.
-        name = re.sub(r"\s|^#", "_", path.name)
+        # COLMAP's lists of names are split at spaces, and take # for a comment, and must be UTF-8.
+        name = re.sub(r"\s|^#|[\ud800-\udfff]", "_", path.name)
         while name.casefold() in map(str.casefold, targets):
             name = f"_{name}"
         targets[name] = path

@@ -112,9 +112,7 @@ def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, tor
     """Give the model a contracted space. Returns its bounds, and the cells to start in."""
     middle, distance, points = model.subject
     log.info(
-        "The scene is taken to be unbounded, with most detail within %.3g of (%.3g, %.3g, %.3g).",
-        _RADIUS * distance,
-        *middle,
+        "The scene is taken to be unbounded, with most detail within %.3g of its subject.", _RADIUS * distance
     )
     model.contraction = model.contraction.new_tensor([*middle, _RADIUS * distance])
     centre, radius = model.contraction[:3].cpu(), float(model.contraction[3])
