@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import logging
 import os
@@ -81,6 +82,23 @@ def ptx_tools():
 def scene_folder(tmp_path):
     """The tiny scene as Blender-format files."""
     return write_scene(tmp_path / "scene")
+
+
+@pytest.fixture
+def full_disk():
+    """Gives a context in which no file can grow past this many bytes."""
+    resource = pytest.importorskip("resource")
+
+    @contextlib.contextmanager
+    def limited(size):
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    return limited
 
 
 @pytest.fixture

@@ -74,6 +74,14 @@ def edit_json(folder, change, splits=("train", "val", "test")):
         path.write_text(json.dumps(document))
 
 
+def names(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def metrics(run="logs/run"):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 

@@ -24,6 +24,7 @@ def written(content):
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
+        "# réglages\n".encode("cp1252") + CLEAN.encode(),
         CLEAN.replace("\n", "  # why\n\n# more\n"),
         CLEAN.replace("1024", "1024#rays").replace(" = ", "="),
         CLEAN.replace("True", "true").replace("1.0", "1e0").replace("1024", "1.024e3"),
@@ -73,14 +74,21 @@ def test_damaged_files_raise_nothing_but_config_errors():
     assert outcomes == {"read", "refused"}
 
 
-@pytest.mark.parametrize(
-    "name", ["plain", "a #b", "it's", 'say "x"', "a ;b", "x = y", "C:\\scenes\\船", "007"]
-)
-def test_saved_settings_read_back_unchanged(name):
-    settings = Settings.of(
-        {"expname": name, "datadir": f"/{name}", "lrate": 1 / 3, "near": 0.0, "half_res": True}
-    )
-    assert Settings.of(read_config(written(config_text(settings)))) == settings
+def test_saved_settings_read_back_unchanged():
+    generator, parts = random.Random(0), [*"[]\"'#;=:, \n\\a船\udce9", "None", "007", '["x"]']
+    for _ in range(100):
+        name = "".join(generator.choices(parts, k=generator.randint(1, 5)))
+        settings = Settings.of(
+            {"expname": name, "datadir": f"/{name}", "lrate": 1 / 3, "near": 0.0, "half_res": True}
+        )
+        assert Settings.of(read_config(written(config_text(settings)))) == settings
+
+
+def test_a_name_in_brackets_is_a_name():
+    assert read_config(written("expname = [v2]\nbasedir = [1, 2] # old")) == {
+        "expname": "[v2]",
+        "basedir": "[1, 2]",
+    }
 
 
 def test_every_key_of_the_peers_is_known():

@@ -15,24 +15,17 @@ import safetensors.torch
 import torch
 
 from nerfkit.bench.hashgrid import Plan
+from nerfkit.cli import main
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
 from nerfkit.training import meter, pictures
-from tests.helpers import SMALL, checkpoint_of, metrics, same_weights, tiny
+from tests.helpers import SMALL, checkpoint_of, contents, metrics, names, same_weights, tiny
 
 RUN = Path("logs/run")
 
 
 def newest(run=RUN):
     return checkpoints.load_checkpoint(checkpoint_of(run))
-
-
-def names(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def endless_run():
@@ -183,12 +176,32 @@ def test_ctrl_c_saves_although_it_has_also_ended_the_reader_of_the_output():
     assert newest().step >= 3
 
 
-def test_a_damaged_held_out_image_does_not_cost_the_training(train, scene_folder):
-    image = scene_folder / "val" / "r_0.png"
-    image.write_bytes(image.read_bytes()[:200])
-    printed = train("--datadir", scene_folder, "--camera_axes", "RUB", "--i_img", 1, status=2)
-    assert "Training goes on" in printed
-    assert newest().step == 4
+def test_a_picture_that_fails_in_any_way_does_not_cost_the_training(train, monkeypatch):
+    monkeypatch.setattr(pictures, "write_png", lambda path, image: bytearray(1 << 60))
+    assert train("--i_img", 2).count("Training goes on") == 3 and newest().step == 4
+
+
+def test_no_bar_is_written_to_a_stream_that_is_not_a_terminal(train):
+    printed = train("--i_print", 2, "--i_testset", 2)
+    assert "\r" not in printed and "%|" not in printed and printed.count("ETA") == 2
+
+
+def test_the_help_begins_with_examples_and_gives_the_defaults_that_apply(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert (
+        text.index("examples:")
+        < text.index("--max_time X")
+        < text.index("--config FILE a")
+        < text.index("--basedir")
+    )
+    for words in (
+        "step [1024; --config: 4096]",
+        "[0.0005; hash: 0.03; own: 0.005]",
+        "black [on; --config: off]",
+    ):
+        assert words in text
 
 
 def test_no_reload_destroys_nothing(train):

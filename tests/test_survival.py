@@ -1,5 +1,6 @@
 """Never a lost run: kills, signals, damage, a full disk, and two runs in one folder."""
 
+import contextlib
 import json
 import math
 import os
@@ -190,6 +191,27 @@ def test_a_full_disk_damages_nothing_and_the_run_outlasts_it(train, monkeypatch)
         load_checkpoint(checkpoint_of()).step == 12 and len(list((RUN.path / "checkpoints").iterdir())) == 1
     )
     assert [line["step"] for line in metrics()] == [1, 2, 3, 4, 9, 10, 11, 12]
+
+
+@pytest.mark.extra("tensorboard")
+def test_tensorboard_outlasts_a_disk_that_is_full_for_a_while(train, monkeypatch, full_disk):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def fill(trainer, step):
+        if step == 2:
+            disk.enter_context(full_disk(next(RUN.path.glob("tensorboard/*")).stat().st_size + 20))
+        if step == 4:
+            disk.close()
+
+    on_step(monkeypatch, fill)
+    with contextlib.ExitStack() as disk:
+        said = train("--tensorboard", "--N_iters", 6, "--i_print", 1)
+    logged = EventAccumulator(str(RUN.path / "tensorboard")).Reload().Scalars("train/psnr")
+    assert (
+        said.count("will have a gap") == 1
+        and [event.step for event in logged] == [1, 2, 5, 6]
+        and steps() == [6]
+    )
 
 
 def test_a_string_of_steps_that_are_not_finite_keeps_the_last_good_checkpoint(train, monkeypatch):

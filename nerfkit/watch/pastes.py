@@ -89,7 +89,7 @@ def _examine(path: Path) -> list[Examination]:
     if len(data) > _LARGEST:
         raise WatchError(f"{name}: over 256 MB, which is too large for a log")
     # Without its zeros, UTF-16 that PowerShell has appended to UTF-8, or that has lost a byte, can be read too.
-    text = re.sub("[\0\ufeff]", "", decode_text(data, "replace")).replace("\xa0", " ")
+    text = re.sub("[\0\ufeff\ufffd]", "", decode_text(data, "replace")).replace("\xa0", " ")
     parts, (steps, is_numbered) = [_examine_readings(name, each) for each in read_smi(text)], read_log(text)
     parts += [_examine_log(name, steps, is_numbered)] if steps else []
     if not parts:

@@ -60,6 +60,8 @@ PASTES = {
     "as it is": str.encode,
     "after a prompt": lambda text: f"$ nvidia-smi --query-gpu=fan.speed,name\n{text}$ ".encode(),
     "from PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 that has lost a byte": lambda text: text.encode("utf-16")[1:],
+    "UTF-16 without a mark, after a prompt": lambda text: f"船> nvidia-smi\n{text}".encode("utf-16-le"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "with a UTF-8 mark": lambda text: text.encode("utf-8-sig"),
     "from a forum": lambda text: f"It is slow:\n```\n{re.sub('(?m)^ +', '', text)}```\nAny ideas?".encode(),
