@@ -6,7 +6,7 @@ modules are internal. torch is imported when one of the names is first used.
 
 TYPE_CHECKING = False  # importing `typing` would lengthen the moment in which Ctrl-C cannot be caught
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Camera",
     "InputError",

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import logging
 import os
@@ -23,6 +24,11 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 SHARED = Path(__file__).parents[2] / "shared"
 REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", SHARED / "data"))
 PTX_TOOLS = Path(os.environ.get("NERFKIT_PTX_TOOLS", SHARED / "tools" / "ptx"))
+
+
+def pytest_collection_finish():
+    """torch's million objects live as long as the process, and every full collection would walk them."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

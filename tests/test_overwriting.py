@@ -61,7 +61,16 @@ def test_an_export_cannot_become_a_runs_newest_checkpoint(nerfkit, run):
 
 
 @pytest.mark.parametrize(
-    "out", ["scene/val", "link", "other/images", "other/images/new.png", "llff/images_2", "made/images"]
+    "out",
+    [
+        "scene/val",
+        "link",
+        "other/images",
+        "other/images/new.png",
+        "llff/images_2",
+        "llff/images_4",
+        "made/images",
+    ],
 )
 def test_no_picture_goes_among_any_scenes_photos(nerfkit, run, scene_folder, out):
     Path("link").symlink_to(scene_folder / "val")

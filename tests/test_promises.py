@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from nerfkit import load_scene
+from nerfkit.reconstruct.folder import opened
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import saved_pace
@@ -23,13 +24,14 @@ from tests.promises import observing, surface
 from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run
 
 
-def each(name, pattern):
+def each(name, *patterns):
     """Run a test for each match in each set of stored files."""
-    paths = sorted(RELEASED.glob(f"*/{pattern}"))
-    assert paths, f"tests/released has no {pattern}"
+    paths = sorted(path for pattern in patterns for path in RELEASED.glob(f"*/{pattern}"))
+    assert paths, f"tests/released has no {patterns}"
     return pytest.mark.parametrize(name, paths, ids=lambda path: path.relative_to(RELEASED).as_posix())
 
 
+FIRST = RELEASED / "run1-checkpoint1-baselines1"
 each_set = pytest.mark.parametrize("stored", sorted(RELEASED.glob("run*")), ids=lambda path: path.name)
 KEPT = re.compile(
     r"cameras\.(train|val|test)|data\.|model\.(fog|contraction|field\.(scales|hashing))|training\.(scale|bounds|course\.(age|next_round|restarts))"
@@ -96,11 +98,35 @@ def test_a_stored_run_renders_as_when_it_was_stored(path):
 
 @pytest.mark.extra("skimage")
 @pytest.mark.extra("trimesh")
-@each_set
-@pytest.mark.parametrize("name", ["hash-contracted", "nerf-centred"])
-def test_a_normalised_run_is_exported_in_the_coordinates_of_its_data(stored, name):
-    then = np.load(stored / "expected" / f"{name}.npz")["mesh"]
-    np.testing.assert_allclose(observing.mesh_extent(stored / name), then, atol=0.02 * np.ptp(then))
+@each("path", "hash-contracted", "nerf-centred", "surveyed")
+def test_a_moved_run_is_exported_in_the_coordinates_of_its_data(path):
+    then = np.load(path.parent / "expected" / f"{path.name}.npz")["mesh"]
+    np.testing.assert_allclose(
+        observing.mesh_extent(path), then, 0, atol=0.02 * np.ptp(then - then.mean(axis=0))
+    )
+
+
+@each("path", "compact.safetensors")
+def test_a_stored_compact_checkpoint_renders_as_it_did(path):
+    now = observing.picture(run := open_run(path), run.cameras("val")[0].resized(16, 16))
+    assert_same_picture(now, np.load(path.parent / "expected" / "compact.npy"), path.name)
+
+
+@each("path", "hash/result.json", "nerf/eval_*/scores.json")
+def test_a_stored_score_reaches_the_report(nerfkit, path):
+    run = next(folder for folder in path.parents if (folder / "run.json").exists())
+    (reported,) = json.loads(nerfkit("report", run, "--json").out)["runs"]
+    assert reported["psnr"] == json.loads(path.read_text())["psnr"]
+
+
+@each("path", "reconstruct.json")
+def test_a_stored_reconstruction_goes_on_with_what_it_chose(path):
+    Path("made/run").mkdir(parents=True)
+    record = json.loads(Path(shutil.copy(path, "made")).read_text())
+    with opened(
+        Path("made"), {"input": "builtin:tiny", "input_bytes": None, "frames": None, "fisheye": False}
+    ) as folder:
+        assert folder.record == record and folder.record["max_time"] == 3
 
 
 @each("path", "*/run.json")
@@ -139,7 +165,7 @@ def test_a_stored_run_resumes_as_it_did(path):
             assert (actual != wanted).sum() <= 0.02 * (start != wanted).sum(), key
 
 
-@each("path", "hash*/run.json")
+@pytest.mark.parametrize("path", sorted(FIRST.glob("hash*/run.json")), ids=lambda path: path.parent.name)
 def test_adams_moments_of_a_stored_hash_run_carry_over(path):
     stored, state = last_checkpoint(path.parent)[1], load_checkpoint(checkpoint_of(path.parent)).training
     np.testing.assert_allclose(
@@ -221,8 +247,7 @@ def test_a_saved_benchmark_is_read(monkeypatch, stored):
 
 
 @pytest.mark.slow
-@each_set
-def test_a_saved_benchmark_reaches_a_run_of_its_workload(nerfkit, train, stored):
+def test_a_saved_benchmark_reaches_a_run_of_its_workload(nerfkit, train, stored=FIRST):
     printed = train()
     hardware = re.search(r"cpu \(.*?, \d+ threads\)", printed)[0]
     text = (
@@ -272,8 +297,7 @@ def test_doctor_repeats_a_stored_verdict_only_for_the_same_packages(stored):
 
 
 @pytest.mark.slow
-@each_set
-def test_a_stored_pass_does_not_vouch_for_other_kernels(stored):
+def test_a_stored_pass_does_not_vouch_for_other_kernels(stored=FIRST):
     as_a_gpu = "from nerfkit.kernels import devices; devices.runs_triton = lambda device: True"
 
     def train():

@@ -103,9 +103,9 @@ def _author(path: Path, kind: str | None = None) -> Author:
 def _refuse_a_scenes_images(folder: Path, paths: Sequence[Path]) -> None:
     """Keep pictures out of any scene's image folders. A new one there would be taken for a photo, or hide one."""
     pictures = [path.resolve() for path in paths if path.suffix.lower() == ".png"]
-    if not (pictures and folder.is_dir()):
+    is_sized = re.fullmatch(r"images(_\d+)?", (real := folder.resolve()).name)
+    if not (pictures and (folder.is_dir() or is_sized)):
         return
-    real = folder.resolve()
     roots = (root for each in (folder.absolute(), real) for root in (each, *each.parents[:_SCENE_LEVELS]))
     for root in dict.fromkeys(roots):
         with contextlib.suppress(OSError):
@@ -113,9 +113,8 @@ def _refuse_a_scenes_images(folder: Path, paths: Sequence[Path]) -> None:
             if sources is None:
                 continue
             holds_photos = real in {source.parent for source in sources} and real != root.resolve()
-            is_sized = real.parent == root.resolve() and re.fullmatch(r"images(_\d+)?", real.name)
-            if holds_photos or is_sized or sources.intersection(pictures):
-                raise InputError(f"{folder}: this holds the scene's own images. Choose another place")
+            if holds_photos or (is_sized and real.parent == root.resolve()) or sources.intersection(pictures):
+                raise InputError(f"{folder}: this is for the scene's own images. Choose another place")
 
 
 def _sources(root: Path) -> set[Path]:

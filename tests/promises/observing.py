@@ -60,7 +60,7 @@ def camera_rows(cameras):
         [*c.pose[:3].flatten().tolist(), c.fx, c.fy, c.cx, c.cy, c.width, c.height, *c.distortion, c.fisheye]
         for c in cameras
     ]
-    return np.array(rows, np.float32)
+    return np.array(rows, cameras[0].pose.numpy().dtype if cameras else np.float32)
 
 
 def views(path):
@@ -69,7 +69,7 @@ def views(path):
     seen = {f"cameras {split}": camera_rows(run.cameras(split)) for split in SPLITS}
     held_out = (run.cameras("val") or run.cameras("test"))[0].resized(12, 12)
     pose = held_out.pose.clone()
-    pose[:3, 3] += pose[:3, 2] * pose[:3, 3].norm() / 2
+    pose[:3, 3] += pose[:3, 2] * (pose[:3, 3] - run.origin.to(pose)).norm() / 2
     cameras = {"train": run.cameras()[1].resized(12, 12), "held out": held_out}
     cameras["afar"] = dataclasses.replace(held_out, pose=pose)
     seen |= {f"picture {name}": picture(run, camera) for name, camera in cameras.items()}

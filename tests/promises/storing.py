@@ -12,15 +12,18 @@ from unittest import mock
 import numpy as np
 import torch
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.lens import Lens
 from nerfkit.kernels import self_test
 from nerfkit.outputs.camera_path import camera_path_text
+from nerfkit.runs.checkpoint import load_checkpoint
+from nerfkit.runs.crop import Crop, write_crop
 from nerfkit.watch import saved
 from nerfkit.watch.examine import replay
 from nerfkit.watch.records import Allocator, Gpu, Host, Pace, Rank, Session
 from nerfkit.watch.telemetry import encode
 from tests.captures import ring, write_transforms
-from tests.helpers import SMALL, tiny, write_scene
+from tests.helpers import SMALL, checkpoint_of, tiny, write_scene
 from tests.promises import observing
 from tests.promises.observing import FIXED_BATCH, command, copy_run, open_run
 from tests.watch.simulation import CAUSES, simulate
@@ -31,18 +34,30 @@ _HASH = ("--model", "hash", "--hash_bits", 8, "--lrate", 0.03, "--refine_poses",
 _LEARNED_GRID = (*_NARROW, "--N_rand", 1024, "--N_iters", 254)
 _RING = ("--datadir", "scenes/ring", "--calibrate", "off", "--do_pose_normalization", "--target_radius", 2)
 _FRONT = ("--datadir", "scenes/front", "--calibrate", "off", "--near", 2, "--far", 14)
+_SURVEYED = 585_000, 4_511_000, 40
 RUNS = {
     "nerf": (*_NARROW, "--N_iters", 200),
     "hash": (*_HASH, "--N_iters", 200),
     "hash-contracted": (*_HASH, *_RING, "--N_iters", 202),
     "nerf-centred": (*_LEARNED_GRID, *_RING, "--datadir", "scenes/fisheye", "--refine_poses"),
+    "surveyed": (*_HASH, "--datadir", "scenes/surveyed", "--calibrate", "off", "--N_iters", 202),
     # nerf-pytorch's weights are what gives a run a `pixel_shift`.
     "nerf-ndc-shifted": (*_LEARNED_GRID, *_FRONT, "--ft_path", "peer.tar"),
 }
 
 
 def store(target):
-    for part in (_scenes, _camera_path, _runs, _results, _baselines, _scaling, _telemetry, _verdicts):
+    for part in (
+        _scenes,
+        _camera_path,
+        _runs,
+        _results,
+        _extras,
+        _baselines,
+        _scaling,
+        _telemetry,
+        _verdicts,
+    ):
         part(target)
 
 
@@ -52,6 +67,10 @@ def _scenes(target):
         "fisheye": ring(12, 24, 18, lens=Lens(k1=0.05, k2=-0.02, k3=0.01, k4=0.005, fisheye=1.0)),
         "front": ring(10, 24, 18, turn=0.6),
     }
+    if not (target / "scenes" / "surveyed").exists():
+        cameras = ring(12, 24, 18)
+        poses = [camera.moved(np.array(_SURVEYED)).pose for camera in cameras]
+        write_transforms(target / "scenes" / "surveyed", cameras, poses=poses)
     for name, cameras in scenes.items():
         if not (target / "scenes" / name).exists():
             write_transforms(target / "scenes" / name, cameras)
@@ -76,6 +95,12 @@ def _runs(target):
             command("export", "logs/peer", "--out", "peer.tar", "--steps", 0)
         with mock.patch("nerfkit.runs.resolve.absolute", str):  # so that it names no folder of this machine
             command("train", *SMALL, *flags, "--basedir", ".", "--expname", name)
+        if name == "surveyed":  # which then shows in its frames and its mesh
+            checkpoint = load_checkpoint(checkpoint_of(name))
+            box = Box(
+                _SURVEYED - checkpoint.origin, np.array([3.0, 2.5, 2]), np.eye(3)[[0, 2, 1]] * [1, 1, -1]
+            )
+            write_crop(Path(name, "crop.json"), Crop(box), checkpoint)
         shutil.copytree(name, target / name, ignore=shutil.ignore_patterns(".lock", "*.png"))
         shutil.rmtree(name)
 
@@ -88,7 +113,7 @@ def _results(target):
             continue
         run = copy_run(target, name)
         seen = observing.views(run) | {"film": observing.film(run, target / "camera_path.json")}
-        if "--do_pose_normalization" in RUNS[name]:
+        if "--do_pose_normalization" in RUNS[name] or name == "surveyed":
             seen["mesh"] = observing.mesh_extent(run)
         if name in ("nerf", "hash") and not (target / f"{name}.npy").exists():
             opened = open_run(run)
@@ -100,6 +125,23 @@ def _results(target):
         _write_json(expected / f"{name}.json", header)
         for folder in (run, "frames", "film", "eval"):
             shutil.rmtree(folder)
+
+
+def _extras(target):
+    """Store a compact checkpoint with its picture, a run's scores, and the record of a reconstruction."""
+    if (target / "compact.safetensors").exists():
+        return
+    command("export", target / "hash", "--out", target / "compact.safetensors")
+    opened = open_run(target / "compact.safetensors")
+    np.save(
+        target / "expected/compact.npy", observing.picture(opened, opened.cameras("val")[0].resized(16, 16))
+    )
+    command("eval", copy_run(target, "nerf"), *observing.CPU)
+    shutil.copytree(
+        "nerf/eval_val_000200", target / "nerf/eval_val_000200", ignore=shutil.ignore_patterns("*.png")
+    )
+    command("reconstruct", "builtin:tiny", "--out", "made", "--max_time", 3, "--device", "cpu")
+    shutil.copy("made/reconstruct.json", target)
 
 
 def _baselines(target):

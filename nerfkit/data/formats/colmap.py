@@ -229,10 +229,12 @@ def _choose_model(root: Path, asked: int | None) -> tuple[int, list[View], tuple
 
 def _path_of(view: View, root: Path) -> str:
     """Return an image's path from the scene's folder. COLMAP's names start at the folder of images, usually."""
-    is_from_root = (
-        view.name.replace("\\", "/").startswith("images/") and not (root / "images/images").is_dir()
-    )
-    return view.name if is_from_root or is_absolute(view.name) else f"images/{view.name}"
+    usual = f"images/{view.name}"
+    with contextlib.suppress(OSError):
+        is_from_root = view.name.replace("\\", "/").startswith("images/") or (root / view.name).is_file()
+        if is_absolute(view.name) or (is_from_root and not (root / usual).exists()):
+            return view.name
+    return usual
 
 
 def _camera(view: View, intrinsics: Intrinsics, where: str) -> Camera:

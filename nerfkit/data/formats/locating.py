@@ -118,7 +118,7 @@ def other_folders(root: Path) -> list[Path]:
     def below(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
         for each in sorted(folder.glob("*/")) if depth else ():
-            if not (_NOT_PHOTOS.search(each.name) or (each / "run.json").exists()):
+            if not (_NOT_PHOTOS.search(each.name) or any(each.glob("run.json"))):
                 yield from below(each, depth - 1)
 
     above = (parent / "images" for parent in root.absolute().parents[:_DEEPEST])
