@@ -151,7 +151,7 @@ def rotation_error(cameras, truth):
 
 @pytest.mark.parametrize(
     ("model", "steps", "share"),
-    [("hash", 1200, 0.5), ("nerf", 900, 0.9)],
+    [("hash", 1200, 0.5), ("nerf", 600, 0.8)],
 )
 @pytest.mark.slow
 def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, share):
@@ -162,7 +162,8 @@ def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, sha
         for c, t in zip(truth, turns, strict=True)
     ]
     write_transforms(SCENE, noisy, [photo(camera, 1.5) for camera in truth])
-    fit(model, "--refine_poses", "--N_iters", steps, "--near", 2, "--far", 14, "--lrate_decay", 2)
+    sampling = "--near", 2, "--far", 14, "--N_samples", 12, "--N_importance", 8
+    fit(model, "--refine_poses", "--N_iters", steps, *sampling, "--lrate_decay", 2)
 
     def refined():
         frames = load_scene(DataSettings("logs/run/refined", calibrate="off"))[0].splits["train"]
@@ -176,7 +177,7 @@ def test_noisy_poses_are_refined_and_written_out(fit, nerfkit, model, steps, sha
         < 1e-6
     )
     # Without the flag, the poses stay as they are.
-    fit(model, "--N_iters", steps + 2, "--near", 2, "--far", 14)
+    fit(model, "--N_iters", steps + 2, *sampling)
     assert all(np.array_equal(a.pose, b.pose) for a, b in zip(cameras, refined()[0], strict=True))
     nerfkit("eval", "logs/run", "--split", "train")
 

@@ -54,6 +54,10 @@ class Camera:
         return math.degrees(2 * math.atan(self.width / 2 / self.fx))
 
     @property
+    def fov_y(self) -> float:
+        return math.degrees(2 * math.atan(self.height / 2 / self.fy))
+
+    @property
     def pixels(self) -> int:
         return self.width * self.height
 
@@ -88,6 +92,15 @@ class Camera:
         intrinsics = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
         to_camera = np.linalg.inv(self.pose[:, :3])
         return intrinsics @ np.column_stack([to_camera, -to_camera @ self.position])
+
+    def project(self, points: np.ndarray) -> np.ndarray:
+        """Return [3, N]: x * depth, y * depth and depth, for [N, 3] points of the world."""
+        return self.projection() @ np.vstack([points.T, np.ones(len(points))])
+
+    def sees(self, points: np.ndarray) -> np.ndarray:
+        """Tell which of [N, 3] points are in the frame, leaving out the lens's distortion."""
+        x, y, depth = self.project(points)
+        return (x > 0) & (x < depth * self.width) & (y > 0) & (y < depth * self.height)
 
 
 def focal_length(fov: float, size: float) -> float:

@@ -113,8 +113,5 @@ def _seen_share(view: Camera, cameras: Sequence[Camera], box: Box) -> float:
         view.position
         + np.linalg.norm(box.centre - view.position) * depth[:, None] * local @ view.pose[:, :3].T
     )
-    counts = np.zeros(len(places))
-    for camera in cameras:
-        x, y, depth = camera.projection() @ np.vstack([places.T, np.ones(len(places))])
-        counts += (x > 0) & (x < depth * camera.width) & (y > 0) & (y < depth * camera.height)
+    counts = np.sum([camera.sees(places) for camera in cameras], axis=0)
     return float(np.mean(counts >= _LEAST_VIEWS))

@@ -59,8 +59,6 @@ def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[
         return None
     points, seen = points[spread(len(points), _MOST_POINTS)], []
     for camera in subsample(cameras, _MOST_VIEWS):
-        x, y, depth = camera.projection() @ np.vstack([points.T, np.ones(len(points))])
-        inside = (x > 0) & (x < depth * camera.width) & (y > 0) & (y < depth * camera.height)
-        if inside.sum() >= _LEAST_SEEN:
-            seen.append(depth[inside])
+        if (inside := camera.sees(points)).sum() >= _LEAST_SEEN:
+            seen.append(camera.project(points[inside])[2])
     return seen or None

@@ -91,9 +91,8 @@ def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
     """Return the JSON of a smooth path through keyframes, which are pinhole cameras."""
 
     def entry(camera: Camera, name: str) -> dict[str, Any]:
-        fov = math.degrees(2 * math.atan(camera.height / 2 / camera.fy))
         matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
-        return {name: matrix, "fov": fov, "aspect": camera.width / camera.height}
+        return {name: matrix, "fov": camera.fov_y, "aspect": camera.width / camera.height}
 
     document = {
         "nerfkit_version": VERSION,

@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 _PROBE_VIEWS, _PROBE_SIDE = 4, 32  # small renders, from which the depth's colour scale is set
 _END = object()
 _FRAME = re.compile(r"\d{3,}\.(png|npy)")
-_LAYERS = "colour", "depth", "opacity", "normals"
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,9 @@ def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: Film
             list(pictures)
             return
         make_room(options.files(), stale=options.earlier_frames())
-        for layer in _LAYERS if options.out.is_dir() else ():
-            if layer not in options.layers[1:] and any((options.out / layer).glob("*0.png")):
-                log.warning(
-                    "%s is left as it was, with the frames of an earlier render.", options.out / layer
-                )
+        for first in options.out.glob("*/000.png"):
+            if first.parent.name not in options.layers[1:] and not first.parent.name.startswith("replaced_"):
+                log.warning("%s is left as it was, with the frames of an earlier render.", first.parent)
         writer = _FrameWriter(renderer, cameras, options)
         try:
             bar = progress_bar(pictures, "Rendering", len(cameras))

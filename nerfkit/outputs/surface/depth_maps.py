@@ -56,7 +56,7 @@ def render_depth_maps(
 
 def _window(camera: Camera, box: Box) -> Camera:
     """Return the camera of the part of an image that shows the box. It has no pixels if there is none."""
-    x, y, depth = camera.projection() @ np.vstack([box.corners.T, np.ones(8)])
+    x, y, depth = camera.project(box.corners)
     if depth.min() <= 0:
         return camera
     places, size = np.column_stack([x, y]) / depth[:, None], (camera.width, camera.height)

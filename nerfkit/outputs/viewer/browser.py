@@ -44,16 +44,12 @@ def camera_of(client: Any) -> Camera | None:
     return Camera(pose, focal, focal, width / 2, height / 2, width, height)
 
 
-def fov_y(camera: Camera) -> float:
-    return 2 * math.atan(camera.height / 2 / camera.fy)
-
-
 def go_to(client: Any, camera: Camera, shown: Shown) -> None:
     """Move a browser to a camera. It stays level, so that dragging still turns it round the vertical."""
     with client.atomic():
         client.camera.position = camera.position
         client.camera.look_at = camera.position + shown.distance * camera.forward
-        client.camera.fov = fov_y(camera)
+        client.camera.fov = math.radians(camera.fov_y)
 
 
 def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any) -> Any:
@@ -61,7 +57,7 @@ def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any
     placed = {"scale": size, "wxyz": rotation, "position": camera.position}
     lines = {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
     return client.scene.add_camera_frustum(
-        name, fov_y(camera), camera.width / camera.height, **placed, **lines, **look
+        name, math.radians(camera.fov_y), camera.width / camera.height, **placed, **lines, **look
     )
 
 

@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import io
 import logging
+import math
 import socket
 import threading
 import time
@@ -25,7 +26,7 @@ from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.surface.subject import find_subject, upright
-from nerfkit.outputs.viewer.browser import Shown, fov_y, paragraph
+from nerfkit.outputs.viewer.browser import Shown, paragraph
 from nerfkit.outputs.viewer.panel import MOST_CAMERAS, Panel
 from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rendering.images import CameraRange, Renderer
@@ -92,7 +93,7 @@ class Viewer:
         start.position, start.look_at, start.fov = (
             first.position,
             first.position + distance * first.forward,
-            fov_y(first),
+            math.radians(first.fov_y),
         )
         start.near, start.far = distance / 100, distance * 1000
         # viser has no setting for the tab's title, but its Markdown puts one in the page's head.
