@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.helpers import SMALL
+from tests.helpers import SMALL, contents
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,8 +27,7 @@ def call(*command, **environment):
 @pytest.mark.slow
 @pytest.mark.extra("hatchling")
 @pytest.mark.program("git")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source):
+def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path):
     # A repository of what is in the checkout now, committed or not.
     for name in call("git", "-C", ROOT, "ls-files", "-co", "--exclude-standard").splitlines():
         if (ROOT / name).is_file():
@@ -38,11 +37,13 @@ def test_it_trains_a_shipped_config_and_runs_doctor_and_report(tmp_path, source)
         call("git", "-C", "copy", *words.split())
     pip = (sys.executable, "-m", "pip")
     alone = ("--no-deps", "--no-build-isolation", "--no-index")
-    origin = f"git+{(tmp_path / 'copy').as_uri()}"
-    if source == "wheel":
-        call(*pip, "wheel", *alone, "./copy")
-        origin = next(Path().glob("*.whl"))
-    call(*pip, "install", *alone, "--target", "site", origin)
+    call(*pip, "wheel", *alone, "./copy")
+    for target, origin in {
+        "site": next(Path().glob("*.whl")),
+        "from_git": f"git+{(tmp_path / 'copy').as_uri()}",
+    }.items():
+        call(*pip, "install", *alone, "--no-compile", "--target", target, origin)
+    assert contents("from_git/nerfkit") == contents("site/nerfkit") and Path("from_git/bin/nerfkit").exists()
     shutil.rmtree("copy")
 
     def nerfkit(*arguments):

@@ -1,5 +1,6 @@
 """TensorBoard logs, for `--tensorboard`."""
 
+import importlib
 import io
 import logging
 import os
@@ -25,13 +26,11 @@ class Board:
     """
 
     def __init__(self, folder: Path | None = None, step: int = 0) -> None:
+        if folder:  # now, so that a broken installation shows before there is a run to lose
+            importlib.import_module("torch.utils.tensorboard")
         name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.getpid()}.{step}"
-        self._path, self._first_step, self._is_started, self._has_failed = (
-            folder and folder / name,
-            step,
-            False,
-            False,
-        )
+        self._path, self._first_step = folder and folder / name, step
+        self._is_started = self._has_failed = False
 
     def scalars(self, group: str, values: Mapping[str, Any], step: int) -> None:
         if self._path:

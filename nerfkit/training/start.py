@@ -86,6 +86,8 @@ def _with_earlier_corrections(data: DataSettings, earlier: DataSettings) -> Data
     """A resumed run keeps the cameras that it was trained with, whatever a new calibration would find."""
     keys = "camera_axes", "invert_poses", "focal_scale", "skip_frames", "colmap_model"
     unset = {key: getattr(earlier, key) for key in keys if getattr(data, key) == getattr(DataSettings(), key)}
+    if unset.get("skip_frames") and data.factor is None and not data.half_res:
+        unset["factor"] = earlier.factor  # they are named as in the images_N/ that the run read
     is_same = (data.datadir, data.fov_x, data.calibrate) == (
         earlier.datadir,
         earlier.fov_x,

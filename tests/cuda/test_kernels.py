@@ -85,7 +85,7 @@ def test_on_a_gpu(model, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [75, 80, 86, 90])
+@pytest.mark.parametrize("capability", [75, 86, 90])  # 80 has the instructions of 86, and more shared memory
 def test_every_kernel_compiles(capability, record_property):
     script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

@@ -12,7 +12,7 @@ import torch
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from nerfkit import __version__
-from nerfkit.bench.scaling.rank import RANKS, measure
+from nerfkit.bench.scaling.rank import RANKS, STEPS, measure
 from nerfkit.config.files import shipped_configs
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.threads import thread_count
@@ -33,8 +33,9 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
     is_whole = device.type == "cpu" or has_gpus
     threads = max(1, thread_count() // RANKS)
     log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))
+    steps = {name: STEPS[name] for name in models}
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as folder:
-        job = dict(flags) | {"datadir": settings.data.datadir}, models, turns, threads, is_whole, Path(folder)
+        job = dict(flags) | {"datadir": settings.data.datadir}, steps, turns, threads, is_whole, Path(folder)
         ranks = spawn(measure, job, RANKS, join=False)
         try:
             while not ranks.join():

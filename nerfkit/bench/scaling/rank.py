@@ -71,7 +71,7 @@ _LARGE, _REPEATS, _BUSY_S = 4 << 20, 40, 0.004  # for the link
 def measure(
     rank: int,
     flags: Mapping[str, Any],
-    models: Sequence[str],
+    models: Mapping[str, tuple[int, int]],  # with their STEPS
     turns: int,
     threads: int,
     is_whole: bool,
@@ -86,7 +86,7 @@ def measure(
     on_gpus = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
     transport = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(transport, (folder / "store").as_uri(), None, RANKS, rank)
-    cases = {name: _Cases(workload, name, world, is_whole) for name in models}
+    cases = {name: _Cases(workload, name, steps, world, is_whole) for name, steps in models.items()}
     backend, links = next(iter(cases.values())).backend, []
     for _ in range(turns):
         links.append(_link(world, backend.device if on_gpus else torch.device("cpu")))
@@ -125,7 +125,9 @@ def _link(world: ProcessGroup, device: torch.device) -> Link:
 
 
 class _Cases:
-    def __init__(self, workload: Workload, name: str, world: ProcessGroup, is_whole: bool) -> None:
+    def __init__(
+        self, workload: Workload, name: str, steps: tuple[int, int], world: ProcessGroup, is_whole: bool
+    ) -> None:
         self._store, self._world, self._is_whole = workload.store, world, is_whole
         self._batching = _BATCHING[name]
         changes = {"model": name, "N_iters": 10**9, "precrop_iters": 0, **self._batching.changes}
@@ -134,7 +136,7 @@ class _Cases:
         self._model.subject, alone = workload.subject, ProcessGroup(local_rank=world.local_rank)
         self.backend = self._model.prepare(self._settings.compute, True, alone, fused=True)
         factor = 1 if self.backend.device.type == "cpu" else 10
-        self._after, self._steps = (count * factor for count in STEPS[name])
+        self._after, self._steps = (count * factor for count in steps)
         self._model.use_backend(replace(self.backend, world=world))
         trainer = Trainer(self._model, self._store, {})
         for step in range(self._after):
