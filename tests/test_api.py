@@ -46,6 +46,7 @@ def test_the_public_names_and_a_lazy_import():
     )
 
 
+@pytest.mark.slow
 def test_fit_resumes_and_its_run_opens_again(scene_folder):
     scene = api.load_scene(scene_folder, half_res=True)
     settings = {key: value for key, value in SMALL_VALUES.items() if key != "datadir"}
@@ -88,6 +89,7 @@ def test_gradients_reach_the_field_and_the_pose_and_change_no_value(trained, mod
 
 
 @pytest.mark.parametrize("model", ["nerf", "hash"])
+@pytest.mark.slow
 def test_the_gradient_for_rays_is_the_slope_of_the_picture(trained, model):
     run = api.load_run(trained(model), precision="fp32")
     rays = [part.clone().requires_grad_() for part in run.cameras("test")[0].rays()]

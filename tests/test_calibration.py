@@ -115,6 +115,7 @@ def test_plain_images_change_nothing(check):
     assert (causes, report["fov_x"]["estimated"]) == (["unverified"], None)
 
 
+@pytest.mark.slow
 def test_only_training_views_are_read_and_only_once(monkeypatch):
     write(0.8)
     read, features = [], matches._features

@@ -105,6 +105,7 @@ def held_out_psnr(made, steps, frames):
     )
 
 
+@pytest.mark.slow
 def test_an_object_on_plain_white_scores_as_with_alpha():
     twins = trainer(N_iters=250), trainer(without_alpha(255), N_iters=250)
     with_alpha, on_white = (held_out_psnr(made, 250, tiny().splits["val"]) for made in twins)
@@ -136,6 +137,7 @@ def test_a_room_has_no_false_surfaces():
     assert (ratios < 0.8).mean() < 0.05
 
 
+@pytest.mark.slow
 def test_another_shape_runs_on_the_twins_and_says_so(fit, score):
     shape = (
         "--hash_levels",
@@ -175,6 +177,7 @@ def test_a_small_object_does_not_collapse(seed):
     assert error.mean() < 0.05 * ((1 - truth[..., :3] / 255) ** 2).mean()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_a_straight_one(fit, monkeypatch):
     fit("--N_iters", 90, "--i_weights", 37, "--expname", "straight")
     fit("--N_iters", 90, "--ft_path", "logs/straight/checkpoints/step_000037.safetensors")
@@ -204,6 +207,7 @@ def test_another_models_weights_are_refused(fit, train):
 
 
 @pytest.mark.parametrize("rate", [3, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (1e4, 1e30))])
+@pytest.mark.slow
 def test_a_learning_rate_far_too_high_recovers(fit, score, rate):
     assert "starts again with a learning rate of 0.03" in fit("--lrate", rate, "--N_iters", 400)
     assert score() > 24
@@ -234,6 +238,7 @@ def test_a_density_that_overflows_or_vanishes(caplog):
     assert caplog.text.count("starts again") == 3
 
 
+@pytest.mark.slow
 def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfkit, score):
     fit("--N_iters", 50)
     saved = load_checkpoint(path := checkpoint_of(RUN))
@@ -257,6 +262,7 @@ def test_an_empty_grid_is_an_error_to_render_and_is_refilled_to_train(fit, nerfk
         ("training.life", lambda life: life[1:]),
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_whose_parts_do_not_fit_is_refused(fit, name, change):
     fit("--N_iters", 1)
     with safetensors.safe_open(path := checkpoint_of(RUN), "pt") as file:

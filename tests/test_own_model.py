@@ -41,6 +41,7 @@ def fit(model, **changes):
 
 
 @pytest.mark.parametrize(("name", "score"), [("Voxels", 21), ("Whole", 16)])  # an empty picture has 11 dB
+@pytest.mark.slow
 def test_it_trains_resumes_to_the_bit_scores_and_renders(nerfkit, name, score):
     model = "--model", f"my models/mine.py:{name}"
     nerfkit("train", *FLAGS, *model, "--N_iters", 100, "--i_weights", 60, "--expname", "straight")

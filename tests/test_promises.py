@@ -282,6 +282,7 @@ def for_these_packages(verdict):
 
 
 @each_set
+@pytest.mark.slow
 def test_doctor_repeats_a_stored_verdict_only_for_the_same_packages(stored):
     def warnings():
         done = in_a_new_process("doctor", "--json")

@@ -222,6 +222,7 @@ def test_a_truncated_held_out_jpeg_is_found_before_training(train, kept):
     assert "008.jpg: the image is damaged" in train(*QUICK, status=2) and not Path("logs").exists()
 
 
+@pytest.mark.slow
 def test_nothing_under_a_mask_changes_a_score(train, nerfkit):
     mask, said, scores = np.zeros((32, 32), np.uint8), [], []
     mask[4:26, 6:28] = 255
@@ -279,6 +280,7 @@ def surveyed(tmp_path_factory):
     return runs
 
 
+@pytest.mark.slow
 def test_surveyed_coordinates_give_the_same_model_in_the_datas_coordinates(surveyed):
     near, far = surveyed
     assert far.origin.tolist() == UTM.tolist() and not near.origin.any()
@@ -299,6 +301,7 @@ def test_surveyed_coordinates_give_the_same_model_in_the_datas_coordinates(surve
     np.testing.assert_allclose(written[:3], far.cameras()[0].pose, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_camera_path_in_surveyed_coordinates_is_followed(surveyed, nerfkit):
     far = surveyed[1]
     pose = far.cameras("val")[0].pose.numpy()
@@ -314,6 +317,7 @@ def test_a_camera_path_in_surveyed_coordinates_is_followed(surveyed, nerfkit):
 @pytest.mark.extra("skimage")
 @pytest.mark.extra("trimesh")
 @pytest.mark.parametrize("name", ["a.ply", "a.obj", "a.glb"])
+@pytest.mark.slow
 def test_a_mesh_in_surveyed_coordinates_keeps_its_detail(surveyed, nerfkit, name):
     import trimesh
 

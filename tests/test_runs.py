@@ -121,6 +121,7 @@ def test_a_long_eta_suggests_a_quicker_way(train, monkeypatch):
 @pytest.mark.parametrize(
     "arguments", [(), ("--no_batching", "off", "--raw_noise_std", 1, "--precision", "fp16")]
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_a_straight_one(train, arguments):
     train("--N_iters", 8, "--expname", "straight", *arguments)
     train("--N_iters", 3, *arguments)
@@ -155,6 +156,7 @@ def test_steps_lost_in_a_crash_are_not_logged_twice(train):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_a_signal_saves_and_the_run_resumes(train):
     with endless_run() as process:
         process.send_signal(signal.SIGTERM)
@@ -292,6 +294,7 @@ def test_eval_finds_a_moved_scene_and_never_overwrites_it(train, nerfkit, scene_
     assert "4 views, PSNR" in nerfkit("eval", RUN, "--datadir", "moved").out
 
 
+@pytest.mark.slow
 def test_a_checkpoint_renders_alone_and_render_factor_matches_shrinking(train):
     train("--N_iters", 100)
     train("--render_only", "--render_test", "--render_factor", 2)

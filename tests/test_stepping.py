@@ -96,6 +96,7 @@ def test_clipping_shortens_a_long_gradient_and_leaves_a_short_one(store, changes
 
 @pytest.mark.parametrize("clip", [0, 1])
 @MODELS
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_error(
     store, caplog, changes, clip
 ):
@@ -134,6 +135,7 @@ def test_float16_finds_its_loss_scale(store):
 
 
 @pytest.mark.parametrize("changes", [{}, HASH | {"backend": "reference"}], ids=["classic", "plain hash"])
+@pytest.mark.slow
 def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, caplog, changes):
     monkeypatch.setattr(chunks.gc, "collect", lambda: 0)  # which takes most of a second each time
     made = trainer(store, **changes)

@@ -136,6 +136,7 @@ def test_any_damage_to_a_checkpoint_is_noticed_or_harmless(train):
 
 
 @MODELS
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, nerfkit, model):
     train(*model, "--N_iters", 6, "--i_weights", 2, "--i_print", 1, "--expname", "straight")
     train(*model, "--N_iters", 6, "--i_weights", 2, "--i_print", 1)

@@ -107,6 +107,7 @@ def test_a_sound_gpu_passes_in_a_process_of_its_own_and_only_once(interpreter, n
     ],
     ids=["crash", "hang", "hung driver", "crashed driver", "killed", "broken Triton"],
 )
+@pytest.mark.slow
 def test_a_self_test_that_does_not_finish(monkeypatch, said, program, words, lasts):
     program = f"import os, time; print({said!r}, flush=True); {program}"
     monkeypatch.setattr(self_test, "_PATIENCE_S", 1 if "sleep" in program else 60)

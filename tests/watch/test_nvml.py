@@ -217,6 +217,7 @@ def test_train_warns_as_doctor_does_when_torch_cannot_use_the_gpu(driver, monkey
     assert "without CUDA" not in train("--device", "cpu", "--no_reload")
 
 
+@pytest.mark.slow
 def test_watch_keeps_reporting_until_ctrl_c(driver):
     command = [sys.executable, "-m", "nerfkit", "doctor", "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
