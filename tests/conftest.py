@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import gc
 import importlib.util
 import logging
@@ -7,10 +8,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from nerfkit.cli import main
+from nerfkit.rendering import hull
 from tests.helpers import SMALL, write_scene
 
 # Triton reads this when it is imported. With a GPU, its kernels are tested there.
@@ -29,6 +32,26 @@ PTX_TOOLS = Path(os.environ.get("NERFKIT_PTX_TOOLS", SHARED / "tools" / "ptx"))
 def pytest_collection_finish():
     """torch's million objects live as long as the process, and every full collection would walk them."""
     gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_small_hull_is_carved_once():
+    """Hundreds of runs start from the same few pictures, and carving is a quarter of such a run."""
+    known, usual = {}, hull.carve
+
+    def carve(store, *given):
+        if len(store.rgba) > 32 * 32 * 24:
+            return usual(store, *given)
+        parts = store.rgba, store.usable, np.array([camera.row() for camera in store.cameras])
+        content = hash(b"".join(part.tobytes() for part in parts))
+        if (key := (content, store.white, store.has_plain_background, *given)) not in known:
+            known[key] = usual(store, *given)
+        return copy.deepcopy(known[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(hull, "carve", carve)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ from nerfkit.kernels.self_test import SelfTestConfig
 from nerfkit.training import pictures
 from tests.cuda.pretend import pretend_gpu
 from tests.helpers import metrics
+from tests.promises.observing import last_checkpoint
 
 MODELS = {
     "nerf": ("--N_rand", 32, "--N_samples", 12, "--N_importance", 4),
@@ -75,9 +76,13 @@ def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypa
     least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_LEAST_PIXELS": 9}
     for name, value in least.items():
         monkeypatch.setattr(pictures, name, value)
+    # And seconds for a step of the hash model, so its first update is brought forward from step 16.
+    monkeypatch.setattr("nerfkit.models.hashgrid.schedule._SHORTEST_INTERVAL", 5)
+    steps = 7 if model == "hash" else 18
     with monkeypatch.context() as patch, pretend_gpu(patch):
-        printed = train(*MODELS[model], "--device", "cuda", "--precision", "auto", "--N_iters", 18)
+        printed = train(*MODELS[model], "--device", "cuda", "--precision", "auto", "--N_iters", steps)
         there = colours(device="cuda")
     assert "Triton kernels" in printed and "fp16 with loss scaling" in printed
-    assert (metrics()[-1]["step"], metrics()[-1]["skipped_steps"]) == (18, 0)
+    assert (metrics()[-1]["step"], metrics()[-1]["skipped_steps"]) == (steps, 0)
+    assert model == "nerf" or last_checkpoint("logs/run")[1]["training.course.next_round"] > steps
     assert there.std() > 0.01 and there == pytest.approx(colours(device="cpu", precision="fp32"), abs=0.01)
