@@ -11,7 +11,7 @@ _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
 
 def add_flags(
     parser: argparse.ArgumentParser,
-    keys: Iterable[str] = OPTIONS,
+    keys: Iterable[str],
     shown: Mapping[str, Any] | None = None,
     title: str | None = None,
 ) -> Any:

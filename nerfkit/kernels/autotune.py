@@ -11,7 +11,7 @@ import time
 import torch
 
 from nerfkit import __version__
-from nerfkit.files import cache_dir, replacing
+from nerfkit.files import cache_dir, write_file
 from nerfkit.kernels.devices import hardware_name
 from nerfkit.kernels.types import Kernel, Network, Samples, Work
 
@@ -28,8 +28,8 @@ def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
     # In turns and at their best, which leaves out compiling and the machine's other work.
     times = [[_seconds(kernel, network, samples) for kernel in (first, second)] for _ in range(_ROUNDS)]
     ratio = min(pair[1] for pair in times) / min(pair[0] for pair in times)
-    with contextlib.suppress(OSError), replacing(path) as partial:
-        partial.write_text(repr(ratio))
+    with contextlib.suppress(OSError):
+        write_file(path, repr(ratio))
     return ratio
 
 

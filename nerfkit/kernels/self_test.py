@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import torch
 
-from nerfkit.files import cache_dir, replacing
+from nerfkit.files import cache_dir, write_file
 from nerfkit.kernels.devices import hardware_name, open_device
 from nerfkit.watch.fallbacks import FOLDER, Verdict, packages
 from nerfkit.watch.install import pip_command
@@ -99,8 +99,8 @@ class SelfTest:
 
     def _record(self, is_lasting: bool) -> None:
         verdict = Verdict(self._gpu, packages(), self._key * is_lasting, self.warning, self.replaced)
-        with contextlib.suppress(OSError), replacing(self._path) as partial:
-            partial.write_text(verdict.text(), "utf-8")
+        with contextlib.suppress(OSError):
+            write_file(self._path, verdict.text())
 
 
 def _examine(device: torch.device, config: SelfTestConfig) -> tuple[str | None, bool]:

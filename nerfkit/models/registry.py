@@ -170,7 +170,6 @@ def idle_keys(name: str) -> set[str]:
 def note_idle_keys(values: Mapping[str, Any]) -> None:
     """Name the keys that are set, and that have no effect on the model."""
     name = values.get("model", "nerf")
-    if idle := [
-        key for key, value in values.items() if key in idle_keys(name) and value != OPTIONS[key].default
-    ]:
+    unread = idle_keys(name)
+    if idle := [key for key, value in values.items() if key in unread and value != OPTIONS[key].default]:
         log.info("These have no effect on the %s model: %s.", entry(name).title, ", ".join(idle))

@@ -183,8 +183,9 @@ def _file(folder: Path, name: str) -> Path:
 
 
 def read_colmap(folder: Path, data: DataSettings) -> Scene:
-    number, views, choice = _choose_model(folder, data.colmap_model)
-    model = model_folders(folder)[number]
+    models = model_folders(folder)
+    number, views, choice = _choose_model(folder, models, data.colmap_model)
+    model = models[number]
     path, points = _file(model, "images"), _file(model, "points3D")
     cameras, names = read_cameras(_file(model, "cameras")), [_path_of(view, folder) for view in views]
     finder, shrunk_by, notes = locate_images(folder, names, data.factor)
@@ -205,9 +206,10 @@ def read_colmap(folder: Path, data: DataSettings) -> Scene:
     return Scene("colmap", splits, "RDF", cloud, None, shrunk_by, findings, colmap_model=number)
 
 
-def _choose_model(root: Path, asked: int | None) -> tuple[int, list[View], tuple[Finding, ...]]:
+def _choose_model(
+    root: Path, models: dict[int, Path], asked: int | None
+) -> tuple[int, list[View], tuple[Finding, ...]]:
     """COLMAP leaves a model for each set of photos that it could not join to the rest, in no order of size."""
-    models = model_folders(root)
     if asked is not None and asked not in models:
         raise InputError(f"{root}: there is no COLMAP model {asked}, only {', '.join(map(str, models))}")
     views, faults = dict[int, list[View]](), []

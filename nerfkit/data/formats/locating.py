@@ -87,9 +87,10 @@ def locate_images(root: Path, names: Sequence[str], factor: int | None = None, s
         if most == len(names) or (best and shrunk_by > next(iter(folders))):
             break
         layout = Layout(ImageFinder(root, None if shrunk_by == 1 else (["images"], folder)), shrunk_by)
-        if not layout.finder.count(names) and shrunk_by > 1:
-            layout = _in_order(root, folder, shrunk_by, names) or layout
-        if (count := layout.finder.count(names)) > most:
+        count = layout.finder.count(names)
+        if not count and shrunk_by > 1 and (renamed := _in_order(root, folder, shrunk_by, names)):
+            layout, count = renamed, renamed.finder.count(names)
+        if count > most:
             best, most = layout, count
     if best is None:
         return _search(root, names) or Layout(ImageFinder(root))
