@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -152,21 +153,38 @@ def uncovered(image):
     return cv2.resize(image[176:464, 16:448, :3], (54, 36), interpolation=cv2.INTER_AREA)
 
 
+def eventually(attempt):
+    """Try until the result is true, and return it. A busy machine draws WebGL very slowly."""
+    deadline = time.monotonic() + 90
+    while not (result := attempt()):
+        assert time.monotonic() < deadline, "it never happened"
+    return result
+
+
 def wait_for(page, test):
-    deadline = time.monotonic() + 25
-    while not test(shown := picture(page)):
-        assert time.monotonic() < deadline, "the image never came"
-    return shown
+    eventually(lambda: test(picture(page)))
 
 
-def pixels_of(page, colour, region):
-    """Wait until something of about this colour is drawn in a region, and return the x and y of one of its pixels."""
-    deadline, (rows, columns) = time.monotonic() + 25, region
-    while time.monotonic() < deadline:
-        shown = iio.imread(page.screenshot())[rows, columns, :3].astype(int)
-        if len(found := np.argwhere(np.abs(shown - colour).max(axis=2) < 40)) > 5:
-            return np.add(found[len(found) // 2][::-1], (columns.start, rows.start)).tolist()
-    pytest.fail("it was never drawn")
+def pixel_of(page, colour, region):
+    """Return the x and y of a pixel of about this colour in a region, if something of that colour is there."""
+    rows, columns = region
+    shown = iio.imread(page.screenshot())[rows, columns, :3].astype(int)
+    if len(found := np.argwhere(np.abs(shown - colour).max(axis=2) < 40)) > 5:
+        return np.add(found[len(found) // 2][::-1], (columns.start, rows.start)).tolist()
+
+
+def click_marker(page, camera, point):
+    """Click where a browser with this camera shows a point, once the pointer says that something is there."""
+    x, y, depth = camera.project(point[None])[:, 0]
+
+    def is_over_it():
+        page.mouse.move(x / depth, y / depth)
+        return page.evaluate(
+            "[...document.querySelectorAll('canvas')].some(c => c.style.cursor == 'pointer')"
+        )
+
+    eventually(is_over_it)
+    page.mouse.down(), page.mouse.up()
 
 
 @needs_browser
@@ -191,13 +209,24 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
             page.locator(f"input[value='{now}']").first.click()
             page.get_by_role("option", name=wanted).click()
 
+        def camera_once(test):
+            """Return the browser's camera once it passes a test. A third keyframe tells where it is."""
+
+            def attempt():
+                press("Add keyframe", "3 keyframes")
+                camera = read_keyframes(Path("model.keyframes.json"))[0][-1]
+                press("Remove the last", "2 keyframes")
+                return test(camera) and camera.resized(800, 480)
+
+            return eventually(attempt)
+
         page.goto(address)
         wait_for(page, lambda shown: psnr(shown, first) > 32)
         assert page.title() == "hash"
         cameras, _, editing, _ = page.get_by_role("checkbox").all()
 
         editing.click()
-        x, y = pixels_of(page, (255, 45, 105), np.s_[0:170, 395:405])  # the arrow on the top face
+        x, y = eventually(lambda: pixel_of(page, (255, 45, 105), np.s_[0:170, 395:405]))  # the top's arrow
         page.mouse.move(x, y), page.mouse.down(), page.mouse.move(x, y + 40, steps=2), page.mouse.up()
         page.get_by_text("Saved model.crop.json").wait_for()
         saved = json.loads(Path("model.crop.json").read_text())
@@ -212,8 +241,6 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
         press("Remove the last", "1 keyframe")
         choose("(choose)", "camera_path.json")
         page.get_by_text("2 keyframes from camera_path.json").wait_for()
-        press("Preview", "Stop")
-        press("Stop", "Preview")
         choose("colour", "depth")
         wait_for(page, lambda shown: np.median(shown) < 10 and shown.max() > 150)
 
@@ -223,19 +250,24 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
         assert other.locator("input[value=colour]").count()
         other.close()
 
-        choose("depth", "opacity")
+        keys, _ = read_keyframes(Path("camera_path.json"))
+        page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
+        afar = camera_once(lambda camera: np.linalg.norm(camera.position - keys[1].position) > 2)
+        click_marker(page, afar, keys[1].position + 0.04 * keys[1].pose[:, 1])  # on the ball, off the lines
+        camera_once(lambda camera: np.allclose(camera.position, keys[1].position, atol=1e-3))
+
         cameras.click()
         page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
-        pixels_of(page, (230, 120, 20), np.s_[176:480, 0:448])
-        page.wait_for_timeout(1000)
-        page.mouse.click(*pixels_of(page, (230, 120, 20), np.s_[176:480, 0:448]))
-        known = np.array([camera.position for camera in tiny().cameras("train")])
-        for count in range(3, 20):  # the camera takes some frames to get there
-            press("Add keyframe", f"{count} keyframes")
-            last = read_keyframes(Path("model.keyframes.json"))[0][-1]
-            if (miss := np.linalg.norm(known - last.position, axis=1).min()) < 1e-3:
-                break
-        assert miss < 1e-3
+        afar = camera_once(lambda camera: np.linalg.norm(camera.position - keys[1].position) > 2)
+        free = replace(afar, cy=afar.cy - 200, width=420, height=260)  # of viser's panel and notice
+        seen = [camera for camera in tiny().cameras("train") if free.sees(camera.position[None])]
+        wanted = min(seen, key=lambda camera: np.linalg.norm(camera.position - afar.position))
+        click_marker(page, afar, wanted.position + 0.15 * wanted.forward)  # between the frustum's lines
+        camera_once(lambda camera: np.allclose(camera.position, wanted.position, atol=1e-3))
+
+        page.get_by_label("Seconds").fill("100")  # or the preview might end before it is stopped
+        press("Preview", "Stop")
+        press("Stop", "Preview")
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 0
     Path("model.crop.json").write_text(json.dumps(crop))

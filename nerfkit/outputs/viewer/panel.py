@@ -48,7 +48,8 @@ class Panel:
 
     def _add_camera(self, index: int, camera: Camera, photo: np.ndarray | None) -> Any:
         size = self._shown.marker_size
-        look = {"color": (230, 120, 20), "image": photo, "format": "jpeg"}
+        # A wireframe would take a click only on its lines.
+        look = {"color": (230, 120, 20), "variant": "filled", "image": photo, "format": "jpeg"}
         frustum = add_frustum(self._client, f"/cameras/{index}", camera, size, **look)
 
         def look_through(event: object) -> None:

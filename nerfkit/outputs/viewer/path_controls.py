@@ -70,10 +70,14 @@ class PathControls:
             each.remove()
         self._drawn, size = [], self._shown.marker_size
         for index, key in enumerate(self._keys):
-            self._drawn.append(
-                frustum := add_frustum(self._client, f"/path/{index}", key, size, color=_COLOUR)
+            frustum = add_frustum(self._client, f"/path/{index}", key, size, color=_COLOUR)
+            # Lines are hard to click, and a filled frustum would tint the view from its own keyframe.
+            ball = self._client.scene.add_icosphere(
+                f"/path/ball_{index}", size / 3, _COLOUR, position=key.position, cast_shadow=False
             )
-            frustum.on_click(lambda _, key=key: go_to(self._client, key, self._shown))
+            for marker in frustum, ball:
+                marker.on_click(lambda _, key=key: go_to(self._client, key, self._shown))
+                self._drawn.append(marker)
         if len(self._keys) > 1:
             curve = np.array([camera.position for camera in through(self._keys, _CURVE_POINTS)])
             segments, look = (
