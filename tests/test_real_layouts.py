@@ -5,6 +5,8 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import imageio.v3 as iio
 import numpy as np
@@ -20,7 +22,10 @@ from nerfkit.config.settings import DataSettings
 from nerfkit.data.images import read_rgba
 from nerfkit.data.load import load_scene
 from nerfkit.errors import InputError
-from nerfkit.outputs.camera_path import camera_path_text
+from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
+from nerfkit.outputs.viewer.browser import Shown
+from nerfkit.outputs.viewer.path_controls import PathControls
+from nerfkit.runs.history import open_run
 from tests.captures import photo, ring, write_colmap, write_llff, write_transforms
 from tests.helpers import checkpoint_of, edit_json, tiny, write_scene
 
@@ -312,6 +317,21 @@ def test_a_camera_path_in_surveyed_coordinates_is_followed(surveyed, nerfkit):
         np.abs(iio.imread("a.png").astype(int) - iio.imread("b.png")).max() <= 2 < iio.imread("a.png").std()
     )
     assert "Resuming" in nerfkit("train", "--config", shutil.copytree(far.path, "copy"), "--N_iters", 201).out
+
+
+@pytest.mark.slow
+def test_the_viewer_keeps_its_keyframes_in_surveyed_coordinates(surveyed):
+    checkpoint, client = open_run(surveyed[1].path), mock.MagicMock()
+    client.gui.add_number().value = 4.0
+    seen = {"wxyz": np.array([1.0, 0, 0, 0]), "position": np.array([1.0, 2, 3]), "fov": 1.0}
+    client.camera = SimpleNamespace(**seen, image_width=80, image_height=60)
+    shown = Shown(Path("model.safetensors"), checkpoint, crop=None, distance=4.0, photos=None, later=None)
+    PathControls(client, shown)._add()
+    PathControls(client, shown)  # a second browser loads them, draws them and stores them again
+    (key,), _ = read_keyframes(Path("model.keyframes.json"))
+    np.testing.assert_allclose(key.position - UTM, seen["position"], atol=1e-6)
+    drawn = [call.kwargs["position"] for call in client.scene.add_camera_frustum.call_args_list]
+    np.testing.assert_allclose(drawn, [seen["position"]] * 2, atol=1e-6)
 
 
 @pytest.mark.extra("skimage")

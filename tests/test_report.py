@@ -12,6 +12,7 @@ from nerfkit.outputs.report.measurements import save_measurements
 from nerfkit.watch.records import Gpu, Host, Sample, Session
 from nerfkit.watch.telemetry import encode
 from tests.browser import needs_browser, new_page
+from tests.helpers import write_scene
 from tests.test_scaling import document
 from tests.watch.simulation import simulate
 
@@ -80,6 +81,12 @@ def three_runs(train):
         samples = [Sample(t, t * speed, speed, 1.0, speed * rays, host=host) for t in range(1, 40)]
         (run / "telemetry.jsonl").write_text("".join(map(encode, [Session(on_gpu=False), *samples])))
     return list(runs)
+
+
+@pytest.mark.parametrize("name", ["take #2", "the students'", "line\u2028break"])
+def test_a_scene_is_named_as_its_folder_is(train, nerfkit, name):
+    train("--datadir", write_scene(Path(name)), "--calibrate", "off", "--N_iters", 1)
+    assert json.loads(nerfkit("report", "logs/run", "--json").out)["runs"][0]["scene"] == name
 
 
 def test_runs_are_compared_and_the_slower_ones_explained(three_runs, nerfkit):

@@ -91,6 +91,19 @@ def _read_line(line: str, where: str) -> dict[str, Any]:
     return {}
 
 
+def written_values(text: str) -> dict[str, str]:
+    """Return the values in a `config_text` as text to show, without their quoting. Nothing in it is refused."""
+    values = {}
+    for line in text.splitlines():
+        key, equals, word = line.partition(" = ")
+        if equals:
+            values[key] = word
+            with contextlib.suppress(ConfigError):
+                if isinstance(value := _read_line(line, "").get(key), str):
+                    values[key] = value
+    return values
+
+
 def suggestion(key: str, prefix: str = "") -> str:
     """Return a sentence that names the nearest known key, if one is near."""
     known = {name.lower(): name for name in (*OPTIONS, *ALIASES, "config")}

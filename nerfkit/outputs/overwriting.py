@@ -109,17 +109,17 @@ def _refuse_a_scenes_images(folder: Path, paths: Sequence[Path]) -> None:
     roots = (root for each in (folder.absolute(), real) for root in (each, *each.parents[:_SCENE_LEVELS]))
     for root in dict.fromkeys(roots):
         with contextlib.suppress(OSError):
-            sources = _sources(root) if formats_in(root) else None
-            if sources is None:
+            if not (formats := formats_in(root)):
                 continue
+            sources = _sources(root, formats[0])
             holds_photos = real in {source.parent for source in sources} and real != root.resolve()
             if holds_photos or (is_sized and real.parent == root.resolve()) or sources.intersection(pictures):
                 raise InputError(f"{folder}: this is for the scene's own images. Choose another place")
 
 
-def _sources(root: Path) -> set[Path]:
+def _sources(root: Path, dataset_type: str) -> set[Path]:
     try:
-        scene = read_scene(DataSettings(str(root), formats_in(root)[0]))
+        scene = read_scene(DataSettings(str(root), dataset_type))
     except InputError:
         return set()
     return {frame.source.resolve() for frames in scene.splits.values() for frame in frames if frame.source}

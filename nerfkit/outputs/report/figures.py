@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from nerfkit.config.files import written_values
 from nerfkit.errors import InputError
 from nerfkit.models.registry import short_name
 from nerfkit.outputs.report.charts import Timeline
@@ -34,8 +35,7 @@ class Recorded:
         self.timeline = Timeline(records, folder.read_metrics())
         settings = path / "args.txt"
         self.settings_text = decode_text(settings.read_bytes(), "replace") if settings.exists() else ""
-        lines = (line.partition(" = ") for line in self.settings_text.splitlines())
-        self.settings = {key: value.strip("\"'") for key, equals, value in lines if equals}
+        self.settings = written_values(self.settings_text)
         self.figures = self._figures(records)
 
     def _figures(self, records: list[Session | Sample]) -> dict[str, Any]:
