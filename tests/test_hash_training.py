@@ -207,7 +207,6 @@ def test_another_models_weights_are_refused(fit, train):
 
 
 @pytest.mark.parametrize("rate", [3, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (1e4, 1e30))])
-@pytest.mark.slow
 def test_a_learning_rate_far_too_high_recovers(fit, score, rate):
     assert "starts again with a learning rate of 0.03" in fit("--lrate", rate, "--N_iters", 400)
     assert score() > 24

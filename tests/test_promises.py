@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from nerfkit import load_scene
+from nerfkit.files import cache_dir
 from nerfkit.reconstruct.folder import opened
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.watch.records import Pace
@@ -38,7 +39,6 @@ KEPT = re.compile(
 )
 MARKS = {
     surface.export: [pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")],
-    surface.bench: [pytest.mark.slow],
 }
 
 
@@ -65,10 +65,14 @@ def assert_same_picture(now, then, where):
 
 @pytest.mark.parametrize(
     "part",
-    [pytest.param(part, marks=MARKS.get(part, ())) for part in surface.PARTS if part is not surface.scaling],
+    [
+        pytest.param(part, marks=MARKS.get(part, ()))
+        for part in surface.PARTS
+        if part not in (surface.bench, surface.scaling)
+    ],
 )
 def test_nothing_public_has_gone_or_is_unrecorded(part):
-    """The scaling benchmark is slow, so its own test checks its fields."""
+    """The benchmarks are slow, so their own tests check their fields."""
     surface.assert_recorded(part)
 
 
@@ -306,6 +310,8 @@ def test_a_stored_pass_does_not_vouch_for_other_kernels(stored=FIRST):
         assert done.returncode == 0, done.stderr
         return done.stdout + done.stderr
 
+    for compiled in cache_dir().glob("numba-*"):  # only the verdicts must start empty
+        shutil.copytree(compiled, Path("cache", compiled.name), ignore=shutil.ignore_patterns("*.tmp*", ".*"))
     assert "runs as plain torch" in train()
     (verdict,) = Path("cache/verdicts").iterdir()
     verdict.write_text(for_these_packages(stored / "verdicts" / "passed.json"))

@@ -20,6 +20,7 @@ from nerfkit.rendering.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
 from nerfkit.training import meter, pictures
 from tests.helpers import SMALL, checkpoint_of, contents, metrics, names, same_weights, tiny
+from tests.promises import surface
 
 RUN = Path("logs/run")
 
@@ -328,7 +329,11 @@ def test_the_shipped_config_trains_the_built_in_ship_when_easyship_is_absent(ner
 @pytest.mark.slow
 def test_bench_prints_one_json_document(nerfkit, monkeypatch):
     monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", Plan(20, 2, 0.05))
-    result = json.loads(nerfkit("bench", "--datadir", "builtin:tiny", "--N_rand", 4, "--json").out)
+    monkeypatch.setattr("nerfkit.bench.ceiling._SECONDS", 0.1)
+    result = json.loads(
+        nerfkit("bench", "--datadir", "builtin:tiny", "--device", "cpu", "--N_rand", 4, "--json").out
+    )
+    surface.assert_recorded(surface.bench, result)
     runs = result["runs"]
     assert list(runs) == ["reference", "skipping_off", "default"]
     assert runs["reference"]["samples_per_s"] / runs["reference"]["rays_per_s"] == pytest.approx(256)

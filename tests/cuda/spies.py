@@ -95,15 +95,15 @@ def use_tapes(monkeypatch):
 
 
 def hasten_interpreter(monkeypatch):
-    """Spare Triton's interpreter two things that take most of its time and check nothing.
+    """Spare Triton's interpreter three things that take most of its time and check nothing.
 
-    It patches the whole language again in every call of a device function, and computes overflow checks whose
-    assertions are off.
+    It patches the whole language again in every call of a device function, computes overflow checks whose
+    assertions are off, and builds a table of NumPy's types for every value.
     """
     from triton.runtime import interpreter
 
     function, patched = interpreter.InterpretedFunction, set()
-    run, call = function.run, function.__call__
+    run, call, look_up, types = function.run, function.__call__, interpreter._get_np_dtype, {}
 
     def launch(self, *arguments, **options):
         patched.clear()
@@ -116,6 +116,12 @@ def hasten_interpreter(monkeypatch):
         patched.add(package)
         return call(self, *arguments, **options)
 
+    def numpy_type(kind):
+        if (name := kind.scalar.name) not in types:
+            types[name] = look_up(kind)
+        return types[name]
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_type)
     monkeypatch.setattr(function, "run", launch)
     monkeypatch.setattr(function, "__call__", call_once_patched)
     options = interpreter.InterpreterOptions(sanitize_overflow=False)

@@ -102,9 +102,9 @@ def export():
         yield from _fields(f"export {Path(out).suffix} JSON ", json.loads(printed))
 
 
-def bench():
-    printed = command("bench", *_TINY, "--N_rand", 4, "--json")
-    return (line for line in _fields("bench JSON ", json.loads(printed)) if not _VARYING.search(line))
+def bench(result=None):
+    result = result or json.loads(command("bench", *_TINY, "--N_rand", 4, "--json"))
+    return (line for line in _fields("bench JSON ", result) if not _VARYING.search(line))
 
 
 def scaling():
@@ -125,10 +125,10 @@ PARTS = {
 }
 
 
-def assert_recorded(part):
+def assert_recorded(part, *arguments):
     lines = SURFACE.read_text().splitlines()
     assert all(re.match("|".join(PARTS.values()), line) for line in lines)
-    now, released = set(part()), {line for line in lines if re.match(PARTS[part], line)}
+    now, released = set(part(*arguments)), {line for line in lines if re.match(PARTS[part], line)}
     released -= _MISSTATED
     assert not released - now, f"programs may rely on these: {released - now}"
     assert not now - released, f"if these are public, run `python -m tests.release`: {now - released}"

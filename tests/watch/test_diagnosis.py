@@ -31,9 +31,9 @@ def test_a_fall_of_a_quarter_is_flagged_in_time_with_its_cause():
     assert min(map(sum, outcomes.values())) >= 17, outcomes
 
 
-@pytest.mark.parametrize("runs", [2, pytest.param(20, marks=pytest.mark.slow)])
-def test_healthy_hours_raise_no_warning(runs):
-    assert [found for seed in range(runs) for found in healthy_warnings(seed, hours=5)] == []
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)], ids=str)
+def test_healthy_hours_raise_no_warning(seeds):
+    assert [found for seed in seeds for found in healthy_warnings(seed, hours=5)] == []
 
 
 def test_three_stalls_among_a_few_slow_steps_are_no_slowdown():
