@@ -83,7 +83,7 @@ def three_runs(train):
     return list(runs)
 
 
-@pytest.mark.parametrize("name", ["take #2", "the students'", "line\u2028break"])
+@pytest.mark.parametrize("name", ["take #2", "the students'", 'the 12" #2'])
 def test_a_scene_is_named_as_its_folder_is(train, nerfkit, name):
     train("--datadir", write_scene(Path(name)), "--calibrate", "off", "--N_iters", 1)
     assert json.loads(nerfkit("report", "logs/run", "--json").out)["runs"][0]["scene"] == name

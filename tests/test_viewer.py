@@ -292,7 +292,7 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
 @pytest.mark.slow
 def test_a_run_is_shown_as_it_trains_by_its_own_viewer_and_by_view_and_its_end_loses_nothing():
     arguments = "train", *SMALL, "--N_iters", 10**6, "--i_print", 0, "--viewer", "--viewer_port", 18_600
-    with served(*arguments) as (process, address), new_page(800, 480) as page:
+    with new_page(800, 480) as page, served(*arguments) as (process, address):
         with served("view", "logs/run", "--port", 18_650) as (_, elsewhere):
             page.goto(elsewhere)
             status = page.get_by_text(re.compile(r"run, step \d+, and still training"))
