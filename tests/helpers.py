@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+import time
 from pathlib import Path
 
 import imageio.v3 as iio
@@ -72,6 +73,15 @@ def edit_json(folder, change, splits=("train", "val", "test")):
         document = json.loads(path.read_text())
         change(document)
         path.write_text(json.dumps(document))
+
+
+def until(attempt, seconds=30):
+    """Try until the result is true, and return it."""
+    end = time.monotonic() + seconds
+    while not (result := attempt()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.02)
+    return result
 
 
 def names(folder):

@@ -1,6 +1,7 @@
 """The viewer: its images without a browser, and the whole of it in Chromium."""
 
 import contextlib
+import functools
 import json
 import re
 import shutil
@@ -8,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,7 +34,7 @@ from nerfkit.runs.following import SnapshotWriter
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.watch.findings import WARNING, finding
 from tests.browser import needs_browser, new_page
-from tests.helpers import SMALL, checkpoint_of, tiny
+from tests.helpers import SMALL, checkpoint_of, tiny, until
 
 
 @pytest.mark.parametrize("pixels_per_s", [2e4, 1e6])
@@ -153,12 +153,7 @@ def uncovered(image):
     return cv2.resize(image[176:464, 16:448, :3], (54, 36), interpolation=cv2.INTER_AREA)
 
 
-def eventually(attempt):
-    """Try until the result is true, and return it. A busy machine draws WebGL very slowly."""
-    deadline = time.monotonic() + 90
-    while not (result := attempt()):
-        assert time.monotonic() < deadline, "it never happened"
-    return result
+eventually = functools.partial(until, seconds=90)  # a busy machine draws WebGL very slowly
 
 
 def wait_for(page, test):
@@ -220,6 +215,10 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
 
             return eventually(attempt)
 
+        def back_away(key):
+            page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
+            return camera_once(lambda camera: np.linalg.norm(camera.position - key.position) > 2)
+
         page.goto(address)
         wait_for(page, lambda shown: psnr(shown, first) > 32)
         assert page.title() == "hash"
@@ -251,14 +250,14 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
         other.close()
 
         keys, _ = read_keyframes(Path("camera_path.json"))
-        page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
-        afar = camera_once(lambda camera: np.linalg.norm(camera.position - keys[1].position) > 2)
+        afar = back_away(keys[1])
         click_marker(page, afar, keys[1].position + 0.04 * keys[1].pose[:, 1])  # on the ball, off the lines
         camera_once(lambda camera: np.allclose(camera.position, keys[1].position, atol=1e-3))
 
+        choose("depth", "opacity")  # which has no orange of its own
         cameras.click()
-        page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
-        afar = camera_once(lambda camera: np.linalg.norm(camera.position - keys[1].position) > 2)
+        afar = back_away(keys[1])
+        eventually(lambda: pixel_of(page, (230, 120, 20), np.s_[176:480, 0:448]))  # the cameras are drawn
         free = replace(afar, cy=afar.cy - 200, width=420, height=260)  # of viser's panel and notice
         seen = [camera for camera in tiny().cameras("train") if free.sees(camera.position[None])]
         wanted = min(seen, key=lambda camera: np.linalg.norm(camera.position - afar.position))

@@ -1,7 +1,6 @@
 import ctypes
 import os
 import subprocess
-import time
 from pathlib import Path
 
 import pynvml
@@ -72,14 +71,3 @@ def driver(tmp_path, libraries, monkeypatch):
 @pytest.fixture
 def quick_samples(monkeypatch):
     monkeypatch.setattr(monitor, "INTERVAL_S", 0.1)
-
-
-@pytest.fixture
-def until():
-    def wait(condition, seconds=30):
-        end = time.monotonic() + seconds
-        while not condition():
-            assert time.monotonic() < end, "it never happened"
-            time.sleep(0.02)
-
-    return wait

@@ -18,7 +18,7 @@ from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.pastes import examine_paths
 from nerfkit.watch.records import Pace, Sample, Session, WatchError
 from nerfkit.watch.telemetry import encode, read_telemetry
-from tests.helpers import SMALL
+from tests.helpers import SMALL, until
 from tests.watch.simulation import events, simulate
 
 RUN = Path("logs/run")
@@ -57,7 +57,7 @@ def test_steps_phases_and_pauses_are_all_accounted_for(quick_samples, monkeypatc
     assert messages == ["The watchdog watches only the host: no NVIDIA driver is loaded."]
 
 
-def test_nothing_that_goes_wrong_in_the_watchdog_reaches_the_loop(quick_samples, monkeypatch, until):
+def test_nothing_that_goes_wrong_in_the_watchdog_reaches_the_loop(quick_samples, monkeypatch):
     calls, messages = [], []
     monkeypatch.setattr(Diagnosis, "add", lambda *_: calls.append(1) or 1 / 0)
     Path("file").touch()
@@ -136,7 +136,7 @@ def test_doctor_under_load_shows_the_ratio(nerfkit, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_a_real_run_suspended_and_then_crowded(nerfkit, until):
+def test_a_real_run_suspended_and_then_crowded(nerfkit):
     telemetry, hogs = RUN / "telemetry.jsonl", []
     command = [
         sys.executable,

@@ -18,6 +18,7 @@ from nerfkit.watch.install import TorchBuild
 from nerfkit.watch.nvml import open_driver
 from nerfkit.watch.records import Gpu
 from nerfkit.watch.sensors import Sensors
+from tests.helpers import until
 
 pytestmark = pytest.mark.program("cc")
 
@@ -114,7 +115,7 @@ def test_a_gpu_is_found_by_uuid_and_keeps_its_number(driver):
     assert sensors.read(5).gpus == (Gpu(), replace(COMMON, uuid="GPU-11"))
 
 
-def test_a_hung_gpu_holds_up_nothing_and_comes_back(driver, until):
+def test_a_hung_gpu_holds_up_nothing_and_comes_back(driver):
     sensors = Sensors()
     sensors.wait_for_driver()
     driver.set(0, fan="hang")
@@ -136,7 +137,7 @@ def test_a_driver_that_hangs_at_its_start_does_not_hold_up_the_host(driver):
 
 
 @pytest.mark.parametrize("error", ["E15", "E999"], ids=["off the bus", "taken from a container"])
-def test_a_gpu_lost_mid_run(driver, quick_samples, until, nerfkit, error):
+def test_a_gpu_lost_mid_run(driver, quick_samples, nerfkit, error):
     messages = []
     with Watchdog(gpu_uuid="GPU-11", telemetry="t.jsonl", on_message=messages.append) as dog:
         until(lambda: dog.step() or (dog._monitor.latest and dog._monitor.latest.gpus))
@@ -230,9 +231,7 @@ def test_watch_keeps_reporting_until_ctrl_c(driver):
 
 
 @pytest.mark.slow
-def test_pause_above_saves_and_waits_for_the_gpu_to_cool(
-    driver, quick_samples, train, monkeypatch, until, caplog
-):
+def test_pause_above_saves_and_waits_for_the_gpu_to_cool(driver, quick_samples, train, monkeypatch, caplog):
 
     # The run is on the CPU, so it is told that the stand-in GPU is its own.
     session = watching.Session

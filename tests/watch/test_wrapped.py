@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.browser import needs_browser, new_page
+from tests.helpers import until
 
 WATCH = [sys.executable, "-m", "nerfkit", "watch"]
 # It keeps to its speed by the clock, however busy the machine is.
@@ -65,7 +66,7 @@ def test_wrong_requests_are_named_and_no_other_file_is_appended_to(nerfkit):
     assert "no such process" in nerfkit("doctor", "--watch", "--pid", 2**30, status=2).err
 
 
-def test_a_running_process_is_followed_to_its_end_with_the_speed_in_its_log(quick_samples, until):
+def test_a_running_process_is_followed_to_its_end_with_the_speed_in_its_log(quick_samples):
     from nerfkit.watch.wrapped import RunningTrainer
 
     with (
@@ -93,7 +94,7 @@ def test_doctor_ends_with_the_process_that_it_follows(nerfkit):
 @needs_browser
 @pytest.mark.program("cc")
 @pytest.mark.slow
-def test_another_trainer_slows_on_a_hot_gpu_and_is_told_why(driver, nerfkit, until):
+def test_another_trainer_slows_on_a_hot_gpu_and_is_told_why(driver, nerfkit):
     driver.install("old", "455.45.01")
     driver.set(1, busy=0, reasons=0x1, clock1=210)
     command, telemetry = (
