@@ -1,4 +1,7 @@
-"""Programs written against a release keep working, and what a release stored still opens."""
+"""What a release's user docs show stays, and what it stored opens whole, renders the same and resumes.
+
+Defaults, the wording of messages and the course of training are free to improve.
+"""
 
 import importlib.metadata
 import json
@@ -16,10 +19,9 @@ import pytest
 from nerfkit import load_scene
 from nerfkit.files import cache_dir
 from nerfkit.reconstruct.folder import opened
-from nerfkit.runs.checkpoint import load_checkpoint
+from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
 from nerfkit.watch.records import Pace
 from nerfkit.watch.saved import saved_pace
-from nerfkit.watch.slowdown import FORECAST
 from tests.helpers import SMALL, checkpoint_of, metrics
 from tests.promises import observing, surface
 from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run
@@ -34,9 +36,6 @@ def each(name, *patterns):
 
 FIRST = RELEASED / "run1-checkpoint1-baselines1"
 each_set = pytest.mark.parametrize("stored", sorted(RELEASED.glob("run*")), ids=lambda path: path.name)
-KEPT = re.compile(
-    r"cameras\.(train|val|test)|data\.|model\.(fog|contraction|field\.(scales|hashing))|training\.(scale|bounds|course\.(age|next_round|restarts))"
-)
 MARKS = {
     surface.export: [pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")],
 }
@@ -71,9 +70,9 @@ def assert_same_picture(now, then, where):
         if part not in (surface.bench, surface.scaling)
     ],
 )
-def test_nothing_public_has_gone_or_is_unrecorded(part):
+def test_nothing_that_the_docs_showed_has_gone(part):
     """The benchmarks are slow, so their own tests check their fields."""
-    surface.assert_recorded(part)
+    surface.assert_kept(part)
 
 
 @each("path", "*/run.json")
@@ -134,39 +133,32 @@ def test_a_stored_reconstruction_goes_on_with_what_it_chose(path):
 
 
 @each("path", "*/run.json")
-def test_a_stored_run_resumes_as_it_did(path):
-    """Each tensor changes as it did under the release, to within a small share of that change.
+def test_a_stored_checkpoint_opens_whole(path):
+    header, tensors = last_checkpoint(path.parent)
+    save_checkpoint(load_checkpoint(checkpoint_of(path.parent)), Path("again/checkpoints/step_0.safetensors"))
+    header_now, tensors_now = last_checkpoint("again")
+    assert_holds(header_now, {key: header[key] for key in header.keys() - {"version", "written_by"}})
+    for key in tensors.keys() - {"training.adam.table", "training.adam.weights"}:  # which have their own test
+        np.testing.assert_array_equal(tensors_now[key], tensors[key], key)
 
-    A hash model of version 1 was trained on a biased gradient, so now it only has to go on from where it was.
-    """
+
+@each("path", "*/run.json")
+def test_a_stored_run_resumes_without_a_jump_in_the_loss(path):
     stored, name = path.parents[1], path.parent.name
     run = copy_run(stored, name)
-    (earlier, before), logged = last_checkpoint(run), metrics(run)
-    header, now = observing.resume(run)
+    earlier = last_checkpoint(run)[0]
+    logged = metrics(run)
+    steps = earlier["step"] + 4
+    observing.command("train", "--config", run / "args.txt", "--N_iters", steps, "--i_print", 1)
 
-    then = json.loads((stored / "expected" / f"{name}.json").read_text())
-    assert_holds(header, {key: then[key] for key in ("step", "pixel_shift", "normalisation", "settings")})
-    assert header["elapsed_s"] > earlier["elapsed_s"] and metrics(run)[: len(logged)] == logged
+    header = last_checkpoint(run)[0]
+    assert header["step"] == steps and header["elapsed_s"] > earlier["elapsed_s"]
     assert (run / "telemetry.jsonl").read_text().startswith((stored / name / "telemetry.jsonl").read_text())
-
-    for key, tensor in np.load(stored / "expected" / f"{name}-resumed.npz").items():
-        if earlier["version"] == 1 and key in ("training.adam.table", "training.adam.weights"):
-            continue  # migrated, as the next test checks
-        assert key in now and now[key].shape == tensor.shape, key
-        parts = [np.ravel(part) for part in (now[key], tensor, before[key])]
-        actual, wanted, start = map(np.unpackbits, parts) if key.endswith(".bits") else parts
-        if earlier["version"] == 1 and earlier["settings"]["model"] == "hash" and not KEPT.match(key):
-            if key.startswith(("model.field", "training.poses.refined")):
-                assert 0 < np.linalg.norm(actual - start) < 4 * np.linalg.norm(wanted - start), key
-        elif wanted.dtype.kind == "f":
-            finite = np.isfinite(wanted)
-            assert np.array_equal(actual[~finite], wanted[~finite]), key
-            error, change, size = (
-                np.linalg.norm(wanted[finite] - x[finite]) for x in (actual, start, 0 * finite)
-            )
-            assert error <= 0.02 * change + 1e-6 * size, key
-        else:
-            assert (actual != wanted).sum() <= 0.02 * (start != wanted).sum(), key
+    assert metrics(run)[: len(logged)] == logged
+    losses = [line["loss"] for line in metrics(run)[len(logged) :]]
+    assert len(losses) == 4 and np.mean(losses) < 1.2 * logged[-1]["loss"]
+    psnr_then = np.load(stored / "expected" / f"{name}.npz")["psnr"]
+    assert observing.training_psnr(run).mean() > psnr_then.mean() - 0.3
 
 
 @pytest.mark.parametrize("path", sorted(FIRST.glob("hash*/run.json")), ids=lambda path: path.parent.name)
@@ -182,9 +174,10 @@ def test_adams_moments_of_a_stored_hash_run_carry_over(path):
 def test_a_stored_run_is_diagnosed_and_reported(nerfkit, path):
     run = shutil.copytree(path.parent, Path("run"))
     step = last_checkpoint(run)[0]["step"]
-    assert f"up to step {step}" in nerfkit("doctor", run).out
+    assert json.loads(nerfkit("doctor", run, "--json").out)["findings"] == []
+    assert json.loads(nerfkit("report", run, "--json").out)["runs"][0]["step"] == step
     page = Path(nerfkit("report", run).out.strip()).read_text("utf-8")
-    assert f"up to step {step}" in page and f"N_iters = {step}" in page
+    assert f"N_iters = {step}" in page
     for sample in map(json.loads, (run / "telemetry.jsonl").read_text().splitlines()):
         for name in (*sample.get("phases", ()), *sample.get("pauses", ())):
             assert f"<th>{name}</th>" in page
@@ -208,13 +201,13 @@ def test_stored_refined_poses_open_as_a_scene(path):
 
 @each("path", "telemetry/*.jsonl.gz")
 def test_stored_telemetry_gives_the_findings_that_it_gave(path):
-    """The words of a finding may change, but not the figures in them."""
+    """A finding's fields are held, and its sentences are free to change."""
     recorded = json.loads(path.with_suffix("").with_suffix(".json").read_text())
     now, then = observing.diagnosis(path, recorded["status"]), recorded["doctor"]
     assert_holds(now, {key: then[key] for key in ("devices", "host", "reference")})
     assert len(now["findings"]) == len(then["findings"])
     for found, earlier in zip(now["findings"], then["findings"], strict=True):
-        # The first release could give a slowest speed above the one in the words, and a forecast for what had ended.
+        # The first release could give a slowest speed that was a little too high.
         assert_holds(
             found,
             {key: earlier[key] for key in earlier.keys() - {"evidence", "advice", "slowest_iters_per_s"}},
@@ -222,11 +215,6 @@ def test_stored_telemetry_gives_the_findings_that_it_gave(path):
         assert (found["slowest_iters_per_s"] or 0) == pytest.approx(
             earlier["slowest_iters_per_s"] or 0, rel=0.02
         )
-        words = (
-            FORECAST.sub("", earlier["evidence"]) if "It cost" in found["evidence"] else earlier["evidence"]
-        )
-        figures = [set(re.findall(r"\d+(?:[.,]\d+)*", text)) for text in (found["evidence"], words)]
-        assert figures[0] >= figures[1], found["evidence"]
 
 
 @each_set

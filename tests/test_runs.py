@@ -333,7 +333,7 @@ def test_bench_prints_one_json_document(nerfkit, monkeypatch):
     result = json.loads(
         nerfkit("bench", "--datadir", "builtin:tiny", "--device", "cpu", "--N_rand", 4, "--json").out
     )
-    surface.assert_recorded(surface.bench, result)
+    surface.assert_kept(surface.bench, result)
     runs = result["runs"]
     assert list(runs) == ["reference", "skipping_off", "default"]
     assert runs["reference"]["samples_per_s"] / runs["reference"]["rays_per_s"] == pytest.approx(256)

@@ -152,7 +152,7 @@ def test_the_sliders_in_chromium():
 @pytest.mark.slow
 def test_the_benchmark_measures_two_real_ranks_and_gives_the_released_fields(monkeypatch):
     monkeypatch.setattr("nerfkit.bench.scaling.STEPS", {"nerf": (3, 2), "hash": (100, 20)})
-    surface.assert_recorded(surface.scaling)
+    surface.assert_kept(surface.scaling)
     result = load_measurements()
     assert 'id="explorer"' in Path("page.html").read_text("utf-8")
     classic, hashed = (Costs.of(result["models"][name]["costs"]) for name in ("nerf", "hash"))

@@ -25,9 +25,6 @@ from nerfkit.cli import main
 RELEASED = Path(__file__).parents[1] / "released"
 SPLITS = ("train", "val", "test")
 CPU = ("--device", "cpu", "--precision", "fp32")
-# The hash model's own choice of a batch depends on the number of cores.
-FIXED_BATCH = ("--batch_samples", 4096)
-RESUMED_STEPS = 4
 
 
 def command(*arguments, status=0):
@@ -74,10 +71,19 @@ def views(path):
     cameras["afar"] = dataclasses.replace(held_out, pose=pose)
     seen |= {f"picture {name}": picture(run, camera) for name, camera in cameras.items()}
 
-    command("render", path, *CPU, "--path", "train", "--frames", 2, "--size", 12, "--out", "frames")
-    seen["frames"] = frames("frames")
+    shot = "--path", "train", "--frames", 2, "--size", 12
+    command("render", path, *CPU, *shot, *stored_crop(path), "--out", "frames")
+    return seen | {"frames": frames("frames"), "psnr": training_psnr(path)}
+
+
+def stored_crop(path):
+    """Return the flag that applies a run's crop if it has one, and none otherwise, whatever the default is."""
+    return "--crop", "on" if Path(path, "crop.json").exists() else "off"
+
+
+def training_psnr(path):
     scores = json.loads(command("eval", path, *CPU, "--split", "train", "--out", "eval", "--json"))
-    return seen | {"psnr": np.array([view["psnr"] for view in scores["per_view"]])}
+    return np.array([view["psnr"] for view in scores["per_view"]])
 
 
 def frames(folder):
@@ -86,13 +92,13 @@ def frames(folder):
 
 def film(path, camera_path):
     """Return the frames of a run along a stored camera path."""
-    command("render", path, *CPU, "--path", camera_path, "--size", 12, "--out", "film")
+    command("render", path, *CPU, *stored_crop(path), "--path", camera_path, "--size", 12, "--out", "film")
     return frames("film")
 
 
 def mesh_extent(path):
     """Return the deciles of a run's exported vertices along each axis, in the coordinates of its data."""
-    command("export", path, *CPU, "--out", "mesh.obj", "--resolution", 24, "--views", 6)
+    command("export", path, *CPU, *stored_crop(path), "--out", "mesh.obj", "--resolution", 24, "--views", 6)
     lines = Path("mesh.obj").read_text().splitlines()
     vertices = np.array([line.split()[1:4] for line in lines if line.startswith("v ")], float)
     return np.quantile(vertices, np.linspace(0.1, 0.9, 9), axis=0)
@@ -103,18 +109,6 @@ def last_checkpoint(path):
     with safetensors.safe_open(max(Path(path, "checkpoints").glob("*.safetensors")), "np") as file:
         names = file.keys()
         return json.loads(file.metadata()["nerfkit"]), {name: file.get_tensor(name) for name in names}
-
-
-def resume(path):
-    """Train a run for a few more steps, and return the checkpoint that it then writes."""
-    header = last_checkpoint(path)[0]
-    batch = FIXED_BATCH if header["settings"]["model"] == "hash" else ()
-    command("train", "--config", path / "args.txt", "--N_iters", header["step"] + RESUMED_STEPS, *batch)
-    header, tensors = last_checkpoint(path)
-    del header["settings"]["basedir"]
-    for key in ("datadir", "ft_path"):
-        header["settings"][key] = header["settings"][key] and Path(header["settings"][key]).name
-    return header, tensors
 
 
 def diagnosis(packed, status):

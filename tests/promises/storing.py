@@ -25,11 +25,11 @@ from nerfkit.watch.telemetry import encode
 from tests.captures import ring, write_transforms
 from tests.helpers import SMALL, checkpoint_of, tiny, write_scene
 from tests.promises import observing
-from tests.promises.observing import FIXED_BATCH, command, copy_run, open_run
+from tests.promises.observing import command, copy_run, open_run
 from tests.watch.simulation import CAUSES, simulate
 
 _NARROW = ("--netwidth", 16, "--netwidth_fine", 16)
-_HASH = ("--model", "hash", "--hash_bits", 8, "--lrate", 0.03, "--refine_poses", *FIXED_BATCH)
+_HASH = ("--model", "hash", "--hash_bits", 8, "--lrate", 0.03, "--refine_poses", "--batch_samples", 4096)
 # The steps that follow each stored one include an update of its grid, and of its poses.
 _LEARNED_GRID = (*_NARROW, "--N_rand", 1024, "--N_iters", 254)
 _RING = ("--datadir", "scenes/ring", "--calibrate", "off", "--do_pose_normalization", "--target_radius", 2)
@@ -106,10 +106,10 @@ def _runs(target):
 
 
 def _results(target):
-    """Record what each run shows, and the checkpoint that it writes after a few more steps."""
+    """Record what each run shows."""
     (expected := target / "expected").mkdir(exist_ok=True)
     for name in RUNS:
-        if (expected / f"{name}.json").exists():
+        if (expected / f"{name}.npz").exists():
             continue
         run = copy_run(target, name)
         seen = observing.views(run) | {"film": observing.film(run, target / "camera_path.json")}
@@ -119,10 +119,7 @@ def _results(target):
             opened = open_run(run)
             picture = observing.picture(opened, opened.cameras("val")[0].resized(16, 16))
             np.save(target / f"{name}.npy", picture.astype(np.float16))
-        header, tensors = observing.resume(run)
         np.savez_compressed(expected / f"{name}.npz", **seen)
-        np.savez_compressed(expected / f"{name}-resumed.npz", **tensors)
-        _write_json(expected / f"{name}.json", header)
         for folder in (run, "frames", "film", "eval"):
             shutil.rmtree(folder)
 

@@ -1,4 +1,4 @@
-"""The public surface, as one line for each thing that a program may rely on."""
+"""The public surface, as one line for each name, flag and field that the user docs show. It has no defaults."""
 
 import argparse
 import dataclasses
@@ -11,7 +11,6 @@ from pathlib import Path
 import nerfkit
 import nerfkit.watch
 from nerfkit.cli.commands import make_parser
-from nerfkit.config.settings import OPTIONS
 from tests.promises.observing import CPU, RELEASED, command, copy_run, diagnosis, open_run
 
 SURFACE = RELEASED / "surface.txt"
@@ -19,8 +18,6 @@ _STORED = RELEASED / "run1-checkpoint1-baselines1"
 _TINY = ("--datadir", "builtin:tiny", "--device", "cpu")
 # Whether these are there depends on the machine.
 _VARYING = re.compile(r"\.one_thread|ceiling_gflops\.torch_(bf16|fp16)")
-# The help said so, and the benchmark has always used 1,024.
-_MISSTATED = {"nerfkit bench --N_rand (default 4096)"}
 # These classes also have members for nerfkit's own use, which docs/api.md leaves out.
 _DOCUMENTED = {
     "Model": "forward get_outputs get_loss_dict get_param_groups after_step near far background",
@@ -36,32 +33,10 @@ def python():
     for instance in (open_run(_STORED / "nerf"), nerfkit.load_scene("builtin:tiny")):
         names = (name for name in dir(instance) if not name.startswith("_"))
         yield from (f"nerfkit.{type(instance).__name__}.{name}" for name in names)
-    for model in ("nerf", "hash"):
-        for name, parameter in open_run(_STORED / model).field.named_parameters():
-            yield f"nerfkit.Run.field of {model}: {name} {list(parameter.shape)}"
 
 
 def flags():
     return _flags("nerfkit", make_parser())
-
-
-def defaults():
-    """Yield the settings that a run gets, for each way of starting one that has defaults of its own."""
-    shutil.copytree(_STORED / "scenes" / "speck", "speck")
-    Path("short.txt").write_text("datadir = speck\nN_iters = 0\n")
-    ways = {
-        "--datadir": ("--datadir", "speck", "--N_iters", 0),
-        "--config": ("--config", "short.txt"),
-        "--datadir --model hash": ("--datadir", "speck", "--model", "hash", "--max_time", 1e-9),
-        "--config --model hash": ("--config", "short.txt", "--model", "hash"),
-    }
-    for way, arguments in ways.items():
-        command("train", *arguments, *CPU)
-        (written,) = Path("logs").glob("*/args.txt")
-        for line in written.read_text().replace(str(Path.cwd()), ".").replace("\\", "/").splitlines():
-            if not line.startswith("#") and f"--{line.split()[0]}" not in (*arguments, *CPU):
-                yield f"default with {way}: {line}"
-        shutil.rmtree("logs")
 
 
 def documents():
@@ -116,7 +91,6 @@ def scaling():
 PARTS = {
     python: r"nerfkit\.",
     flags: r"nerfkit ",
-    defaults: r"default ",
     documents: r"(check|doctor|eval|report|metrics\.jsonl) ",
     render: r"render ",
     export: r"export ",
@@ -125,13 +99,12 @@ PARTS = {
 }
 
 
-def assert_recorded(part, *arguments):
+def assert_kept(part, *arguments):
     lines = SURFACE.read_text().splitlines()
     assert all(re.match("|".join(PARTS.values()), line) for line in lines)
-    now, released = set(part(*arguments)), {line for line in lines if re.match(PARTS[part], line)}
-    released -= _MISSTATED
-    assert not released - now, f"programs may rely on these: {released - now}"
-    assert not now - released, f"if these are public, run `python -m tests.release`: {now - released}"
+    released = {line for line in lines if re.match(PARTS[part], line)}
+    gone = released - set(part(*arguments))
+    assert released and not gone, f"programs may rely on these: {gone}"
 
 
 def _flags(prefix, parser):
@@ -141,26 +114,17 @@ def _flags(prefix, parser):
                 yield from _flags(f"{prefix} {name}", each)
             continue
         for flag in action.option_strings or [action.dest.upper()]:
-            yield from (f"{prefix} {flag} {fact}".strip() for fact in ("", *_facts(prefix, action)))
+            yield from (f"{prefix} {flag} {fact}".strip() for fact in ("", *_facts(action)))
 
 
-def _facts(prefix, action):
-    """Yield a flag's choices and its default. Those of a setting are not argparse's, and show only in the help."""
+def _facts(action):
+    """Yield a flag's choices and its forms. The choices of a setting are not argparse's, and show only in the help."""
     listed = re.search(r"\(one of ([^)]+)\)", action.help or "")
     yield from action.choices or (listed[1].split(", ") if listed else ())
-    if action.default not in (None, argparse.SUPPRESS):
-        yield f"(default {action.default})"
-    elif prefix == "nerfkit train" and action.dest in OPTIONS:  # `defaults` has those for each way to start
-        if (option := OPTIONS[action.dest]).kind is not bool and option.default not in (None, ""):
-            yield f"(default {option.default})"
-    elif shown := re.search(r"\[([^\s,;\]]+)\]$|\[(\d+)[,;][^\]]*\]$", action.help or ""):
-        yield f"(default {shown[1] or shown[2]})"
     if action.nargs not in (None, 0):
         yield f"(takes {action.nargs})"
-    if action.nargs == "?" and action.const is not None:
-        yield f"(alone means {action.const})"
-    if action.required:
-        yield "(required)"
+    if not action.required:
+        yield "(optional)"
 
 
 def _python(name, thing):
@@ -187,7 +151,9 @@ def _python(name, thing):
     elif inspect.isfunction(thing):
         for place, each in enumerate(inspect.signature(thing).parameters.values()):
             where = f"{place}: " if each.kind is each.POSITIONAL_OR_KEYWORD else ""
-            yield f"{name}({where}{each.name}{'' if each.default is each.empty else f'={each.default!r}'})"
+            yield f"{name}({where}{each.name})"
+            if each.default is not each.empty:
+                yield f"{name}({where}{each.name}) (optional)"
 
 
 def _fields(prefix, document):
