@@ -65,16 +65,26 @@ class HashField(nn.Module):
         return HashNet(self.table, self.weights, self.scales, self.hashing)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Take the table's size from the file. The kernels trust `hashing`, so it is checked here."""
-        table, hashing = state[prefix + "table"], state[prefix + "hashing"]
-        floats = table, state[prefix + "weights"], state[prefix + "scales"]
-        if hashing.dtype != torch.int32 or any(part.dtype != torch.float32 for part in floats):
+        """Take the table's size from `state`. The kernels trust `hashing`, so it is checked here."""
+        table, weights, scales, hashing = (
+            state.get(prefix + name, getattr(self, name))
+            for name in ("table", "weights", "scales", "hashing")
+        )
+        if hashing.dtype != torch.int32 or any(
+            part.dtype != torch.float32 for part in (table, weights, scales)
+        ):
             raise ValueError("the hash grid's tensors are of the wrong type")
+        if table.shape[1:] != self.table.shape[1:] or hashing.shape != self.hashing.shape:
+            raise ValueError("the hash grid has other levels or features")
         for *_, shift, first in hashing.tolist():
             if not (0 < shift < 32 and 0 <= first <= len(table) - (1 << 32 - shift)):
                 raise ValueError("a level of the hash grid lies outside its table")
-        self.table = nn.Parameter(huge_zeros(len(table), self.shape.features))
-        state[prefix + "table"] = self.table.detach().copy_(table)
+        if self.table.is_meta:  # the state's own tensor is about to become the table
+            self.table = nn.Parameter(huge_zeros(*table.shape))
+            state[prefix + "table"] = self.table.detach().copy_(table)
+        elif len(table) != len(self.table):  # it stays the same Parameter, which an optimiser may hold
+            self.table.data = huge_zeros(*table.shape).to(self.table.device)
+            self.table.grad = None
         super()._load_from_state_dict(state, prefix, *rest)
 
 

@@ -167,8 +167,12 @@ class HashModel(Model):
         return self._picture_renderer[1]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if not all(0 < float(state[prefix + name]) < math.inf for name in ("spacing", "fog")):
+        spacing, fog, cutoffs = (
+            state.get(prefix + name, getattr(self, name)) for name in ("spacing", "fog", "cutoffs")
+        )
+        if not (0 < float(spacing) < math.inf and 0 < float(fog) < math.inf):
             raise ValueError("its spacing and its initial density must be above 0")
-        if not all(0 < cutoff < 1 for cutoff in state[prefix + "cutoffs"].tolist()):
+        if not all(0 < cutoff < 1 for cutoff in cutoffs.tolist()):
             raise ValueError("its cut-offs must be between 0 and 1")
+        self._picture_renderer = None  # which was made from the values that are being replaced
         super()._load_from_state_dict(state, prefix, *rest)
