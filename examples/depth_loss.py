@@ -36,7 +36,7 @@ targets = torch.stack([sparse_depths(scene.points, camera) for camera in scene.c
 
 for name, loss in (("Without", None), ("With", depth_loss)):
     with tempfile.TemporaryDirectory() as folder:
-        run = nerfkit.fit(scene, model="hash", N_iters=300, extra_loss=loss, basedir=folder)
+        run = nerfkit.fit(scene, N_iters=300, extra_loss=loss, basedir=folder)
     camera = scene.cameras("val")[0]
     truth, depth = sparse_depths(scene.points, camera), run.render(camera).depth
     beyond = (depth / truth - 1)[truth.isfinite()].relu().mean()

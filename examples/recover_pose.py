@@ -25,7 +25,7 @@ def miss(pose: torch.Tensor, truth: torch.Tensor) -> str:
 
 scene = nerfkit.load_scene("builtin:tiny")
 with tempfile.TemporaryDirectory() as folder:
-    run = nerfkit.fit(scene, model="hash", N_iters=600, basedir=folder)
+    run = nerfkit.fit(scene, N_iters=600, basedir=folder)
 camera, photo = scene.cameras("test")[0], scene.image(0, "test")
 
 guess = moved(camera.pose, torch.tensor([0.08, -0.06, 0.1, 0.1, -0.05, 0.1]))

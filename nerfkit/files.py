@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import platformdirs
 
@@ -99,6 +100,23 @@ def is_empty(folder: Path) -> bool:
     return folder.is_dir() and all(
         entry.name in _LITTER or entry.name.startswith(".partial-") for entry in folder.iterdir()
     )
+
+
+def free_name(path: Path) -> Path:
+    """Return `path` if nothing is there, and otherwise the first of NAME_2, NAME_3 and so on that is free."""
+    numbered = (path.with_name(f"{path.name}_{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not each.exists())
+
+
+def public_name(path: str | os.PathLike[str]) -> str:
+    """Return a path as it may appear in a file that is passed on: an absolute one loses its folders.
+
+    They would give away the user's name, and more. The path may be from another system.
+    """
+    parsed = PureWindowsPath(path)  # which takes both kinds of slash
+    if parsed.anchor or parsed.parts[:1] == ("..",):
+        return parsed.name
+    return os.fspath(path)
 
 
 def _flush_folder(folder: Path) -> None:

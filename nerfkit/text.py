@@ -32,3 +32,10 @@ def quoted(word: str | os.PathLike[str]) -> str:
     return (
         text if re.fullmatch(r"[\w:\\/.+-]+", text) else '"{}"'.format(re.sub(r"\\+$", r"\g<0>\g<0>", text))
     )
+
+
+def markdown_cell(text: str) -> str:
+    """Escape text for a cell of a Markdown table, so that it shows as it is."""
+    one_line = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    # An underscore within a word has no meaning, and most photos' names have one.
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", one_line)

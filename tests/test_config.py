@@ -113,8 +113,8 @@ def test_flags_beat_the_file_and_the_file_takes_the_peers_defaults(tmp_path):
     assert settings.data.datadir == str(tmp_path / "scene")
 
 
-def test_a_datadir_alone_gets_the_full_model():
-    settings = resolve(None, {"datadir": "~/lego/"})
+def test_the_classic_model_without_a_config_is_the_papers_full_one():
+    settings = resolve(None, {"datadir": "~/lego/", "model": "nerf"})
     assert (settings.sampling.N_importance, settings.model.use_viewdirs, settings.data.white_bkgd) == (
         128,
         True,

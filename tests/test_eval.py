@@ -23,7 +23,7 @@ from tests.helpers import edit_json
 
 def test_the_scores_are_saved_with_what_they_are_of(nerfkit, trained):
     printed = json.loads(nerfkit("eval", trained("hash"), "--out", "out", "--json").out)
-    assert json.loads(Path("out/scores.json").read_text()) == printed
+    assert json.loads(Path("out/scores.json").read_text()) == printed | {"run": "hash"}
     facts = {"version": 1, "scene": "builtin:tiny", "model": "hash", "width": 32, "height": 32, "lpips": None}
     assert printed | facts == printed and printed["elapsed_s"] > 0
     assert printed["protocol"]["background"] == "white" and not printed["protocol"]["aligned_cameras"]
@@ -40,7 +40,8 @@ def test_several_runs_give_one_table(nerfkit, trained):
     saved = [json.loads(path.read_text()) for path in sorted(Path("out").glob("*/scores.json"))]
     assert [row[titles.index("Model")] for row in rows] == ["hash", "nerf", "hash"]
     assert [row[titles.index("PSNR")] for row in rows] == [f"{each['psnr']:.2f}" for each in saved]
-    assert json.loads(nerfkit("eval", *runs, "--out", "out", "--json").out) == {"version": 1, "runs": saved}
+    whole = [each | {"run": str(run)} for each, run in zip(saved, runs, strict=True)]
+    assert json.loads(nerfkit("eval", *runs, "--out", "out", "--json").out) == {"version": 1, "runs": whole}
     assert "absent: no such run" in nerfkit("eval", runs[0], "absent", "--out", "other", status=2).err
     assert not Path("other").exists()
 

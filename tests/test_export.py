@@ -34,14 +34,45 @@ def off_the_surface(points):
 
 
 @with_meshes
+@pytest.mark.extra("xatlas")
+@pytest.mark.slow
+def test_a_glb_is_the_textured_subject_unless_there_is_none_or_a_flag_says_otherwise(
+    trained, nerfkit, monkeypatch
+):
+    import trimesh
+
+    def exported(*flags):
+        """Return what was printed, whether the mesh is textured, and whether it stands on the origin."""
+        said = nerfkit("export", trained("hash"), "--out", "a.glb", "--resolution", 24, "--views", 8, *flags)
+        scene = trimesh.load_scene("a.glb")
+        (mesh,) = scene.geometry.values()
+        return (
+            "".join(said),
+            mesh.visual.material.baseColorTexture is not None,
+            abs(scene.bounds[0, 1]) < 1e-4,
+        )
+
+    said, *facts = exported()
+    assert "subject alone" in said and facts == [True, True] and not (trained("hash") / "crop.json").exists()
+    assert exported("--texture", "off")[1:] == (False, True)
+    assert exported("--crop", "off")[1:] == (False, False)
+    with monkeypatch.context() as patch:
+        patch.setattr("nerfkit.outputs.export.command.is_installed", lambda *modules: False)
+        said, *facts = exported()
+        assert "xatlas" in said and facts == [False, True]
+    monkeypatch.setattr("nerfkit.outputs.cropping.find_subject", lambda *arguments: None)
+    said, *facts = exported()
+    assert "no one subject" in said and facts == [False, False]
+
+
+@with_meshes
 @pytest.mark.parametrize(("model", "suffix"), [("hash", "glb"), ("hash", "obj"), ("nerf", "PLY")])
 @pytest.mark.slow
 def test_a_mesh_and_a_cloud_lie_on_the_surface_and_have_its_colours(trained, nerfkit, model, suffix):
     import trimesh
 
-    said = json.loads(
-        nerfkit("export", trained(model), "--out", f"a.{suffix}", "--resolution", 48, "--json").out
-    )
+    whole = "--resolution", 48, "--crop", "off"
+    said = json.loads(nerfkit("export", trained(model), "--out", f"a.{suffix}", *whole, "--json").out)
     (mesh,) = trimesh.load_scene(f"a.{suffix}", process=False).geometry.values()
     colours = mesh.visual.vertex_attributes["color"] if suffix == "glb" else mesh.visual.vertex_colors
     assert (len(mesh.faces), len(mesh.vertices)) == (said["faces"], said["vertices"])

@@ -1,6 +1,5 @@
 """No output replaces a user's data, and none is left stale."""
 
-import io
 import json
 import shutil
 from pathlib import Path
@@ -10,10 +9,11 @@ import numpy as np
 import pytest
 
 from nerfkit.outputs.layers import write_png
+from nerfkit.rendering.images import Renderer
 from tests.captures import ring, write_llff, write_transforms
 from tests.helpers import contents, names
 
-MESH = "--resolution", 16, "--views", 4
+MESH = "--resolution", 16, "--views", 4, "--crop", "off"
 needs_mesh = [pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")]
 OUTPUTS = [
     ("a.png", ("render", "run", "--size", 8, "--layers", "colour,depth", "--out")),
@@ -106,12 +106,44 @@ def test_scores_have_only_their_own_renders_beside_them(nerfkit, run):
     assert "scores.json: this is not" in nerfkit("eval", run, "--out", "out", status=2).err
 
 
-def test_what_may_be_the_first_releases_output_is_moved_and_not_lost(nerfkit, run):
-    Path("out").mkdir()
-    for index in range(3):
-        iio.imwrite(f"out/00{index}.png", np.full((4, 4, 3), index, np.uint8), compress_level=3)
-    np.save(floats := io.BytesIO(), np.ones((4, 4), np.float32))
-    Path("out/002.npy").write_bytes(floats.getvalue())
-    before = contents("out")
-    assert "replaced_1" in nerfkit("render", run, "--size", 8, "--frames", 1, "--out", "out").err
-    assert names("out") == ["000.png", "replaced_1"] and contents("out/replaced_1") == before
+@pytest.mark.extra("skimage")
+@pytest.mark.extra("trimesh")
+@pytest.mark.parametrize("kind", ["glb", "ply", "obj"])
+def test_another_programs_mesh_stays_where_it_is(nerfkit, run, kind):
+    import trimesh
+
+    trimesh.creation.box().export(f"a.{kind}")
+    before = contents(".")
+    assert "not an earlier output" in nerfkit("export", run, *MESH, "--out", f"a.{kind}", status=2).err
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("eval", "run", "--sheets", "--out", "out"),
+        ("render", "run", "--size", 8, "--frames", 4, "--layers", "colour,normals", "--out", "out"),
+        ("render", "run", "--size", 8, "--frames", 9, "--layers", "colour,depth", "--out", "out/a.mp4"),
+        ("train", "--config", "run", "--render_only", "--render_test", "--testskip", 1),
+    ],
+    ids=["eval", "frames", "video", "render_only"],
+)
+def test_an_interrupted_command_loses_neither_the_earlier_results_nor_the_new(
+    nerfkit, run, monkeypatch, command
+):
+    nerfkit(*command)
+    before, usual = contents("."), Renderer.picture
+    calls = iter(range(6 if "out/a.mp4" in command else 2))  # the depth's colours take four
+
+    def interrupted(*arguments, **keywords):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return usual(*arguments, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Renderer, "picture", interrupted)
+        nerfkit(*command, status=130)
+    after = contents(".")
+    assert after | before == after and any(path.suffix == ".png" for path in after.keys() - before.keys())
+    nerfkit(*command)
+    assert contents(".").keys() == after.keys()

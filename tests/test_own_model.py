@@ -75,7 +75,7 @@ def test_a_model_has_its_own_losses_rates_and_callback():
     assert metrics()[-1]["losses"].keys() == {"rgb", "smooth"}
     assert (run.field.steps, run.field.gain) == (3, 1) and model.voxels.grid.abs().max() > 0.5
     assert model.gain.requires_grad and run.field is not model and isinstance(run.field, Whole)
-    assert fit(model, N_iters=5).field.steps == 5
+    assert fit(model, N_iters=5, resume=True).field.steps == 5
 
 
 def test_a_module_is_trained_in_place_and_its_run_keeps_its_grid():
@@ -97,7 +97,6 @@ def test_a_module_is_trained_in_place_and_its_run_keeps_its_grid():
         ("render", "logs/run", "--out", "a.png"),
         ("export", "logs/run", "--out", "a.tar"),
         ("train", "--config", "logs/run/args.txt"),
-        ("train", *FLAGS),
         ("train", *FLAGS, "--expname", "other", "--ft_path", "logs/run"),
     ],
     ids=lambda command: " ".join(map(str, (command[0], *command[-2:]))),
@@ -118,7 +117,7 @@ def test_weights_that_do_not_fit_leave_the_checkpoints_alone():
     fit(Voxels, i_weights=1)
     before = sorted(Path("logs/run/checkpoints").iterdir())
     with pytest.raises(api.InputError, match=r"do not fit this model.*size mismatch for grid"):
-        fit(Voxels(side=8), N_iters=9)
+        fit(Voxels(side=8), N_iters=9, resume=True)
     assert sorted(Path("logs/run/checkpoints").iterdir()) == before
 
 

@@ -343,7 +343,7 @@ def test_a_mesh_in_surveyed_coordinates_keeps_its_detail(surveyed, nerfkit, name
 
     meshes = []
     for run in surveyed:
-        nerfkit("export", run.path, "--out", name, "--resolution", 24, "--views", 8)
+        nerfkit("export", run.path, "--out", name, "--crop", "off", "--resolution", 24, "--views", 8)
         meshes.append(trimesh.load(name, force="mesh", process=False).vertices)
     np.testing.assert_allclose(np.ptp(meshes[1], axis=0), np.ptp(meshes[0], axis=0), atol=0.2)
     # A GLB's node also turns the mesh upright.

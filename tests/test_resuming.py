@@ -32,9 +32,10 @@ def test_a_copy_or_a_moved_run_is_trained_where_it_is(train, nerfkit, config):
 
 def test_resuming_keeps_the_checkpoints_that_the_run_kept_unless_a_flag_says_otherwise(train):
     train("--N_iters", 5, "--i_weights", 1, "--keep_checkpoints", 0)
-    Path("c.txt").write_text("keep_checkpoints = 2\nuse_viewdirs\nwhite_bkgd")
     assert "still keeps all" in train("--N_iters", 6)
-    train("--N_iters", 7, "--config", "c.txt")
+    settings = Path("logs/run/args.txt")
+    settings.write_text(settings.read_text() + "keep_checkpoints = 2\n")
+    train("--N_iters", 7, "--config", settings)
     assert steps("logs/run") == [1, 2, 3, 4, 5, 6, 7]
     train("--N_iters", 8, "--keep_checkpoints", 2)
     assert steps("logs/run") == [7, 8]
@@ -42,13 +43,13 @@ def test_resuming_keeps_the_checkpoints_that_the_run_kept_unless_a_flag_says_oth
 
 def test_each_change_is_named_and_a_harmful_one_keeps_the_model_as_it_was(train):
     train()
-    said = train("--near", 3.9, "--N_rand", 64)
-    assert "not applied: near = 3.9 (was 2.0), N_rand = 64 (was 256)" in said and "would spoil" in said
+    assert "not applied: i_print = 7 (was 100)" in train("--i_print", 7)
 
-    said = train("--N_iters", 5, "--N_rand", 64)
-    assert "Changed settings: N_iters = 5 (was 4), N_rand = 64 (was 256)." in said and "spoil" not in said
+    train("--N_iters", 6, "--i_weights", 1)
+    checkpoint_of().unlink()
     sound = checkpoint_of().read_bytes()
-    said = train("--N_iters", 9, "--N_rand", 64, "--near", 3.9, "--lrate", 0.01, "--i_weights", 1)
+    said = train("--N_iters", 9, "--N_rand", 64, "--near", 3.9, "--lrate", 0.01, "--i_weights", 1, "--resume")
+    assert "N_iters = 9 (was 6), N_rand = 64 (was 256)" in said and "N_rand = 64 (was 256) can" not in said
     assert "warning: near = 3.9 (was 2.0) can spoil" in said and "warning: lrate = 0.01" in said
     assert Path("logs/run/checkpoints/kept_step_000005.safetensors").read_bytes() == sound
     assert steps("logs/run") == [7, 8, 9]

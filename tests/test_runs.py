@@ -114,6 +114,8 @@ def test_the_preview_comes_by_the_clock_and_is_renewed(train, monkeypatch):
 def test_a_long_eta_suggests_a_quicker_way(train, monkeypatch):
     monkeypatch.setattr(meter, "_SETTLED_S", 0)
     assert "--max_time 600" not in train()
+    monkeypatch.setattr("nerfkit.config.settings.TrainSettings.seconds_left", lambda *_: 1200)
+    assert train("--no_reload").count("needs another 20 min") == 1
     monkeypatch.setattr("nerfkit.config.settings.TrainSettings.seconds_left", lambda *_: 7200)
     printed = train("--no_reload", "--backend", "reference")
     assert printed.count("2.0 more hours") == printed.count("drop --backend reference") == 1
@@ -201,7 +203,7 @@ def test_the_help_begins_with_examples_and_gives_the_defaults_that_apply(capsys)
     )
     for words in (
         "step [1024; --config: 4096]",
-        "[0.0005; hash: 0.03; own: 0.005]",
+        "[0.03; nerf: 0.0005; --config: 0.0005; own: 0.005]",
         "black [on; --config: off]",
     ):
         assert words in text
@@ -227,9 +229,10 @@ def test_no_reload_destroys_nothing(train):
 )
 def test_resuming_with_another_model_or_other_cameras_is_refused(train, scene_folder, change, message):
     scene = ("--datadir", scene_folder, "--camera_axes", "RUB")
-    train(*scene)
+    train(*scene, "--i_weights", 2)
+    checkpoint_of(RUN).unlink()
     before = contents(RUN)
-    assert message in train(*scene, "--N_iters", 9, *change, status=2)
+    assert message in train(*scene, "--resume", *change, status=2)
     assert contents(RUN) == before
 
 

@@ -20,6 +20,7 @@ class Camera:
         pose: [3, 4] or [4, 4], camera to world, with x right, y up and z back. It may require a gradient.
         fx, fy, cx, cy: In pixels. The image's top left corner is (0, 0).
         distortion: OpenCV's k1, k2, k3, k4, p1 and p2.
+        name: Its photo's file name, if that is known.
     """
 
     pose: Tensor
@@ -31,6 +32,7 @@ class Camera:
     height: int
     distortion: tuple[float, ...] = (0.0,) * 6
     fisheye: bool = False
+    name: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pose, Tensor) or self.pose.shape not in ((3, 4), (4, 4)):
@@ -54,14 +56,16 @@ class Camera:
 
     def resized(self, width: int, height: int) -> "Camera":
         """Return the same view on another grid of pixels."""
-        return replace(wrapped(_unwrapped(self).resized(width, height), np.zeros(3)), pose=self.pose)
+        return replace(
+            wrapped(_unwrapped(self).resized(width, height), np.zeros(3), self.name), pose=self.pose
+        )
 
 
-def wrapped(camera: inner.Camera, origin: np.ndarray) -> Camera:
+def wrapped(camera: inner.Camera, origin: np.ndarray, name: str | None) -> Camera:
     """Return the public camera. `camera` is measured from `origin`, and the result is not."""
     pose = in_data(camera.moved(origin).pose, origin)
     numbers = camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
-    return Camera(pose, *numbers, camera.lens[:6], bool(camera.lens.fisheye))
+    return Camera(pose, *numbers, camera.lens[:6], bool(camera.lens.fisheye), name)
 
 
 def in_data(positions: np.ndarray, origin: np.ndarray) -> Tensor:

@@ -2,9 +2,12 @@
 
 import copy
 import functools
+import itertools
 import os
-from collections.abc import Callable
-from dataclasses import replace
+import tempfile
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +24,19 @@ from nerfkit.errors import InputError
 from nerfkit.kernels import Sight
 from nerfkit.models.custom import custom_model
 from nerfkit.models.registry import MODELS
+from nerfkit.outputs.evaluate import EvalOptions, evaluate
+from nerfkit.outputs.export.command import export
+from nerfkit.outputs.export.options import ExportOptions
+from nerfkit.outputs.perceptual import Lpips
+from nerfkit.outputs.render_command import RenderRequest, render_path
 from nerfkit.rendering.batch import RenderOptions
-from nerfkit.rendering.images import CameraRange, render_rays
-from nerfkit.runs.checkpoint import save_checkpoint
-from nerfkit.runs.folder import RunFolder, RunLock
-from nerfkit.runs.history import open_checkpoint, open_run
-from nerfkit.runs.resolve import resolve
+from nerfkit.rendering.images import CameraRange, Renderer, render_rays
+from nerfkit.runs.editing import save_edited
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.header import newest_header
+from nerfkit.runs.history import open_run
+from nerfkit.runs.resolve import names_its_run, resolve
+from nerfkit.runs.sharing import save_to_share, without_optimiser_state
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.run import train
 
@@ -44,14 +54,23 @@ class Run:
         field: The model. `field(points, directions)` gives the densities and colours at [..., 3] points of the scene.
             Its parameters require no gradient until you call `field.requires_grad_()`, since one for a whole picture
             takes much memory. Their names and shapes are those of the checkpoint.
+        metrics: The lines of `metrics.jsonl` up to `step`, as dictionaries. A checkpoint on its own has none.
         device: Where it renders.
         origin: As in `Scene`.
     """
 
     def __init__(self, path: Path, compute: ComputeSettings, model: OwnModel | None = None) -> None:
         self._model = copy.deepcopy(model) if isinstance(model, nn.Module) else model
-        self._checkpoint = checkpoint = open_run(path, self._model)
-        self.path, self.step, self.device = path, checkpoint.step, checkpoint.model.prepare(compute).device
+        self._checkpoint = checkpoint = without_optimiser_state(
+            open_run(path, self._model, for_training=True)
+        )
+        self._saved_weights = _checksum(checkpoint.model)
+        self._has_saved = False
+        self.path = path
+        self.step = checkpoint.step
+        folder = RunFolder.holding(path)
+        self.metrics = [line for line in folder.read_metrics() if line["step"] <= self.step] if folder else []
+        self.device = checkpoint.model.prepare(compute).device
         self._camera_range = CameraRange.of(checkpoint.model, checkpoint.cameras)
         self.field: nn.Module = checkpoint.model.field_module.requires_grad_(False).eval()
         self.origin = torch.tensor(checkpoint.origin)
@@ -64,7 +83,8 @@ class Run:
         """Return the cameras of "train", "val" or "test", at the training size, and refined if they were."""
         checkpoint = self._checkpoint
         cameras = checkpoint.training_cameras if split == "train" else checkpoint.cameras[split_named(split)]
-        return [wrapped(camera, checkpoint.origin) for camera in cameras]
+        named = itertools.zip_longest(cameras, checkpoint.photo_names.get(split, [])[: len(cameras)])
+        return [wrapped(camera, checkpoint.origin, name) for camera, name in named]
 
     def render_rays(self, origins: Tensor, directions: Tensor) -> Sight:
         """Return what [..., 3] rays see, on their own device. It is differentiable in them, and in `field`.
@@ -90,28 +110,112 @@ class Run:
         """Render a picture of [height, width] pixels. It is differentiable in `camera.pose`, and in `field`."""
         return self.render_rays(*camera.rays())
 
+    def evaluate(
+        self,
+        split: str | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        datadir: str | os.PathLike[str] | None = None,
+        lpips: bool = False,
+        sheets: bool = False,
+        align: bool = True,
+    ) -> dict[str, Any]:
+        """Score `field` on every view of a split, as `nerfkit eval` does, and return the fields of `scores.json`.
+
+        The renders and scores are saved in `out`, or else in the run's folder. A field with unsaved changes is not the
+        run's, so then they are saved only in `out`, and without it the result's "out" is None.
+        """
+        request = EvalOptions(
+            self.path,
+            split=split and split_named(split),
+            out=None if out is None else Path(out),
+            datadir=None if datadir is None else os.fspath(datadir),
+            sheets=sheets,
+            align=align,
+            lpips=Lpips.pretrained() if lpips else None,
+        )
+        if out is not None or self._is_as_stored():
+            return evaluate(request, self._checkpoint, self._renderer)[1]
+        with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
+            scores = evaluate(request._replace(out=Path(scratch)), self._checkpoint, self._renderer)[1]
+        return scores | {"out": None}
+
+    def export(self, path: str | os.PathLike[str], **options: Any) -> Path:
+        """Write `field` as `nerfkit export` does, in the format that `path` ends in, and return the path.
+
+        `options` are its flags: crop, bounds, texture, faces, points, resolution, views and steps.
+        """
+        if unknown := options.keys() - {each.name for each in fields(ExportOptions)[1:]}:
+            raise InputError(f"export has no option {min(unknown)!r}")
+        request = ExportOptions(Path(path), **options)
+        request.check()
+        export(self.path, self._checkpoint, self._renderer, request)
+        return request.out
+
+    def video(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        cameras: str | os.PathLike[str] = "auto",
+        frames: int | None = None,
+        size: int | tuple[int, int] | None = None,
+        fps: float | None = None,
+        layers: Sequence[str] = ("colour",),
+        crop: bool | None = None,
+    ) -> Path:
+        """Render `field` as `nerfkit render` does, to a .mp4, a .gif or a folder of frames, and return the path.
+
+        `cameras` is its `--path`, such as "orbit" or a file. `size` is a width, or a width and a height.
+        """
+        request = RenderRequest(
+            Path(path),
+            path=os.fspath(cameras),
+            frames=frames,
+            size=(size, None) if isinstance(size, int) else size,
+            fps=fps,
+            layers=[layers] if isinstance(layers, str) else list(layers),
+            crop=crop,
+        )
+        request.check()
+        render_path(self.path, self._checkpoint, self._renderer(), request)
+        return request.out
+
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Keep the changes that you have made to `field`, and return the checkpoint's path.
 
-        They replace the checkpoint that was opened, from which training can still resume. Or else they go to a new
-        `.safetensors` file at `path`, which `load_run` and every command that takes a run can open.
+        They replace the checkpoint that was opened, which is kept in `earlier_N/` with its scores. Or else they go to a
+        new `.safetensors` file at `path`, which `load_run` and every command that takes a run can open.
         """
         if not all(each.isfinite().all() for each in self.field.parameters()):
             raise InputError("the field's parameters are not all finite, so they are not saved")
         if path is not None:
-            if (path := Path(path)).suffix != ".safetensors" or path.exists():
+            if (path := Path(path)).suffix != ".safetensors" or path.exists() or RunFolder.is_record(path):
                 raise InputError(f"{path}: a run is saved to a new file whose name ends in .safetensors")
-            save_checkpoint(self._checkpoint, path)
+            save_to_share(self._checkpoint, self.path, path, compact=False)
             return path
-        folder = RunFolder(self.path if self.path.is_dir() else self.path.parent.parent)
-        with RunLock(folder):
-            stored, file = open_checkpoint(self.path, custom_model(copy.deepcopy(self._model)))
-            if stored.step != self.step:
-                raise InputError(
-                    f"{self.path}: it has been trained since it was opened. Give `save` a new path"
-                )
-            save_checkpoint(replace(self._checkpoint, training=stored.training), file)
+        custom = custom_model(copy.deepcopy(self._model))
+        # A loop that saves as it goes should not leave a copy for each time.
+        file = save_edited(self._checkpoint, self.path, custom, keep_earlier=not self._has_saved)
+        self._saved_weights = _checksum(self._checkpoint.model)
+        self._has_saved = True
         return file
+
+    def _renderer(self) -> Renderer:
+        return Renderer(self._checkpoint.model, camera_range=self._camera_range)
+
+    def _is_as_stored(self) -> bool:
+        """Tell whether `field` is the model that `path` holds, whose scores therefore belong there."""
+        stored = newest_header(self.path)
+        is_that_run = stored is not None and stored.provenance.run_id == self._checkpoint.provenance.run_id
+        is_that_edit = stored is not None and stored.provenance.edits == self._checkpoint.provenance.edits
+        return is_that_run and is_that_edit and _checksum(self._checkpoint.model) == self._saved_weights
+
+
+def _checksum(model: nn.Module) -> int:
+    total = 0
+    for tensor in (*model.parameters(), *model.buffers()):
+        total = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, total)
+    return total
 
 
 def _less(points: Tensor, origin: Tensor) -> Tensor:
@@ -139,15 +243,20 @@ def fit(
     *,
     config: str | os.PathLike[str] | None = None,
     extra_loss: ExtraLoss | None = None,
+    resume: bool | None = None,
     **settings: Any,
 ) -> Run:
-    """Train or resume, as `nerfkit train` does, and open the result. `settings` are its keys, such as `model="hash"`.
+    """Train or resume, as `nerfkit train` does, and open the result. `settings` are its keys, such as `max_time=30`.
 
     `model` may also be your own: a `Model`, or any `nn.Module` from points and directions to densities and colours.
     Give the module, which is trained in place, or its class, or "FILE.py:CLASS".
 
     `extra_loss(output, batch)` takes a `RayOutput` and a `RayBatch`, and gives a scalar or a dictionary of them, which
     are added to the loss. It may be called on several parts of a step's rays, so each term should be a mean.
+
+    The same call goes on with its run, and a longer one extends it. Other settings start a new, numbered folder. So
+    does every call with your own loss or model, whose code may have changed, unless `resume` is True. That goes on with
+    the latest run of these settings, or else with an unfinished one, and refuses other terms in the loss.
 
     Its messages go to the logger "nerfkit".
     """
@@ -162,11 +271,14 @@ def fit(
     )
     model = settings.get("model")
     custom = custom_model(checked({"model": model})["model"] if isinstance(model, str) else model)
+    config = None if config is None else os.fspath(config)
     try:
         flags = given | checked(settings | ({"model": custom.name} if custom else {}))
-        resolved = resolve(None if config is None else os.fspath(config), flags)
+        resolved = resolve(config, flags)
     except ConfigError as error:
         raise InputError(str(error)) from None
+    if resume is None and (custom or extra_loss):
+        resume = False
     with torch.enable_grad():
-        folder = train(resolved, None, custom, extra_loss, flags)
+        folder = train(resolved, None, custom, extra_loss, flags, resume, names_its_run(config, resolved))
     return Run(folder.path, resolved.compute, model if custom else None)

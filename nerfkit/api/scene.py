@@ -30,7 +30,8 @@ class Scene:
     """
 
     def __init__(self, keywords: dict[str, Any]) -> None:
-        self._keywords, settings = keywords, resolve(None, keywords)
+        self._keywords = keywords
+        settings = resolve(None, keywords | {"model": "nerf"})  # whose `far` is that of the scene itself
         self._scene, self._white = load.load_scene(settings.data)[0], settings.data.white_bkgd
         self.near, self.far = depth_range(settings, self._scene, None)
         self._datadir, self._origin = (
@@ -49,7 +50,8 @@ class Scene:
 
     def cameras(self, split: str = "train") -> list[Camera]:
         """Return the cameras of "train", "val" or "test"."""
-        return [wrapped(camera, self._origin) for camera in self._scene.cameras(split_named(split))]
+        named = zip(self._scene.cameras(split_named(split)), self._scene.photo_names(split), strict=True)
+        return [wrapped(camera, self._origin, name) for camera, name in named]
 
     def image(self, index: int, split: str = "train") -> Tensor:
         """Return an image as [height, width, 3] from 0 to 1, at its camera's size and over the background."""

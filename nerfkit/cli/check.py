@@ -34,12 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     from nerfkit.data.load import examine_scene
     from nerfkit.outputs.camera_plot import draw_cameras
     from nerfkit.outputs.layers import write_png
-    from nerfkit.outputs.overwriting import make_room
+    from nerfkit.outputs.overwriting import require_replaceable
 
     examined = examine_scene(DataSettings(datadir, **given))
     report = check_report(examined)
     if arguments.draw:
-        make_room([arguments.draw])
+        require_replaceable([arguments.draw])
         write_png(arguments.draw, draw_cameras(examined.scene))
     faults = sum(found["severity"] != "info" for found in report["findings"])
     show(json.dumps(report) if arguments.json else _text(datadir, report, faults, arguments.draw))

@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.cropping import required_subject
-    from nerfkit.runs.crop import box_in_data, crop_path, read_crop, write_crop
+    from nerfkit.runs.crop import box_in_data, crop_path, crop_source, read_crop, write_crop
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
@@ -31,4 +31,5 @@ def run(arguments: argparse.Namespace) -> None:
         write_crop(path, crop, checkpoint)
     box = box_in_data(crop.box, checkpoint)
     size, centre = " x ".join(f"{each:.3g}" for each in box.size), point_text(box.centre, box.size.max())
-    show(f"{path}: a box of {size} round ({centre}). Edit that file, or drag the box in `nerfkit view`.")
+    how = "Edit that file, or drag the box" if path.exists() else "To change it, drag the box"
+    show(f"{crop_source(arguments.run)}: a box of {size} round ({centre}). {how} in `nerfkit view`.")

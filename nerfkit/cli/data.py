@@ -40,4 +40,4 @@ def run(arguments: argparse.Namespace) -> None:
     source = arguments.source.expanduser()
     out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
     summary = prepare(source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye))
-    show(f"{summary} To train:\n  nerfkit train --model hash --datadir {quoted(out)}")
+    show(f"{summary} To train:\n  nerfkit train --datadir {quoted(out)}")

@@ -1,6 +1,7 @@
 """Render every view of a split, and score it. Several runs give one table."""
 
 import argparse
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 from nerfkit.cli.console import show
 from nerfkit.cli.options import add_run, compute_of
+from nerfkit.files import public_name
+from nerfkit.text import markdown_cell
 
 # A column's title, and the format of its field.
 _SCORES = {
@@ -45,15 +48,25 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.ranks import joined
     from nerfkit.outputs.evaluate import VERSION, EvalOptions, evaluate, folders_for
     from nerfkit.outputs.perceptual import Lpips
+    from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
     folders, lpips = folders_for(runs, arguments.out), Lpips.pretrained() if arguments.lpips else None
-    options = arguments.moved_to, arguments.sheets, arguments.own_model, not arguments.no_align, lpips
+    results = []
     with joined(compute.device) as world:
-        requests = (
-            EvalOptions(run, arguments.split, out, *options) for run, out in zip(runs, folders, strict=True)
-        )
-        results = [evaluate(request, compute, world) for request in requests]
+        for run, out in zip(runs, folders, strict=True):
+            request = EvalOptions(
+                run,
+                split=arguments.split,
+                out=out,
+                datadir=arguments.moved_to,
+                sheets=arguments.sheets,
+                align=not arguments.no_align,
+                lpips=lpips,
+            )
+            checkpoint = open_run(run, arguments.own_model)
+            make_renderer = functools.partial(renderer_of, checkpoint, compute, world)
+            results.append(evaluate(request, checkpoint, make_renderer))
     if not world.is_main:
         return
     documents = [document for _, document in results]
@@ -69,7 +82,13 @@ def run(arguments: argparse.Namespace) -> None:
         show(f"{document['out']}: {rendered.summary()}{worst}")
     else:
         rows = [
-            each | {"size": "{width}x{height}".format(**each), "worst": _worst(each)} for each in documents
+            each
+            | {
+                "run": public_name(each["run"]),
+                "size": "{width}x{height}".format(**each),
+                "worst": _worst(each),
+            }
+            for each in documents
         ]
         _show_table(_RUNS, rows)
 
@@ -83,6 +102,7 @@ def _show_table(columns: dict[str, tuple[str, str]], rows: Sequence[dict[str, An
     cells = []
     for key, (title, spec) in columns.items():
         texts = ["" if row[key] is None else format(row[key], spec) for row in rows]
+        texts = texts if spec else list(map(markdown_cell, texts))
         if any(texts):
             width = max(map(len, [title, *texts]))
             cells.append([f"{text:{'>' if spec else '<'}{width}}" for text in (title, "-" * width, *texts)])

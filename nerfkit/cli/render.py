@@ -1,18 +1,12 @@
 """Render a camera path as a video or as frames: colour, depth, opacity and normals."""
 
 import argparse
-import logging
+import dataclasses
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
-from nerfkit.config.settings import MOST_FRAMES
-from nerfkit.errors import InputError
-
-log = logging.getLogger(__name__)
-
-_LAYERS, _MAX_SIDE = ("colour", "depth", "opacity", "normals"), 16_384
+from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--frames", type=number(int, 1, MOST_FRAMES), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
-    layers = f"any of {', '.join(_LAYERS)} [colour]"
+    layers = f"any of {', '.join(LAYERS)} [colour]"
     add("--layers", type=_layers, default=["colour"], metavar="A,B", help=layers)
     add("--alpha", action="store_true", help="give PNG frames a transparent background")
     add_crop(parser, "on if the path or the run has a crop")
@@ -40,36 +34,22 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
-    from nerfkit.outputs.cropping import cameras_and_crop
-    from nerfkit.outputs.film import FilmOptions, render_to_files
-    from nerfkit.outputs.render_cameras import at_size
+    from nerfkit.outputs.render_command import RenderRequest, render_path
     from nerfkit.runs.history import open_run, renderer_of
 
     tune_process()
-    order = FilmOptions(arguments.out, arguments.layers, arguments.alpha)
-    order.check()
-    if order.is_still and (arguments.frames or 1) > 1:
-        raise InputError(f"{order.out}: a .png holds one frame. Give a folder as --out")
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RenderRequest)}
+    request = dataclasses.replace(RenderRequest(**given), crop=wants_crop(arguments))
+    request.check()
     checkpoint = open_run(arguments.run, arguments.own_model)
     with joined(compute.device) as world:
-        renderer, frames = renderer_of(checkpoint, compute, world), 1 if order.is_still else arguments.frames
-        path = cameras_and_crop(
-            arguments.run, checkpoint, renderer, arguments.path, frames, wants_crop(arguments)
-        )
-        cameras = (
-            [at_size(camera, *arguments.size) for camera in path.cameras] if arguments.size else path.cameras
-        )
-        order = replace(order, fps=arguments.fps or path.fps or order.fps)
-        render_to_files(replace(renderer, crop=path.crop, background=path.background), cameras, order)
-    places = ", ".join(str(order.place(layer)) for layer in order.layers)
-    count, first = len(cameras), cameras[0]
-    log.info("%d frame%s of %dx%d: %s", count, "s" * (count > 1), first.width, first.height, places)
+        render_path(arguments.run, checkpoint, renderer_of(checkpoint, compute, world), request)
 
 
 def _size(text: str) -> tuple[int, int | None]:
     match = re.fullmatch(r"(\d{1,5})(?:\s*[xX\u00d7,]\s*(\d{1,5}))?", text.strip())
-    if not match or not all(0 < int(side) <= _MAX_SIDE for side in match.groups() if side):
-        message = f"must be like 800 or 1920x1080, up to {_MAX_SIDE} a side, not {text!r}"
+    if not match or not all(0 < int(side) <= MOST_SIDE for side in match.groups() if side):
+        message = f"must be like 800 or 1920x1080, up to {MOST_SIDE} a side, not {text!r}"
         raise argparse.ArgumentTypeError(message)
     return int(match[1]), int(match[2]) if match[2] else None
 
@@ -77,6 +57,6 @@ def _size(text: str) -> tuple[int, int | None]:
 def _layers(text: str) -> list[str]:
     words = text.lower().replace(",", " ").split()
     names = ["colour" if word in ("color", "rgb") else word for word in words]
-    if not names or not set(names) <= set(_LAYERS):
-        raise argparse.ArgumentTypeError(f"must be some of {', '.join(_LAYERS)}, not {text!r}")
+    if not names or not set(names) <= set(LAYERS):
+        raise argparse.ArgumentTypeError(f"must be some of {', '.join(LAYERS)}, not {text!r}")
     return list(dict.fromkeys(names))

@@ -1,29 +1,23 @@
 """Train a NeRF, or resume training it."""
 
 import argparse
-import logging
 
 from nerfkit.config.flags import add_flags, flag_values
 from nerfkit.config.settings import OPTIONS, Settings
 from nerfkit.models.registry import entry, idle_keys, with_peers_sizes
-from nerfkit.runs.resolve import resolve
-from nerfkit.text import quoted
-
-log = logging.getLogger(__name__)
-
+from nerfkit.runs.resolve import names_its_run, resolve
 
 _EXAMPLES = """\
 examples:
-  nerfkit train --model hash --datadir builtin:ship     two minutes, with nothing to download
-  nerfkit train --model hash --datadir my/scene         your own capture, in any format
-  nerfkit train --model hash --datadir my/scene --max_time 600
-                                                        go on with that run, to ten minutes
-  nerfkit train --config configs/easyship.txt           a config of nerf-pytorch or jrender
-  nerfkit train --config logs/scene-hash/args.txt       resume a run
+  nerfkit train --datadir builtin:ship                two minutes, with nothing to download
+  nerfkit train --datadir my/scene                    your own capture, in any format
+  nerfkit train --datadir my/scene --max_time 600     go on with that run, to ten minutes
+  nerfkit train --config configs/easyship.txt         a config of nerf-pytorch or jrender
+  nerfkit train --config logs/scene-hash              resume a run
 
-Ctrl-C saves, and the same command resumes. Every flag is also a key of a config.
-In [brackets] is the default with --datadir alone, and then where it differs: for a classic --config,
-for --model hash, or for a model of your own."""
+Ctrl-C saves, and the same command resumes. Other settings start a new, numbered run.
+Every setting is also a key of a config. In [brackets] is the default with --datadir alone, which trains
+the hash model, and then where it differs: for --model nerf, for a classic --config, or for your own model."""
 _MOST_NEEDED = (
     *("datadir", "model", "max_time", "N_iters", "expname", "factor"),
     *("device", "viewer", "refine_poses"),
@@ -37,15 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shown = _defaults()
     first = add_flags(parser, _MOST_NEEDED, shown, "What most people need")
     first.add_argument("--config", metavar="FILE", help="a `key = value` file, or a shipped config's name")
+    meaning = "on goes on with an unfinished run though its settings differ, and off always starts a new one"
+    first.add_argument("--resume", choices=("on", "off"), nargs="?", const="on", help=meaning)
     add_flags(parser, [key for key in OPTIONS if key not in _MOST_NEEDED], shown)
 
 
 def _defaults() -> dict[str, str]:
     """Return each key's defaults in words, as `resolve` gives them for each way to start a run."""
     ways = {
-        "": ("nerf", None),
+        "": ("hash", None),
+        "nerf: ": ("nerf", None),
         "--config: ": ("nerf", with_peers_sizes({})),
-        "hash: ": ("hash", None),
         "own: ": ("own.py:Model", None),
     }
     texts: dict[str, list[str]] = {key: [] for key in OPTIONS}
@@ -59,6 +55,9 @@ def _defaults() -> dict[str, str]:
             text = "left out" if values[key] in (None, "") else text
             if not texts[key] or texts[key][0] != text:
                 texts[key].append(label * bool(texts[key]) + text)
+    texts["model"] = [
+        "hash; nerf with a --config that names none, or with a flag or weights of the classic model"
+    ]
     return {key: "; ".join(each) for key, each in texts.items() if each != ["left out"]}
 
 
@@ -69,17 +68,16 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
     from nerfkit.models.custom import custom_model
-    from nerfkit.training.forecast import expected_time
     from nerfkit.training.run import train
 
     tune_process()
-    if not (arguments.config or flags.get("model") or settings.run.render_only or settings.run.ft_path):
-        log.info(
-            "Without --model, this trains the NeRF paper's model. %s\nFor a result in minutes, add --model hash. "
-            "For a video, a mesh and a page too: nerfkit reconstruct %s --out DIR",
-            expected_time(settings),
-            quoted(flags["datadir"]),
-        )
     custom = custom_model(flags.get("model"))
     with joined(settings.compute.device) as world:
-        train(settings, world, custom, flags=flags)
+        train(
+            settings,
+            world,
+            custom,
+            flags=flags,
+            resume=None if arguments.resume is None else arguments.resume == "on",
+            names_its_run=names_its_run(arguments.config, settings),
+        )

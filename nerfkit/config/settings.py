@@ -19,6 +19,8 @@ from nerfkit.config.options import (
 )
 
 MOST_FRAMES = 200_000  # in a scene's file or a camera path
+MOST_SIDE = 16_384  # of a rendered image
+LAYERS = "colour", "depth", "opacity", "normals"  # that `render` can write
 
 
 def _names_axes(text: str) -> bool:
@@ -77,7 +79,9 @@ class ModelSettings:
     """The model, and the classic model's networks"""
 
     model: str = option(
-        "nerf", "nerf is the paper's, hash is a far quicker hash grid, and FILE.py:CLASS is your own", _MODEL
+        "nerf",
+        "hash is a quick hash grid, nerf is the paper's classic one, and FILE.py:CLASS is your own",
+        _MODEL,
     )
     netdepth: int = option(8, "layers in the coarse network", between(1, 64))
     netwidth: int = option(256, "units in each coarse layer", between(2, 4096))

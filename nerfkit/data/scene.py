@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,6 +90,16 @@ class Scene:
 
     def cameras(self, split: str) -> list[Camera]:
         return [frame.camera for frame in self.splits[split]]
+
+    def photo_names(self, split: str) -> list[str]:
+        """Return each photo's path from the folder that the split's photos share, or the name of a frame without."""
+        frames = self.splits[split]
+        folders = [frame.source.absolute().parent for frame in frames if frame.source]
+        shared = os.path.commonpath(folders) if folders else ""
+        return [
+            frame.source.absolute().relative_to(shared).as_posix() if frame.source else frame.name
+            for frame in frames
+        ]
 
     def with_cameras(self, change: Callable[[Camera], Camera]) -> "Scene":
         splits = {

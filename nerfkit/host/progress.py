@@ -1,5 +1,6 @@
-"""The progress bar of any job but training."""
+"""Where progress bars show, and the bar of any job but training."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,11 @@ from tqdm import tqdm
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {remaining} left"
 
 
+def shows_bars() -> bool:
+    """Tell whether stderr can redraw a line: a terminal can, and so can a notebook's cell."""
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
 def progress_bar(items: Iterable[Any] | None, title: str, total: int | None = None) -> "tqdm[Any]":
-    """Return a bar with the time left, which shows only on a terminal and for a job that is not over at once."""
-    return tqdm(items, title, total, leave=False, delay=0.5, disable=None, bar_format=_FORMAT)
+    """Return a bar with the time left, which shows only for a job that is not over at once."""
+    return tqdm(items, title, total, leave=False, delay=0.5, disable=not shows_bars(), bar_format=_FORMAT)

@@ -1,5 +1,7 @@
 """A user's own model. Only a flag or an argument ever names code to run, and never a checkpoint or a config."""
 
+import ast
+import hashlib
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -20,6 +22,7 @@ class Custom(NamedTuple):
 
     name: str  # FILE.py:CLASS, which a run records as its `model`
     make: Callable[[], Any]
+    code: str = ""  # a digest of its source, if it was read from a file
 
     def build(self, settings: Settings) -> Model:
         with torch.random.fork_rng(devices=[]):
@@ -45,7 +48,7 @@ def custom_model(model: Any) -> Custom | None:
     if model is None or (isinstance(model, str) and model in MODELS):
         return None
     if isinstance(model, str):
-        return Custom(model, _imported(model))
+        return _imported(model)
     if not callable(model):
         raise InputError(
             f"a model must be a name, a torch.nn.Module or its class, not a {type(model).__name__}"
@@ -55,7 +58,7 @@ def custom_model(model: Any) -> Custom | None:
     return Custom(name, (lambda: model) if isinstance(model, nn.Module) else model)
 
 
-def _imported(name: str) -> Callable[[], Any]:
+def _imported(name: str) -> Custom:
     file, _, attribute = name.rpartition(":")
     path = Path(file).expanduser().absolute()
     if path.suffix != ".py":
@@ -63,14 +66,28 @@ def _imported(name: str) -> Callable[[], Any]:
     if not path.is_file():
         raise InputError(f"{file}: no such file, so the model {attribute} cannot be loaded")
     spec = importlib.util.spec_from_file_location(f"nerfkit_model_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)  # a fault in the user's code keeps its traceback
+    # Not the loader's cached bytecode, which misses an edit of the same length within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a fault in it keeps its traceback
     if not callable(found := getattr(module, attribute, None)):
         known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
         raise InputError(
             f"{file}: it defines no class called {attribute}" + f", only {', '.join(known)}" * bool(known)
         )
-    return found
+    return Custom(name, found, _code_digest(path))
+
+
+def _code_digest(path: Path) -> str:
+    """Return a digest of a file and of the neighbours that have been imported, without comments or layout."""
+    files = {path}
+    for name, module in list(sys.modules.items()):
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        top = path.parent / name.partition(".")[0]
+        is_neighbour = file == Path(f"{top}.py") or file.is_relative_to(top)
+        if is_neighbour and file.suffix == ".py" and top.name != "nerfkit":
+            files.add(file)
+    sources = (ast.unparse(ast.parse(file.read_bytes())) for file in sorted(files))
+    return hashlib.sha256("\0".join(sources).encode()).hexdigest()[:32]

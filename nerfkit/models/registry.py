@@ -36,7 +36,7 @@ WITHOUT_CONFIG = {
     "i_img": 5000,
     **FITTED_CHUNKS,
 }
-"""The classic model's defaults under `--datadir` alone, where there is no peer's file to stay true to."""
+"""The classic model's defaults without a config, where there is no peer's file to stay true to."""
 # Its steps take milliseconds, so the peers' intervals would leave it little time to train.
 _HASH_DEFAULTS = {
     "lrate": HASH_RATE,

@@ -13,7 +13,7 @@ from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.subject import Subject, find_subject, has_surroundings
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.runs.crop import Crop, crop_path, read_crop
+from nerfkit.runs.crop import Crop, crop_path, crop_source, read_crop
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def cameras_and_crop(
 
     Left out, that means the path's own crop, or else the stored one.
     """
-    crop, found = read_crop(stored := crop_path(run), checkpoint), None
+    crop, found = read_crop(crop_path(run), checkpoint), None
     is_applied = bool(crop) if wanted is None else wanted
     if not crop and (wanted or name == "turntable"):
         crop = (found := required_subject(checkpoint, renderer)).crop
@@ -46,24 +46,35 @@ def cameras_and_crop(
         points = (found or required_subject(checkpoint, renderer)).points_in(crop.box)
     path = choose_cameras(checkpoint, name, frames, crop.box if crop else None, points)
     if wanted is None and (path.crop or is_applied):
-        log.info("Applying the crop in %s. --crop off renders everything.", name if path.crop else stored)
+        log.info(
+            "Applying the crop in %s. --crop off renders everything.", name if path.crop else crop_source(run)
+        )
     if path.crop and wanted is not False:
         return path
     return path._replace(crop=crop.box if crop and is_applied else None, background=None)
 
 
 def crop_to_export(
-    run: Path, checkpoint: Checkpoint, renderer: Renderer, wanted: bool | None
+    run: Path, checkpoint: Checkpoint, renderer: Renderer, wanted: bool | None, finds_subject: bool
 ) -> tuple[Crop | None, Subject | None]:
-    """Return the crop that `--crop` means, and its subject if that had to be found. Left out, it is the stored one."""
+    """Return the crop that `--crop` means, and its subject if that had to be found.
+
+    Left out, it is the stored one. Without that, `finds_subject` takes the subject's if there is one.
+    """
     if wanted is False:
         return None, None
-    if stored := read_crop(path := crop_path(run), checkpoint):
-        log.info("Applying the crop in %s. --crop off exports everything.", path)
+    if stored := read_crop(crop_path(run), checkpoint):
+        log.info("Applying the crop in %s. --crop off exports everything.", crop_source(run))
         return stored, None
     if wanted:
         return (found := required_subject(checkpoint, renderer)).crop, found
     cameras = checkpoint.training_cameras
+    if finds_subject:
+        if (only := find_subject(renderer, cameras)) is None:
+            log.info("The cameras face no one subject, so the mesh has all that is near them.")
+            return None, None
+        log.info("Exporting the subject alone. --crop off exports everything.")
+        return only.crop, only
     if subject(cameras) and has_surroundings(
         render_depth_maps(renderer, subsample(cameras, _PROBE_VIEWS), _PROBE_PIXELS)
     ):

@@ -2,28 +2,27 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import imageio.v3 as iio
 
-from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.limits import read_json
 from nerfkit.data.load import load_scene
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
-from nerfkit.files import write_file
-from nerfkit.host.process_group import ProcessGroup
+from nerfkit.files import public_name, write_file
 from nerfkit.models.registry import short_name
 from nerfkit.outputs import scores
-from nerfkit.outputs.overwriting import make_room, require_replaceable
+from nerfkit.outputs.overwriting import replacing_outputs, require_replaceable
 from nerfkit.outputs.perceptual import BACKBONE, Lpips
 from nerfkit.outputs.views import Rendered, View, mean_score, render_frames
+from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.matching import camera_difference, picture_difference, thumbnails_of
+from nerfkit.runs.sharing import scene_folder
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,6 @@ class EvalOptions(NamedTuple):
     out: Path | None = None
     datadir: str | None = None  # if the scene has moved
     sheets: bool = False
-    model: str | None = None  # FILE.py:CLASS, if the run has a model of the user's
     align: bool = True  # the held-out cameras, if the run refined its poses
     lpips: Lpips | None = None
 
@@ -47,10 +45,10 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
     data = checkpoint.settings.data
     try:
         scene, data = load_scene(
-            replace(data, datadir=datadir or data.datadir, calibrate="off"), checkpoint.origin
+            replace(data, datadir=datadir or scene_folder(checkpoint), calibrate="off"), checkpoint.origin
         )
     except InputError as error:
-        raise InputError(f"{error}\nIf the run's scene has moved, pass --datadir.") from None
+        raise InputError(f"{error}\nIf the run's scene is elsewhere, pass --datadir.") from None
     if difference := camera_difference(checkpoint, scene):
         raise InputError(f"{data.datadir}: not the scene of this run, which was trained with {difference}")
     scene = scene.with_cameras(lambda camera: camera.shifted(checkpoint.pixel_shift))
@@ -78,38 +76,60 @@ def folders_for(runs: Sequence[Path], out: Path | None) -> list[Path | None]:
 
 
 def evaluate(
-    request: EvalOptions, compute: ComputeSettings, world: ProcessGroup | None = None
+    request: EvalOptions, checkpoint: Checkpoint, make_renderer: Callable[[], Renderer]
 ) -> tuple[Rendered, dict[str, Any]]:
-    """Render every view of the split at the training size. Returns them, and what is saved as `scores.json`."""
-    run, checkpoint = request.run, open_run(request.run, request.model)
+    """Render every view of the split at the training size, and save `scores.json`. Returns the views and the scores.
+
+    Every rank must call it. The renderer is made only once the request has been checked.
+    """
+    run = request.run
     scene = scene_of(checkpoint, request.datadir)
     split = request.split or scene.held_out()[0]
     if not scene.splits[split]:
         others = [name for name, frames in scene.splits.items() if frames]
         raise InputError(f"{run}: its scene has no {split} split, only {' and '.join(others)}")
     require_own_images(checkpoint, scene, split)
-    out = request.out or (run if run.is_dir() else run.parent) / f"eval_{split}_{checkpoint.step:06d}"
+    name = f"eval_{split}_{checkpoint.step:06d}"
+    out = request.out or (run / name if run.is_dir() else run.with_name(f"{run.stem}.{name}"))
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: --out must be a folder, and this is a file")
-    frames, sheets = scene.splits[split], out / "sheets" if request.sheets else None
-    pictures = [folder / f"{frame.name}.png" for folder in (out, sheets) if folder for frame in frames]
-    require_replaceable(files := [*pictures, out / "scores.json"])
-    renderer = renderer_of(checkpoint, compute, world)
-    if renderer.backend.world.is_main:
-        make_room(files, stale=[*_earlier_renders(out), out / "scores.json"])
+    frames = scene.splits[split]
+    folders = [out, out / "sheets"] if request.sheets else [out]
+    files = [folder / f"{frame.name}.png" for folder in folders for frame in frames]
+    require_replaceable([*files, out / "scores.json"])
+    renderer = make_renderer()
+    is_main = renderer.backend.world.is_main
     if align := request.align and split != "train" and "refined" in checkpoint.cameras:
         log.info(
             "The run refined its poses, so each held-out camera is aligned with it first, unless --no_align is given."
         )
-    rendered = render_frames(renderer, frames, out, sheets, align)
-    if not renderer.backend.world.is_main:
-        return rendered, {}
+    earlier = [*files, *_earlier_renders(out), out / "scores.json"] if is_main else []
+    with replacing_outputs(out, earlier) as folder:
+        rendered = render_frames(
+            renderer, frames, folder, folder / "sheets" if request.sheets else None, align
+        )
+        if not is_main:
+            return rendered, {}
+        document = {"version": VERSION, "run": str(run), "out": str(out)}
+        document |= _scores(checkpoint, split, frames, rendered, request.lpips, align)
+        saved = document | {"run": public_name(run), "out": public_name(out)}
+        write_file(folder / "scores.json", json.dumps(saved, indent=1) + "\n")
+    return rendered._replace(files=files[: len(frames)]), document
 
-    views = [_all_scores(*each, checkpoint, request.lpips) for each in zip(frames, *rendered, strict=True)]
-    settings, scored = checkpoint.settings, [view for view in views if view["psnr"] is not None]
-    document = {
-        "version": VERSION,
-        "run": str(run),
+
+def _scores(
+    checkpoint: Checkpoint,
+    split: str,
+    frames: Sequence[Frame],
+    rendered: Rendered,
+    lpips: Lpips | None,
+    align: bool,
+) -> dict[str, Any]:
+    """Return the fields of `scores.json` that say what was scored, how, and with what result."""
+    views = [_all_scores(*each, checkpoint, lpips) for each in zip(frames, *rendered, strict=True)]
+    scored = [view for view in views if view["psnr"] is not None]
+    settings = checkpoint.settings
+    return {
         "scene": Path(settings.data.datadir).name,
         "model": short_name(settings.model.model),
         "width": frames[0].camera.width,
@@ -118,22 +138,19 @@ def evaluate(
         "elapsed_s": checkpoint.elapsed_s,
         "split": split,
         "views": len(views),
-        "out": str(out),
         **{name: mean_score([view[name] for view in views]) for name in _SCORES},
         "worst_view": min(scored, key=lambda view: view["psnr"], default=None),
         "protocol": {
             "images": "8-bit sRGB, as saved; each view is scored alone, and the scores are averaged",
             "background": "white" if settings.data.white_bkgd else "black",
             "ssim": "11x11 Gaussian window, sigma 1.5, no padding",
-            "lpips": request.lpips and f"version 0.1, VGG-16 ({BACKBONE}), inputs scaled to [-1, 1]",
+            "lpips": lpips and f"version 0.1, VGG-16 ({BACKBONE}), inputs scaled to [-1, 1]",
             "colour_correction": "an affine map of RGB for each view, by least squares",
             "aligned_cameras": align,
             "masked_views": sum(frame.usable is not None for frame in frames),
         },
         "per_view": views,
     }
-    write_file(out / "scores.json", json.dumps(document, indent=1) + "\n")
-    return rendered, document
 
 
 def _all_scores(

@@ -2,14 +2,13 @@
 
 import contextlib
 import io
-import itertools
 import logging
 import queue
 import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +17,13 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
-from nerfkit.files import write_file
+from nerfkit.files import free_name, write_file
 from nerfkit.host.extras import require
 from nerfkit.host.process_group import shared_map
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs import layers
 from nerfkit.outputs.layers import png_bytes
-from nerfkit.outputs.overwriting import make_room, require_replaceable
+from nerfkit.outputs.overwriting import move_outputs, replacing_outputs, require_replaceable
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
 from nerfkit.rendering.images import Picture, Renderer
 
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_VIEWS, _PROBE_SIDE = 4, 32  # small renders, from which the depth's colour scale is set
 _END = object()
+_FLOATS = "depth_floats"  # the folder among a video's frames in which its depths wait
 _FRAME = re.compile(r"\d{3,}\.(png|npy)")
 
 
@@ -100,53 +100,66 @@ def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: Film
         if not world.is_main:
             list(pictures)
             return
-        make_room(options.files(), stale=options.earlier_frames())
+        require_replaceable(options.files())
+        earlier = options.earlier_frames()
+        if options.is_video:
+            # A video that is cut short may not play, so its frames are kept until it is whole.
+            folder = free_name(options.out.with_name(f"{options.out.stem}_frames"))
+            _FrameWriter(renderer, cameras, options, folder).write(pictures)
+            if "depth" in options.layers:
+                move_outputs(folder / _FLOATS, options.place("depth").with_suffix(""), earlier)
+            shutil.rmtree(folder)
+            return
         for first in options.out.glob("*/000.png"):
-            if first.parent.name not in options.layers[1:] and not first.parent.name.startswith("replaced_"):
+            if first.parent.name not in options.layers[1:]:
                 log.warning("%s is left as it was, with the frames of an earlier render.", first.parent)
-        writer = _FrameWriter(renderer, cameras, options)
-        try:
-            bar = progress_bar(pictures, "Rendering", len(cameras))
-            with bar, writer.encoders() as write:
-                run_stages(enumerate(bar), [lambda item: writer.encode(item[0], Picture(*item[1])), write])
-        except BaseException as error:
-            kept = "No frame was finished"
-            if writer.written:
-                kept = f"The {writer.written} finished frames are in {writer.folder}"
-            if isinstance(error, OSError | RunError):
-                raise RunError(f"{error}. {kept}") from None
-            log.info("%s.", kept)
-            raise
-    if options.is_video:
-        shutil.rmtree(writer.folder)
+        with replacing_outputs(options.out, earlier) as folder:
+            _FrameWriter(renderer, cameras, options, folder).write(pictures)
 
 
 class _FrameWriter:
-    def __init__(self, renderer: Renderer, cameras: Sequence[Camera], options: FilmOptions) -> None:
-        self._cameras, self._options, self.written, self.folder = cameras, options, 0, options.out
-        # A video that is cut short may not play, so its frames are kept until it is whole.
-        if options.is_video:
-            names = (f"{options.out.stem}_frames{f'_{n}' * (n > 1)}" for n in itertools.count(1))
-            self.folder = next(path for name in names if not (path := options.out.with_name(name)).exists())
+    """Writes the frames into `folder`, and any videos to their own places. A still's `folder` is its file."""
+
+    def __init__(
+        self, renderer: Renderer, cameras: Sequence[Camera], options: FilmOptions, folder: Path
+    ) -> None:
+        self._cameras = cameras
+        self._options = options
+        self._frames = replace(options, out=folder)
+        self._written = 0
         if "depth" in options.layers:
             probes = [each.shrunk(each.width / _PROBE_SIDE) for each in subsample(cameras, _PROBE_VIEWS)]
             depths = [renderer.picture(each, depth=True).depth.ravel() for each in probes]
             self._scale = layers.depth_scale(np.concatenate(depths))
             log.info("Depth is coloured from red at %.4g to blue at %.4g.", *self._scale)
 
-    def encode(self, index: int, picture: Picture) -> _Encoded:
-        options, name = self._options, f"{index:0{max(3, len(str(len(self._cameras) - 1)))}d}.png"
+    def write(self, pictures: Iterable[Any]) -> None:
+        try:
+            bar = progress_bar(pictures, "Rendering", len(self._cameras))
+            with bar, self._encoders() as write:
+                run_stages(enumerate(bar), [lambda item: self._encode(item[0], Picture(*item[1])), write])
+        except BaseException as error:
+            kept = "No frame was finished"
+            if self._written:
+                kept = f"The {self._written} finished frames are in {self._frames.out}"
+            if isinstance(error, OSError | RunError):
+                raise RunError(f"{error}. {kept}") from None
+            log.info("%s.", kept)
+            raise
+
+    def _encode(self, index: int, picture: Picture) -> _Encoded:
+        options = self._options
+        name = f"{index:0{max(3, len(str(len(self._cameras) - 1)))}d}.png"
         encoded = _Encoded({}, {})
         for layer in options.layers:
-            image, place = self._image(layer, picture, self._cameras[index]), options.place(layer)
-            frames = FilmOptions(self.folder, options.layers).place(layer) if options.is_video else place
-            encoded.files[place if options.is_still else frames / name] = png_bytes(image)
+            image = self._image(layer, picture, self._cameras[index])
+            path = options.place(layer) if options.is_still else self._frames.place(layer) / name
+            encoded.files[path] = png_bytes(image)
             if options.is_video:
                 encoded.images[layer] = image if image.ndim == 3 else np.dstack([image] * 3)
             if layer == "depth":
                 np.save(floats := io.BytesIO(), picture.depth)
-                folder = place.with_suffix("") if options.is_video else place
-                beside = place if options.is_still else folder / name
+                beside = self._frames.out / _FLOATS / name if options.is_video else path
                 encoded.files[beside.with_suffix(".npy")] = floats.getvalue()
         return encoded
 
@@ -163,7 +176,7 @@ class _FrameWriter:
         return np.dstack([image, picture.rgba[..., 3] * (depth > 0)]) if self._options.alpha else image
 
     @contextlib.contextmanager
-    def encoders(self) -> Iterator[Callable[[_Encoded], None]]:
+    def _encoders(self) -> Iterator[Callable[[_Encoded], None]]:
         """Open a video encoder for each layer, and yield the stage that writes a frame."""
         options = self._options
         width, height = np.max([(camera.width, camera.height) for camera in self._cameras], axis=0).tolist()
@@ -177,7 +190,7 @@ class _FrameWriter:
             def write(encoded: _Encoded) -> None:
                 for path, content in encoded.files.items():
                     write_file(path, content)
-                self.written += 1
+                self._written += 1
                 for layer, image in encoded.images.items():
                     videos[layer](image)
 

@@ -70,7 +70,7 @@ def render_frames(
         return [renderer.image(frame.camera)]
 
     images = shared_map(world, render, frames)
-    with contextlib.closing(images), progress_bar(images, folder.name, len(frames)) as bar:
+    with contextlib.closing(images), progress_bar(images, "Rendering", len(frames)) as bar:
         for (image,), frame in zip(bar, frames, strict=False):
             rendered.files.append(folder / f"{frame.name}.png")
             write_png(rendered.files[-1], image)

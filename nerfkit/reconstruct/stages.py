@@ -24,7 +24,7 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.layers import write_png
-from nerfkit.outputs.overwriting import make_room
+from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.showcase import Showcase, write_showcase
 from nerfkit.outputs.surface.subject import Subject, find_subject
@@ -173,7 +173,7 @@ class Results:
         if self._folder.is_current(name, self._stamp):
             log.info("%s is up to date.", name)
         else:
-            make_room([self._folder.path / name])
+            require_replaceable([self._folder.path / name])
             log.info("%s: %s.", self._folder.path / name, write(self._folder.path / name))
             self._folder.note(**{name: self._stamp})
 

@@ -4,13 +4,29 @@ import logging
 import math
 from collections.abc import Collection
 
-from nerfkit.config.settings import Settings
-from nerfkit.models.registry import entry
+from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.models.registry import entry, idle_keys, short_name
 
 log = logging.getLogger(__name__)
 
 # These say where the run is, or what this one command does.
 _NOT_OF_THE_RUN = "basedir", "expname", "no_reload", "ft_path", "render_only", "render_test"
+# These make a run another experiment. The rest say where it runs, for how long, and what it writes on the way.
+_EXPERIMENT_KEYS = [
+    key
+    for key, known in OPTIONS.items()
+    if key in ("ft_path", "backend", "precision")
+    or (known.group not in ("run", "compute") and key not in ("datadir", "testskip", "N_iters", "max_time"))
+]
+
+
+def experiment_changes(earlier: Settings, settings: Settings) -> list[str]:
+    """Return the keys that differ, of those that decide what a run learns."""
+    before, now = earlier.values(), settings.values()
+    if short_name(before["model"]) != short_name(now["model"]):
+        return ["model"]
+    ignored = {"model", *idle_keys(now["model"])}
+    return [key for key in _EXPERIMENT_KEYS if key not in ignored and before[key] != now[key]]
 
 
 def with_checkpoints_kept(settings: Settings, earlier: Settings, flags: Collection[str]) -> Settings:
@@ -27,14 +43,16 @@ def report_changes(earlier: Settings, settings: Settings, is_finished: bool = Fa
     before, now = earlier.values(), settings.values()
     keys = [key for key in now if now[key] != before[key] and key not in _NOT_OF_THE_RUN]
     changes = {key: f"{key} = {now[key]} (was {before[key]})" for key in keys}
-    if changes:
-        lead = (
-            "These differ from the run's settings, and are not applied" if is_finished else "Changed settings"
+    if changes and is_finished:
+        log.info(
+            "These differ from the run's settings, and are not applied: %s.", ", ".join(changes.values())
         )
-        log.info("%s: %s.", lead, ", ".join(changes.values()))
+    elif changes:
+        level = logging.WARNING if experiment_changes(earlier, settings) else logging.INFO
+        log.log(level, "Changed settings: %s.", ", ".join(changes.values()))
     risks = {key: risk for key in keys if (risk := _risk(key, earlier, settings))}
     for key, risk in risks.items():
-        log.warning("%s %s spoil the model: %s.", changes[key], "would" if is_finished else "can", risk)
+        log.warning("%s can spoil the model: %s.", changes[key], risk)
     return bool(risks)
 
 

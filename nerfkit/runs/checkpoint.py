@@ -27,9 +27,9 @@ from nerfkit.models.base import Model
 from nerfkit.models.custom import Custom
 from nerfkit.models.registry import MODELS, entry, new_model
 from nerfkit.rendering.occupancy import OccupancyGrid
+from nerfkit.runs.header import HEADER_KEY, Provenance, migrated_settings
 
 VERSION = 2
-_HEADER_KEY = "nerfkit"
 _THUMBNAILS = {"train": "thumbnails", "val": "val_thumbnails", "test": "test_thumbnails"}
 
 
@@ -48,6 +48,10 @@ class Checkpoint:
     training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
     normalisation: tuple[float, ...] = AS_GIVEN
     thumbnails: dict[str, Tensor] = field(default_factory=dict)  # by split, by which other data is recognised
+    photo_names: dict[str, list[str]] = field(default_factory=dict)  # by split, one for each camera
+    provenance: Provenance = field(default_factory=Provenance)
+    crop: Any = None  # as in `crop.json`. Only a file that has left its run's folder carries one.
+    is_compact: bool = False  # whether the model's tables are stored in 8 bits, with a scale for each row
 
     @property
     def training_cameras(self) -> list[Camera]:
@@ -59,8 +63,7 @@ class Checkpoint:
         return origin_of(self.normalisation, self.settings.data)
 
 
-def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -> None:
-    """Write a checkpoint. A `compact` one has the model's tables in 8 bits, with a scale for each row."""
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     model = checkpoint.model
     groups = {
         "model": _unshared(model.field_module.state_dict()),
@@ -70,7 +73,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -
         "data": {_THUMBNAILS[split]: images for split, images in checkpoint.thumbnails.items()},
     }
     groups["row_scales"] = {}
-    for name in entry(checkpoint.settings.model.model).tables if compact else ():
+    for name in entry(checkpoint.settings.model.model).tables if checkpoint.is_compact else ():
         groups["model"][name], groups["row_scales"][name] = _quantised(groups["model"][name])
     tensors = {
         f"{group}.{name}": tensor.detach().cpu().contiguous()
@@ -85,11 +88,14 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path, compact: bool = False) -
         "pixel_shift": checkpoint.pixel_shift,
         "normalisation": checkpoint.normalisation,
         "settings": checkpoint.settings.values(),
+        "photo_names": checkpoint.photo_names,
+        "provenance": checkpoint.provenance.stored(),
+        "crop": checkpoint.crop,
     }
     text = json.dumps(header)
-    metadata = {_HEADER_KEY: text, "crc32": _checksum(text, tensors)} | (
-        {"compact": "true"} if compact else {}
-    )
+    metadata = {HEADER_KEY: text, "crc32": _checksum(text, tensors)}
+    if checkpoint.is_compact:
+        metadata["compact"] = "true"
     try:
         with replacing(path) as partial:
             partial.touch()
@@ -107,7 +113,7 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
     try:
         with _open(path) as file:
             metadata = file.metadata() or {}
-            if (text := metadata.get(_HEADER_KEY)) is None:
+            if (text := metadata.get(HEADER_KEY)) is None:
                 raise Damaged(f"{path}: a safetensors file, but not a nerfkit checkpoint")
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
         # The sum is the same in every version. A file that someone has edited and saved without it is still read.
@@ -122,13 +128,10 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
             groups.setdefault(group, {})[name] = tensor
         for name, scales in groups.get("row_scales", {}).items():
             groups["model"][name] = groups["model"][name] * scales.float()[:, None]
-        if header["version"] == 1:
-            _migrate_from_1(header, groups)
-        if header["settings"].get("dataset_type") == "colmap":
-            header["settings"].setdefault("colmap_model", 0)  # which was once the only one that was read
+        header["settings"] = migrated_settings(header)
         if header["settings"].get("model") == "hash":
-            _migrate_adam(groups.get("training", {}))
-        return _assemble(header, groups, path, custom)
+            _migrate_hash_model(header["version"], groups)
+        return _assemble(header, groups, path, custom, is_compact="compact" in metadata)
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
@@ -151,22 +154,22 @@ def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
     return (table / scales[:, None]).round_().to(torch.int8), scales
 
 
-def _migrate_from_1(header: dict[str, Any], groups: dict[str, dict[str, Tensor]]) -> None:
-    """Spell out what version 1 took for granted."""
-    header["settings"] |= {"exposure": False, "hash_levels": 6, "hash_features": 8, "hash_width": 64}
-    if header["settings"].get("model") == "hash":
+def _migrate_hash_model(version: int, groups: dict[str, dict[str, Tensor]]) -> None:
+    """Spell out the cut-offs that version 1 took for granted, and carry Adam's moments over to today's optimisers."""
+    if version == 1:
         groups["model"]["cutoffs"] = torch.tensor([0.01, 0.02])
-
-
-def _migrate_adam(training: dict[str, Tensor]) -> None:
-    """Carry Adam's moments of an earlier hash model over to its optimisers of today."""
+    training = groups.get("training", {})
     if "adam.table" in training:
         training["rmsprop.table"] = training.pop("adam.table")[:, 1].mean(dim=1)
         training["muon.weights"] = training.pop("adam.weights")[0]
 
 
 def _assemble(
-    header: dict[str, Any], groups: dict[str, dict[str, Tensor]], path: Path, custom: Custom | None
+    header: dict[str, Any],
+    groups: dict[str, dict[str, Tensor]],
+    path: Path,
+    custom: Custom | None,
+    is_compact: bool,
 ) -> Checkpoint:
     if unknown := sorted(set(header["settings"]) - set(OPTIONS)):
         raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
@@ -187,13 +190,26 @@ def _assemble(
     if "occupancy" in groups:
         model.occupancy = OccupancyGrid.from_state(groups["occupancy"])
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
-    progress = int(header["step"]), float(header["elapsed_s"]), float(header["pixel_shift"])
     x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
     thumbnails = {
         split: groups["data"][key] for split, key in _THUMBNAILS.items() if key in groups.get("data", {})
     }
     return Checkpoint(
-        settings, model, cameras, *progress, groups.get("training", {}), (x, y, z, scale), thumbnails
+        settings,
+        model,
+        cameras,
+        step=int(header["step"]),
+        elapsed_s=float(header["elapsed_s"]),
+        pixel_shift=float(header["pixel_shift"]),
+        training=groups.get("training", {}),
+        normalisation=(x, y, z, scale),
+        thumbnails=thumbnails,
+        photo_names={
+            split: list(map(str, names)) for split, names in dict(header.get("photo_names", {})).items()
+        },
+        provenance=Provenance.from_header(header),
+        crop=header.get("crop"),
+        is_compact=is_compact,
     )
 
 

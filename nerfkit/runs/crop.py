@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,34 +27,50 @@ def crop_path(run: Path) -> Path:
 
 
 def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:
-    """Return the crop in the run's coordinates, or None if there is no such file."""
-    if not path.exists():
-        return None
-    document = read_json(path)
+    """Return the crop in the run's coordinates: that of the file at `path`, or else any that the checkpoint carries."""
+    if path.exists():
+        return _parsed(read_json(path), str(path), checkpoint)
+    return None if checkpoint.crop is None else _parsed(checkpoint.crop, "the checkpoint's crop", checkpoint)
+
+
+def crop_source(run: Path) -> Path:
+    """Return the file that `read_crop` took a run's crop from."""
+    return path if (path := crop_path(run)).exists() else run
+
+
+def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> Crop:
     if not isinstance(document, dict):
-        raise InputError(f"{path}: not a crop, which has a `centre` and a `size`")
-    if numbers(document.get("version", VERSION), [()], f"{path}: version") > VERSION:
-        raise InputError(f"{path}: crop format {document['version']} needs a newer nerfkit")
+        raise InputError(f"{source}: not a crop, which has a `centre` and a `size`")
+    if numbers(document.get("version", VERSION), [()], f"{source}: version") > VERSION:
+        raise InputError(f"{source}: crop format {document['version']} needs a newer nerfkit")
     if unknown := document.keys() - {"version", "centre", "size", "up", "front", "subject_only"}:
-        raise InputError(f"{path}: `{min(unknown)}` is not one of centre, size, up, front and subject_only")
+        raise InputError(f"{source}: `{min(unknown)}` is not one of centre, size, up, front and subject_only")
     given = {"up": [0, 1, 0], "front": [0, 0, 1]} | document
     keys = "centre", "size", "up", "front"
-    centre, size, up, front = (numbers(given.get(key), [(3,)], f"{path}: {key}") for key in keys)
+    centre, size, up, front = (numbers(given.get(key), [(3,)], f"{source}: {key}") for key in keys)
     right = np.cross(up, front)
     if size.min() <= 0:
-        raise InputError(f"{path}: each number of size must be above 0")
+        raise InputError(f"{source}: each number of size must be above 0")
     if np.linalg.norm(right) <= 1e-6 * np.linalg.norm(up) * np.linalg.norm(front):
-        raise InputError(f"{path}: up and front must be two different directions")
+        raise InputError(f"{source}: up and front must be two different directions")
     if not isinstance(subject_only := document.get("subject_only", False), bool):
-        raise InputError(f"{path}: subject_only must be true or false")
+        raise InputError(f"{source}: subject_only must be true or false")
     rotation = np.column_stack([right, up, np.cross(right, up)])
     box = Box(centre, size, rotation / np.linalg.norm(rotation, axis=0))
     return Crop(box_in_run(box, checkpoint), subject_only)
 
 
 def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
+    lines = ",\n".join(
+        f' "{key}": {json.dumps(value)}' for key, value in crop_document(crop, checkpoint).items()
+    )
+    write_file(path, f"{{\n{lines}\n}}\n")
+
+
+def crop_document(crop: Crop, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the fields of `crop.json`."""
     box = box_in_data(crop.box, checkpoint)
-    fields = {
+    return {
         "version": VERSION,
         "centre": box.centre.tolist(),
         "size": box.size.tolist(),
@@ -62,8 +78,6 @@ def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
         "front": box.rotation[:, 2].tolist(),
         "subject_only": crop.subject_only,
     }
-    lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
-    write_file(path, f"{{\n{lines}\n}}\n")
 
 
 def box_in_run(box: Box, checkpoint: Checkpoint) -> Box:

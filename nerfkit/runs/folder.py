@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,11 +105,35 @@ class RunFolder:
         entries = [entry for entry in self.path.iterdir() if _OURS.fullmatch(entry.name)]
         if not entries:
             return None
-        earlier = next(path for n in itertools.count(1) if not (path := self.path / f"earlier_{n}").exists())
-        RunFolder(earlier).create()
+        earlier = self._new_earlier()
         # The checkpoints go first: a folder that still had them, and had lost its logs, would be resumed.
         for entry in sorted(entries, key=lambda entry: entry.name != "checkpoints"):
             entry.rename(earlier / entry.name)
+        return earlier
+
+    def results_of(self, step: int) -> list[Path]:
+        """List the scores and images of the model of this step."""
+        paths = [*self.path.glob(f"*_{step:06d}"), *self.path.glob(f"*_{step:06d}.*")]
+        if self.checkpoints()[-1:] == [self.checkpoint_path(step)]:
+            paths += [self.path / name for name in ("result.json", "final.png", "preview.png", "report.html")]
+        return [path for path in paths if _OURS.fullmatch(path.name) and path.exists()]
+
+    def archive(self, checkpoint: Path, results: Sequence[Path]) -> Path:
+        """Make a run folder inside this one, from a copy of a checkpoint and from `results`, which are moved there."""
+        earlier = self._new_earlier()
+        records = [
+            path for path in self.path.iterdir() if _RECORDS.fullmatch(path.name) and path not in results
+        ]
+        for path in (checkpoint, *records):
+            with replacing(earlier / ("checkpoints" if path == checkpoint else "") / path.name) as partial:
+                shutil.copyfile(path, partial)
+        for path in results:
+            path.rename(earlier / path.name)
+        return earlier
+
+    def _new_earlier(self) -> Path:
+        earlier = next(path for n in itertools.count(1) if not (path := self.path / f"earlier_{n}").exists())
+        RunFolder(earlier).create()
         return earlier
 
     @property

@@ -84,12 +84,20 @@ def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
 
 def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkpoint:
     """Open a run folder or one checkpoint, by default without what only training needs. `model` is a user's own."""
-    checkpoint = open_checkpoint(run, custom_model(model))[0]
+    custom = custom_model(model)
+    checkpoint = open_checkpoint(run, custom)[0]
     name = checkpoint.settings.model.model
     if not for_training:
         checkpoint.training = {}
     if name in MODELS and model not in (None, name):
         raise InputError(f"{run}: it holds the built-in {name} model, and takes no other")
+    if custom and custom.code and checkpoint.provenance.model_code not in (None, "", custom.code):
+        log.warning(
+            "The code of %s has changed since %s was trained. If it now computes something else, these weights "
+            "do not suit it: train it again.",
+            custom.name,
+            run,
+        )
     return checkpoint
 
 

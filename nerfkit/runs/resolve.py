@@ -15,7 +15,8 @@ from nerfkit.config.files import (
 )
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import Settings
-from nerfkit.models.registry import entry, note_idle_keys, short_name, with_peers_sizes
+from nerfkit.models.registry import MODELS, entry, note_idle_keys, short_name, with_peers_sizes
+from nerfkit.runs.header import newest_header
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,11 @@ log = logging.getLogger(__name__)
 def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults. Paths come back absolute."""
     path = None if config is None else find_config(config)
-    values: dict[str, Any] | None = None if path is None else with_peers_sizes(read_config(path))
+    values = None if path is None else read_config(path)
+    if path and values is not None and _is_of_a_run(path):
+        values |= _place_of_run(Path(absolute(str(path.parent))), values)
+    elif values is not None:
+        values = with_peers_sizes(values)
     if values is not None and "datadir" not in flags and _lacks_easyship(values):
         name = values["expname"].replace("Easyship", "builtin-ship")
         # The ship's pictures already have the size that Easyship's are halved to.
@@ -33,8 +38,8 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
             "To get the real one, run `nerfkit data get easyship`.",
             EASYSHIP_FOLDER,
         )
-    if path and values is not None and path.name == "args.txt" and path.with_name("run.json").is_file():
-        values |= _place_of_run(Path(absolute(str(path.parent))), values)
+    if path is None and not flags.get("model"):
+        flags = {**flags, "model": _default_model(flags)}
     values = entry(((values or {}) | dict(flags)).get("model") or "nerf").values(values, flags)
     given = {key: value for key, value in (values | dict(flags)).items() if value is not None}
     note_idle_keys(given)
@@ -52,6 +57,29 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
         ft_path=run.ft_path and absolute(run.ft_path),
         expname=run.expname or f"{scene}-{short_name(settings.model.model)}",
     )
+
+
+def names_its_run(config: str | None, settings: Settings) -> bool:
+    """Tell whether a config is the `args.txt` of the very folder that `settings` name."""
+    if config is None or not _is_of_a_run(path := find_config(config)):
+        return False
+    return path.parent.resolve() == Path(settings.run.basedir, settings.run.expname).resolve()
+
+
+def _is_of_a_run(config: Path) -> bool:
+    return config.name == "args.txt" and config.with_name("run.json").is_file()
+
+
+def _default_model(flags: Mapping[str, Any]) -> str:
+    """Choose the model of a command without a config: hash, unless its weights or flags are the classic model's."""
+    if weights := flags.get("ft_path"):
+        header = newest_header(Path(absolute(weights)))
+        # Any other file is taken for nerf-pytorch's. Loading says what is wrong with one that is not.
+        return "hash" if header and header.settings.model.model == "hash" else "nerf"
+    if classic := [key for key in MODELS["nerf"].keys if flags.get(key) is not None]:
+        log.info("This uses the classic model, since %s is a setting of its own.", classic[0])
+        return "nerf"
+    return "hash"
 
 
 def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:

@@ -50,6 +50,13 @@ def loss_terms(
     }
 
 
+def terms_seen(earlier: Mapping[str, bool], later: Mapping[str, bool]) -> dict[str, bool]:
+    """Join two records of a loss's terms, each of which maps a name to whether the loss always had it."""
+    if not (earlier and later):
+        return dict(earlier or later)
+    return {name: earlier.get(name, False) and later.get(name, False) for name in (*earlier, *later)}
+
+
 class StepTotals:
     """Sums over a step's parts and ranks. They stay on the device until the step is done."""
 

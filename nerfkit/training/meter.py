@@ -11,10 +11,12 @@ from tqdm import tqdm
 
 from nerfkit.config.settings import Settings, TrainSettings
 from nerfkit.host.process_group import ProcessGroup
+from nerfkit.host.progress import shows_bars
 from nerfkit.kernels import Backend, Work
 from nerfkit.models.registry import entry
 from nerfkit.models.schedule import StepResult
 from nerfkit.outputs.scores import mse_to_psnr
+from nerfkit.watch.findings import duration
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +112,7 @@ class Progress:
             maxinterval=3600,
             miniters=0,
             dynamic_ncols=True,
-            disable=None if shown else True,  # None means unless stderr is a terminal
+            disable=not (shown and shows_bars()),
         )
 
     @property
@@ -138,13 +140,20 @@ class Progress:
             if step == self._first + 1:
                 self._bar.refresh()
             self._bar.update(0)
-        if not self._advised and self._stepping > _SETTLED_S and left > _LONG_S:
+        if not self._advised and self._stepping > _SETTLED_S:
             self._advised = True
+            self._forecast(left)
+
+    def _forecast(self, left_s: float) -> None:
+        """Say how long the run will take, unless its clock decides that."""
+        if left_s > _LONG_S:
             log.info(
                 "At this speed the run needs %.1f more hours. For a quicker result, %s.",
-                left / 3600,
+                left_s / 3600,
                 self._quicker,
             )
+        elif left_s > _SETTLED_S and not self._train.max_time:
+            log.info("At this speed the run needs another %s.", duration(left_s))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from nerfkit.host.process import peak_memory_bytes
 from nerfkit.host.signals import Abandoned
 from nerfkit.outputs.board import Board
 from nerfkit.outputs.layers import write_png
-from nerfkit.outputs.overwriting import make_room
+from nerfkit.outputs.overwriting import replacing_outputs
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import dimmed, orbit_frames, random_pixels, render_frames
@@ -142,13 +142,12 @@ class Pictures:
 
     def _render(self, frames: list[Frame], kind: str, step: int, video: bool = False) -> None:
         folder = self._folder.numbered(kind, step)
-        if self._is_main:
-            make_room([], stale=folder.glob("*.png"))
-        rendered = render_frames(
-            self._renderer, [frame.shrunk(self._run.render_factor) for frame in frames], folder
-        )
+        frames = [frame.shrunk(self._run.render_factor) for frame in frames]
+        with replacing_outputs(folder, folder.glob("*.png") if self._is_main else ()) as target:
+            rendered = render_frames(self._renderer, frames, target)
         log.info("%s: %s", folder, rendered.summary())
-        if video and self._is_main and write_video(folder / "video.mp4", rendered.files):
+        files = [folder / file.name for file in rendered.files]
+        if video and self._is_main and write_video(folder / "video.mp4", files):
             log.info("Video: %s", folder / "video.mp4")
 
     def _beside_truth(self, frame: Frame) -> tuple[np.ndarray, float]:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -20,6 +19,7 @@ from nerfkit.outputs.board import Board
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.changes import report_changes, with_checkpoints_kept
 from nerfkit.runs.checkpoint import Checkpoint, require_code
+from nerfkit.runs.choosing import Experiment, choose_folder
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
 from nerfkit.runs.matching import picture_difference, thumbnails_of
@@ -27,16 +27,12 @@ from nerfkit.training.loop import Loop
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.pictures import Pictures
 from nerfkit.training.ranks import require_one_run
+from nerfkit.training.resuming import Resumed, require_same_settings, require_same_terms
 from nerfkit.training.start import AFRESH, starting_point
 from nerfkit.training.step import may_fuse
 from nerfkit.watch.install import unused_gpu_findings
 
 log = logging.getLogger(__name__)
-
-
-class _Resumed(NamedTuple):
-    file: Path
-    settings: Settings
 
 
 def train(
@@ -45,14 +41,29 @@ def train(
     custom: Custom | None = None,
     extra_loss: ExtraLoss | None = None,
     flags: Collection[str] = (),
+    resume: bool | None = None,
+    names_its_run: bool = False,
 ) -> RunFolder:
     """Train, resume or only render, as `settings` say. Nothing is written until all the input has been read.
 
     `flags` are the keys that the user gave in this command, and not through a config or a default.
+    `resume` and `names_its_run` are as in `Experiment`, and decide which numbered folder is used and returned.
     """
-    world, run = world or ProcessGroup(), settings.run
-    folder = RunFolder.of(settings) if world.is_main else RunFolder(Path(run.basedir, run.expname))
+    world = world or ProcessGroup()
     require_code(settings, custom, "the config")
+    if resume and settings.run.no_reload:
+        raise InputError("resume goes on with a run, and no_reload starts afresh, so give only one")
+    code = custom.code if custom else None
+    experiment = Experiment(settings, code, bool(extra_loss), resume, names_its_run)
+    expname, header = settings.run.expname, None
+    if world.is_main:
+        chosen, header = choose_folder(experiment)
+        expname = (
+            str(Path(expname).with_name(chosen.path.name)) if chosen != RunFolder.of(settings) else expname
+        )
+    settings = settings.changed(expname=world.all_gather_json(expname)[0])
+    run = settings.run
+    folder = RunFolder(Path(run.basedir, run.expname))
     if run.tensorboard:
         require("--tensorboard", "tensorboard")
     if run.viewer:
@@ -69,17 +80,18 @@ def train(
             raise InputError(
                 f"{folder.path}: there is no checkpoint to render. Train first, or pass --ft_path"
             )
-        if own and run.ft_path:
-            log.info(
-                "The run has a checkpoint of its own, which comes before ft_path unless --no_reload is given."
-            )
-        if resumed := own and _Resumed(own[1], own[0].settings):
-            settings = with_checkpoints_kept(settings, resumed.settings, flags)
+        resumed = None
+        if own:
+            if run.ft_path:
+                log.info("The run has a checkpoint of its own, which comes before ft_path.")
+            resumed = Resumed.of(*own, header, may_change=experiment.asks_to_resume)
+            settings = with_checkpoints_kept(settings, resumed.header.settings, flags)
         state, scene = starting_point(settings, own, custom)
+        state.provenance = experiment.provenance(state.settings, resumed and resumed.header)
         del own  # its copy of the weights
         if run.render_only:
             if resumed:
-                report_changes(resumed.settings, state.settings)
+                report_changes(resumed.header.settings, state.settings)
             _render_only(state, scene, folder, world, lock if not has_own else None, is_imported=not resumed)
         else:
             _train(state, scene, folder, world, lock, resumed, extra_loss)
@@ -125,7 +137,7 @@ def _train(
     folder: RunFolder,
     world: ProcessGroup,
     lock: RunLock,
-    own: _Resumed | None,
+    own: Resumed | None,
     extra_loss: ExtraLoss | None,
 ) -> None:
     settings, train = state.settings, state.settings.train
@@ -133,8 +145,12 @@ def _train(
     thumbnails = thumbnails_of(scene.splits["train"], store.white, store)
     if own and (difference := picture_difference(state, scene, "train", thumbnails)):
         raise InputError(f"{own.file} was trained with {difference}{AFRESH}")
+    if own:
+        require_same_settings(own, settings)
+    if own and own.may_change and world.size == 1:
+        require_same_terms(state, store, extra_loss, folder)
     finished = train.finished(state.step, state.elapsed_s)
-    is_at_risk = own and report_changes(own.settings, settings, finished)
+    is_at_risk = own and report_changes(own.header.settings, settings, finished)
     if own and finished:
         limit = "--N_iters" if state.step >= train.N_iters else "--max_time"
         log.info(

@@ -1,6 +1,7 @@
 """When a run and its refined poses are saved, and what happens if they cannot be."""
 
 import logging
+from dataclasses import replace
 
 from nerfkit.data.formats.writing import TransformsWriter
 from nerfkit.data.scene import Scene
@@ -8,6 +9,7 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import add_checkpoint
+from nerfkit.training.losses import terms_seen
 from nerfkit.training.pictures import due
 from nerfkit.training.step import Trainer
 
@@ -37,6 +39,8 @@ class Saver:
         if not all(parameter.sum().isfinite() for parameter in state.model.parameters()):
             raise RunError(f"at step {state.step} the weights are not finite. Earlier checkpoints are intact")
         self._tried_s, self._is_owed, state.training = state.elapsed_s, False, trainer.state()
+        terms = terms_seen(state.provenance.loss_terms, trainer.loss_terms)
+        state.provenance = replace(state.provenance, loss_terms=terms)
         if trainer.poses:
             state.cameras["refined"] = trainer.poses.cameras()
         try:

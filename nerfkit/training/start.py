@@ -62,7 +62,8 @@ def starting_point(
     if earlier:
         model.load_state_dict(earlier.model.state_dict())
         model.occupancy = grid
-        start = replace(earlier, settings=settings, model=model, elapsed_s=earlier.elapsed_s if own else 0.0)
+        start = replace(earlier, settings=settings, model=model, crop=None, is_compact=False)
+        start.elapsed_s = earlier.elapsed_s if own else 0.0
         if other_cameras:
             start.training, outcome = model.move_to_other_cameras(start.training)
             log.info("%s was trained on other cameras, so %s.", source, outcome)
@@ -79,6 +80,7 @@ def starting_point(
     )
     start.cameras = {split: scene.cameras(split) for split in SPLITS} | refined
     start.normalisation = scene.normalisation
+    start.photo_names = {split: scene.photo_names(split) for split in SPLITS}
     return start, scene
 
 

@@ -26,7 +26,7 @@ from nerfkit.models.base import Model
 from nerfkit.models.schedule import JITTER, NOISE, Plan, Restart, StepResult
 from nerfkit.rendering.batch import RayBatch, checked_output
 from nerfkit.training import exposure
-from nerfkit.training.losses import ExtraLoss, StepTotals, loss_terms
+from nerfkit.training.losses import ExtraLoss, StepTotals, loss_terms, terms_seen
 from nerfkit.training.optimizer import Optimizer
 from nerfkit.training.pixels import PixelSampler
 from nerfkit.training.poses import PoseRefiner
@@ -65,6 +65,7 @@ class Trainer:
             if not state or isinstance(error, InputError):
                 raise
             raise InputError(f"the checkpoint's training state is damaged ({error})") from None
+        self.loss_terms: dict[str, bool] = {}  # each name so far, and whether the loss has always had it
         self.is_fused = self.schedule.can_fuse and may_fuse(self._train, backend.world, extra_loss)
         # A graph runs no Python, and a user's loss may do anything.
         self._graphs = None if extra_loss else backend.graphs
@@ -150,6 +151,7 @@ class Trainer:
             if self.exposure:
                 self.exposure.correct(output, batch)
             losses = loss_terms(self.model, output, batch, self.extra_loss)
+            self.loss_terms = terms_seen(self.loss_terms, dict.fromkeys(losses, True))
         with phase("backward"):
             share = len(batch) / all_rays
             self.optimizer.backward(sum(losses.values()) * share)
@@ -170,7 +172,9 @@ class Trainer:
         gradient = self.poses.gradient if self.poses and self._train.refine_poses else _NO_POSES
         gains = (self.exposure.gains, self.exposure.gradient) if self.exposure else (_NO_GAINS, _NO_GAINS)
         with self.phase("learning"):
-            return self.schedule.fused_step(self.pixels.unsampled(step, plan, gradient, *gains), plan)
+            result = self.schedule.fused_step(self.pixels.unsampled(step, plan, gradient, *gains), plan)
+        self.loss_terms = self.loss_terms or dict.fromkeys(result.losses, True)
+        return result
 
     def _after_step(self, step: int, elapsed: float, plan: Plan, result: StepResult) -> None:
         schedule, self._skips = self.schedule, 0

@@ -70,7 +70,7 @@ def render():
 
 
 def export():
-    small = ("--resolution", 16, "--views", 4)
+    small = ("--resolution", 16, "--views", 4, "--crop", "off")
     kinds = {"a.glb": small, "a.ply": (*small, "--points", 10), "a.obj": small, "a.tar": ("--steps", 0)}
     for out, arguments in (kinds | {"a.safetensors": ()}).items():
         printed = command("export", _STORED / "nerf", *CPU, "--out", out, *arguments, "--json")

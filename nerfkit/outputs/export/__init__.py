@@ -1,1 +1,1 @@
-"""Meshes, point clouds, and weights for nerf-pytorch."""
+"""Meshes, point clouds, compact checkpoints, and weights for nerf-pytorch."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.errors import InputError
-from nerfkit.files import write_file
-from nerfkit.outputs.overwriting import make_room
+from nerfkit.files import public_name, write_file
+from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.pages import data_url, script, template
 from nerfkit.outputs.report import comparison
 from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
@@ -30,7 +30,7 @@ def recorded_runs(paths: Sequence[Path]) -> list[Recorded]:
     names = [run.name for run in runs]
     for number, run in enumerate(runs, start=1):
         if names.count(run.name) > 1:
-            run.name = f"{run.path.resolve().parent.name}/{run.name} ({number})"
+            run.name = f"{public_name(run.path)} ({number})"
     return runs
 
 
@@ -41,7 +41,7 @@ def write_report(run: Recorded, out: Path) -> Path:
             phases="".join(_phases(timeline)),
             pictures="".join(_pictures(run.path)) or "<p>The run has written no image yet.</p>",
             scaling=_scaling(run.settings.get("model", "")),
-            settings=escape(run.settings_text),
+            settings=escape("".join(f"{key} = {value}\n" for key, value in run.settings.items())),
         )
     figures = figure_texts(run.figures)
     if run.path.is_dir() and not figures["Held-out PSNR"]:
@@ -99,7 +99,7 @@ def write_explorer(measured: dict[str, Any], out: Path) -> Path:
 
 
 def _write(out: Path, name: str, body: str) -> Path:
-    make_room([out], kind=".html")
+    require_replaceable([out], kind=".html")
     page = template(__name__, "page.html").substitute(
         name=escape(name), script=script(__name__, "explorer.js")[1], body=body
     )
@@ -112,7 +112,7 @@ def _scaling(model: str) -> str:
         measured = load_measurements()
     except InputError as error:
         log.warning("%s.", error)
-        return f"<p>{escape(str(error))}.</p>"
+        measured = None
     if measured is None:
         return "<p>Run <code>nerfkit bench --scaling</code> on this machine, and then make this report again.</p>"
     return explorer(measured, model)

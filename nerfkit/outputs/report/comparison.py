@@ -46,7 +46,7 @@ def why_slower(run: Recorded, runs: Sequence[Recorded]) -> str | None:
         keys = [key for key in f"{_COST_KEYS} {_SHAPE_KEYS}".split() if key in differences]
         changes = ", ".join("{} = {} (not {})".format(key, *differences[key]) for key in keys)
         reasons += [f"These change the cost of a step: {changes}."] * bool(keys)
-    if "datadir" in differences:
+    if run.datadir and best.datadir and run.datadir != best.datadir:
         reasons.append("It trains on another scene, which changes what a ray costs.")
     if ours["device"] and theirs["device"] and ours["device"] != theirs["device"]:
         reasons.append(f"It ran on {ours['device']}, and the other on {theirs['device']}.")

@@ -6,10 +6,12 @@ from typing import Any
 
 from nerfkit.config.files import written_values
 from nerfkit.errors import InputError
+from nerfkit.files import public_name
 from nerfkit.models.registry import short_name
 from nerfkit.outputs.report.charts import Timeline
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.result import read_result
+from nerfkit.runs.sharing import without_paths
 from nerfkit.text import decode_text
 from nerfkit.watch.examine import replay
 from nerfkit.watch.findings import duration, rate
@@ -31,11 +33,12 @@ class Recorded:
             raise InputError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
         self.path, self.name = path, path.resolve().name
         records = list(read_telemetry(path if path.is_file() else folder.telemetry))
-        self.examination = replay(str(path), records)
+        self.examination = replay(public_name(path), records)
         self.timeline = Timeline(records, folder.read_metrics())
         settings = path / "args.txt"
-        self.settings_text = decode_text(settings.read_bytes(), "replace") if settings.exists() else ""
-        self.settings = written_values(self.settings_text)
+        written = written_values(decode_text(settings.read_bytes(), "replace") if settings.exists() else "")
+        self.datadir = written.get("datadir", "")
+        self.settings = without_paths(written)  # a report is for passing on
         self.figures = self._figures(records)
 
     def _figures(self, records: list[Session | Sample]) -> dict[str, Any]:
@@ -54,10 +57,12 @@ class Recorded:
             result = {}
         host_mib = [each.host.memory_own_mib or 0 for each in samples] + [result.get("peak_memory_mib", 0)]
         gpu_mib = [each.allocator.reserved_mib or 0 for each in samples if each.allocator]
-        *folders, scene = self.settings.get("datadir", "").replace("\\", "/").split("/")
+        scene, holder = self.settings.get("datadir"), Path(self.datadir).parent
+        if (holder / "reconstruct.json").exists():  # where every scene has the same name
+            scene = f"{holder.name}/{scene}"
         return {
-            "run": str(self.path),
-            "scene": (f"{folders[-1]}/scene" if folders and scene == "scene" else scene) or None,
+            "run": public_name(self.path),
+            "scene": scene,
             "model": short_name(self.settings.get("model", "")) or None,
             "device": self._device(next(each for each in reversed(records) if isinstance(each, Session))),
             "step": samples[-1].step if samples else None,

@@ -35,7 +35,8 @@ class CropControls:
         self._handles: dict[tuple[int, int] | None, Any] = {}  # by face, and None for the whole box
         gui = client.gui
         with gui.add_folder("Crop"):
-            self._is_applied = gui.add_checkbox("Apply", crop_path(shown.run).exists())
+            has_crop = crop_path(shown.run).exists() or shown.checkpoint.crop is not None
+            self._is_applied = gui.add_checkbox("Apply", has_crop)
             self._is_edited = gui.add_checkbox("Edit the box", False)
             hint = "Whether an exported mesh leaves out the ground and the walls that are within the box"
             self._subject_only = gui.add_checkbox("Subject only", shown.crop.subject_only, hint=hint)

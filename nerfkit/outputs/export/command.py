@@ -1,0 +1,84 @@
+"""Writing the kind of export that a file's name asks for."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.box import Box
+from nerfkit.host.extras import is_installed
+from nerfkit.models.nerf.peer_export import require_exportable
+from nerfkit.outputs.cropping import crop_to_export
+from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
+from nerfkit.outputs.export.options import TEXELS, ExportOptions
+from nerfkit.outputs.export.weights import export_weights
+from nerfkit.outputs.overwriting import require_replaceable
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop, box_in_run
+from nerfkit.runs.sharing import save_to_share
+
+log = logging.getLogger(__name__)
+
+_TEXELS_A_VOXEL = 8  # of a texture's side, for each voxel of the mesh's
+_SLOW_TEXELS_A_VOXEL = 2  # each texel is a ray, and the classic model on a CPU renders few in a second
+
+
+class Exported(NamedTuple):
+    figures: dict[str, float | None]  # for `--json`
+    description: str
+
+
+def export(
+    run: Path, checkpoint: Checkpoint, make_renderer: Callable[[], Renderer], options: ExportOptions
+) -> Exported:
+    """Export the checkpoint that was opened from `run`. The renderer is made only if it is needed."""
+    out = options.out
+    if options.kind == ".tar":
+        require_exportable(checkpoint.settings, run)
+    require_replaceable([out])
+    if options.kind == ".safetensors":
+        save_to_share(checkpoint, run, out, compact=True)
+        size = out.stat().st_size
+        return Exported({"bytes": size}, f"step {checkpoint.step} in {size / 1e6:.3g} MB")
+    if options.kind == ".tar":
+        figures = export_weights(checkpoint, make_renderer(), out, options.steps)
+        words = "with every sample evaluated it agrees with the run to {agreement:.2f} dB"
+        if figures["psnr"]:
+            words += ", and scores {psnr:.2f} dB on held-out pixels, where the run scores {psnr_before:.2f}"
+        return Exported(figures, words.format(**figures))
+    return _export_geometry(run, checkpoint, make_renderer(), options)
+
+
+def _export_geometry(
+    run: Path, checkpoint: Checkpoint, renderer: Renderer, options: ExportOptions
+) -> Exported:
+    crop, subject, within = None, None, None
+    if options.bounds is None:
+        crop, subject = crop_to_export(run, checkpoint, renderer, options.crop, options.is_glb_mesh)
+    else:
+        low, high = np.array(options.bounds, float).reshape(2, 3)
+        within = Crop(box_in_run(Box.between(low, high), checkpoint))
+    texels = _texels(options, is_cropped=crop is not None, is_slow=renderer.model.renders_slowly)
+    mesh_options = MeshOptions(options.resolution, options.views, options.faces, texels)
+    surface = surface_of(checkpoint, renderer, mesh_options, crop or within, subject)
+    if crop:
+        surface = standing(surface, crop.box)
+    description = write_geometry(options.out, surface, options.points)
+    if options.points:
+        return Exported({"vertices": options.points, "faces": 0}, description)
+    return Exported({"vertices": len(surface.mesh.vertices), "faces": len(surface.mesh.faces)}, description)
+
+
+def _texels(options: ExportOptions, is_cropped: bool, is_slow: bool) -> int | None:
+    """Return the side of the texture. By default only a cropped .glb has one, since a whole place needs more faces."""
+    if options.texture is not None:
+        return TEXELS if options.texture is True else options.texture or None
+    if not (options.is_glb_mesh and is_cropped):
+        return None
+    if not is_installed("fast_simplification", "xatlas"):
+        log.warning("The mesh gets vertex colours, since a texture needs fast-simplification and xatlas.")
+        return None
+    return min(TEXELS, (_SLOW_TEXELS_A_VOXEL if is_slow else _TEXELS_A_VOXEL) * options.resolution)

@@ -1,0 +1,60 @@
+"""Rendering a run along a camera path, for `nerfkit render` and `Run.video`."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
+from nerfkit.errors import InputError
+from nerfkit.outputs.cropping import cameras_and_crop
+from nerfkit.outputs.film import FilmOptions, render_to_files
+from nerfkit.outputs.render_cameras import at_size
+from nerfkit.rendering.images import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RenderRequest:
+    """The flags of `nerfkit render`. None leaves the choice to it."""
+
+    out: Path
+    path: str = "auto"
+    frames: int | None = None
+    size: tuple[int, int | None] | None = None  # the width, and perhaps the height
+    fps: float | None = None
+    layers: Sequence[str] = ("colour",)
+    alpha: bool = False
+    crop: bool | None = None
+
+    @property
+    def film(self) -> FilmOptions:
+        return FilmOptions(self.out, self.layers, self.alpha)
+
+    def check(self) -> None:
+        if not self.layers or not set(self.layers) <= set(LAYERS):
+            raise InputError(f"layers must be some of {', '.join(LAYERS)}, not {list(self.layers)}")
+        if self.frames is not None and not 0 < self.frames <= MOST_FRAMES:
+            raise InputError(f"frames must be from 1 to {MOST_FRAMES:,}, not {self.frames}")
+        if not all(side is None or 0 < side <= MOST_SIDE for side in self.size or ()):
+            raise InputError(f"size must be from 1 to {MOST_SIDE:,} pixels a side")
+        if self.fps is not None and not self.fps > 0:
+            raise InputError(f"fps must be above 0, not {self.fps}")
+        self.film.check()
+        if self.film.is_still and (self.frames or 1) > 1:
+            raise InputError(f"{self.out}: a .png holds one frame. Give a folder as --out")
+
+
+def render_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: RenderRequest) -> None:
+    """Render the checkpoint that was opened from `run`. Every rank must call it."""
+    film = request.film
+    frames = 1 if film.is_still else request.frames
+    path = cameras_and_crop(run, checkpoint, renderer, request.path, frames, request.crop)
+    cameras = [at_size(camera, *request.size) for camera in path.cameras] if request.size else path.cameras
+    film = replace(film, fps=request.fps or path.fps or film.fps)
+    render_to_files(replace(renderer, crop=path.crop, background=path.background), cameras, film)
+    places = ", ".join(str(film.place(layer)) for layer in film.layers)
+    count = "1 frame" if len(cameras) == 1 else f"{len(cameras)} frames"
+    log.info("%s of %dx%d: %s", count, cameras[0].width, cameras[0].height, places)

@@ -1,0 +1,203 @@
+"""Choosing the folder that a training command uses, so that an experiment is never answered with an old run.
+
+The runs of one `expname` are in the folders NAME, NAME-2, NAME-3 and so on. A command goes on with the one that has its
+settings, and otherwise starts the next.
+"""
+
+import itertools
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from nerfkit.config.files import BUILTIN_PREFIX
+from nerfkit.config.options import AUTO
+from nerfkit.config.settings import Settings
+from nerfkit.files import is_empty
+from nerfkit.models.registry import MODELS
+from nerfkit.runs.changes import experiment_changes
+from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.header import Header, Provenance, newest_header
+
+log = logging.getLogger(__name__)
+
+# Loading a scene can change these even where they are given.
+_REWRITTEN = "dataset_type", "camera_axes", "factor", "blender_factor", "precrop_iters"
+_BUILT_IN_TERMS = {"rgb", "rgb_coarse", "distortion"}  # of the runs that recorded no provenance
+
+
+class Experiment(NamedTuple):
+    """What a training command asks for."""
+
+    settings: Settings  # before the scene has settled any
+    model_code: str | None = None  # as in Provenance, and None for a built-in model
+    has_extra_loss: bool = False
+    resume: bool | None = None  # True and False are the user's word. None goes by the settings.
+    names_its_run: bool = False  # whether its config is the `args.txt` of the folder that it names
+
+    @property
+    def asks_to_resume(self) -> bool:
+        return self.names_its_run if self.resume is None else self.resume
+
+    def provenance(self, resolved: Settings, earlier: Header | None) -> Provenance:
+        """Return what the run's checkpoints record from now on. `earlier` is of the one that it resumes."""
+        asked, now = self.settings.values(), resolved.values()
+        requested = {key: asked[key] for key in experiment_changes(self.settings, resolved)}
+        if earlier is None:
+            return Provenance(
+                requested=requested, model_code=self.model_code, has_extra_loss=self.has_extra_loss
+            )
+        provenance = replace(earlier.provenance, model_code=self.model_code)
+        if provenance.requested is None:
+            return provenance
+        # Resuming from `args.txt` gives every value, and the first command must still find the run afterwards.
+        before = earlier.settings.values()
+        kept = {key: value for key, value in provenance.requested.items() if before.get(key) == now.get(key)}
+        return replace(provenance, requested=kept | requested)
+
+
+class StoredRun(NamedTuple):
+    folder: RunFolder
+    header: Header  # of its newest checkpoint
+    saved_at: float
+
+
+def choose_folder(experiment: Experiment) -> tuple[RunFolder, Header | None]:
+    """Return the folder to use, and its newest header if the command goes on with the run that it holds."""
+    run = experiment.settings.run
+    first = RunFolder.of(experiment.settings)
+    stored = _stored_runs(first)
+    own = next((each for each in stored if each.folder == first), None)
+    if run.no_reload or (own is None and first.checkpoints()):  # opening those will say what is wrong
+        return first, own and own.header
+    if found := _run_to_resume(experiment, stored, own):
+        if found.folder != first:
+            log.info("The run of these settings is in %s.", found.folder.path)
+        return found.folder, found.header
+    if run.render_only or own is None:
+        return first, own and own.header
+
+    numbered = (RunFolder(Path(f"{first.path}-{number}")) for number in itertools.count(2))
+    folder = next(filter(_is_free, numbered))
+    latest = max(stored, key=lambda each: each.saved_at)
+    log.warning("This starts a new run in %s, since %s", folder.path, _why_not(experiment, latest))
+    return folder, None
+
+
+def _stored_runs(first: RunFolder) -> list[StoredRun]:
+    pattern = re.compile(re.escape(first.path.name) + r"(-[1-9]\d*)?")
+    runs = []
+    for path in filter(lambda path: pattern.fullmatch(path.name), first.path.parent.glob("*")):
+        folder = RunFolder(path)
+        if (checkpoints := folder.checkpoints()) and (header := newest_header(path)):
+            runs.append(
+                StoredRun(folder, _with_logged_terms(header, folder), checkpoints[-1].stat().st_mtime)
+            )
+    return runs
+
+
+def _with_logged_terms(header: Header, folder: RunFolder) -> Header:
+    """Take the terms of the loss from the metrics, for a run whose checkpoints do not record them."""
+    if header.provenance.loss_terms or not (lines := folder.read_metrics()):
+        return header
+    terms = dict.fromkeys(lines[-1].get("losses", ()), True)
+    has_extra = header.settings.model.model in MODELS and not _BUILT_IN_TERMS.issuperset(terms)
+    return header._replace(provenance=replace(header.provenance, loss_terms=terms, has_extra_loss=has_extra))
+
+
+def _is_free(folder: RunFolder) -> bool:
+    if folder.is_run():
+        return not folder.checkpoints()
+    return not folder.path.exists() or is_empty(folder.path)
+
+
+def _run_to_resume(
+    experiment: Experiment, stored: list[StoredRun], own: StoredRun | None
+) -> StoredRun | None:
+    if experiment.resume is False or not stored:
+        return None
+    train = experiment.settings.train
+    same = [each for each in stored if not _differences(experiment, each.header)]
+    if experiment.names_its_run and own and (own in same or not own.header.is_finished):
+        return own
+
+    def preference(each: StoredRun) -> tuple[bool, bool, bool, float]:
+        settings = each.header.settings
+        has_the_length = (settings.train.N_iters, settings.train.max_time) == (train.N_iters, train.max_time)
+        return (
+            each.header.provenance.has_extra_loss == experiment.has_extra_loss,
+            settings.data.datadir == experiment.settings.data.datadir,
+            # Under `resume`, older runs may be of older code, so only the latest will do.
+            has_the_length and not experiment.resume,
+            each.saved_at,
+        )
+
+    if same:
+        return max(same, key=preference)
+    latest = max(stored, key=lambda each: each.saved_at)
+    return latest if experiment.resume and not latest.header.is_finished else None
+
+
+def _differences(experiment: Experiment, header: Header) -> list[str]:
+    """Say in what a stored run is not the one that the command asks for, nor an earlier stage of it."""
+    provenance = header.provenance
+    before, asked = header.settings.values(), experiment.settings.values()
+    keys = [
+        key
+        for key in experiment_changes(header.settings, experiment.settings)
+        if not _was_settled_from(key, asked[key], provenance)
+    ]
+    keys += _limits_passed(header, experiment.settings)
+    if not experiment.resume and not _may_be_one_scene(before["datadir"], asked["datadir"]):
+        keys.append("datadir")
+    found = [f"{key} = {before[key]}, not {asked[key]}" for key in keys]
+
+    is_other_code = provenance.model_code not in (None, experiment.model_code)
+    if is_other_code and not experiment.resume and "model" not in keys:
+        found.append("other code for its model")
+    if not experiment.asks_to_resume:  # which compares the terms themselves
+        if provenance.has_extra_loss != experiment.has_extra_loss:
+            found.append("an extra loss" if provenance.has_extra_loss else "no extra loss")
+        if provenance.edits:
+            found.append("weights that were changed after training")
+    return found
+
+
+def _was_settled_from(key: str, value: object, provenance: Provenance) -> bool:
+    """Tell whether a run's setting came from a request for this value. Without a record, it may have."""
+    if provenance.requested is None:
+        return key != "ft_path" and (value in (None, AUTO) or key in _REWRITTEN)
+    return key in provenance.requested and provenance.requested[key] == value
+
+
+def _limits_passed(header: Header, settings: Settings) -> list[str]:
+    """Name the lowered limits that the run has already reached."""
+    before, now = header.settings.train, settings.train
+    keys = []
+    if now.N_iters < before.N_iters and now.N_iters <= header.step:
+        keys.append("N_iters")
+    if now.max_time and now.max_time < (before.max_time or float("inf")) and now.max_time <= header.elapsed_s:
+        keys.append("max_time")
+    return keys
+
+
+def _may_be_one_scene(before: str, now: str) -> bool:
+    """A scene that is gone may have been moved. Its cameras and photos are compared when it is loaded."""
+    if before == now:
+        return True
+    if before.startswith(BUILTIN_PREFIX) or now.startswith(BUILTIN_PREFIX):
+        return False
+    return not Path(before).exists() or Path(before).resolve() == Path(now).resolve()
+
+
+def _why_not(experiment: Experiment, latest: StoredRun) -> str:
+    path = latest.folder.path
+    if differences := _differences(experiment, latest.header):
+        reason = f"{path} has {'; '.join(differences)}."
+        if latest.header.is_finished:
+            return f"{reason} To build on its weights, give it as ft_path."
+        return f"{reason} To go on with it all the same, add --resume, or resume=True in Python."
+    if experiment.has_extra_loss or experiment.model_code is not None:
+        return f"your loss or model may have changed since {path} was trained. resume=True goes on with that run."
+    return f"resuming is off, and {path} holds a run."

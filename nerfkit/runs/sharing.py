@@ -1,0 +1,91 @@
+"""What leaves a run's folder to be passed on holds none of the user's paths and nothing of the photos."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from nerfkit.config.files import BUILTIN_PREFIX
+from nerfkit.config.settings import RunSettings, Settings
+from nerfkit.errors import InputError
+from nerfkit.files import cache_dir, write_file
+from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
+from nerfkit.runs.crop import crop_document, crop_path, read_crop
+from nerfkit.runs.header import read_header
+
+log = logging.getLogger(__name__)
+
+_PATH_KEYS = "datadir", "expname", "ft_path", "model"
+# The large parts of the training state, all of which training can do without. The rest is a few kilobytes.
+_OPTIMISER_STATE = "adam.", "muon.", "rmsprop.", "focus", "life"
+
+
+def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings in which each path is only its last name, and which name no folder of runs and no host."""
+    public = dict(values)
+    for key in _PATH_KEYS:
+        if values.get(key):
+            public[key] = PureWindowsPath(values[key]).name  # which takes both kinds of slash
+    for key in values.keys() & {"basedir", "viewer_host"}:
+        public[key] = getattr(RunSettings, key)
+    return public
+
+
+def without_optimiser_state(checkpoint: Checkpoint) -> Checkpoint:
+    kept = {key: part for key, part in checkpoint.training.items() if not key.startswith(_OPTIMISER_STATE)}
+    return replace(checkpoint, training=kept)
+
+
+def save_to_share(checkpoint: Checkpoint, run: Path, path: Path, compact: bool) -> None:
+    """Write a checkpoint that stands alone, with the crop of the `run` that it was opened from."""
+    crop = read_crop(crop_path(run), checkpoint)
+    _require_no_other_runs_files(checkpoint, path)
+    shared = replace(
+        without_optimiser_state(checkpoint),
+        settings=Settings.of(without_paths(checkpoint.settings.values())),
+        thumbnails={},
+        photo_names={
+            split: [PureWindowsPath(name).name for name in names]
+            for split, names in checkpoint.photo_names.items()
+        },
+        crop=crop and crop_document(crop, checkpoint),
+        is_compact=compact,
+    )
+    save_checkpoint(shared, path)
+    if Path(folder := scene_folder(checkpoint)).is_absolute():
+        with contextlib.suppress(OSError):  # `eval` then asks for --datadir
+            write_file(_scene_note(checkpoint), os.fsencode(folder))
+
+
+def scene_folder(checkpoint: Checkpoint) -> str:
+    """Return a checkpoint's `datadir`. A shared one has only its name, and the machine that wrote it knows the rest."""
+    datadir = checkpoint.settings.data.datadir
+    if datadir.startswith(BUILTIN_PREFIX) or Path(datadir).is_absolute():
+        return datadir
+    note = _scene_note(checkpoint)
+    return os.fsdecode(note.read_bytes()) if note.is_file() else datadir
+
+
+def _scene_note(checkpoint: Checkpoint) -> Path:
+    # A digest, since the identity comes from a file and must not choose a path.
+    return cache_dir() / "scenes" / hashlib.sha256(ascii(checkpoint.provenance.run_id).encode()).hexdigest()
+
+
+def _require_no_other_runs_files(checkpoint: Checkpoint, path: Path) -> None:
+    """A shared checkpoint may be all that is left of its run, and a crop beside it comes before its own."""
+    earlier = read_header(path)
+    if earlier and earlier.provenance.run_id != checkpoint.provenance.run_id:
+        raise InputError(
+            f"{path}: this holds another run's model, so it is left alone. Choose another name, or delete it first"
+        )
+    beside = crop_path(path)
+    if beside.exists() and not earlier:
+        raise InputError(
+            f"{beside}: this crop is of an earlier file. Choose another name, or delete it first"
+        )
+    if beside.exists():
+        log.warning("%s stays, and comes before the crop that the new file carries.", beside)
