@@ -46,6 +46,16 @@ def test_nothing_that_is_passed_on_names_a_folder(nerfkit, private_run, trained,
         assert not [key for key in safetensors.torch.load_file(f"out/{name}.safetensors") if "thumb" in key]
 
 
+def test_a_report_quotes_a_compilers_error_without_the_home_folder(nerfkit, trained, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path("/home", SECRET))
+    telemetry = shutil.copytree(trained("nerf"), Path("run")) / "telemetry.jsonl"
+    session, *samples = telemetry.read_text().splitlines()
+    failed = json.loads(session) | {"fallback": f"gcc failed on {Path.home() / 'launcher.c'}"}
+    telemetry.write_text("\n".join([json.dumps(failed), *samples]))
+    page = Path(nerfkit("report", "run").out.strip()).read_text("utf-8")
+    assert "launcher.c" in page and SECRET not in page
+
+
 def test_a_compact_checkpoint_is_scored_where_it_was_made_and_elsewhere_with_its_scene(
     nerfkit, private_run, monkeypatch
 ):

@@ -1,6 +1,7 @@
 """What a report knows of a run, and its main figures."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Recorded:
         if path.is_dir() and not folder.telemetry.is_file():
             raise InputError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
         self.path, self.name = path, path.resolve().name
-        records = list(read_telemetry(path if path.is_file() else folder.telemetry))
+        records = list(map(_without_home, read_telemetry(path if path.is_file() else folder.telemetry)))
         self.examination = replay(public_name(path), records)
         self.timeline = Timeline(records, folder.read_metrics())
         settings = path / "args.txt"
@@ -83,6 +84,13 @@ class Recorded:
         return (
             session.device or ", ".join(filter(None, names)) or ("cpu" if session.on_gpu is False else None)
         )
+
+
+def _without_home(record: Session | Sample) -> Session | Sample:
+    """The reason for a kernel's fallback quotes a compiler's error, whose paths name the user."""
+    if isinstance(record, Session) and record.fallback and Path.home().name:
+        return replace(record, fallback=record.fallback.replace(str(Path.home()), "~"))
+    return record
 
 
 def figure_texts(figures: dict[str, Any]) -> dict[str, str | None]:
