@@ -258,7 +258,10 @@ def test_refined_poses_are_written_as_nerfstudio_reads_them(train):
     assert document["val_filenames"] == document["test_filenames"] != []
     for frame in document["frames"]:
         assert (frame["w"], frame["h"], frame["fl_x"]) == (32, 24, pytest.approx(CAMERAS[0].fx))
-        assert iio.imread(refined / frame["mask_path"]).shape == iio.imread(frame["file_path"]).shape[:2]
+        assert (
+            iio.imread(refined / frame["mask_path"]).shape
+            == iio.imread(refined / frame["file_path"]).shape[:2]
+        )
     again = load(refined)
     assert [len(frames) for frames in again.splits.values()] == [7, 0, 2]
     assert [int((~frame.usable_pixels()).sum()) for frame in again.splits["train"]] == [24] + [0] * 6

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
+from nerfkit.data import jpeg
 from nerfkit.data.limits import MOST_PIXELS, check_size
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
@@ -24,6 +25,22 @@ _HDR_SUFFIXES, _RAW_SUFFIXES = (
 SUFFIXES = *_USUAL_SUFFIXES, *_RARE_SUFFIXES, *_HDR_SUFFIXES, *_RAW_SUFFIXES
 MASK_PREFIX = "dynamic_mask_"  # of instant-ngp's masks, which lie among the photos
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest phone photos
+# What Pillow, its plug-ins and OpenCV raise for a damaged file.
+DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    EOFError,
+    SyntaxError,
+    RuntimeError,
+    Image.DecompressionBombError,
+    cv2.error,
+)
+_JPEG_FILL = 128  # the grey that libjpeg gives to blocks for which it has no data
+
+
+def unreadable(path: Path, error: Exception) -> InputError:
+    cause = " ".join(str(error).split())  # on one line
+    return InputError(f"{path}: cannot be read as an image ({cause})")
 
 
 def is_unsupported(name: str) -> bool:
@@ -64,7 +81,8 @@ def _is_heif(path: Path) -> bool:
     return path.suffix.lower() in _HEIF_SUFFIXES
 
 
-def _open(path: Path) -> Image.Image:
+def require_reader(path: Path) -> None:
+    """Raise InputError if files of this type are not read, or need a package that is missing."""
     if is_unsupported(path.name):
         example = (
             f", as `ffmpeg -apply_trc iec61966_2_1 -i {quoted(path.name)} {quoted(path.stem + '.png')}` does"
@@ -75,6 +93,11 @@ def _open(path: Path) -> Image.Image:
         )
     if _is_heif(path):
         require(f"{path}: reading HEIC", "pillow_heif")
+
+
+def _open(path: Path) -> Image.Image:
+    require_reader(path)
+    if _is_heif(path):
         import pillow_heif
 
         pillow_heif.register_heif_opener()  # which also turns the photo upright
@@ -97,8 +120,8 @@ class ImageFile(NamedTuple):
                 tag = image.getexif().get(ExifTags.Base.Orientation) if "exif" in image.info else 1
         except InputError:
             raise
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"{path}: cannot be read as an image ({error})") from None
+        except DECODING_ERRORS as error:
+            raise unreadable(path, error) from None
         check_size(*size, path)
         return cls(path, size, tag if isinstance(tag, int) and 1 <= tag <= 8 else 1)
 
@@ -125,8 +148,8 @@ def read_rgba(path: Path, orientation: int = 1) -> np.ndarray:
         image = _decoded(path)
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, SyntaxError, cv2.error) as error:
-        raise InputError(f"{path}: cannot be read as an image ({error})") from None
+    except DECODING_ERRORS as error:
+        raise unreadable(path, error) from None
     if image is None:
         raise InputError(f"{path}: the image is damaged or cut short")
     if image.dtype == np.uint16:
@@ -150,7 +173,20 @@ def _decoded(path: Path) -> np.ndarray | None:
         is_keyed = image.mode in ("L", "1") and "transparency" in image.info
         if has_other_alpha or is_keyed or image.format in ("HEIF", "AVIF", "TGA"):
             return cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
-    return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+    content = path.read_bytes()
+    if content.startswith(jpeg.SIGNATURE):
+        return _decoded_jpeg(path, content)
+    return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+
+
+def _decoded_jpeg(path: Path, content: bytes) -> np.ndarray | None:
+    """Decode a JPEG, but refuse one whose missing part OpenCV would fill in."""
+    list(jpeg.segments(content))  # raises if the file is cut short, which OpenCV 4.10 does not notice
+    image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+    # Asking libjpeg takes a process, so that is done only for an image that ends in its grey.
+    if image is not None and (image[-1, -8:] == _JPEG_FILL).all() and jpeg.scan_damage([path]):
+        return None
+    return image
 
 
 def srgb_to_linear(values: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.images import ImageFile
+from nerfkit.data.metadata import stripped
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.files import write_file
 
@@ -20,7 +20,10 @@ VERSION = 1
 
 
 class TransformsWriter:
-    """Writes every frame that has an image. Masks, and images that have no file of their own, are put beside it."""
+    """Writes every frame that has an image, as a scene that can be moved or passed on.
+
+    The file names nothing outside its own folder, so masks and images from elsewhere are copied there.
+    """
 
     def __init__(self, path: Path, scene: Scene, origin: np.ndarray | None = None) -> None:
         self._path, self._scene, self._origin = path, scene, np.zeros(3) if origin is None else origin
@@ -48,31 +51,33 @@ class TransformsWriter:
         write_file(self._path, json.dumps(document | {"frames": frames}, indent=1))
 
     def _write_files(self, split: str, index: int) -> tuple[dict[str, Any], tuple[int, int]]:
-        """Return a frame's paths and the size of its image. Those within the file's folder are relative."""
-        frame, folder = self._scene.splits[split][index], self._path.parent.absolute()
-        if (source := frame.source) and frame.is_as_stored:
-            name = (
-                source.relative_to(folder).as_posix() if source.is_relative_to(folder) else os.fspath(source)
-            )
-            files, size = {"file_path": name}, ImageFile.at(source).size
-        else:
-            assert frame.read
-            image = frame.read(frame.camera.width, frame.camera.height)
-            files, size = (
-                {"file_path": self._copy("images", split, frame, image)},
-                (image.shape[1], image.shape[0]),
-            )
+        """Return a frame's relative paths and the size of its image."""
+        frame = self._scene.splits[split][index]
+        name, size = self._image(split, frame)
+        files = {"file_path": name}
         if self._has_masks:  # nerfstudio takes one for every frame or for none
             mask = replace(frame, camera=frame.camera.resized(*size)).usable_pixels()
-            files["mask_path"] = self._copy("masks", split, frame, mask.astype(np.uint8) * 255)
+            files["mask_path"] = self._write_png(f"masks/{split}/{frame.name}", mask.astype(np.uint8) * 255)
         return files, size
 
-    def _copy(self, kind: str, split: str, frame: Frame, image: np.ndarray) -> str:
-        name = f"{kind}/{split}_{frame.name}.png"
-        write_file(
-            self._path.parent / name, iio.imwrite("<bytes>", image, extension=".png", compress_level=1)
-        )
-        return name
+    def _image(self, split: str, frame: Frame) -> tuple[str, tuple[int, int]]:
+        """Return the relative path and the size of a frame's image, which is copied if it lies elsewhere."""
+        folder, stem = self._path.parent.absolute(), f"images/{split}/{frame.name}"
+        if frame.source and frame.is_as_stored:
+            source, size = frame.source.absolute(), ImageFile.at(frame.source).size
+            if source.is_relative_to(folder) and ".." not in source.relative_to(folder).parts:
+                return source.relative_to(folder).as_posix(), size
+            if content := stripped(source):
+                write_file(folder / (stem + source.suffix), content)
+                return stem + source.suffix, size
+        assert frame.read
+        image = frame.read(frame.camera.width, frame.camera.height)
+        return self._write_png(stem, image), (image.shape[1], image.shape[0])
+
+    def _write_png(self, stem: str, image: np.ndarray) -> str:
+        content = iio.imwrite("<bytes>", image, extension=".png", compress_level=1)
+        write_file(self._path.parent / f"{stem}.png", content)
+        return f"{stem}.png"
 
 
 def _camera(camera: Camera) -> dict[str, Any]:
