@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -14,15 +16,16 @@ from PIL import ExifTags, Image
 
 from nerfkit.cameras.poses import similarity
 from nerfkit.config.settings import DataSettings
-from nerfkit.data import prepare
 from nerfkit.data.calibration.folds import find_folds
 from nerfkit.data.images import list_images, read_rgba
 from nerfkit.data.load import load_scene
+from nerfkit.data.prepare import colmap_process
 from nerfkit.data.prepare.photos import copy_photos, lenses_of
 from nerfkit.data.prepare.video import sharpest_frames
 from nerfkit.data.scene import Frame
 from nerfkit.outputs.video import write_video
 from tests.captures import photo, ring, sharp_capture, write_photos, write_transforms
+from tests.test_photo_files import SECRET, files_with, save_private
 
 TAG = ExifTags.Base
 
@@ -185,11 +188,11 @@ def test_a_video_of_a_scene_whose_halves_are_alike_is_not_folded_and_survives_ct
     video = film([photo(camera, grain=6, repeats=2) for camera in cameras]).resolve()
 
     def interrupt(lines):
-        next(line for line in lines if b"Closing loops" in line)
+        next(line for line in lines if "Closing loops" in line)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "_show_progress", interrupt)
+        patch.setattr(colmap_process, "_show_progress", interrupt)
         nerfkit("data", "prepare", video, "--out", "made", status=130)
     assert not Path("made").exists()
     said = nerfkit("data", "prepare", video, "--out", "made")
@@ -208,6 +211,96 @@ def test_a_failure_says_why_and_leaves_nothing(nerfkit):
         iio.imwrite(f"plain/{index}.png", np.full((64, 64, 3), 40 * index, np.uint8))
     assert "no cameras could be found" in nerfkit("data", "prepare", "plain", status=1).err
     assert list(Path("data").iterdir()) == []
+
+
+def crash_colmap(monkeypatch, said="", ending="os._exit(1)"):
+    """Put a program in COLMAP's place that does some work, says this, and ends so."""
+    code = f"import os, sys; open('database.db', 'a').write('x'); print({said!r}, file=sys.stderr); {ending}"
+    monkeypatch.setattr(colmap_process, "_COMMAND", (sys.executable, "-c", code))
+
+
+def private_photos(folder, count=14):
+    for index, pixels in enumerate(sharp_capture()[1][:count]):
+        save_private(folder / f"{index:03d}.{'png' if index % 3 == 1 else 'jpg'}", pixels, quality=95)
+    return folder
+
+
+STACK = """
+*** Aborted at 1798724039 (unix time) try "date -d @1798724039" if you are using GNU date ***
+PC: @     0x7f5ae08a8eec (libc.so.6+0x8aeeb)
+*** SIGABRT (@0x22c0) received by PID 8896 (TID 0x7f5acbfff6c0) from PID 8896; stack trace: ***
+    @     0x7f5ae09278ec (libc.so.6+0x1098eb)"""
+THROWN = "terminate called after throwing an instance of 'std::runtime_error'\n  what():  "
+
+
+@pytest.mark.extra("pycolmap")
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize(
+    ("said", "ending", "cause"),
+    [
+        (
+            f"{THROWN}SQLite error: database or disk is full{STACK}",
+            "os._exit(1)",
+            "(No space left on device)",
+        ),
+        (f"{THROWN}std::bad_alloc{STACK}", "os._exit(1)", "(std::bad_alloc)"),
+        (f"F20260101 10:00:00.1 7 a.cc:9] Check failed: x{STACK}", "os._exit(1)", "(Check failed: x)"),
+        ("", "raise ValueError('no such option\\n  of these')", "(ValueError: no such option)"),
+        (STACK, "os.kill(os.getpid(), 15)", "signal 15"),
+        ("", "os.kill(os.getpid(), 9)", "memory runs out"),
+    ],
+    ids=["full disk", "exception", "check", "python", "signal", "killed"],
+)
+def test_a_crash_gives_its_cause_and_keeps_the_work(nerfkit, monkeypatch, said, ending, cause):
+    write_photos(Path("in"), ring(3))
+    crash_colmap(monkeypatch, said, ending)
+    error = nerfkit("data", "prepare", "in", "--out", "made", status=1).err
+    assert cause in error and "0x" not in error and "the same command goes on" in error
+    assert Path(".partial-made/database.db").exists()
+
+
+@pytest.mark.extra("pycolmap")
+def test_unfinished_work_goes_on_for_the_same_content_only_and_holds_no_path(nerfkit, monkeypatch):
+    write_photos(Path(SECRET), ring(4))
+    crash_colmap(monkeypatch)
+    nerfkit("data", "prepare", SECRET, "--out", "made", status=1)
+    assert files_with(SECRET, Path(".partial-made")) == []
+    shutil.copytree(SECRET, "copy", copy_function=shutil.copyfile)
+    command, work = ("data", "prepare", "copy", "--out", "made"), Path(".partial-made/database.db")
+    assert "Going on" in nerfkit(*command, status=1).out and work.read_text() == "xx"
+
+    for name in ("copy/001.png", "copy/003.png"):
+        Path(name).write_bytes(Path(name).read_bytes()[:-50])
+    error = nerfkit(*command, status=2).err
+    assert "001.png" in error and "003.png" in error and work.read_text() == "xx"
+    Path("copy/001.png").unlink()
+    shutil.copy(f"{SECRET}/003.png", "copy")
+    assert "starts again" in nerfkit(*command, status=1).out and work.read_text() == "x"
+
+
+@pytest.mark.extra("pycolmap")
+@pytest.mark.slow
+def test_a_full_disk_is_named_at_each_stage_and_the_same_command_goes_on(nerfkit, full_disk):
+    command = "data", "prepare", private_photos(Path("in"), 6), "--out", "made"
+    for size in (20_000, 150_000, 600_000):  # for a copy, the empty database, and the features
+        with full_disk(size):
+            error = nerfkit(*command, status=1).err
+        assert "File too large" in error and "0x" not in error and not Path("made").exists()
+    said = nerfkit(*command).out
+    assert "Going on" in said and "Placed 6 of 6" in said
+
+
+@pytest.mark.extra("pycolmap")
+@pytest.mark.slow
+def test_a_model_that_colmap_cuts_short_is_an_error(full_disk):
+    code = (
+        "import pathlib, pycolmap; from nerfkit.data import sfm; "
+        "sfm._write_model(pycolmap.synthesize_dataset(pycolmap.SyntheticDatasetOptions()), pathlib.Path('model'))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with full_disk(max(path.stat().st_size for path in Path("model").iterdir()) - 1):
+        process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "could not be written whole" in process.stderr
 
 
 def test_a_missing_package_is_named_with_the_way_to_get_it(nerfkit, monkeypatch):

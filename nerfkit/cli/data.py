@@ -5,7 +5,8 @@ from pathlib import Path
 
 from nerfkit.cli.console import show
 from nerfkit.config.files import EASYSHIP_FOLDER
-from nerfkit.errors import InputError
+from nerfkit.errors import InputError, RunError
+from nerfkit.files import WriteError
 from nerfkit.text import quoted
 
 
@@ -39,5 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     source = arguments.source.expanduser()
     out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
-    summary = prepare(source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye))
+    try:
+        summary = prepare(
+            source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye)
+        )
+    except WriteError as error:
+        raise RunError(f"{error}. The work so far is kept, and the same command goes on from there") from None
     show(f"{summary} To train:\n  nerfkit train --model hash --datadir {quoted(out)}")

@@ -64,12 +64,11 @@ class Job:
         pairs = sorted({*self._retrieved(), *self._nearby(sequential)} - {*_neighbours(count, _NEIGHBOURS)})
         self._match("Closing loops" if sequential else "Matching similar images", pairs)
         self._drop_contradictions(pairs, sequential)
-        models = self._map("Placing the cameras", self._folder / "models") + sequential
+        models = self._map("Placing the cameras") + sequential
         if model := max(models, key=lambda each: each.num_reg_images(), default=None):
             self._share_intrinsics(model)
             model.extract_colors_for_all_images(self._images)
-            (out := self._folder / "scene" / "sparse" / "0").mkdir(parents=True, exist_ok=True)
-            model.write(out)
+            _write_model(model, self._folder / "scene" / "sparse" / "0")
             result = {"placed": model.num_reg_images(), "error": model.compute_mean_reprojection_error()}
             (self._folder / "result.json").write_text(json.dumps(result))
 
@@ -105,8 +104,8 @@ class Job:
                 self._database, {"num_threads": self._threads}, {"match_list_path": path}
             )
 
-    def _map(self, stage: str, out: Path) -> list[Any]:
-        shutil.rmtree(out, ignore_errors=True)
+    def _map(self, stage: str) -> list[Any]:
+        out = self._folder / "models"  # which COLMAP insists on writing
         options = {"num_threads": self._threads, "random_seed": 0, "min_model_size": _LEAST_IMAGES}
         placed, count = itertools.count(2), len(self._names)
         _report(stage, 0, count)
@@ -117,6 +116,7 @@ class Job:
             options | {"extract_colors": False} | _FEWER_ADJUSTMENTS,
             next_image_callback=lambda: _report(stage, min(next(placed), count), count),
         )
+        shutil.rmtree(out, ignore_errors=True)
         return list(models.values())
 
     def _is_ordered(self) -> bool:
@@ -128,11 +128,15 @@ class Job:
         """Return the models of neighbours' matches. They are kept, since the database will soon hold other matches."""
         kept, count = self._folder / "sequential", len(self._names)
         if not kept.exists():
-            models = self._map("Following the order", scratch := self._folder / "models")
+            models = self._map("Following the order")
             if all(model.num_reg_images() < count for model in models):  # a blurred stretch can be bridged
                 self._match("Bridging gaps", self._across_gaps(models))
-                self._map("Following the order again", scratch)
-            scratch.mkdir(exist_ok=True)
+                models = self._map("Following the order again")
+            scratch = self._folder / "unfinished"
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            for index, model in enumerate(models):
+                _write_model(model, scratch / str(index))
             scratch.rename(kept)
         return [pycolmap.Reconstruction(path) for path in sorted(kept.glob("*/"))]
 
@@ -192,6 +196,22 @@ class Job:
             options.refine_focal_length = options.refine_extra_params = False
             pycolmap.bundle_adjustment(model, options)
         model.update_point_3d_errors()
+
+
+def _write_model(model: Any, folder: Path) -> None:
+    """Write a binary model, and check the sizes of its files. On a full disk COLMAP cuts them short in silence."""
+    folder.mkdir(parents=True, exist_ok=True)
+    model.write(folder)
+    images = [model.images[each] for each in model.reg_image_ids()]
+    record_bytes = {
+        "cameras.bin": [24 + 8 * len(camera.params) for camera in model.cameras.values()],
+        "images.bin": [73 + len(image.name.encode()) + 24 * image.num_points2D() for image in images],
+        "points3D.bin": [51 + 8 * point.track.length() for point in model.points3D.values()],
+    }
+    for path in folder.iterdir():
+        # Each file starts with a count of 8 bytes.
+        if path.stat().st_size < 8 + sum(record_bytes.get(path.name, ())):
+            raise OSError(f"{path} could not be written whole")
 
 
 def vlad(descriptors: Sequence[np.ndarray]) -> np.ndarray:

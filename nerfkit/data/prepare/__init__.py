@@ -1,28 +1,26 @@
 """Making a scene from plain photos or a video, with COLMAP's structure from motion."""
 
-import contextlib
+import hashlib
 import json
 import logging
 import shutil
-import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.calibration.folds import find_folds
+from nerfkit.data.damage import require_undamaged
 from nerfkit.data.images import list_images, natural_key
 from nerfkit.data.load import examine_scene
+from nerfkit.data.prepare.colmap_process import run_colmap
 from nerfkit.data.prepare.photos import copy_photos, lenses_of, write_jpeg
 from nerfkit.data.prepare.video import sharpest_frames
 from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
 from nerfkit.files import require_writable, write_file
 from nerfkit.host.extras import require
-from nerfkit.host.progress import progress_bar
-from nerfkit.host.threads import thread_count
+from nerfkit.host.threads import parallel_map, thread_count
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +45,8 @@ class Prepared(NamedTuple):
 def prepare(source: Path | Sequence[Path], out: Path, options: PrepareOptions) -> Prepared:
     """Write `out/images` and `out/sparse/0`, whole or not at all, from a video, a folder of photos or a list of them.
 
-    After an interruption the work so far stays in a hidden folder beside `out`, for the same call to go on with.
+    After an interruption, a crash or a full disk, the work so far stays in a hidden folder beside `out`, for a call
+    with the same input to go on with.
     """
     if isinstance(source, Path) and not source.exists():
         raise InputError(f"{source}: no such folder or video")
@@ -57,15 +56,11 @@ def prepare(source: Path | Sequence[Path], out: Path, options: PrepareOptions) -
     require_writable(out)
     name, files = (source, files_of(source)) if isinstance(source, Path) else (source[0].parent, source)
     work = out.resolve().with_name(f".partial-{out.resolve().name}")
-    try:
-        _gather(name, files, work, options)
-        result = _find_cameras(name, work)
-        if out.exists():
-            out.rmdir()
-        (work / "scene").rename(out)
-    except Exception:
-        shutil.rmtree(work, ignore_errors=True)
-        raise
+    _gather(name, files, work, options)
+    result = _find_cameras(name, work)
+    if out.exists():
+        out.rmdir()
+    (work / "scene").rename(out)
     shutil.rmtree(work)
     if folds := find_folds(
         examine_scene(DataSettings(str(out), llffhold=0, calibrate="off")).scene.splits["train"]
@@ -82,65 +77,72 @@ def files_of(source: Path) -> list[Path]:
     return list_images(source) or list_images(source / "images") if source.is_dir() else [source]
 
 
+def digest_of(files: Sequence[Path]) -> str:
+    """Return a digest of the files' contents in this order, which their names, folders and times do not affect."""
+
+    def one(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    return f"sha256:{hashlib.sha256(b''.join(parallel_map(one, files))).hexdigest()}"
+
+
+def write_images(files: Sequence[Path], is_video: bool, folder: Path, options: PrepareOptions) -> list[Path]:
+    """Put a video's frames or copies of the photos in `folder`, and return them in the order of their capture."""
+    if not is_video:
+        ordered = sorted(files, key=lambda file: natural_key(str(file)))
+        return copy_photos(subsample(ordered, options.frames or len(files)), folder, options.max_side)
+    written = []
+    for index, frame in enumerate(sharpest_frames(files[0], options.frames or _VIDEO_FRAMES)):
+        written.append(folder / f"{index:05d}.jpg")
+        write_jpeg(written[-1], frame, options.max_side)
+    return written
+
+
 def _gather(source: Path, files: Sequence[Path], work: Path, options: PrepareOptions) -> None:
     """Put the images and a request for `nerfkit.data.sfm` in `work`, unless it has those of the same input."""
-    stamps = [[str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
-    path, given = work / "request.json", [stamps, *options]
-    if path.exists() and json.loads(path.read_bytes()).get("input") == given:
+    is_video = source.is_file()
+    # The copies take the photos' names, so those count too.
+    names = [] if is_video else [file.name for file in files]
+    given = json.dumps([digest_of(files), names, *options]).encode()
+    stamp, request = work / "input.json", work / "request.json"
+    if stamp.exists() and stamp.read_bytes() == given:
         log.info("Going on from where the cameras were left.")
-        return
-    shutil.rmtree(work, ignore_errors=True)
-    (images := work / "scene" / "images").mkdir(parents=True)
-    if is_video := source.is_file():
-        for index, frame in enumerate(sharpest_frames(source, options.frames or _VIDEO_FRAMES)):
-            write_jpeg(images / f"{index:05d}.jpg", frame, options.max_side)
-        written = list_images(images)
     else:
-        ordered = sorted(files, key=lambda file: natural_key(str(file)))
-        written = copy_photos(subsample(ordered, options.frames or len(files)), images, options.max_side)
-    if len(written) < _LEAST_IMAGES:
-        needs = f"finding cameras needs at least {_LEAST_IMAGES}"
-        raise InputError(f"{source}: it has {len(written)} images, and {needs}")
-    request = {
-        "input": given,
+        if not is_video:
+            require_undamaged(files)
+        if work.exists():
+            log.info("The unfinished work in %s was for other input, so it starts again.", work)
+            shutil.rmtree(work)
+        write_file(stamp, given)
+    if request.exists():
+        return
+    try:
+        written = write_images(files, is_video, work / "scene" / "images", options)
+        if len(written) < _LEAST_IMAGES:
+            needs = f"finding cameras needs at least {_LEAST_IMAGES}"
+            raise InputError(f"{source}: it has {len(written)} images, and {needs}")
+    except InputError:  # this input can never be gone on with
+        shutil.rmtree(work)
+        raise
+    job = {
         "names": [path.name for path in written],
         "lenses": lenses_of(written),
         "is_video": is_video,
         "is_fisheye": options.fisheye,
         "threads": thread_count(),
     }
-    write_file(path, json.dumps(request))
+    write_file(request, json.dumps(job))
 
 
 def _find_cameras(source: Path, work: Path) -> Prepared:
-    command = [sys.executable, "-P", "-m", "nerfkit.data.sfm", "."]  # COLMAP takes only paths in UTF-8
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as messages,
-        Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=messages, cwd=work) as process,
-    ):
-        try:
-            _show_progress(process.stdout)
-        except BaseException:
-            process.kill()
-            raise
-        if process.wait():
-            messages.seek(0)
-            said = messages.read().strip().rpartition("\n")[2] or f"it ended with status {process.returncode}"
-            raise RunError(f"{source}: COLMAP failed ({said})")
+    for leftover in (work / "scene" / "images").glob(".partial-*"):  # of a copy that was killed
+        leftover.unlink()
+    run_colmap(source, work)
     if not (path := work / "result.json").exists():
+        shutil.rmtree(work)
         raise RunError(
             f"{source}: no cameras could be found. The images must overlap widely, show a still and textured "
             "scene, and be taken from different places"
         )
     return Prepared(len(list_images(work / "scene" / "images")), **json.loads(path.read_bytes()))
-
-
-def _show_progress(lines: Any) -> None:
-    current = None
-    with contextlib.ExitStack() as stack:
-        for stage, done, total in map(json.loads, lines):
-            if stage != current:
-                stack.close()
-                log.info("%s.", stage)
-                current, bar = stage, stack.enter_context(progress_bar(None, stage, total))
-            bar.update(done - bar.n)
