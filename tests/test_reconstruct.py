@@ -15,14 +15,21 @@ import pytest
 import torch
 
 from nerfkit.cameras.box import Box
+from nerfkit.data.prepare import PrepareOptions
 from nerfkit.data.scene import Frame, Scene
+from nerfkit.errors import InputError
 from nerfkit.outputs.views import View
 from nerfkit.reconstruct import plan, stages
 from nerfkit.reconstruct.advice import advice_on
+from nerfkit.reconstruct.capture import read_capture
+from nerfkit.reconstruct.folder import opened
 from nerfkit.runs.crop import Crop
 from tests.browser import needs_browser, new_page
-from tests.captures import photo, ring, sharp_capture, write_photos
+from tests.captures import photo, ring, sharp_capture, write_transforms
+from tests.promises.observing import RELEASED
 from tests.test_crop import Z_UP
+from tests.test_photo_files import SECRET, files_with, save_private
+from tests.test_prepare import crash_colmap, private_photos
 
 EXTRAS = [pytest.mark.extra(name) for name in ("skimage", "trimesh", "xatlas", "fast_simplification")]
 
@@ -53,8 +60,7 @@ def stamps():
 @pytest.mark.extra("pycolmap")
 @pytest.mark.slow
 def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfkit, quickly, monkeypatch):
-    write_photos(Path("<b>mine"), *sharp_capture())
-    command, written = ("reconstruct", "<b>mine", "--out", "out", "--device", "cpu"), []
+    photos, written = private_photos(Path(SECRET, SECRET)), []
 
     def write_png(path, image, usual=stages.write_png):
         written.append(path.name)
@@ -63,8 +69,11 @@ def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfki
         usual(path, image)
 
     monkeypatch.setattr(stages, "write_png", write_png)
-    assert "The same command goes on" in nerfkit(*command, status=130).out
-    said = nerfkit(*command).out
+    said = nerfkit("reconstruct", photos, "--out", "first", "--device", "cpu", status=130).out
+    assert "The same command goes on" in said and files_with(SECRET, Path("first")) == []
+    Path("first").rename("<b>mine")
+    said = nerfkit("reconstruct", photos.rename(f"{SECRET}/moved"), "--out", "<b>mine", "--device", "cpu").out
+    assert files_with(SECRET, Path("<b>mine").rename("out")) == []
     assert all(words in said for words in ("found already", "already finished", "model.glb is up to date"))
     assert len(written) == 7 and imageio_ffmpeg.count_frames_and_secs("out/video.mp4")[0] == 6
     assert {path.name for path in Path("out").glob("[!.]*")} == {
@@ -142,6 +151,131 @@ def test_wrong_input_is_named_and_a_users_folder_is_left_alone(nerfkit):
     assert "no cameras here" in nerfkit("reconstruct", "mine", "--out", "out", status=2).err
     nerfkit("reconstruct", "builtin:nothing", "--out", "out", status=2)
     assert not list(Path("out").iterdir())
+
+
+def go_on(source, **options):
+    """Open the folder `out` for this input as if to train in it, and return its record."""
+    capture = read_capture(source if str(source).startswith("builtin:") else str(Path(source).absolute()))
+    with opened(Path("out"), capture, PrepareOptions(**options)) as folder:
+        folder.run.mkdir(exist_ok=True)
+        return folder.record
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def assert_refused(source, **options):
+    before = contents(Path("out"))
+    with pytest.raises(InputError, match="Choose another --out"):
+        go_on(source, **options)
+    assert contents(Path("out")) == before
+
+
+def swap(first, second):
+    content = first.read_bytes()
+    first.write_bytes(second.read_bytes())
+    second.write_bytes(content)
+
+
+@pytest.mark.parametrize("change", ["photos", "video", "scene's photos", "pose", "focal length", "mask"])
+def test_the_input_is_known_by_its_content_wherever_it_lies(change):
+    cameras = ring(4)
+    write_transforms(Path(SECRET), cameras)
+    Path(SECRET, "a.mp4").write_bytes(b"one")
+    part = {"photos": "images", "video": "a.mp4"}.get(change, "")
+    record = go_on(Path(SECRET, part))
+    assert record["version"] == 2 and files_with(SECRET, Path("out")) == []
+    shutil.copytree(SECRET, "copy", copy_function=shutil.copyfile)
+    assert go_on(Path("copy", part)) == record
+    assert_refused(Path("copy", part), frames=3)
+
+    document = json.loads(Path(SECRET, "transforms.json").read_text())
+    if change == "video":
+        Path(SECRET, "a.mp4").write_bytes(b"two")
+    elif change == "pose":
+        document["frames"][1]["transform_matrix"][0][3] += 1e-4
+    elif change == "focal length":
+        document["frames"][1]["fl_x"] += 0.01
+    elif change == "mask":
+        iio.imwrite(Path(SECRET, "images/dynamic_mask_001.png"), np.eye(36, 48, dtype=np.uint8))
+    else:
+        swap(Path(SECRET, "images/001.png"), Path(SECRET, "images/002.png"))
+    Path(SECRET, "transforms.json").write_text(json.dumps(document))
+    assert_refused(Path(SECRET, part))
+
+
+@with_extras
+@pytest.mark.extra("pycolmap")
+@pytest.mark.parametrize("source", ["in", "in/images"])
+def test_damaged_photos_are_named_first_and_the_same_folder_takes_the_fixed_ones(
+    nerfkit, monkeypatch, source
+):
+    def stop(*given, **named):
+        raise KeyboardInterrupt
+
+    write_transforms(Path("in"), ring(6))
+    crash_colmap(monkeypatch)
+    monkeypatch.setattr(stages, "examine_scene", stop)
+    for name in ("in/images/001.png", "in/images/004.png"):
+        Path(name).write_bytes(Path(name).read_bytes()[:-50])
+    command = "reconstruct", source, "--out", "out"
+    error = nerfkit(*command, status=2).err
+    assert "001.png" in error and "004.png" in error and not list(Path("out").iterdir())
+    for name in ("in/images/001.png", "in/images/004.png", "in/images/005.png"):
+        Path(name).unlink()
+        if "001" not in name:  # the second time, the folder holds what the crash left
+            nerfkit(*command, status=130 if source == "in" else 1)
+
+
+def write_version_1(**facts):
+    """Make `out` hold the released record, with these facts in place of its own."""
+    record = json.loads((RELEASED / "run1-checkpoint2-baselines1/reconstruct.json").read_text()) | facts
+    Path("out/run").mkdir(parents=True, exist_ok=True)
+    Path("out/reconstruct.json").write_text(json.dumps(record))
+    return record
+
+
+def test_the_released_record_goes_on_with_what_it_chose():
+    record = write_version_1()
+    assert_refused("builtin:room")
+    del record["input_bytes"]
+    assert (
+        go_on("builtin:tiny")
+        == record | {"version": 2}
+        == json.loads(Path("out/reconstruct.json").read_text())
+    )
+
+
+def test_version_1_goes_on_for_the_same_photos_only_and_loses_its_path_and_their_metadata():
+    photos = [save_private(Path(SECRET, f"{index}.jpg"), sharp_capture()[1][index]) for index in range(3)]
+    shutil.copytree(SECRET, "out/scene/images")
+    Path("out/scene/sparse").mkdir()
+    write_version_1(
+        input=str(Path(SECRET).absolute()), input_bytes=sum(each.stat().st_size for each in photos)
+    )
+    swap(*photos[:2])
+    assert_refused(SECRET)
+    swap(*photos[:2])
+    record = go_on(Path(SECRET).rename("moved"))
+    assert (record["version"], record["max_time"]) == (2, 3) and files_with(SECRET, Path("out")) == []
+    assert len(list(Path("out/scene/images").iterdir())) == 3 and go_on("moved") == record
+
+
+@pytest.mark.slow
+def test_version_1_of_a_scene_goes_on_only_if_its_run_was_trained_on_that_scene(train):
+    scene = write_transforms(Path(SECRET), ring(6)).absolute()
+    train("--datadir", scene, "--calibrate", "off", "--N_iters", 1, "--basedir", "out")
+    write_version_1(input=str(scene))
+    Path("out/scene").mkdir()
+    Path("out/scene/transforms.json").write_text(
+        json.dumps({"frames": [{"file_path": f"{scene}/images/000.png"}]})
+    )
+    assert_refused(write_transforms(Path("other"), ring(6, turn=3)))
+    swap(scene / "images/001.png", scene / "images/004.png")
+    assert_refused(scene)
+    swap(scene / "images/001.png", scene / "images/004.png")
+    assert go_on(scene)["version"] == 2 and files_with(SECRET, Path("out")) == []
 
 
 def scene_of(cameras, images=None):

@@ -7,6 +7,8 @@ from pathlib import Path
 from nerfkit.cli.options import given_flags, number
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
 from nerfkit.config.flags import add_flags
+from nerfkit.errors import RunError
+from nerfkit.files import WriteError
 from nerfkit.host.extras import require
 
 log = logging.getLogger(__name__)
@@ -41,3 +43,5 @@ def run(arguments: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         log.info("Stopped. The same command goes on from here.")
         raise
+    except WriteError as error:
+        raise RunError(f"{error}. The work so far is kept, and the same command goes on from there") from None

@@ -9,11 +9,15 @@ from typing import Any
 import filelock
 
 from nerfkit.data.limits import read_json
+from nerfkit.data.prepare import PrepareOptions
 from nerfkit.errors import InputError
 from nerfkit.files import is_empty, require_writable, write_file
+from nerfkit.reconstruct.capture import Capture
+from nerfkit.reconstruct.migration import from_version_1
 
-VERSION = 1
+VERSION = 2
 _RECORD, _FORMAT = "reconstruct.json", "nerfkit-reconstruction"
+_RESULTS = "scene", "run", "model.glb", "video.mp4", "index.html"
 
 
 class OutputFolder:
@@ -30,9 +34,12 @@ class OutputFolder:
 
 
 @contextlib.contextmanager
-def opened(path: Path, request: dict[str, Any]) -> Iterator[OutputFolder]:
-    """Lock a folder that is new, or was made for the same `request`. One that gets nothing is left as it was."""
-    record, is_new = {"format": _FORMAT, "version": VERSION} | request, not (path / _RECORD).exists()
+def opened(path: Path, capture: Capture, options: PrepareOptions) -> Iterator[OutputFolder]:
+    """Lock a folder that holds no result yet, or was made from the same input with the same options.
+
+    One that gets nothing is left as it was.
+    """
+    is_new = not (path / _RECORD).exists()
     if is_new and path.exists() and not is_empty(path):
         raise InputError(
             f"{path}: nerfkit reconstruct did not write this, and leaves it alone. Choose another --out"
@@ -44,7 +51,7 @@ def opened(path: Path, request: dict[str, Any]) -> Iterator[OutputFolder]:
     except filelock.Timeout:
         raise InputError(f"{path}: another reconstruction is using this folder") from None
     try:
-        folder = OutputFolder(path, record if is_new else _read(path / _RECORD, request))
+        folder = OutputFolder(path, _record_for(path, capture, options))
         folder.note()
         yield folder
     finally:
@@ -54,15 +61,31 @@ def opened(path: Path, request: dict[str, Any]) -> Iterator[OutputFolder]:
                 (path / name).unlink(missing_ok=True)
 
 
-def _read(path: Path, request: dict[str, Any]) -> dict[str, Any]:
+def _record_for(path: Path, capture: Capture, options: PrepareOptions) -> dict[str, Any]:
+    """Return the record to go on with. Raises InputError if the folder's results are of other input or options."""
+    asked = {"frames": options.frames, "fisheye": options.fisheye}
+    record = _read(path / _RECORD) if (path / _RECORD).exists() else None
+    if record is None or not any((path / name).exists() for name in _RESULTS):
+        return {"format": _FORMAT, "version": VERSION, "input": capture.identity} | asked
+    for key, value in asked.items():
+        if record.get(key) != value:
+            raise InputError(
+                f"{path}: this was made with {key} = {record.get(key)}, not {value}. Choose another --out"
+            )
+    if record["version"] == 1:
+        record = from_version_1(path, record, capture)
+    if record is None or record.get("input") != capture.identity:
+        raise InputError(
+            f"{path}: this was made from other photos, cameras or video than {capture.source} now holds, "
+            "and is left as it is. Choose another --out"
+        )
+    return record
+
+
+def _read(path: Path) -> dict[str, Any]:
     record = read_json(path)
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
         raise InputError(f"{path}: not a record of nerfkit reconstruct. Choose another --out")
     if record.get("version") not in range(1, VERSION + 1):
         raise InputError(f"{path}: format {record.get('version')} needs a newer nerfkit")
-    for key, value in request.items():
-        if record.get(key) != value:
-            raise InputError(
-                f"{path.parent}: this was made with {key} = {record.get(key)}, not {value}. Choose another --out"
-            )
     return record

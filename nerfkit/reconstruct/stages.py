@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings, Settings
-from nerfkit.data.formats import formats_in, why_no_scene
+from nerfkit.data.damage import require_undamaged
 from nerfkit.data.formats.writing import TransformsWriter
+from nerfkit.data.images import list_images
 from nerfkit.data.load import examine_scene
-from nerfkit.data.prepare import PrepareOptions, files_of, prepare
+from nerfkit.data.prepare import PrepareOptions, prepare
 from nerfkit.data.scene import Scene, subsample
-from nerfkit.errors import InputError, RunError
+from nerfkit.errors import RunError
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
@@ -31,6 +31,7 @@ from nerfkit.outputs.surface.subject import Subject, find_subject
 from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import render_frames
 from nerfkit.reconstruct.advice import advice_on
+from nerfkit.reconstruct.capture import Capture, photos_of, read_capture
 from nerfkit.reconstruct.folder import OutputFolder, opened
 from nerfkit.reconstruct.plan import plan_for
 from nerfkit.runs.crop import crop_path, read_crop, write_crop
@@ -55,17 +56,11 @@ def reconstruct(
     source: str, out: Path, options: PrepareOptions, seconds: float | None, flags: Mapping[str, Any]
 ) -> None:
     """Do whatever `out` still lacks. `source` is an absolute path or a built-in scene, and `flags` are settings."""
-    start, path = time.monotonic(), Path(source)
-    is_scene = source.startswith(BUILTIN_PREFIX) or bool(formats_in(path))
-    if not is_scene and not (path.exists() and files_of(path) and path.suffix.lower() != ".json"):
-        raise InputError(why_no_scene(path) if path.exists() else f"{path}: no such video or folder")
-    size = (
-        None if is_scene else sum(file.stat().st_size for file in files_of(path))
-    )  # a run knows its own scene
-    request = {"input": source, "input_bytes": size, "frames": options.frames, "fisheye": options.fisheye}
-    with opened(out, request) as folder:
+    start = time.monotonic()
+    capture = read_capture(source)
+    with opened(out, capture, options) as folder:
         _announce("Cameras")
-        data, scene = _cameras(source, is_scene, folder, options)
+        data, scene = _cameras(capture, folder, options)
         _announce("Training")
         settings = _train(data, scene, folder, seconds, flags)
         Results(folder, settings).write()
@@ -83,22 +78,21 @@ def _announce(stage: str) -> None:
     log.info("\n[%d/%d] %s", _STAGES.index(stage) + 1, len(_STAGES), stage)
 
 
-def _cameras(
-    source: str, is_scene: bool, folder: OutputFolder, options: PrepareOptions
-) -> tuple[DataSettings, Scene]:
+def _cameras(capture: Capture, folder: OutputFolder, options: PrepareOptions) -> tuple[DataSettings, Scene]:
     """Return the scene to train on, whose poses are found if it has none or they are folded."""
     own = DataSettings(str(folder.scene.absolute()), "colmap")
     if not (folder.scene / "sparse").exists():
-        photos: Path | list[Path] = Path(source)
-        if is_scene:
-            scene = examine_scene(data := DataSettings(source)).scene
+        photos: Path | list[Path] = Path(capture.source)
+        if capture.is_scene:
+            if not folder.scene.exists():
+                require_undamaged(capture.files)
+            scene = examine_scene(data := DataSettings(capture.source)).scene
             if not (folds := [found for found in scene.findings if found.cause == "folded_poses"]):
                 log.info("The scene has its own.")
                 return data, scene
             log.warning("%s So they are found again.", folds[0].evidence)
-            photos = [frame.source for frames in scene.splits.values() for frame in frames if frame.source]
-        log.info("%s", prepared := prepare(photos, folder.scene, options))
-        folder.note(images=prepared.images)
+            photos = photos_of(scene)
+        log.info("%s", prepare(photos, folder.scene, options))
     else:
         log.info("They have been found already.")
     return own, examine_scene(own).scene
@@ -227,12 +221,11 @@ class Results:
         frames = subsample(held_out, _SCORED_VIEWS)
         with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
             rendered = render_frames(self._renderer, frames, Path(scratch, "Scoring"))
-            advice = advice_on(
-                self._checkpoint, scene, self._crop, rendered.views, folder.record.get("images")
-            )
+            has_found_cameras = (folder.scene / "sparse").exists()
+            given = len(list_images(folder.scene / "images")) if has_found_cameras else None
+            advice = advice_on(self._checkpoint, scene, self._crop, rendered.views, given)
             model = folder.path / "model.glb" if folder.is_current("model.glb", self._stamp) else None
-            name = Path(folder.record["input"].removeprefix(BUILTIN_PREFIX))
-            title = name.parent.name if name.name.lower() == "images" else name.stem
+            title = folder.path.resolve().name  # the input's name could be that of the user's home folder
             showcase = Showcase(
                 title, model, folder.path / "video.mp4", frames, rendered, split != "train", advice
             )
