@@ -78,7 +78,6 @@ class Job:
             octave = -1 if max(group["size"]) < _UPSAMPLED_BELOW else 0
             sift = {"max_num_features": _FEATURES, "peak_threshold": _PEAK_THRESHOLD, "first_octave": octave}
             options = {"max_image_size": _SEARCHED_SIDE, "num_threads": self._threads, "sift": sift}
-            camera: dict[str, int] = {}
             for names in _batches(group["names"], 4 * self._threads):
                 _report("Finding features", done, len(self._names))
                 mode, done = pycolmap.CameraMode.SINGLE, done + len(names)
@@ -87,13 +86,20 @@ class Job:
                     self._images,
                     names,
                     mode,
-                    reader_options=reader | camera,
+                    reader_options=reader | self._camera_of(group["names"]),
                     extraction_options=options,
                 )
-                with pycolmap.Database.open(self._database) as database:
-                    camera = {"existing_camera_id": database.read_image_with_name(names[0]).camera_id}
         with pycolmap.Database.open(self._database) as database:
             self._ids = [database.read_image_with_name(name).image_id for name in self._names]
+
+    def _camera_of(self, names: Sequence[str]) -> dict[str, int]:
+        """Return the reader's option that gives these images the camera of any that has been read already.
+
+        Without it each batch would get a camera of its own, and so would the rest of a batch that was interrupted.
+        """
+        with pycolmap.Database.open(self._database) as database:
+            known = {image.name: image.camera_id for image in database.read_all_images()}
+        return next(({"existing_camera_id": known[name]} for name in names if name in known), {})
 
     def _match(self, stage: str, pairs: Sequence[Pair]) -> None:
         path, size = self._folder / "pairs.txt", 100 * self._threads
