@@ -181,7 +181,10 @@ def _decoded(path: Path) -> np.ndarray | None:
 
 def _decoded_jpeg(path: Path, content: bytes) -> np.ndarray | None:
     """Decode a JPEG, but refuse one whose missing part OpenCV would fill in."""
-    list(jpeg.segments(content))  # raises if the file is cut short, which OpenCV 4.10 does not notice
+    try:
+        list(jpeg.segments(content))
+    except EOFError:  # which OpenCV 4.10 does not notice
+        return None
     image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     # Asking libjpeg takes a process, so that is done only for an image that ends in its grey.
     if image is not None and (image[-1, -8:] == _JPEG_FILL).all() and jpeg.scan_damage([path]):
