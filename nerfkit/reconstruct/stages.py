@@ -122,7 +122,6 @@ def _train(
         "max_time": seconds,
         "i_print": 2000,
         "save_every": 60,  # the usual interval is longer than the training, all of which a full disk would cost
-        "keep_checkpoints": 2,
         "basedir": str(folder.path),
         "expname": folder.run.name,
     }
