@@ -25,10 +25,9 @@ def test_a_ray_projects_back_to_its_pixel_at_its_depth(seed):
     random = np.random.default_rng(seed)
     camera = Camera(look_at(*random.normal(size=(3, 3))), *random.uniform(5, 20, 4), 7, 5).resized(11, 4)
     camera = Camera.from_row(camera.row())
-    points = camera_rays(camera).at(torch.full((44, 1), 2.5))[:, 0].numpy()
-    projected = np.column_stack([points, np.ones(44)]) @ camera.projection().T
-    expected = [(x + 0.5, y + 0.5, 1) for y, x in itertools.product(range(4), range(11))]
-    np.testing.assert_allclose(projected / 2.5, expected, atol=1e-4)
+    projection = camera.project(camera_rays(camera).at(torch.full((44, 1), 2.5))[:, 0])
+    expected = [(x + 0.5, y + 0.5, 2.5) for y, x in itertools.product(range(4), range(11))]
+    np.testing.assert_allclose(torch.column_stack(projection), expected, atol=1e-4)
 
 
 def test_a_shrunk_pixel_looks_through_the_middle_of_those_it_replaces():

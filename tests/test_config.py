@@ -49,7 +49,7 @@ def test_every_spelling_reads_as_the_clean_file(content):
         ("lrate = nan", "a number"),
         ("half_res = maybe", "True or False"),
         ("camera_axes = RRB", "one letter from each"),
-        ("fov_x = 180", "between 0 and 180"),
+        ("fov_x = 361", "between 0 and 180"),
         ("expname =", "one line of text"),
         ("= 3", "key = value"),
     ],

@@ -134,8 +134,7 @@ def test_a_turntable_is_a_smooth_loop_among_the_cameras_with_the_box_in_frame(de
     box = Box(world @ random.normal(0, 0.2, 3), size, world @ Z_UP)
     path = turntable(cameras, box, 60)
     for view in path:
-        x, y, depth = view.projection() @ np.vstack([box.corners.T, np.ones(8)])
-        assert (depth > 0).all() and (np.abs([x, y] / depth - view.width / 2) < view.width / 2).all()
+        assert view.sees(box.corners).all()
         assert abs(view.pose[:, 0] @ box.rotation[:, 1]) < 1e-9
     positions, known = (np.array([each.position for each in some]) for some in (path, cameras))
     assert np.linalg.norm(positions[:, None] - known, axis=2).min(axis=1).max() < 1

@@ -18,6 +18,7 @@ import imageio.v3 as iio
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.paths import orbit
@@ -170,10 +171,10 @@ def pixel_of(page, colour, region):
 
 def click_marker(page, camera, point):
     """Click where a browser with this camera shows a point, once the pointer says that something is there."""
-    x, y, depth = camera.project(point[None])[:, 0]
+    x, y, _ = map(float, camera.project(torch.tensor(point[None])))
 
     def is_over_it():
-        page.mouse.move(x / depth, y / depth)
+        page.mouse.move(x, y)
         return page.evaluate(
             "[...document.querySelectorAll('canvas')].some(c => c.style.cursor == 'pointer')"
         )

@@ -2,15 +2,31 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from nerfkit.cameras.lens import Lens
+from nerfkit.cameras.lens import NO_LENS, Lens
+from nerfkit.cameras.projection import LEAST_DEPTH, field_of_view, focal_length, to_direction, to_image
 
 # The columns of `Camera.row`. The 3 x 4 pose comes first, by rows, and the terms of a `Lens` come last.
 FX, FY, CX, CY, WIDTH, HEIGHT, LENS = range(12, 19)
 FISHEYE, ROW_LENGTH = 24, 25
-NO_LENS = Lens()
+
+_TO_OPENCV = np.diag([1.0, -1, -1])  # from right, up and back
+_WIDEST_ANGLE = 0.95 * math.pi  # from a fisheye's axis. Straight behind, its magnification has no limit.
+
+
+class Projection(NamedTuple):
+    """Where points are in a camera's image, in pixels from its top left corner."""
+
+    columns: Tensor
+    rows: Tensor
+    depths: (
+        Tensor  # along their rays. At 0 or less a point has no image, and its column and row mean nothing.
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +67,12 @@ class Camera:
 
     @property
     def fov_x(self) -> float:
-        return math.degrees(2 * math.atan(self.width / 2 / self.fx))
+        """The horizontal field of view through the lens, in degrees."""
+        return field_of_view(self.fx, self.width, self.lens)
 
     @property
     def fov_y(self) -> float:
-        return math.degrees(2 * math.atan(self.height / 2 / self.fy))
+        return field_of_view(self.fy, self.height, self.lens)
 
     @property
     def pixels(self) -> int:
@@ -73,9 +90,17 @@ class Camera:
             return self
         return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
 
+    def undistorted(self) -> "Camera":
+        """Return the camera without radial and tangential distortion. A fisheye stays one."""
+        return replace(self, lens=Lens(fisheye=self.lens.fisheye))
+
     def ideal(self) -> "Camera":
-        """Return the camera with a centred principal point and no distortion. A fisheye stays one."""
-        return replace(self, cx=self.width / 2, cy=self.height / 2, lens=Lens(fisheye=self.lens.fisheye))
+        """Return the undistorted camera with a centred principal point."""
+        return replace(self.undistorted(), cx=self.width / 2, cy=self.height / 2)
+
+    def pinhole(self) -> "Camera":
+        """Return the pinhole camera that shows the middle of the view at the same size."""
+        return replace(self, lens=NO_LENS)
 
     def zoomed(self, scale: float) -> "Camera":
         return replace(self, fx=self.fx * scale, fy=self.fy * scale)
@@ -87,22 +112,50 @@ class Camera:
         """Return the camera with its principal point moved right and down by `pixels`."""
         return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)
 
-    def projection(self) -> np.ndarray:
-        """Return the [3, 4] matrix from a homogeneous world point to (x, y, 1) * depth in pixels, undistorted."""
-        intrinsics = np.array([[self.fx, 0, -self.cx], [0, -self.fy, -self.cy], [0, 0, -1]])
-        to_camera = np.linalg.inv(self.pose[:, :3])
-        return intrinsics @ np.column_stack([to_camera, -to_camera @ self.position])
+    def project(self, points: Tensor) -> Projection:
+        """Return where [N, 3] points of the world are seen through the lens, in the points' own precision."""
+        rotation = _TO_OPENCV @ np.linalg.inv(self.pose[:, :3])
+        matrix = np.column_stack([rotation, -rotation @ self.position])
+        if any(self.lens):
+            x, y, z = _transformed(points, matrix)
+            x, y, depths = to_image(x, y, z, self.lens)
+            return Projection(x * self.fx + self.cx, y * self.fy + self.cy, depths)
+        # Carving and fusion project millions of points, and a pinhole's intrinsics fit into the same product.
+        intrinsics = np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]])
+        x, y, depths = _transformed(points, intrinsics @ matrix)
+        divisor = depths.clamp(min=LEAST_DEPTH)
+        return Projection(x / divisor, y / divisor, depths)
 
-    def project(self, points: np.ndarray) -> np.ndarray:
-        """Return [3, N]: x * depth, y * depth and depth, for [N, 3] points of the world."""
-        return self.projection() @ np.vstack([points.T, np.ones(len(points))])
+    def unproject(self, columns: Tensor, rows: Tensor, depths: Tensor) -> Tensor:
+        """Invert `project`: return the [N, 3] points of the world at [N] places in the image and depths."""
+        directions = to_direction((columns - self.cx) / self.fx, (rows - self.cy) / self.fy, self.lens)
+        local = torch.stack(directions, dim=1) * depths[:, None]
+        return _transformed(local, np.column_stack([self.pose[:, :3] @ _TO_OPENCV, self.position])).T
+
+    def in_frame(self, projection: Projection) -> Tensor:
+        """Tell which of the projected points the image shows."""
+        columns, rows, depths = projection
+        return (depths > 0) & (columns >= 0) & (columns < self.width) & (rows >= 0) & (rows < self.height)
 
     def sees(self, points: np.ndarray) -> np.ndarray:
-        """Tell which of [N, 3] points are in the frame, leaving out the lens's distortion."""
-        x, y, depth = self.project(points)
-        return (x > 0) & (x < depth * self.width) & (y > 0) & (y < depth * self.height)
+        """Tell which of [N, 3] points of the world are in the frame."""
+        return self.in_frame(self.project(torch.tensor(points, dtype=torch.float64))).numpy()
+
+    def ball_radii(self, centres: Projection, radius: float) -> Tensor:
+        """Return how many pixels at most the images of balls reach from their centres', in an undistorted camera."""
+        assert not self.lens.distorts
+        focal = max(self.fx, self.fy)
+        corner = math.hypot(self.width / 2 / self.fx, self.height / 2 / self.fy)
+        nearest = (centres.depths - radius).clamp_(min=LEAST_DEPTH)
+        if not self.lens.fisheye:  # a ball looks larger away from the axis, and largest in the frame's corner
+            return focal * radius * math.hypot(1, corner) / nearest
+        # A fisheye stretches the circle at an angle from its axis by angle / sin(angle).
+        angles = torch.hypot((centres.columns - self.cx) / self.fx, (centres.rows - self.cy) / self.fy)
+        outermost = (angles + radius / nearest).clamp_(max=min(corner, _WIDEST_ANGLE))
+        return focal * radius / nearest * outermost / outermost.sin()
 
 
-def focal_length(fov: float, size: float) -> float:
-    """Return the focal length in pixels, for `size` pixels that span `fov` degrees."""
-    return size / 2 / math.tan(math.radians(fov) / 2)
+def _transformed(points: Tensor, matrix: np.ndarray) -> Tensor:
+    """Apply a [3, 4] matrix to [N, 3] points, and return [3, N]."""
+    affine = points.new_tensor(matrix)
+    return torch.addmm(affine[:, 3:], affine[:, :3], points.T)

@@ -17,6 +17,13 @@ class Lens(NamedTuple):
     p2: float = 0.0
     fisheye: float = 0.0  # 1 if the undistorted radius is the angle from the axis, and 0 if it is its tangent
 
+    @property
+    def distorts(self) -> bool:
+        return any((self.k1, self.k2, self.k3, self.k4, self.p1, self.p2))
+
+
+NO_LENS = Lens()
+
 
 def distort(x: Any, y: Any, lens: Any) -> tuple[Any, Any]:
     """Apply radial and tangential distortion. `lens` is indexed as a Lens is."""

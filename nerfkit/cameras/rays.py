@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import FX, LENS, ROW_LENGTH, WIDTH, Camera
-from nerfkit.cameras.lens import undistort
+from nerfkit.cameras.projection import to_direction
 
 
 class Rays(NamedTuple):
@@ -46,9 +46,7 @@ def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
     x, y = (columns - cx) / fx, (rows - cy) / fy
     z = torch.ones_like(x)
     if cameras[:, LENS:].any():
-        x, y = undistort(x, y, lens)
-        angle = torch.hypot(x, y) * lens[-1]  # 0 unless it is a fisheye
-        x, y, z = x * torch.sinc(angle / torch.pi), y * torch.sinc(angle / torch.pi), angle.cos()
+        x, y, z = to_direction(x, y, lens)
     return torch.stack([x, -y, -z], dim=1)
 
 

@@ -38,7 +38,8 @@ def depth_range(cameras: Sequence[Camera]) -> tuple[float, float] | None:
     if (found := subject(cameras)) is None:
         return None
     depths = found[1][found[1] > 0]
-    half_angle = math.radians(float(np.median([camera.fov_x for camera in cameras]))) / 2
+    fov = float(np.median([camera.fov_x for camera in cameras]))
+    half_angle = math.radians(min(fov, 180)) / 2  # a ball that the camera is outside spans no more
     radius = float(np.median(depths)) * max(0.5, math.sin(half_angle))
     near = max(depths.min() - radius, 0.1 * depths.min())
     return float(f"{near:.2g}"), float(f"{depths.max() + radius:.2g}")

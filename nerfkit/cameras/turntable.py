@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
@@ -87,8 +88,9 @@ def _framing(
     positions, up = box.to_world(directions * radii[:, None]), box.rotation[:, 1]
 
     def slopes(pose: np.ndarray) -> np.ndarray:
-        local = (points - pose[:, 3]) @ pose[:, :3]
-        return local[:, :2] / -local[:, 2:]
+        """Return the points' [N, 2] places, rightward and upward, at a focal length of 1."""
+        right, down, _ = Camera(pose, 1, 1, 0, 0, 1, 1).project(torch.tensor(points, dtype=torch.float64))
+        return np.column_stack([right.numpy(), -down.numpy()])
 
     # Perspective makes the near side larger, so the aim is moved up or down to the middle of what is seen.
     some = slice(_FRAMED_FROM)
@@ -107,11 +109,10 @@ def _framing(
 
 def _seen_share(view: Camera, cameras: Sequence[Camera], box: Box) -> float:
     """Return the share of the space in a view, from the box on, which some cameras had in frame."""
-    x, y, depth = (each.ravel() for each in np.meshgrid(*[np.linspace(-0.5, 0.5, 8)] * 2, [1, 1.5, 3]))
-    local = np.column_stack([x * view.width / view.fx, y * view.height / view.fy, -np.ones_like(x)])
-    places = (
-        view.position
-        + np.linalg.norm(box.centre - view.position) * depth[:, None] * local @ view.pose[:, :3].T
-    )
+    across = torch.linspace(0, 1, 8, dtype=torch.float64)
+    depths = float(np.linalg.norm(box.centre - view.position)) * across.new_tensor([1, 1.5, 3])
+    places = view.unproject(
+        *torch.cartesian_prod(across * view.width, across * view.height, depths).T
+    ).numpy()
     counts = np.sum([camera.sees(places) for camera in cameras], axis=0)
     return float(np.mean(counts >= _LEAST_VIEWS))

@@ -28,7 +28,7 @@ def _names_axes(text: str) -> bool:
 
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
 _MODEL = Rule(lambda s: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", s)), "one of nerf, hash, FILE.py:CLASS")
-_ANGLE = Rule(lambda degrees: 0 < degrees < 180, "between 0 and 180 degrees")
+_ANGLE = Rule(lambda degrees: 0 < degrees <= 360, "between 0 and 180 degrees, or up to 360 for a fisheye")
 _SHARE = positive_up_to(1)
 _HUGE = 1e30  # with room left in float32 for a few products
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rig import depth_range, subject
@@ -57,8 +58,10 @@ def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[
     """Return, for each of some of the cameras, the depths of the points in its view."""
     if points is None:
         return None
-    points, seen = points[spread(len(points), _MOST_POINTS)], []
+    some = torch.tensor(points[spread(len(points), _MOST_POINTS)], dtype=torch.float64)
+    seen = []
     for camera in subsample(cameras, _MOST_VIEWS):
-        if (inside := camera.sees(points)).sum() >= _LEAST_SEEN:
-            seen.append(camera.project(points[inside])[2])
+        projection = camera.project(some)
+        if (inside := camera.in_frame(projection)).sum() >= _LEAST_SEEN:
+            seen.append(projection.depths[inside].numpy())
     return seen or None

@@ -14,6 +14,7 @@ _ADVICE = {
     "camera_axes": "--camera_axes overrides this.",
     "pose_direction": "--invert_poses overrides this.",
     "focal_length": "--fov_x overrides this.",
+    "fisheye_angle": "--fov_x gives the fisheye's own.",
     "bad_frames": "--skip_frames overrides this.",
     "noisy_poses": "Try --refine_poses, or find the cameras again with `nerfkit data prepare`.",
     "folded_poses": "Find the cameras again with `nerfkit data prepare`, which follows the images' order.",

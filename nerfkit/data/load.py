@@ -2,14 +2,16 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.cameras.camera import Camera, focal_length
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.lens import NO_LENS
 from nerfkit.cameras.poses import from_axes, inverse, point_text
+from nerfkit.cameras.projection import focal_length
 from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.builtin import builtin_scene
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_SIDE = 1600  # larger images are shrunk unless a size is asked for
 _LEAST_POINTS = 50
+_SAME_DEGREES = 1e-6
 _FAR_OUT = 1000  # times the cameras' spread, where float32's step is about a tenth of a pixel
 
 
@@ -33,24 +36,27 @@ class Examined(NamedTuple):
     calibration: Calibration
 
 
-def load_scene(data: DataSettings, origin: np.ndarray | None = None) -> tuple[Scene, DataSettings]:
+def load_scene(
+    data: DataSettings, origin: np.ndarray | None = None, trained: Sequence[Camera] = ()
+) -> tuple[Scene, DataSettings]:
     """Return the scene at its training size, and `data` with all that was detected or corrected filled in.
 
-    `origin` is that of a model which has been trained already.
+    `origin` and `trained` are the origin and the training cameras of a model which has been trained already.
     """
-    scene, _, calibration = examine_scene(data)
+    is_pinhole_fov = _took_fov_as_pinholes(trained, data.fov_x)
+    scene, _, calibration = examine_scene(data, is_pinhole_fov)
     _log(scene.findings)
     factor, data = _shrink_factor(scene, data), replace(data, colmap_model=scene.colmap_model)
     if scene.is_capture and data.factor != factor and factor != scene.shrunk_by:
         # There may be a folder of images at that size. The next start will look, so this one must.
-        smaller = _read(replace(data, factor=factor, dataset_type=scene.format))
+        smaller = _read(replace(data, factor=factor, dataset_type=scene.format), is_pinhole_fov)
         _log(
             found
             for found in smaller.findings
             if found.cause == "image_folder" and found not in scene.findings
         )
         if calibration.skipped:  # its images may have other names
-            full = _read(replace(data, dataset_type=scene.format))
+            full = _read(replace(data, dataset_type=scene.format), is_pinhole_fov)
             names = {
                 a.name: b.name for a, b in zip(full.splits["train"], smaller.splits["train"], strict=False)
             }
@@ -73,7 +79,7 @@ def load_scene(data: DataSettings, origin: np.ndarray | None = None) -> tuple[Sc
     )
 
 
-def examine_scene(data: DataSettings) -> Examined:
+def examine_scene(data: DataSettings, is_pinhole_fov: bool = False) -> Examined:
     if data.datadir.startswith(BUILTIN_PREFIX):
         scene = builtin_scene(data.datadir.removeprefix(BUILTIN_PREFIX))
         if data.fov_x or data.do_intrinsic or data.camera_axes.upper() not in ("AUTO", scene.axes):
@@ -81,7 +87,7 @@ def examine_scene(data: DataSettings) -> Examined:
                 "A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored."
             )
         return Examined(scene, scene.splits["train"][0].camera, stated_calibration(scene, DataSettings()))
-    scene = _read(data)
+    scene = _read(data, is_pinhole_fov)
     calibration = stated_calibration(scene, data) if data.calibrate == "off" else calibrate(scene, data)
     corrected = _corrected(scene, calibration)
     if data.calibrate != "off" and (folds := find_folds(corrected.splits["train"])):
@@ -99,11 +105,30 @@ def describe(scene: Scene) -> str:
     return f"{scene.format}, {', '.join(counts)}, {first.width}x{first.height}, fov {first.fov_x:.1f} degrees"
 
 
-def _read(data: DataSettings) -> Scene:
-    scene, fov_x = read_scene(data).with_unique_names(), data.fov_x
-    if fov_x is None:
+def _took_fov_as_pinholes(trained: Sequence[Camera], fov_x: float | None) -> bool:
+    """Recognise a model from release 0.2 or earlier, whose `fov_x` left out the lens. It keeps its cameras."""
+    if fov_x is None or all(abs(camera.fov_x - fov_x) < _SAME_DEGREES for camera in trained):
+        return False
+    if any(abs(camera.pinhole().fov_x - fov_x) > _SAME_DEGREES for camera in trained):
+        return False
+    text = "The model was trained with fov_x = %g as a pinhole's, and keeps those cameras, which see %.1f degrees."
+    log.info(text, fov_x, trained[0].fov_x)
+    return True
+
+
+def _read(data: DataSettings, is_pinhole_fov: bool) -> Scene:
+    scene = read_scene(data).with_unique_names()
+    if (fov_x := data.fov_x) is None:
         return scene
-    return scene.with_cameras(lambda camera: camera.zoomed(focal_length(fov_x, camera.width) / camera.fx))
+
+    def with_fov(camera: Camera) -> Camera:
+        lens = NO_LENS if is_pinhole_fov else camera.lens
+        return camera.zoomed(focal_length(fov_x, camera.width, lens) / camera.fx)
+
+    try:
+        return scene.with_cameras(with_fov)
+    except InputError as error:
+        raise InputError(f"{data.datadir}: fov_x is {fov_x:g}, but {error}") from None
 
 
 def _corrected(scene: Scene, calibration: Calibration) -> Scene:

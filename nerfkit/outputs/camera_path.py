@@ -1,4 +1,8 @@
-"""nerfstudio's camera-path JSON. Its poses are camera to world with axes RUB, and its field of view is vertical."""
+"""nerfstudio's camera-path JSON. Its poses are camera to world with axes RUB.
+
+Its `fov` is a pinhole's vertical field of view. nerfstudio gives a fisheye path that pinhole's focal length, so
+the fisheye sees more than `fov` says.
+"""
 
 import json
 import math
@@ -10,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.camera import Camera, focal_length
+from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.paths import through
 from nerfkit.cameras.poses import from_quaternion
+from nerfkit.cameras.projection import focal_length
 from nerfkit.data.formats.frames import numbers
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.errors import InputError
@@ -92,7 +97,7 @@ def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
 
     def entry(camera: Camera, name: str) -> dict[str, Any]:
         matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
-        return {name: matrix, "fov": camera.fov_y, "aspect": camera.width / camera.height}
+        return {name: matrix, "fov": camera.pinhole().fov_y, "aspect": camera.width / camera.height}
 
     document = {
         "nerfkit_version": VERSION,

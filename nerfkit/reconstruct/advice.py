@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import cv2
 import numpy as np
+import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
@@ -72,9 +73,18 @@ def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
     low, high = np.degrees(np.quantile(np.arcsin(offsets[:, 1] / distances), [0.05, 0.95]))
     if high - low < _LEAST_RISE:
         yield f"All the views are from {low:.0f}° to {high:.0f}° above the subject. Add a circle at another height."
-    across = [max(box.size[0] * c.fx / c.width, box.size[1] * c.fy / c.height) for c in cameras]
-    if (fill := np.median(across / distances)) < _LEAST_FILL:
+    if (fill := np.median([_frame_share(camera, box) for camera in cameras])) < _LEAST_FILL:
         yield f"The subject spans only {fill:.0%} of the frame. Move closer, and it gets more detail."
+
+
+def _frame_share(camera: Camera, box: Box) -> float:
+    """Return the larger share of the frame's width or height that the box would span in the middle of the view."""
+    middle = camera.position + np.linalg.norm(box.centre - camera.position) * camera.forward
+    halves = (camera.pose[:, :2] * box.size[:2] / 2).T  # to the right, and up
+    columns, rows, depths = camera.project(torch.from_numpy(middle + np.vstack([halves, -halves])))
+    if depths.min() <= 0:  # it reaches beyond all that the lens sees
+        return 1.0
+    return max(float(columns[0] - columns[2]) / camera.width, float(rows[3] - rows[1]) / camera.height)
 
 
 def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame]) -> Iterator[str]:

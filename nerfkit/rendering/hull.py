@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.lens import distort
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import spread
@@ -36,7 +35,7 @@ class Hull(NamedTuple):
 
 
 class _View(NamedTuple):
-    camera: Camera
+    camera: Camera  # undistorted, so that the polynomial is evaluated for each pixel and not for each cell
     clearance: Tensor  # [pixels] the distance to the nearest pixel that is not background
 
 
@@ -101,22 +100,19 @@ def _view(store: PixelStore, index: int, slack: float) -> _View:
     camera = camera.shrunk(math.ceil(max(camera.width, camera.height) / _MASK_SIDE))
     solid = (store.silhouette(index) > 0).astype(np.float32)
     clear = cv2.resize(solid, (camera.width, camera.height), interpolation=cv2.INTER_AREA) == 0
-    if any(camera.lens):
-        clear = _without_lens(clear, camera)
+    if camera.lens.distorts:
+        clear = _undistorted(clear, camera)
     clearance = cv2.distanceTransform(clear.astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    return _View(camera, torch.from_numpy(clearance.ravel()) - slack * camera.fx)
+    return _View(camera.undistorted(), torch.from_numpy(clearance.ravel()) - slack * camera.fx)
 
 
-def _without_lens(clear: np.ndarray, camera: Camera) -> np.ndarray:
-    """Return the mask as a pinhole camera would see it. What the real one did not see is not clear."""
-    rows, columns = np.indices(clear.shape) + 0.5
-    x, y = (columns - camera.cx) / camera.fx, (rows - camera.cy) / camera.fy
-    if camera.lens.fisheye:
-        radius = np.maximum(np.hypot(x, y), 1e-9)
-        x, y = x * np.arctan(radius) / radius, y * np.arctan(radius) / radius
-    x, y = distort(x, y, camera.lens)
-    places = np.dstack([x * camera.fx + camera.cx - 0.5, y * camera.fy + camera.cy - 0.5]).astype(np.float32)
-    return cv2.remap(clear.astype(np.float32), places[..., 0], places[..., 1], cv2.INTER_LINEAR) > 0.999
+def _undistorted(clear: np.ndarray, camera: Camera) -> np.ndarray:
+    """Return the mask as the undistorted camera would see it. What the real one did not see is not clear."""
+    camera = camera.moved(-camera.position)  # for float32's sake
+    projection = camera.project(camera_rays(camera.undistorted()).directions)
+    columns, rows, depths = (part.numpy().reshape(clear.shape) for part in projection)
+    resampled = cv2.remap(clear.astype(np.float32), columns - 0.5, rows - 0.5, cv2.INTER_LINEAR)
+    return (resampled > 0.999) & (depths > 0)
 
 
 def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float) -> Tensor:
@@ -125,12 +121,8 @@ def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float
     index, points = torch.arange(len(centres)), centres.T.contiguous()
     alive, seen = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)
     for number, (camera, clearance) in enumerate(views):
-        projection = torch.from_numpy(camera.projection()).float()
-        x, y, depth = torch.addmm(projection[:, 3:], projection[:, :3], points)
-        x, y = x / depth.clamp(min=1e-12), y / depth.clamp(min=1e-12)
-        # A ball looks larger away from the axis, and largest in the frame's corner.
-        stretch = math.hypot(1, camera.width / 2 / camera.fx, camera.height / 2 / camera.fy)
-        reach = max(camera.fx, camera.fy) * radius * stretch / (depth - radius).clamp_(min=1e-12)
+        x, y, depth = projection = camera.project(points.T)
+        reach = camera.ball_radii(projection, radius)
         inside = torch.minimum(torch.minimum(x, camera.width - x), torch.minimum(y, camera.height - y))
         pixel = y.clamp_(0, camera.height - 1).int() * camera.width + x.clamp_(0, camera.width - 1).int()
         touches = clearance.index_select(0, pixel) <= reach + _PIXEL_SLACK

@@ -34,11 +34,15 @@ class OccupancyGrid:
         """Make a full grid that holds every sample of these cameras, with `resolution` cells on its longest side."""
         corners = []
         for camera in cameras:
-            # With a lens, the middle of an edge may reach farther than its ends.
-            columns, rows = (torch.linspace(0, size - 1, 3).long() for size in (camera.width, camera.height))
+            # With distortion, the middle of an edge may reach farther than its ends. A fisheye's samples end on
+            # a sphere, any part of which may.
+            count = 33 if camera.lens.fisheye else 3
+            columns, rows = (
+                torch.linspace(0, size - 1, count).long() for size in (camera.width, camera.height)
+            )
             rays = space.rays(camera_rays(camera, (rows[:, None] * camera.width + columns).ravel()))
-            corners.append(rays.at(torch.tensor([near, far]).expand(9, 2)))
-        low, high = torch.cat(corners).flatten(0, 1).aminmax(dim=0)
+            corners.append(rays.at(torch.tensor([near, far]).expand(count**2, 2)).flatten(0, 1))
+        low, high = torch.cat(corners).aminmax(dim=0)
         side = float((high - low).max()) / resolution
         shape = ((high - low) / side).long() + 1
         return cls(F.pad(torch.ones(shape.tolist(), dtype=torch.bool), (1,) * 6), low - side, side)

@@ -1,5 +1,6 @@
 """Where a model's networks put the world. Cameras, depths and every result stay in the data's own coordinates."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ class Space(NamedTuple):
 
     pose: Any = np.eye(3, 4)  # from the model's axes to the world's. It turns only in NDC.
     scale: float = 1.0  # on the world's lengths
-    zoom: tuple[float, float] = (0.0, 0.0)  # in NDC, the focal lengths over half the width and height; else 0
+    zoom: tuple[float, float] = (0.0, 0.0)  # in NDC, the cotangents of half the fields of view; else 0
 
     @classmethod
     def centred(cls, centre: np.ndarray, scale: float) -> "Space":
@@ -29,9 +30,10 @@ class Space(NamedTuple):
 
     @classmethod
     def ndc(cls, cameras: Sequence[Camera], near: float) -> "Space":
-        mean, first = np.mean([camera.pose for camera in cameras], axis=0), cameras[0]
+        mean, first = np.mean([camera.pose for camera in cameras], axis=0), cameras[0].undistorted()
         pose = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
-        return cls(pose, 1 / near, (2 * first.fx / first.width, 2 * first.fy / first.height))
+        zoom_x, zoom_y = (1 / math.tan(math.radians(fov) / 2) for fov in (first.fov_x, first.fov_y))
+        return cls(pose, 1 / near, (zoom_x, zoom_y))
 
     @classmethod
     def from_row(cls, row: Tensor) -> "Space":

@@ -39,7 +39,8 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
             f"and do_pose_normalization = {data.do_pose_normalization}"
         )
     for old, new in zip(before, now, strict=True):
-        if abs(old.fov_x - new.fov_x) > 1e-3:
+        # Through a lens whose distortion folds back within the frame, many focal lengths have the same fov_x.
+        if abs(old.pinhole().fov_x - new.pinhole().fov_x) > 1e-3:
             return f"fov_x = {old.fov_x:.6g}, not {new.fov_x:.6g}"
     return None
 

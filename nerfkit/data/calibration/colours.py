@@ -103,10 +103,10 @@ def _distinctive_pixels(image: Tensor) -> Tensor:
 
 
 def _photometric_error(points: Tensor, colour: Tensor, camera: Camera, image: Tensor) -> Tensor:
-    projection = torch.from_numpy(camera.projection()).float()
-    projected = points @ projection[:, :3].T + projection[:, 3]
-    where = 2 * projected[..., :2] / projected[..., 2:] / torch.tensor([camera.width, camera.height]) - 1
-    visible = (projected[..., 2] > 0) & (where.abs() < 1).all(dim=-1)
+    projection = camera.project(points.flatten(0, 1))
+    where = torch.stack([projection.columns / camera.width, projection.rows / camera.height], dim=1)
+    where = 2 * where.view(*points.shape[:2], 2) - 1
+    visible = camera.in_frame(projection).view(points.shape[:2])
     seen = F.grid_sample(image[None], where.nan_to_num()[None], padding_mode="border", align_corners=False)[0]
     # Capped, so that a view in which the point is hidden counts no more than one that misses it.
     return torch.where(visible, (seen - colour).abs().sum(dim=0).clamp(max=0.5), 0.5)

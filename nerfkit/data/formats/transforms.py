@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nerfkit.cameras.camera import Camera, focal_length
+from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
+from nerfkit.cameras.projection import focal_length
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding, fault
 from nerfkit.data.formats import instant_ngp
@@ -143,7 +144,7 @@ class _Reader:
             matrix = numbers(keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], f"{where}: intrinsic_matrix")
             fx, fy, cx, cy = matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()
         elif self._data.fov_x is not None and keys.get("fl_x") is None:
-            fx = fy = focal_length(self._data.fov_x, width)
+            fx = fy = width  # square pixels, which the loader zooms to fov_x
         else:
             fx, fy = _focal_lengths(keys, width, height, where)
             if abs(fy / fx - 1) > _SQUARE and keys.get("fl_y") is None:
@@ -158,11 +159,24 @@ class _Reader:
         if keys.get("distortion_params") is not None:  # nerfstudio's other spelling, in the same order
             terms = numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
         lens = Lens._make([*terms, float(model in _FISHEYE or keys.get("is_fisheye") is True)])
-        return Camera(pose, fx, fy, cx, cy, width, height, lens)
+        camera = Camera(pose, fx, fy, cx, cy, width, height, lens)
+        is_from_angle = not (
+            self._data.fov_x or self._data.do_intrinsic or fx in (keys.get("fl_x"), keys.get("fl_y"))
+        )
+        if lens.fisheye and is_from_angle:
+            text = (
+                "The file's field of view is read as a pinhole's, as instant-ngp reads it. "
+                f"A fisheye of that focal length sees {camera.fov_x:.1f} degrees, not {camera.pinhole().fov_x:.1f}."
+            )
+            self._noted.setdefault("fisheye_angle", fault("fisheye_angle", INFO, text))
+        return camera
 
 
 def _focal_lengths(keys: "ChainMap[str, Any]", width: int, height: int, where: str) -> tuple[float, float]:
-    """Return fx and fy as instant-ngp finds them: a frame's before the file's, and one for both if it is alone."""
+    """Return fx and fy as instant-ngp finds them: a frame's before the file's, and one for both if it is alone.
+
+    The format's angles are a way to write the focal length, and are a pinhole's whatever the lens is.
+    """
 
     def focal(given: Mapping[str, Any], axis: str, size: int) -> float | None:
         if given.get(key := f"{axis}_fov") is not None:

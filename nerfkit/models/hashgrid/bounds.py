@@ -204,8 +204,6 @@ def likely_cells(
 
 def _project(points: Tensor, camera: Camera) -> tuple[Tensor, Tensor, Tensor]:
     """Return which points are in the frame, and the pixel and the depth of each of those."""
-    projection = torch.from_numpy(camera.projection()).float()
-    x, y, depths = torch.addmm(projection[:, 3:], projection[:, :3], points.T)
-    x, y = x / depths, y / depths
-    inside = (depths > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
+    x, y, depths = projection = camera.project(points)
+    inside = camera.in_frame(projection)
     return inside, y[inside].long() * camera.width + x[inside].long(), depths[inside]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.camera import NO_LENS, Camera
+from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.host.progress import progress_bar
 from nerfkit.rendering.images import Renderer
@@ -18,9 +18,11 @@ from nerfkit.rendering.images import Renderer
 VISIBLE_VOXELS = 3.0
 """A view sees a point if its depth there is this near to the point's."""
 
+_WINDOW_POINTS = 17  # along each side of a box, whose edges are curves in a fisheye's image
+
 
 class DepthMap(NamedTuple):
-    camera: Camera  # a pinhole
+    camera: Camera  # undistorted, which is quicker to project through
     colours: Tensor  # [pixels, 3] uint8
     depths: Tensor  # [pixels], and 0 where there is no surface
 
@@ -30,11 +32,9 @@ class DepthMap(NamedTuple):
 
     def look_up(self, points: Tensor, side: float) -> tuple[Tensor, Tensor]:
         """Return each point's pixel, and its signed distance in `side`s: NaN out of view, and inf with no surface."""
-        camera, matrix = self.camera, torch.from_numpy(self.camera.projection()).float()
-        x, y, depth = torch.addmm(matrix[:, 3:], matrix[:, :3], points.T)
-        x, y = x / depth, y / depth
-        inside = (depth > 0) & (x >= 0) & (x < camera.width) & (y >= 0) & (y < camera.height)
-        pixels = torch.where(inside, y.long() * camera.width + x.long(), 0)
+        x, y, depth = projection = self.camera.project(points)
+        inside = self.camera.in_frame(projection)
+        pixels = torch.where(inside, y.long() * self.camera.width + x.long(), 0)
         seen = self.depths[pixels]
         return pixels, torch.where(inside, torch.where(seen > 0, seen - depth, torch.inf), torch.nan) / side
 
@@ -44,7 +44,7 @@ def render_depth_maps(
 ) -> list[DepthMap]:
     """Render about `pixels` pixels from each camera: of its whole image, or of the part that shows `box`."""
     maps = []
-    windows = (replace(camera, lens=NO_LENS) for camera in cameras)
+    windows = (camera.undistorted() for camera in cameras)
     for camera in progress_bar(windows, "Rendering depth", len(cameras)):
         if box is None or (camera := _window(camera, box)).pixels:
             scale = math.sqrt(pixels / camera.pixels)
@@ -56,10 +56,12 @@ def render_depth_maps(
 
 def _window(camera: Camera, box: Box) -> Camera:
     """Return the camera of the part of an image that shows the box. It has no pixels if there is none."""
-    x, y, depth = camera.project(box.corners)
-    if depth.min() <= 0:
+    if ((box.corners - camera.position) @ camera.forward).min() <= 0:
         return camera
-    places, size = np.column_stack([x, y]) / depth[:, None], (camera.width, camera.height)
+    lattice = torch.cartesian_prod(*[torch.linspace(-0.5, 0.5, _WINDOW_POINTS)] * 3).numpy()
+    x, y, _ = camera.project(torch.from_numpy(box.to_world(lattice * box.size)))
+    places = torch.column_stack([x, y]).numpy()
+    size = camera.width, camera.height
     left, top = np.floor(places.min(axis=0)).clip(0, size).astype(int).tolist()
     right, bottom = np.ceil(places.max(axis=0)).clip(0, size).astype(int).tolist()
     return replace(camera, cx=camera.cx - left, cy=camera.cy - top, width=right - left, height=bottom - top)

@@ -11,6 +11,7 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import from_axes, from_quaternion, to_quaternion
+from nerfkit.cameras.projection import focal_length
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
@@ -40,8 +41,13 @@ def camera_of(client: Any) -> Camera | None:
     if min(width, height) < 1 or not 0 < seen.fov < math.pi or not is_finite:
         return None
     pose = from_axes(np.column_stack([from_quaternion(seen.wxyz), seen.position]), "RDF")
-    focal = height / 2 / math.tan(seen.fov / 2)
+    focal = focal_length(math.degrees(seen.fov), height)
     return Camera(pose, focal, focal, width / 2, height / 2, width, height)
+
+
+def browser_fov(camera: Camera) -> float:
+    """Return a camera's vertical field of view in radians, for a browser, which has only pinhole cameras."""
+    return math.radians(camera.pinhole().fov_y)
 
 
 def go_to(client: Any, camera: Camera, shown: Shown) -> None:
@@ -49,7 +55,7 @@ def go_to(client: Any, camera: Camera, shown: Shown) -> None:
     with client.atomic():
         client.camera.position = camera.position
         client.camera.look_at = camera.position + shown.distance * camera.forward
-        client.camera.fov = math.radians(camera.fov_y)
+        client.camera.fov = browser_fov(camera)
 
 
 def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any) -> Any:
@@ -57,7 +63,7 @@ def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any
     placed = {"scale": size, "wxyz": rotation, "position": camera.position}
     lines = {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
     return client.scene.add_camera_frustum(
-        name, math.radians(camera.fov_y), camera.width / camera.height, **placed, **lines, **look
+        name, browser_fov(camera), camera.width / camera.height, **placed, **lines, **look
     )
 
 

@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import io
 import logging
-import math
 import socket
 import threading
 import time
@@ -26,7 +25,7 @@ from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.surface.subject import find_subject, upright
-from nerfkit.outputs.viewer.browser import Shown, paragraph
+from nerfkit.outputs.viewer.browser import Shown, browser_fov, paragraph
 from nerfkit.outputs.viewer.panel import MOST_CAMERAS, Panel
 from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rendering.images import CameraRange, Renderer
@@ -93,7 +92,7 @@ class Viewer:
         start.position, start.look_at, start.fov = (
             first.position,
             first.position + distance * first.forward,
-            math.radians(first.fov_y),
+            browser_fov(first),
         )
         start.near, start.far = distance / 100, distance * 1000
         # viser has no setting for the tab's title, but its Markdown puts one in the page's head.
