@@ -108,6 +108,12 @@ class Camera:
     def moved(self, offset: np.ndarray) -> "Camera":
         return replace(self, pose=np.column_stack([self.pose[:, :3], self.position + offset]))
 
+    def transformed(self, matrix: np.ndarray) -> "Camera":
+        """Return the camera in other coordinates. The [4, 4] matrix turns, scales uniformly and moves the world."""
+        pose = matrix[:3, :3] @ self.pose
+        rotation = pose[:, :3] / np.cbrt(np.linalg.det(matrix))
+        return replace(self, pose=np.column_stack([rotation, pose[:, 3] + matrix[:3, 3]]))
+
     def shifted(self, pixels: float) -> "Camera":
         """Return the camera with its principal point moved right and down by `pixels`."""
         return replace(self, cx=self.cx + pixels, cy=self.cy + pixels)

@@ -26,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="turntable (round the subject), orbit, spiral, cameras (smoothly through the training cameras), "
         "train, val, test, or a nerfstudio camera-path JSON; auto suits the capture [auto]",
     )
+    add(
+        "--dataparser_transforms",
+        default="auto",
+        metavar="FILE",
+        help="nerfstudio's dataparser_transforms.json, which says what coordinates its camera path is in; "
+        "default for its default ones, none for the run's own; auto looks for the file, or else is default [auto]",
+    )
     add("--frames", type=number(int, 1, MOST_FRAMES), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
@@ -54,7 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
     with joined(compute.device) as world:
         renderer, frames = renderer_of(checkpoint, compute, world), 1 if order.is_still else arguments.frames
         path = cameras_and_crop(
-            arguments.run, checkpoint, renderer, arguments.path, frames, wants_crop(arguments)
+            arguments.run,
+            checkpoint,
+            renderer,
+            arguments.path,
+            frames,
+            wants_crop(arguments),
+            arguments.dataparser_transforms,
         )
         cameras = (
             [at_size(camera, *arguments.size) for camera in path.cameras] if arguments.size else path.cameras

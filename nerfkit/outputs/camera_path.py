@@ -33,9 +33,14 @@ class CameraPath(NamedTuple):
     crop: Box | None = None
     background: tuple[float, ...] | None = None  # behind the crop: red, green and blue from 0 to 1
 
-    def moved(self, offset: np.ndarray) -> "CameraPath":
-        cameras = [camera.moved(offset) for camera in self.cameras]
-        return self._replace(cameras=cameras, crop=self.crop and self.crop.transformed(1.0, offset))
+    def transformed(self, matrix: np.ndarray) -> "CameraPath":
+        """Return the cameras and the crop in other coordinates, as `Camera.transformed` does."""
+        cameras, crop = [camera.transformed(matrix) for camera in self.cameras], self.crop
+        if crop:
+            scale = float(np.cbrt(np.linalg.det(matrix)))
+            turn = matrix[:3, :3] / scale
+            crop = Box(turn @ crop.centre, crop.size, turn @ crop.rotation).transformed(scale, matrix[:3, 3])
+        return self._replace(cameras=cameras, crop=crop)
 
 
 def read_camera_path(path: Path) -> CameraPath:

@@ -31,7 +31,13 @@ def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> Subject:
 
 
 def cameras_and_crop(
-    run: Path, checkpoint: Checkpoint, renderer: Renderer, name: str, frames: int | None, wanted: bool | None
+    run: Path,
+    checkpoint: Checkpoint,
+    renderer: Renderer,
+    name: str,
+    frames: int | None,
+    wanted: bool | None,
+    dataparser_transforms: str = "auto",
 ) -> CameraPath:
     """Return the path that `--path` names, with the crop that `--crop` means.
 
@@ -44,7 +50,7 @@ def cameras_and_crop(
     points = None
     if crop and crop.subject_only and not is_applied and name in ("auto", "turntable"):
         points = (found or required_subject(checkpoint, renderer)).points_in(crop.box)
-    path = choose_cameras(checkpoint, name, frames, crop.box if crop else None, points)
+    path = choose_cameras(checkpoint, name, frames, crop.box if crop else None, points, dataparser_transforms)
     if wanted is None and (path.crop or is_applied):
         log.info("Applying the crop in %s. --crop off renders everything.", name if path.crop else stored)
     if path.crop and wanted is not False:

@@ -13,11 +13,13 @@ from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import SPLITS, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import CameraPath, read_camera_path
+from nerfkit.outputs.dataparser import AUTO, place_path
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 _FRAMES = 120
+_NAMES = "auto", "turntable", *PATHS, *SPLITS
 
 
 def choose_cameras(
@@ -26,8 +28,14 @@ def choose_cameras(
     frames: int | None,
     box: Box | None = None,
     points: np.ndarray | None = None,
+    dataparser_transforms: str = AUTO,
 ) -> CameraPath:
-    """Return the cameras that `--path` names. A turntable goes round `box`, and frames its `points`."""
+    """Return the cameras that `--path` names. A turntable goes round `box`, and frames its `points`.
+
+    `dataparser_transforms` says which coordinates a file from nerfstudio is in.
+    """
+    if dataparser_transforms != AUTO and path in _NAMES:
+        raise InputError(f"--dataparser_transforms is for a camera path's file, and --path is {path}")
     training = checkpoint.training_cameras
     if path == "auto":
         path, reason = ("turntable", "there is a crop to go round") if box else suitable(training)
@@ -42,9 +50,12 @@ def choose_cameras(
             raise InputError(f"--path {path}: the run's scene has no such split")
         return CameraPath(subsample(cameras, frames or len(cameras)))
     if not Path(path).exists():
-        names = ", ".join(("auto", "turntable", *PATHS, *SPLITS))
-        raise InputError(f"--path {path}: no such file, and not one of {names}")
-    found = read_camera_path(Path(path)).moved(-checkpoint.origin)
+        raise InputError(f"--path {path}: no such file, and not one of {', '.join(_NAMES)}")
+    found = read_camera_path(Path(path))
+    placement = place_path(Path(path), checkpoint, dataparser_transforms)
+    if placement.reason:
+        log.info("%s", placement.reason)
+    found = found.transformed(placement.to_run)
     if frames is None or frames == len(found.cameras):
         return found
     fps = found.fps and found.fps * frames / len(found.cameras)

@@ -14,6 +14,7 @@ from nerfkit.cameras.paths import through
 from nerfkit.errors import InputError
 from nerfkit.files import write_file
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
+from nerfkit.outputs.dataparser import place_path
 from nerfkit.outputs.viewer.browser import Shown, add_frustum, camera_of, go_to, paragraph
 from nerfkit.runs.folder import RunFolder, companion
 
@@ -142,8 +143,12 @@ class PathControls:
     def _load(self, path: Path, origin: str) -> None:
         try:
             keys, seconds = read_keyframes(path)
+            # An uploaded file has no folder of its own, so the run's stands for it.
+            placement = place_path(path, self._shown.checkpoint, folder=self._folder)
         except InputError as error:
             self._note.content = paragraph(f"Nothing was loaded {origin}. {error}")
             return
         self._seconds.value = min(max(seconds, _SECONDS[0]), _SECONDS[1])
-        self._change([key.moved(-self._shown.checkpoint.origin) for key in keys], origin)
+        if placement.reason:
+            origin = f"{origin}. {placement.reason}"
+        self._change([key.transformed(placement.to_run) for key in keys], origin)
