@@ -19,12 +19,14 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.cameras.rig import depth_range
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.calibration.colours import _photometric_error
-from nerfkit.data.extent import scene_depths
+from nerfkit.data.extent import scene_depths, scene_subject
 from nerfkit.data.load import load_scene
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.surface.mesh import Mesh
+from nerfkit.outputs.surface.segmentation import _centrality
 from nerfkit.outputs.viewer.browser import browser_fov
 from nerfkit.reconstruct.advice import _frame_share
 from nerfkit.rendering.hull import carve
@@ -269,6 +271,14 @@ def test_depth_maps_cover_the_edge_of_a_fisheye(degrees, box):
     np.testing.assert_allclose(view.look_up(line, 0.1)[1], [3, 0, -3], atol=0.05)
 
 
+def test_what_is_seen_from_the_side_of_a_fisheye_is_not_taken_for_its_subject():
+    for degrees, expected in ((0, 1), (70, 0)):
+        camera = sideways_ring(FISHEYE, 240, degrees)[1]
+        views = render_depth_maps(BallRenderer(), [camera], 200**2)
+        mesh = Mesh(camera.position[None] / 4, None, None)
+        assert _centrality(mesh, views, 0.1).item() == pytest.approx(expected, abs=0.15)
+
+
 def test_the_sampled_space_holds_all_of_a_fisheyes_rays():
     random = np.random.default_rng(4)
     for _ in range(10):
@@ -282,6 +292,14 @@ def test_near_and_far_come_from_all_that_a_fisheye_sees():
     splits = {"train": [Frame("a", camera, None)]}
     assert scene_depths(Scene("colmap", splits, points=8 * off_axis(np.linspace(80, 100, 20)))) == (6, 10)
     assert depth_range(sideways_ring(FISHEYE, 300, 0)) == (0.4, 8)
+
+
+def test_a_fisheyes_periphery_does_not_outweigh_its_subject():
+    splits = {"train": [Frame("a", with_lens(IDENTITY, FISHEYE, 220), None)]}
+    points = np.vstack([2 * off_axis(np.zeros(20)), 8 * off_axis(np.linspace(80, 100, 5000))])
+    scene = Scene("colmap", splits, points=points)
+    assert scene_depths(scene) == (1.5, 10)
+    np.testing.assert_allclose(scene_subject(scene, 1.5, 10).centre, [0, 0, -2])
 
 
 def test_ndc_holds_a_fisheyes_frame():

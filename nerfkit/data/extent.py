@@ -28,9 +28,10 @@ def scene_depths(scene: Scene) -> tuple[float, float] | None:
     around, seen = depth_range(cameras), _point_depths(cameras, scene.points)
     if seen is None:
         return around
-    # Each view's nearest points, but not those of the one view in twenty that has a stray point in its face.
-    near = _NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
-    far = _FAR_MARGIN * float(np.quantile([np.quantile(depths, 0.99) for depths in seen], 0.95))
+    near, far = _range_of(seen)
+    has_fisheye = any(camera.lens.fisheye for camera in cameras)
+    if has_fisheye and (middle := _point_depths(_without_periphery(cameras), scene.points)):
+        near = min(near, _range_of(middle)[0])
     if around and not scene.is_capture:  # plain surfaces give no points, and a rendered object has many
         if around[0] < near / _NEAR_MARGIN and far / _FAR_MARGIN < around[1]:
             return around
@@ -41,7 +42,7 @@ def scene_depths(scene: Scene) -> tuple[float, float] | None:
 def scene_subject(scene: Scene, near: float, far: float) -> Subject:
     cameras = scene.cameras("train")
     positions = np.array([camera.position for camera in cameras])
-    seen = _point_depths(cameras, scene.points)
+    seen = _point_depths(_without_periphery(cameras), scene.points)
     depth = float(np.median(np.concatenate(seen))) if seen else 2 / (1 / max(near, far / 100) + 1 / far)
     found = subject(cameras)
     if found is not None and (not seen or 0.5 < np.median(found[1]) / depth < 2):
@@ -52,6 +53,19 @@ def scene_subject(scene: Scene, near: float, far: float) -> Subject:
     least = depth / 2 if seen or not found else 0
     points = None if scene.points is None else scene.points[spread(len(scene.points), _MOST_POINTS)]
     return Subject(centre, max(float(np.median(np.linalg.norm(positions - centre, axis=1))), least), points)
+
+
+def _range_of(seen: list[np.ndarray]) -> tuple[float, float]:
+    """Return near and far, from the depths of each view's points."""
+    # Each view's nearest points, but not those of the one view in twenty that has a stray point in its face.
+    near = _NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
+    far = _FAR_MARGIN * float(np.quantile([np.quantile(depths, 0.99) for depths in seen], 0.95))
+    return near, far
+
+
+def _without_periphery(cameras: Sequence[Camera]) -> list[Camera]:
+    """Keep only the middle of a fisheye's view. The points in the rest would outnumber the subject's."""
+    return [camera.pinhole() if camera.lens.fisheye else camera for camera in cameras]
 
 
 def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[np.ndarray] | None:

@@ -59,10 +59,14 @@ def _centrality(mesh: Mesh, views: Sequence[DepthMap], side: float) -> np.ndarra
     points = torch.from_numpy(mesh.vertices).float()
     total, count = torch.zeros(2, len(points))
     for view in views:
-        (pixels, distances), camera = view.look_up(points, side), view.camera
-        x, y = (pixels % camera.width + 0.5) / camera.width, (pixels // camera.width + 0.5) / camera.height
-        is_seen = distances.abs() < VISIBLE_VOXELS
-        total += is_seen * (1 - 2 * torch.maximum((x - 0.5).abs(), (y - 0.5).abs()))
+        is_seen = view.look_up(points, side)[1].abs() < VISIBLE_VOXELS
+        # Nearly everything is far from a fisheye's edge, so the frame is that of a pinhole of its focal length.
+        camera = view.camera.pinhole()
+        projection = camera.project(points)
+        x = (projection.columns.floor() + 0.5) / camera.width
+        y = (projection.rows.floor() + 0.5) / camera.height
+        nearness = 1 - 2 * torch.maximum((x - 0.5).abs(), (y - 0.5).abs())
+        total += torch.where(is_seen & camera.in_frame(projection), nearness, 0)
         count += is_seen
     return (total / (count + _UNSEEN * len(views))).numpy()
 
