@@ -152,7 +152,8 @@ def test_frames_that_the_run_left_out_count_too(name):
 def test_a_surveyed_scene_is_followed():
     offset = np.array([500_000.0, 4_000_000, 100])
     write_transforms(Path("scene"), [camera.moved(offset) for camera in CAMERAS])
-    assert (run := run_of("scene")).origin.any()
+    run = run_of("scene")
+    assert run.origin.any()
     write_path("path.json", USUAL)
     assert_follows(run)
     write_json("a.json", move(0.1, *np.column_stack([TILT, [1, 2, 3] - TILT @ offset]).tolist()))
