@@ -1,4 +1,8 @@
-"""nerfstudio's camera-path JSON. Its poses are camera to world with axes RUB, and its field of view is vertical."""
+"""nerfstudio's camera-path JSON. Its poses are camera to world with axes RUB.
+
+Its `fov` is a pinhole's vertical field of view. nerfstudio gives a fisheye path that pinhole's focal length, so
+the fisheye sees more than `fov` says.
+"""
 
 import json
 import math
@@ -10,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.camera import Camera, focal_length
+from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.paths import through
 from nerfkit.cameras.poses import from_quaternion
+from nerfkit.cameras.projection import focal_length
 from nerfkit.data.formats.frames import numbers
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.errors import InputError
@@ -28,9 +33,14 @@ class CameraPath(NamedTuple):
     crop: Box | None = None
     background: tuple[float, ...] | None = None  # behind the crop: red, green and blue from 0 to 1
 
-    def moved(self, offset: np.ndarray) -> "CameraPath":
-        cameras = [camera.moved(offset) for camera in self.cameras]
-        return self._replace(cameras=cameras, crop=self.crop and self.crop.transformed(1.0, offset))
+    def transformed(self, matrix: np.ndarray) -> "CameraPath":
+        """Return the cameras and the crop in other coordinates, as `Camera.transformed` does."""
+        cameras, crop = [camera.transformed(matrix) for camera in self.cameras], self.crop
+        if crop:
+            scale = float(np.cbrt(np.linalg.det(matrix)))
+            turn = matrix[:3, :3] / scale
+            crop = Box(turn @ crop.centre, crop.size, turn @ crop.rotation).transformed(scale, matrix[:3, 3])
+        return self._replace(cameras=cameras, crop=crop)
 
 
 def read_camera_path(path: Path) -> CameraPath:
@@ -92,7 +102,7 @@ def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
 
     def entry(camera: Camera, name: str) -> dict[str, Any]:
         matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
-        return {name: matrix, "fov": camera.fov_y, "aspect": camera.width / camera.height}
+        return {name: matrix, "fov": camera.pinhole().fov_y, "aspect": camera.width / camera.height}
 
     document = {
         "nerfkit_version": VERSION,

@@ -44,9 +44,8 @@ def scene_of(checkpoint: Checkpoint, datadir: str | None = None) -> Scene:
     """Load the checkpoint's scene, with the cameras that it was trained with."""
     data = checkpoint.settings.data
     try:
-        scene, data = load_scene(
-            replace(data, datadir=datadir or scene_folder(checkpoint), calibrate="off"), checkpoint.origin
-        )
+        data = replace(data, datadir=datadir or scene_folder(checkpoint), calibrate="off")
+        scene, data = load_scene(data, checkpoint.origin, checkpoint.cameras["train"])
     except InputError as error:
         raise InputError(f"{error}\nIf the run's scene is elsewhere, pass --datadir.") from None
     if difference := camera_difference(checkpoint, scene):

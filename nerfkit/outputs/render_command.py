@@ -22,6 +22,7 @@ class RenderRequest:
 
     out: Path
     path: str = "auto"
+    dataparser_transforms: str = "auto"
     frames: int | None = None
     size: tuple[int, int | None] | None = None  # the width, and perhaps the height
     fps: float | None = None
@@ -51,7 +52,9 @@ def render_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: 
     """Render the checkpoint that was opened from `run`. Every rank must call it."""
     film = request.film
     frames = 1 if film.is_still else request.frames
-    path = cameras_and_crop(run, checkpoint, renderer, request.path, frames, request.crop)
+    path = cameras_and_crop(
+        run, checkpoint, renderer, request.path, frames, request.crop, request.dataparser_transforms
+    )
     cameras = [at_size(camera, *request.size) for camera in path.cameras] if request.size else path.cameras
     film = replace(film, fps=request.fps or path.fps or film.fps)
     render_to_files(replace(renderer, crop=path.crop, background=path.background), cameras, film)

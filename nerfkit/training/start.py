@@ -42,7 +42,8 @@ def starting_point(
     data = (
         _with_earlier_corrections(settings.data, earlier.settings.data) if own and earlier else settings.data
     )
-    scene, data = load_scene(data, earlier.origin if earlier else np.zeros(3) if source else None)
+    origin = earlier.origin if earlier else np.zeros(3) if source else None
+    scene, data = load_scene(data, origin, earlier.cameras["train"] if earlier else ())
     other_cameras = earlier and camera_difference(earlier, scene)
     if own and other_cameras:
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
