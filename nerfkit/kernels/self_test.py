@@ -41,6 +41,7 @@ REPLACEABLE = PIXELS, LOOKUP, RESAMPLING, ENCODING, RELU, NETWORK, RMSPROP
 """The checks of kernels whose twins can run in their place, among the other Triton kernels."""
 # The last is Windows' access violation. Other signals come from outside, or from a full disk.
 _CRASHES = -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005
+_ASSEMBLERS = "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"  # which replace Triton's own ptxas
 _COMMAND = (sys.executable, "-m", "nerfkit.kernels.cuda.checks")
 _PATIENCE_S, _LONGEST_REASON = 900, 300
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
@@ -157,6 +158,7 @@ def _key(device: torch.device) -> str:
     facts = (
         on_gpu and (torch.cuda.get_device_capability(device), open_driver().version),
         torch.version.cuda,
+        [os.environ.get(name) for name in _ASSEMBLERS],
         toolchain(),  # a pass does not hold on a host that shares the cache and cannot build the launcher
     )
     code = b"".join(path.read_bytes() for path in sources)

@@ -86,6 +86,14 @@ def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
     assert not is_cached(monkeypatch)
 
 
+def test_a_verdict_does_not_hold_for_another_assembler(monkeypatch):
+    monkeypatch.setattr(self_test, "_examine", lambda device, config: ("ptxas failed", True))
+    SelfTest(CPU, CONFIG)
+    assert is_cached(monkeypatch)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", "/usr/local/cuda/bin/ptxas")
+    assert not is_cached(monkeypatch)
+
+
 @pytest.mark.parametrize(
     ("error", "lasts"),
     [
@@ -97,6 +105,9 @@ def test_a_pass_is_not_trusted_where_the_toolchain_differs(monkeypatch):
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), True),
         (RuntimeError("Triton Error [CUDA]: misaligned address"), True),
+        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), True),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), False),
+        (RuntimeError("PassManager::run failed"), True),
     ],
     ids=lambda value: str(value)[:30],
 )

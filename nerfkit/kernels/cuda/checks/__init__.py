@@ -3,21 +3,15 @@
 from collections.abc import Callable
 
 import torch
-from triton.compiler.errors import CompilationError
-from triton.runtime.errors import InterpreterError, OutOfResources
 
 from nerfkit.kernels import self_test as names
 from nerfkit.kernels.cuda.checks import hashgrid, nerf, passes
+from nerfkit.kernels.cuda.checks.faults import is_kernel_fault
 from nerfkit.kernels.cuda.checks.inputs import CheckSetup, Disagreement
 from nerfkit.kernels.devices import DTYPES, synchronize
 from nerfkit.kernels.self_test import CHECKING, SelfTestConfig
 
 Check = Callable[[CheckSetup], None]
-
-# Errors that only a kernel or a graph can cause. Any other, a failing assembler included, can come from the host: a
-# full disk, too little memory, a missing library.
-_KERNEL_ERRORS = Disagreement, CompilationError, OutOfResources, InterpreterError
-_KERNEL_WORDS = "illegal memory access", "illegal instruction", "misaligned address", "could not be captured"
 
 CHECKS: dict[str, dict[str, Check]] = {
     "hash": {
@@ -65,5 +59,5 @@ def self_test(
         except Exception as error:
             fault = "disagrees with its plain twin" if isinstance(error, Disagreement) else "failed"
             problem = " ".join(f"{name} {fault} ({type(error).__name__}: {error})".split())
-            return problem, isinstance(error, _KERNEL_ERRORS) or any(map(problem.count, _KERNEL_WORDS))
+            return problem, is_kernel_fault(error)
     return None, True
