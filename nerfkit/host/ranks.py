@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.gpus import uses_cuda
 from nerfkit.host.limits import quota_cores
 from nerfkit.host.process_group import ProcessGroup
 
@@ -40,7 +41,7 @@ def joined(device: str) -> Iterator[ProcessGroup]:
         raise InputError(f"RANK and WORLD_SIZE are set, but not as torchrun sets them ({error})") from None
     except RuntimeError as error:
         raise RunError(f"the other ranks cannot be reached ({str(error).splitlines()[0]})") from None
-    on_gpus = device.startswith(("auto", "cuda")) and torch.cuda.is_available() and dist.is_nccl_available()
+    on_gpus = uses_cuda(device) and dist.is_nccl_available()
     _divide_the_cores(local_size)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     world.call(lambda: dist.init_process_group(backend, None, _TIMEOUT, size, rank, _fresh(store, world)))

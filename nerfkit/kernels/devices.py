@@ -3,9 +3,9 @@
 import torch
 
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.gpus import gpu_faults, usable_gpus, uses_cuda, warn_of_unused_gpu, why_no_gpu
 from nerfkit.host.process import cpu_name
 from nerfkit.host.threads import thread_count
-from nerfkit.watch.install import unused_gpu_findings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -21,26 +21,42 @@ def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
 
     A rank has the GPU of its number. No CUDA context is made until `open_device`.
     """
-    reason = ""
-    if name == "auto":
-        name, reason = ("cuda", "") if torch.cuda.is_available() else ("cpu", f"; {_why_no_cuda()}")
+    if name == "auto" and not uses_cuda(name):
+        warn_of_unused_gpu()
+        device = torch.device("cpu")
+        return device, f"cpu ({hardware_name(device)}; {why_no_gpu()})"
     try:
-        device = torch.device(name)
+        device = torch.device("cuda" if name == "auto" else name)
     except RuntimeError:
         device = torch.device("meta")
     if device.type == "cpu":
-        return torch.device("cpu"), f"cpu ({hardware_name(device)}{reason})"
+        return torch.device("cpu"), f"cpu ({hardware_name(device)})"
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            sentences = f"device {name}: {_why_no_cuda()}", *map(str, unused_gpu_findings())
-            raise InputError(". ".join(sentences))
-        device = torch.device("cuda", (device.index or 0) + local_rank)
-        if device.index >= torch.cuda.device_count():
-            raise InputError(f"device {device}: torch sees only {torch.cuda.device_count()} CUDA GPUs")
-        return device, f"{device} ({hardware_name(device)})"
+        return _choose_gpu(device, local_rank)
     if device.type == "mps" and torch.backends.mps.is_available():
         return device, "mps"
     raise InputError(f"device {name}: not available here. Use auto, cpu, cuda, cuda:N or mps")
+
+
+def _choose_gpu(asked: torch.device, local_rank: int) -> tuple[torch.device, str]:
+    """`cuda` passes over the GPUs that torch has no kernels for, and `cuda:N` means that very GPU."""
+    usable = usable_gpus()
+    if not torch.cuda.is_available() or (asked.index is None and not usable):
+        raise InputError(". ".join([f"device {asked}: {why_no_gpu()}", *gpu_faults()]))
+    count = torch.cuda.device_count()
+    unusable = [index for index in range(count) if index not in usable]
+    candidates = usable + unusable if asked.index is None else list(range(asked.index, count))
+    if local_rank >= len(candidates):
+        raise InputError(f"device cuda:{(asked.index or 0) + local_rank}: torch sees only {count} CUDA GPUs")
+    device = torch.device("cuda", candidates[local_rank])
+    if device.index in unusable:
+        raise InputError(" ".join([f"device {device}:", *gpu_faults(device.index)]))
+    reason = ""
+    if asked.index is None and unusable:
+        reason = (
+            f"; this build of torch has no kernels for {', '.join(f'cuda:{index}' for index in unusable)}"
+        )
+    return device, f"{device} ({hardware_name(device)}{reason})"
 
 
 def open_device(device: torch.device, make_current: bool) -> None:
@@ -94,7 +110,3 @@ def runs_triton(device: torch.device) -> bool:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-
-
-def _why_no_cuda() -> str:
-    return "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"

@@ -3,9 +3,8 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from nerfkit.data.scene import Scene
+from nerfkit.host.gpus import uses_cuda
 from nerfkit.host.threads import thread_count
 
 # For two CPU threads: the pixels of an image that training can make use of, and its seconds for each million in all.
@@ -22,7 +21,7 @@ class Plan(NamedTuple):
 
 def plan_for(scene: Scene, device: str) -> Plan:
     """A faster machine spends half of its advantage, as a power, on larger images, and the rest on less time."""
-    threads = _GPU_THREADS if device != "cpu" and torch.cuda.is_available() else thread_count()
+    threads = _GPU_THREADS if uses_cuda(device) else thread_count()
     advantage, cameras = math.sqrt(threads / 2), scene.cameras("train")
     total = sum(camera.pixels for camera in cameras)
     wanted = min(_IMAGE_PIXELS * advantage, _MOST_IMAGE_PIXELS) * len(cameras)

@@ -6,8 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
@@ -29,7 +27,6 @@ from nerfkit.training.pictures import Pictures
 from nerfkit.training.ranks import require_one_run
 from nerfkit.training.start import AFRESH, starting_point
 from nerfkit.training.step import may_fuse
-from nerfkit.watch.install import unused_gpu_findings
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +54,6 @@ def train(
         require("--tensorboard", "tensorboard")
     if run.viewer:
         require("--viewer", "viser")
-    if settings.compute.device == "auto" and not torch.cuda.is_available():
-        for found in unused_gpu_findings():
-            log.warning("%s", found)
     lock, has_own = RunLock(folder), world.is_main and bool(folder.checkpoints())
     # Rendering a run changes none of its records, so it may be done while the run goes on.
     with lock if world.is_main and not (run.render_only and has_own) else contextlib.nullcontext():

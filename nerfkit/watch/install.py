@@ -4,23 +4,33 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from nerfkit.text import quoted
+from nerfkit.watch.architectures import Capability, has_kernels, released_architectures
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, finding
 from nerfkit.watch.nvml import Driver
 from nerfkit.watch.sensors import Guard, Sensors
 
 _GET_TORCH = "https://pytorch.org/get-started/locally/"
-_OLDEST_FOR_CUDA_13, _NEWEST_FOR_CUDA_12_6 = (7, 5), (9, 0)
+_OLDEST_FOR_CUDA_13 = 7, 5
+_ADVISED_BUILDS = "13.0", "12.6", "13.2"  # by their version of CUDA. The first that fits is advised.
 _TIMEOUT_S = 5.0
 
 
 class TorchBuild(NamedTuple):
     version: str
     cuda: str | None
+
+    def lacks_kernels(self, gpu: Capability) -> bool:
+        """Tell whether this build is sure not to run on a GPU. Only PyTorch's own, such as 2.13.0+cu126, are known."""
+        if self.cuda is None:
+            return False
+        if re.search(r"\+cu\d+$", self.version):
+            return not has_kernels(released_architectures(self.cuda), self.cuda, gpu)
+        return _major(self.cuda) >= 13 and gpu < _OLDEST_FOR_CUDA_13
 
 
 def torch_build() -> TorchBuild | None:
@@ -54,35 +64,54 @@ def install_findings(driver: Driver, build: TorchBuild | None) -> Iterator[Findi
         yield finding("install", CRITICAL, None, "torch is not installed.", f"Install it: {_GET_TORCH}")
     if build is None or not driver.gpus:
         return
-    guard: Guard[list[tuple[int, int] | None]]
+    guard: Guard[list[Capability | None]]
     guard = Guard(lambda: [gpu.capability() for gpu in driver.gpus], lambda _: [])
     guard.ask()
-    capabilities = guard.answer(_TIMEOUT_S)
-    advice = _torch_advice(driver.cuda_major, [each for each in capabilities if each])
+    capabilities = {index: gpu for index, gpu in enumerate(guard.answer(_TIMEOUT_S)) if gpu}
+    # No build has kernels for both the oldest GPUs and the newest, so the advice is for the newest that is here.
+    newest = max(capabilities.values(), default=None)
+    advice = torch_advice(driver.cuda_major, newest)
     if build.cuda is None:
         text = f"torch {build.version} is built without CUDA, so training cannot use the GPU."
         yield finding("install", WARNING, None, text, advice)
         return
-    major = int(build.cuda.partition(".")[0])
-    if driver.cuda_major and major > driver.cuda_major:
+    if driver.cuda_major and _major(build.cuda) > driver.cuda_major:
         text = f"torch is built for CUDA {build.cuda}, and driver {driver.version} runs only CUDA {driver.cuda_major}."
         yield finding("install", WARNING, None, text, advice)
-    for index, capability in enumerate(capabilities):
-        if major >= 13 and capability and capability < _OLDEST_FOR_CUDA_13:
-            text = f"CUDA 13 has dropped GPU {index}'s compute capability {capability[0]}.{capability[1]}."
+    for index, gpu in capabilities.items():
+        if not build.lacks_kernels(gpu):
+            continue
+        text = no_kernels_text(build.version, build.cuda, f"GPU {index}", gpu)
+        if gpu == newest:
             yield finding("install", WARNING, index, text, advice)
+        else:
+            other = f"This matters only if you want it, and not the newer GPU. {torch_advice(driver.cuda_major, gpu)}"
+            yield finding("install", INFO, index, text, other)
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         text = "CUDA_VISIBLE_DEVICES hides every GPU from torch."
         yield finding("install", INFO, None, text, "Unset it to train on one.")
 
 
-def _torch_advice(driver_cuda: int | None, capabilities: Sequence[tuple[int, int]]) -> str:
-    """Say how to get a torch that runs on this driver and these GPUs. PyPI's has no CUDA on Windows."""
-    driver_cuda = driver_cuda or 13
-    is_old = any(each < _OLDEST_FOR_CUDA_13 for each in capabilities)
-    is_new = any(each > _NEWEST_FOR_CUDA_12_6 for each in capabilities)
-    cuda = 12 if is_old or (driver_cuda == 12 and not is_new) else 13
-    index = f"https://download.pytorch.org/whl/{'cu126' if cuda == 12 else 'cu130'}"
+def no_kernels_text(version: str, cuda: str, name: str, gpu: Capability) -> str:
+    return f"torch {version}, built for CUDA {cuda}, has no kernels for {name} (compute capability {gpu[0]}.{gpu[1]})."
+
+
+def torch_advice(driver_cuda: int | None, gpu: Capability | None) -> str:
+    """Say how to get a torch that runs on this driver and this GPU, where known. PyPI's has no CUDA on Windows."""
+    fitting = [
+        cuda
+        for cuda in _ADVISED_BUILDS
+        if gpu is None or has_kernels(released_architectures(cuda), cuda, gpu)
+    ]
+    if not fitting:
+        return f"None of PyTorch's own builds of torch 2.11 to 2.14 runs on that GPU. For others, see {_GET_TORCH}"
+    runnable = [cuda for cuda in fitting if driver_cuda is None or _major(cuda) <= driver_cuda]
+    cuda = (runnable or fitting)[0]
+    index = f"https://download.pytorch.org/whl/cu{cuda.replace('.', '')}"
     command = pip_command(f"--force-reinstall torch --index-url {index}")
-    first = "Update the driver, and install" if driver_cuda < cuda else "Install"
-    return f"{first} a torch built for CUDA {cuda} with `{command}`."
+    first = "Install" if runnable else "Update the driver, and install"
+    return f"{first} a torch built for CUDA {_major(cuda)} with `{command}`."
+
+
+def _major(cuda: str) -> int:
+    return int(cuda.partition(".")[0])

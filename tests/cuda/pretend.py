@@ -211,6 +211,7 @@ def driver(capability):
     answers = {
         "is_available": True,
         "device_count": 1,
+        "get_arch_list": ["sm_{}{}".format(*capability)],
         "get_device_name": "Pretend GPU",
         "get_device_capability": capability,
         "get_device_properties": types.SimpleNamespace(uuid="0"),

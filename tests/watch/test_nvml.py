@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from nerfkit.host.gpus import warn_of_unused_gpu
 from nerfkit.runs.folder import RunFolder
 from nerfkit.training import watching
 from nerfkit.watch import Watchdog, examine, install
@@ -172,6 +173,12 @@ def test_doctor_sees_every_gpu_without_importing_torch(driver):
         (TorchBuild("2.13.0+cpu", None), {}, "built without CUDA"),
         (TorchBuild("2.13.0", "13.0"), {"cuda": 12040}, "runs only CUDA 12"),
         (TorchBuild("2.13.0", "13.0"), {"major": 6}, "compute capability 6.0"),
+        (TorchBuild("2.13.0+cu130", "13.0"), {"major": 6}, "compute capability 6.0"),
+        (TorchBuild("2.11.0+cu128", "12.8"), {"major": 7}, "compute capability 7.0"),
+        (TorchBuild("2.13.0+cu126", "12.6"), {"major": 12}, "compute capability 12.0"),
+        (TorchBuild("2.13.0+cu126", "12.6"), {"major": 6}, None),
+        (TorchBuild("2.13.0+cu130", "13.0"), {"major": 12}, None),
+        (TorchBuild("2.13.0", "12.9"), {"major": 6}, None),  # not PyTorch's own build, so it may have them
         (TorchBuild("2.13.0", "13.0"), {"init": "E18"}, "version mismatch"),
         (None, {}, "torch is not installed"),
         (TorchBuild("2.13.0", "13.0"), {}, None),
@@ -197,19 +204,39 @@ def test_install_faults(driver, monkeypatch, build, values, words):
             {"cuda": 12080, "major": 12},
             "Update the driver, and install a torch built for CUDA 13 with `{pip}/cu130`",
         ),
+        ({"major": 3}, "None of PyTorch's own builds"),
         ({"cuda": 11060}, "Update the driver, and install a torch built for CUDA 13 with `{pip}/cu130`"),
     ],
 )
 def test_doctor_gives_the_command_for_a_torch_that_fits(driver, monkeypatch, nerfkit, values, words):
     monkeypatch.setattr(examine, "torch_build", lambda: TorchBuild("2.13.0+cpu", None))
     driver.set(0, **values)
+    driver.set(1, **values)
     pip = install.pip_command("--force-reinstall torch --index-url https://download.pytorch.org/whl")
     printed = nerfkit("doctor", status=1).out
-    assert words.format(pip=pip) in " ".join(printed.split()) and pip in printed  # on one line
+    assert words.format(pip=pip) in " ".join(printed.split())
+    assert (pip in printed) == ("{pip}" in words)  # on one line
+
+
+@pytest.mark.parametrize(
+    ("build", "majors", "expected"),
+    [
+        (TorchBuild("2.13.0+cu126", "12.6"), (12, 8), (0, "warning", "cu130")),
+        (TorchBuild("2.13.0+cu130", "13.0"), (6, 12), (0, "info", "cu126")),
+        (TorchBuild("2.13.0+cu126", "12.6"), (6, 12), (1, "warning", "cu130")),
+    ],
+)
+def test_doctor_warns_only_if_the_newest_gpu_has_no_kernels(driver, build, majors, expected):
+    for index, major in enumerate(majors):
+        driver.set(index, major=major)
+    findings = install.install_findings(Sensors().wait_for_driver(), build)
+    (found,) = (found for found in findings if found.device is not None)
+    assert (found.device, found.severity) == expected[:2] and f"/{expected[2]}`" in found.advice
 
 
 def test_train_warns_as_doctor_does_when_torch_cannot_use_the_gpu(driver, monkeypatch, train):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    warn_of_unused_gpu.cache_clear()
     for module in (examine, install):
         monkeypatch.setattr(module, "torch_build", lambda: TorchBuild("2.13.0+cpu", None))
     (found,) = (found for found in examine.examine_machine(Sensors()).findings if found.cause == "install")

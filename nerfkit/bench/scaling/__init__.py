@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.multiprocessing.spawn import ProcessException, spawn
 
 from nerfkit import __version__
 from nerfkit.bench.scaling.rank import RANKS, STEPS, measure
 from nerfkit.config.files import shipped_configs
 from nerfkit.errors import InputError, RunError
+from nerfkit.host.gpus import usable_gpus
 from nerfkit.host.threads import thread_count
 from nerfkit.kernels import choose_device
 from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel
@@ -29,7 +29,7 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
     settings = resolve(str(shipped_configs()["easyship"]), flags)
     device = choose_device(settings.compute.device)[0]
     # One GPU can still time its own part of a step. Its link is then the host's, and there is no real run.
-    has_gpus = device.type == "cuda" and torch.cuda.device_count() >= device.index + RANKS
+    has_gpus = device.type == "cuda" and sum(index >= device.index for index in usable_gpus()) >= RANKS
     is_whole = device.type == "cpu" or has_gpus
     threads = max(1, thread_count() // RANKS)
     log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))

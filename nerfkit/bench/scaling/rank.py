@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from nerfkit.bench.easyship import Workload
 from nerfkit.bench.scaling.fake_group import FakeProcessGroup
+from nerfkit.host.gpus import uses_cuda
 from nerfkit.host.process import tune_process
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import DTYPES, synchronize
@@ -83,7 +84,7 @@ def measure(
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     workload, world = Workload(flags), ProcessGroup(rank, RANKS, rank * is_whole, RANKS)
-    on_gpus = is_whole and workload.settings.compute.device != "cpu" and torch.cuda.is_available()
+    on_gpus = is_whole and uses_cuda(workload.settings.compute.device)
     transport = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(transport, (folder / "store").as_uri(), None, RANKS, rank)
     cases = {name: _Cases(workload, name, steps, world, is_whole) for name, steps in models.items()}
