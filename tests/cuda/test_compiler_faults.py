@@ -12,14 +12,15 @@ from tests.cuda.test_host import CONFIG, CPU, is_cached
 
 pytestmark = pytest.mark.extra("triton")
 
-SOUND = ""
-# Triton has no lowering for this operation.
-NOT_LOWERED = """
-    %block = tt.splat %value : f32 -> tensor<128xf32>
-    %result = math.tan %block : tensor<128xf32>
-    %places = tt.splat %out : !tt.ptr<f32> -> tensor<128x!tt.ptr<f32>>
-    tt.store %places, %result : tensor<128x!tt.ptr<f32>>
+SOUND = """
+    %range = tt.make_range {start = 0 : i32, end = 4096 : i32} : tensor<4096xi32>
+    %block = arith.sitofp %range : tensor<4096xi32> to tensor<4096xf32>
+    %result = math.exp %block : tensor<4096xf32>
+    %start = tt.splat %out : !tt.ptr<f32> -> tensor<4096x!tt.ptr<f32>>
+    %places = tt.addptr %start, %range : tensor<4096x!tt.ptr<f32>>, tensor<4096xi32>
+    tt.store %places, %result : tensor<4096x!tt.ptr<f32>>
 """
+NOT_LOWERED = SOUND.replace("math.exp", "math.tan")  # for which Triton has no lowering
 NOT_ASSEMBLED = """
     %result = tt.elementwise_inline_asm "nonsense $0, $1;"
         {constraints = "=r,r", packed_element = 1 : i32, pure = true} %value : f32 -> f32

@@ -105,7 +105,7 @@ def test_a_verdict_does_not_hold_for_another_assembler(monkeypatch):
         (RuntimeError("CUDA error: uncorrectable ECC error encountered"), False),
         (RuntimeError("CUDA error: an illegal memory access was encountered"), True),
         (RuntimeError("Triton Error [CUDA]: misaligned address"), True),
-        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), True),
+        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), False),
         (RuntimeError("Triton Error [CUDA]: out of memory"), False),
         (RuntimeError("PassManager::run failed"), True),
     ],

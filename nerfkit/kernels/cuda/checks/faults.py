@@ -22,7 +22,6 @@ _HOST_WORDS = (
 _KERNEL_ERRORS = Disagreement, CompilationError, OutOfResources, InterpreterError
 _KERNEL_WORDS = (
     "PassManager::run failed",
-    "kernel image",
     "too many resources requested",
     "illegal memory access",
     "illegal instruction",
