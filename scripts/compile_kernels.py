@@ -1,7 +1,8 @@
-"""Compile every Triton kernel for some GPUs, without one, and print each one's registers and spills.
+"""Compile every Triton kernel for some GPUs, without one, and print the registers and memory that each needs.
 
 Both models make a pass on tensors that have no memory, and each launch is compiled in its place. So what is compiled
-is what a GPU would be given. The exit status is 1 if a kernel fails to compile, or no pass launches it.
+is what a GPU would be given. The exit status is 1 if a kernel fails to compile, needs more memory than its GPU has,
+or is launched by no pass.
 """
 
 import argparse
@@ -27,8 +28,9 @@ from nerfkit.kernels.cuda.hashgrid import renderer
 from nerfkit.kernels.cuda.language import KERNELS
 from nerfkit.kernels.devices import DTYPES
 
-# What `--precision auto` picks, and the shared memory that a block may have.
-GPUS = {75: ("fp16", 64 << 10), 80: ("bf16", 163 << 10), 86: ("bf16", 99 << 10), 90: ("bf16", 227 << 10)}
+# The most shared memory that one block may have, in KiB, by compute capability.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which alone has that memory
 
 
 def launch_kernels(dtype: torch.dtype) -> None:
@@ -77,8 +79,19 @@ def usage(compiled: Any) -> dict[str, Any]:
         "registers": registers,
         "spilled_bytes": max(0, stack - arrays - -arrays % 8),
         "shared_bytes": compiled.metadata.shared,
+        "tensor_memory_columns": compiled.metadata.tmem_size or 0,
         "tensor_cores": "mma" in ptx,
     }
+
+
+def excesses(gpu: int, row: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each kind of memory of which a kernel needs more than this GPU has."""
+    for key, unit, limit in (
+        ("shared_bytes", "B of shared memory", SHARED_KIB[gpu] << 10),
+        ("tensor_memory_columns", "columns of tensor memory", TENSOR_MEMORY_COLUMNS),
+    ):
+        if row[key] > limit:
+            yield f"{row['kernel']} needs {row[key]} {unit}, and sm_{gpu} has {limit}"
 
 
 def name_of(kernel: JITFunction) -> str:
@@ -87,21 +100,24 @@ def name_of(kernel: JITFunction) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, nargs="+", choices=GPUS, default=list(GPUS), help="capabilities")
+    parser.add_argument(
+        "--gpus", type=int, nargs="+", choices=SHARED_KIB, default=list(SHARED_KIB), help="capabilities"
+    )
     parser.add_argument("--precision", choices=DTYPES, help="by default, what auto picks on each")
     parser.add_argument("--json", action="store_true", help="print a JSON line for each")
     arguments, faults = parser.parse_args(), []
     for gpu in arguments.gpus:
-        precision = arguments.precision or GPUS[gpu][0]
+        precision = arguments.precision or ("bf16" if gpu >= 80 else "fp16")
         with compiling_for(gpu) as found:
             launch_kernels(DTYPES[precision])
         for name, compiled in found.values():
             row = {"gpu": f"sm_{gpu}", "precision": precision, "kernel": name, **usage(compiled)}
-            line = "{gpu} {precision} {kernel:32} {registers:3} registers, {spilled_bytes:5} B spilled"
-            line += ", tensor cores" * row["tensor_cores"]
+            line = "{gpu:6} {precision} {kernel:32} {registers:3} registers, {spilled_bytes:5} B spilled"
+            line += ", {shared_bytes:5} B shared"
+            if row["tensor_cores"]:
+                line += ", tensor cores"
             print(json.dumps(row) if arguments.json else line.format(**row))
-            if row["shared_bytes"] > GPUS[gpu][1]:
-                faults.append(f"{name} needs more shared memory than sm_{gpu} has")
+            faults += excesses(gpu, row)
         idle = set(map(name_of, KERNELS)) - {name for name, _ in found.values()}
         faults += [f"no pass launched {name}" for name in idle if gpu >= 80 or ".network." not in name]
     sys.exit("\n".join(faults) or 0)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 
 pytestmark = pytest.mark.extra("triton")
 
+SCRIPT = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
 HASH = (
     "marching",
     "the hash encoding",
@@ -85,17 +87,33 @@ def test_on_a_gpu(model, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [75, 86, 90])  # 80 has the instructions of 86, and more shared memory
+# 80 and 89 get the instructions of 86, and have at least its shared memory. The script compiles for them too.
+@pytest.mark.parametrize("capability", [75, 86, 90, 100, 120])
 def test_every_kernel_compiles(capability, record_property):
-    script = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, script, "--json", "--gpus", str(capability)]
+    command = [sys.executable, SCRIPT, "--json", "--gpus", str(capability)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     spills = {row["kernel"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
-    summary = f"sm_{capability}: {len(rows)} kernels compiled; bytes spilled: {spills or 'none'}"
+    shared = max(row["shared_bytes"] for row in rows)
+    summary = (
+        f"sm_{capability}: {len(rows)} kernels, at most {shared} B shared; bytes spilled: {spills or 'none'}"
+    )
     record_property("summary", summary)
     assert max(spills.values(), default=0) <= 512
     on_tensor_cores = {row["kernel"].rpartition(".")[2] for row in rows if row["tensor_cores"]}
     assert on_tensor_cores >= {"_choose", "_trace", "_forward", "_backward"} or capability == 75
+
+
+@pytest.mark.parametrize(
+    ("capability", "most"), [(75, 65_536), (89, 101_376), (100, 232_448), (120, 101_376)]
+)
+def test_a_kernel_that_needs_too_much_memory_is_a_fault(capability, most):
+    excesses = runpy.run_path(str(SCRIPT))["excesses"]
+    fitting = {"kernel": "large", "shared_bytes": most, "tensor_memory_columns": 512}
+    assert not list(excesses(capability, fitting))
+    (fault,) = excesses(capability, fitting | {"shared_bytes": most + 1})
+    assert fault == f"large needs {most + 1} B of shared memory, and sm_{capability} has {most}"
+    (fault,) = excesses(capability, fitting | {"tensor_memory_columns": 1024})
+    assert "tensor memory" in fault
