@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels.buffers import huge_zeros
@@ -80,12 +81,16 @@ class DenseAdam(ParameterGroup):
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         on_host = self.values.device.type == "mps"  # whose kernel cannot skip a step itself
         if not on_host or is_finite:
-            self.steps += is_finite.view(())
-            tensors = self.values[self.owned], self.gradient[self.owned].mul_(factor), *self.moments
-            torch._fused_adam_(
-                *([each] for each in tensors),
-                [],
-                [self.steps],
+            adam(
+                params=[self.values[self.owned]],
+                grads=[self.gradient[self.owned].mul_(factor)],
+                exp_avgs=[self.moments[0]],
+                exp_avg_sqs=[self.moments[1]],
+                max_exp_avg_sqs=[],
+                state_steps=[self.steps],
+                fused=True,
+                capturable=True,
+                found_inf=None if on_host else (~is_finite).float().view(()),
                 lr=float(rate) if on_host else rate.view(()),
                 beta1=0.9,
                 beta2=0.999,
@@ -93,8 +98,7 @@ class DenseAdam(ParameterGroup):
                 eps=1e-8,
                 amsgrad=False,
                 maximize=False,
-                found_inf=None if on_host else (~is_finite).float().view(()),
-            )  # type: ignore[call-overload]
+            )
         self.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
@@ -141,7 +145,11 @@ class Muon(ParameterGroup):
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         self.moments.copy_(self.moments.lerp(self.gradient * factor, 1 - BETA).where(is_finite, self.moments))
-        update = orthogonalised(F.pad(self.moments, (1, 0)).take(self._padding)).take(self._unpadding)
+        # MPS has no `take`.
+        layers = (
+            F.pad(self.moments, (1, 0)).index_select(0, self._padding.flatten()).view(self._padding.shape)
+        )
+        update = orthogonalised(layers).flatten().index_select(0, self._unpadding)
         self.values.sub_(update * (rate * is_finite))
         self.zero_grad()
 

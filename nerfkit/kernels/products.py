@@ -11,6 +11,9 @@ from nerfkit.kernels.chain import NO_SIDE, Chain
 
 ReluBackward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
+# With this, cuBLAS applies the ReLU without another pass. It is private, so a torch that drops it only loses that gain.
+_ADDMM_RELU = getattr(torch, "_addmm_activation", None)
+
 
 def relu_backward(gradient: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
     """Return a ReLU's [rows, width] gradient for its inputs, and some rows whose sum is that of all its rows."""
@@ -57,8 +60,14 @@ class Products:
             factors = [(block.sides[link.side_kind], self.side_weights[index].T)] if link.side else []
             factors += [(block.outputs[index - 1], self.hidden_weights[index].T)] if link.hidden else []
             start, has_relu = self.biases[index], index < len(block.outputs) - 1
-            if has_relu and len(factors) == 1 and not self.emulate and self.device.type != "mps":
-                torch._addmm_activation(start, *factors[0], out=y)  # cuBLAS applies it without another pass
+            if (
+                has_relu
+                and len(factors) == 1
+                and _ADDMM_RELU
+                and not self.emulate
+                and self.device.type != "mps"
+            ):
+                _ADDMM_RELU(start, *factors[0], out=y)
                 continue
             for a, b in factors:
                 start = self._product(a, b, start, y)

@@ -1,6 +1,7 @@
 """A GPU made of the CPU's memory, so that whole commands can run with `--device cuda` or `mps`.
 
 Its tensors say that they are on the GPU, and keep torch's rules for one: no mixing with the host's, and no NumPy.
+As MPS, it also has no float64, and only the operations that torch implements there.
 Triton's interpreter runs the kernels, and a `Tape` stands in for a graph.
 """
 
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from nerfkit.kernels import self_test
+from tests.cuda.mps import MpsOperations
 from tests.cuda.spies import Tape, refuse_reads, tensors
 
 _CROSSING = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "view_as", "expand_as", "reshape_as"}
@@ -100,14 +102,18 @@ class PretendGpu(TorchFunctionMode):
         else:
             _check_mixing(name, args, kwargs)
             is_bound = is_on_gpu(args[0]) if name in _CROSSING | _INDEXING else any(map(is_on_gpu, given))
-        result = func(*args, **kwargs)
         if not is_bound:
-            return result
+            return func(*args, **kwargs)
+        with self._own_operations():
+            result = func(*args, **kwargs)
         if kwargs.get("generator") is not None:
             raise RuntimeError(f"{name} samples on the GPU with a generator of the host's")
         if name in ("tensor", "new_tensor"):
             self._refuse_while_capturing()
         return self._admitted(result, [each for each in given if not is_on_gpu(each)])
+
+    def _own_operations(self):
+        return MpsOperations() if self.device.type == "mps" else contextlib.nullcontext()
 
     def _attribute(self, getter, tensor):
         value, name = getter(tensor), getattr(getter.__self__, "__name__", "")
@@ -129,7 +135,8 @@ class PretendGpu(TorchFunctionMode):
         return self._admitted(moved) if is_bound else moved
 
     def _differentiated(self, func, args, kwargs):
-        result = func(*args, **kwargs)
+        with self._own_operations():
+            result = func(*args, **kwargs)
         if result is not None:
             _put([grad for grad, each in zip(result, tensors(args[1]), strict=True) if is_on_gpu(each)])
         return result
@@ -260,6 +267,11 @@ def pretend_gpu(monkeypatch, kind="cuda", capability=(7, 5), problem=None):
         with gpu:
             return apply(node, *(_put(grads) if any(map(is_on_gpu, node.saved_tensors)) else grads))
 
+    def one_group(lists):
+        """torch's optimisers sort tensors by device in C++, which knows nothing of the pretence."""
+        return {(lists[0][0].device, lists[0][0].dtype): (lists, [])}
+
+    monkeypatch.setattr(torch.optim.Optimizer, "_group_tensors_by_device_and_dtype", staticmethod(one_group))
     if kind == "cuda":
         for name, part in driver(capability).items():
             monkeypatch.setattr(torch.cuda, name, part)

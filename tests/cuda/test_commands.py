@@ -13,7 +13,7 @@ from nerfkit.kernels.devices import runs_triton
 from nerfkit.kernels.self_test import SelfTestConfig
 from nerfkit.training import pictures
 from tests.cuda.pretend import pretend_gpu
-from tests.helpers import metrics
+from tests.helpers import flat_weights, metrics, trainer
 from tests.promises.observing import last_checkpoint
 
 MODELS = {
@@ -30,11 +30,32 @@ MODELS = {
         (lambda there: there.numpy(), "NumPy"),
         (lambda there: torch.rand(3, device=there.device, generator=torch.Generator()), "generator"),
         (lambda there: there.double(), "float64"),
+        (lambda there: there.take(there.long()), "MPS has no take"),
+        (lambda there: torch.linalg.svdvals(there[None]), "MPS has no _linalg_svd"),
+        (lambda there: torch.cdist(there.requires_grad_()[None], there[None]).backward(), "_cdist_backward"),
     ],
 )
 def test_the_pretend_gpu_refuses_what_a_real_one_does(monkeypatch, fault, said):
     with pretend_gpu(monkeypatch, "mps"), pytest.raises((RuntimeError, TypeError), match=said):
         fault(torch.ones(3).to("mps"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model": "hash", "hash_bits": 10, "batch_samples": 150},
+        {"model": "hash", "hash_bits": 10, "batch_samples": 150, "refine_poses": True, "exposure": True},
+        {"N_rand": 16, "use_viewdirs": True, "raw_noise_std": 1.0, "grad_clip": 0.1, "accumulate": 2},
+        {"N_rand": 16, "refine_poses": True, "exposure": True, "lindisp": True, "embed_depth": True},
+    ],
+    ids=["hash", "hash-cameras", "nerf", "nerf-cameras"],
+)
+def test_a_step_on_mps_uses_only_what_mps_has(monkeypatch, store, changes):
+    with pretend_gpu(monkeypatch, "mps"):
+        made = trainer(store, device="mps", **changes)
+        before = flat_weights(made.model)
+        assert 0 < made.step(0, 0).mse < 1
+        assert not torch.equal(flat_weights(made.model), before)
 
 
 @pytest.mark.slow
