@@ -1,19 +1,26 @@
-"""nerfkit installed outside its checkout, on other platforms, and without its video encoder."""
+"""nerfkit installed outside its checkout, on other platforms, and without some of its packages."""
 
+import importlib.metadata
 import json
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
 
+from nerfkit.errors import InputError
+from nerfkit.host import extras
 from tests.helpers import SMALL, contents
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def call(*command, **environment):
@@ -88,14 +95,70 @@ def test_only_a_video_needs_the_encoder(nerfkit, monkeypatch):
     nerfkit("render", "logs/run", "--out", "frames", "--frames", 1)
 
 
-@pytest.mark.parametrize(("platform", "allowed"), [("darwin", False), ("linux", True), ("win32", True)])
-def test_macos_14_is_not_offered_an_opencv_that_it_would_compile(platform, allowed):
-    listed = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+@pytest.mark.parametrize(("system", "allowed"), [("darwin", False), ("linux", True), ("win32", True)])
+def test_macos_14_is_not_offered_an_opencv_that_it_would_compile(system, allowed):
+    listed = map(Requirement, PROJECT["dependencies"])
     limits = [
         each.specifier
         for each in listed
         if each.name.startswith("opencv")
-        and (not each.marker or each.marker.evaluate({"sys_platform": platform}))
+        and (not each.marker or each.marker.evaluate({"sys_platform": system}))
     ]
     assert all("5.0.0.93" in each for each in limits)  # the last with a wheel for macOS 14
     assert all("5.1.0.95" in each for each in limits) == allowed
+
+
+@pytest.mark.parametrize(
+    ("processor", "minor", "without_wheels"),
+    [
+        ("x86_64", 13, set()),
+        ("arm64", 11, set()),  # macOS
+        ("AMD64", 14, {"xatlas"}),
+        ("x86_64", 14, {"xatlas"}),
+        ("x86_64", 15, {"pycolmap", "xatlas"}),
+        ("aarch64", 11, {"pycolmap", "xatlas"}),
+    ],
+)
+def test_a_package_without_a_wheel_is_left_out_and_named_when_needed(
+    monkeypatch, processor, minor, without_wheels
+):
+    environment = {"platform_machine": processor, "python_version": f"3.{minor}"}
+    listed = [
+        Requirement(line) for name in ("colmap", "mesh") for line in PROJECT["optional-dependencies"][name]
+    ]
+    assert {
+        each.name for each in listed if each.marker and not each.marker.evaluate(environment)
+    } == without_wheels
+
+    monkeypatch.setattr(platform, "machine", lambda: processor)
+    monkeypatch.setattr(extras, "sys", SimpleNamespace(version_info=(3, minor, 0)))
+    here = "Linux on Arm" if processor == "aarch64" else f"Python 3.{minor}"
+    monkeypatch.setitem(sys.modules, "skimage", None)
+    for name, way_out in (("pycolmap", "COLMAP itself"), ("xatlas", "a C++ compiler")):
+        monkeypatch.setitem(sys.modules, name, None)
+        with pytest.raises(InputError) as raised:
+            extras.require("this", "json", "skimage", name)
+        start = f"this needs scikit-image and {name}: pip install scikit-image"
+        if name in without_wheels:
+            assert str(raised.value).startswith(f"{start}. {name} has no wheel for {here}")
+            assert way_out in str(raised.value)
+        else:
+            assert str(raised.value) == f"{start} {name}"
+
+
+def test_is_installed_asks_for_every_module():
+    assert extras.is_installed("json", "torch") and not extras.is_installed("json", "no_such_module")
+
+
+def test_numba_is_capped_since_its_private_parts_are_used():
+    (numba,) = (each for each in map(Requirement, PROJECT["dependencies"]) if each.name == "numba")
+    assert any(limit.operator == "<" for limit in numba.specifier)
+    assert importlib.metadata.version("numba") in numba.specifier
+
+
+def test_no_private_part_of_an_uncapped_library_is_needed():
+    private = re.compile(
+        r"\b(?:torch|triton|tl|np|numpy|cv2|pynvml|viser|trimesh|pycolmap)(?:\.\w+)*\._[a-zA-Z]\w*"
+    )
+    sources = (ROOT / "nerfkit").rglob("*.py")
+    assert not [name for path in sources for name in private.findall(path.read_text("utf-8"))]
