@@ -145,7 +145,7 @@ class Muon(ParameterGroup):
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         self.moments.copy_(self.moments.lerp(self.gradient * factor, 1 - BETA).where(is_finite, self.moments))
-        # MPS has no `take`.
+        # MPS has no `take` in torch 2.11 to 2.14.
         layers = (
             F.pad(self.moments, (1, 0)).index_select(0, self._padding.flatten()).view(self._padding.shape)
         )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 Capability = tuple[int, int]  # a GPU's compute capability, as (major, minor)
 
-# What PyTorch's own builds of torch 2.11 to 2.14 hold, by their version of CUDA. Later CUDA 13 builds are as 13.0's.
+# What PyTorch's own builds of torch 2.11 to 2.16 hold, by their version of CUDA. Later CUDA 13 builds are as 13.0's.
 _ON_X86 = {
     "12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90",
     "12.8": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",

@@ -104,7 +104,7 @@ def torch_advice(driver_cuda: int | None, gpu: Capability | None) -> str:
         if gpu is None or has_kernels(released_architectures(cuda), cuda, gpu)
     ]
     if not fitting:
-        return f"None of PyTorch's own builds of torch 2.11 to 2.14 runs on that GPU. For others, see {_GET_TORCH}"
+        return f"None of PyTorch's own builds of torch 2.11 to 2.16 runs on that GPU. For others, see {_GET_TORCH}"
     runnable = [cuda for cuda in fitting if driver_cuda is None or _major(cuda) <= driver_cuda]
     cuda = (runnable or fitting)[0]
     index = f"https://download.pytorch.org/whl/cu{cuda.replace('.', '')}"

@@ -12,6 +12,9 @@ _LATER = re.compile(
     r"|index_reduce_?|nonzero_static|_assert_async|lcm_?|mvlgamma|_ctc_loss.*|_compute_linear_combination"
     r"|_linalg_(eigh|svd)|linalg_(lstsq|lu_solve|matrix_exp|qr)|geqrf|_cholesky_solve_helper"
     r"|binomial|poisson|_standard_gamma.*|_sample_dirichlet|_dirichlet_grad"
+    r"|take|put_|segment_reduce|_?adaptive_avg_pool3d.*|_?linalg_eig(vals)?|frexp|heaviside_?|logit_|logspace|_int_mm"
+    r"|special_(airy_ai|laguerre_polynomial_l|legendre_polynomial_p)|record_stream|_fused_sdp_choice"
+    r"|_scaled_(dot_product_efficient_attention.*|grouped_mm_v2|mm_v2)"
 )
 
 
