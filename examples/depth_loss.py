@@ -24,15 +24,14 @@ def sparse_depths(points: torch.Tensor, camera: nerfkit.Camera) -> torch.Tensor:
 
 
 def depth_loss(output: nerfkit.RayOutput, batch: nerfkit.RayBatch) -> dict[str, torch.Tensor]:
-    column, row = batch.pixel.T
-    target = targets[batch.image, row, column]
+    column, row = batch.pixel.cpu().T
+    target = targets[batch.image.cpu(), row, column].to(output.depth.device)
     # A point may be hidden behind a surface, so only a depth that goes beyond it is certainly wrong.
     return {"depth": 0.1 * (output.depth / target - 1).relu().mean()}
 
 
 scene = nerfkit.load_scene(sys.argv[1] if len(sys.argv) > 1 else "builtin:tiny")
-device = "cuda" if torch.cuda.is_available() else "cpu"
-targets = torch.stack([sparse_depths(scene.points, camera) for camera in scene.cameras()]).to(device)
+targets = torch.stack([sparse_depths(scene.points, camera) for camera in scene.cameras()])
 
 for name, loss in (("Without", None), ("With", depth_loss)):
     with tempfile.TemporaryDirectory() as folder:
