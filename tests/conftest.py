@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from nerfkit.cli import main
+from nerfkit.host.gpus import uses_cuda
 from nerfkit.rendering import hull
 from tests.helpers import SMALL, write_scene
 
 # Triton reads this when it is imported. With a GPU, its kernels are tested there.
-if not torch.cuda.is_available():
+if not uses_cuda("auto"):
     os.environ["TRITON_INTERPRET"] = "1"
 
 # A shell starts a background job with SIGINT ignored. Its children would inherit that, and never see Ctrl-C.
@@ -56,7 +56,7 @@ def _each_small_hull_is_carved_once():
 
 def pytest_runtest_setup(item):
     all_tests = os.environ.get("NERFKIT_ALL_TESTS")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not uses_cuda("auto"):
         pytest.skip("needs a CUDA GPU")
     missing = [
         f"the package {mark.args[0]}" for mark in item.iter_markers("extra") if not _installed(mark.args[0])

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ def test_a_glb_is_the_textured_subject_unless_there_is_none_or_a_flag_says_other
     assert exported("--texture", "off")[1:] == (False, True)
     assert exported("--crop", "off")[1:] == (False, False)
     with monkeypatch.context() as patch:
-        patch.setattr("nerfkit.outputs.export.command.is_installed", lambda *modules: False)
+        patch.setitem(sys.modules, "xatlas", None)
         said, *facts = exported()
         assert "xatlas" in said and facts == [False, True]
     monkeypatch.setattr("nerfkit.outputs.cropping.find_subject", lambda *arguments: None)

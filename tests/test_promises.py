@@ -17,7 +17,9 @@ import numpy as np
 import pytest
 
 from nerfkit import load_scene
+from nerfkit.data.prepare import PrepareOptions
 from nerfkit.files import cache_dir
+from nerfkit.reconstruct.capture import read_capture
 from nerfkit.reconstruct.folder import opened
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
 from nerfkit.watch.records import Pace
@@ -104,9 +106,9 @@ def test_a_stored_run_renders_as_when_it_was_stored(path):
 @each("path", "hash-contracted", "nerf-centred", "surveyed")
 def test_a_moved_run_is_exported_in_the_coordinates_of_its_data(path):
     then = np.load(path.parent / "expected" / f"{path.name}.npz")["mesh"]
-    np.testing.assert_allclose(
-        observing.mesh_extent(path), then, 0, atol=0.02 * np.ptp(then - then.mean(axis=0))
-    )
+    # The releases meshed only the middle of a fisheye's view, and so less of the floor.
+    share = 0.2 if open_run(path).cameras()[0].fisheye else 0.02
+    np.testing.assert_allclose(observing.mesh_extent(path), then, 0, share * np.ptp(then - then.mean(axis=0)))
 
 
 @each("path", "compact.safetensors")
@@ -126,10 +128,8 @@ def test_a_stored_score_reaches_the_report(nerfkit, path):
 def test_a_stored_reconstruction_goes_on_with_what_it_chose(path):
     Path("made/run").mkdir(parents=True)
     record = json.loads(Path(shutil.copy(path, "made")).read_text())
-    with opened(
-        Path("made"), {"input": "builtin:tiny", "input_bytes": None, "frames": None, "fisheye": False}
-    ) as folder:
-        assert folder.record == record and folder.record["max_time"] == 3
+    with opened(Path("made"), read_capture("builtin:tiny"), PrepareOptions()) as folder:
+        assert_holds(folder.record, {key: record[key] for key in record.keys() - {"version", "input_bytes"}})
 
 
 @each("path", "*/run.json")

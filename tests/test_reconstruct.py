@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -333,8 +334,22 @@ def test_advice_names_each_weakness_of_a_capture_and_none_of_a_good_one():
         assert words in line
 
 
-def test_the_default_model_gives_its_time_and_points_to_reconstruct_before_it_starts(nerfkit, train):
-    Path("my scene").mkdir()
-    said = nerfkit("train", "--datadir", "my scene", "--device", "cpu", status=2).out
-    assert "200,000 steps to take about" in said and " h to " in said and "reconstruct 'my scene'" in said
-    assert "reconstruct" not in train("--model", "nerf")
+@with_extras
+@pytest.mark.slow
+@needs_browser
+def test_a_scene_needs_neither_pycolmap_nor_xatlas_and_its_page_shows_the_model(
+    nerfkit, quickly, monkeypatch
+):
+    for name in ("pycolmap", "xatlas"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "a texture needs xatlas" in nerfkit("reconstruct", "builtin:tiny", "--out", "out").err
+    assert b"COLOR_0" in Path("out/model.glb").read_bytes()
+    with new_page(390, 700) as page:
+        page.goto(Path("out/index.html").resolve().as_uri())
+        page.get_by_text("Drag to turn it").wait_for()
+        shown = iio.imread(page.locator("canvas").screenshot())[..., :3].astype(int)
+    assert (np.ptp(shown, axis=2) > 60).mean() > 0.03  # coloured, and not black or grey
+
+    first = stamps()
+    assert "already finished" in nerfkit("reconstruct", "builtin:tiny", "--out", "out", "--max_time", 0.1).out
+    assert stamps() == first and not Path("out/run-2").exists()

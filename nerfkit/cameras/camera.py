@@ -24,9 +24,7 @@ class Projection(NamedTuple):
 
     columns: Tensor
     rows: Tensor
-    depths: (
-        Tensor  # along their rays. At 0 or less a point has no image, and its column and row mean nothing.
-    )
+    depths: Tensor  # along their rays. At 0 or less a point has no image, and no column or row.
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,9 +55,8 @@ def valid_radius(lens: Lens) -> float:
     The polynomial was fitted within the frame. Beyond this radius it turns round, and would bring points
     from far outside the view back into the image.
     """
-    tangential = 6 * math.hypot(
-        lens.p1, lens.p2
-    )  # the most that these terms take from the slope, at radius 1
+    # The most that these terms take from the slope, at radius 1.
+    tangential = 6 * math.hypot(lens.p1, lens.p2)
     slope = [9 * lens.k4, 0, 7 * lens.k3, 0, 5 * lens.k2, 0, 3 * lens.k1, -tangential, 1]
     roots = np.roots(slope)
     return float(roots.real[(roots.imag == 0) & (roots.real > 0)].min(initial=math.inf))
@@ -68,9 +67,8 @@ def field_of_view(focal: float, size: float, lens: Lens = NO_LENS) -> float:
     radial = _radial(lens)
     edge = size / 2 / focal
     limit = valid_radius(radial)
-    if (
-        math.isfinite(limit) and edge >= distort(limit, 0.0, radial)[0]
-    ):  # the frame is wider than the image circle
+    is_wider_than_the_image_circle = math.isfinite(limit) and edge >= distort(limit, 0.0, radial)[0]
+    if is_wider_than_the_image_circle:
         return _degrees_across(limit, lens)
     return _degrees_across(undistort(edge, 0.0, radial)[0], lens)
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require("nerfkit reconstruct", "skimage", "trimesh", "fast_simplification", "xatlas", "imageio_ffmpeg")
+    require("nerfkit reconstruct", "skimage", "trimesh", "fast_simplification", "imageio_ffmpeg")
     source = arguments.input if arguments.input.startswith(BUILTIN_PREFIX) else absolute(arguments.input)
     flags = given_flags(arguments)
 

@@ -177,7 +177,7 @@ class TrainSettings:
 class ComputeSettings:
     """Hardware"""
 
-    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes CUDA where there is a GPU")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes a CUDA GPU that torch has kernels for")
     backend: str = option("auto", "reference is plain torch on every sample", one_of("auto", "reference"))
     precision: str = option("auto", "of the matrix products", one_of("auto", "fp32", "bf16", "fp16"))
     pause_above: float | None = option(

@@ -19,10 +19,6 @@ def is_installed(*modules: str) -> bool:
     return all(importlib.util.find_spec(name) is not None for name in modules)
 
 
-def is_installed(*modules: str) -> bool:
-    return all(importlib.util.find_spec(name) for name in modules)
-
-
 def require(purpose: str, *modules: str) -> None:
     """Raise InputError unless these modules are installed. It names the missing packages, and how to get them here."""
     missing = [_package_of(name) for name in modules if not is_installed(name)]

@@ -20,6 +20,7 @@ from nerfkit.data.load import examine_scene
 from nerfkit.data.scene import SPLITS
 from nerfkit.errors import InputError
 from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.sharing import scene_folder
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ def _find_file(checkpoint: Checkpoint, folder: Path) -> Path | None:
     for place in _homes(folder):
         if (place / _FILE_NAME).is_file():
             return place / _FILE_NAME
-    scenes = [Path(checkpoint.settings.data.datadir), *_homes(folder)[1:]]
+    scenes = [Path(scene_folder(checkpoint)), *_homes(folder)[1:]]
     found = set[Path]()
     for scene in scenes:
         for root in (Path.cwd(), scene, *scene.parents[:_LEVELS_UP]):
@@ -109,7 +110,7 @@ def _find_transforms(checkpoint: Checkpoint, folder: Path) -> _Transforms | None
     data = checkpoint.settings.data
     if data.dataset_type != "transforms":
         return None
-    for place in (Path(data.datadir), *_homes(folder)):
+    for place in (Path(scene_folder(checkpoint)), *_homes(folder)):
         if (path := place / "transforms.json").is_file():
             document = read_json(path)
             frames = document.get("frames") if isinstance(document, dict) else None
@@ -172,9 +173,8 @@ def _default_move(checkpoint: Checkpoint, transforms: _Transforms | None) -> tup
 
     path, document = transforms
     if "fl_x" not in document | document["frames"][0]:  # which the usual dataparser refuses
-        return _scaling(
-            _INSTANT_NGP_SCALE
-        ), "those of its instant-ngp dataparser, which only scales the cameras"
+        move = _scaling(_INSTANT_NGP_SCALE)
+        return move, "those of its instant-ngp dataparser, which only scales the cameras"
     if (method := document.get("orientation_override", "up")) not in ("up", "none"):
         raise InputError(
             f"{path}: orientation_override is {method!r}, so name its {_FILE_NAME} with `render {_FLAG}`"
@@ -189,10 +189,9 @@ def _default_move(checkpoint: Checkpoint, transforms: _Transforms | None) -> tup
 
 def _run_poses(checkpoint: Checkpoint) -> np.ndarray:
     """Return the [N, 3, 4] unrefined poses of every split, in the data's coordinates."""
-    data = checkpoint.settings.data
-    if (data.skip_frames or "").strip(
-        "/"
-    ):  # nerfstudio counts those too, and the checkpoint has none of them
+    data = replace(checkpoint.settings.data, datadir=scene_folder(checkpoint))
+    # nerfstudio counts the skipped frames too, and the checkpoint has none of them.
+    if (data.skip_frames or "").strip("/"):
         try:
             scene = examine_scene(replace(data, skip_frames="/", calibrate="off", fov_x=None)).scene
         except InputError as error:

@@ -22,7 +22,15 @@ from nerfkit.data.scene import Scene, subsample
 from nerfkit.errors import RunError
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
-from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
+from nerfkit.outputs.export.geometry import (
+    TEXELS_A_VOXEL,
+    TEXTURED_FACES,
+    MeshOptions,
+    can_texture,
+    standing,
+    surface_of,
+    write_geometry,
+)
 from nerfkit.outputs.layers import write_png
 from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
@@ -35,6 +43,7 @@ from nerfkit.reconstruct.capture import Capture, photos_of, read_capture
 from nerfkit.reconstruct.folder import OutputFolder, opened
 from nerfkit.reconstruct.plan import plan_for
 from nerfkit.runs.crop import crop_path, read_crop, write_crop
+from nerfkit.runs.header import newest_header
 from nerfkit.runs.history import open_run, renderer_of
 from nerfkit.runs.resolve import resolve
 from nerfkit.text import quoted
@@ -49,7 +58,7 @@ _FRAMES, _FPS = 192, 24
 _VIDEO_SHARE, _VIDEO_SECONDS, _LEAST_VIDEO_PIXELS = 0.65, (45, 300), 320**2
 _PROBE_VIEWS, _PROBE_PIXELS = 8, 100**2
 _SCORED_VIEWS = 12
-_MOST_RESOLUTION, _TEXELS_A_VOXEL = 256, 8
+_MOST_RESOLUTION = 256
 
 
 def reconstruct(
@@ -106,6 +115,10 @@ def _train(
     plan = plan_for(scene, flags.get("device", "auto"))
     factor = folder.record.get("factor", plan.factor)
     seconds = seconds or folder.record.get("max_time", plan.seconds)
+    earlier = newest_header(folder.run)
+    if earlier and earlier.elapsed_s >= seconds:
+        log.info("The run is already finished, after %.0f s. A larger --max_time goes on.", earlier.elapsed_s)
+        return resolve(str(folder.run), {"datadir": data.datadir, **flags})
     folder.note(factor=factor, max_time=seconds)
     camera = scene.cameras("train")[0].shrunk(factor / scene.shrunk_by)
     log.info(
@@ -125,7 +138,11 @@ def _train(
         "basedir": str(folder.path),
         "expname": folder.run.name,
     }
-    train(settings := resolve(None, chosen | dict(flags)))
+    if earlier:  # it keeps its own settings, whatever the defaults have become
+        settings = resolve(str(folder.run), {"datadir": data.datadir, "max_time": seconds, **flags})
+    else:
+        settings = resolve(None, chosen | dict(flags))
+    train(settings, resume=True, names_its_run=True)
     return settings
 
 
@@ -143,6 +160,11 @@ class Results:
             log.info("The cameras face no one subject, so the model has all that is near them.")
         self._crop = read_crop(path, self._checkpoint)
         made_from = str(self._checkpoint.step).encode() + (path.read_bytes() if self._crop else b"")
+        if edits := self._checkpoint.provenance.edits:
+            made_from += f"edit {edits}".encode()
+        self._has_texture = can_texture()
+        if not self._has_texture:
+            made_from += b"untextured"
         self._stamp = hashlib.sha256(made_from).hexdigest()[:16]
 
     @functools.cached_property
@@ -174,7 +196,8 @@ class Results:
 
     def _model(self, path: Path) -> str:
         resolution = min(_MOST_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))
-        options = MeshOptions(resolution, texture=_TEXELS_A_VOXEL * resolution)
+        texels = TEXELS_A_VOXEL * resolution if self._has_texture else None
+        options = MeshOptions(resolution, faces=TEXTURED_FACES, texture=texels)
         surface = surface_of(self._checkpoint, self._renderer, options, self._crop, self._subject)
         write_geometry(path, standing(surface, self._crop and self._crop.box))
         return f"{len(surface.mesh.faces):,} triangles, {path.stat().st_size / 1e6:.1f} MB"

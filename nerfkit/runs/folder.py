@@ -1,6 +1,7 @@
 """The run folder, `basedir/expname/`."""
 
 import contextlib
+import errno
 import itertools
 import json
 import logging
@@ -92,6 +93,8 @@ class RunFolder:
                     self.path / _MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n"
                 )
             except OSError as error:
+                if error.errno == errno.ENOSPC:  # which is no fault of the folder's name
+                    raise
                 raise InputError(
                     f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir"
                 ) from None

@@ -1,6 +1,5 @@
 """Writing the kind of export that a file's name asks for."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -8,10 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.host.extras import is_installed
 from nerfkit.models.nerf.peer_export import require_exportable
 from nerfkit.outputs.cropping import crop_to_export
-from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
+from nerfkit.outputs.export.geometry import (
+    TEXELS_A_VOXEL,
+    MeshOptions,
+    can_texture,
+    standing,
+    surface_of,
+    write_geometry,
+)
 from nerfkit.outputs.export.options import TEXELS, ExportOptions
 from nerfkit.outputs.export.weights import export_weights
 from nerfkit.outputs.overwriting import require_replaceable
@@ -20,9 +25,6 @@ from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, box_in_run
 from nerfkit.runs.sharing import save_to_share
 
-log = logging.getLogger(__name__)
-
-_TEXELS_A_VOXEL = 8  # of a texture's side, for each voxel of the mesh's
 _SLOW_TEXELS_A_VOXEL = 2  # each texel is a ray, and the classic model on a CPU renders few in a second
 
 
@@ -76,9 +78,6 @@ def _texels(options: ExportOptions, is_cropped: bool, is_slow: bool) -> int | No
     """Return the side of the texture. By default only a cropped .glb has one, since a whole place needs more faces."""
     if options.texture is not None:
         return TEXELS if options.texture is True else options.texture or None
-    if not (options.is_glb_mesh and is_cropped):
+    if not (options.is_glb_mesh and is_cropped and can_texture()):
         return None
-    if not is_installed("fast_simplification", "xatlas"):
-        log.warning("The mesh gets vertex colours, since a texture needs fast-simplification and xatlas.")
-        return None
-    return min(TEXELS, (_SLOW_TEXELS_A_VOXEL if is_slow else _TEXELS_A_VOXEL) * options.resolution)
+    return min(TEXELS, (_SLOW_TEXELS_A_VOXEL if is_slow else TEXELS_A_VOXEL) * options.resolution)

@@ -14,8 +14,9 @@ from nerfkit.cameras.poses import from_quaternion, point_text
 from nerfkit.cameras.rig import up_direction
 from nerfkit.data.images import srgb_to_linear
 from nerfkit.data.scene import subsample
-from nerfkit.errors import RunError
+from nerfkit.errors import InputError, RunError
 from nerfkit.files import write_file
+from nerfkit.host.extras import require
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 _USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
 _ENOUGH_PIXELS, _LEAST_FINENESS = 320, 1.25  # larger views add time, and no accuracy
 TEXTURED_FACES = 40_000
+TEXELS_A_VOXEL = 8  # along a texture's side, for each voxel along the mesh's
 _BORDER_VOXELS = 4
 _MATT = {"metallicFactor": 0.0, "roughnessFactor": 1.0}
 
@@ -50,6 +52,16 @@ class Surface(NamedTuple):
     upright: np.ndarray  # [4, 4], from those coordinates to ones in which +Y is up
     texture: Textured | None = None
     origin: np.ndarray = np.zeros(3)  # the run's, which is 0 unless float32 cannot hold those coordinates
+
+
+def can_texture() -> bool:
+    """Tell whether the packages for a texture are installed, and warn if they are not."""
+    try:
+        require("a texture", "fast_simplification", "xatlas")
+    except InputError as error:
+        log.warning("The mesh gets vertex colours, because %s.", error)
+        return False
+    return True
 
 
 def surface_of(

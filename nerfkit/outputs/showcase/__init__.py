@@ -17,7 +17,7 @@ from nerfkit.runs.checkpoint import Checkpoint
 
 class Showcase(NamedTuple):
     title: str
-    model: Path | None  # a textured GLB
+    model: Path | None  # a GLB
     video: Path
     frames: Sequence[Frame]
     rendered: Rendered  # of those frames

@@ -1,4 +1,5 @@
-// Draws the page's GLB with WebGL. It reads only what nerfkit writes: one node, one mesh and one texture.
+// Draws the page's GLB with WebGL. It reads only what nerfkit writes: one node, one mesh, and a texture or
+// vertex colours.
 "use strict";
 const canvas = document.querySelector("#model canvas");
 const hint = document.querySelector("#hint");
@@ -8,9 +9,9 @@ const VERTEX = `#version 300 es
 uniform mat4 upright;
 uniform vec3 centre;
 uniform vec4 view; // yaw, pitch, zoom, and the model's radius
-in vec3 POSITION, NORMAL;
+in vec3 POSITION, NORMAL, COLOR_0;
 in vec2 TEXCOORD_0;
-out vec3 normal;
+out vec3 normal, tint;
 out vec2 uv;
 vec3 turned(vec3 p) {
   p.xz = mat2(cos(view.x), -sin(view.x), sin(view.x), cos(view.x)) * p.xz;
@@ -21,17 +22,20 @@ void main() {
   vec3 p = turned((upright * vec4(POSITION, 1)).xyz - centre) / view.w;
   normal = turned(mat3(upright) * NORMAL);
   uv = TEXCOORD_0;
+  tint = pow(COLOR_0, vec3(1.0 / 2.2)); // vertex colours are linear
   gl_Position = vec4(3.6 * view.z * p.xy, -p.z, 4.0 - p.z);
 }`;
 // The texture holds the capture's own light, so shading is faint.
 const FRAGMENT = `#version 300 es
 precision highp float;
 uniform sampler2D image;
-in vec3 normal;
+uniform bool isTextured;
+in vec3 normal, tint;
 in vec2 uv;
 out vec4 colour;
 void main() {
-  colour = vec4(texture(image, uv, -0.5).rgb * (0.92 + 0.16 * abs(normalize(normal).z)), 1);
+  vec3 surface = isTextured ? texture(image, uv, -0.5).rgb : tint;
+  colour = vec4(surface * (0.92 + 0.16 * abs(normalize(normal).z)), 1);
 }`;
 
 function parse(address) {
@@ -72,17 +76,21 @@ async function upload(gl, { tree, chunk, numbers }) {
     gl.bindBuffer(target, gl.createBuffer());
     gl.bufferData(target, numbers(accessor), gl.STATIC_DRAW);
   };
-  for (const [name, size] of [["POSITION", 3], ["NORMAL", 3], ["TEXCOORD_0", 2]]) {
+  const colours = tree.images ? ["TEXCOORD_0", 2, gl.FLOAT] : ["COLOR_0", 4, gl.UNSIGNED_BYTE];
+  for (const [name, size, type] of [["POSITION", 3, gl.FLOAT], ["NORMAL", 3, gl.FLOAT], colours]) {
     buffer(gl.ARRAY_BUFFER, attributes[name]);
     gl.enableVertexAttribArray(gl.getAttribLocation(program, name));
-    gl.vertexAttribPointer(gl.getAttribLocation(program, name), size, gl.FLOAT, false, 0, 0);
+    gl.vertexAttribPointer(gl.getAttribLocation(program, name), size, type, type !== gl.FLOAT, 0, 0);
   }
   buffer(gl.ELEMENT_ARRAY_BUFFER, indices);
-  const image = await createImageBitmap(new Blob([chunk(tree.images[0].bufferView)], { type: tree.images[0].mimeType }));
-  gl.bindTexture(gl.TEXTURE_2D, gl.createTexture());
-  gl.texImage2D(gl.TEXTURE_2D, 0, gl.RGB, gl.RGB, gl.UNSIGNED_BYTE, image);
-  gl.generateMipmap(gl.TEXTURE_2D);
-  gl.texParameteri(gl.TEXTURE_2D, gl.TEXTURE_MAX_LEVEL, 1); // coarser levels mix the atlas's charts
+  gl.uniform1i(gl.getUniformLocation(program, "isTextured"), Boolean(tree.images));
+  if (tree.images) {
+    const image = await createImageBitmap(new Blob([chunk(tree.images[0].bufferView)], { type: tree.images[0].mimeType }));
+    gl.bindTexture(gl.TEXTURE_2D, gl.createTexture());
+    gl.texImage2D(gl.TEXTURE_2D, 0, gl.RGB, gl.RGB, gl.UNSIGNED_BYTE, image);
+    gl.generateMipmap(gl.TEXTURE_2D);
+    gl.texParameteri(gl.TEXTURE_2D, gl.TEXTURE_MAX_LEVEL, 1); // coarser levels mix the atlas's charts
+  }
   gl.enable(gl.DEPTH_TEST);
 
   const matrix = tree.nodes[0].matrix;
