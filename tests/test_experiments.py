@@ -111,6 +111,21 @@ def test_the_same_command_resumes_an_unfinished_numbered_run_and_renders_it(trai
     assert "renderonly_test_000004" in names("logs/run-2")
 
 
+def test_a_run_goes_with_the_weights_that_it_started_from_though_they_move(train, trained):
+    weights = shutil.copy(checkpoint_of(trained("nerf")), "start.safetensors")
+    train("--ft_path", weights, "--N_iters", 301)
+    Path("moved").mkdir()
+    assert "Resuming" in train("--ft_path", shutil.move(weights, "moved"), "--N_iters", 302)
+    assert "start.safetensors, not None" in train("--N_iters", 2) and metrics("logs/run-2")[-1]["step"] == 2
+
+
+def test_torchrun_starts_no_further_run_when_it_restarts_a_command(train, monkeypatch):
+    train()
+    monkeypatch.setattr("nerfkit.runs.folder.launch_name", lambda: "the same launch")
+    train("--resume", "off")
+    assert "already finished" in train("--resume", "off") and names("logs") == ["run", "run-2"]
+
+
 def test_a_numbered_name_that_is_someone_elses_is_passed_over(train):
     train()
     Path("logs/run-2").mkdir()

@@ -94,7 +94,7 @@ def test_a_resumed_run_keeps_its_choice_and_its_gains(train):
     train(*hash_model, "--exposure", "--i_weights", 83)
     straight = load_checkpoint(checkpoint_of()).training["exposure.gains"]
     checkpoint_of().unlink()
-    assert "Resuming" in train(*hash_model)
+    assert "Resuming" in train(*hash_model, "--resume")
     assert straight.std() > 0 and torch.equal(
         load_checkpoint(checkpoint_of()).training["exposure.gains"], straight
     )

@@ -157,7 +157,7 @@ def test_another_shape_runs_on_the_twins_and_says_so(fit, score):
     assert field.net().shape == (5, 2, 24) and f"{len(field.table):,} entries of 2 features" in printed
     assert "a larger hash_bits changes nothing" in printed
     assert score() > 24
-    assert "hash_levels = 5, not 6" in fit(status=2)
+    assert "hash_levels = 5, not 6" in fit("--ft_path", RUN, status=2)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -180,12 +180,13 @@ def test_a_small_object_does_not_collapse(seed):
 @pytest.mark.slow
 def test_a_resumed_run_equals_a_straight_one(fit, monkeypatch):
     fit("--N_iters", 90, "--i_weights", 37, "--expname", "straight")
-    fit("--N_iters", 90, "--ft_path", "logs/straight/checkpoints/step_000037.safetensors")
+    start = "--ft_path", "logs/straight/checkpoints/step_000037.safetensors"
+    fit("--N_iters", 90, *start)
     straight, resumed = (safetensors.torch.load_file(checkpoint_of(run)) for run in ("logs/straight", RUN))
     assert straight.keys() == resumed.keys()
     assert [name for name in straight if not torch.equal(straight[name], resumed[name])] == []
-    assert "already finished" in fit("--N_iters", 90)
-    assert "Resuming" in fit("--N_iters", 100, "--half_res")
+    assert "already finished" in fit("--N_iters", 90, *start)
+    assert "Loaded step 90" in fit("--N_iters", 100, "--half_res", "--ft_path", RUN)
 
 
 def test_a_run_is_rendered_reported_and_examined(fit, nerfkit):
@@ -201,7 +202,7 @@ def test_a_run_is_rendered_reported_and_examined(fit, nerfkit):
 
 def test_another_models_weights_are_refused(fit, train):
     train()
-    assert "model = nerf, not hash" in fit(status=2)
+    assert "model = nerf, not hash" in fit("--ft_path", RUN, status=2)
     Path("weights.tar").write_bytes(b"anything")
     assert "not a nerfkit checkpoint" in fit("--expname", "other", "--ft_path", "weights.tar", status=2)
 
@@ -213,9 +214,10 @@ def test_a_learning_rate_far_too_high_recovers(fit, score, rate):
 
 
 def test_a_good_model_is_not_thrown_away_by_a_rate_that_ruins_it(fit, score):
-    fit()
+    fit("--N_iters", 260, "--i_weights", 250)
+    checkpoint_of(RUN).unlink()
     before = score()
-    assert "Try a lower --lrate" in fit("--lrate", 30, "--N_iters", 1000, status=1)
+    assert "Try a lower --lrate" in fit("--lrate", 30, "--N_iters", 1000, "--resume", status=1)
     assert score() == before
 
 
@@ -312,7 +314,7 @@ class TestSettings:
 
     def test_a_key_of_the_other_model_is_named(self, caplog):
         resolve(None, {"model": "hash", "datadir": "d", "N_rand": 7})
-        resolve(None, {"datadir": "d", "hash_bits": 12})
+        resolve(None, {"model": "nerf", "datadir": "d", "hash_bits": 12})
         assert (
             "on the hash model: N_rand." in caplog.text and "on the classic model: hash_bits." in caplog.text
         )

@@ -141,7 +141,7 @@ def test_a_run_of_the_first_release_keeps_the_colmap_model_that_it_read(train, n
     train(*QUICK, "--colmap_model", 0)
     with safetensors.safe_open(checkpoint_of(), "pt") as file:
         header = json.loads(file.metadata()["nerfkit"])
-    del header["settings"]["colmap_model"]
+    del header["settings"]["colmap_model"], header["provenance"]
     tensors = {key: part.clone() for key, part in safetensors.torch.load_file(checkpoint_of()).items()}
     safetensors.torch.save_file(tensors, checkpoint_of(), {"nerfkit": json.dumps(header)})
     nerfkit("eval", "logs/run")

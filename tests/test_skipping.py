@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import imageio.v3 as iio
@@ -94,7 +95,10 @@ def test_skipping_can_be_turned_off_and_the_reference_evaluates_every_sample(tra
 def test_a_checkpoints_grid_outlives_the_off_switch(train):
     train()
     before = occupancy()
-    assert "still skipped" in train("--N_iters", 6, "--backend", "reference", "--skip_empty", "off")
+    weights = shutil.move("logs/run", "earlier")
+    assert "still skipped" in train(
+        "--ft_path", weights, "--N_iters", 6, "--backend", "reference", "--skip_empty", "off"
+    )
     assert torch.equal(occupancy().cells, before.cells)
 
 

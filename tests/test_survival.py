@@ -252,9 +252,10 @@ def test_a_run_that_began_second_and_found_no_folder_is_refused_too(train):
 
 
 def test_resuming_with_other_images_names_one_and_another_size_is_fine(train, scene_folder):
-    train("--datadir", scene_folder)
-    assert "Resuming" in train("--datadir", scene_folder, "--half_res", "--N_iters", 5)
+    scene = "--datadir", scene_folder
+    train(*scene, "--i_weights", 2)
+    checkpoint_of().unlink()
+    assert "Resuming" in train(*scene, "--half_res", "--resume")
     for name in ("r_7", "r_9"):
         iio.imwrite(path := scene_folder / "train" / f"{name}.png", iio.imread(path)[..., [2, 0, 1, 3]])
-    assert "r_7.png has changed, and 1 more" in train("--datadir", scene_folder, "--N_iters", 6, status=2)
-    assert "model = nerf, not hash" in train("--datadir", scene_folder, "--model", "hash", status=2)
+    assert "r_7.png has changed, and 1 more" in train(*scene, "--half_res", "--N_iters", 6, status=2)

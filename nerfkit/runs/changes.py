@@ -11,11 +11,11 @@ log = logging.getLogger(__name__)
 
 # These say where the run is, or what this one command does.
 _NOT_OF_THE_RUN = "basedir", "expname", "no_reload", "ft_path", "render_only", "render_test"
-# These make a run another experiment. The rest say where it runs, for how long, and what it writes on the way.
+# These make a run another experiment. The rest say where it and its files are, how long it goes, and what it writes.
 _EXPERIMENT_KEYS = [
     key
     for key, known in OPTIONS.items()
-    if key in ("ft_path", "backend", "precision")
+    if key in ("backend", "precision")
     or (known.group not in ("run", "compute") and key not in ("datadir", "testskip", "N_iters", "max_time"))
 ]
 

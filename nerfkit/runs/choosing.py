@@ -17,7 +17,7 @@ from nerfkit.config.settings import Settings
 from nerfkit.files import is_empty
 from nerfkit.models.registry import MODELS
 from nerfkit.runs.changes import experiment_changes
-from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.header import Header, Provenance, newest_header
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,8 @@ def _run_to_resume(
     experiment: Experiment, stored: list[StoredRun], own: StoredRun | None
 ) -> StoredRun | None:
     if experiment.resume is False or not stored:
-        return None
+        # torchrun may have started the command again, after it had begun its new run.
+        return next((each for each in stored if RunLock(each.folder).is_restart()), None)
     train = experiment.settings.train
     same = [each for each in stored if not _differences(experiment, each.header)]
     if experiment.names_its_run and own and (own in same or not own.header.is_finished):
@@ -148,6 +149,8 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
         for key in experiment_changes(header.settings, experiment.settings)
         if not _was_settled_from(key, asked[key], provenance)
     ]
+    if not _are_same_weights(before["ft_path"], asked["ft_path"]):
+        keys.append("ft_path")
     keys += _limits_passed(header, experiment.settings)
     if not experiment.resume and not _may_be_one_scene(before["datadir"], asked["datadir"]):
         keys.append("datadir")
@@ -167,7 +170,7 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
 def _was_settled_from(key: str, value: object, provenance: Provenance) -> bool:
     """Tell whether a run's setting came from a request for this value. Without a record, it may have."""
     if provenance.requested is None:
-        return key != "ft_path" and (value in (None, AUTO) or key in _REWRITTEN)
+        return value in (None, AUTO) or key in _REWRITTEN
     return key in provenance.requested and provenance.requested[key] == value
 
 
@@ -189,6 +192,15 @@ def _may_be_one_scene(before: str, now: str) -> bool:
     if before.startswith(BUILTIN_PREFIX) or now.startswith(BUILTIN_PREFIX):
         return False
     return not Path(before).exists() or Path(before).resolve() == Path(now).resolve()
+
+
+def _are_same_weights(before: str | None, now: str | None) -> bool:
+    """Compare two values of `ft_path`. A file that is gone may have been moved, under the same name."""
+    if before is None or now is None:
+        return before == now
+    if not Path(before).exists():
+        return Path(before).name == Path(now).name
+    return Path(before).resolve() == Path(now).resolve()
 
 
 def _why_not(experiment: Experiment, latest: StoredRun) -> str:

@@ -52,15 +52,13 @@ def train(
         raise InputError("resume goes on with a run, and no_reload starts afresh, so give only one")
     code = custom.code if custom else None
     experiment = Experiment(settings, code, bool(extra_loss), resume, names_its_run)
-    expname, header = settings.run.expname, None
-    if world.is_main:
-        chosen, header = choose_folder(experiment)
-        expname = (
-            str(Path(expname).with_name(chosen.path.name)) if chosen != RunFolder.of(settings) else expname
-        )
-    settings = settings.changed(expname=world.all_gather_json(expname)[0])
+    folder, header = RunFolder(Path(settings.run.basedir, settings.run.expname)), None
+    if world.is_main:  # the other ranks write nothing
+        named = folder
+        folder, header = choose_folder(experiment)
+        if folder != named:
+            settings = settings.changed(basedir=str(folder.path.parent), expname=folder.path.name)
     run = settings.run
-    folder = RunFolder(Path(run.basedir, run.expname))
     if run.tensorboard:
         require("--tensorboard", "tensorboard")
     if run.viewer:
