@@ -16,6 +16,7 @@ import torch
 
 from nerfkit.bench.hashgrid import Plan
 from nerfkit.cli import main
+from nerfkit.config.settings import TrainSettings
 from nerfkit.rendering.images import Renderer
 from nerfkit.runs import checkpoint as checkpoints
 from nerfkit.training import meter, pictures
@@ -119,6 +120,17 @@ def test_a_long_eta_suggests_a_quicker_way(train, monkeypatch):
     monkeypatch.setattr("nerfkit.config.settings.TrainSettings.seconds_left", lambda *_: 7200)
     printed = train("--no_reload", "--backend", "reference")
     assert printed.count("2.0 more hours") == printed.count("drop --backend reference") == 1
+
+
+def test_the_forecast_is_made_again_from_the_steps_after_the_centre_crop(caplog):
+    train = TrainSettings(N_iters=36_500, no_batching=True, precrop_iters=500)
+    progress, elapsed = meter.Progress(train, 0, "hurry", shown=False), 0.0
+    for step in range(1, 700):
+        seconds = 0.5 if step <= 500 else 0.2
+        progress.update(step, elapsed := elapsed + seconds, seconds, 0.01)
+    first, second = caplog.messages
+    assert "5.1 more hours. The first 500 steps" in first and "hurry" in first
+    assert second == "At this speed the run needs 2.0 more hours."
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ class Progress:
         self._steps = self._seconds = self._stepping = 0.0
         self._first, self._advised, self.text = step, False, ""
         self._left = 0.0
+        self._centre_steps = train.precrop_iters if train.no_batching else 0
         self._bar = tqdm(
             desc=f"step {step}",
             total=1.0,
@@ -126,6 +127,10 @@ class Progress:
 
     def update(self, step: int, elapsed: float, seconds: float, error: float) -> None:
         """Record a step that took `seconds`."""
+        if step == self._centre_steps + 1 and step > self._first + 1:
+            # Steps cost something else from here on, so the speed is measured and told afresh.
+            self._steps = self._seconds = self._stepping = 0.0
+            self._advised = False
         fade = 0.5 ** (seconds / _MEMORY_S)
         self._steps, self._seconds = self._steps * fade + 1, self._seconds * fade + seconds
         self._stepping += seconds
@@ -142,18 +147,23 @@ class Progress:
             self._bar.update(0)
         if not self._advised and self._stepping > _SETTLED_S:
             self._advised = True
-            self._forecast(left)
+            self._forecast(step, left)
 
-    def _forecast(self, left_s: float) -> None:
-        """Say how long the run will take, unless its clock decides that."""
-        if left_s > _LONG_S:
-            log.info(
-                "At this speed the run needs %.1f more hours. For a quicker result, %s.",
-                left_s / 3600,
-                self._quicker,
+    def _forecast(self, step: int, left_s: float) -> None:
+        """Say how long the run will take, unless it is nearly over or soon ends by the clock."""
+        if left_s <= (_LONG_S if self._train.max_time else _SETTLED_S):
+            return
+        time = f"{left_s / 3600:.1f} more hours" if left_s > _LONG_S else f"another {duration(left_s)}"
+        sentences = [f"At this speed the run needs {time}."]
+        if step <= self._centre_steps:
+            sentences.append(
+                f"The first {self._centre_steps} steps see only the images' centres, which have the least empty "
+                "space to skip, so later ones may be much quicker. A new forecast follows then."
             )
-        elif left_s > _SETTLED_S and not self._train.max_time:
-            log.info("At this speed the run needs another %s.", duration(left_s))
+        if left_s > _LONG_S and self._quicker:
+            sentences.append(f"For a quicker result, {self._quicker}.")
+            self._quicker = ""
+        log.info("%s", " ".join(sentences))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
