@@ -74,6 +74,11 @@ def test_a_setting_that_is_left_out_is_not_taken_from_a_run_that_was_given_it(gi
     assert [fit(**each).path.name for each in (given, {})] == ["tiny-hash", "tiny-hash-2"]
 
 
+def test_another_device_extends_a_run_but_is_not_answered_with_it():
+    runs = [fit(), fit(device="cpu:0", N_iters=4), fit(N_iters=4)]
+    assert [run.path.name for run in runs] == ["tiny-hash", "tiny-hash", "tiny-hash-2"]
+
+
 def test_the_first_command_finds_a_run_that_was_since_resumed_from_its_folder(train, nerfkit):
     train("--half_res")
     nerfkit("train", "--config", "logs/run", "--N_iters", 5)
@@ -81,11 +86,11 @@ def test_the_first_command_finds_a_run_that_was_since_resumed_from_its_folder(tr
 
 
 def test_another_scene_of_the_same_name_is_another_run_and_a_moved_one_is_not(scene_folder):
-    def run_of(folder):
-        return api.fit(folder, **HASH, calibrate="off", camera_axes="RUB").path.name
+    def run_of(folder, resume=None):
+        return api.fit(folder, **HASH, calibrate="off", camera_axes="RUB", resume=resume).path.name
 
     copy = shutil.copytree(scene_folder, Path("other/scene"))
-    assert [run_of(scene_folder), run_of(copy)] == ["scene-hash", "scene-hash-2"]
+    assert [run_of(scene_folder), run_of(copy, resume=True)] == ["scene-hash", "scene-hash-2"]
     Path("other").rename("moved")
     assert [run_of("moved/scene"), run_of(scene_folder)] == ["scene-hash-2", "scene-hash"]
 

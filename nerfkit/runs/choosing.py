@@ -22,7 +22,17 @@ from nerfkit.runs.header import Header, Provenance, newest_header
 
 log = logging.getLogger(__name__)
 
-# Loading a scene can change these even where they are given.
+# Loading a scene settles these where they are left out, and can change the next ones even where they are given.
+_SETTLED = (
+    "near",
+    "far",
+    "exposure",
+    "no_batching",
+    "invert_poses",
+    "focal_scale",
+    "skip_frames",
+    "colmap_model",
+)
 _REWRITTEN = "dataset_type", "camera_axes", "factor", "blender_factor", "precrop_iters"
 _BUILT_IN_TERMS = {"rgb", "rgb_coarse", "distortion"}  # of the runs that recorded no provenance
 
@@ -152,8 +162,12 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
     if not _are_same_weights(before["ft_path"], asked["ft_path"]):
         keys.append("ft_path")
     keys += _limits_passed(header, experiment.settings)
-    if not experiment.resume and not _may_be_one_scene(before["datadir"], asked["datadir"]):
+    if not _may_be_one_scene(before["datadir"], asked["datadir"]):
         keys.append("datadir")
+    # A run may go on elsewhere, but one device's finished run is no answer for another.
+    is_over = experiment.settings.train.finished(header.step, header.elapsed_s)
+    if is_over and before["device"] != asked["device"] and not asked["render_only"]:
+        keys.append("device")
     found = [f"{key} = {before[key]}, not {asked[key]}" for key in keys]
 
     is_other_code = provenance.model_code not in (None, experiment.model_code)
@@ -170,7 +184,7 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
 def _was_settled_from(key: str, value: object, provenance: Provenance) -> bool:
     """Tell whether a run's setting came from a request for this value. Without a record, it may have."""
     if provenance.requested is None:
-        return value in (None, AUTO) or key in _REWRITTEN
+        return (key in _SETTLED and value in (None, AUTO)) or key in _REWRITTEN
     return key in provenance.requested and provenance.requested[key] == value
 
 
