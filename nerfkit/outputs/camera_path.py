@@ -19,12 +19,13 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.paths import through
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.cameras.projection import focal_length
+from nerfkit.config.settings import MOST_SIDE
 from nerfkit.data.formats.frames import numbers
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.errors import InputError
 
 VERSION = 1
-_MOST_SIDE, _KEYFRAMES = 16_384, 12
+_KEYFRAMES = 12
 
 
 class CameraPath(NamedTuple):
@@ -53,8 +54,8 @@ def read_camera_path(path: Path) -> CameraPath:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
-    width = math.ceil(_number(document, "render_width", path, _MOST_SIDE))
-    height = math.ceil(_number(document, "render_height", path, _MOST_SIDE))
+    width = math.ceil(_number(document, "render_width", path, MOST_SIDE))
+    height = math.ceil(_number(document, "render_height", path, MOST_SIDE))
     cameras, lens = [], Lens(fisheye=float(kind == "fisheye"))
     for index, entry in enumerate(entries):
         where = f"{path}, camera {index}"
