@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -60,6 +61,12 @@ def write_file(path: Path, content: bytes | str) -> None:
         partial.write_bytes(
             content.encode(errors="backslashreplace") if isinstance(content, str) else content
         )
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Copy a whole file, or leave `target` as it was."""
+    with replacing(target) as partial:
+        shutil.copyfile(source, partial)
 
 
 def append(path: Path, record: bytes) -> None:

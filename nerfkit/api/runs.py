@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import tempfile
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -31,6 +30,7 @@ from nerfkit.outputs.perceptual import Lpips
 from nerfkit.outputs.render_command import RenderRequest, render_path
 from nerfkit.rendering.batch import RenderOptions
 from nerfkit.rendering.images import CameraRange, Renderer, render_rays
+from nerfkit.runs.checkpoint import weights_checksum
 from nerfkit.runs.editing import save_edited
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.header import newest_header
@@ -64,7 +64,7 @@ class Run:
         self._checkpoint = checkpoint = without_optimiser_state(
             open_run(path, self._model, for_training=True)
         )
-        self._saved_weights = _checksum(checkpoint.model)
+        self._saved_weights = weights_checksum(checkpoint.model)
         self._has_saved = False
         self.path = path
         self.step = checkpoint.step
@@ -196,7 +196,7 @@ class Run:
         custom = custom_model(copy.deepcopy(self._model))
         # A loop that saves as it goes should not leave a copy for each time.
         file = save_edited(self._checkpoint, self.path, custom, keep_earlier=not self._has_saved)
-        self._saved_weights = _checksum(self._checkpoint.model)
+        self._saved_weights = weights_checksum(self._checkpoint.model)
         self._has_saved = True
         return file
 
@@ -205,17 +205,11 @@ class Run:
 
     def _is_as_stored(self) -> bool:
         """Tell whether `field` is the model that `path` holds, whose scores therefore belong there."""
-        stored = newest_header(self.path)
-        is_that_run = stored is not None and stored.provenance.run_id == self._checkpoint.provenance.run_id
-        is_that_edit = stored is not None and stored.provenance.edits == self._checkpoint.provenance.edits
-        return is_that_run and is_that_edit and _checksum(self._checkpoint.model) == self._saved_weights
-
-
-def _checksum(model: nn.Module) -> int:
-    total = 0
-    for tensor in (*model.parameters(), *model.buffers()):
-        total = zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data, total)
-    return total
+        if (header := newest_header(self.path)) is None:
+            return False
+        stored, own = header.provenance, self._checkpoint.provenance
+        is_same_save = (stored.run_id, stored.edits) == (own.run_id, own.edits)
+        return is_same_save and weights_checksum(self._checkpoint.model) == self._saved_weights
 
 
 def _less(points: Tensor, origin: Tensor) -> Tensor:

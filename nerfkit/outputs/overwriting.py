@@ -63,7 +63,8 @@ def replacing_outputs(folder: Path, earlier: Iterable[Path]) -> Iterator[Path]:
 
     That is `folder` itself if there is nothing to lose, and otherwise one inside it, which a failure leaves there.
     """
-    if not (earlier := [path for path in earlier if _is_ours(path)]):
+    earlier = list(earlier)
+    if not any(map(_is_ours, earlier)):
         yield folder
         return
     unfinished = free_name(folder / "unfinished")

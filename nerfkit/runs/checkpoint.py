@@ -228,6 +228,12 @@ def _unshared(state: dict[str, Any]) -> dict[str, Tensor]:
     return {name: tensor.clone() if uses[tensor.data_ptr()] > 1 else tensor for name, tensor in state.items()}
 
 
+def weights_checksum(model: Model) -> str:
+    """Return a checksum of a model's parameters and buffers, by which a change to them is noticed."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return _checksum("", {name: tensor.detach().cpu().contiguous() for name, tensor in tensors})
+
+
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
     total = zlib.crc32(header.encode())
     for name in sorted(tensors):

@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from nerfkit.errors import InputError
-from nerfkit.files import replacing
+from nerfkit.files import copy_file
 from nerfkit.models.custom import Custom
 from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder, RunLock
@@ -46,6 +45,5 @@ def save_edited(edited: Checkpoint, run: Path, custom: Custom | None, keep_earli
 def _copy_beside(file: Path) -> Path:
     copies = (file.with_stem(f"{file.stem}.earlier_{number}") for number in itertools.count(1))
     copy = next(path for path in copies if not path.exists())
-    with replacing(copy) as partial:
-        shutil.copyfile(file, partial)
+    copy_file(file, copy)
     return copy

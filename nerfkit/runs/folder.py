@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import re
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ import filelock
 from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.files import append, is_empty, replacing, write_file
+from nerfkit.files import append, copy_file, is_empty, write_file
 from nerfkit.host.ranks import launch_name
 from nerfkit.text import quoted
 from nerfkit.watch import telemetry
@@ -124,12 +123,10 @@ class RunFolder:
     def archive(self, checkpoint: Path, results: Sequence[Path]) -> Path:
         """Make a run folder inside this one, from a copy of a checkpoint and from `results`, which are moved there."""
         earlier = self._new_earlier()
-        records = [
-            path for path in self.path.iterdir() if _RECORDS.fullmatch(path.name) and path not in results
-        ]
-        for path in (checkpoint, *records):
-            with replacing(earlier / ("checkpoints" if path == checkpoint else "") / path.name) as partial:
-                shutil.copyfile(path, partial)
+        copy_file(checkpoint, earlier / "checkpoints" / checkpoint.name)
+        for path in self.path.iterdir():
+            if _RECORDS.fullmatch(path.name) and path not in results:
+                copy_file(path, earlier / path.name)
         for path in results:
             path.rename(earlier / path.name)
         return earlier
@@ -169,8 +166,8 @@ class RunFolder:
 
     def keep(self, checkpoint: Path) -> Path:
         """Copy a checkpoint to a name under which it is neither resumed nor ever deleted."""
-        with replacing(path := checkpoint.with_name(f"kept_{checkpoint.name}")) as partial:
-            shutil.copyfile(checkpoint, partial)
+        path = checkpoint.with_name(f"kept_{checkpoint.name}")
+        copy_file(checkpoint, path)
         return path
 
     def sweep(self) -> None:
