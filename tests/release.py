@@ -9,7 +9,7 @@ import tempfile
 from unittest import mock
 
 from nerfkit.runs import checkpoint, folder
-from nerfkit.watch import saved
+from nerfkit.watch import saved_benchmark
 from tests.promises.observing import RELEASED
 from tests.promises.storing import store
 from tests.promises.surface import PARTS, SURFACE
@@ -27,7 +27,10 @@ def _scratch():
 
 if __name__ == "__main__":
     with _scratch():
-        store(RELEASED / f"run{folder.VERSION}-checkpoint{checkpoint.VERSION}-baselines{saved.VERSION}")
+        store(
+            RELEASED
+            / f"run{folder.VERSION}-checkpoint{checkpoint.VERSION}-baselines{saved_benchmark.VERSION}"
+        )
     lines = set(SURFACE.read_text().splitlines())
     for part in PARTS:
         with _scratch():

@@ -17,7 +17,7 @@ from nerfkit.cli.commands import make_parser
 from nerfkit.host import jit, limits, threads
 from nerfkit.host.signals import Interrupts
 from nerfkit.text import quoted
-from nerfkit.watch.cgroups import Cgroups
+from nerfkit.watch.sensors.cgroups import Cgroups
 from tests.helpers import names
 
 posix = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and signals")

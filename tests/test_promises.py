@@ -23,7 +23,7 @@ from nerfkit.reconstruct.capture import read_capture
 from nerfkit.reconstruct.folder import opened
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
 from nerfkit.watch.records import Pace
-from nerfkit.watch.saved import saved_pace
+from nerfkit.watch.saved_benchmark import saved_pace
 from tests.helpers import SMALL, checkpoint_of, metrics
 from tests.promises import observing, surface
 from tests.promises.observing import RELEASED, copy_run, last_checkpoint, open_run

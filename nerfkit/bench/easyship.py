@@ -27,7 +27,7 @@ from nerfkit.training.step import Trainer, timed_step
 from nerfkit.training.watching import baseline_key, start_monitor
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Pace
-from nerfkit.watch.saved import save_paces
+from nerfkit.watch.saved_benchmark import save_paces
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from nerfkit.cli.console import show
 from nerfkit.config.flags import add_flags, flag_values
 from nerfkit.errors import InputError
-from nerfkit.watch.published import Comparison
+from nerfkit.watch.diagnosis.published import Comparison
 
 log = logging.getLogger(__name__)
 

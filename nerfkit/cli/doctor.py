@@ -11,14 +11,14 @@ from pathlib import Path
 from nerfkit.cli.console import show
 from nerfkit.errors import InputError
 from nerfkit.files import cache_dir
-from nerfkit.watch import verdict
-from nerfkit.watch.examine import Examination, examine_machine, with_monitor
+from nerfkit.watch.doctor import verdict
+from nerfkit.watch.doctor.examine import Examination, examine_machine, with_monitor
+from nerfkit.watch.doctor.saved_files import STANDARD_INPUT, examine_paths
 from nerfkit.watch.findings import INFO
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.pastes import STANDARD_INPUT, examine_paths
+from nerfkit.watch.other_trainers import RunningTrainer
 from nerfkit.watch.records import Session
 from nerfkit.watch.sensors import Sensors
-from nerfkit.watch.wrapped import RunningTrainer
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from nerfkit.errors import InputError
 from nerfkit.files import require_writable
 from nerfkit.text import quoted
+from nerfkit.watch.other_trainers import run_watched
 from nerfkit.watch.telemetry import read_telemetry
-from nerfkit.watch.wrapped import run_watched
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from nerfkit.watch.architectures import Capability, has_kernels
 from nerfkit.watch.install import no_kernels_text, torch_advice, unused_gpu_findings
+from nerfkit.watch.install.architectures import Capability, has_kernels
 from nerfkit.watch.sensors import Sensors
 
 log = logging.getLogger(__name__)

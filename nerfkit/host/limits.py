@@ -7,7 +7,7 @@ import math
 import psutil
 
 from nerfkit.errors import InputError
-from nerfkit.watch.cgroups import Cgroups
+from nerfkit.watch.sensors.cgroups import Cgroups
 
 _UNREADABLE = OSError, ValueError, LookupError, ZeroDivisionError
 # cuBLAS, Triton, MPS, OpenCV, C++ and the CPU's allocator each have their own words for it.

@@ -24,9 +24,9 @@ import torch
 
 from nerfkit.files import cache_dir, write_file
 from nerfkit.kernels.devices import hardware_name, open_device
-from nerfkit.watch.fallbacks import FOLDER, Verdict, packages
 from nerfkit.watch.install import pip_command
-from nerfkit.watch.nvml import open_driver
+from nerfkit.watch.install.self_test_cache import FOLDER, Verdict, packages
+from nerfkit.watch.sensors.nvml import open_driver
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.kernels import Work
+from nerfkit.watch.diagnosis.stragglers import suspected_cause
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.ranks import suspected_cause
 from nerfkit.watch.records import Rank
 
 log = logging.getLogger(__name__)

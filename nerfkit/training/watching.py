@@ -12,12 +12,11 @@ from nerfkit.config.files import read_config, shipped_configs
 from nerfkit.config.settings import Settings
 from nerfkit.kernels import Backend
 from nerfkit.training.step import Trainer
-from nerfkit.watch import cuda
+from nerfkit.watch.diagnosis.published import not_comparable
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.published import not_comparable
 from nerfkit.watch.records import Session, WatchError
-from nerfkit.watch.saved import saved_pace
-from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.saved_benchmark import saved_pace
+from nerfkit.watch.sensors import Sensors, cuda
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from nerfkit.watch import cuda
 from nerfkit.watch.findings import Finding
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Session
-from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.sensors import Sensors, cuda
 
 
 class Watchdog:

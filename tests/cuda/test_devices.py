@@ -10,9 +10,9 @@ from nerfkit.errors import InputError
 from nerfkit.host import gpus
 from nerfkit.kernels import choose_device
 from nerfkit.reconstruct.plan import plan_for
-from nerfkit.watch.architectures import has_kernels
 from nerfkit.watch.install import torch_advice
-from nerfkit.watch.nvml import Driver
+from nerfkit.watch.install.architectures import has_kernels
+from nerfkit.watch.sensors.nvml import Driver
 from tests.helpers import tiny
 
 BUILDS = {

@@ -125,7 +125,7 @@ def test_without_triton(interpreter, monkeypatch, train, nerfkit, tmp_path):
     printed = train("--model", "hash", "--lrate", 0.03, "--precision", "fp16")
     assert printed.count("because Triton is not installed") == 1 and ", fp32 (here" in printed
     assert "Triton is not installed" in doctor(nerfkit)[0]["evidence"]
-    monkeypatch.setattr("nerfkit.watch.fallbacks.packages", lambda: "triton too")
+    monkeypatch.setattr("nerfkit.watch.install.self_test_cache.packages", lambda: "triton too")
     assert "kernel_fallback" not in nerfkit("doctor", "--json").out
 
 

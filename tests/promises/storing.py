@@ -18,8 +18,8 @@ from nerfkit.kernels import self_test
 from nerfkit.outputs.camera_path import camera_path_text
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.runs.crop import Crop, write_crop
-from nerfkit.watch import saved
-from nerfkit.watch.examine import replay
+from nerfkit.watch import saved_benchmark
+from nerfkit.watch.doctor.examine import replay
 from nerfkit.watch.records import Allocator, Gpu, Host, Pace, Rank, Session
 from nerfkit.watch.telemetry import encode
 from tests.captures import ring, write_transforms
@@ -147,7 +147,7 @@ def _baselines(target):
             mock.patch("platform.node", lambda: "host"),
             mock.patch.dict(os.environ, NERFKIT_STATE=str(target)),
         ):
-            saved.save_paces({"cpu (any), default, fp32": Pace(0.25, 1e9)}, "2026-12-25")
+            saved_benchmark.save_paces({"cpu (any), default, fp32": Pace(0.25, 1e9)}, "2026-12-25")
 
 
 def _scaling(target):

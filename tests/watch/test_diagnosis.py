@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.published import matches_titan_rtx
+from nerfkit.watch.diagnosis.published import matches_titan_rtx
 from nerfkit.watch.records import Gpu, Host, Pace, Sample, Session
 from tests.watch.simulation import CAUSES, events, healthy_warnings, simulate, trial
 

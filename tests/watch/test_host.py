@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from nerfkit.watch import host
-from nerfkit.watch.host import HostSensors
+from nerfkit.watch.sensors import host
+from nerfkit.watch.sensors.host import HostSensors
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from nerfkit.watch import Watchdog, saved
+from nerfkit.watch import Watchdog, saved_benchmark
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.pastes import examine_paths
+from nerfkit.watch.doctor.saved_files import examine_paths
 from nerfkit.watch.records import Pace, Sample, Session, WatchError
 from nerfkit.watch.telemetry import encode, read_telemetry
 from tests.helpers import SMALL, until
@@ -83,13 +83,13 @@ def test_files_from_a_newer_release_or_damaged_are_named(nerfkit, train):
     Path("telemetry.jsonl").write_text('{"type":"session","version":2}\n')
     assert "needs a newer nerfkit" in nerfkit("doctor", ".", status=2).err
     assert "gone" in nerfkit("doctor", "gone", status=2).err
-    saved.save_paces({"a": Pace(1, 2)}, "2026-01-01")
-    saved.save_paces({"b": Pace(3, 4)}, "2026-01-02")
-    assert [saved.saved_pace(key) for key in "abc"] == [Pace(1, 2), Pace(3, 4), None]
-    saved.saved_path().write_text("{")
+    saved_benchmark.save_paces({"a": Pace(1, 2)}, "2026-01-01")
+    saved_benchmark.save_paces({"b": Pace(3, 4)}, "2026-01-02")
+    assert [saved_benchmark.saved_pace(key) for key in "abc"] == [Pace(1, 2), Pace(3, 4), None]
+    saved_benchmark.saved_path().write_text("{")
     with pytest.raises(WatchError, match=r"baselines\.json"):
-        saved.save_paces({"a": Pace(1, 2)}, "2026-01-03")
-    assert saved.saved_path().read_text() == "{"
+        saved_benchmark.save_paces({"a": Pace(1, 2)}, "2026-01-03")
+    assert saved_benchmark.saved_path().read_text() == "{"
 
 
 def test_a_run_records_its_steps_and_names_the_keys_that_change_its_cost(train, nerfkit):
@@ -126,7 +126,7 @@ def test_the_saved_benchmark_reaches_the_next_easyship_run(nerfkit, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.alone
 def test_doctor_under_load_shows_the_ratio(nerfkit, monkeypatch):
-    from nerfkit.watch import examine
+    from nerfkit.watch.doctor import examine
 
     monkeypatch.setattr(examine, "install_findings", lambda *_: [])
     reference = json.loads(nerfkit("doctor", "--load", 2, "--json").out)["reference"]

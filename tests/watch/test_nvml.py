@@ -14,11 +14,12 @@ import pytest
 from nerfkit.host.gpus import warn_of_unused_gpu
 from nerfkit.runs.folder import RunFolder
 from nerfkit.training import watching
-from nerfkit.watch import Watchdog, examine, install
+from nerfkit.watch import Watchdog, install
+from nerfkit.watch.doctor import examine
 from nerfkit.watch.install import TorchBuild
-from nerfkit.watch.nvml import open_driver
 from nerfkit.watch.records import Gpu
 from nerfkit.watch.sensors import Sensors
+from nerfkit.watch.sensors.nvml import open_driver
 from tests.helpers import until
 
 pytestmark = pytest.mark.program("cc")

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from tqdm import tqdm
 
+from nerfkit.watch.doctor.verdict import as_text, verdict
 from nerfkit.watch.records import WatchError
-from nerfkit.watch.verdict import as_text, verdict
 from tests.watch.test_smi import CSV, PASTES, examined, summary
 
 LAYOUTS = {

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from nerfkit.watch.examine import replay
-from nerfkit.watch.ranks import suspected_cause
+from nerfkit.watch.diagnosis.stragglers import suspected_cause
+from nerfkit.watch.doctor.examine import replay
 from nerfkit.watch.records import Gpu, Host, Rank, Sample, Session
 from nerfkit.watch.telemetry import encode, read_telemetry
 

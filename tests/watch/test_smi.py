@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.watch.pastes import examine_paths
+from nerfkit.watch.doctor.saved_files import examine_paths
+from nerfkit.watch.doctor.verdict import as_text
 from nerfkit.watch.records import WatchError
-from nerfkit.watch.verdict import as_text
 
 TEXT = """
 ==============NVSMI LOG==============

@@ -67,7 +67,7 @@ def test_wrong_requests_are_named_and_no_other_file_is_appended_to(nerfkit):
 
 
 def test_a_running_process_is_followed_to_its_end_with_the_speed_in_its_log(quick_samples):
-    from nerfkit.watch.wrapped import RunningTrainer
+    from nerfkit.watch.other_trainers import RunningTrainer
 
     with (
         Path("log").open("w") as log,

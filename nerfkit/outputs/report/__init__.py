@@ -15,9 +15,9 @@ from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
 from nerfkit.outputs.report.explorer import explorer
 from nerfkit.outputs.report.figures import Recorded, figure_texts
 from nerfkit.outputs.report.measurements import load_measurements
-from nerfkit.watch.examine import Examination
+from nerfkit.watch.doctor.examine import Examination
+from nerfkit.watch.doctor.verdict import evidence_text, readings, verdict
 from nerfkit.watch.findings import duration
-from nerfkit.watch.verdict import evidence_text, readings, verdict
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.result import read_result
 from nerfkit.runs.sharing import without_paths
 from nerfkit.text import decode_text
-from nerfkit.watch.examine import replay
+from nerfkit.watch.doctor.examine import replay
+from nerfkit.watch.doctor.verdict import verdict
 from nerfkit.watch.findings import duration, rate
 from nerfkit.watch.records import Sample, Session
 from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
-from nerfkit.watch.verdict import verdict
 
 log = logging.getLogger(__name__)
 

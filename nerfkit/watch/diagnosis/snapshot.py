@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nerfkit.watch import evidence
-from nerfkit.watch.causes import faults
+from nerfkit.watch.diagnosis import evidence
+from nerfkit.watch.diagnosis.causes import faults
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, duration, finding
 from nerfkit.watch.records import Gpu, Host, Sample
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nerfkit.text import quoted
-from nerfkit.watch.architectures import Capability, has_kernels, released_architectures
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, finding
-from nerfkit.watch.nvml import Driver
+from nerfkit.watch.install.architectures import Capability, has_kernels, released_architectures
 from nerfkit.watch.sensors import Guard, Sensors
+from nerfkit.watch.sensors.nvml import Driver
 
 _GET_TORCH = "https://pytorch.org/get-started/locally/"
 _OLDEST_FOR_CUDA_13 = 7, 5

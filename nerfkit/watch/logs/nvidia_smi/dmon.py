@@ -1,7 +1,7 @@
 """The output of `nvidia-smi dmon`, with whichever columns its `-s` and `-o` chose."""
 
+from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, seconds
 from nerfkit.watch.records import Gpu, Sample
-from nerfkit.watch.smi.values import REASON, as_gpu, as_samples, seconds
 
 _COLUMNS = {
     "pwr": "power_w",

@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
+from nerfkit.watch.logs.trainer import SpeedReader
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Session, WatchError
 from nerfkit.watch.sensors import Sensors
-from nerfkit.watch.trainer_log import SpeedReader
 
 _CHUNK, _DRAIN_S = 1 << 16, 2.0
 # A terminal sends the first kind to a whole process group, and `kill` or a scheduler sends the second to one process.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nerfkit.watch.causes import explain
-from nerfkit.watch.evidence import median_of
+from nerfkit.watch.diagnosis.causes import explain
+from nerfkit.watch.diagnosis.evidence import median_of
 from nerfkit.watch.findings import WARNING, Finding, finding
 from nerfkit.watch.records import Rank, Sample, Session
 

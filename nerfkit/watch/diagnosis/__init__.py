@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from nerfkit.watch import causes, evidence
-from nerfkit.watch.evidence import History, is_busy
+from nerfkit.watch.diagnosis import causes, evidence
+from nerfkit.watch.diagnosis.evidence import History, is_busy
+from nerfkit.watch.diagnosis.leaks import Leak
+from nerfkit.watch.diagnosis.published import Comparison
+from nerfkit.watch.diagnosis.slowdown import FORECAST, Slowdown
+from nerfkit.watch.diagnosis.stragglers import Stragglers
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, duration, finding, rate, title
-from nerfkit.watch.leaks import Leak
-from nerfkit.watch.published import Comparison
-from nerfkit.watch.ranks import Stragglers
 from nerfkit.watch.records import Sample, Session
-from nerfkit.watch.slowdown import FORECAST, Slowdown
 
 Key = tuple[str, int | None]  # a cause and its device, _RANK and the slow rank, or _STARVED
 _RANK, _STARVED = "rank", "starved"

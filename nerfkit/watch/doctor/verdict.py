@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import asdict
 from typing import Any
 
-from nerfkit.watch.examine import Examination
+from nerfkit.watch.doctor.examine import Examination
 from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate, title
 from nerfkit.watch.records import Gpu, Host
 

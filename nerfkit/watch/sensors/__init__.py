@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from nerfkit.watch.host import HostSensors
-from nerfkit.watch.nvml import Driver, open_driver
 from nerfkit.watch.records import Allocator, Gpu, Host
+from nerfkit.watch.sensors.host import HostSensors
+from nerfkit.watch.sensors.nvml import Driver, open_driver
 
 T = TypeVar("T")
 _START_TIMEOUT_S = 15  # without persistence mode the driver takes seconds for each GPU

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from nerfkit.watch.evidence import WARM_C, is_busy
+from nerfkit.watch.diagnosis.evidence import WARM_C, is_busy
 from nerfkit.watch.records import Gpu, Sample
 
 COLLECT = "While it trains, save `nvidia-smi -q` and give that to `nerfkit doctor`, or use `nerfkit watch -- COMMAND`."

@@ -2,11 +2,11 @@
 
 import re
 
+from nerfkit.watch.logs.nvidia_smi.csv_log import read_csv
+from nerfkit.watch.logs.nvidia_smi.dmon import read_dmon
+from nerfkit.watch.logs.nvidia_smi.query import read_text, read_xml
+from nerfkit.watch.logs.nvidia_smi.table import read_tables
 from nerfkit.watch.records import Gpu, Sample
-from nerfkit.watch.smi.csv_log import read_csv
-from nerfkit.watch.smi.dmon import read_dmon
-from nerfkit.watch.smi.query import read_text, read_xml
-from nerfkit.watch.smi.table import read_tables
 
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(\S*)")
 

@@ -8,16 +8,16 @@ from itertools import zip_longest
 from pathlib import Path
 
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.doubts import gpu_doubts
-from nerfkit.watch.evidence import is_busy
-from nerfkit.watch.fallbacks import fallback_finding, fallback_findings
+from nerfkit.watch.diagnosis.doubts import gpu_doubts
+from nerfkit.watch.diagnosis.evidence import is_busy
+from nerfkit.watch.diagnosis.published import Comparison
+from nerfkit.watch.diagnosis.snapshot import snapshot_findings
 from nerfkit.watch.findings import SEVERITIES, Finding
 from nerfkit.watch.install import install_findings, torch_build
+from nerfkit.watch.install.self_test_cache import fallback_finding, fallback_findings
 from nerfkit.watch.monitor import Monitor
-from nerfkit.watch.published import Comparison
 from nerfkit.watch.records import Gpu, Host, Sample, Session
 from nerfkit.watch.sensors import Sensors
-from nerfkit.watch.snapshot import snapshot_findings
 
 _RATE_INTERVAL_S, _TIMEOUT_S = 0.2, 5.0
 _JUDGED_SAMPLES = 500

@@ -7,8 +7,8 @@ from typing import Any
 
 import psutil
 
-from nerfkit.watch.cgroups import Cgroups
 from nerfkit.watch.records import Host
+from nerfkit.watch.sensors.cgroups import Cgroups
 
 _MIB = 2**20
 _BUSY_TIMES = "user", "nice", "system", "irq", "softirq"

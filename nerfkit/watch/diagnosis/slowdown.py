@@ -5,12 +5,20 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nerfkit.watch import published
-from nerfkit.watch.causes import explain
-from nerfkit.watch.evidence import History
+from nerfkit.watch.diagnosis import published
+from nerfkit.watch.diagnosis.causes import explain
+from nerfkit.watch.diagnosis.evidence import History
+from nerfkit.watch.diagnosis.speed import (
+    Baseline,
+    Fall,
+    Fluctuation,
+    Healthy,
+    pace_of,
+    seconds_allowed,
+    work_of,
+)
 from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding, rate
 from nerfkit.watch.records import Pace, Sample, Session
-from nerfkit.watch.speed import Baseline, Fall, Fluctuation, Healthy, pace_of, seconds_allowed, work_of
 
 # Another day, scene and stage of training differ more than one run does from itself.
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8

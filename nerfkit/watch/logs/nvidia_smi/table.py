@@ -2,8 +2,8 @@
 
 import re
 
+from nerfkit.watch.logs.nvidia_smi.values import as_gpu, as_samples, seconds
 from nerfkit.watch.records import Sample
-from nerfkit.watch.smi.values import as_gpu, as_samples, seconds
 
 _LONGEST_LINE = 300  # the rest of a paste may have far longer ones, on which the patterns would be slow
 _STAMP = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d \d{4}")

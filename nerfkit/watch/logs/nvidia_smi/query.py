@@ -4,8 +4,8 @@ import contextlib
 import re
 from xml.etree import ElementTree
 
+from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
 from nerfkit.watch.records import Gpu, Sample
-from nerfkit.watch.smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
 
 _ANYWHERE = {
     "product name": "name",

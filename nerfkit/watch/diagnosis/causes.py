@@ -2,8 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from nerfkit.watch import evidence
-from nerfkit.watch.evidence import BRAKE, CAP, HW_THERMAL, SLOWDOWN, THERMAL, History, is_busy, median_of
+from nerfkit.watch.diagnosis import evidence
+from nerfkit.watch.diagnosis.evidence import (
+    BRAKE,
+    CAP,
+    HW_THERMAL,
+    SLOWDOWN,
+    THERMAL,
+    History,
+    is_busy,
+    median_of,
+)
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding
 from nerfkit.watch.records import Gpu, Sample
 

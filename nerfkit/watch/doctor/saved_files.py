@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from nerfkit.text import decode_text
-from nerfkit.watch.doubts import COLLECT, gpu_doubts
-from nerfkit.watch.examine import Examination, replay
+from nerfkit.watch.diagnosis.doubts import COLLECT, gpu_doubts
+from nerfkit.watch.diagnosis.slowdown import FORECAST, UNEXPLAINED
+from nerfkit.watch.diagnosis.snapshot import snapshot_findings
+from nerfkit.watch.doctor.examine import Examination, replay
 from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate
+from nerfkit.watch.logs.nvidia_smi import read_smi, why_unreadable
+from nerfkit.watch.logs.trainer import read_log
 from nerfkit.watch.records import Gpu, Sample, Session, WatchError
-from nerfkit.watch.slowdown import FORECAST, UNEXPLAINED
-from nerfkit.watch.smi import read_smi, why_unreadable
-from nerfkit.watch.snapshot import snapshot_findings
 from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
-from nerfkit.watch.trainer_log import read_log
 
 STANDARD_INPUT = Path("-")
 _LARGEST = 256 << 20

@@ -6,8 +6,8 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
+from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
 from nerfkit.watch.records import Gpu, Sample
-from nerfkit.watch.smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
 
 _COUNTER = "clocks_event_reasons_counters."
 _COLUMNS = {
