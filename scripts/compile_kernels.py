@@ -18,15 +18,17 @@ from unittest import mock
 
 import torch
 import triton
+from nerfkit.kernels.cuda.checks import run_check
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nerfkit.kernels.cuda import language
-from nerfkit.kernels.cuda.checks import nerf, passes, run_check
-from nerfkit.kernels.cuda.checks.inputs import CheckSetup
-from nerfkit.kernels.cuda.hashgrid import renderer
-from nerfkit.kernels.cuda.language import KERNELS
-from nerfkit.kernels.devices import DTYPES
+from nerfkit.compute import triton_language as language
+from nerfkit.compute.devices import DTYPES
+from nerfkit.compute.self_test.checks import CheckSetup
+from nerfkit.compute.triton_language import KERNELS
+from nerfkit.models.hashgrid.kernels.cuda import renderer
+from nerfkit.models.hashgrid.kernels.cuda import self_test as passes
+from nerfkit.models.nerf.kernels.cuda import checks as nerf
 
 # The most shared memory that one block may have, in KiB, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -17,16 +17,16 @@ from unittest import mock
 import torch
 
 from nerfkit.cli import train
-from nerfkit.config.flags import flag_values
+from nerfkit.cli.flags import flag_values
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import tune_process
 from nerfkit.host.threads import on_every_thread
-from nerfkit.kernels.cpu.hashgrid import fused, layout, renderer, rmsprop
-from nerfkit.kernels.cpu.nerf import network
 from nerfkit.models.hashgrid import schedule
+from nerfkit.models.hashgrid.kernels.cpu import fused, layout, renderer, rmsprop
+from nerfkit.models.nerf.kernels.cpu import network
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 
 
 class Clock:

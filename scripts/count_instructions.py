@@ -11,13 +11,13 @@ import torch
 from compile_kernels import GPUS, usage
 
 from nerfkit.cameras.rays import camera_rays, camera_table, pixel_rays
-from nerfkit.kernels import Work
-from nerfkit.kernels.chunks import ChunkSizes
-from nerfkit.kernels.cuda import language
-from nerfkit.kernels.cuda.hashgrid.renderer import TritonHashRenderer
-from nerfkit.kernels.devices import DTYPES
-from nerfkit.kernels.graphs import GraphCache, SampleBudget
-from nerfkit.kernels.hash_renderer import unjittered
+from nerfkit.compute import triton_language as language
+from nerfkit.compute.chunks import ChunkSizes
+from nerfkit.compute.devices import DTYPES
+from nerfkit.compute.graphs import GraphCache, SampleBudget
+from nerfkit.compute.work import Work
+from nerfkit.models.hashgrid.kernels.cuda.renderer import TritonHashRenderer
+from nerfkit.models.hashgrid.kernels.renderer import unjittered
 from nerfkit.runs.history import open_checkpoint
 
 

@@ -21,8 +21,9 @@ from matplotlib.figure import Figure
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.host.process import tune_process
+from nerfkit.outputs.renderer import renderer_of
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 
 NERFKIT = [sys.executable, "-m", "nerfkit"]
 # Runs a command, and prints the most memory that it held.

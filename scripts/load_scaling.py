@@ -18,7 +18,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes, tune_process
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
-from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.trainer import Trainer, timed_step
 
 SETTLING_STEPS, TIMED_STEPS = 500, 1000
 

@@ -15,9 +15,10 @@ import torch
 
 from nerfkit.data.load import load_scene
 from nerfkit.host.process import tune_process
+from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.scores import psnr
 from nerfkit.runs.folder import RunFolder
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.run import train
 

@@ -13,7 +13,7 @@ import pytest
 
 from nerfkit.cli import main
 from nerfkit.host.gpus import uses_cuda
-from nerfkit.rendering import hull
+from nerfkit.rays import hull
 from tests.helpers import SMALL, write_scene
 
 # Triton reads this when it is imported. With a GPU, its kernels are tested there.

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from nerfkit.cameras.poses import from_axes
-from nerfkit.config.settings import Settings
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.extent import Subject
-from nerfkit.models.registry import WITHOUT_CONFIG, new_model
+from nerfkit.models.nerf.settings import WITHOUT_CONFIG
+from nerfkit.models.registry import new_model, new_settings
 from nerfkit.runs.folder import RunFolder
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 
 SMALL_VALUES = {
     "datadir": "builtin:tiny",
@@ -38,7 +38,7 @@ SMALL = [word for key, value in SMALL_VALUES.items() for word in (f"--{key}", st
 
 
 def small_settings(**changes):
-    return Settings.of(WITHOUT_CONFIG | SMALL_VALUES | {"near": 2.0, "far": 6.0} | changes)
+    return new_settings(WITHOUT_CONFIG | SMALL_VALUES | {"near": 2.0, "far": 6.0} | changes)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from nerfkit.cameras.poses import from_quaternion, similarity
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.load import load_scene
-from nerfkit.rendering.space import Space
+from nerfkit.rays.space import Space
 from nerfkit.runs.checkpoint import load_checkpoint
 from tests.captures import photo, ring, write_colmap, write_deepvoxels, write_llff, write_transforms
 from tests.helpers import SMALL, checkpoint_of, edit_json, write_scene

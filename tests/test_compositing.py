@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from nerfkit.kernels import composite, sample_weights
-from nerfkit.kernels.reference.network import encode, encoded_width
-from nerfkit.kernels.reference.sampling import even_depths, importance_depths, interval_lengths, jittered
+from nerfkit.models.nerf.kernels.reference import encode, encoded_width
+from nerfkit.rays.compositing import composite, sample_weights
+from nerfkit.rays.sampling import even_depths, importance_depths, interval_lengths, jittered
 
 
 @pytest.fixture(params=range(4))

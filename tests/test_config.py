@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.config.files import EASYSHIP_FOLDER, config_text, find_config, read_config, shipped_configs
+from nerfkit.config.files import EASYSHIP_FOLDER, find_config, shipped_configs
 from nerfkit.config.options import ConfigError
-from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.models.registry import OPTIONS, new_settings
+from nerfkit.runs.config_file import config_text, read_config
 from nerfkit.runs.resolve import resolve
 
 CLEAN = "expname = café 1\ndatadir = scene\nN_rand = 1024\nwhite_bkgd = True\nraw_noise_std = 1.0\n"
@@ -67,7 +68,7 @@ def test_damaged_files_raise_nothing_but_config_errors():
         for _ in range(generator.randint(1, 3)):
             data[generator.randrange(len(data))] = generator.choice(b"\0\n\xff=#[]'\" e9-.:;")
         try:
-            Settings.of(read_config(written(bytes(data))))
+            new_settings(read_config(written(bytes(data))))
             outcomes.add("read")
         except ConfigError:
             outcomes.add("refused")
@@ -78,10 +79,10 @@ def test_saved_settings_read_back_unchanged():
     generator, parts = random.Random(0), [*"[]\"'#;=:, \n\\a船\udce9", "None", "007", '["x"]']
     for _ in range(100):
         name = "".join(generator.choices(parts, k=generator.randint(1, 5)))
-        settings = Settings.of(
+        settings = new_settings(
             {"expname": name, "datadir": f"/{name}", "lrate": 1 / 3, "near": 0.0, "half_res": True}
         )
-        assert Settings.of(read_config(written(config_text(settings)))) == settings
+        assert new_settings(read_config(written(config_text(settings)))) == settings
 
 
 def test_a_name_in_brackets_is_a_name():

@@ -17,9 +17,10 @@ from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.cameras.turntable import bearings_of, covered_arc, turntable
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path
+from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.scores import psnr
 from nerfkit.runs.crop import Crop, crop_path, read_crop, write_crop
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 from tests.captures import ring
 from tests.helpers import checkpoint_of, tiny
 from tests.promises.observing import RELEASED
@@ -48,7 +49,7 @@ def test_a_crop_keeps_what_is_within_it_and_nothing_else(name):
     checkpoint = open_run(STORED / name)
     renderer = renderer_of(checkpoint, ComputeSettings(precision="fp32"))
     camera = checkpoint.training_cameras[0].resized(32, 24)
-    whole, rays = renderer.picture(camera, depth=True), camera_rays(camera)
+    whole, rays = renderer.render(camera, depth=True), camera_rays(camera)
     middle = float(np.median(whole.depth[whole.depth > 0]))
 
     def between(near, far, width=1e3):

@@ -15,8 +15,8 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.outputs.alignment import aligned_image
 from nerfkit.outputs.perceptual import Lpips
+from nerfkit.outputs.renderer import RenderedImage
 from nerfkit.outputs.scores import colour_corrected, psnr
-from nerfkit.rendering.images import Picture
 from tests.captures import hits, photo, ring
 from tests.helpers import edit_json
 
@@ -61,7 +61,7 @@ class PerfectRenderer:
     def picture(self, camera, depth):
         origins, directions = camera_rays(camera)
         depths = ((hits(camera) - origins).norm(dim=1) / directions.norm(dim=1)).view(camera.height, -1)
-        return Picture(np.pad(photo(camera, 3), ((0, 0), (0, 0), (0, 1))), depths.numpy())
+        return RenderedImage(np.pad(photo(camera, 3), ((0, 0), (0, 0), (0, 1))), depths.numpy())
 
 
 @pytest.mark.parametrize("lens", [Lens(), Lens(k1=-0.15, p1=0.01), Lens(k1=0.05, fisheye=1.0)], ids=str)

@@ -241,7 +241,7 @@ def test_a_released_run_with_an_extra_loss_is_known_by_its_metrics(nerfkit):
     ],
 )
 def test_the_model_is_hash_unless_a_config_a_flag_or_the_weights_are_classic(config, flags, model):
-    assert resolve(config, {"datadir": "builtin:tiny"} | flags).model.model == model
+    assert resolve(config, {"datadir": "builtin:tiny"} | flags).model == model
 
 
 def test_resume_and_no_reload_contradict_each_other():

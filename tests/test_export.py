@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from nerfkit.data.builtin import true_surface
+from nerfkit.outputs.renderer import RenderedImage
 from nerfkit.outputs.surface import fusion
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
-from nerfkit.rendering.images import Picture
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.history import open_run
 from tests.helpers import checkpoint_of, tiny
@@ -116,7 +116,7 @@ def test_true_depths_give_one_outward_surface_without_the_floaters_that_some_vie
             depths = np.where(square > 0, (-b - np.sqrt(square.clip(0))) / a, 0).astype(np.float32)
             if camera.position[0] > 3:
                 depths.reshape(96, 96)[40:50, 40:50] = 2.7
-            return Picture(np.full((len(depths), 4), 77, np.uint8), depths)
+            return RenderedImage(np.full((len(depths), 4), 77, np.uint8), depths)
 
     cameras = [camera.resized(96, 96) for camera in tiny().cameras("train")]
     views = render_depth_maps(Sphere(), cameras, 96 * 96)

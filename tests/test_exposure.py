@@ -8,7 +8,7 @@ import torch
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.training.exposure import _unpredictable
+from nerfkit.training.corrections.exposure import _unpredictable
 from tests.captures import ring, write_transforms
 from tests.helpers import checkpoint_of, relative_error, tiny, trainer
 
@@ -39,7 +39,7 @@ def test_the_gains_are_found_and_have_zero_mean():
 
 @pytest.mark.slow
 def test_the_classic_model_learns_which_photos_are_brighter(monkeypatch):
-    monkeypatch.setattr("nerfkit.training.exposure.EVERY", 1)
+    monkeypatch.setattr("nerfkit.training.corrections.exposure.EVERY", 1)
     frames = tiny().splits["train"][8:16]
     gains = np.where(np.arange(8)[:, None] % 2, [0.6, 0.6, 0.6], 1)
     made = trainer(exposed(frames, gains), exposure=True, N_iters=100, no_batching=False, N_rand=128)

@@ -5,17 +5,16 @@ import pytest
 import torch
 
 from nerfkit.cameras.rays import Rays
+from nerfkit.compute.work import Work
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import Work
-from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
-from nerfkit.kernels.hash_types import GRADIENT_COLUMNS, ROULETTE_SLOTS
-from nerfkit.kernels.pixel_types import TILE
-from nerfkit.kernels.reference.hashgrid.estimator import estimate
-from nerfkit.kernels.reference.hashgrid.marching import march
-from nerfkit.kernels.reference.hashgrid.renderer import query_hash_field, render_columns
-from nerfkit.models.schedule import Plan
-from nerfkit.rendering.batch import RayBatch
+from nerfkit.models.hashgrid.kernels.cpu.renderer import CpuHashRenderer
+from nerfkit.models.hashgrid.kernels.reference.estimator import estimate
+from nerfkit.models.hashgrid.kernels.reference.marching import march
+from nerfkit.models.hashgrid.kernels.reference.renderer import query_hash_field, render_columns
+from nerfkit.models.hashgrid.kernels.types import GRADIENT_COLUMNS, ROULETTE_SLOTS
+from nerfkit.rays.batch import RayBatch
+from nerfkit.rays.kernels.types import TILE
 from tests.helpers import relative_error, table_gradient, tiny, trainer
 from tests.test_hash_kernels import MARCHING, awkward_rays, plain, ragged_cells, rough_net
 

@@ -14,13 +14,14 @@ import torch
 
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.rays import Rays, camera_table
+from nerfkit.compute.buffers import as_arrays
+from nerfkit.compute.chunks import ChunkSizes
+from nerfkit.compute.random import uniforms
+from nerfkit.compute.work import Work
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import Work
-from nerfkit.kernels.buffers import as_arrays
-from nerfkit.kernels.chunks import ChunkSizes
-from nerfkit.kernels.cpu import pixels
-from nerfkit.kernels.cpu.hashgrid import (
+from nerfkit.models.hashgrid.field import HashField
+from nerfkit.models.hashgrid.kernels.cpu import (
     compositing,
     encoding,
     estimator,
@@ -30,23 +31,30 @@ from nerfkit.kernels.cpu.hashgrid import (
     network,
     rmsprop,
 )
-from nerfkit.kernels.cpu.hashgrid.renderer import CpuHashRenderer
-from nerfkit.kernels.hash_renderer import unjittered
-from nerfkit.kernels.hash_types import ENCODED, FEATURES, GEOMETRY, LEVELS, TUNED, WEIGHTS, Marching
-from nerfkit.kernels.optimizers import Muon, SparseRmsprop
-from nerfkit.kernels.pixel_types import TrainingImages
-from nerfkit.kernels.reference import compositing as plain_compositing
-from nerfkit.kernels.reference import pixels as plain_pixels
-from nerfkit.kernels.reference.hashgrid import network as plain_network
-from nerfkit.kernels.reference.hashgrid.estimator import estimate
-from nerfkit.kernels.reference.hashgrid.marching import march, rigid_gradients
-from nerfkit.kernels.reference.hashgrid.network import blend, locate
-from nerfkit.kernels.reference.hashgrid.renderer import TorchHashRenderer, render_columns
-from nerfkit.kernels.reference.random import uniforms
-from nerfkit.models.hashgrid.field import HashField
-from nerfkit.rendering.batch import RayBatch
-from nerfkit.rendering.space import contract
-from nerfkit.training.pixels import ErrorMap
+from nerfkit.models.hashgrid.kernels.cpu.renderer import CpuHashRenderer
+from nerfkit.models.hashgrid.kernels.optimizers import Muon, SparseRmsprop
+from nerfkit.models.hashgrid.kernels.reference import network as plain_network
+from nerfkit.models.hashgrid.kernels.reference.estimator import estimate
+from nerfkit.models.hashgrid.kernels.reference.marching import march, rigid_gradients
+from nerfkit.models.hashgrid.kernels.reference.network import blend, locate
+from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, render_columns
+from nerfkit.models.hashgrid.kernels.renderer import unjittered
+from nerfkit.models.hashgrid.kernels.types import (
+    ENCODED,
+    FEATURES,
+    GEOMETRY,
+    LEVELS,
+    TUNED,
+    WEIGHTS,
+    Marching,
+)
+from nerfkit.rays import compositing as plain_compositing
+from nerfkit.rays.batch import RayBatch
+from nerfkit.rays.kernels import cpu as pixels
+from nerfkit.rays.kernels import reference as plain_pixels
+from nerfkit.rays.kernels.types import TrainingImages
+from nerfkit.rays.pixels import ErrorMap
+from nerfkit.rays.space import contract
 from tests.helpers import relative_error, table_gradient, tiny
 
 BOX = np.array([2.4, 2.0, 2.8])

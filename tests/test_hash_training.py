@@ -17,12 +17,12 @@ from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import InputError, RunError
 from nerfkit.models.hashgrid.model import HashModel
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
-from nerfkit.rendering.images import Renderer
+from nerfkit.rays.pixels import ErrorMap
 from nerfkit.runs.checkpoint import load_checkpoint, save_checkpoint
 from nerfkit.runs.resolve import resolve
-from nerfkit.training.pixels import ErrorMap
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 from tests.helpers import checkpoint_of, edit_json, metrics, tiny, write_scene
 
 RUN = Path("logs/run")
@@ -320,7 +320,7 @@ class TestSettings:
         )
 
     def test_the_shipped_configs(self):
-        assert resolve("lego-fast", {}).model.model == "hash"
+        assert resolve("lego-fast", {}).model == "hash"
         stand_in = resolve("easyship-fast", {})
         assert (stand_in.data.datadir, stand_in.run.expname) == ("builtin:ship", "builtin-ship-fast")
 

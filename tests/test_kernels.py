@@ -11,15 +11,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nerfkit.compute.backend import Requirements, choose_backend
+from nerfkit.compute.buffers import BufferPool
+from nerfkit.compute.work import Work
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
-from nerfkit.kernels import Requirements, Work, autotune, blocked, choose_backend
-from nerfkit.kernels.buffers import BufferPool
-from nerfkit.kernels.cpu.nerf import network as cpu
-from nerfkit.kernels.reference import network as reference
-from nerfkit.kernels.reference.network import encode
-from nerfkit.kernels.types import REJOIN_LAYER, Samples
 from nerfkit.models.nerf.field import FieldShape, NerfField
+from nerfkit.models.nerf.kernels import autotune, blocked, reference
+from nerfkit.models.nerf.kernels.cpu import network as cpu
+from nerfkit.models.nerf.kernels.reference import encode
+from nerfkit.models.nerf.kernels.types import REJOIN_LAYER
+from nerfkit.rays.samples import Samples
 from tests.helpers import relative_error
 
 

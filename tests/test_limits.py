@@ -14,7 +14,8 @@ import torch
 
 from nerfkit import files
 from nerfkit.cli.commands import make_parser
-from nerfkit.host import jit, limits, threads
+from nerfkit.compute import jit
+from nerfkit.host import limits, threads
 from nerfkit.host.signals import Interrupts
 from nerfkit.text import quoted
 from nerfkit.watch.sensors.cgroups import Cgroups

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nerfkit.outputs.layers import write_png
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from tests.captures import ring, write_llff, write_transforms
 from tests.helpers import contents, names
 

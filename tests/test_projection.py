@@ -24,15 +24,15 @@ from nerfkit.data.load import load_scene
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
+from nerfkit.outputs.renderer import RenderedImage
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.segmentation import _centrality
 from nerfkit.outputs.viewer.browser import browser_fov
+from nerfkit.rays.hull import carve
+from nerfkit.rays.occupancy import OccupancyGrid
+from nerfkit.rays.space import Space
 from nerfkit.reconstruct.advice import _frame_share
-from nerfkit.rendering.hull import carve
-from nerfkit.rendering.images import Picture
-from nerfkit.rendering.occupancy import OccupancyGrid
-from nerfkit.rendering.space import Space
 from nerfkit.runs.history import open_run
 from tests.captures import hits, photo, ring, write_transforms
 
@@ -268,7 +268,7 @@ def test_the_hull_holds_an_object_at_the_edge_of_the_lens_and_little_else(lens, 
 
 class BallRenderer:
     def part(self, camera, indices, depth, cut_out):
-        return Picture(np.zeros((camera.pixels, 4), np.uint8), ball_depths(camera))
+        return RenderedImage(np.zeros((camera.pixels, 4), np.uint8), ball_depths(camera))
 
 
 @pytest.mark.parametrize(("degrees", "box"), [(95, None), (55, Box(np.zeros(3), np.full(3, 2.0), np.eye(3)))])

@@ -17,10 +17,10 @@ import pytest
 import safetensors.torch
 import torch
 
+from nerfkit.compute.work import Work
 from nerfkit.host import ranks
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import Work
-from nerfkit.kernels.optimizers import SparseRmsprop
+from nerfkit.models.hashgrid.kernels.optimizers import SparseRmsprop
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import open_run
 from nerfkit.training.ranks import RankReports, require_one_run
@@ -115,7 +115,7 @@ def test_two_ranks_on_the_triton_kernels(nerfkit, monkeypatch):
     """Interpreted. Each ends without its pictures, which would take the interpreter minutes."""
     setup = "from nerfkit.kernels import self_test; self_test._examine = lambda *_: (None, False)\n"
     setup += "from nerfkit.kernels import devices; devices.runs_triton = lambda _: True\n"
-    setup += "from nerfkit.training.pictures import Pictures; Pictures.closing = lambda *_: ('', '')"
+    setup += "from nerfkit.training.images import Pictures; Pictures.closing = lambda *_: ('', '')"
     setup += "; Pictures.preview_is_due = lambda _: False"
     sizes = "--N_rand", 32, "--N_samples", 8, "--N_importance", 4, "--batch_samples", 128
     names = "classic-sharded", "hash-sharded"
@@ -134,7 +134,7 @@ def test_two_ranks_on_the_triton_kernels(nerfkit, monkeypatch):
 def test_views_and_frames_come_back_in_order_from_uneven_ranks(trained, nerfkit):
     setup = """
 import random, time
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 def picture(*arguments, usual=Renderer.picture, **options):
     time.sleep(random.random() * 0.05 * world.rank)
     Path(f"rank{world.rank}").touch()

@@ -9,12 +9,12 @@ import torch
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data import download
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels.pixel_types import BATCH_COLUMNS, COLOUR, JITTER
 from nerfkit.models.schedule import apply_hull
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
-from nerfkit.rendering.batch import RayBatch
-from nerfkit.rendering.hull import carve
-from nerfkit.rendering.images import Renderer
+from nerfkit.rays.batch import RayBatch
+from nerfkit.rays.hull import carve
+from nerfkit.rays.kernels.types import BATCH_COLUMNS, COLOUR, JITTER
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
 from tests.helpers import relative_error

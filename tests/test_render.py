@@ -20,17 +20,17 @@ from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.builtin import true_surface
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels import depths_at, middle
-from nerfkit.kernels.hash_renderer import unjittered
-from nerfkit.kernels.hash_types import Marching
-from nerfkit.kernels.reference.hashgrid.marching import plan
+from nerfkit.models.hashgrid.kernels.reference.marching import depths_at, plan
+from nerfkit.models.hashgrid.kernels.renderer import unjittered
+from nerfkit.models.hashgrid.kernels.types import Marching
 from nerfkit.outputs import film, layers
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path
 from nerfkit.outputs.film import run_stages
+from nerfkit.outputs.renderer import Renderer, renderer_of
 from nerfkit.outputs.scores import psnr
-from nerfkit.rendering.images import Renderer
-from nerfkit.rendering.space import Space, contract
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.rays.compositing import middle
+from nerfkit.rays.space import Space, contract
+from nerfkit.runs.history import open_run
 from tests.helpers import checkpoint_of, tiny
 
 MODELS = pytest.mark.parametrize("model", ["nerf", "hash"])
@@ -326,7 +326,7 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_frames(trained, nerfkit, monkeypatch):
     # The kernels' buffers grow once, at the densest view.
-    monkeypatch.setattr("nerfkit.kernels.cpu.hashgrid.renderer._FIRST_ROWS", 8192)
+    monkeypatch.setattr("nerfkit.models.hashgrid.kernels.cpu.renderer._FIRST_ROWS", 8192)
     peaks = []
     for frames in (5, 10, 200):
         tracemalloc.start()
@@ -357,7 +357,7 @@ def test_eval_gives_each_views_score_and_sheet(trained, nerfkit):
 def test_a_camera_may_be_nearer_or_farther_than_the_scenes(trained, model, distance):
     renderer, usual = renderer_of(open_run(trained(model)), ComputeSettings()), tiny().cameras("test")[0]
     camera = replace(usual, pose=usual.pose * [1, 1, 1, distance / 4]).zoomed(distance / 4)
-    depth = renderer.picture(camera, depth=True).depth.ravel()
+    depth = renderer.render(camera, depth=True).depth.ravel()
     truth = (true_surface("tiny", camera) - camera.position) @ camera.forward
     assert ((depth > 0) == ~np.isnan(truth)).mean() > 0.9 and np.nanmedian(
         np.abs(depth - truth)[depth > 0]

@@ -17,9 +17,10 @@ import torch
 from nerfkit.bench.hashgrid import Plan
 from nerfkit.cli import main
 from nerfkit.config.settings import TrainSettings
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs import checkpoint as checkpoints
-from nerfkit.training import meter, pictures
+from nerfkit.training import images as pictures
+from nerfkit.training import meter
 from tests.helpers import SMALL, checkpoint_of, contents, metrics, names, same_weights, tiny
 from tests.promises import surface
 

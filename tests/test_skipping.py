@@ -11,8 +11,8 @@ from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.pixels import PixelStore
 from nerfkit.models import schedule
-from nerfkit.rendering.hull import carve
-from nerfkit.rendering.occupancy import OccupancyGrid
+from nerfkit.rays.hull import carve
+from nerfkit.rays.occupancy import OccupancyGrid
 from nerfkit.runs.checkpoint import load_checkpoint
 from tests.helpers import checkpoint_of, edit_json, metrics, tiny
 

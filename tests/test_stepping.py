@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from nerfkit.compute import chunks
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
-from nerfkit.kernels import chunks
-from nerfkit.kernels.nerf_renderer import NerfRenderer
-from nerfkit.kernels.reference.hashgrid import renderer as reference_renderer
-from nerfkit.rendering.images import Renderer
+from nerfkit.models.hashgrid.kernels.reference import renderer as reference_renderer
+from nerfkit.models.nerf.kernels.renderer import NerfRenderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.resolve import resolve
-from nerfkit.training.step import MOST_SKIPS
+from nerfkit.training.trainer import MAX_SKIPS
 from tests.helpers import flat_weights, mean_gradient, relative_error, tiny, trainer
 
 HASH = {"model": "hash", "lrate": 0.03, "batch_samples": 1000, "hash_bits": 12}
@@ -122,9 +122,9 @@ def test_a_step_that_is_not_finite_changes_nothing_and_a_string_of_them_is_an_er
     poisoned.data[-2] = sound
     assert not made.step(4, 0).is_skip
     poisoned.data[-2] = math.nan
-    assert all(made.step(step, 0).is_skip for step in range(5, 4 + MOST_SKIPS))
+    assert all(made.step(step, 0).is_skip for step in range(5, 4 + MAX_SKIPS))
     with pytest.raises(RunError, match=r"not finite.*Earlier checkpoints are intact"):
-        made.step(4 + MOST_SKIPS, 0)
+        made.step(4 + MAX_SKIPS, 0)
 
 
 def test_float16_finds_its_loss_scale(store):

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from nerfkit.cameras.poses import from_quaternion, look_at
-from nerfkit.kernels import Sight
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.subject import find_subject
-from nerfkit.rendering.images import Renderer
+from nerfkit.rays.output import Sight
 from tests.captures import ring
 
 pytestmark = [pytest.mark.extra(name) for name in ("skimage", "trimesh")]

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 
 from nerfkit.errors import InputError
-from nerfkit.kernels.nerf_renderer import NerfRenderer
+from nerfkit.models.nerf.kernels.renderer import NerfRenderer
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.training import loop

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from nerfkit.cameras.rays import Rays, camera_rays
+from nerfkit.compute.random import shuffled
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels.reference.random import shuffled
-from nerfkit.rendering.batch import RayBatch
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.rays.batch import RayBatch
 from tests.helpers import mean_gradient, relative_error, tiny, trainer
 
 

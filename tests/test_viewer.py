@@ -25,14 +25,14 @@ from nerfkit.cameras.paths import orbit
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import read_keyframes
+from nerfkit.outputs.renderer import Renderer, renderer_of
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.viewer import Viewer, progressive
 from nerfkit.outputs.viewer.crop_controls import with_face_at
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs import following
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 from nerfkit.watch.findings import WARNING, finding
 from tests.browser import needs_browser, new_page
 from tests.helpers import SMALL, checkpoint_of, tiny, until

@@ -5,9 +5,9 @@ from nerfkit.api.fields import composite, importance_depths, render_field, strat
 from nerfkit.api.runs import Run, fit, load_run
 from nerfkit.api.scene import Scene, load_scene
 from nerfkit.errors import InputError, RunError
-from nerfkit.kernels import Sight
-from nerfkit.models.base import Model
-from nerfkit.rendering.batch import RayBatch, RayOutput
+from nerfkit.models.field_model import Model
+from nerfkit.rays.batch import RayBatch
+from nerfkit.rays.output import RayOutput, Sight
 
 __all__ = [
     "Camera",

@@ -49,7 +49,7 @@ class Camera:
         columns, rows = pixels % self.width + 0.5, pixels // self.width + 0.5
         pose = self.pose if self.pose.is_floating_point() else self.pose.float()
         local = (
-            local_directions(camera_table([_unwrapped(self)]), columns, rows).to(pose.dtype).to(pose.device)
+            local_directions(camera_table([unwrapped(self)]), columns, rows).to(pose.dtype).to(pose.device)
         )
         directions = (local @ pose[:3, :3].T).view(self.height, self.width, 3)
         return pose[:3, 3].expand_as(directions), directions
@@ -57,7 +57,7 @@ class Camera:
     def resized(self, width: int, height: int) -> "Camera":
         """Return the same view on another grid of pixels."""
         return replace(
-            wrapped(_unwrapped(self).resized(width, height), np.zeros(3), self.name), pose=self.pose
+            wrapped(unwrapped(self).resized(width, height), np.zeros(3), self.name), pose=self.pose
         )
 
 
@@ -73,7 +73,7 @@ def in_data(positions: np.ndarray, origin: np.ndarray) -> Tensor:
     return torch.tensor(positions, dtype=torch.float64 if origin.any() else torch.float32)
 
 
-def _unwrapped(camera: Camera) -> inner.Camera:
+def unwrapped(camera: Camera) -> inner.Camera:
     numbers = camera.fx, camera.fy, camera.cx, camera.cy, camera.width, camera.height
     lens = Lens._make([*camera.distortion, float(camera.fisheye)])
     return inner.Camera(camera.pose.detach().cpu().double().numpy()[:3], *numbers, lens)

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit import kernels
 from nerfkit.cameras.rays import Rays
 from nerfkit.errors import InputError
-from nerfkit.kernels import Sight, sampling
-from nerfkit.models.base import query_field
+from nerfkit.models.field_model import query_field
+from nerfkit.rays import compositing, sampling
+from nerfkit.rays.output import Sight
 
 
 def stratified_depths(near: float, far: float, count: int, like: Tensor, *, jitter: bool = False) -> Tensor:
@@ -39,10 +39,10 @@ def composite(
 
     Each sample stands for the stretch up to the next, and the last for none.
     """
-    weights = kernels.sample_weights(density, sampling.interval_lengths(depths, directions, last=0.0))
+    weights = compositing.sample_weights(density, sampling.interval_lengths(depths, directions, last=0.0))
     opacity = weights.sum(dim=1)
-    shown = kernels.composite(weights, colour) + background * (1 - opacity[:, None])
-    return Sight(shown, opacity, kernels.middle(weights, depths)), weights
+    shown = compositing.composite(weights, colour) + background * (1 - opacity[:, None])
+    return Sight(shown, opacity, compositing.middle(weights, depths)), weights
 
 
 def render_field(

@@ -13,23 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nerfkit.api.camera import Camera, wrapped
+from nerfkit.api.camera import Camera, unwrapped, wrapped
 from nerfkit.api.fields import flat_rays
 from nerfkit.api.scene import Scene, checked, split_named
 from nerfkit.cameras.rays import Rays
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.errors import InputError
-from nerfkit.kernels import Sight
+from nerfkit.models.base import RenderOptions
 from nerfkit.models.custom import custom_model
+from nerfkit.models.ray_model import RayModel
 from nerfkit.models.registry import MODELS
 from nerfkit.outputs.evaluate import EvalOptions, evaluate
 from nerfkit.outputs.export.command import export
 from nerfkit.outputs.export.options import ExportOptions
 from nerfkit.outputs.perceptual import Lpips
 from nerfkit.outputs.render_command import RenderRequest, render_path
-from nerfkit.rendering.batch import RenderOptions
-from nerfkit.rendering.images import CameraRange, Renderer, render_rays
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.rays.camera_range import CameraRange
+from nerfkit.rays.output import Sight
 from nerfkit.runs.checkpoint import weights_checksum
 from nerfkit.runs.editing import save_edited
 from nerfkit.runs.folder import RunFolder
@@ -71,10 +73,10 @@ class Run:
         folder = RunFolder.holding(path)
         self.metrics = [line for line in folder.read_metrics() if line["step"] <= self.step] if folder else []
         self.device = checkpoint.model.prepare(compute).device
-        self._camera_range = CameraRange.of(checkpoint.model, checkpoint.cameras)
+        self._camera_range = CameraRange.of(checkpoint.cameras)
         self.field: nn.Module = checkpoint.model.field_module.requires_grad_(False).eval()
         self.origin = torch.tensor(checkpoint.origin)
-        if self.origin.any() and checkpoint.settings.model.model in MODELS:
+        if self.origin.any() and checkpoint.settings.model in MODELS:
             self.field.register_forward_pre_hook(
                 functools.partial(_query_from, self.origin), with_kwargs=True
             )
@@ -91,12 +93,15 @@ class Run:
 
         Near, far and the depth are in lengths of the direction. `Camera.rays` gives the lengths that training used.
         """
+        model = self._checkpoint.model
+        if not isinstance(model, RayModel):
+            raise InputError("this model renders whole images, and not rays. Use `render(camera)`")
         rays, shape = flat_rays(origins, directions)
         if self.origin.any():
             rays = rays._replace(origins=_less(rays.origins, self.origin))
-        model, options = self._checkpoint.model, RenderOptions(exact=True)
+        options = RenderOptions(exact=True, camera_range=self._camera_range)
         parts = zip(*(part.float().to(self.device).split(_RAYS_AT_ONCE) for part in rays), strict=True)
-        sights = [render_rays(model, Rays(*part), options, self._camera_range) for part in parts]
+        sights = [RayModel.render_rays(model, Rays(*part), options) for part in parts]
         # Rays that all miss have a gradient of 0, and not none.
         tie = sum(
             0 * each.flatten()[:1].sum().to(origins.device)
@@ -107,8 +112,14 @@ class Run:
         return Sight(*(each.reshape(shape + each.shape[1:]) for each in joined))
 
     def render(self, camera: Camera) -> Sight:
-        """Render a picture of [height, width] pixels. It is differentiable in `camera.pose`, and in `field`."""
-        return self.render_rays(*camera.rays())
+        """Render an image of [height, width] pixels. It is differentiable in `camera.pose`, and in `field`."""
+        model = self._checkpoint.model
+        if isinstance(model, RayModel):
+            return self.render_rays(*camera.rays())
+        if camera.pose.requires_grad and torch.is_grad_enabled():
+            raise InputError("this model renders whole images, and gives the pose no gradient. Detach it")
+        sight = model.render(unwrapped(camera).moved(-self._checkpoint.origin), RenderOptions(exact=True))
+        return Sight(*(part.to(camera.pose.device) for part in sight))
 
     def evaluate(
         self,
@@ -228,7 +239,7 @@ def load_run(path: str | os.PathLike[str], *, model: OwnModel | None = None, **s
 
     A run of your own model needs `model` again, as `fit` takes it. The weights are loaded into a copy.
     """
-    given = {key: value for key, value in checked(settings, ["compute"]).items() if value is not None}
+    given = {key: value for key, value in checked(settings, ComputeSettings).items() if value is not None}
     return Run(Path(path), ComputeSettings(**FITTED_CHUNKS | given), model)
 
 

@@ -2,22 +2,24 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nerfkit.api.camera import Camera, in_data, wrapped
-from nerfkit.config.files import BUILTIN_PREFIX, suggestion
+from nerfkit.config.files import BUILTIN_PREFIX
 from nerfkit.config.options import ConfigError
-from nerfkit.config.settings import OPTIONS
+from nerfkit.config.settings import DataSettings
 from nerfkit.data import load
 from nerfkit.data.builtin import surface_points
 from nerfkit.data.scene import SPLITS, origin_of
 from nerfkit.errors import InputError
+from nerfkit.models.registry import OPTIONS
+from nerfkit.runs.config_file import suggestion
 from nerfkit.runs.resolve import resolve
-from nerfkit.training.start import depth_range
+from nerfkit.training.start import scene_range
 
 
 class Scene:
@@ -31,9 +33,9 @@ class Scene:
 
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._keywords = keywords
-        settings = resolve(None, keywords | {"model": "nerf"})  # whose `far` is that of the scene itself
+        settings = resolve(None, keywords)
         self._scene, self._white = load.load_scene(settings.data)[0], settings.data.white_bkgd
-        self.near, self.far = depth_range(settings, self._scene, None)
+        self.near, self.far = map(float, scene_range(self._scene))
         self._datadir, self._origin = (
             settings.data.datadir,
             origin_of(self._scene.normalisation, settings.data),
@@ -66,14 +68,15 @@ def load_scene(datadir: str | os.PathLike[str], **settings: Any) -> Scene:
 
     `settings` are its keys for the scene, such as `half_res=True`.
     """
-    return Scene(checked({"datadir": os.fspath(datadir), **settings}, ["data"]))
+    return Scene(checked({"datadir": os.fspath(datadir), **settings}, DataSettings))
 
 
-def checked(keywords: Mapping[str, Any], groups: Collection[str] | None = None) -> dict[str, Any]:
+def checked(keywords: Mapping[str, Any], group: type | None = None) -> dict[str, Any]:
+    """Parse settings that were given as keywords, which must all be of `group` if there is one."""
     for key in keywords:
         if key not in OPTIONS:
             raise InputError(f"unknown setting {key!r}.{suggestion(key, '')}")
-        if groups and OPTIONS[key].group not in groups:
+        if group and OPTIONS[key].group is not group:
             raise InputError(f"{key} has no effect here. It is a setting for `fit`")
     try:
         return {key: OPTIONS[key].parse(str(value), "keyword") for key, value in keywords.items()}

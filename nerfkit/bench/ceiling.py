@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from nerfkit.kernels import DTYPES, has_precision, synchronize, tile_product
+from nerfkit.compute.devices import DTYPES, has_precision, synchronize
+from nerfkit.models.nerf.kernels.cpu.tiles import tile_product
 
 _SECONDS = 1.0
 

@@ -14,16 +14,17 @@ from tqdm import tqdm
 from nerfkit import __version__
 from nerfkit.bench.ceiling import ceilings
 from nerfkit.bench.hashgrid import Plan, time_hash
+from nerfkit.compute.devices import choose_device
+from nerfkit.compute.work import Work
 from nerfkit.config.files import shipped_configs
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process import peak_memory_bytes
-from nerfkit.kernels import Work, choose_device
 from nerfkit.models.registry import new_model
 from nerfkit.models.schedule import StepResult
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.meter import Meter
 from nerfkit.training.start import starting_point
-from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.trainer import Trainer, timed_step
 from nerfkit.training.watching import baseline_key, start_monitor
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Pace
@@ -116,7 +117,7 @@ def _time(workload: Workload, case: Case) -> dict[str, Any]:
     figures = meter.take()
     return {
         "backend": trainer.backend.description,
-        "key": baseline_key(trainer.backend, trainer.model.occupancy is not None),
+        "key": baseline_key(trainer.model),
         "first_step": case.after + 1,
         "last_step": total,
         "step_s": 1 / figures["iters_per_s"],
@@ -138,7 +139,7 @@ def run_load(seconds: float, between_steps: Callable[[Monitor], None]) -> Monito
     trainer, steps = workload.steps({})
     end = time.monotonic() + seconds
     with contextlib.closing(start_monitor(trainer, 0, 0.0, None)) as monitor:
-        trainer.phase = monitor.tally.phase
+        trainer.runner.phase = monitor.tally.phase
         for _, _, work in steps:
             monitor.tally.step(work.samples, work.flops)
             between_steps(monitor)

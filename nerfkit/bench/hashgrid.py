@@ -12,10 +12,10 @@ from nerfkit.config.settings import Settings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
 from nerfkit.models.hashgrid.model import HashModel
-from nerfkit.models.registry import HASH_RATE
-from nerfkit.rendering.images import Renderer
+from nerfkit.models.hashgrid.settings import HASH_RATE
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.training.meter import Meter
-from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.trainer import Trainer, timed_step
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
 
 
 def _time_render(renderer: Renderer, camera: Camera) -> dict[str, float]:
-    renderer.image(camera)
+    renderer.render(camera)
     start = time.perf_counter()
     for _ in range(_RENDERS):
-        renderer.image(camera)
+        renderer.render(camera)
     seconds = (time.perf_counter() - start) / _RENDERS
     return {"width": camera.width, "height": camera.height, "seconds": seconds}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
-from nerfkit.config.flags import add_flags, flag_values
+from nerfkit.cli.flags import add_flags, flag_values
 from nerfkit.errors import InputError
 from nerfkit.watch.diagnosis.published import Comparison
 

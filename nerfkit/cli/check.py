@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
+from nerfkit.cli.flags import add_flags
 from nerfkit.cli.options import given_flags
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
-from nerfkit.config.flags import add_flags
 from nerfkit.config.settings import DataSettings
 from nerfkit.errors import InputError
 

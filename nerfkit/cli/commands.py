@@ -24,12 +24,12 @@ from nerfkit.cli import (
     watch,
 )
 from nerfkit.cli.console import messages_to
-from nerfkit.config.files import suggestion
 from nerfkit.config.options import ConfigError
 from nerfkit.errors import InputError, RunError
 from nerfkit.files import WriteError
 from nerfkit.host.limits import free_address_space, is_out_of_memory
 from nerfkit.host.signals import Interrupts
+from nerfkit.runs.config_file import suggestion
 from nerfkit.watch.records import WatchError
 
 log = logging.getLogger(__name__)

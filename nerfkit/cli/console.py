@@ -31,7 +31,7 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         urgent = record.levelno >= logging.WARNING
         # The other ranks would say the same as the first, but for their errors and what concerns their own device.
-        is_own = record.levelno >= logging.ERROR or (urgent and record.name.startswith("nerfkit.kernels"))
+        is_own = record.levelno >= logging.ERROR or (urgent and record.name.startswith("nerfkit.compute"))
         if self._rank and not is_own:
             return
         stream = sys.stderr if urgent else self._stream

@@ -18,8 +18,9 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.files import require_writable
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.cropping import required_subject
+    from nerfkit.outputs.renderer import renderer_of
     from nerfkit.runs.crop import box_in_data, crop_path, crop_source, read_crop, write_crop
-    from nerfkit.runs.history import open_run, renderer_of
+    from nerfkit.runs.history import open_run
 
     tune_process()
     checkpoint, path = open_run(arguments.run, arguments.own_model), crop_path(arguments.run)

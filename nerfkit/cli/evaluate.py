@@ -48,7 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.ranks import joined
     from nerfkit.outputs.evaluate import VERSION, EvalOptions, evaluate, folders_for
     from nerfkit.outputs.perceptual import Lpips
-    from nerfkit.runs.history import open_run, renderer_of
+    from nerfkit.outputs.renderer import renderer_of
+    from nerfkit.runs.history import open_run
 
     tune_process()
     folders, lpips = folders_for(runs, arguments.out), Lpips.pretrained() if arguments.lpips else None

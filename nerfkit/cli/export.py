@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.export.command import export
-    from nerfkit.runs.history import open_run, renderer_of
+    from nerfkit.outputs.renderer import renderer_of
+    from nerfkit.runs.history import open_run
 
     tune_process()
     checkpoint = open_run(arguments.run, arguments.own_model, for_training=options.kind == ".safetensors")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nerfkit.config.flags import add_flags, flag_values
+from nerfkit.cli.flags import add_flags, flag_values
 from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 
 

@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
+from nerfkit.cli.flags import add_flags
 from nerfkit.cli.options import given_flags, number
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
-from nerfkit.config.flags import add_flags
 from nerfkit.errors import RunError
 from nerfkit.files import WriteError
 from nerfkit.host.extras import require

@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
     from nerfkit.outputs.render_command import RenderRequest, render_path
-    from nerfkit.runs.history import open_run, renderer_of
+    from nerfkit.outputs.renderer import renderer_of
+    from nerfkit.runs.history import open_run
 
     tune_process()
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RenderRequest)}

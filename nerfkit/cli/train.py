@@ -2,9 +2,8 @@
 
 import argparse
 
-from nerfkit.config.flags import add_flags, flag_values
-from nerfkit.config.settings import OPTIONS, Settings
-from nerfkit.models.registry import entry, idle_keys, with_peers_sizes
+from nerfkit.cli.flags import add_flags, flag_values
+from nerfkit.models.registry import OPTIONS, default_values, idle_keys, new_settings, with_classic_sizes
 from nerfkit.runs.resolve import names_its_run, resolve
 
 _EXAMPLES = """\
@@ -41,12 +40,12 @@ def _defaults() -> dict[str, str]:
     ways = {
         "": ("hash", None),
         "nerf: ": ("nerf", None),
-        "--config: ": ("nerf", with_peers_sizes({})),
+        "--config: ": ("nerf", with_classic_sizes({})),
         "own: ": ("own.py:Model", None),
     }
     texts: dict[str, list[str]] = {key: [] for key in OPTIONS}
     for label, (model, config) in ways.items():
-        values = Settings.of(entry(model).values(config, {})).values()
+        values = new_settings(default_values(config, {"model": model})).values()
         for key in OPTIONS.keys() - idle_keys(model):
             text = (
                 {True: "on", False: "off"}[values[key]] if isinstance(values[key], bool) else str(values[key])

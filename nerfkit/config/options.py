@@ -50,17 +50,12 @@ def option(default: Any, meaning: str, rule: Rule | None = None) -> Any:
 @dataclass(frozen=True)
 class Option:
     name: str
-    group: str
+    group: type  # the class that declares it, whose docstring is its heading in the help
     kind: type
     default: Any
     meaning: str
     rule: Rule | None
     takes_auto: bool  # it is declared as `int | str` or `bool | str`
-
-    @classmethod
-    def of(cls, group: str, field: dataclasses.Field[Any]) -> "Option":
-        kind, *others = typing.get_args(field.type) or (typing.cast(type, field.type),)
-        return cls(field.name, group, kind, field.default, **field.metadata, takes_auto=str in others)
 
     def parse(self, text: str, where: str) -> Any:
         """Return the value that `text` spells. `None`, as nerf-pytorch saves it, means "not set" and gives None."""
@@ -72,11 +67,23 @@ class Option:
         try:
             value = _PARSERS[self.kind](word)
         except ValueError:
-            kinds = _KINDS[self.kind] + f" or {AUTO}" * self.takes_auto
+            kinds = _KINDS[self.kind] + (f" or {AUTO}" if self.takes_auto else "")
             raise ConfigError(f"{where}: {self.name} must be {kinds}, not {text!r}") from None
         if self.rule and not self.rule.holds(value):
             raise ConfigError(f"{where}: {self.name} must be {self.rule.words}, not {text!r}")
         return value
+
+
+def options_of(*groups: Any) -> dict[str, Option]:
+    """Return the options that these dataclasses declare, by their keys."""
+    options = {}
+    for group in groups:
+        for field in dataclasses.fields(group):
+            kind, *others = typing.get_args(field.type) or (typing.cast(type, field.type),)
+            options[field.name] = Option(
+                field.name, group, kind, field.default, **field.metadata, takes_auto=str in others
+            )
+    return options
 
 
 def _boolean(word: str) -> bool:

@@ -1,15 +1,15 @@
-"""Every training setting, in groups. The names and defaults are those of nerf-pytorch and jrender."""
+"""The settings that models share, in groups. The names and defaults are those of nerf-pytorch and jrender.
+
+A built-in model declares its own in its folder, and `models.registry` joins them all.
+"""
 
 import dataclasses
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from nerfkit.config.options import (
     AUTO,
     POSITIVE,
-    Option,
     Rule,
     at_least,
     between,
@@ -17,6 +17,8 @@ from nerfkit.config.options import (
     option,
     positive_up_to,
 )
+
+T = TypeVar("T")
 
 MOST_FRAMES = 200_000  # in a scene's file or a camera path
 MOST_SIDE = 16_384  # of a rendered image
@@ -29,7 +31,6 @@ def _names_axes(text: str) -> bool:
 
 
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
-_MODEL = Rule(lambda s: bool(re.fullmatch(r"nerf|hash|.+\.py:\w+", s)), "one of nerf, hash, FILE.py:CLASS")
 _ANGLE = Rule(lambda degrees: 0 < degrees <= 360, "between 0 and 180 degrees, or up to 360 for a fisheye")
 _SHARE = positive_up_to(1)
 _HUGE = 1e30  # with room left in float32 for a few products
@@ -71,39 +72,6 @@ class DataSettings:
     do_pose_normalization: bool = option(False, "centre the cameras and scale them to target_radius")
     target_radius: float = option(
         1.0, "distance of the farthest camera after normalisation", between(1e-9, 10**9)
-    )
-
-
-@dataclass(frozen=True)
-class ModelSettings:
-    """The model, and the classic model's networks"""
-
-    model: str = option(
-        "nerf",
-        "hash is a quick hash grid, nerf is the paper's classic one, and FILE.py:CLASS is your own",
-        _MODEL,
-    )
-    netdepth: int = option(8, "layers in the coarse network", between(1, 64))
-    netwidth: int = option(256, "units in each coarse layer", between(2, 4096))
-    netdepth_fine: int = option(8, "layers in the fine network", between(1, 64))
-    netwidth_fine: int = option(256, "units in each fine layer", between(2, 4096))
-    multires: int = option(10, "frequencies in the positional encoding of location", between(0, 24))
-    multires_views: int = option(4, "frequencies in the encoding of view direction", between(0, 24))
-    i_embed: int = option(0, "-1 turns both encodings off", one_of(0, -1))
-    use_viewdirs: bool = option(False, "let colour depend on the view direction")
-    embed_depth: bool = option(False, "encode a sample's depth along its ray as a fourth coordinate")
-
-
-@dataclass(frozen=True)
-class HashSettings:
-    """The hash model"""
-
-    hash_bits: int = option(19, "each level has at most 2 to the power of this many entries", between(8, 24))
-    hash_levels: int = option(6, "levels of the hash grid", between(2, 32))
-    hash_features: int = option(8, "features in an entry of the hash grid", between(1, 32))
-    hash_width: int = option(64, "units in the hidden layer of each network", between(4, 1024))
-    batch_samples: int | None = option(
-        None, "samples that get a gradient in a step; grows during the run if left out", between(64, 1 << 22)
     )
 
 
@@ -222,33 +190,37 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    run: RunSettings
-    data: DataSettings
-    model: ModelSettings
-    hash: HashSettings
-    sampling: SamplingSettings
-    train: TrainSettings
-    compute: ComputeSettings
+    """All of a run's settings. `models.registry.new_settings` makes them."""
 
-    @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Settings":
-        """Return settings from values under their config keys. The rest take their defaults."""
-        members: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
-        for key, value in values.items():
-            members[OPTIONS[key].group][key] = value
-        return cls(**{group: kind(**members[group]) for group, kind in GROUPS.items()})
+    model: str
+    model_groups: tuple[Any, ...]  # each built-in model's own settings
+    run: RunSettings = RunSettings()
+    data: DataSettings = DataSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    train: TrainSettings = TrainSettings()
+    compute: ComputeSettings = ComputeSettings()
+
+    def group(self, kind: type[T]) -> T:
+        """Return a built-in model's own settings, by their class."""
+        return next(group for group in self.model_groups if isinstance(group, kind))
 
     def values(self) -> dict[str, Any]:
-        return {key: getattr(getattr(self, known.group), key) for key, known in OPTIONS.items()}
+        """Return every setting under its config key."""
+        values = vars(self.run) | vars(self.data) | {"model": self.model}
+        for group in (*self.model_groups, self.sampling, self.train, self.compute):
+            values |= vars(group)
+        return values
 
     def changed(self, **values: Any) -> "Settings":
-        return Settings.of(self.values() | values)
+        """Return a copy with other values for these config keys."""
 
+        def updated(group: Any) -> Any:
+            return dataclasses.replace(
+                group, **{key: values.pop(key) for key in vars(group) if key in values}
+            )
 
-GROUPS: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Settings)}
-OPTIONS = {
-    field.name: Option.of(group, field)
-    for group, kind in GROUPS.items()
-    for field in dataclasses.fields(kind)
-}
-ALIASES = {"random_seed": "seed"}
+        shared = {
+            name: updated(getattr(self, name)) for name in ("run", "data", "sampling", "train", "compute")
+        }
+        model_groups = tuple(map(updated, self.model_groups))
+        return Settings(values.pop("model", self.model), model_groups, **shared, **values)  # none may be left

@@ -1,1 +1,1 @@
-"""The Model interface, its registry, and the built-in models. Nothing outside asks which model it has."""
+"""The interface of a model in `base`, the `registry` of models, and a folder for each built-in one."""

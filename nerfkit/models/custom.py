@@ -13,8 +13,12 @@ from torch import nn
 
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
-from nerfkit.models.base import RESERVED, FieldModel, Model
-from nerfkit.models.registry import MODELS
+from nerfkit.models.base import Representation
+from nerfkit.models.field_model import FieldModel
+from nerfkit.models.registry import MODELS, new_model
+
+# The attributes that nerfkit sets on a model.
+_RESERVED = "near", "far", "background", "settings", "space", "occupancy", "subject", "backend", "ray_sampler"
 
 
 class Custom(NamedTuple):
@@ -24,7 +28,7 @@ class Custom(NamedTuple):
     make: Callable[[], Any]
     code: str = ""  # a digest of its source, if it was read from a file
 
-    def build(self, settings: Settings) -> Model:
+    def build(self, settings: Settings) -> Representation:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.train.seed)
             try:
@@ -33,14 +37,22 @@ class Custom(NamedTuple):
                 raise InputError(f"{self.name}: it cannot be made without arguments ({error!r})") from error
         if not isinstance(module, nn.Module):
             raise InputError(f"{self.name}: it gives a {type(module).__name__}, and not a torch.nn.Module")
-        model = module if isinstance(module, Model) else FieldModel(module)
+        model = module if isinstance(module, Representation) else FieldModel(module)
         is_new = not isinstance(getattr(model, "settings", None), Settings)
-        if is_new and (taken := [name for name in RESERVED if hasattr(model, name)]):
+        if is_new and (taken := [name for name in _RESERVED if hasattr(model, name)]):
             raise InputError(
                 f"{self.name}: nerfkit sets a Model's `{taken[0]}` itself. Give yours another name"
             )
         model.configure(settings)
         return model
+
+
+def model_for(settings: Settings, custom: Custom | None) -> Representation:
+    """Make an untrained model, built in or a user's own, once `near` and `far` are settled."""
+    if settings.model in MODELS:
+        return new_model(settings)
+    assert custom is not None
+    return custom.build(settings)
 
 
 def custom_model(model: Any) -> Custom | None:
@@ -74,9 +86,8 @@ def _imported(name: str) -> Custom:
     exec(compile(path.read_bytes(), path, "exec"), vars(module))  # a fault in it keeps its traceback
     if not callable(found := getattr(module, attribute, None)):
         known = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
-        raise InputError(
-            f"{file}: it defines no class called {attribute}" + f", only {', '.join(known)}" * bool(known)
-        )
+        others = f", only {', '.join(known)}" if known else ""
+        raise InputError(f"{file}: it defines no class called {attribute}{others}")
     return Custom(name, found, _code_digest(path))
 
 

@@ -1,146 +1,85 @@
-"""The models that `--model` can name, and the settings that each starts from. It loads without torch."""
+"""The models that `--model` can name, and every setting, with theirs. It loads without torch."""
 
-import dataclasses
 import logging
 import pkgutil
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from nerfkit.config.options import AUTO
+from nerfkit.config.options import Rule, option, options_of
 from nerfkit.config.settings import (
     FITTED_CHUNKS,
-    OPTIONS,
-    HashSettings,
-    ModelSettings,
+    ComputeSettings,
+    DataSettings,
+    RunSettings,
     SamplingSettings,
     Settings,
+    TrainSettings,
 )
+from nerfkit.models.hashgrid import settings as hashgrid
+from nerfkit.models.nerf import settings as nerf
+from nerfkit.models.spec import RAY_BATCH_KEYS, ModelSpec, Values
 
 if TYPE_CHECKING:
-    from nerfkit.models.base import Model
-    from nerfkit.models.custom import Custom
+    from nerfkit.models.base import Representation
 
 log = logging.getLogger(__name__)
 
-HASH_RATE = 0.03
-_HASH_SECONDS = 120.0
-
-WITHOUT_CONFIG = {
-    "use_viewdirs": True,
-    "N_importance": 128,
-    "white_bkgd": True,
-    "N_rand": 1024,
-    "lrate_decay": 500.0,
-    "no_batching": True,
-    "precrop_iters": 500,
-    "i_img": 5000,
-    **FITTED_CHUNKS,
-}
-"""The classic model's defaults without a config, where there is no peer's file to stay true to."""
-# Its steps take milliseconds, so the peers' intervals would leave it little time to train.
-_HASH_DEFAULTS = {
-    "lrate": HASH_RATE,
-    "N_iters": 10**6,
-    "i_print": 500,
-    "i_img": 0,
-    "i_testset": 0,
-    "i_video": 0,
-}
-_CUSTOM_DEFAULTS = {"white_bkgd": True, "N_importance": 64, "N_rand": 1024, "N_iters": 10_000, "i_img": 5000}
-_CUSTOM_RATES = {"lrate": 5e-3, "lrate_decay": 10.0}
+MODELS = {"nerf": nerf.SPEC, "hash": hashgrid.SPEC}
+_DEFAULT_MODEL = "hash"
+_CLASSIC_MODEL = "nerf"  # the model of a config that names none, as nerf-pytorch's and jrender's do not
 
 
-def _keys(group: Any) -> tuple[str, ...]:
-    return tuple(
-        field.name for field in dataclasses.fields(group) if field.name not in ("model", "near", "far")
+@dataclass(frozen=True)
+class _ModelChoice:
+    """The model"""
+
+    model: str = option(
+        _CLASSIC_MODEL,
+        "".join(f"{name} is {spec.summary}, " for name, spec in MODELS.items())
+        + "and FILE.py:CLASS is your own",
+        Rule(
+            lambda name: name in MODELS or bool(re.fullmatch(r".+\.py:\w+", name)),
+            f"one of {', '.join(MODELS)}, FILE.py:CLASS",
+        ),
     )
 
 
-_NETWORK_KEYS = _keys(ModelSettings)
-_BATCH_KEYS = "N_rand", "lrate_decay", "no_batching", "precrop_iters", "precrop_frac", "valid_ratio"
-_CLASSIC_KEYS = _NETWORK_KEYS + _keys(SamplingSettings) + _BATCH_KEYS
-
-Values = dict[str, Any]
-
-
-def _classic_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
-    if config:
-        return {"exposure": False} | config  # the peers learn none
-    needs_one_image = flags.keys() & {"precrop_iters", "precrop_frac", "valid_ratio"}
-    return WITHOUT_CONFIG | {"no_batching": True if needs_one_image else AUTO}
+_MODEL_GROUPS = [spec.settings for spec in MODELS.values()]
+OPTIONS = options_of(
+    RunSettings, DataSettings, _ModelChoice, *_MODEL_GROUPS, SamplingSettings, TrainSettings, ComputeSettings
+)
+ALIASES = {"random_seed": "seed"}
 
 
-def _hash_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
-    values: Values = {"white_bkgd": True} if config is None else dict(config)
-    is_foreign = config is not None and config.get("model") != "hash"
-    if is_foreign:
-        if aside := [key for key in values if key in (*_CLASSIC_KEYS, "lrate", *FITTED_CHUNKS)]:
-            log.info(
-                "The hash model sets aside the config's keys for the classic model: %s.", ", ".join(aside)
-            )
-        values = {key: value for key, value in values.items() if key not in aside}
-        if "expname" in values:
-            values["expname"] += "-hash"
-    # The clock suits every device. A count of classic steps says nothing about this model, and is only a limit.
-    if flags.get("N_iters") is None and (is_foreign or "N_iters" not in values):
-        values = {"max_time": _HASH_SECONDS} | values
-    return _HASH_DEFAULTS | FITTED_CHUNKS | values
-
-
-def _custom_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
+def _custom_defaults(config: Values | None, flags: Mapping[str, Any], is_foreign: bool) -> Values:
     if config is None:
-        return _CUSTOM_DEFAULTS | _CUSTOM_RATES | FITTED_CHUNKS
-    if "expname" in config and config.get("model", "nerf") in MODELS:
+        values: Values = {
+            "white_bkgd": True,
+            "N_importance": 64,
+            "N_rand": 1024,
+            "N_iters": 10_000,
+            "i_img": 5000,
+        }
+        return values | {"lrate": 5e-3, "lrate_decay": 10.0} | FITTED_CHUNKS
+    if "expname" in config and config.get("model", _CLASSIC_MODEL) in MODELS:
         return config | {"expname": f"{config['expname']}-{short_name(flags['model'])}"}
     return config
 
 
-class Entry(NamedTuple):
-    """What is known of a model before it is made."""
-
-    title: str  # in messages
-    source: str  # its class, which is made from the Settings
-    values: Callable[
-        [Values | None, Mapping[str, Any]], Values
-    ]  # its settings, from any config and the flags
-    keys: tuple[str, ...]  # the settings that it uses, of those that not every model does
-    shape: tuple[str, ...] = ()  # those under which its weights would not fit, or would mean something else
-    switches: tuple[str, ...] = ()  # and those for which only a change to or from 0 does that
-    is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
-    quicker: str = ""  # advice for a run that is long
-    tables: tuple[str, ...] = ()  # the tensors that a compact checkpoint stores in 8 bits
-
-
-MODELS = {
-    "nerf": Entry(
-        "classic",
-        "nerfkit.models.nerf.model:NerfModel",
-        _classic_values,
-        _CLASSIC_KEYS,
-        _NETWORK_KEYS,
-        switches=("N_importance",),
-        quicker="add --model hash, which takes two",
-    ),
-    "hash": Entry(
-        "hash",
-        "nerfkit.models.hashgrid.model:HashModel",
-        _hash_values,
-        _keys(HashSettings),
-        ("hash_bits", "hash_levels", "hash_features", "hash_width"),
-        is_unbounded=True,
-        tables=("field.table",),
-    ),
-}
-_CUSTOM = Entry(
-    "custom",
-    "",
-    _custom_values,
-    (*_BATCH_KEYS, "N_samples", "N_importance", "lindisp", "perturb", "skip_empty"),
+_CUSTOM = ModelSpec(
+    title="custom",
+    summary="",
+    source="",
+    settings=None,
+    defaults=_custom_defaults,
+    keys=(*RAY_BATCH_KEYS, "N_samples", "N_importance", "lindisp", "perturb", "skip_empty"),
 )
 
 
-def entry(name: str) -> Entry:
-    """Return the entry for a value of `--model`."""
+def spec_of(name: str) -> ModelSpec:
+    """Return what is known of a value of `--model`."""
     return MODELS.get(name, _CUSTOM)
 
 
@@ -149,27 +88,62 @@ def short_name(name: str) -> str:
     return name.rpartition(":")[2]
 
 
-def new_model(settings: Settings, custom: "Custom | None" = None) -> "Model":
-    """Make an untrained model, once `near` and `far` are settled. `custom` makes one that is not built in."""
-    if settings.model.model in MODELS:
-        return pkgutil.resolve_name(MODELS[settings.model.model].source)(settings)
-    assert custom is not None
-    return custom.build(settings)
+def new_settings(values: Mapping[str, Any]) -> Settings:
+    """Return settings from values under their config keys. The rest take the defaults that they are declared with."""
+    return Settings(_CLASSIC_MODEL, tuple(group() for group in _MODEL_GROUPS)).changed(**values)
 
 
-def with_peers_sizes(config: Values) -> Values:
-    """Fill in the keys that would otherwise let the reader choose a size for the images, which the peers never do."""
-    return {"blender_factor": 1, "factor": 8} | config if config.get("model", "nerf") == "nerf" else config
+def new_model(settings: Settings) -> "Representation":
+    """Make an untrained built-in model, once `near` and `far` are settled."""
+    return pkgutil.resolve_name(MODELS[settings.model].source)(settings)
+
+
+def default_model(flags: Mapping[str, Any], model_of_weights: str | None) -> str:
+    """Choose the model of a command without a config. `model_of_weights` is that of `ft_path`, if it is nerfkit's."""
+    if flags.get("ft_path"):
+        # Any other file is taken for nerf-pytorch's. Loading says what is wrong with one that is not.
+        return model_of_weights if model_of_weights in MODELS else _CLASSIC_MODEL
+    for name, spec in MODELS.items():
+        if name != _DEFAULT_MODEL and (own := [key for key in spec.keys if flags.get(key) is not None]):
+            log.info("This uses the %s model, since %s is a setting of its own.", spec.title, own[0])
+            return name
+    return _DEFAULT_MODEL
+
+
+def default_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
+    """Return the config's values over the defaults of the model that it or the flags name."""
+    name = ((config or {}) | dict(flags)).get("model") or _CLASSIC_MODEL
+    is_foreign = config is not None and config.get("model", _CLASSIC_MODEL) != name
+    if config and is_foreign and name in MODELS and name != _CLASSIC_MODEL:
+        config = _adapted(config, name)
+    return spec_of(name).defaults(config, flags, is_foreign)
+
+
+def _adapted(config: Values, name: str) -> Values:
+    """Return what another model's config says of the scene and the run, under a new name for the run."""
+    if aside := [key for key in config if key in (*idle_keys(name), "lrate", *FITTED_CHUNKS)]:
+        words = "The %s model sets aside the config's keys for the classic model: %s."
+        log.info(words, MODELS[name].title, ", ".join(aside))
+    values = {key: value for key, value in config.items() if key not in aside}
+    if "expname" in values:
+        values["expname"] += f"-{name}"
+    return values
+
+
+def with_classic_sizes(config: Values) -> Values:
+    """Give a classic config nerf-pytorch's image sizes, where the reader would otherwise choose a size itself."""
+    is_classic = config.get("model", _CLASSIC_MODEL) == _CLASSIC_MODEL
+    return {"blender_factor": 1, "factor": 8} | config if is_classic else config
 
 
 def idle_keys(name: str) -> set[str]:
     """Return the keys that only other models use."""
-    return {key for each in MODELS.values() for key in each.keys} - set(entry(name).keys)
+    return {key for each in MODELS.values() for key in each.keys} - set(spec_of(name).keys)
 
 
 def note_idle_keys(values: Mapping[str, Any]) -> None:
     """Name the keys that are set, and that have no effect on the model."""
-    name = values.get("model", "nerf")
+    name = values.get("model", _CLASSIC_MODEL)
     unread = idle_keys(name)
     if idle := [key for key, value in values.items() if key in unread and value != OPTIONS[key].default]:
-        log.info("These have no effect on the %s model: %s.", entry(name).title, ", ".join(idle))
+        log.info("These have no effect on the %s model: %s.", spec_of(name).title, ", ".join(idle))

@@ -11,8 +11,8 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
+from nerfkit.outputs.renderer import RenderedImage, Renderer
 from nerfkit.outputs.scores import psnr
-from nerfkit.rendering.images import Picture, Renderer
 
 _ROUNDS, _LEAST_GAIN_DB = 4, 0.02
 _LEAST_SIDE, _LEAST_POINTS, _MOST_POINTS = 16, 12, 4000
@@ -23,22 +23,24 @@ def aligned_image(
     renderer: Renderer, camera: Camera, photo: np.ndarray, mask: np.ndarray | None = None
 ) -> np.ndarray:
     """Render the view near `camera` that best matches a [height, width, 3] uint8 photo, within its mask."""
-    best = renderer.picture(camera, depth=True)
+    best = renderer.render(camera, depth=True)
     for _ in range(_ROUNDS if min(photo.shape[:2]) >= _LEAST_SIDE else 0):
         if (moved := _moved(camera, best, photo, mask)) is None:
             break
-        picture = renderer.picture(moved, depth=True)
-        gain = psnr(picture.rgba[..., :3], photo, mask) - psnr(best.rgba[..., :3], photo, mask)
+        picture = renderer.render(moved, depth=True)
+        gain = psnr(picture.rgb, photo, mask) - psnr(best.rgb, photo, mask)
         if gain > 0:
             camera, best = moved, picture
         if gain < _LEAST_GAIN_DB:
             break
-    return np.ascontiguousarray(best.rgba[..., :3])
+    return best.rgb
 
 
-def _moved(camera: Camera, picture: Picture, photo: np.ndarray, mask: np.ndarray | None) -> Camera | None:
+def _moved(
+    camera: Camera, picture: RenderedImage, photo: np.ndarray, mask: np.ndarray | None
+) -> Camera | None:
     """Follow the surface points of the picture into the photo by optical flow, and solve for the pose."""
-    ours, theirs = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (picture.rgba[..., :3], photo))
+    ours, theirs = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in (picture.rgb, photo))
     if mask is not None:
         theirs = np.where(mask, theirs, ours)
     tracker = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)

@@ -9,9 +9,9 @@ from nerfkit.errors import RunError
 from nerfkit.host.extras import require
 from nerfkit.outputs.camera_path import CameraPath
 from nerfkit.outputs.render_cameras import choose_cameras
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.subject import Subject, find_subject, has_surroundings
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, crop_path, crop_source, read_crop
 

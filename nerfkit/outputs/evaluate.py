@@ -18,8 +18,8 @@ from nerfkit.models.registry import short_name
 from nerfkit.outputs import scores
 from nerfkit.outputs.overwriting import replacing_outputs, require_replaceable
 from nerfkit.outputs.perceptual import BACKBONE, Lpips
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.views import Rendered, View, mean_score, render_frames
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.matching import camera_difference, picture_difference, thumbnails_of
 from nerfkit.runs.sharing import scene_folder
@@ -130,7 +130,7 @@ def _scores(
     settings = checkpoint.settings
     return {
         "scene": Path(settings.data.datadir).name,
-        "model": short_name(settings.model.model),
+        "model": short_name(settings.model),
         "width": frames[0].camera.width,
         "height": frames[0].camera.height,
         "step": checkpoint.step,

@@ -24,8 +24,8 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.outputs import layers
 from nerfkit.outputs.layers import png_bytes
 from nerfkit.outputs.overwriting import move_outputs, replacing_outputs, require_replaceable
+from nerfkit.outputs.renderer import RenderedImage, Renderer
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
-from nerfkit.rendering.images import Picture, Renderer
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class _Encoded(NamedTuple):
 def render_to_files(renderer: Renderer, cameras: Sequence[Camera], options: FilmOptions) -> None:
     """Render the cameras into frames or videos. Every rank must call it."""
     world, has_depth = renderer.backend.world, bool({"depth", "normals"} & set(options.layers))
-    pictures = shared_map(world, lambda camera: renderer.picture(camera, has_depth, options.alpha), cameras)
+    pictures = shared_map(world, lambda camera: renderer.render(camera, has_depth, options.alpha), cameras)
     with contextlib.closing(pictures):
         if not world.is_main:
             list(pictures)
@@ -129,7 +129,7 @@ class _FrameWriter:
         self._written = 0
         if "depth" in options.layers:
             probes = [each.shrunk(each.width / _PROBE_SIDE) for each in subsample(cameras, _PROBE_VIEWS)]
-            depths = [renderer.picture(each, depth=True).depth.ravel() for each in probes]
+            depths = [renderer.render(each, depth=True).depth.ravel() for each in probes]
             self._scale = layers.depth_scale(np.concatenate(depths))
             log.info("Depth is coloured from red at %.4g to blue at %.4g.", *self._scale)
 
@@ -137,7 +137,9 @@ class _FrameWriter:
         try:
             bar = progress_bar(pictures, "Rendering", len(self._cameras))
             with bar, self._encoders() as write:
-                run_stages(enumerate(bar), [lambda item: self._encode(item[0], Picture(*item[1])), write])
+                run_stages(
+                    enumerate(bar), [lambda item: self._encode(item[0], RenderedImage(*item[1])), write]
+                )
         except BaseException as error:
             kept = "No frame was finished"
             if self._written:
@@ -147,7 +149,7 @@ class _FrameWriter:
             log.info("%s.", kept)
             raise
 
-    def _encode(self, index: int, picture: Picture) -> _Encoded:
+    def _encode(self, index: int, picture: RenderedImage) -> _Encoded:
         options = self._options
         name = f"{index:0{max(3, len(str(len(self._cameras) - 1)))}d}.png"
         encoded = _Encoded({}, {})
@@ -163,7 +165,7 @@ class _FrameWriter:
                 encoded.files[beside.with_suffix(".npy")] = floats.getvalue()
         return encoded
 
-    def _image(self, layer: str, picture: Picture, camera: Camera) -> np.ndarray:
+    def _image(self, layer: str, picture: RenderedImage, camera: Camera) -> np.ndarray:
         if layer == "opacity":
             return picture.rgba[..., 3]
         if layer == "colour":

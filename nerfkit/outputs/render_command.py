@@ -10,7 +10,7 @@ from nerfkit.errors import InputError
 from nerfkit.outputs.cropping import cameras_and_crop
 from nerfkit.outputs.film import FilmOptions, render_to_files
 from nerfkit.outputs.render_cameras import at_size
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

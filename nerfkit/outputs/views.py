@@ -17,8 +17,8 @@ from nerfkit.host.process_group import shared_map
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.alignment import aligned_image
 from nerfkit.outputs.layers import coloured_error, write_png
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr, ssim
-from nerfkit.rendering.images import Renderer
 
 _ORBIT_FRAMES = 40
 
@@ -67,7 +67,7 @@ def render_frames(
             return [
                 aligned_image(renderer, frame.camera, frame.pixels(white)[..., :3], frame.scored_pixels())
             ]
-        return [renderer.image(frame.camera)]
+        return [renderer.render(frame.camera).rgb]
 
     images = shared_map(world, render, frames)
     with contextlib.closing(images), progress_bar(images, "Rendering", len(frames)) as bar:
@@ -93,6 +93,14 @@ def random_pixels(frame: Frame, most: int) -> Tensor:
     return torch.from_numpy(
         np.sort(np.random.default_rng(0).choice(usable, min(most, len(usable)), replace=False))
     )
+
+
+def rendered_pixels(renderer: Renderer, camera: Camera, indices: Tensor) -> np.ndarray:
+    """Return some pixels of a view as [len(indices), 3] uint8, which a slow model renders sooner than all of it."""
+    mask = torch.zeros(camera.pixels, dtype=torch.bool).index_fill_(0, indices, True)
+    return renderer.render(camera, mask=mask.view(camera.height, camera.width)).rgb.reshape(-1, 3)[
+        indices.numpy()
+    ]
 
 
 def dimmed(images: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

@@ -34,6 +34,7 @@ from nerfkit.outputs.export.geometry import (
 from nerfkit.outputs.layers import write_png
 from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
+from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.showcase import Showcase, write_showcase
 from nerfkit.outputs.surface.subject import Subject, find_subject
 from nerfkit.outputs.video import write_video
@@ -44,7 +45,7 @@ from nerfkit.reconstruct.folder import OutputFolder, opened
 from nerfkit.reconstruct.plan import plan_for
 from nerfkit.runs.crop import crop_path, read_crop, write_crop
 from nerfkit.runs.header import newest_header
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 from nerfkit.runs.resolve import resolve
 from nerfkit.text import quoted
 from nerfkit.training.run import train
@@ -219,7 +220,7 @@ class Results:
         missing = [(camera, file) for camera, file in zip(cameras, files, strict=True) if not file.exists()]
         log.info("Rendering %d frames of %dx%d.", len(missing), *size)
         for camera, file in progress_bar(missing, "Rendering"):
-            write_png(file, self._renderer.image(camera.resized(*size)))
+            write_png(file, self._renderer.render(camera.resized(*size)).rgb)
         if not write_video(path, files, _FPS):
             raise RunError(f"{path} could not be made")
         for each in path.parent.glob(".frames-*"):
@@ -230,9 +231,11 @@ class Results:
         probes = [
             each.shrunk(math.sqrt(each.pixels / _PROBE_PIXELS)) for each in subsample(cameras, _PROBE_VIEWS)
         ]
-        self._renderer.image(probes[0])  # which may have to set the kernels up
+        self._renderer.render(probes[0])  # which may have to set the kernels up
         start = time.perf_counter()
-        speed = sum(self._renderer.image(each).size / 3 for each in probes) / (time.perf_counter() - start)
+        speed = sum(self._renderer.render(each).rgba.size / 4 for each in probes) / (
+            time.perf_counter() - start
+        )
         seconds = min(max(_VIDEO_SHARE * self._checkpoint.elapsed_s, _VIDEO_SECONDS[0]), _VIDEO_SECONDS[1])
         fitted = cameras[0].shrunk(
             math.sqrt(cameras[0].pixels / max(speed * seconds / _FRAMES, _LEAST_VIDEO_PIXELS))

@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Collection
 
-from nerfkit.config.settings import OPTIONS, Settings
-from nerfkit.models.registry import entry, idle_keys, short_name
+from nerfkit.config.settings import ComputeSettings, RunSettings, Settings
+from nerfkit.models.registry import OPTIONS, idle_keys, short_name, spec_of
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,10 @@ _EXPERIMENT_KEYS = [
     key
     for key, known in OPTIONS.items()
     if key in ("backend", "precision")
-    or (known.group not in ("run", "compute") and key not in ("datadir", "testskip", "N_iters", "max_time"))
+    or (
+        known.group not in (RunSettings, ComputeSettings)
+        and key not in ("datadir", "testskip", "N_iters", "max_time")
+    )
 ]
 
 
@@ -66,8 +69,8 @@ def _risk(key: str, earlier: Settings, settings: Settings) -> str | None:
     if key in ("refine_poses", "exposure") and before:
         return "it was fitted to the photos with those corrections"
     moves_samples = key == "lindisp" or (key in ("N_samples", "N_importance") and now < before)
-    if moves_samples and key in entry(settings.model.model).keys:
+    if moves_samples and key in spec_of(settings.model).keys:
         return "samples will miss surfaces that they used to meet"
-    if key == "raw_noise_std" and now > before and key in entry(settings.model.model).keys:
+    if key == "raw_noise_std" and now > before and key in spec_of(settings.model).keys:
         return "its densities were learnt with less noise"
     return None

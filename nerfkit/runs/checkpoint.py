@@ -19,15 +19,15 @@ from torch import Tensor
 from nerfkit import __version__
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_table
-from nerfkit.config.settings import OPTIONS, Settings
+from nerfkit.config.settings import Settings
 from nerfkit.data.scene import AS_GIVEN, origin_of
 from nerfkit.errors import InputError, RunError
 from nerfkit.files import replacing
-from nerfkit.models.base import Model
-from nerfkit.models.custom import Custom
-from nerfkit.models.registry import MODELS, entry, new_model
-from nerfkit.rendering.occupancy import OccupancyGrid
+from nerfkit.models.base import Representation
+from nerfkit.models.custom import Custom, model_for
+from nerfkit.models.registry import MODELS, OPTIONS, new_model, new_settings, spec_of
 from nerfkit.runs.header import HEADER_KEY, Provenance, migrated_settings
+from nerfkit.runs.migrations import migrate_tensors
 
 VERSION = 2
 _THUMBNAILS = {"train": "thumbnails", "val": "val_thumbnails", "test": "test_thumbnails"}
@@ -40,11 +40,11 @@ class Damaged(InputError):
 @dataclass
 class Checkpoint:
     settings: Settings  # resolved
-    model: Model
+    model: Representation
     cameras: dict[str, list[Camera]]  # by split, at the training size, with `pixel_shift` applied
     step: int = 0
     elapsed_s: float = 0.0
-    pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for the peers' weights
+    pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for nerf-pytorch's weights
     training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
     normalisation: tuple[float, ...] = AS_GIVEN
     thumbnails: dict[str, Tensor] = field(default_factory=dict)  # by split, by which other data is recognised
@@ -64,16 +64,14 @@ class Checkpoint:
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    model = checkpoint.model
-    groups = {
-        "model": _unshared(model.field_module.state_dict()),
-        "occupancy": model.occupancy.state() if model.occupancy else {},
+    groups = checkpoint.model.checkpoint_tensors() | {
         "cameras": {split: camera_table(cameras) for split, cameras in checkpoint.cameras.items()},
         "training": checkpoint.training,
         "data": {_THUMBNAILS[split]: images for split, images in checkpoint.thumbnails.items()},
     }
+    groups["model"] = _unshared(groups["model"])
     groups["row_scales"] = {}
-    for name in entry(checkpoint.settings.model.model).tables if checkpoint.is_compact else ():
+    for name in spec_of(checkpoint.settings.model).tables if checkpoint.is_compact else ():
         groups["model"][name], groups["row_scales"][name] = _quantised(groups["model"][name])
     tensors = {
         f"{group}.{name}": tensor.detach().cpu().contiguous()
@@ -129,8 +127,7 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
         for name, scales in groups.get("row_scales", {}).items():
             groups["model"][name] = groups["model"][name] * scales.float()[:, None]
         header["settings"] = migrated_settings(header)
-        if header["settings"].get("model") == "hash":
-            _migrate_hash_model(header["version"], groups)
+        migrate_tensors(header, groups)
         return _assemble(header, groups, path, custom, is_compact="compact" in metadata)
     except InputError:
         raise
@@ -154,16 +151,6 @@ def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
     return (table / scales[:, None]).round_().to(torch.int8), scales
 
 
-def _migrate_hash_model(version: int, groups: dict[str, dict[str, Tensor]]) -> None:
-    """Spell out the cut-offs that version 1 took for granted, and carry Adam's moments over to today's optimisers."""
-    if version == 1:
-        groups["model"]["cutoffs"] = torch.tensor([0.01, 0.02])
-    training = groups.get("training", {})
-    if "adam.table" in training:
-        training["rmsprop.table"] = training.pop("adam.table")[:, 1].mean(dim=1)
-        training["muon.weights"] = training.pop("adam.weights")[0]
-
-
 def _assemble(
     header: dict[str, Any],
     groups: dict[str, dict[str, Tensor]],
@@ -173,22 +160,20 @@ def _assemble(
 ) -> Checkpoint:
     if unknown := sorted(set(header["settings"]) - set(OPTIONS)):
         raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
-    settings = Settings.of(header["settings"])
+    settings = new_settings(header["settings"])
     require_code(settings, custom, str(path))
-    if settings.model.model in MODELS:
+    if settings.model in MODELS:
         with torch.device("meta"):  # takes no memory, whatever sizes the header claims
             model = new_model(settings)
-        model.load_state_dict(groups["model"], assign=True)
+        model.load_checkpoint_tensors(groups, assign=True)
     else:
-        model = new_model(settings, custom)
+        model = model_for(settings, custom)
         try:
-            model.field_module.load_state_dict(groups["model"])
+            model.load_checkpoint_tensors(groups)
         except RuntimeError as error:  # the file is sound, and must not be set aside
             raise InputError(
                 f"{path}: its weights do not fit this model. {' '.join(str(error).split())}"
             ) from None
-    if "occupancy" in groups:
-        model.occupancy = OccupancyGrid.from_state(groups["occupancy"])
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
     thumbnails = {
@@ -215,9 +200,9 @@ def _assemble(
 
 def require_code(settings: Settings, custom: Custom | None, source: str) -> None:
     """Refuse settings from `source` that name a user's model, unless the user has given its code."""
-    if settings.model.model not in MODELS and custom is None:
+    if settings.model not in MODELS and custom is None:
         raise InputError(
-            f"{source} is of your own model, {settings.model.model}. No code is run because a file names it, "
+            f"{source} is of your own model, {settings.model}. No code is run because a file names it, "
             "so pass --model FILE.py:CLASS again, or model= in Python"
         )
 
@@ -228,7 +213,7 @@ def _unshared(state: dict[str, Any]) -> dict[str, Tensor]:
     return {name: tensor.clone() if uses[tensor.data_ptr()] > 1 else tensor for name, tensor in state.items()}
 
 
-def weights_checksum(model: Model) -> str:
+def weights_checksum(model: Representation) -> str:
     """Return a checksum of a model's parameters and buffers, by which a change to them is noticed."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return _checksum("", {name: tensor.detach().cpu().contiguous() for name, tensor in tensors})

@@ -112,7 +112,7 @@ def _with_logged_terms(header: Header, folder: RunFolder) -> Header:
     if header.provenance.loss_terms or not (lines := folder.read_metrics()):
         return header
     terms = dict.fromkeys(lines[-1].get("losses", ()), True)
-    has_extra = header.settings.model.model in MODELS and not _BUILT_IN_TERMS.issuperset(terms)
+    has_extra = header.settings.model in MODELS and not _BUILT_IN_TERMS.issuperset(terms)
     return header._replace(provenance=replace(header.provenance, loss_terms=terms, has_extra_loss=has_extra))
 
 

@@ -13,11 +13,11 @@ from typing import Any
 
 import filelock
 
-from nerfkit.config.files import config_text
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
 from nerfkit.files import append, copy_file, is_empty, write_file
 from nerfkit.host.ranks import launch_name
+from nerfkit.runs.config_file import config_text
 from nerfkit.text import quoted
 from nerfkit.watch import telemetry
 

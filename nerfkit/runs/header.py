@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nerfkit.config.settings import Settings
+from nerfkit.models.registry import new_settings
 
 HEADER_KEY = "nerfkit"
 _MOST_BYTES = 100_000_000  # of a header, as in safetensors itself
@@ -72,7 +73,7 @@ def read_header(path: Path) -> Header | None:
             length = int.from_bytes(file.read(8), "little")
             metadata = json.loads(file.read(min(length, _MOST_BYTES)))["__metadata__"]
         header = json.loads(metadata[HEADER_KEY])
-        settings = Settings.of(migrated_settings(header))
+        settings = new_settings(migrated_settings(header))
         return Header(
             settings, int(header["step"]), float(header["elapsed_s"]), Provenance.from_header(header)
         )

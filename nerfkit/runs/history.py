@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.custom import Custom, custom_model
 from nerfkit.models.registry import MODELS
-from nerfkit.rendering.images import CameraRange, Renderer
 from nerfkit.runs.checkpoint import Checkpoint, Damaged, is_safetensors, load_checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
 
@@ -86,7 +84,7 @@ def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkp
     """Open a run folder or one checkpoint, by default without what only training needs. `model` is a user's own."""
     custom = custom_model(model)
     checkpoint = open_checkpoint(run, custom)[0]
-    name = checkpoint.settings.model.model
+    name = checkpoint.settings.model
     if not for_training:
         checkpoint.training = {}
     if name in MODELS and model not in (None, name):
@@ -99,11 +97,3 @@ def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkp
             run,
         )
     return checkpoint
-
-
-def renderer_of(
-    checkpoint: Checkpoint, compute: ComputeSettings, world: ProcessGroup | None = None
-) -> Renderer:
-    backend = checkpoint.model.prepare(compute, False, world)
-    log.info("Rendering step %d on %s.", checkpoint.step, backend.description)
-    return Renderer(checkpoint.model, camera_range=CameraRange.of(checkpoint.model, checkpoint.cameras))

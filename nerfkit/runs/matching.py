@@ -12,7 +12,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
-from nerfkit.models.registry import entry, short_name
+from nerfkit.models.registry import short_name, spec_of
 from nerfkit.runs.checkpoint import Checkpoint
 
 _SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
@@ -21,7 +21,7 @@ _SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """Name the settings under which the checkpoint's weights would not fit or would mean something else."""
     before, now = checkpoint.settings.values(), settings.values()
-    own, is_same = entry(now["model"]), short_name(before["model"]) == short_name(now["model"])
+    own, is_same = spec_of(now["model"]), short_name(before["model"]) == short_name(now["model"])
     keys = [key for key in (*own.shape * is_same, "white_bkgd") if before[key] != now[key]]
     keys += [key for key in own.switches if bool(before[key]) != bool(now[key])] if is_same else ["model"]
     return ", ".join(f"{key} = {before[key]}, not {now[key]}" for key in keys) or None

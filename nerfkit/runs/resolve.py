@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nerfkit.config.files import (
-    BUILTIN_PREFIX,
-    EASYSHIP_FOLDER,
-    absolute,
-    find_config,
-    read_config,
-    shipped_configs,
-)
+from nerfkit.config.files import BUILTIN_PREFIX, EASYSHIP_FOLDER, absolute, find_config, shipped_configs
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import Settings
-from nerfkit.models.registry import MODELS, entry, note_idle_keys, short_name, with_peers_sizes
+from nerfkit.models.registry import (
+    default_model,
+    default_values,
+    new_settings,
+    note_idle_keys,
+    short_name,
+    with_classic_sizes,
+)
+from nerfkit.runs.config_file import read_config
 from nerfkit.runs.header import newest_header
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     if path and values is not None and _is_of_a_run(path):
         values |= _place_of_run(Path(absolute(str(path.parent))), values)
     elif values is not None:
-        values = with_peers_sizes(values)
+        values = with_classic_sizes(values)
     if values is not None and "datadir" not in flags and _lacks_easyship(values):
         name = values["expname"].replace("Easyship", "builtin-ship")
         # The ship's pictures already have the size that Easyship's are halved to.
@@ -39,11 +40,12 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
             EASYSHIP_FOLDER,
         )
     if path is None and not flags.get("model"):
-        flags = {**flags, "model": _default_model(flags)}
-    values = entry(((values or {}) | dict(flags)).get("model") or "nerf").values(values, flags)
+        header = newest_header(Path(absolute(flags["ft_path"]))) if flags.get("ft_path") else None
+        flags = {**flags, "model": default_model(flags, header.settings.model if header else None)}
+    values = default_values(values, flags)
     given = {key: value for key, value in (values | dict(flags)).items() if value is not None}
     note_idle_keys(given)
-    settings = Settings.of(given)
+    settings = new_settings(given)
 
     datadir, run = settings.data.datadir, settings.run
     if not datadir:
@@ -55,7 +57,7 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
         datadir=datadir,
         basedir=absolute(run.basedir),
         ft_path=run.ft_path and absolute(run.ft_path),
-        expname=run.expname or f"{scene}-{short_name(settings.model.model)}",
+        expname=run.expname or f"{scene}-{short_name(settings.model)}",
     )
 
 
@@ -70,18 +72,6 @@ def _is_of_a_run(config: Path) -> bool:
     return config.name == "args.txt" and config.with_name("run.json").is_file()
 
 
-def _default_model(flags: Mapping[str, Any]) -> str:
-    """Choose the model of a command without a config: hash, unless its weights or flags are the classic model's."""
-    if weights := flags.get("ft_path"):
-        header = newest_header(Path(absolute(weights)))
-        # Any other file is taken for nerf-pytorch's. Loading says what is wrong with one that is not.
-        return "hash" if header and header.settings.model.model == "hash" else "nerf"
-    if classic := [key for key in MODELS["nerf"].keys if flags.get(key) is not None]:
-        log.info("This uses the classic model, since %s is a setting of its own.", classic[0])
-        return "nerf"
-    return "hash"
-
-
 def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
     """A run's settings stand for the folder that they are in, though it has been copied or moved since."""
     written = Path(absolute(str(Path(stored.get("basedir", ""), stored.get("expname", "")))))
@@ -94,4 +84,4 @@ def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
 def _lacks_easyship(values: Mapping[str, Any]) -> bool:
     if Path(values.get("datadir", "")) != EASYSHIP_FOLDER or EASYSHIP_FOLDER.exists():
         return False
-    return any(values == with_peers_sizes(read_config(path)) for path in shipped_configs().values())
+    return any(values == with_classic_sizes(read_config(path)) for path in shipped_configs().values())

@@ -10,9 +10,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from nerfkit.config.files import BUILTIN_PREFIX
-from nerfkit.config.settings import RunSettings, Settings
+from nerfkit.config.settings import RunSettings
 from nerfkit.errors import InputError
 from nerfkit.files import cache_dir, write_file
+from nerfkit.models.registry import new_settings, spec_of
 from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
 from nerfkit.runs.crop import crop_document, crop_path, read_crop
 from nerfkit.runs.header import read_header
@@ -20,8 +21,6 @@ from nerfkit.runs.header import read_header
 log = logging.getLogger(__name__)
 
 _PATH_KEYS = "datadir", "expname", "ft_path", "model"
-# The large parts of the training state, all of which training can do without. The rest is a few kilobytes.
-_OPTIMISER_STATE = "adam.", "muon.", "rmsprop.", "focus", "life"
 
 
 def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +35,9 @@ def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_optimiser_state(checkpoint: Checkpoint) -> Checkpoint:
-    kept = {key: part for key, part in checkpoint.training.items() if not key.startswith(_OPTIMISER_STATE)}
+    """Drop the large parts of the training state, all of which training can do without. A few kilobytes stay."""
+    large = spec_of(checkpoint.settings.model).optimizer_state
+    kept = {key: part for key, part in checkpoint.training.items() if not key.startswith(large)}
     return replace(checkpoint, training=kept)
 
 
@@ -46,7 +47,7 @@ def save_to_share(checkpoint: Checkpoint, run: Path, path: Path, compact: bool) 
     _require_no_other_runs_files(checkpoint, path)
     shared = replace(
         without_optimiser_state(checkpoint),
-        settings=Settings.of(without_paths(checkpoint.settings.values())),
+        settings=new_settings(without_paths(checkpoint.settings.values())),
         thumbnails={},
         photo_names={
             split: [PureWindowsPath(name).name for name in names]

@@ -12,18 +12,18 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.host.signals import Abandoned, StopRequest
 from nerfkit.outputs.board import Board
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.viewer import Viewer
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
 from nerfkit.text import quoted
+from nerfkit.training.images import Pictures, due, surviving
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.meter import Meter, Progress, log_line, quicker_ways
-from nerfkit.training.pictures import Pictures, due, surviving
 from nerfkit.training.ranks import RankReports, StepFlags, broadcast_weights
 from nerfkit.training.saving import Saver
-from nerfkit.training.step import Trainer, timed_step
+from nerfkit.training.trainer import Trainer, timed_step
 from nerfkit.training.watching import Thermostat, start_monitor
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Loop:
 
     def run(self) -> None:
         state, folder, is_main = self._state, self._folder, self._world.is_main
-        run, backend = state.settings.run, state.model.backend
+        run = state.settings.run
         logs = folder.path / "tensorboard" if run.tensorboard and is_main else None
         with contextlib.ExitStack() as stack:
             self._stop = stack.enter_context(StopRequest())
@@ -65,12 +65,13 @@ class Loop:
             self._saver = Saver(state, self._trainer, self._scene, folder)
             broadcast_weights(self._world, state.model)
 
-            skipping, telemetry = state.model.occupancy is not None, folder.telemetry if is_main else None
+            telemetry = folder.telemetry if is_main else None
             self._monitor = start_monitor(self._trainer, state.step, self._clock(), telemetry)
             stack.callback(self._monitor.close)
-            self._trainer.phase, self._trainer.between = self._monitor.tally.phase, self._stop.check
+            self._trainer.runner.phase = self._monitor.tally.phase
+            self._trainer.runner.check_interrupt = self._stop.check
             self._pictures = Pictures(renderer, self._scene, folder, state.settings, self._board)
-            quicker = quicker_ways(state.settings, backend, skipping)
+            quicker = quicker_ways(state.settings)
             with contextlib.closing(Progress(state.settings.train, state.step, quicker, is_main)) as progress:
                 self._train(progress)
             self._finish()
@@ -140,7 +141,7 @@ class Loop:
         if not self._world.is_main:
             return
         log.info("Finished at step %d, after %.0f s. Checkpoint: %s", state.step, state.elapsed_s, path)
-        if self._trainer.poses:
+        if self._trainer.corrections.poses:
             log.info("Refined poses: %s", self._folder.refined_poses)
         with self._monitor.tally.pause("render"):
             score, picture = self._pictures.closing(state.step)

@@ -5,28 +5,28 @@ R  rays
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nerfkit.compute.graphs import LAG, DelayedReader, GpuTimer
+from nerfkit.compute.work import Work
 from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import Work
-from nerfkit.kernels.graphs import LAG, DelayedReader, GpuTimer
-from nerfkit.kernels.pixel_types import TILE
-from nerfkit.models.base import Model
+from nerfkit.models.base import Representation
 from nerfkit.models.schedule import StepResult
-from nerfkit.rendering.batch import RayBatch, RayOutput
+from nerfkit.rays.batch import Batch
+from nerfkit.rays.output import RayOutput
 
-ExtraLoss = Callable[[RayOutput, RayBatch], Tensor | Mapping[str, Tensor]]
+ExtraLoss = Callable[[RayOutput, Any], Tensor | Mapping[str, Tensor]]  # of the output and the batch
 
-_MOST_TERMS = 24
+_MAX_TERMS = 24
 _SQUARES, _COUNTED, _ABANDONED, _LOSS, _STATISTICS, _TERMS = 0, 1, 2, 3, 4, 8  # places in the sums
-_FIGURES = _TERMS + _MOST_TERMS
 
 
 def loss_terms(
-    model: Model, output: RayOutput, batch: RayBatch, extra_loss: ExtraLoss | None
+    model: Representation, output: RayOutput, batch: Batch, extra_loss: ExtraLoss | None
 ) -> dict[str, Tensor]:
     """Return the model's losses and the user's, by name."""
     losses = dict(model.get_loss_dict(output, batch))
@@ -45,7 +45,9 @@ def loss_terms(
                 f"the loss {name!r} must be one number, such as a mean over the rays, and is {given}"
             )
     return {
-        str(name): term.float().reshape(()) if isinstance(term, Tensor) else batch.origins.new_full((), term)
+        str(name): term.float().reshape(())
+        if isinstance(term, Tensor)
+        else batch.background.new_full((), term)
         for name, term in losses.items()
     }
 
@@ -60,23 +62,14 @@ def terms_seen(earlier: Mapping[str, bool], later: Mapping[str, bool]) -> dict[s
 class StepTotals:
     """Sums over a step's parts and ranks. They stay on the device until the step is done."""
 
-    def __init__(self, device: torch.device, keeps_errors: bool, is_delayed: bool) -> None:
-        """`keeps_errors` adds each ray's tile and error. `is_delayed` reads the sums late, to keep a GPU busy."""
-        self._buffer, self._keeps_errors, self._is_delayed = (
-            torch.zeros(_FIGURES, device=device),
-            keeps_errors,
-            is_delayed,
-        )
-        self._finished, self._names = torch.zeros_like(self._buffer), dict[str, int]()
-        self._reader = DelayedReader(self._finished, LAG * is_delayed)
-
-    def begin(self, rays: int) -> bool:
-        """Make room for a step of this many rays. Returns whether the buffer had to be replaced."""
-        self._rays, size = rays, _FIGURES + 2 * rays * self._keeps_errors
-        if is_short := size > len(self._buffer):
-            self._buffer = self._buffer.new_zeros(4 * size)
-        self._sums = self._buffer[:size]
-        return is_short
+    def __init__(self, device: torch.device, is_delayed: bool) -> None:
+        """`is_delayed` reads the sums some steps late, to keep a GPU busy."""
+        self.terms: dict[str, bool] = {}  # as `terms_seen` gives them
+        self._is_delayed = is_delayed
+        self._sums = torch.zeros(_TERMS + _MAX_TERMS, device=device)
+        self._finished = torch.zeros_like(self._sums)
+        self._names: dict[str, int] = {}  # each term's place
+        self._reader = DelayedReader(self._finished, LAG if is_delayed else 0)
 
     def clear(self) -> None:
         self._sums.zero_()
@@ -85,46 +78,39 @@ class StepTotals:
         self._sums[_ABANDONED] = 1
 
     @torch.no_grad()
-    def add(self, batch: RayBatch, output: RayOutput, losses: Mapping[str, Tensor], share: float) -> None:
-        """Add a part that has this share of the step's rays."""
-        sums, importance = self._sums, batch.weight
+    def add(self, batch: Batch, output: RayOutput, losses: Mapping[str, Tensor], share: float) -> Tensor:
+        """Add a part that has this share of the step's rays, and return their [R] squared errors."""
+        self.terms = terms_seen(self.terms, dict.fromkeys(losses, True))
+        sums = self._sums
+        importance = batch.weight
         errors = (output.colour - batch.colour).square().mean(dim=1) * (importance > 0)
         sums[_SQUARES].add_(errors @ importance)
         sums[_COUNTED].add_(len(batch) if output.valid is None else output.valid.sum())
         if output.statistics is not None:
             sums[_STATISTICS : _STATISTICS + len(output.statistics)].add_(output.statistics)
         for name, term in losses.items():
-            if self._names.setdefault(name, len(self._names)) >= _MOST_TERMS:
-                raise InputError(f"a loss may have at most {_MOST_TERMS} named terms")
+            if self._names.setdefault(name, len(self._names)) >= _MAX_TERMS:
+                raise InputError(f"a loss may have at most {_MAX_TERMS} named terms")
             sums[_TERMS + self._names[name]].add_(term, alpha=share)
-        if self._keeps_errors:
-            tiles = (batch.columns(TILE)[:, 0] + 1) * (1 if output.valid is None else output.valid)
-            sums[_FIGURES:].view(-1, 2).index_copy_(0, batch.index, torch.stack([tiles, errors], dim=1))
+        return errors
 
     def all_reduce(self, world: ProcessGroup) -> bool:
         """Add the other ranks' sums, but not their terms, whose names may differ. Returns whether any gave up."""
-        self._sums[_LOSS].add_(self._sums[_TERMS:_FIGURES].sum())
+        self._sums[_LOSS].add_(self._sums[_TERMS:].sum())
         world.sum_(self._sums[:_TERMS])
-        if self._keeps_errors:
-            world.max_(self._sums[_FIGURES:])
         return not self._is_delayed and bool(self._sums[_ABANDONED])
 
     def checksum(self) -> Tensor:
         """Return a number that is finite if all the sums are."""
         return self._sums[:_TERMS].sum()
 
-    def ray_errors(self) -> tuple[Tensor, Tensor]:
-        """Return each ray's [R] tile, counted from 1 and with 0 for none, and its [R] squared error."""
-        tiles, errors = self._sums[_FIGURES:].view(-1, 2).unbind(dim=1)
-        return tiles.long(), errors
-
     def finish(self, is_finite: Tensor) -> None:
-        self._finished.copy_(self._sums[:_FIGURES]).masked_fill_(~is_finite, math.nan)
+        self._finished.copy_(self._sums).masked_fill_(~is_finite, math.nan)
         self.clear()
 
-    def read(self, timer: GpuTimer, work: Work) -> StepResult:
+    def read(self, rays: int, timer: GpuTimer, work: Work) -> StepResult:
         """Return the result of the step that was finished, or of an earlier one, whose GPU time is added to `work`."""
-        sums, note, _ = self._reader.exchange(self._finished, rays=self._rays, timer=timer)
+        sums, note, _ = self._reader.exchange(self._finished, rays=rays, timer=timer)
         work.gpu_s += note["timer"].seconds()
         losses = {name: sums[_TERMS + place] for name, place in self._names.items()}
         return StepResult(

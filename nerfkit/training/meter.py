@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from nerfkit.compute.work import Work
 from nerfkit.config.settings import Settings, TrainSettings
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.progress import shows_bars
-from nerfkit.kernels import Backend, Work
-from nerfkit.models.registry import entry
+from nerfkit.models.registry import spec_of
 from nerfkit.models.schedule import StepResult
 from nerfkit.outputs.scores import mse_to_psnr
 from nerfkit.watch.findings import duration
@@ -170,12 +170,13 @@ class Progress:
             self._bar.close()
 
 
-def quicker_ways(settings: Settings, backend: Backend, skipping: bool) -> str:
+def quicker_ways(settings: Settings) -> str:
     ways = ["add --max_time 600, which fits the run into ten minutes"]
-    if quicker := entry(settings.model.model).quicker:
-        ways.append(quicker)
-    if backend.is_reference:
+    spec = spec_of(settings.model)
+    if spec.quicker:
+        ways.append(spec.quicker)
+    if settings.compute.backend == "reference":
         ways.append("drop --backend reference")
-    elif not skipping:
+    elif not settings.sampling.skip_empty and "skip_empty" in spec.keys:
         ways.append("drop --skip_empty off")
     return ", or ".join(ways) + ". Ctrl-C saves, and the same command resumes"

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from nerfkit.kernels import Backend
-from nerfkit.kernels.graphs import DeviceScalars
-from nerfkit.kernels.optimizers import ParameterGroup
+from nerfkit.compute.backend import Backend
+from nerfkit.compute.graphs import DeviceScalars
+from nerfkit.compute.optimizers import ParameterGroup
 
 # Gradients of a mean over a batch underflow float16 unless the loss is scaled up. The rule is torch's GradScaler's,
 # which cannot be used itself because it does not know of the hash table's sparse gradient.

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from nerfkit.compute.work import Work
 from nerfkit.config.settings import Settings
 from nerfkit.errors import InputError
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import Work
 from nerfkit.watch.diagnosis.stragglers import suspected_cause
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Rank

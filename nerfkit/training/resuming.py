@@ -14,7 +14,7 @@ from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.header import Header
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.start import AFRESH
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 
 
 class Resumed(NamedTuple):
@@ -48,7 +48,7 @@ def require_same_terms(
 ) -> None:
     """Refuse a user's loss or model whose terms are not the run's. A trial step on a copy of the model finds them."""
     recorded = state.provenance.loss_terms
-    has_users_code = extra_loss or state.provenance.has_extra_loss or state.settings.model.model not in MODELS
+    has_users_code = extra_loss or state.provenance.has_extra_loss or state.settings.model not in MODELS
     if not (recorded and has_users_code):
         return
     trial = copy.deepcopy(state.model)

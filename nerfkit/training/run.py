@@ -12,22 +12,21 @@ from nerfkit.errors import InputError
 from nerfkit.host.extras import require
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.custom import Custom
-from nerfkit.models.schedule import apply_hull, wants_skipping
 from nerfkit.outputs.board import Board
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.changes import report_changes, with_checkpoints_kept
 from nerfkit.runs.checkpoint import Checkpoint, require_code
 from nerfkit.runs.choosing import Experiment, choose_folder
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
 from nerfkit.runs.matching import picture_difference, thumbnails_of
+from nerfkit.training.images import Pictures
 from nerfkit.training.loop import Loop
 from nerfkit.training.losses import ExtraLoss
-from nerfkit.training.pictures import Pictures
 from nerfkit.training.ranks import require_one_run
 from nerfkit.training.resuming import Resumed, require_same_settings, require_same_terms
 from nerfkit.training.start import AFRESH, starting_point
-from nerfkit.training.step import may_fuse
+from nerfkit.training.trainer import may_fuse
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +113,8 @@ def _render_only(
     settings, model = state.settings, state.model
     backend = model.prepare(settings.compute, False, world)
     log.info("Running on %s.", backend.description)
-    if is_imported and model.occupancy is None and wants_skipping(model):
-        apply_hull(model, PixelStore(scene.splits["train"], settings.data.white_bkgd))
+    if is_imported:
+        model.find_empty_space(scene.splits["train"])
     if lock is not None and world.is_main:
         lock.create()
         folder.write_settings(settings)
@@ -158,13 +157,8 @@ def _train(
             log.warning("Earlier scores of this run were on %s.", difference)
     state.thumbnails = {"train": thumbnails} | held_out
     require_one_run(world, settings, thumbnails)
-    backend = state.model.prepare(settings.compute, True, world, may_fuse(train, world, extra_loss))
+    backend = state.model.prepare(settings.compute, True, world, may_fuse(state.model, world, extra_loss))
     log.info("Running on %s%s.", backend.description, f", as each of {world.size} ranks" * (world.size > 1))
-    if backend.kernels == "hash" and backend.device.type == "cpu" and world.size == world.local_size > 1:
-        log.warning(
-            "These ranks share one host's cores, and must exchange the hash table's gradient in every step. "
-            "One process, without torchrun, uses all the cores and is faster."
-        )
     if finished:
         log.info("N_iters is %d and the model is at step %d, so no step is taken.", train.N_iters, state.step)
     if world.is_main:

@@ -9,9 +9,9 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import add_checkpoint
+from nerfkit.training.images import due
 from nerfkit.training.losses import terms_seen
-from nerfkit.training.pictures import due
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Saver:
         self._tried_s, self._is_owed, state.training = state.elapsed_s, False, trainer.state()
         terms = terms_seen(state.provenance.loss_terms, trainer.loss_terms)
         state.provenance = replace(state.provenance, loss_terms=terms)
-        if trainer.poses:
-            state.cameras["refined"] = trainer.poses.cameras()
+        if trainer.corrections.poses:
+            state.cameras["refined"] = trainer.corrections.poses.cameras()
         try:
             if world.is_main:
                 add_checkpoint(self._folder, state)
@@ -56,7 +56,7 @@ class Saver:
             return
         self._saved_step = state.step
         try:
-            if world.is_main and trainer.poses:
+            if world.is_main and trainer.corrections.poses:
                 self._poses.write(state.cameras["refined"])
         except (OSError, InputError) as error:
             log.warning("%s. The checkpoint has the poses.", error)

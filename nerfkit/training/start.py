@@ -13,8 +13,8 @@ from nerfkit.data.load import describe, load_scene
 from nerfkit.data.pixels import is_on_plain_background
 from nerfkit.data.scene import SPLITS, Scene
 from nerfkit.errors import InputError
-from nerfkit.models.custom import Custom
-from nerfkit.models.registry import entry, new_model
+from nerfkit.models.custom import Custom, model_for
+from nerfkit.models.registry import spec_of
 from nerfkit.runs.checkpoint import Checkpoint, is_safetensors
 from nerfkit.runs.history import open_checkpoint
 from nerfkit.runs.matching import camera_difference, model_difference
@@ -22,8 +22,8 @@ from nerfkit.runs.matching import camera_difference, model_difference
 log = logging.getLogger(__name__)
 
 AFRESH = ". Pass --no_reload to start afresh, or another --expname"
-_PEERS_RANGE = 2.0, 6.0
-_ENDLESS = 1000  # times the scene's own far
+_BLENDER_RANGE = 2.0, 6.0
+_UNBOUNDED = 1000  # times the scene's own far
 
 
 def starting_point(
@@ -55,21 +55,20 @@ def starting_point(
     )
     settings = _with_batching(settings, scene, resumed)
 
-    grid = (
-        earlier.model.occupancy if earlier else None
-    )  # a user's own instance is about to be configured again
-    start = Checkpoint(settings, model := new_model(settings, custom), {})
+    # Taken first, since a user's own instance is about to be configured again.
+    tensors = earlier.model.checkpoint_tensors() if earlier else {}
+    model = model_for(settings, custom)
     model.subject = _subject(settings, scene)
+    start = Checkpoint(settings, model, {})
     if earlier:
-        model.load_state_dict(earlier.model.state_dict())
-        model.occupancy = grid
+        model.load_checkpoint_tensors(tensors)
         start = replace(earlier, settings=settings, model=model, crop=None, is_compact=False)
         start.elapsed_s = earlier.elapsed_s if own else 0.0
         if other_cameras:
             start.training, outcome = model.move_to_other_cameras(start.training)
             log.info("%s was trained on other cameras, so %s.", source, outcome)
     else:
-        model.fit_to_scene(scene, for_peer_weights=source is not None)
+        model.fit_to_scene(scene, imports_weights=source is not None)
         if source:
             start.step, start.pixel_shift = model.import_weights(source)
     if source:
@@ -113,14 +112,20 @@ def depth_range(settings: Settings, scene: Scene, earlier: Settings | None) -> t
     return float(near), float(far)
 
 
-def _found_range(settings: Settings, scene: Scene) -> tuple[float, float]:
+def scene_range(scene: Scene) -> tuple[float, float]:
+    """Return the depths between which the scene itself lies."""
     if (found := scene_depths(scene)) is None:
         log.warning(
             "The cameras face no common subject and no points are known, so near is 2 and far is 6. Check them."
         )
-        found = _PEERS_RANGE
-    is_endless = entry(settings.model.model).is_unbounded and not _is_cut_out(settings, scene)
-    return found[0], found[1] * (_ENDLESS if is_endless else 1)
+    return found or _BLENDER_RANGE
+
+
+def _found_range(settings: Settings, scene: Scene) -> tuple[float, float]:
+    near, far = scene_range(scene)
+    if spec_of(settings.model).is_unbounded and not _is_cut_out(settings, scene):
+        far *= _UNBOUNDED
+    return near, far
 
 
 def _is_cut_out(settings: Settings, scene: Scene) -> bool:

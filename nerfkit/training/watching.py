@@ -3,15 +3,17 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from nerfkit.config.files import read_config, shipped_configs
+from nerfkit.config.files import shipped_configs
 from nerfkit.config.settings import Settings
-from nerfkit.kernels import Backend
-from nerfkit.training.step import Trainer
+from nerfkit.models.base import Representation
+from nerfkit.models.registry import new_settings, spec_of
+from nerfkit.runs.config_file import read_config
+from nerfkit.training.trainer import Trainer
 from nerfkit.watch.diagnosis.published import not_comparable
 from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Session, WatchError
@@ -27,36 +29,32 @@ _POLL_S = 0.2
 def cost_differences(settings: Settings) -> tuple[str, ...]:
     """Name the settings that make a step cost other than one of the Easyship workload."""
     ours, theirs = settings.values(), _easyship().values()
-    keys: tuple[str, ...] = (
-        "refine_poses",
-        "accumulate",
-        "N_rand",
-        "N_samples",
-        "N_importance",
-        *asdict(settings.model),
-    )
-    keys = ("model",) if ours["model"] != theirs["model"] else keys
+    keys = "refine_poses", "accumulate", "N_rand", "N_samples", "N_importance", *spec_of(settings.model).shape
+    if ours["model"] != theirs["model"]:
+        return (f"model = {ours['model']} (not {theirs['model']})",)
     return tuple(f"{key} = {ours[key]} (not {theirs[key]})" for key in keys if ours[key] != theirs[key])
 
 
 def is_like_easyship(settings: Settings) -> bool:
     """Tell whether the user may expect the published speeds: the run is of the reference's model, and has its name."""
     is_named = "easyship" in f"{Path(settings.data.datadir).name} {settings.run.expname}".lower()
-    return is_named and settings.model.model == _easyship().model.model
+    return is_named and settings.model == _easyship().model
 
 
 def _easyship() -> Settings:
-    return Settings.of(read_config(shipped_configs()["easyship"]))
+    return new_settings(read_config(shipped_configs()["easyship"]))
 
 
-def baseline_key(backend: Backend, skipping: bool) -> str:
+def baseline_key(model: Representation) -> str:
     """Names a saved benchmark. Stored files depend on this spelling."""
-    path = "reference" if backend.is_reference else "default" if skipping else "skipping_off"
+    backend = model.backend
+    path = "reference" if backend.is_reference else "default" if model.skips_empty_space else "skipping_off"
     return f"{backend.hardware}, {path}, {backend.precision}"
 
 
 def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path | None) -> Monitor:
-    settings, backend, skipping = trainer.model.settings, trainer.backend, trainer.model.occupancy is not None
+    settings = trainer.model.settings
+    backend = trainer.backend
     differences, saved, train = cost_differences(settings), None, settings.train
     differences += (f"world_size = {backend.world.size} (not 1)",) * (backend.world.size > 1)
     differences += ("an extra loss",) * bool(trainer.extra_loss)
@@ -65,7 +63,7 @@ def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path
             log.info("%s", not_comparable(differences))
     else:
         try:
-            saved = saved_pace(baseline_key(backend, skipping))
+            saved = saved_pace(baseline_key(trainer.model))
         except WatchError as error:
             log.warning("%s.", error)
     on_gpu = backend.device.type == "cuda"

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from nerfkit.compute import devices
+from nerfkit.compute.self_test import verdict as self_test
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import devices, self_test
 from tests.cuda.spies import hasten_interpreter, run_self_test_here
 from tests.helpers import tiny
 

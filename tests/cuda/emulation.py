@@ -11,12 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
+from nerfkit.compute import devices
+from nerfkit.compute.self_test import verdict as self_test
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import devices, self_test
 from nerfkit.models.registry import new_model
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 from tests.helpers import flat_weights, mean_gradient, relative_error
 
 
@@ -24,7 +25,7 @@ def install(tools, capability):
     sys.path.insert(0, str(tools))
     import ptx_emulator
 
-    from nerfkit.kernels.cuda import language
+    from nerfkit.compute import triton_language as language
 
     ptx_emulator.install(capability)
     torch.use_deterministic_algorithms(True)  # torch.empty then holds NaNs, so an unwritten output shows
@@ -45,7 +46,8 @@ def faults(function, *arguments):
 
 def check(model, name, dtype):
     from nerfkit.kernels.cuda.checks import CHECKS, run_check
-    from nerfkit.kernels.cuda.checks.inputs import CheckSetup
+
+    from nerfkit.compute.self_test.checks import CheckSetup
 
     run_check(CHECKS[model][name], CheckSetup(torch.device("cpu"), dtype, 0, 64, 128))
 
@@ -83,7 +85,7 @@ def steps_beside_the_reference(flags, count):
         mock.patch.object(self_test, "_examine", lambda device, config: (None, False)),
     ):
         ours = started()
-    is_hash = start.settings.model.model == "hash"
+    is_hash = start.settings.model == "hash"
     theirs = started(None if is_hash else ours.model.occupancy, backend="reference", precision="fp32")
     assert ours.backend.uses_triton and theirs.backend.is_reference
 
@@ -94,7 +96,7 @@ def steps_beside_the_reference(flags, count):
             target.detach().copy_(source.detach())
         for trainer, loss, movement in zip((ours, theirs), losses, movements, strict=True):
             if is_hash:
-                trainer.schedule.samples_a_ray = 4.0  # a GPU's late counts would give it other batches
+                trainer.schedule.samples_per_ray = 4.0  # a GPU's late counts would give it other batches
             before = flat_weights(trainer.model)
             loss.append(trainer.step(step, 0).mse)
             movement.append(flat_weights(trainer.model) - before)

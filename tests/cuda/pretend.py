@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from nerfkit.kernels import self_test
+from nerfkit.compute.self_test import verdict as self_test
 from tests.cuda.mps import MpsOperations
 from tests.cuda.spies import Tape, refuse_reads, tensors
 
@@ -237,7 +237,7 @@ def driver(capability):
 
 
 def _use_interpreter(monkeypatch):
-    from nerfkit.kernels.cuda.language import kernel
+    from nerfkit.compute.triton_language import kernel
 
     launcher = kernel.__getitem__
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from nerfkit.kernels.self_test import SelfTestConfig
+from nerfkit.compute.self_test.checks import SelfTestConfig
 
 _READS = "_local_scalar_dense", "nonzero", "masked_select", "unique", "equal", "repeat_interleave", "bincount"
 
@@ -26,7 +26,7 @@ def refuse_reads(func, args, kwargs):
 
 def run_self_test_here(command, capsys):
     """Do what `subprocess.run` would with the self-test's command, but in this process."""
-    from nerfkit.kernels.cuda.checks.__main__ import main
+    from nerfkit.compute.self_test.__main__ import main
 
     capsys.readouterr()
     status = main(torch.device(command[-2]), SelfTestConfig(*json.loads(command[-1])))
@@ -64,8 +64,8 @@ class Tape(TorchDispatchMode):
 
 def use_tapes(monkeypatch):
     """Make GraphCache record tapes in place of graphs, and return the list of the tapes that are made."""
-    from nerfkit.kernels.cuda.language import kernel
-    from nerfkit.kernels.graphs import GraphCache
+    from nerfkit.compute.graphs import GraphCache
+    from nerfkit.compute.triton_language import kernel
 
     launcher, tapes = kernel.__getitem__, []
 

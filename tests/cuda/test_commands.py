@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from nerfkit import load_run
-from nerfkit.kernels import devices
-from nerfkit.kernels.devices import runs_triton
-from nerfkit.kernels.self_test import SelfTestConfig
-from nerfkit.training import pictures
+from nerfkit.compute import devices
+from nerfkit.compute.devices import runs_triton
+from nerfkit.compute.self_test.checks import SelfTestConfig
+from nerfkit.training import images as pictures
 from tests.cuda.pretend import pretend_gpu
 from tests.helpers import flat_weights, metrics, trainer
 from tests.promises.observing import last_checkpoint
@@ -77,7 +77,7 @@ def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfk
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize("config", [("hash", "fp16"), ("nerf", "fp16", 12, 4)], ids=str)
 def test_the_self_test_passes(interpreter, monkeypatch, capsys, config):
-    from nerfkit.kernels.cuda.checks.__main__ import main
+    from nerfkit.compute.self_test.__main__ import main
 
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     with pretend_gpu(monkeypatch):

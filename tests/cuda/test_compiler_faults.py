@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.kernels import self_test
-from nerfkit.kernels.self_test import SelfTest
+from nerfkit.compute.self_test import verdict as self_test
+from nerfkit.compute.self_test.verdict import SelfTest
 from tests.cuda.test_host import CONFIG, CPU, is_cached
 
 pytestmark = pytest.mark.extra("triton")
@@ -32,9 +32,8 @@ NOT_ASSEMBLED = """
 def verdict_on(self_tests, monkeypatch, tmp_path):
     """Return the self-test's verdict if the check of a replaceable kernel compiles this Triton IR for sm_86."""
     import triton
-    from triton.backends.compiler import GPUTarget
-
     from nerfkit.kernels.cuda.checks import CHECKS
+    from triton.backends.compiler import GPUTarget
 
     def compile_kernel(setup):
         triton.compile("kernel.ttir", GPUTarget("cuda", 86, 32), {"enable_fp_fusion": True})

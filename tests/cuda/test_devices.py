@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch
 
+from nerfkit.compute.devices import choose_device
 from nerfkit.errors import InputError
 from nerfkit.host import gpus
-from nerfkit.kernels import choose_device
 from nerfkit.reconstruct.plan import plan_for
 from nerfkit.watch.install import torch_advice
 from nerfkit.watch.install.architectures import has_kernels

@@ -12,11 +12,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nerfkit.compute import devices
+from nerfkit.compute.backend import Requirements, choose_backend
+from nerfkit.compute.devices import runs_triton
+from nerfkit.compute.self_test import verdict as self_test
+from nerfkit.compute.self_test.checks import SelfTestConfig
+from nerfkit.compute.self_test.verdict import SelfTest
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import RunError
-from nerfkit.kernels import Requirements, choose_backend, devices, self_test
-from nerfkit.kernels.devices import runs_triton
-from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from tests.cuda.pretend import pretend_gpu
 from tests.cuda.spies import run_self_test_here
 
@@ -27,7 +30,7 @@ TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 # The real self-test, up to Triton's own attempt to build its launcher for a GPU.
 WITH_A_DRIVER = """
 import sys, torch
-from nerfkit.kernels.cuda.checks.__main__ import SelfTestConfig, main
+from nerfkit.compute.self_test.__main__ import SelfTestConfig, main
 from triton.backends.nvidia.driver import CudaDriver
 CudaDriver.is_active = staticmethod(lambda: True)
 sys.exit(main(torch.device("cuda", 0), SelfTestConfig("hash", "bf16")))

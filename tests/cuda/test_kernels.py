@@ -37,7 +37,8 @@ NAMES = [
 
 def check(model, name, device, dtype, seed, *counts):
     from nerfkit.kernels.cuda.checks import CHECKS, run_check
-    from nerfkit.kernels.cuda.checks.inputs import CheckSetup
+
+    from nerfkit.compute.self_test.checks import CheckSetup
 
     assert {(model, name) for model in CHECKS for name in CHECKS[model]} == set(NAMES)
     run_check(CHECKS[model][name], CheckSetup(torch.device(device), dtype, seed, *counts))
@@ -59,15 +60,15 @@ def test_other_counts_of_samples(interpreter, counts):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_network_of_gpus_before_ampere(interpreter, monkeypatch, dtype):
-    from nerfkit.kernels.cuda.checks import hashgrid
-    from nerfkit.kernels.cuda.hashgrid import unfused
+    from nerfkit.models.hashgrid.kernels.cuda import checks as hashgrid
+    from nerfkit.models.hashgrid.kernels.cuda import unfused
 
     monkeypatch.setattr(hashgrid, "network_for", lambda device: unfused)
     check("hash", "the small network", "cpu", dtype, 0)
 
 
 def test_a_comparison_fails_when_it_should():
-    from nerfkit.kernels.cuda.checks.inputs import Disagreement, agree
+    from nerfkit.compute.self_test.checks import Disagreement, agree
 
     theirs, stray = torch.ones(100, 2), torch.ones(100, 2).index_fill(0, torch.tensor([3]), 9)
     agree("one stray row", stray, theirs, outliers=0.01)

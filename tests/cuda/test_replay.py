@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from nerfkit.kernels.graphs import GraphCache
+from nerfkit.compute.graphs import GraphCache
 from tests.cuda.pretend import driver
 
 

@@ -7,10 +7,13 @@ import sys
 import pytest
 import torch
 
+from nerfkit.compute import backend, devices
+from nerfkit.compute.backend import Requirements
+from nerfkit.compute.devices import runs_triton
+from nerfkit.compute.self_test import verdict as self_test
+from nerfkit.compute.self_test.checks import SelfTestConfig
+from nerfkit.compute.self_test.verdict import SelfTest
 from nerfkit.config.settings import ComputeSettings
-from nerfkit.kernels import Requirements, backend, devices, self_test
-from nerfkit.kernels.devices import runs_triton
-from nerfkit.kernels.self_test import SelfTest, SelfTestConfig
 from tests.cuda.spies import use_tapes
 from tests.cuda.test_steps import CLASSIC, HASH
 from tests.helpers import mean_gradient, relative_error, trainer
@@ -29,7 +32,7 @@ def doctor(nerfkit, *path, status=1):
 def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerfkit, monkeypatch, fault):
     from triton.runtime.errors import OutOfResources
 
-    from nerfkit.kernels.cuda.nerf import sampling
+    from nerfkit.models.nerf.kernels.cuda import sampling
 
     def broken(*arguments, right=sampling.pack):
         if "OutOfResources" in fault:
@@ -61,9 +64,8 @@ def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerf
 def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
     self_tests, store, monkeypatch, caplog, model, name, function
 ):
-    from triton.runtime.errors import OutOfResources
-
     from nerfkit.kernels.cuda.checks import CHECKS
+    from triton.runtime.errors import OutOfResources
 
     def broken(*arguments, **options):
         raise OutOfResources(300_000, 232_448, "shared memory")
@@ -142,7 +144,7 @@ def test_a_damaged_verdict_means_another_self_test(monkeypatch, tmp_path, damage
 
 @pytest.fixture
 def failing_capture(monkeypatch):
-    from nerfkit.kernels.graphs import GraphCache
+    from nerfkit.compute.graphs import GraphCache
 
     def start(self, *arguments, usual=GraphCache.__init__):
         usual(self, *arguments)

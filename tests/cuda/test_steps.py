@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from nerfkit.cameras.rays import camera_rays
+from nerfkit.compute import devices
+from nerfkit.compute.devices import runs_triton
+from nerfkit.compute.graphs import LAG, DelayedReader, bucket
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
-from nerfkit.kernels import devices
-from nerfkit.kernels.devices import runs_triton
-from nerfkit.kernels.graphs import LAG, DelayedReader, bucket
 from nerfkit.models.registry import new_model
-from nerfkit.rendering.images import Renderer
-from nerfkit.rendering.space import Space
-from nerfkit.training.step import Trainer
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.rays.space import Space
+from nerfkit.training.trainer import Trainer
 from tests.cuda.pretend import pretend_gpu
 from tests.cuda.spies import use_tapes
 from tests.helpers import flat_weights, mean_gradient, relative_error, small_settings, tiny, trainer
@@ -67,7 +67,7 @@ def test_a_short_run_lowers_the_loss_as_the_reference_does(both, store, changes,
     for step in range(steps):
         for each in (ours, theirs):
             if "model" in changes:
-                each.schedule.samples_a_ray = 4.0  # the GPU's late counts would give it other batches
+                each.schedule.samples_per_ray = 4.0  # the GPU's late counts would give it other batches
             each.step(step, 0)
     reached, expected = error_of(ours.model, store), error_of(theirs.model, store)
     assert reached < 0.85 * first and reached == pytest.approx(expected, rel=0.08)
@@ -161,7 +161,7 @@ def test_a_step_that_overflows_float16_changes_only_the_scale(tested_gpu, store,
 def test_images_that_do_not_fit_are_sampled_on_the_host(tested_gpu, store, monkeypatch, caplog):
     resident = trainer(store, **HASH)
     expected = resident.step(0, 0).mse
-    monkeypatch.setattr("nerfkit.kernels.backend.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("nerfkit.compute.backend.free_bytes", lambda device: 1000)
     assert trainer(store, **HASH).step(0, 0).mse == pytest.approx(expected, rel=1e-4)
     assert caplog.text.count("sampled on the host") == 1
 

@@ -14,7 +14,7 @@ import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.lens import Lens
-from nerfkit.kernels import self_test
+from nerfkit.compute.self_test import verdict as self_test
 from nerfkit.outputs.camera_path import camera_path_text
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.runs.crop import Crop, write_crop

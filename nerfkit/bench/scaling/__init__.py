@@ -12,11 +12,11 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 
 from nerfkit import __version__
 from nerfkit.bench.scaling.rank import RANKS, STEPS, measure
+from nerfkit.compute.devices import choose_device
 from nerfkit.config.files import shipped_configs
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.gpus import usable_gpus
 from nerfkit.host.threads import thread_count
-from nerfkit.kernels import choose_device
 from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel
 from nerfkit.outputs.report.measurements import VERSION
 from nerfkit.runs.resolve import resolve

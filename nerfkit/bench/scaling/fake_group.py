@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nerfkit.compute.devices import synchronize
 from nerfkit.host.process_group import ProcessGroup, pack, unpack
-from nerfkit.kernels import synchronize
 
 
 @dataclass

@@ -23,14 +23,15 @@ import torch.distributed as dist
 
 from nerfkit.bench.easyship import Workload
 from nerfkit.bench.scaling.fake_group import FakeProcessGroup
+from nerfkit.compute.devices import DTYPES, synchronize
 from nerfkit.host.gpus import uses_cuda
 from nerfkit.host.process import tune_process
 from nerfkit.host.process_group import ProcessGroup
-from nerfkit.kernels import DTYPES, synchronize
-from nerfkit.kernels.hash_types import ENCODED, LEVELS
-from nerfkit.models.registry import HASH_RATE, new_model
+from nerfkit.models.hashgrid.kernels.types import ENCODED, LEVELS
+from nerfkit.models.hashgrid.settings import HASH_RATE
+from nerfkit.models.registry import new_model
 from nerfkit.outputs.report.cost import Costs, Line, Link, Shape
-from nerfkit.training.step import Trainer
+from nerfkit.training.trainer import Trainer
 
 RANKS = 2
 # The steps before the timing, and those of a turn. A GPU takes ten times as many.

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from nerfkit.cameras.camera import CX, CY, FX, FY
+from nerfkit.compute.jit import kernel, stage
 from nerfkit.data.builtin.shapes import CHECKS, CUBE, DISC, PLANKS, SPHERE, STRIPES, TUBE, WAVES
-from nerfkit.host.jit import kernel, stage
 
 Array = np.ndarray
 Vector = tuple[float, float, float]

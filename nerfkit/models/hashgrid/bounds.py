@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +14,14 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import spread
-from nerfkit.kernels.hash_types import TIME_TO_LIVE
-from nerfkit.models.hashgrid.field import HashField
-from nerfkit.rendering.hull import trusted_hull
-from nerfkit.rendering.occupancy import OccupancyGrid, OccupancyUpdater
-from nerfkit.rendering.space import contract, expand
+from nerfkit.rays.hull import trusted_hull
+from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
+from nerfkit.rays.space import contract, expand
 
-if TYPE_CHECKING:
-    from nerfkit.models.hashgrid.model import HashModel
+from .field import HashField
+from .kernels.types import TIME_TO_LIVE
+from .settings import HashSettings
+from .volume import HashVolume
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +56,12 @@ class Scale(NamedTuple):
     distance: float  # from the cameras to the subject
 
 
-def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpdater]:
+def lay_out(model: HashVolume, store: PixelStore) -> tuple[Scale, OccupancyUpdater]:
     """Give `model` its bounds, and a field that fills them with an even density. Returns the scale for its steps."""
-    settings, distance, device = model.settings, model.subject.distance, model.fog.device
+    settings = model.settings
+    bits = settings.group(HashSettings).hash_bits
+    distance = model.subject.distance
+    device = model.fog.device
     hull = trusted_hull(
         store, model.near, model.far, _HULL_RESOLUTION, _POSE_SLACK * settings.train.refine_poses
     )
@@ -74,10 +77,8 @@ def lay_out(model: "HashModel", store: PixelStore) -> tuple[Scale, OccupancyUpda
     pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
     scale = Scale(min(2 * bounds.volume ** (1 / 3), _LARGEST_SIZE * distance), pixel, distance)
     box, cubes = np.array(bounds.cells.shape) * bounds.side, (scale.size / _COARSEST_CUBES, pixel * finest)
-    model.field = HashField.laid_out(
-        box, *cubes, settings.hash.hash_bits, settings.train.seed, model.field.shape
-    ).to(device)
-    _describe(model.field, settings.hash.hash_bits)
+    model.field = HashField.laid_out(box, *cubes, bits, settings.train.seed, model.field.shape).to(device)
+    _describe(model.field, bits)
     updater = OccupancyUpdater(bounds.to(device), TIME_TO_LIVE, first * TIME_TO_LIVE)
     model.fog, model.occupancy = torch.tensor(thickness / scale.size, device=device), updater.grid()
     stretch = 1.0 if hull else _step_stretch(store.cameras, model.subject.centre)
@@ -108,7 +109,7 @@ def _describe(field: HashField, most_bits: int) -> None:
     )
 
 
-def _contract(model: "HashModel", store: PixelStore) -> tuple[OccupancyGrid, torch.Tensor]:
+def _contract(model: HashVolume, store: PixelStore) -> tuple[OccupancyGrid, torch.Tensor]:
     """Give the model a contracted space. Returns its bounds, and the cells to start in."""
     middle, distance, points = model.subject
     log.info(

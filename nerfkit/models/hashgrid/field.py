@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nerfkit.compute.buffers import huge_zeros
 from nerfkit.host.limits import require_memory
-from nerfkit.kernels import huge_zeros
-from nerfkit.kernels.hash_types import TUNED, HashNet, HashShape
+
+from .kernels.types import TUNED, HashNet, HashShape
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
 _BYTES_A_FEATURE = 12  # with its gradient, and a copy as it is made or saved

@@ -6,58 +6,73 @@ It grows finer by its count of steps, whatever its length. Only the learning rat
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Iterator, Mapping
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.compute.graphs import bucket
+from nerfkit.compute.random import PROBES, key_of
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.host.threads import thread_count
-from nerfkit.kernels.graphs import bucket
-from nerfkit.kernels.hash_types import TIME_TO_LIVE
-from nerfkit.kernels.optimizers import Muon, ParameterGroup
-from nerfkit.kernels.pixel_types import TileBatch
-from nerfkit.models.hashgrid.bounds import BaselineErrors, Scale, lay_out, random_background_for
-from nerfkit.models.registry import HASH_RATE
-from nerfkit.models.schedule import PROBES, Plan, Restart, Schedule, StepResult
-from nerfkit.rendering.occupancy import OccupancyGrid, OccupancyUpdater
+from nerfkit.models.ray_model import RaySchedule
+from nerfkit.models.schedule import Restart, StepPlan, StepResult
+from nerfkit.rays.batch import RayBatch
+from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
+from nerfkit.rays.output import RayOutput
+from nerfkit.rays.pixels import PixelSampler
 
-if TYPE_CHECKING:
-    from nerfkit.models.hashgrid.model import HashModel
+from .bounds import BaselineErrors, Scale, lay_out, random_background_for
+from .kernels.backend import is_tuned, new_renderer
+from .kernels.optimizers import Muon
+from .kernels.types import TIME_TO_LIVE, FusedInputs
+from .settings import HASH_RATE, HashSettings
+from .volume import IMAGE_CUTOFFS, HashVolume
 
 log = logging.getLogger(__name__)
 
+# The learning rate
 _WARM_UP_STEPS = 20
-_HOLD, _LAST_RATE = 0.7, 0.02  # the share of the run at the full rate, and the share of that rate at the end
+_HOLD = 0.7  # the share of the run at the full rate
+_LAST_RATE = 0.02  # as a share of that
 # The networks' rate as a share of the table's, at first and later. Muon's short steps would make a slow start.
-_NETWORK_RATES, _NETWORK_STEPS = (2.0, 1 / 3), 40
+_NETWORK_RATES = 2.0, 1 / 3
+_NETWORK_STEPS = 40
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
-_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MOST_GROWTH = 2048, 100, 0.5, 8
-_THREADS_A_BATCH, _MOST_BATCHES = 2, 32  # many cores, or a GPU, need a larger one to be busy
-_LEAST_RAYS, _LEAST_SAMPLES_A_RAY = 16, 0.25  # the second keeps rays that all miss from swelling a batch
-_FIRST_STEPS_ACROSS, _LEAST_SPACING_PIXELS = 75, 1.0
+
+# The batch
+_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MAX_GROWTH = 2048, 100, 0.5, 8
+_THREADS_PER_BATCH, _MAX_BATCHES = 2, 32  # many cores, or a GPU, need a larger batch to be busy
+_MIN_RAYS = 16
+_MIN_SAMPLES_PER_RAY = 0.25  # so that rays that all miss do not swell the batch
+
+# The spacing of samples, and the occupancy grid
+_FIRST_STEPS_ACROSS, _MIN_SPACING_PIXELS = 75, 1.0
 _HULL_SPACING_STEPS, _OPEN_SPACING_STEPS = 120, 60  # in which the spacing first falls by a root of 2
-_SPACINGS_IN_A_CELL, _MOST_CELLS = 1.8, 1 << 24
-# The steps between updates of the grid, the spacing and the error map.
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 16, 512
+_SPACINGS_PER_CELL, _MAX_CELLS = 1.8, 1 << 24
+_MIN_INTERVAL, _MAX_INTERVAL = 16, 512  # steps between updates of the grid, the spacing and the error map
 _FAINT = 0.03  # a sample's optical thickness that does not count as density
-# Where a plain surface leaves the depth open, the distortion loss keeps a model from settling for a cloud. It would
-# also harden the first floaters, so its weight rises from 0 over some steps.
+# An unbounded scene's grid does not grow for these steps, or this share of the run if that is less. Otherwise floaters
+# would form before the background.
+_FROZEN_STEPS, _FROZEN_SHARE = 300, 0.15
+
+# A textureless surface could be fitted by a cloud at any depth, which the distortion loss prevents. It would also
+# harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
 _DISTORTION_STEPS = 4500
-# Density forms in the first place that will do, so it is kept out of the air until the far surfaces stand.
-_HELD_STEPS, _MOST_HELD = 300, 0.15  # the second is a share of the run
-_MOST_RESTARTS = 3
+
+# Restarting a model that has collapsed
+_MAX_RESTARTS = 3
 _GRACE_STEPS = 150  # by which a sound model has learnt something
 _CLEARLY_BETTER, _RELAPSE = 0.6, 5.0  # factors on an error
 
 _STORED = {
     "course.age": "age",
     "course.next_round": "_next_update",
-    "course.samples_a_ray": "samples_a_ray",
+    "course.samples_per_ray": "samples_per_ray",
     "course.error": "_recent_error",
     "course.restarts": "_restarts",
     "course.rate_limit": "_rate_limit",
@@ -66,90 +81,125 @@ _STORED = {
 """A checkpoint's keys for the numbers that carry over from step to step."""
 
 
-class HashSchedule(Schedule):
-    model: "HashModel"
-    samples_by_error, grows, poses_after, poses_every = True, True, 100, 4
+class HashSchedule(RaySchedule):
+    """RMSprop and Muon, on rays that are drawn from an error map."""
 
-    def _start(self, store: PixelStore, state: Mapping[str, Tensor]) -> list[ParameterGroup]:
-        model, backend, is_fresh = self.model, self.model.backend, self.model.occupancy is None
+    grows = True
+    poses_after, poses_every = 100, 4
+
+    def __init__(self, model: HashVolume, store: PixelStore, state: Mapping[str, Tensor]) -> None:
+        self.model = model
+        self.train = model.settings.train
+        backend = model.backend
+        self.world = backend.world
+        model.cutoffs = model.cutoffs.new_tensor(IMAGE_CUTOFFS)
         self._reset(restarts=0, rate_limit=math.inf)
-        if is_fresh:
+        if model.occupancy is None:
             self._scale, self.updater = lay_out(model, store)
             self._grow_finer()
         else:
             self._restore(state)
-        self.random_background, self._is_unbounded, self._has_warned = (
-            random_background_for(store),
-            model.is_unbounded,
-            False,
-        )
-        self._baseline = BaselineErrors.of(store, self.random_background)
-        self._batch_scale = backend.world.all_gather_json(self._own_batch_scale())[0]
-        self._muon = Muon(model.field.weights, model.field.shape, self.world)
-        self.renderer = backend.hash_renderer(model.field.net())
-        table_optimizer = self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer)
-        model.distortion_weight = model.fog.new_zeros(()) if self._is_unbounded else None
-        self._use_grid()
-        return [table_optimizer, self._muon]
+        self._is_unbounded = model.is_unbounded
+        self._has_warned = False
+        random_background = random_background_for(store)
+        self._baseline = BaselineErrors.of(store, random_background)
+        self._batch_scale = self.world.all_gather_json(self._own_batch_scale())[0]
+        self._fixed_batch = model.settings.group(HashSettings).batch_samples
 
-    @property
-    def pivot(self) -> np.ndarray:
-        return np.array(self.renderer.marching.centre)
+        self._muon = Muon(model.field.weights, model.field.shape, self.world)
+        self.renderer = new_renderer(backend, model.field.net())
+        self.can_fuse = self.renderer.can_fuse
+        self.optimizers = [
+            self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer),
+            self._muon,
+        ]
+        # A tensor, so that it can change between the replays of a graph.
+        self.distortion_weight = model.fog.new_zeros(()) if self._is_unbounded else None
+        self._use_grid()
+        self.pivot = np.array(self.renderer.marching.centre)
+
+        compiled = is_tuned(backend, model.field.shape)
+        self.pixels = PixelSampler(
+            store, self.train, backend, by_error=True, random_background=random_background, compiled=compiled
+        )
+        assert self.pixels.error_map
+        self.error_map = self.pixels.error_map
+        self.error_map.load_state(state)
 
     @property
     def batch_samples(self) -> float:
         """How many samples should get a gradient in a batch."""
-        growth = min(_MOST_GROWTH, (1 + self.age / _BATCH_STEPS) ** _BATCH_POWER)
-        return self.model.settings.hash.batch_samples or _FIRST_BATCH * growth * self._batch_scale
+        growth = min(_MAX_GROWTH, (1 + self.age / _BATCH_STEPS) ** _BATCH_POWER)
+        return self._fixed_batch or _FIRST_BATCH * growth * self._batch_scale
 
-    def plan(self, step: int, elapsed: float) -> Plan:
-        train, progress = self.train, self.train.progress(step, elapsed)
-        rays = max(_LEAST_RAYS, round(self.batch_samples * train.accumulate / self.samples_a_ray))
+    def plan(self, step: int, elapsed: float) -> StepPlan:
+        train = self.train
+        progress = train.progress(step, elapsed)
+        rays = max(_MIN_RAYS, round(self.batch_samples * train.accumulate / self.samples_per_ray))
         if self.model.backend.uses_triton:  # a graph serves one size of batch, so take the nearest of a few
-            rays = bucket(0.92 * rays, _LEAST_RAYS)
-        fall, warm_up = min(1.0, (1 - progress) / (1 - _HOLD)), min(1.0, (self.age + 1) / _WARM_UP_STEPS)
+            rays = bucket(0.92 * rays, _MIN_RAYS)
+        fall = min(1.0, (1 - progress) / (1 - _HOLD))
+        warm_up = min(1.0, (self.age + 1) / _WARM_UP_STEPS)
         rate = min(train.lrate, self._rate_limit) * warm_up * (_LAST_RATE + (1 - _LAST_RATE) * fall)
         if train.refine_poses:
-            # Fine levels would fit each wrong pose's picture where it is, and leave nothing to pull the pose right.
+            # Coarse to fine, as in BARF. Fine levels would fit each photo at its wrong pose, and leave no gradient.
             levels = self.model.field.shape.levels
             share = _FIRST_LEVELS + (1 - _FIRST_LEVELS) * progress / _ALL_LEVELS_AT
             self.renderer.set_trained_levels(min(max(int(share * levels), 1), levels))
         first, later = _NETWORK_RATES
-        return Plan(rays, (rate, rate * (later + (first - later) * math.exp(-self.age / _NETWORK_STEPS))))
+        network_rate = rate * (later + (first - later) * math.exp(-self.age / _NETWORK_STEPS))
+        return StepPlan(step, elapsed, rays, (rate, network_rate))
 
-    @property
-    def can_fuse(self) -> bool:
-        return self.renderer.can_fuse
-
-    def fused_step(self, batch: TileBatch, plan: Plan) -> StepResult:
+    def fused_step(
+        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
+    ) -> StepResult:
+        sampled_from = self.pixels.images, self.error_map.tiles, self.error_map.errors
+        key = key_of(self.train.seed, plan.step)
+        inputs = FusedInputs(*sampled_from, key, plan.rays, pose_gradient, gains, gain_gradient)
         numbers = plan.rates[0], plan.rates[1], self._distortion_weight
-        (rgb, distortion), kept = self.renderer.fused_step(batch, self._muon.moments, numbers)
+        (rgb, distortion), kept = self.renderer.fused_step(inputs, self._muon.moments, numbers)
         losses = {"rgb": rgb, "distortion": distortion} if self._is_unbounded else {"rgb": rgb}
         return StepResult(rgb, losses, [kept], plan.rays)
 
-    def after_step(self, step: int, elapsed: float, plan: Plan, result: StepResult) -> bool:
+    def batches(self, plan: StepPlan) -> Iterator[RayBatch]:
+        if self.error_map.begin_step(plan.rays) and self.model.backend.graphs:
+            self.model.backend.graphs.clear()
+        return super().batches(plan)
+
+    def record(self, batch: RayBatch, output: RayOutput, errors: Tensor) -> None:
+        self.error_map.record(batch, errors, output.valid)
+
+    def all_reduce(self) -> None:
+        self.error_map.all_reduce(self.world)
+
+    def finish_step(self, is_finite: Tensor) -> None:
+        self.error_map.finish_step(is_finite)
+
+    def discard_step(self) -> None:
+        self.error_map.discard_step()
+
+    def after_step(self, plan: StepPlan, result: StepResult) -> None:
         self.age += 1
         self._recent_error += max(0.1, 1 / self.age) * (result.mse - self._recent_error)
-        self.samples_a_ray += 0.3 * (
-            max(result.statistics[0] / result.rays, _LEAST_SAMPLES_A_RAY) - self.samples_a_ray
-        )
+        samples_per_ray = max(result.statistics[0] / result.rays, _MIN_SAMPLES_PER_RAY)
+        self.samples_per_ray += 0.3 * (samples_per_ray - self.samples_per_ray)
         if self.age < self._next_update:
-            return False
-        self._next_update += min(max(_SHORTEST_INTERVAL, self.age // 8), _LONGEST_INTERVAL)
-        least = math.log(_FAINT / self.renderer.marching.thickness_scale)
-        grow = (
-            not self._is_unbounded
-            or self.age > _HELD_STEPS
-            or self.train.progress(step, elapsed) > _MOST_HELD
+            return
+        self._next_update += min(max(_MIN_INTERVAL, self.age // 8), _MAX_INTERVAL)
+        min_logit = math.log(_FAINT / self.renderer.marching.thickness_scale)
+        is_early = self.age <= _FROZEN_STEPS and self.train.progress(plan.step, plan.elapsed) <= _FROZEN_SHARE
+        self.updater.update(
+            self.world,
+            is_dense=lambda points: self.renderer.log_density(points) > min_logit,
+            grow=not (self._is_unbounded and is_early),
+            seed=[self.train.seed, PROBES, plan.step],
         )
-        seed = [self.train.seed, PROBES, step]
-        self.updater.update(self.world, lambda points: self.renderer.log_density(points) > least, grow, seed)
         self._grow_finer()
         if not self._use_grid().cells.any():
-            self._restart(step, "the model has lost all its density")
+            self._restart(plan.step, "the model has lost all its density")
         if self.age >= _GRACE_STEPS:
-            self._check_health(step)
-        return True
+            self._check_health(plan.step)
+        self.error_map.rebuild()
 
     def diverged(self, step: int, count: int) -> NoReturn:
         self._restart(step, "the loss has stayed not finite")
@@ -158,7 +208,7 @@ class HashSchedule(Schedule):
         numbers = {key: getattr(self, name) for key, name in _STORED.items()} | {"scale": self._scale}
         state = {key: torch.tensor(value, dtype=torch.float64) for key, value in numbers.items()}
         state |= {f"bounds.{key}": part for key, part in self.updater.bounds.state().items()}
-        return state | {"life": self.updater.synchronize(self.world)}
+        return state | self.error_map.state() | {"life": self.updater.synchronize(self.world)}
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         for key, name in _STORED.items():
@@ -166,14 +216,13 @@ class HashSchedule(Schedule):
         stored = {
             key.removeprefix("bounds."): part for key, part in state.items() if key.startswith("bounds.")
         }
-        bounds, model = OccupancyGrid.from_state(stored).to(self.model.backend.device), self.model
+        model = self.model
+        bounds = OccupancyGrid.from_state(stored).to(model.backend.device)
         assert model.occupancy is not None
         # A compact checkpoint has only the grid.
         time_to_live = state["life"] if "life" in state else model.occupancy.cells * TIME_TO_LIVE
-        self._scale, self.updater = (
-            Scale(*state["scale"].tolist()),
-            OccupancyUpdater(bounds, TIME_TO_LIVE, time_to_live),
-        )
+        self._scale = Scale(*state["scale"].tolist())
+        self.updater = OccupancyUpdater(bounds, TIME_TO_LIVE, time_to_live)
         if not model.occupancy.cells.any():
             log.warning(
                 "The checkpoint's occupancy grid is empty, so it is filled again from the scene's bounds."
@@ -182,37 +231,46 @@ class HashSchedule(Schedule):
             model.occupancy = self.updater.grid()
 
     def _reset(self, restarts: int, rate_limit: float) -> None:
-        self.age, self._next_update, self.samples_a_ray, self._recent_error = 0, _SHORTEST_INTERVAL, 4.0, 0.0
-        self._restarts, self._rate_limit = restarts, rate_limit
+        self.age = 0
+        self._next_update = _MIN_INTERVAL
+        self.samples_per_ray = 4.0
+        self._recent_error = 0.0
+        self._restarts = restarts
+        self._rate_limit = rate_limit
         self.best_error = math.inf  # the least so far, once the model has been worth keeping
 
     def _own_batch_scale(self) -> float:
         """Return a factor on the batch, by the host's cores, however they are divided among ranks."""
-        batches = thread_count() * self.world.local_size / _THREADS_A_BATCH
-        return (
-            min(max(batches, 1), _MOST_BATCHES) if self.model.backend.device.type == "cpu" else _MOST_BATCHES
-        )
+        batches = thread_count() * self.world.local_size / _THREADS_PER_BATCH
+        return min(max(batches, 1), _MAX_BATCHES) if self.model.backend.device.type == "cpu" else _MAX_BATCHES
 
     def _grow_finer(self) -> None:
         """Bring the spacing of the samples and the size of the grid's cells up to date."""
-        model, updater, first = self.model, self.updater, self._scale.size / _FIRST_STEPS_ACROSS
-        least = min(first, _LEAST_SPACING_PIXELS * self._scale.pixel)
+        model, updater = self.model, self.updater
+        first = self._scale.size / _FIRST_STEPS_ACROSS
+        finest = min(first, _MIN_SPACING_PIXELS * self._scale.pixel)
         steps = _OPEN_SPACING_STEPS if model.is_unbounded else _HULL_SPACING_STEPS
-        spacing = max(first / math.sqrt(1 + self.age / steps), least)
-        if updater.side > _SPACINGS_IN_A_CELL * spacing and 8 * updater.time_to_live.numel() <= _MOST_CELLS:
+        spacing = max(first / math.sqrt(1 + self.age / steps), finest)
+        if updater.side > _SPACINGS_PER_CELL * spacing and 8 * updater.time_to_live.numel() <= _MAX_CELLS:
             updater.subdivide()
-        model.spacing, model.occupancy = model.spacing.new_tensor(spacing), updater.grid()
+        model.spacing = model.spacing.new_tensor(spacing)
+        model.occupancy = updater.grid()
 
     def _use_grid(self) -> OccupancyGrid:
         """Train in the model's grid and at its spacing from now on."""
-        model, marching = self.model, self.model.marching(training=True)
+        model = self.model
+        marching = model.marching(training=True)
         assert model.occupancy is not None
         self.renderer.set_grid(model.occupancy.cells, marching, self.updater.time_to_live)
         # By the next update and not by the age, so that resuming changes nothing.
-        weight = _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS) * self._is_unbounded
+        weight = (
+            _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS)
+            if self._is_unbounded
+            else 0.0
+        )
         self._distortion_weight = weight * marching.spacing / self._scale.distance
-        if model.distortion_weight is not None:
-            model.distortion_weight.fill_(self._distortion_weight)
+        if self.distortion_weight is not None:
+            self.distortion_weight.fill_(self._distortion_weight)
         return model.occupancy
 
     def _check_health(self, step: int) -> None:
@@ -225,7 +283,7 @@ class HashSchedule(Schedule):
             if not self._has_warned:
                 self._has_warned = True
                 log.warning(
-                    "At step %d the model is hardly better than a blank picture. If it stays so, check "
+                    "At step %d the model is hardly better than a blank image. If it stays so, check "
                     "--fov_x, --camera_axes, --near, --far and --lrate.",
                     step + 1,
                 )
@@ -235,7 +293,7 @@ class HashSchedule(Schedule):
     def _restart(self, step: int, fault: str) -> NoReturn:
         """Start again with a lower rate, unless that would throw away a model that was good."""
         train = self.train
-        if self.best_error < math.inf or self._restarts >= _MOST_RESTARTS:
+        if self.best_error < math.inf or self._restarts >= _MAX_RESTARTS:
             advice = (
                 "a lower --lrate" if train.lrate > HASH_RATE else "--fov_x, --camera_axes, --near or --far"
             )
@@ -247,4 +305,5 @@ class HashSchedule(Schedule):
         self.model.field.randomise(train.seed + self._restarts)
         self._grow_finer()
         self._use_grid()
+        self.error_map.reset()
         raise Restart

@@ -12,9 +12,10 @@ from statistics import NormalDist
 import torch
 from torch import Tensor, nn
 
-from nerfkit.kernels import encoded_width
-from nerfkit.kernels.types import REJOIN_LAYER, Linear, Network
+from .kernels.reference import encoded_width
+from .kernels.types import REJOIN_LAYER, Linear, Network
 
+LEVEL_NAMES = "coarse", "fine"  # of the networks, in checkpoints too
 # A ReLU density that falls below zero everywhere never gets a gradient again. From random weights
 # the first few steps can do that, so the density starts the same everywhere.
 _INITIAL_DENSITY = 0.1

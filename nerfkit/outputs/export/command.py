@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.models.nerf.peer_export import require_exportable
+from nerfkit.errors import InputError
+from nerfkit.models.base import Representation
+from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.cropping import crop_to_export
 from nerfkit.outputs.export.geometry import (
     TEXELS_A_VOXEL,
@@ -18,9 +20,9 @@ from nerfkit.outputs.export.geometry import (
     write_geometry,
 )
 from nerfkit.outputs.export.options import TEXELS, ExportOptions
-from nerfkit.outputs.export.weights import export_weights
+from nerfkit.outputs.export.weights import export_weights, weights_exporter
 from nerfkit.outputs.overwriting import require_replaceable
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, box_in_run
 from nerfkit.runs.sharing import save_to_share
@@ -39,14 +41,16 @@ def export(
     """Export the checkpoint that was opened from `run`. The renderer is made only if it is needed."""
     out = options.out
     if options.kind == ".tar":
-        require_exportable(checkpoint.settings, run)
+        weights_exporter(checkpoint, run).require_exportable(checkpoint.settings, run)
     require_replaceable([out])
     if options.kind == ".safetensors":
         save_to_share(checkpoint, run, out, compact=True)
         size = out.stat().st_size
         return Exported({"bytes": size}, f"step {checkpoint.step} in {size / 1e6:.3g} MB")
     if options.kind == ".tar":
-        figures = export_weights(checkpoint, make_renderer(), out, options.steps)
+        figures = export_weights(
+            weights_exporter(checkpoint, run), checkpoint, make_renderer(), out, options.steps
+        )
         words = "with every sample evaluated it agrees with the run to {agreement:.2f} dB"
         if figures["psnr"]:
             words += ", and scores {psnr:.2f} dB on held-out pixels, where the run scores {psnr_before:.2f}"
@@ -63,7 +67,7 @@ def _export_geometry(
     else:
         low, high = np.array(options.bounds, float).reshape(2, 3)
         within = Crop(box_in_run(Box.between(low, high), checkpoint))
-    texels = _texels(options, is_cropped=crop is not None, is_slow=renderer.model.renders_slowly)
+    texels = _texels(options, renderer.model, is_cropped=crop is not None)
     mesh_options = MeshOptions(options.resolution, options.views, options.faces, texels)
     surface = surface_of(checkpoint, renderer, mesh_options, crop or within, subject)
     if crop:
@@ -74,10 +78,16 @@ def _export_geometry(
     return Exported({"vertices": len(surface.mesh.vertices), "faces": len(surface.mesh.faces)}, description)
 
 
-def _texels(options: ExportOptions, is_cropped: bool, is_slow: bool) -> int | None:
+def _texels(options: ExportOptions, model: Representation, is_cropped: bool) -> int | None:
     """Return the side of the texture. By default only a cropped .glb has one, since a whole place needs more faces."""
+    if not isinstance(model, RayModel):
+        if options.texture:
+            raise InputError("a texture is baked from rays, and this model renders whole images")
+        return None
     if options.texture is not None:
         return TEXELS if options.texture is True else options.texture or None
     if not (options.is_glb_mesh and is_cropped and can_texture()):
         return None
-    return min(TEXELS, (_SLOW_TEXELS_A_VOXEL if is_slow else TEXELS_A_VOXEL) * options.resolution)
+    return min(
+        TEXELS, (_SLOW_TEXELS_A_VOXEL if model.renders_slowly else TEXELS_A_VOXEL) * options.resolution
+    )

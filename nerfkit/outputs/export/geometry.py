@@ -17,13 +17,13 @@ from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
 from nerfkit.files import write_file
 from nerfkit.host.extras import require
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.solid import closed, subject_in
 from nerfkit.outputs.surface.subject import Subject, find_subject
 from nerfkit.outputs.surface.texture import Textured, simplified, textured
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
 

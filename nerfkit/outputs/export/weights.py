@@ -1,17 +1,19 @@
 """Writing a classic model for nerf-pytorch, and saying how it scores there."""
 
+import importlib
 import logging
 import statistics
 from pathlib import Path
+from types import ModuleType
 
 from nerfkit.cameras.poses import point_text
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
-from nerfkit.models.nerf import peer_export
+from nerfkit.models.registry import spec_of
 from nerfkit.outputs.evaluate import require_own_images, scene_of
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
-from nerfkit.outputs.views import random_pixels
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.views import random_pixels, rendered_pixels
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -19,12 +21,20 @@ log = logging.getLogger(__name__)
 _VIEWS, _PIXELS = 8, 1024  # that are scored. With every sample evaluated, a CPU takes a second for each view.
 
 
+def weights_exporter(checkpoint: Checkpoint, run: Path) -> ModuleType:
+    """Return the module that writes the run's model as a `.tar`."""
+    name = checkpoint.settings.model
+    if ".tar" not in (exports := spec_of(name).exports):
+        raise InputError(f"{run}: nerf-pytorch has only the classic model, and this is the {name} model")
+    return importlib.import_module(exports[".tar"])
+
+
 def export_weights(
-    checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
+    exporter: ModuleType, checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
 ) -> dict[str, float | None]:
     """Export, and return PSNRs: `psnr` and `psnr_before` against the data if it is there, and their `agreement`."""
     model = renderer.model
-    exported = peer_export.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
+    exported = exporter.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
     if checkpoint.origin.any():
         log.warning(
             "Before all else, camera positions must have (%s) taken from them.", point_text(checkpoint.origin)
@@ -40,7 +50,9 @@ def export_weights(
     for frame in subsample(frames, _VIEWS):
         if not len(chosen := random_pixels(frame, _PIXELS)):
             continue
-        before, after = (each.pixels(frame.camera, chosen) for each in (renderer, Renderer(exported)))
+        before, after = (
+            rendered_pixels(each, frame.camera, chosen) for each in (renderer, Renderer(exported))
+        )
         scores["agreement"].append(psnr(after, before))
         if frame.read:
             truth = frame.pixels(bool(model.background)).reshape(-1, 4)[chosen, :3]

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nerfkit.config.files import written_values
 from nerfkit.errors import InputError
 from nerfkit.files import public_name
 from nerfkit.models.registry import short_name
 from nerfkit.outputs.report.charts import Timeline
+from nerfkit.runs.config_file import written_values
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.result import read_result
 from nerfkit.runs.sharing import without_paths

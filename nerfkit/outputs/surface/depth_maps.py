@@ -13,7 +13,7 @@ from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.host.progress import progress_bar
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 
 VISIBLE_VOXELS = 3.0
 """A view sees a point if its depth there is this near to the point's."""
@@ -49,8 +49,12 @@ def render_depth_maps(
         if box is None or (camera := _window(camera, box)).pixels:
             scale = math.sqrt(pixels / camera.pixels)
             camera = camera.resized(*(max(1, round(side * scale)) for side in (camera.width, camera.height)))
-            rgba, depths = renderer.part(camera, range(camera.pixels), depth=True, cut_out=True)
-            maps.append(DepthMap(camera, torch.from_numpy(rgba[:, :3]), torch.from_numpy(depths)))
+            rgba, depths = renderer.render(camera, depth=True, cut_out=True)
+            maps.append(
+                DepthMap(
+                    camera, torch.from_numpy(rgba.reshape(-1, 4)[:, :3]), torch.from_numpy(depths.ravel())
+                )
+            )
     return maps
 
 

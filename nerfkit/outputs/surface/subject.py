@@ -12,11 +12,11 @@ from nerfkit.cameras.poses import unit
 from nerfkit.cameras.rig import subject, up_direction
 from nerfkit.cameras.turntable import bearings_of, covered_arc
 from nerfkit.data.scene import subsample
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.segmentation import Plane, segment
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.crop import Crop
 
 # The views, their pixels across, and the voxels across. The classic model takes seconds for a view on a CPU.

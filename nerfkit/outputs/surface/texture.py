@@ -6,12 +6,15 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 import torch
+from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.host.progress import progress_bar
+from nerfkit.models.base import RenderOptions
+from nerfkit.models.ray_model import RayModel
+from nerfkit.outputs.renderer import Renderer, without_background
 from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
-from nerfkit.rendering.images import Renderer
 
 _GUTTER = 3  # texels round each chart, which filtering reads
 _ABOVE_VOXELS, _BELOW_VOXELS = 4.0, 24.0
@@ -68,18 +71,24 @@ def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], side: fl
         blended = np.einsum("nc,ncv->nv", shares, values[sources[corners]])
         points, towards, plain, weight = torch.from_numpy(blended).split([3, 3, 3, 1], dim=1)
         towards = torch.nn.functional.normalize(towards, dim=1)
-        # Rays start at the model's near depth from the surface, where it would look for one.
-        ahead = renderer.model.near + _ABOVE_VOXELS * side
-        span = torch.tensor([ahead - _ABOVE_VOXELS * side, ahead + _BELOW_VOXELS * side]).expand(
-            len(points), 2
-        )
-        colour, opacity, _ = renderer.render(Rays(points + ahead * towards, -towards), False, span)
-        colour = (colour - renderer.model.background * (1 - opacity[:, None])) / opacity[:, None].clamp(
-            min=1e-3
-        )
+        colour, opacity = _seen_from(renderer, points, towards, side)
         colour = torch.lerp(plain, 255 * colour, weight.clamp(0, 1) * (2 * opacity[:, None]).clamp(max=1))
         image[pixels[:, 1], pixels[:, 0]] = colour.clamp(0, 255).round().byte().numpy()
     return Textured(Mesh(mesh.vertices[sources], faces, mesh.colours[sources]), normals[sources], uv, image)
+
+
+@torch.no_grad()
+def _seen_from(renderer: Renderer, points: Tensor, towards: Tensor, side: float) -> tuple[Tensor, Tensor]:
+    """Return the colour and the opacity of a thin shell around [N, 3] points, seen from these unit directions."""
+    model, device = renderer.model, renderer.backend.device
+    assert isinstance(model, RayModel)
+    # Rays start at the model's near depth from the surface, where it would look for one.
+    ahead = model.near + _ABOVE_VOXELS * side
+    span = torch.tensor([ahead - _ABOVE_VOXELS * side, ahead + _BELOW_VOXELS * side], device=device)
+    rays = Rays(points + ahead * towards, -towards).to(device)
+    options = RenderOptions(depth=False, camera_range=renderer.camera_range)
+    colour, opacity, _ = RayModel.render_rays(model, rays, options, span.expand(len(points), 2))
+    return without_background(colour, opacity, model.background).cpu(), opacity.cpu()
 
 
 def _view_directions(

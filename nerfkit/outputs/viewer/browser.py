@@ -12,7 +12,7 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import from_axes, from_quaternion, to_quaternion
 from nerfkit.cameras.projection import focal_length
-from nerfkit.rendering.images import Renderer
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
 

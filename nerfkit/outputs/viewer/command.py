@@ -8,10 +8,11 @@ from pathlib import Path
 
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
+from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.viewer.server import Viewer
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import Follower
-from nerfkit.runs.history import open_run, renderer_of
+from nerfkit.runs.history import open_run
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from nerfkit.cameras.box import Box
 from nerfkit.cameras.poses import from_quaternion, to_quaternion
 from nerfkit.errors import InputError, RunError
 from nerfkit.outputs.cropping import required_subject
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.viewer.browser import Shown, paragraph
-from nerfkit.rendering.images import Renderer
 from nerfkit.runs.crop import Crop, crop_path, write_crop
 
 _FACES = list(itertools.product(range(3), (-1, 1)))  # an axis, and a side of it

@@ -11,7 +11,7 @@ import numpy as np
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.outputs import layers
-from nerfkit.rendering.images import Picture, Renderer
+from nerfkit.outputs.renderer import RenderedImage, Renderer, strip_of
 
 _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take the rest of a tenth of a second.
 _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
@@ -82,27 +82,25 @@ class ProgressiveView:
         self._row = 0
         self._is_largest = pixels == most
 
-    def _render(self, rows: int) -> Picture:
+    def _render(self, rows: int) -> RenderedImage:
         assert self._current is not None
-        camera, start = self._camera, time.perf_counter()
-        first, self._row = self._row, min(self._row + rows, camera.height)
-        pixels = range(first * camera.width, self._row * camera.width)
+        start = time.perf_counter()
+        first, self._row = self._row, min(self._row + rows, self._camera.height)
+        self._strip = strip_of(self._camera, slice(first, self._row))
         _, layer, crop = self._current
-        rgba, depth = replace(self.renderer, crop=crop).part(camera, pixels, layer in ("depth", "normals"))
-        measured = len(rgba) / (time.perf_counter() - start)
-        if len(rgba) == camera.pixels:  # a strip of sky would say little about a whole frame
+        picture = replace(self.renderer, crop=crop).render(self._strip, depth=layer in ("depth", "normals"))
+        measured = self._strip.pixels / (time.perf_counter() - start)
+        if self._strip.height == self._camera.height:  # a strip of sky would say little about a whole frame
             # The estimate falls at once, and rises only to the geometric mean.
             self._pixels_per_s = min(measured, math.sqrt(self._pixels_per_s * measured))
-        return Picture(rgba.reshape(-1, camera.width, 4), depth.reshape(-1, camera.width))
+        return picture
 
-    def _coloured(self, picture: Picture) -> np.ndarray:
+    def _coloured(self, picture: RenderedImage) -> np.ndarray:
         assert self._current is not None
         if self._current.layer == "depth":
             return np.ascontiguousarray(layers.coloured_depth(picture.depth, self._scale))
         if self._current.layer == "normals":
-            rows = len(picture.depth)
-            strip = replace(self._camera, cy=self._camera.cy - (self._row - rows), height=rows)
-            return layers.coloured_normals(picture.depth, strip)
+            return layers.coloured_normals(picture.depth, self._strip)
         return np.ascontiguousarray(
             picture.rgba[..., [3, 3, 3] if self._current.layer == "opacity" else [0, 1, 2]]
         )

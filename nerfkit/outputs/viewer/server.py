@@ -24,11 +24,12 @@ from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.evaluate import scene_of
+from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.subject import find_subject, upright
 from nerfkit.outputs.viewer.browser import Shown, browser_fov, paragraph
 from nerfkit.outputs.viewer.panel import MOST_CAMERAS, Panel
 from nerfkit.outputs.viewer.progressive import ProgressiveView
-from nerfkit.rendering.images import CameraRange, Renderer
+from nerfkit.rays.camera_range import CameraRange
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, crop_path, read_crop
 from nerfkit.text import quoted
@@ -77,7 +78,7 @@ class Viewer:
                 )
             # Without the data, only the model knows how far away what the cameras see is.
             elif checkpoint.step:
-                depth = renderer.picture(first.shrunk(first.width / 16), depth=True).depth
+                depth = renderer.render(first.shrunk(first.width / 16), depth=True).depth
                 target = (
                     first.position + np.median(depth[depth > 0]) * first.forward if depth.any() else target
                 )
@@ -179,9 +180,7 @@ class Viewer:
 
     def _roaming(self) -> Renderer:
         """Return the renderer for cameras that may be anywhere."""
-        return replace(
-            self._renderer, camera_range=CameraRange.of(self._renderer.model, self._shown.checkpoint.cameras)
-        )
+        return replace(self._renderer, camera_range=CameraRange.of(self._shown.checkpoint.cameras))
 
     def _later(self, job: Callable[[Renderer], None]) -> None:
         self._jobs.append(job)

@@ -1,0 +1,1 @@
+"""How work runs: devices, precision, chunks, CUDA graphs, optimisers and compilers. It names no model."""

@@ -1,1 +1,0 @@
-"""Numba kernels, in float32, compiled for the host's vector width."""

@@ -1,1 +1,0 @@
-"""Triton kernels for NVIDIA GPUs, and the checks of their self-test. Importing any of it needs Triton."""

@@ -1,1 +1,0 @@
-"""Plain torch: the definition of each operation, and the benchmark's baseline."""

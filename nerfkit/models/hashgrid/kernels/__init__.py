@@ -1,0 +1,1 @@
+"""The hash model's kernels. `reference` defines them in plain torch, and `backend` chooses those that run."""

@@ -1,0 +1,117 @@
+"""Where a chain's weights and activations lie in memory.
+
+A weight matrix is cut into panels of PANEL outputs, each stored [inputs + 1, PANEL] with the bias last. The lists of
+activations, which `tiles` describes, lie one after another in slabs that the threads take as they need them.
+"""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.compute.buffers import aligned
+
+from ..chain import Chain
+from .tiles import PANEL, ROWS, SLOTS
+
+# The columns of `Layout.table`. The first four are those of a `Link`, and the last counts numbers.
+HIDDEN, SIDE, OUTPUTS, SIDE_KIND, WEIGHT_AT = range(5)
+START, HIDDEN_COUNT, COUNT = range(
+    3
+)  # of a list: its first element, and its entries without and with the side's
+
+HELD, BLOCK = 24, 48
+"""The forward pass has this many rays in hand, and takes this many of their tiles through each layer in turn."""
+BACKWARD_BLOCK, GROUP = 96, 8
+"""The backward pass takes this many tiles through each layer, and this many through each panel of its gradient."""
+
+
+class Layout(NamedTuple):
+    table: np.ndarray  # [layers, 5]
+    size: int  # numbers in the packed weights
+    packing: int  # numbers in an element of the weights and the lists: 1 in float32, and 2 in bfloat16
+    longest: int  # elements in a list, at most
+    slab: int  # elements in a slab, which holds the lists of any BLOCK tiles
+
+
+class Scratch(NamedTuple):
+    """A thread's working memory."""
+
+    dense: np.ndarray  # [ROWS, stride] float32: one tile's outputs
+    pairs: np.ndarray  # [longest]
+    sides: np.ndarray  # [BLOCK, 2, ROWS, stride of the sides] float32: the encoded positions and views
+    results: np.ndarray  # [BLOCK, ROWS, 4] float32: the logits and the density
+    rays: np.ndarray  # [HELD, 2] int64: each ray in hand, and its next sample
+    thickness: np.ndarray  # [HELD] optical, so far
+    tiles: np.ndarray  # [BLOCK, 3] int64: each tile's number, its ray's place in `rays`, and its first sample
+    gradients: np.ndarray  # [BACKWARD_BLOCK, longest] lists
+    counts: np.ndarray  # [BACKWARD_BLOCK] int64: their entries
+    expanded: np.ndarray  # [GROUP, ROWS, stride]
+
+
+def plan(chain: Chain, dtype: torch.dtype) -> Layout:
+    table, size, packing = [], 0, 4 // dtype.itemsize
+    for link in chain.links:
+        table.append((*link, size))
+        size += (link.hidden + link.side + 1) * link.outputs
+    lengths = [(link.hidden + link.side + 2) * SLOTS // packing for link in chain.links]
+    return Layout(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths))
+
+
+def own_scratch(layout: Layout) -> Scratch:
+    """Return the calling thread's working memory, which it keeps for the next pass."""
+    widest = layout.table.max(axis=0).tolist()
+    return _scratch(threading.get_ident(), widest[OUTPUTS], widest[SIDE], layout.longest, layout.packing)
+
+
+@functools.lru_cache(maxsize=512)
+def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: int) -> Scratch:
+    stride = widest | 16  # an odd count of cache lines uses every cache set
+    kind = np.float32 if packing == 1 else np.int32
+    return Scratch(
+        dense=aligned((ROWS, stride), np.float32),
+        pairs=aligned((longest,), kind),
+        sides=aligned((BLOCK, 2, ROWS, widest_side), np.float32),
+        results=aligned((BLOCK, ROWS, 4), np.float32),
+        rays=aligned((HELD, 2), np.int64),
+        thickness=aligned((HELD,), np.float64),
+        tiles=aligned((BLOCK, 3), np.int64),
+        gradients=aligned((BACKWARD_BLOCK, longest), kind),
+        counts=aligned((BACKWARD_BLOCK,), np.int64),
+        expanded=aligned((GROUP, ROWS, stride), kind),
+    )
+
+
+def unpacked(packed: Tensor, layout: Layout) -> list[Tensor]:
+    """Return views of each layer's weight, as [outputs / PANEL, PANEL, inputs], and of its bias likewise."""
+    views = []
+    for hidden, side, outputs, _, at in layout.table.tolist():
+        panels = packed[at : at + (hidden + side + 1) * outputs].view(outputs // PANEL, -1, PANEL)
+        views += [panels[:, :-1].transpose(1, 2), panels[:, -1]]
+    return views
+
+
+def pack(tensors: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> np.ndarray:
+    """Return the weights and biases, packed for the forward pass."""
+    packed = torch.empty(layout.size, dtype=dtype)
+    for view, tensor in zip(unpacked(packed, layout), tensors, strict=True):
+        view.copy_(tensor.reshape(view.shape))
+    return as_elements(packed)
+
+
+def pack_transposed(tensors: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> np.ndarray:
+    """Return the weights, packed for the backward pass as panels of PANEL hidden inputs, at the same offsets."""
+    packed = torch.empty(layout.size, dtype=dtype)
+    for weight, (hidden, _, outputs, _, at) in zip(tensors[::2], layout.table.tolist(), strict=True):
+        panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(0, 1)
+        packed[at : at + hidden * outputs].view(panels.shape).copy_(panels)
+    return as_elements(packed)
+
+
+def as_elements(numbers: Tensor) -> np.ndarray:
+    """Return a NumPy view as the tiles take it: float32 as it is, and bfloat16 as pairs in int32."""
+    return (numbers if numbers.dtype == torch.float32 else numbers.view(torch.int32)).numpy()

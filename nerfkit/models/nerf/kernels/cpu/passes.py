@@ -1,0 +1,273 @@
+"""One thread's share of the forward and the backward pass.
+
+The thread keeps up to HELD rays in hand and moves each forward by a few tiles. That block of tiles goes
+through one layer after another, while the layer's weights are in the cache. A ray that has ended or turned
+opaque is replaced by the next one.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.compute.jit import stage
+from nerfkit.compute.vectors import fetch_add, lowest_bit
+
+from ..chain import NO_SIDE, POSITION
+from . import tiles as tile_ops
+from .layout import (
+    BACKWARD_BLOCK,
+    BLOCK,
+    COUNT,
+    GROUP,
+    HELD,
+    HIDDEN,
+    HIDDEN_COUNT,
+    OUTPUTS,
+    SIDE,
+    SIDE_KIND,
+    START,
+    WEIGHT_AT,
+    Layout,
+    Scratch,
+)
+from .tiles import PANEL, ROWS, SLOTS, fetch
+
+Array = np.ndarray
+
+
+class Query(NamedTuple):
+    """What the threads of a forward pass share."""
+
+    points: Array  # these four are as in `Samples`
+    lengths: Array
+    noise: Array
+    views: Array
+    first_sample: Array  # [R + 1] of each ray
+    first_tile: Array  # [R + 1]
+    position_octaves: int
+    view_octaves: int
+    opaque: float  # the optical thickness at which a ray stops
+    density: Array  # [N] the results
+    colour: Array  # [N, 3]
+    counters: Array  # [2, 8] int64: the next ray, and the next slab
+
+
+class Activations(NamedTuple):
+    """Each layer's input for each tile. Unless they are `kept`, a thread's next block replaces its last."""
+
+    lists: Array  # the slabs, of which each thread starts with the one of its number
+    places: Array  # [tiles, layers, 3] int64, with the columns START, HIDDEN_COUNT and COUNT
+    kept: bool
+
+
+@stage
+def forward(
+    layout: Layout, weights: Array, query: Query, saved: Activations, thread: int, scratch: Scratch
+) -> int:
+    """Shade rays until none is left, and return the number of samples evaluated."""
+    first_sample, held, thickness, tiles = query.first_sample, scratch.rays, scratch.thickness, scratch.tiles
+    holding, evaluated, free = 0, 0, thread * layout.slab
+    while True:
+        while holding < HELD:
+            ray = fetch_add(query.counters[0])
+            if ray >= len(query.views):
+                break
+            if first_sample[ray + 1] > first_sample[ray]:
+                held[holding, 0], held[holding, 1], thickness[holding] = ray, first_sample[ray], 0.0
+                holding += 1
+        if holding == 0:
+            return evaluated
+
+        used = 0
+        for slot in range(holding):
+            ray = held[slot, 0]
+            for _ in range(BLOCK // holding):  # the last few rays take more tiles, to fill the block
+                first, end = held[slot, 1], min(held[slot, 1] + ROWS, first_sample[ray + 1])
+                if first == end:
+                    break
+                _encode_tile(query, ray, first, end, scratch.sides[used])
+                own = query.first_tile[ray] + (first - first_sample[ray]) // ROWS
+                tiles[used, 0] = own if saved.kept else thread * BLOCK + used
+                tiles[used, 1], tiles[used, 2], held[slot, 1] = slot, first, end
+                used += 1
+                evaluated += end - first
+
+        end = _run_chain(layout, weights, saved, used, free, query.counters[1], scratch)
+        free = end if saved.kept else free
+
+        for index in range(used):
+            slot, first = tiles[index, 1], tiles[index, 2]
+            for sample in range(first, min(first + ROWS, held[slot, 1])):
+                result = scratch.results[index, sample - first]
+                if result[3] != 0 and not thickness[slot] > query.opaque:
+                    query.density[sample] = result[3]
+                    thickness[slot] += result[3] * query.lengths[sample]
+                    for channel in range(3):
+                        query.colour[sample, channel] = 1 / (1 + math.exp(-result[channel]))
+
+        going = 0
+        for slot in range(holding):
+            if held[slot, 1] < first_sample[held[slot, 0] + 1] and not thickness[slot] > query.opaque:
+                held[going, 0], held[going, 1], thickness[going] = (
+                    held[slot, 0],
+                    held[slot, 1],
+                    thickness[slot],
+                )
+                going += 1
+        holding = going
+
+
+@stage
+def _run_chain(
+    layout: Layout, weights: Array, saved: Activations, used: int, free: int, slabs: Array, scratch: Scratch
+) -> int:
+    """Fill in the `results` of a block's tiles. Their lists go from `free` on, and their end is returned."""
+    table, dense, last = layout.table, scratch.dense, len(layout.table) - 1
+    # A layer's product gives the next one's list, and the first list needs none.
+    for index in range(-1, last + 1):
+        for tile in range(used):
+            places = saved.places[scratch.tiles[tile, 0]]
+            if index >= 0:
+                layer, entries = table[index], saved.lists[places[index, START] :]
+                panels, least = (
+                    weights[layer[WEIGHT_AT] // layout.packing :],
+                    0.0 if index < last else -math.inf,
+                )
+                sizes = layer[HIDDEN] + layer[SIDE] + 1, layer[OUTPUTS]
+                tile_ops.multiply(
+                    entries, places[index, COUNT], panels, *sizes, least, dense, dense.shape[1], scratch.pairs
+                )
+            for row in range(ROWS):
+                if index == last - 1:  # the density is unit 0 of the head
+                    scratch.results[tile, row, 3] = dense[row, 0]
+                for channel in range(3 * (index == last)):
+                    scratch.results[tile, row, channel] = dense[row, channel]
+            if index == last:
+                continue
+            layer = table[index + 1]
+            _fetch_share(weights, layer, layout.packing, tile, used)
+            if free % layout.slab + layout.longest >= layout.slab:
+                free = fetch_add(slabs) * layout.slab
+            entries, place = saved.lists[free:], places[index + 1]
+            count = place[HIDDEN_COUNT] = _list_units(dense, layer[HIDDEN], 0, entries, 0)
+            if layer[SIDE_KIND] != NO_SIDE:
+                side = scratch.sides[tile, int(layer[SIDE_KIND] != POSITION)]
+                count = _list_units(side, layer[SIDE], layer[HIDDEN], entries, count)
+            tile_ops.set_bias_entry(entries, count, layer[HIDDEN] + layer[SIDE])
+            place[START], place[COUNT] = free, count + 1
+            free += (count + 1) * SLOTS // layout.packing
+    return free
+
+
+@stage
+def _list_units(dense: Array, width: int, first_unit: int, entries: Array, count: int) -> int:
+    """Append the columns of `dense` that are not zero to a list of `count` entries, and return its new count."""
+    for left in range(0, width, PANEL):
+        bits = tile_ops.used_units(dense, dense.shape[1], left)
+        while bits:
+            column = left + lowest_bit(bits)
+            tile_ops.set_entry(entries, count, dense, dense.shape[1], column, first_unit + column)
+            bits, count = bits & bits - 1, count + 1
+    return count
+
+
+@stage
+def _fetch_share(packed: Array, layer: Array, packing: int, part: int, parts: int) -> None:
+    """Prefetch one of `parts` equal shares of a layer's weights, or of their gradient."""
+    share = (layer[HIDDEN] + layer[SIDE] + 1) * layer[OUTPUTS] // (packing * parts)
+    fetch(packed, layer[WEIGHT_AT] // packing + part * share, share)
+
+
+@stage
+def _encode_tile(query: Query, ray: int, first: int, end: int, sides: Array) -> None:
+    _encode(query.views[ray], query.view_octaves, sides[1, 0, 1:])
+    for row in range(ROWS):
+        sample = min(first + row, end - 1)  # a short tile repeats its last sample, which adds no units
+        _encode(query.points[sample], query.position_octaves, sides[0, row])
+        for column in range(sides.shape[2]):
+            sides[1, row, column] = sides[1, 0, column]
+        sides[1, row, 0] = query.noise[sample]
+
+
+@stage
+def _encode(x: Array, octaves: int, out: Array) -> None:
+    count = len(x)
+    for axis in range(count):
+        out[axis] = x[axis]
+        # Each octave doubles the angle and the error, which float64 leaves far below float32's.
+        sin, cos = math.sin(np.float64(x[axis])), math.cos(np.float64(x[axis]))
+        for octave in range(octaves):
+            out[(2 * octave + 1) * count + axis], out[(2 * octave + 2) * count + axis] = sin, cos
+            sin, cos = 2 * sin * cos, (cos - sin) * (cos + sin)
+    for column in range((2 * octaves + 1) * count, len(out)):
+        out[column] = 0
+
+
+@stage
+def backward(
+    layout: Layout,
+    transposed: Array,
+    saved: Activations,
+    tiles: Array,
+    upstream: Array,
+    grads: Array,
+    scratch: Scratch,
+) -> None:
+    """Write the gradient of the packed weights, summed over `tiles`, to `grads`.
+
+    `upstream` is [tiles, ROWS, 4]: the gradients of the three logits and of the density.
+    """
+    for index in range(len(grads)):
+        grads[index] = 0
+    table, dense, stride = layout.table, scratch.dense, scratch.dense.shape[1]
+    gradients, counts = scratch.gradients, scratch.counts
+    for first in range(0, len(tiles), BACKWARD_BLOCK):
+        block, given = tiles[first : first + BACKWARD_BLOCK], upstream[first : first + BACKWARD_BLOCK]
+        for tile in range(len(block)):
+            counts[tile] = 3
+            for channel in range(3):
+                tile_ops.set_entry(gradients[tile], channel, given[tile], 4, channel, channel)
+        for index in range(len(table) - 1, -1, -1):
+            layer = table[index]
+            _add_weight_gradients(layout, index, transposed, saved, block, grads, scratch)
+            panels, sizes = transposed[layer[WEIGHT_AT] // layout.packing :], (layer[OUTPUTS], layer[HIDDEN])
+            for tile in range(len(block) if index else 0):
+                place, before = saved.places[block[tile], index], saved.places[block[tile], index - 1]
+                fetch(saved.lists, before[START], before[COUNT] * SLOTS // layout.packing)
+                tile_ops.multiply(
+                    gradients[tile], counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs
+                )
+                _fetch_share(grads, table[index - 1], 1, tile, len(block))
+                for row in range(ROWS * (index == len(table) - 1)):
+                    dense[row, 0] = given[tile, row, 3]
+                counts[tile] = place[HIDDEN_COUNT]
+                tile_ops.relu_backward(
+                    saved.lists[place[START] :], counts[tile], dense, stride, gradients[tile]
+                )
+
+
+@stage
+def _add_weight_gradients(
+    layout: Layout,
+    index: int,
+    transposed: Array,
+    saved: Activations,
+    block: Array,
+    grads: Array,
+    scratch: Scratch,
+) -> None:
+    """Add a block's gradient for one layer. Successive tiles are on one ray, so they share rows of a panel."""
+    layer, expanded, stride = layout.table[index], scratch.expanded, scratch.expanded.shape[2]
+    for first in range(0, len(block), GROUP):
+        group = range(first, min(first + GROUP, len(block)))
+        for tile in group:
+            tile_ops.expand(
+                scratch.gradients[tile], scratch.counts[tile], layer[OUTPUTS], expanded[tile - first], stride
+            )
+            _fetch_share(transposed, layer, layout.packing, tile, len(block))
+        for left in range(0, layer[OUTPUTS], PANEL):
+            panel = grads[layer[WEIGHT_AT] + left * (layer[HIDDEN] + layer[SIDE] + 1) :]
+            for tile in group:
+                place, dy = saved.places[block[tile], index], expanded[tile - first, 0, left:]
+                tile_ops.add_weight_gradient(saved.lists[place[START] :], place[COUNT], dy, stride, panel)

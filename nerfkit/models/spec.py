@@ -1,0 +1,29 @@
+"""What is known of a model before it is made. It loads without torch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+Values = dict[str, Any]  # settings under their config keys
+
+RAY_BATCH_KEYS = "N_rand", "lrate_decay", "no_batching", "precrop_iters", "precrop_frac", "valid_ratio"
+"""The settings of the NeRF paper's schedule."""
+
+
+class ModelSpec(NamedTuple):
+    """A built-in model gives one of these in its `settings.py`. Code is named as text, so that it loads on use."""
+
+    title: str  # in messages
+    summary: str  # in the help for --model
+    source: str  # its class, which is made from the Settings
+    settings: Any  # the dataclass of its own settings
+    # Gives its defaults, from the config if there is one, the flags, and whether the config is another model's.
+    defaults: Callable[[Values | None, Mapping[str, Any], bool], Values]
+    keys: tuple[str, ...]  # the settings that it uses, of those that not every model does
+    shape: tuple[str, ...] = ()  # those under which its weights would not fit, or would mean something else
+    switches: tuple[str, ...] = ()  # and those for which only a change to or from 0 does that
+    is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
+    quicker: str = ""  # advice for a run that is long
+    tables: tuple[str, ...] = ()  # the tensors that a compact checkpoint stores in 8 bits
+    # How the keys of the large parts of its training state begin. A compact checkpoint leaves them out.
+    optimizer_state: tuple[str, ...] = ("adam.",)
+    exports: Mapping[str, str] = {}  # by a file's suffix, the module that writes it for another program

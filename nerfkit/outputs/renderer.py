@@ -1,0 +1,107 @@
+"""Rendering 8-bit images of a model, from any camera, in bounded memory."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.box import Box
+from nerfkit.cameras.camera import Camera
+from nerfkit.compute.backend import Backend
+from nerfkit.config.settings import ComputeSettings
+from nerfkit.errors import RunError
+from nerfkit.host.process_group import ProcessGroup
+from nerfkit.models.base import RenderOptions, Representation
+from nerfkit.models.ray_model import RayModel
+from nerfkit.rays.camera_range import CameraRange
+from nerfkit.rays.output import checked_image
+from nerfkit.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_SOLID = 0.5  # the least opacity that counts as a surface
+
+
+class RenderedImage(NamedTuple):
+    rgba: np.ndarray  # [height, width, 4] uint8: the colour and the opacity
+    depth: (
+        np.ndarray
+    )  # [height, width] float32, and 0 where there is no surface. It has no rows unless asked for.
+
+    @property
+    def rgb(self) -> np.ndarray:
+        return np.ascontiguousarray(self.rgba[..., :3])
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Makes the images of a model that has been prepared."""
+
+    model: Representation
+    check_interrupt: Callable[[], None] = lambda: None  # these three are as in RenderOptions
+    camera_range: CameraRange | None = None
+    crop: Box | None = None
+    background: tuple[float, ...] | None = None  # red, green and blue from 0 to 1, in place of the run's
+
+    @property
+    def backend(self) -> Backend:
+        return self.model.backend
+
+    @torch.no_grad()
+    def render(
+        self, camera: Camera, depth: bool = False, cut_out: bool = False, mask: Tensor | None = None
+    ) -> RenderedImage:
+        """Render a view. `cut_out` takes the background out of the colours, as PNG's alpha needs.
+
+        Given a [height, width] bool `mask`, the pixels outside it may be left empty.
+        """
+        image = RenderedImage(
+            np.empty((camera.height, camera.width, 4), np.uint8),
+            np.empty((camera.height if depth else 0, camera.width), np.float32),
+        )
+        options = RenderOptions(
+            self.crop, depth, camera_range=self.camera_range, check_interrupt=self.check_interrupt
+        )
+        render = (
+            RayModel if isinstance(self.model, RayModel) else type(self.model)
+        ).render  # RayModel says why
+        height = max(1, self.model.strip_pixels // camera.width)
+        for top in range(0, camera.height, height):
+            rows = slice(top, min(top + height, camera.height))
+            strip = strip_of(camera, rows)
+            sight = render(self.model, strip, options._replace(mask=None if mask is None else mask[rows]))
+            colour, opacity, depths = (part.cpu() for part in checked_image(sight, strip))
+            if not colour.sum().isfinite():
+                raise RunError("the model renders colours that are not finite, so its weights have diverged")
+            if cut_out:
+                colour = without_background(colour, opacity, self.model.background)
+            elif self.background:
+                colour = colour + (1 - opacity[..., None]) * (
+                    torch.tensor(self.background) - self.model.background
+                )
+            image.rgba[rows] = torch.dstack([colour, opacity]).clamp_(0, 1).mul_(255).round_().byte().numpy()
+            if depth:
+                image.depth[rows] = (depths * (opacity >= _SOLID)).numpy()
+        return image
+
+
+def renderer_of(
+    checkpoint: Checkpoint, compute: ComputeSettings, world: ProcessGroup | None = None
+) -> Renderer:
+    backend = checkpoint.model.prepare(compute, False, world)
+    log.info("Rendering step %d on %s.", checkpoint.step, backend.description)
+    return Renderer(checkpoint.model, camera_range=CameraRange.of(checkpoint.cameras))
+
+
+def strip_of(camera: Camera, rows: slice) -> Camera:
+    """Return the camera that sees only these rows of another's image."""
+    return replace(camera, cy=camera.cy - rows.start, height=rows.stop - rows.start)
+
+
+def without_background(colour: Tensor, opacity: Tensor, background: float) -> Tensor:
+    """Undo the compositing of [..., 3] colours over a background."""
+    return (colour - background * (1 - opacity[..., None])) / opacity[..., None].clamp(min=1e-3)

@@ -1,0 +1,1 @@
+"""Kernels that sample training pixels. `reference` defines them in plain torch."""
