@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from compile_kernels import GPUS, usage
+from compile_kernels import SHARED_KIB, usage
 
 from nerfkit.cameras.rays import camera_rays, camera_table, pixel_rays
 from nerfkit.compute import triton_language as language
@@ -24,14 +24,13 @@ from nerfkit.runs.history import open_checkpoint
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("--tools", required=True, help="the folder with ptx_emulator.py")
-    parser.add_argument("--gpu", type=int, choices=GPUS, default=86, help="a capability")
+    parser.add_argument("--gpu", type=int, choices=SHARED_KIB, default=86, help="a capability")
     parser.add_argument("--rays", type=int, default=2048)
     arguments = parser.parse_args()
-    sys.path.insert(0, arguments.tools)
-    import ptx_emulator
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the emulator is among the tests
+    from tests.cuda import ptx
 
-    ptx_emulator.install(arguments.gpu)
+    ptx.install(arguments.gpu)
     language.has_tensor_cores = lambda _: arguments.gpu >= 80
     torch.manual_seed(0)
     checkpoint, cpu, count = open_checkpoint(arguments.run)[0], torch.device("cpu"), arguments.rays
@@ -41,20 +40,21 @@ def main() -> None:
     batch = torch.cat([*pixels, torch.rand(count, 2)], dim=1)
     rows = unjittered(camera_rays(cameras[0], cameras[0].pixels // 2 + torch.arange(count)))
 
-    dtype, budget = DTYPES[GPUS[arguments.gpu][0]], SampleBudget(cpu, Work())
+    dtype = DTYPES["bf16" if arguments.gpu >= 80 else "fp16"]
+    budget = SampleBudget(cpu, Work())
     renderer = TritonHashRenderer(
         model.field.net(), dtype, ChunkSizes(count, 1 << 20), budget, GraphCache(cpu, print)
     )
     for is_training in (True, False):
         renderer.set_grid(model.occupancy.cells, model.marching(is_training))
-        ptx_emulator.COUNTS.clear()
-        ptx_emulator.COMPILED.clear()
+        ptx.COUNTS.clear()
+        ptx.COMPILED.clear()
         chosen = renderer.trace(batch)[2].chosen if is_training else renderer.choose(rows)[2]
         print(
             f"{'A step' if is_training else 'A picture'}: {chosen.evaluated.sum() / count:.1f} samples a ray"
         )
-        for name, compiled in ptx_emulator.COMPILED.values():
-            counts = ptx_emulator.COUNTS[name]
+        for name, compiled in ptx.COMPILED.values():
+            counts = ptx.COUNTS[name]
             total = sum(n for key, n in counts.items() if not key.endswith(("_sectors", "launches")))
             line = "  {:8} {:6,.0f} instructions a ray, {registers:3} registers, {spilled_bytes} B spilled"
             line += ", {} warps and {shared_bytes:,} B of shared memory in a block"

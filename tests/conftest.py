@@ -26,7 +26,6 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 SHARED = Path(__file__).parents[2] / "shared"
 REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", SHARED / "data"))
-PTX_TOOLS = Path(os.environ.get("NERFKIT_PTX_TOOLS", SHARED / "tools" / "ptx"))
 
 
 def pytest_collection_finish():
@@ -63,8 +62,6 @@ def pytest_runtest_setup(item):
     ]
     if item.get_closest_marker("real_data") and not REAL_DATA.is_dir():
         missing.append("the public data; set NERFKIT_TEST_DATA")
-    if item.get_closest_marker("ptx") and not (PTX_TOOLS / "ptx_emulator.py").is_file():
-        missing.append("the PTX emulator; set NERFKIT_PTX_TOOLS")
     if item.get_closest_marker("ptx") and not (all_tests or "ptx" in item.config.option.markexpr):
         missing.append("-m ptx, because it is slow")
     missing += [
@@ -100,11 +97,6 @@ def _isolated(tmp_path, monkeypatch, caplog):
 @pytest.fixture(scope="session")
 def real_data():
     return REAL_DATA
-
-
-@pytest.fixture(scope="session")
-def ptx_tools():
-    return PTX_TOOLS
 
 
 @pytest.fixture

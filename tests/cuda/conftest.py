@@ -1,6 +1,8 @@
 import importlib.util
+import multiprocessing
 import os
 import subprocess
+from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -55,3 +57,24 @@ def self_tests(interpreter, monkeypatch, capsys):
 @pytest.fixture(scope="session")
 def store():
     return PixelStore(tiny().splits["train"], white=True)
+
+
+@pytest.fixture(scope="module")
+def in_emulator():
+    """Calls a function in a process whose kernels compile for a compute capability, and run in the PTX emulator."""
+    from tests.cuda import emulation
+
+    processes = {}
+
+    def call(capability, function, *arguments):
+        if capability not in processes:
+            spawn = multiprocessing.get_context("spawn")
+            processes[capability] = ProcessPoolExecutor(1, spawn, emulation.install, (capability,))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            future = processes[capability].submit(function, *arguments)
+        return future.result()
+
+    yield call
+    for process in processes.values():
+        process.shutdown()

@@ -4,7 +4,6 @@ That takes a process of its own, since the other tests have Triton interpret its
 """
 
 import os
-import sys
 from unittest import mock
 
 import torch
@@ -18,30 +17,25 @@ from nerfkit.models.registry import new_model
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
 from nerfkit.training.trainer import Trainer
+from tests.cuda import ptx
 from tests.helpers import flat_weights, mean_gradient, relative_error
 
 
-def install(tools, capability):
-    sys.path.insert(0, str(tools))
-    import ptx_emulator
-
+def install(capability):
     from nerfkit.compute import triton_language as language
 
-    ptx_emulator.install(capability)
+    ptx.install(capability)
     torch.use_deterministic_algorithms(True)  # torch.empty then holds NaNs, so an unwritten output shows
     language.has_tensor_cores = lambda device: capability >= 80
 
 
 def faults(function, *arguments):
     """Calls it. Returns its result, and the races and the unwritten registers of the kernels that it launched."""
-    import ptx_emulator
-    from unwritten_registers import unwritten_registers
-
-    ptx_emulator.NOTES.clear()
-    ptx_emulator.COMPILED.clear()
+    ptx.NOTES.clear()
+    ptx.COMPILED.clear()
     result = function(*arguments)
-    assert ptx_emulator.COMPILED, "no kernel was launched"
-    return result, [note for note in ptx_emulator.NOTES if note.endswith("race")] + unwritten_registers()
+    assert ptx.COMPILED, "no kernel was launched"
+    return result, [note for note in ptx.NOTES if note.endswith("race")] + ptx.unwritten_registers()
 
 
 def check(model, name, dtype):

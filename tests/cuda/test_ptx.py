@@ -1,8 +1,5 @@
 """The PTX that Triton compiles for each kind of GPU, run in an emulator, and the machine code made from it."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 
@@ -13,27 +10,17 @@ pytestmark = [pytest.mark.ptx, pytest.mark.extra("triton")]
 DTYPES = {75: torch.float16, 86: torch.bfloat16, 90: torch.bfloat16}  # as `--precision auto` chooses
 
 
-@pytest.fixture(scope="module")
-def emulated(ptx_tools):
+@pytest.fixture
+def emulated(in_emulator):
     """Calls a function of `emulation` on an emulated GPU, and fails on a race or on unsound machine code."""
     from tests.cuda import emulation
 
-    processes = {}
-
     def call(capability, name, *arguments):
-        if capability not in processes:
-            spawn = multiprocessing.get_context("spawn")
-            processes[capability] = ProcessPoolExecutor(1, spawn, emulation.install, (ptx_tools, capability))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            future = processes[capability].submit(emulation.faults, getattr(emulation, name), *arguments)
-        result, faults = future.result()
+        result, faults = in_emulator(capability, emulation.faults, getattr(emulation, name), *arguments)
         assert not faults
         return result
 
-    yield call
-    for process in processes.values():
-        process.shutdown()
+    return call
 
 
 @pytest.mark.parametrize(
