@@ -18,17 +18,19 @@ from unittest import mock
 
 import torch
 import triton
-from nerfkit.kernels.cuda.checks import run_check
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nerfkit.compute import triton_language as language
 from nerfkit.compute.devices import DTYPES
 from nerfkit.compute.self_test.checks import CheckSetup
+from nerfkit.compute.self_test.runner import run_check
 from nerfkit.compute.triton_language import KERNELS
 from nerfkit.models.hashgrid.kernels.cuda import renderer
-from nerfkit.models.hashgrid.kernels.cuda import self_test as passes
+from nerfkit.models.hashgrid.kernels.cuda import self_test as hash_test
 from nerfkit.models.nerf.kernels.cuda import checks as nerf
+from nerfkit.models.nerf.kernels.cuda import self_test as nerf_test
+from nerfkit.rays.kernels import checks as rays
 
 # The most shared memory that one block may have, in KiB, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -37,13 +39,15 @@ TENSOR_MEMORY_COLUMNS = 512  # on sm_100, which alone has that memory
 
 def launch_kernels(dtype: torch.dtype) -> None:
     """Run the self-test's checks, whose comparisons are left out, on tensors that have no memory."""
-    setup = CheckSetup(torch.device("meta"), dtype, 0, 64, 128)
-    whole_passes = passes.check_hash_pass, passes.check_nerf_pass
-    checks = passes.check_pixels, passes.check_rmsprop, nerf.check_lookup, nerf.check_resampling
+    setup = CheckSetup(torch.device("meta"), dtype, 0, (64, 128))
+    whole_passes = hash_test.check_whole_pass, nerf_test.check_whole_pass
+    checks = rays.check_pixels, hash_test.check_rmsprop, nerf.check_lookup, nerf.check_resampling
     with (
-        mock.patch.object(passes, "agree"),
+        mock.patch.object(rays, "agree"),
+        mock.patch.object(hash_test, "agree"),
+        mock.patch.object(nerf_test, "agree"),
         mock.patch.object(nerf, "agree"),
-        mock.patch.object(passes.DenseAdam, "step"),
+        mock.patch.object(nerf_test.DenseAdam, "step"),
         mock.patch.object(renderer.TritonHashRenderer, "_count", return_value=64),  # it reads from the GPU
     ):
         for check in checks + whole_passes:
@@ -97,7 +101,8 @@ def excesses(gpu: int, row: dict[str, Any]) -> Iterator[str]:
 
 
 def name_of(kernel: JITFunction) -> str:
-    return f"{kernel.__module__.removeprefix('nerfkit.kernels.cuda.')}.{kernel.__name__}"
+    module = kernel.__module__.replace(".kernels.cuda", "").removeprefix("nerfkit.").removeprefix("models.")
+    return f"{module}.{kernel.__name__}"
 
 
 def main() -> None:

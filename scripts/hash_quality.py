@@ -32,8 +32,9 @@ MEASURED = (
     "status = main(sys.argv[1:]); print(peak_memory_bytes()); sys.exit(status)"
 )
 PREPARING = (
-    "from nerfkit.config.settings import ComputeSettings; from nerfkit.kernels import Requirements, choose_backend\n"
-    "choose_backend(ComputeSettings(), Requirements('hash', 1, 1), True).warm_up(None, training=True, fused=True)"
+    "from nerfkit.models.registry import new_model, new_settings\n"
+    "settings = new_settings({'model': 'hash', 'near': 2, 'far': 6})\n"
+    "new_model(settings).prepare(settings.compute, training=True, fused=True)"
 )
 SCENES = {"lego": ("test", (6, 20, 60, 120, 300)), "easyship": ("val", (6, 20, 120))}
 

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +13,8 @@ import pytest
 from nerfkit.cli import main
 from nerfkit.host.gpus import uses_cuda
 from nerfkit.rays import hull
+from nerfkit.rendering import hull
+from tests import public_data
 from tests.helpers import SMALL, write_scene
 
 # Triton reads this when it is imported. With a GPU, its kernels are tested there.
@@ -24,8 +25,7 @@ if not uses_cuda("auto"):
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SHARED = Path(__file__).parents[2] / "shared"
-REAL_DATA = Path(os.environ.get("NERFKIT_TEST_DATA", SHARED / "data"))
+NO_DATA = "needs the public data"
 
 
 def pytest_collection_finish():
@@ -60,8 +60,6 @@ def pytest_runtest_setup(item):
     missing = [
         f"the package {mark.args[0]}" for mark in item.iter_markers("extra") if not _installed(mark.args[0])
     ]
-    if item.get_closest_marker("real_data") and not REAL_DATA.is_dir():
-        missing.append("the public data; set NERFKIT_TEST_DATA")
     if item.get_closest_marker("ptx") and not (all_tests or "ptx" in item.config.option.markexpr):
         missing.append("-m ptx, because it is slow")
     missing += [
@@ -79,11 +77,18 @@ def _installed(module):
     return importlib.util.find_spec(module) is not None
 
 
+def _lacked_data(report):
+    return report.skipped and NO_DATA in str(report.longrepr)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
+    """Under NERFKIT_ALL_TESTS a skip is a failure, unless it is for a GPU or, outside CI, for the public data."""
     report = yield
-    if report.skipped and os.environ.get("NERFKIT_ALL_TESTS") and not item.get_closest_marker("gpu"):
-        report.outcome, report.longrepr = "failed", f"skipped under NERFKIT_ALL_TESTS: {report.longrepr}"
+    may_skip = item.get_closest_marker("gpu") or (_lacked_data(report) and not public_data.is_required())
+    if report.skipped and os.environ.get("NERFKIT_ALL_TESTS") and not may_skip:
+        report.outcome = "failed"
+        report.longrepr = f"skipped under NERFKIT_ALL_TESTS: {report.longrepr}"
     return report
 
 
@@ -94,9 +99,18 @@ def _isolated(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "nerfkit")
 
 
+class _PublicFolders:
+    def __truediv__(self, name):
+        assert name in public_data.FOLDERS, f"add {name} to tests/public_data.py and docs/development.md"
+        if name in public_data.absent_folders():
+            pytest.skip(f"{NO_DATA}: {name}")
+        return public_data.ROOT / name
+
+
 @pytest.fixture(scope="session")
 def real_data():
-    return REAL_DATA
+    """`real_data / "lego"` is the path of that folder of the public data, and skips the test if it is absent."""
+    return _PublicFolders()
 
 
 @pytest.fixture
@@ -147,11 +161,14 @@ def train(nerfkit):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Tests may record a line that is worth reading even when they pass."""
+    """Print the lines that passing tests recorded as a "summary", and count the tests that lacked their data."""
     for report in terminalreporter.stats.get("passed", ()):
         for name, line in report.user_properties:
             if name == "summary":
                 terminalreporter.write_line(line)
+    if count := sum(map(_lacked_data, terminalreporter.stats.get("skipped", ()))):
+        terminalreporter.write_sep("=", f"tests skipped for lack of public data: {count}", yellow=True)
+        terminalreporter.write_line(public_data.describe_absence())
 
 
 @pytest.fixture(scope="session")

@@ -291,7 +291,7 @@ def test_doctor_repeats_a_stored_verdict_only_for_the_same_packages(stored):
 
 @pytest.mark.slow
 def test_a_stored_pass_does_not_vouch_for_other_kernels(stored=FIRST):
-    as_a_gpu = "from nerfkit.kernels import devices; devices.runs_triton = lambda device: True"
+    as_a_gpu = "from nerfkit.compute import devices; devices.runs_triton = lambda device: True"
 
     def train():
         done = in_a_new_process("train", *SMALL, "--no_reload", setup=as_a_gpu)

@@ -18,6 +18,7 @@ from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
 from nerfkit.training.trainer import Trainer
 from tests.cuda import ptx
+from tests.cuda.models import checks_of
 from tests.helpers import flat_weights, mean_gradient, relative_error
 
 
@@ -39,11 +40,10 @@ def faults(function, *arguments):
 
 
 def check(model, name, dtype):
-    from nerfkit.kernels.cuda.checks import CHECKS, run_check
-
     from nerfkit.compute.self_test.checks import CheckSetup
+    from nerfkit.compute.self_test.runner import run_check
 
-    run_check(CHECKS[model][name], CheckSetup(torch.device("cpu"), dtype, 0, 64, 128))
+    run_check(checks_of(model)[name], CheckSetup(torch.device("cpu"), dtype, 0, (64, 128)))
 
 
 @triton.jit

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from nerfkit.compute.self_test import verdict as self_test
 from nerfkit.compute.self_test.verdict import SelfTest
+from nerfkit.models.nerf.kernels.types import RESAMPLING_CHECK
+from tests.cuda.models import use_checks
 from tests.cuda.test_host import CONFIG, CPU, is_cached
 
 pytestmark = pytest.mark.extra("triton")
@@ -32,7 +33,6 @@ NOT_ASSEMBLED = """
 def verdict_on(self_tests, monkeypatch, tmp_path):
     """Return the self-test's verdict if the check of a replaceable kernel compiles this Triton IR for sm_86."""
     import triton
-    from nerfkit.kernels.cuda.checks import CHECKS
     from triton.backends.compiler import GPUTarget
 
     def compile_kernel(setup):
@@ -45,7 +45,7 @@ def verdict_on(self_tests, monkeypatch, tmp_path):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # a failed assembly leaves its source there
-    monkeypatch.setitem(CHECKS, "nerf", {self_test.RESAMPLING: compile_kernel})
+    use_checks(monkeypatch, "nerf", {RESAMPLING_CHECK: compile_kernel})
     return verdict
 
 
@@ -57,7 +57,7 @@ def verdict_on(self_tests, monkeypatch, tmp_path):
 def test_a_kernel_that_does_not_compile_is_replaced_by_its_twin(verdict_on, monkeypatch, body, words):
     verdict = verdict_on(body)
     assert words in verdict.warning
-    assert verdict.passed and verdict.replaced == (self_test.RESAMPLING,)
+    assert verdict.passed and verdict.replaced == (RESAMPLING_CHECK,)
     assert is_cached(monkeypatch)
 
 

@@ -13,27 +13,28 @@ import pytest
 import torch
 
 from nerfkit.compute import devices
-from nerfkit.compute.backend import Requirements, choose_backend
+from nerfkit.compute.backend import choose_backend
 from nerfkit.compute.devices import runs_triton
 from nerfkit.compute.self_test import verdict as self_test
-from nerfkit.compute.self_test.checks import SelfTestConfig
 from nerfkit.compute.self_test.verdict import SelfTest
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import RunError
+from tests.cuda.models import SELF_TESTS, requirements_of, use_checks
 from tests.cuda.pretend import pretend_gpu
 from tests.cuda.spies import run_self_test_here
 
 pytestmark = pytest.mark.extra("triton")
 
-CPU, CONFIG = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
+CPU, CONFIG = torch.device("cpu"), SELF_TESTS["nerf"]
 TAKEN = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 # The real self-test, up to Triton's own attempt to build its launcher for a GPU.
 WITH_A_DRIVER = """
 import sys, torch
-from nerfkit.compute.self_test.__main__ import SelfTestConfig, main
+from nerfkit.compute.self_test.__main__ import main
+from nerfkit.models.hashgrid.kernels.backend import SELF_TEST
 from triton.backends.nvidia.driver import CudaDriver
 CudaDriver.is_active = staticmethod(lambda: True)
-sys.exit(main(torch.device("cuda", 0), SelfTestConfig("hash", "bf16")))
+sys.exit(main(torch.device("cuda", 0), SELF_TEST._replace(precision="bf16")))
 """
 
 
@@ -115,12 +116,10 @@ def test_a_verdict_does_not_hold_for_another_assembler(monkeypatch):
     ids=lambda value: str(value)[:30],
 )
 def test_only_a_verdict_on_the_kernels_is_cached(self_tests, monkeypatch, error, lasts):
-    from nerfkit.kernels.cuda.checks import CHECKS
-
     def check(setup):
         raise error
 
-    monkeypatch.setitem(CHECKS, "nerf", {"marching": check})
+    use_checks(monkeypatch, "nerf", {"marching": check})
     assert f"marching failed ({type(error).__name__}" in SelfTest(CPU, CONFIG).warning
     assert is_cached(monkeypatch) == lasts
 
@@ -144,8 +143,6 @@ def test_the_command_that_installs_triton(monkeypatch, platform, python, command
 @pytest.fixture
 def exclusive(interpreter, monkeypatch, capsys):
     """Yield a pretend GPU that admits one process. `holder` says which has it, and `checked_by` which tested it."""
-    from nerfkit.kernels.cuda.checks import CHECKS
-
     gpu, examine = SimpleNamespace(process="parent", holder=None, checked_by=[]), self_test._examine
 
     def make_context(device=None):
@@ -167,8 +164,8 @@ def exclusive(interpreter, monkeypatch, capsys):
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     fake = SimpleNamespace(run=child, TimeoutExpired=subprocess.TimeoutExpired)
     monkeypatch.setattr(self_test, "subprocess", fake)
-    for model in CHECKS:
-        monkeypatch.setitem(CHECKS, model, {"marching": check})
+    for model in SELF_TESTS:
+        use_checks(monkeypatch, model, {"marching": check})
     with pretend_gpu(monkeypatch, capability=(9, 0)):
         monkeypatch.setattr(self_test, "_examine", examine)
         for name in ("set_device", "mem_get_info", "synchronize", "Stream"):
@@ -177,7 +174,7 @@ def exclusive(interpreter, monkeypatch, capsys):
 
 
 def choose(kernels="hash"):
-    return choose_backend(ComputeSettings(device="cuda"), Requirements(kernels, 1000, 1000), training=True)
+    return choose_backend(ComputeSettings(device="cuda"), requirements_of(kernels), training=True)
 
 
 @pytest.mark.parametrize("kernels", ["nerf", "hash"])

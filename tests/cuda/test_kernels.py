@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.cuda.models import SELF_TESTS, checks_of
+
 pytestmark = pytest.mark.extra("triton")
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "compile_kernels.py"
@@ -36,12 +38,11 @@ NAMES = [
 
 
 def check(model, name, device, dtype, seed, *counts):
-    from nerfkit.kernels.cuda.checks import CHECKS, run_check
-
     from nerfkit.compute.self_test.checks import CheckSetup
+    from nerfkit.compute.self_test.runner import run_check
 
-    assert {(model, name) for model in CHECKS for name in CHECKS[model]} == set(NAMES)
-    run_check(CHECKS[model][name], CheckSetup(torch.device(device), dtype, seed, *counts))
+    assert {(model, name) for model in SELF_TESTS for name in checks_of(model)} == set(NAMES)
+    run_check(checks_of(model)[name], CheckSetup(torch.device(device), dtype, seed, counts or (24, 9)))
 
 
 @pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 2), (torch.float16, 1)], ids=str)

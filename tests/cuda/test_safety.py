@@ -8,17 +8,19 @@ import pytest
 import torch
 
 from nerfkit.compute import backend, devices
-from nerfkit.compute.backend import Requirements
 from nerfkit.compute.devices import runs_triton
 from nerfkit.compute.self_test import verdict as self_test
-from nerfkit.compute.self_test.checks import SelfTestConfig
 from nerfkit.compute.self_test.verdict import SelfTest
 from nerfkit.config.settings import ComputeSettings
+from nerfkit.models.hashgrid.kernels.types import NETWORK_CHECK, RMSPROP_CHECK
+from nerfkit.models.nerf.kernels.types import ENCODING_CHECK, LOOKUP_CHECK, RESAMPLING_CHECK
+from nerfkit.rays.kernels.types import PIXELS_CHECK
+from tests.cuda.models import SELF_TESTS, checks_of, requirements_of, use_checks
 from tests.cuda.spies import use_tapes
 from tests.cuda.test_steps import CLASSIC, HASH
 from tests.helpers import mean_gradient, relative_error, trainer
 
-CPU, CONFIG = torch.device("cpu"), SelfTestConfig("nerf", "fp32", 8, 4)
+CPU, CONFIG = torch.device("cpu"), SELF_TESTS["nerf"]
 
 
 def doctor(nerfkit, *path, status=1):
@@ -52,19 +54,18 @@ def test_a_kernel_that_fails_and_has_no_twin_to_stand_in(self_tests, train, nerf
 @pytest.mark.parametrize(
     ("model", "name", "function"),
     [
-        ("nerf", self_test.LOOKUP, "nerf.sampling.occupied"),
-        ("nerf", self_test.RESAMPLING, "nerf.sampling.resample"),
-        ("nerf", self_test.ENCODING, "nerf.encoding.encode_into"),
-        ("nerf", self_test.PIXELS, "pixels.gather_batch"),
-        ("hash", self_test.NETWORK, "hashgrid.network.forward"),
-        ("hash", self_test.RMSPROP, "rmsprop.TritonSparseRmsprop.step"),
+        ("nerf", LOOKUP_CHECK, "models.nerf.kernels.cuda.sampling.occupied"),
+        ("nerf", RESAMPLING_CHECK, "models.nerf.kernels.cuda.sampling.resample"),
+        ("nerf", ENCODING_CHECK, "models.nerf.kernels.cuda.encoding.encode_into"),
+        ("nerf", PIXELS_CHECK, "rays.kernels.cuda.gather_batch"),
+        ("hash", NETWORK_CHECK, "models.hashgrid.kernels.cuda.network.forward"),
+        ("hash", RMSPROP_CHECK, "models.hashgrid.kernels.cuda.rmsprop.TritonSparseRmsprop.step"),
     ],
 )
 @pytest.mark.slow
 def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
     self_tests, store, monkeypatch, caplog, model, name, function
 ):
-    from nerfkit.kernels.cuda.checks import CHECKS
     from triton.runtime.errors import OutOfResources
 
     def broken(*arguments, **options):
@@ -74,8 +75,8 @@ def test_a_kernel_that_fails_is_replaced_by_its_twin_alone(
     with monkeypatch.context() as patch:
         patch.setattr(devices, "runs_triton", runs_triton)
         plain = trainer(store, **changes)
-    monkeypatch.setitem(CHECKS, model, {key: CHECKS[model][key] for key in (name, "compositing")})
-    monkeypatch.setattr(f"nerfkit.kernels.cuda.{function}", broken)
+    use_checks(monkeypatch, model, {key: checks_of(model)[key] for key in (name, "compositing")})
+    monkeypatch.setattr(f"nerfkit.{function}", broken)
     use_tapes(monkeypatch)
     made = trainer(store, **changes)
     assert made.backend.uses_triton
@@ -91,7 +92,7 @@ def test_a_sound_gpu_passes_in_a_process_of_its_own_and_only_once(interpreter, n
     assert SelfTest(CPU, CONFIG).warning is None
     monkeypatch.setattr(self_test, "_COMMAND", (sys.executable, "-c", "raise SystemExit(3)"))
     assert SelfTest(CPU, CONFIG).warning is None
-    assert SelfTest(CPU, CONFIG._replace(samples=9)).warning
+    assert SelfTest(CPU, CONFIG._replace(sizes=(9, 4))).warning
     monkeypatch.setattr(self_test, "packages", lambda: "a newer torch")
     assert SelfTest(CPU, CONFIG).warning
 
@@ -160,9 +161,7 @@ def failing_capture(monkeypatch):
 
 @pytest.mark.extra("triton")
 def test_a_capture_that_fails_in_the_self_test(self_tests, failing_capture, monkeypatch):
-    from nerfkit.kernels.cuda.checks import CHECKS
-
-    monkeypatch.setitem(CHECKS, "nerf", {"a whole pass": CHECKS["nerf"]["a whole pass"]})
+    use_checks(monkeypatch, "nerf", {"a whole pass": checks_of("nerf")["a whole pass"]})
     assert "plain torch, because a whole pass failed" in (warning := SelfTest(CPU, CONFIG).warning)
     assert "CUDA graph" in warning
 
@@ -185,5 +184,5 @@ def test_mps_runs_the_torch_path(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     compute = ComputeSettings(device="mps")
     for name in ("hash", "nerf"):
-        chosen = backend.choose_backend(compute, Requirements(name, 9, 9), training=True)
+        chosen = backend.choose_backend(compute, requirements_of(name), training=True)
         assert not chosen.uses_triton and chosen.precision == "fp32" and "torch" in chosen.description

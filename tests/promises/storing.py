@@ -15,6 +15,7 @@ import torch
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.lens import Lens
 from nerfkit.compute.self_test import verdict as self_test
+from nerfkit.models.hashgrid.kernels.backend import SELF_TEST
 from nerfkit.outputs.camera_path import camera_path_text
 from nerfkit.runs.checkpoint import load_checkpoint
 from nerfkit.runs.crop import Crop, write_crop
@@ -206,7 +207,7 @@ def _verdicts(target):
             packages=lambda: "nerfkit 0.1.0, torch 2.0.0, triton 2.0.0",
             _examine=lambda device, config, problem=problem: (problem, True),
         ):
-            self_test.SelfTest(torch.device("cpu"), self_test.SelfTestConfig("hash", "fp32"))
+            self_test.SelfTest(torch.device("cpu"), SELF_TEST)
         path.parent.mkdir(exist_ok=True)
         shutil.copy(next(Path(name).rglob("*.json")), path)
 
