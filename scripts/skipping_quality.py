@@ -17,6 +17,7 @@ from nerfkit.data.load import load_scene
 from nerfkit.host.process import tune_process
 from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.views import rendered_pixels
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.history import open_run
 from nerfkit.runs.resolve import resolve
@@ -31,7 +32,7 @@ def score(folder: RunFolder) -> float:
     for frame in load_scene(saved.settings.data)[0].held_out()[1]:
         chosen = random.choice(frame.camera.pixels, PIXELS_PER_VIEW, replace=False)
         truth = frame.pixels(white=True).reshape(-1, 4)[chosen, :3]
-        scores.append(psnr(renderer.pixels(frame.camera, torch.from_numpy(chosen)), truth))
+        scores.append(psnr(rendered_pixels(renderer, frame.camera, torch.from_numpy(chosen)), truth))
     return statistics.fmean(scores)
 
 

@@ -13,7 +13,6 @@ import pytest
 from nerfkit.cli import main
 from nerfkit.host.gpus import uses_cuda
 from nerfkit.rays import hull
-from nerfkit.rendering import hull
 from tests import public_data
 from tests.helpers import SMALL, write_scene
 

@@ -106,7 +106,7 @@ def test_every_key_of_the_peers_is_known():
 def test_flags_beat_the_file_and_the_file_takes_the_peers_defaults(tmp_path):
     settings = resolve(str(written(CLEAN + "fov_x = 30")), {"N_rand": 8, "fov_x": None})
     assert (settings.train.N_rand, settings.data.fov_x) == (8, None)
-    assert (settings.sampling.N_importance, settings.model.use_viewdirs, settings.run.i_img) == (
+    assert (settings.sampling.N_importance, settings.values()["use_viewdirs"], settings.run.i_img) == (
         0,
         False,
         500,
@@ -116,7 +116,7 @@ def test_flags_beat_the_file_and_the_file_takes_the_peers_defaults(tmp_path):
 
 def test_the_classic_model_without_a_config_is_the_papers_full_one():
     settings = resolve(None, {"datadir": "~/lego/", "model": "nerf"})
-    assert (settings.sampling.N_importance, settings.model.use_viewdirs, settings.data.white_bkgd) == (
+    assert (settings.sampling.N_importance, settings.values()["use_viewdirs"], settings.data.white_bkgd) == (
         128,
         True,
         True,

@@ -55,7 +55,7 @@ def test_a_crop_keeps_what_is_within_it_and_nothing_else(name):
     def between(near, far, width=1e3):
         centre = camera.position + camera.forward * (near + far) / 2
         box = Box(centre, np.array([width * middle, 1e3 * middle, far - near]), camera.pose[:, :3])
-        return replace(renderer, crop=box).picture(camera, depth=True), box
+        return replace(renderer, crop=box).render(camera, depth=True), box
 
     if not checkpoint.model.space.is_ndc:
         everything = between(checkpoint.model.near, checkpoint.model.far, 1e5)[0]

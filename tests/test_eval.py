@@ -58,7 +58,7 @@ def test_colour_correction_undoes_an_affine_map_and_not_noise(seed):
 
 
 class PerfectRenderer:
-    def picture(self, camera, depth):
+    def render(self, camera, depth):
         origins, directions = camera_rays(camera)
         depths = ((hits(camera) - origins).norm(dim=1) / directions.norm(dim=1)).view(camera.height, -1)
         return RenderedImage(np.pad(photo(camera, 3), ((0, 0), (0, 0), (0, 1))), depths.numpy())

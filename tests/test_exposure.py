@@ -8,7 +8,7 @@ import torch
 
 from nerfkit.data.pixels import PixelStore
 from nerfkit.runs.checkpoint import load_checkpoint
-from nerfkit.training.corrections.exposure import _unpredictable
+from nerfkit.training.corrections.exposure import remove_smooth_trend
 from tests.captures import ring, write_transforms
 from tests.helpers import checkpoint_of, relative_error, tiny, trainer
 
@@ -32,20 +32,20 @@ def test_the_gains_are_found_and_have_zero_mean():
     made.is_fused = True
     for step in range(900):
         made.step(step, 0)
-    found = made.exposure.gains.log()
+    found = made.corrections.exposure.gains.log()
     assert found.mean(dim=0).abs().max() < 1e-5
     assert relative_error(found, logs) < 0.5
 
 
 @pytest.mark.slow
 def test_the_classic_model_learns_which_photos_are_brighter(monkeypatch):
-    monkeypatch.setattr("nerfkit.training.corrections.exposure.EVERY", 1)
+    monkeypatch.setattr("nerfkit.training.corrections._EXPOSURE_EVERY", 1)
     frames = tiny().splits["train"][8:16]
     gains = np.where(np.arange(8)[:, None] % 2, [0.6, 0.6, 0.6], 1)
     made = trainer(exposed(frames, gains), exposure=True, N_iters=100, no_batching=False, N_rand=128)
     for step in range(100):
         made.step(step, 0)
-    found = made.exposure.gains.mean(dim=1)
+    found = made.corrections.exposure.gains.mean(dim=1)
     assert found[::2].min() > 1 > found[1::2].max()
 
 
@@ -55,7 +55,7 @@ def test_only_what_neighbours_share_is_left_to_the_scene():
     own, shared = 0.05 * torch.randn(400, 3), 0.1 * torch.sin(torch.arange(400) * torch.pi / 100)[:, None]
     for logs in (own, own + shared):
         for _ in range(20):
-            logs = _unpredictable(logs, neighbours)
+            logs = remove_smooth_trend(logs, neighbours)
         assert relative_error(logs, own) < 0.6 < relative_error(own + shared, own) / 2
 
 

@@ -13,7 +13,6 @@ from nerfkit.models.hashgrid.kernels.reference.estimator import estimate
 from nerfkit.models.hashgrid.kernels.reference.marching import march
 from nerfkit.models.hashgrid.kernels.reference.renderer import query_hash_field, render_columns
 from nerfkit.models.hashgrid.kernels.types import GRADIENT_COLUMNS, ROULETTE_SLOTS
-from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.kernels.types import TILE
 from tests.helpers import relative_error, table_gradient, tiny, trainer
 from tests.test_hash_kernels import MARCHING, awkward_rays, plain, ragged_cells, rough_net
@@ -118,11 +117,11 @@ def test_pruned_cells_are_a_field_without_density_there(make):
 def test_sampling_by_error_and_contrast_weighs_every_pixel_alike():
     """A loss's gradient is a sum over pixels, so it is exact in expectation if each pixel's weight is."""
     store = PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"][:3]], white=True)
-    sampler, rays = trainer(store, model="hash", hash_bits=8).pixels, 1_000_000
+    sampler, rays = trainer(store, model="hash", hash_bits=8).schedule.pixels, 1_000_000
     errors = sampler.error_map.errors
     errors[:] = torch.where(torch.arange(len(errors)) % 5 == 0, 0.1, 1e-4)
     sampler.error_map.rebuild()
-    batch = RayBatch.of(sampler.sample(0, range(rays), Plan(rays, ())), None)
+    (batch,) = sampler.batches(0, rays)
     tiles = batch.columns(TILE)[:, 0].long()
     assert (tiles % 5 == 0).float().mean() > 0.6
     pixels = (

@@ -37,7 +37,7 @@ from nerfkit.models.hashgrid.kernels.reference import network as plain_network
 from nerfkit.models.hashgrid.kernels.reference.estimator import estimate
 from nerfkit.models.hashgrid.kernels.reference.marching import march, rigid_gradients
 from nerfkit.models.hashgrid.kernels.reference.network import blend, locate
-from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, render_columns
+from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, render_columns, thin
 from nerfkit.models.hashgrid.kernels.renderer import unjittered
 from nerfkit.models.hashgrid.kernels.types import (
     ENCODED,
@@ -47,6 +47,7 @@ from nerfkit.models.hashgrid.kernels.types import (
     TUNED,
     WEIGHTS,
     Marching,
+    matrices,
 )
 from nerfkit.rays import compositing as plain_compositing
 from nerfkit.rays.batch import RayBatch
@@ -262,7 +263,7 @@ def test_thinning():
     logits = torch.randn(len(owners)) * 2 - 0.5
     logits[5] = 30
     thickness = torch.zeros(7, 30).index_put((owners, ranks), logits.exp() * MARCHING.thickness_scale)
-    expected = plain_compositing.thin(thickness, phases, MARCHING)[owners, ranks]
+    expected = thin(thickness, phases, MARCHING)[owners, ranks]
     scratch.transmittance[:7], scratch.faint[:7] = 1, phases
     block = slice(9, 9 + len(owners))
     scratch.owners[block], scratch.thickness[block] = owners, logits
@@ -279,7 +280,7 @@ def test_thinning():
 
 def test_thinning_keeps_each_samples_thickness_on_average():
     thickness = torch.rand(40) * 0.06
-    thinned = plain_compositing.thin(thickness.expand(4000, 40), torch.arange(4000) / 4000, MARCHING)
+    thinned = thin(thickness.expand(4000, 40), torch.arange(4000) / 4000, MARCHING)
     assert (thinned > 0).float().mean() < 0.3
     torch.testing.assert_close(thinned.mean(dim=0), thickness, atol=1e-4, rtol=0)
 
@@ -363,8 +364,8 @@ def test_muon_steps_along_each_layers_momentum_with_its_singular_values_near_1()
         before = theirs.detach().clone()
         twin.step(*torch.tensor([[0.01], [1.0]]), torch.tensor([True]))
     assert relative_error(ours, theirs) < 1e-4 and relative_error(moments, twin.moments) < 1e-6
-    moves = plain_network.matrices((before - theirs.detach()) / 0.01)
-    for move, momentum in zip(moves, plain_network.matrices(twin.moments), strict=True):
+    moves = matrices((before - theirs.detach()) / 0.01)
+    for move, momentum in zip(moves, matrices(twin.moments), strict=True):
         left, _, right = torch.linalg.svd(momentum, full_matrices=False)
         assert (left.T @ move @ right.T - torch.eye(len(right))).abs().max() < 0.35
 

@@ -101,7 +101,7 @@ def held_out_psnr(made, steps, frames):
     for step in range(steps):
         made.step(step, 0)
     return np.mean(
-        [psnr(Renderer(made.model).image(each.camera), each.pixels(True)[..., :3]) for each in frames]
+        [psnr(Renderer(made.model).render(each.camera).rgb, each.pixels(True)[..., :3]) for each in frames]
     )
 
 
@@ -129,7 +129,7 @@ def test_a_room_has_no_false_surfaces():
     score, shares = held_out_psnr(made, steps, scene.splits["val"]), []
     for camera in scene.cameras("val"):
         points = true_surface("room", camera)
-        depths = Renderer(made.model).picture(camera, depth=True).depth.ravel()
+        depths = Renderer(made.model).render(camera, depth=True).depth.ravel()
         is_floor = np.abs(points[:, 2] - FLOOR_Z) < 1e-6
         shares.append((depths / ((points - camera.position) @ camera.forward))[is_floor])
     ratios = np.concatenate(shares)
@@ -173,7 +173,7 @@ def test_a_small_object_does_not_collapse(seed):
     assert (truth[..., 3] > 0).mean() < 0.05
     for step in range(150):
         made.step(step, 0)
-    error = (Renderer(made.model).image(frames[5].camera) / 255 - truth[..., :3] / 255) ** 2
+    error = (Renderer(made.model).render(frames[5].camera).rgb / 255 - truth[..., :3] / 255) ** 2
     assert error.mean() < 0.05 * ((1 - truth[..., :3] / 255) ** 2).mean()
 
 

@@ -11,17 +11,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nerfkit.compute.backend import Requirements, choose_backend
+from nerfkit.compute.backend import choose_backend
 from nerfkit.compute.buffers import BufferPool
 from nerfkit.compute.work import Work
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
 from nerfkit.models.nerf.field import FieldShape, NerfField
 from nerfkit.models.nerf.kernels import autotune, blocked, reference
+from nerfkit.models.nerf.kernels.backend import requirements
 from nerfkit.models.nerf.kernels.cpu import network as cpu
 from nerfkit.models.nerf.kernels.reference import encode
 from nerfkit.models.nerf.kernels.types import REJOIN_LAYER
 from nerfkit.rays.samples import Samples
+from tests.cuda.models import requirements_of
 from tests.helpers import relative_error
 
 
@@ -29,7 +31,7 @@ def blocks(dtype, emulate=False):
     return functools.partial(blocked.query_network, blocking=blocked.Blocking(dtype, 256, emulate))
 
 
-CLASSIC = Requirements("nerf", 1000, 1000)
+CLASSIC = requirements_of("nerf")._replace(fp32_speedup=lambda: 1.0)
 FLOAT32 = {"numba": cpu.query_network, "blocked": blocks(torch.float32)}
 BFLOAT16_TILES = functools.partial(cpu.query_network, dtype=torch.bfloat16)
 SHAPES = {
@@ -242,7 +244,7 @@ def test_on_a_cpu_with_bfloat16_the_faster_kernel_wins_and_keeps_winning(
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(autotune, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=ticking))
-    needs = CLASSIC._replace(network=case(SHAPES["one layer, no encoding"])[0].network())
+    needs = requirements(case(SHAPES["one layer, no encoding"])[0].network(), (8, 4), False, False)
     with monkeypatch.context() as patch:
         patch.setattr(slowed, "query_network", slow)
         first = choose_backend(ComputeSettings(device="cpu"), needs)

@@ -267,7 +267,7 @@ def test_the_hull_holds_an_object_at_the_edge_of_the_lens_and_little_else(lens, 
 
 
 class BallRenderer:
-    def part(self, camera, indices, depth, cut_out):
+    def render(self, camera, depth, cut_out):
         return RenderedImage(np.zeros((camera.pixels, 4), np.uint8), ball_depths(camera))
 
 

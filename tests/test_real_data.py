@@ -12,6 +12,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.models.schedule import apply_hull
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.views import rendered_pixels
 from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.hull import carve
 from nerfkit.rays.kernels.types import BATCH_COLUMNS, COLOUR, JITTER
@@ -69,7 +70,7 @@ def test_the_default_path_renders_within_a_tenth_of_a_decibel(lego, monkeypatch)
     def score(**compute):
         start.model.prepare(ComputeSettings(device="cpu", **compute))
         renderer = Renderer(start.model)
-        return psnr(np.stack([renderer.pixels(frame.camera, chosen) for frame in frames]), truth)
+        return psnr(np.stack([rendered_pixels(renderer, frame.camera, chosen) for frame in frames]), truth)
 
     plain = score(backend="reference")
     assert plain > 31

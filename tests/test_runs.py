@@ -317,7 +317,7 @@ def test_a_checkpoint_renders_alone_and_render_factor_matches_shrinking(train):
     train("--render_only", "--render_test", "--render_factor", 2)
     saved = newest()
     saved.model.prepare(saved.settings.compute)
-    full = Renderer(saved.model).image(saved.cameras["test"][0])
+    full = Renderer(saved.model).render(saved.cameras["test"][0]).rgb
     small = iio.imread(RUN / "renderonly_test_000100" / "r_0.png")
     assert np.abs(full.reshape(16, 2, 16, 2, 3).mean(axis=(1, 3)) - small).mean() < 3
 

@@ -47,7 +47,9 @@ def test_the_fused_step_is_the_general_one(is_opaque):
     assert fused.is_fused
     general.is_fused = False
     for made in (fused, general) * is_opaque:
-        made.exposure.gains.copy_(torch.linspace(0.5, 2.5, 72).view(24, 3))  # the highest overexpose
+        made.corrections.exposure.gains.copy_(
+            torch.linspace(0.5, 2.5, 72).view(24, 3)
+        )  # the highest overexpose
     for step in range(3):
         ours, theirs = fused.step(step, 0), general.step(step, 0)
         assert ours.losses.keys() == ({"rgb", "distortion"} if is_opaque else {"rgb"})
@@ -139,7 +141,7 @@ def test_float16_finds_its_loss_scale(store):
 def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, caplog, changes):
     monkeypatch.setattr(chunks.gc, "collect", lambda: 0)  # which takes most of a second each time
     made = trainer(store, **changes)
-    expected = first_gradient(made), Renderer(made.model).image(store.cameras[3])
+    expected = first_gradient(made), Renderer(made.model).render(store.cameras[3]).rgb
     kind, name = (reference_renderer, "march") if changes else (NerfRenderer, "query")
     usual, limit, calls = getattr(kind, name), [100 if changes else 1000], []
 
@@ -153,7 +155,7 @@ def test_running_out_of_memory_in_training_and_in_rendering(store, monkeypatch, 
     made = trainer(store, chunk=1024, **changes)
     assert relative_error(first_gradient(made), expected[0]) < 2e-3
     limit[0] //= 4
-    assert abs(Renderer(made.model).image(store.cameras[3]).astype(int) - expected[1]).max() <= 1
+    assert abs(Renderer(made.model).render(store.cameras[3]).rgb.astype(int) - expected[1]).max() <= 1
     assert caplog.text.count("Memory ran out, so") == 2
     limit[0] = -1
     with pytest.raises(RunError, match="one ray in flight"):

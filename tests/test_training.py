@@ -9,8 +9,7 @@ import torch
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.compute.random import shuffled
 from nerfkit.data.pixels import PixelStore
-from nerfkit.outputs.renderer import Renderer
-from nerfkit.rays.batch import RayBatch
+from nerfkit.models.base import RenderOptions
 from tests.helpers import mean_gradient, relative_error, tiny, trainer
 
 
@@ -21,7 +20,7 @@ def store():
 
 def batch_of(made, step=0):
     plan = made.schedule.plan(step, 0)
-    return RayBatch.of(made.pixels.sample(step, range(plan.rays), plan), None)
+    return next(made.schedule.batches(plan))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +85,7 @@ def test_a_batch_in_which_every_ray_misses(store):
     targets = batch_of(made).colour
     assert made.step(0, 0).mse == pytest.approx(float(((1 - targets) ** 2).mean()))
     away = Rays(torch.full((2, 3), 9.0), torch.tensor([[1.0, 0, 0], [0, 0, 1]]))
-    assert Renderer(made.model).colours(away).tolist() == [[1, 1, 1]] * 2
+    assert made.model.render_rays(away, RenderOptions()).colour.tolist() == [[1, 1, 1]] * 2
 
 
 def test_a_network_that_loses_all_its_density_gets_it_back(store, caplog):

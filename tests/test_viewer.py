@@ -42,14 +42,14 @@ from tests.helpers import SMALL, checkpoint_of, tiny, until
 def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeypatch, pixels_per_s):
     renderer, clock = renderer_of(open_run(trained("hash")), ComputeSettings()), [0.0]
 
-    def part(camera, indices, depth):
-        clock[0] += len(indices) / pixels_per_s
-        return renderer.part(camera, indices, depth)
+    def render(camera, depth):
+        clock[0] += camera.pixels / pixels_per_s
+        return renderer.render(camera, depth)
 
     monkeypatch.setattr(
         progressive, "time", SimpleNamespace(monotonic=lambda: clock[0], perf_counter=lambda: clock[0])
     )
-    timed = type("Timed", (Renderer,), {"part": staticmethod(part)})(renderer.model)
+    timed = type("Timed", (Renderer,), {"render": staticmethod(render)})(renderer.model)
     made, shown = progressive.ProgressiveView(timed), []
     for camera in orbit(tiny().cameras("train"), 8):
         made.request, start = progressive.ViewRequest(camera.resized(400, 300)), clock[0]
@@ -60,7 +60,7 @@ def test_moving_frames_fit_the_speed_and_a_still_one_gets_sharp(trained, monkeyp
         start = clock[0]
         shown.append(made.advance())
         assert clock[0] - start < 0.1
-    assert np.array_equal(shown[-1], renderer.image(made.request.camera))
+    assert np.array_equal(shown[-1], renderer.render(made.request.camera).rgb)
 
 
 @pytest.mark.extra("viser")

@@ -8,15 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from nerfkit.cameras.rays import camera_rays
 from nerfkit.compute import devices
 from nerfkit.compute.devices import runs_triton
 from nerfkit.compute.graphs import LAG, DelayedReader, bucket
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
+from nerfkit.models.base import RenderOptions
 from nerfkit.models.registry import new_model
-from nerfkit.outputs.renderer import Renderer
 from nerfkit.rays.space import Space
 from nerfkit.training.trainer import Trainer
 from tests.cuda.pretend import pretend_gpu
@@ -49,8 +48,13 @@ def error_of(model, store):
     """Return the mean squared error on some training views, rendered by the CPU's kernels."""
     with mock.patch.object(devices, "runs_triton", runs_triton):
         (model := copy.deepcopy(model)).prepare(ComputeSettings(precision="fp32"))
-    renderer, views = Renderer(model), (0, 9, 20)
-    colours = np.stack([renderer.colours(camera_rays(store.cameras[n])).numpy() for n in views])
+    views = 0, 9, 20
+    colours = np.stack(
+        [
+            model.render(store.cameras[n], RenderOptions()).colour.detach().cpu().flatten(0, 1).numpy()
+            for n in views
+        ]
+    )
     truths = np.stack([store.image(n)[..., :3].reshape(-1, 3) / 255 for n in views])
     return np.mean((colours - truths) ** 2)
 
@@ -213,8 +217,8 @@ def test_a_step_neither_copies_to_the_gpu_nor_reads_from_it(interpreter, monkeyp
         made.step(0, 0)
         with gpu.refusing_transfers():
             assert made.step(1, 0).mse > 0
-            if made.pixels.error_map:
-                made.pixels.error_map.rebuild()
+            if made.schedule.pixels.error_map:
+                made.schedule.pixels.error_map.rebuild()
     assert made.backend.uses_triton and not made.backend.self_test.warning
 
 
