@@ -78,7 +78,7 @@ def render_seconds(run: Path, split: str) -> float:
     renderer, cameras = renderer_of(saved, ComputeSettings()), saved.cameras[split]
     start = time.perf_counter()
     for camera in cameras:
-        renderer.render(camera).rgb
+        renderer.render(camera)
     return (time.perf_counter() - start) / len(cameras)
 
 

@@ -9,7 +9,7 @@ import torch
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.data import download
 from nerfkit.data.pixels import PixelStore
-from nerfkit.models.schedule import apply_hull
+from nerfkit.models.field_schedule import apply_hull
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.views import rendered_pixels
