@@ -164,3 +164,23 @@ def variant(base=Voxels, **members):
 def test_a_model_that_cannot_be_trained_is_told_why(model, words):
     with pytest.raises((api.InputError, api.RunError), match=words):
         fit(model)
+
+
+def test_a_model_may_have_methods_called_render_and_render_rays(tmp_path):
+    class Helpful(Whole):
+        def render_rays(self, origins, directions, background):
+            return api.render_field(
+                self, origins, directions, self.near, self.far, samples=8, background=background
+            )
+
+        def render(self, batch):
+            return self.render_rays(batch.origins, batch.directions, batch.background)
+
+        def get_outputs(self, batch):
+            return self.render(batch)
+
+    run = api.fit("builtin:tiny", model=Helpful, N_iters=2, N_rand=64, device="cpu")
+    camera = run.cameras()[0]
+    expected = run.field.render_rays(*camera.rays(), 1.0).colour
+    torch.testing.assert_close(run.render(camera).colour, expected)
+    assert (run.path / "final.png").exists()

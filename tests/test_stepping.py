@@ -1,6 +1,9 @@
 """Accumulating, clipping, skipping, and making do with less memory, on the CPU's backends."""
 
+import functools
+import inspect
 import math
+import textwrap
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +15,12 @@ from nerfkit.config.settings import ComputeSettings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.errors import RunError
 from nerfkit.models.hashgrid.kernels.reference import renderer as reference_renderer
+from nerfkit.models.hashgrid.model import HashModel
 from nerfkit.models.nerf.kernels.renderer import NerfRenderer
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.rays import batch as batches
 from nerfkit.runs.resolve import resolve
+from nerfkit.training import step as general
 from nerfkit.training.trainer import MAX_SKIPS
 from tests.helpers import flat_weights, mean_gradient, relative_error, tiny, trainer
 
@@ -44,7 +50,7 @@ def test_the_fused_step_is_the_general_one(is_opaque):
     fused, general = (
         trainer(store, **HASH, N_iters=100, refine_poses=is_opaque, exposure=is_opaque) for _ in range(2)
     )
-    assert fused.is_fused
+    assert fused.is_fused, "after an edit that the fused kernel matches, renew _FUSED_CODE from `code_digest`"
     general.is_fused = False
     for made in (fused, general) * is_opaque:
         made.corrections.exposure.gains.copy_(
@@ -70,6 +76,61 @@ def test_the_fused_step_is_the_general_one(is_opaque):
 )
 def test_a_step_that_needs_more_is_not_fused(store, needs):
     assert not trainer(store, **HASH, **needs).is_fused
+
+
+def with_source(tmp_path, function, old, new):
+    """Return the function that an edit to its file would give."""
+    source = textwrap.dedent(inspect.getsource(function))
+    assert old in source
+    (path := tmp_path / "edited.py").write_text(source.replace(old, new))
+    names = dict(function.__globals__)
+    exec(compile(path.read_text(), path, "exec"), names)
+    return names[function.__name__]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "old", "new"),
+    [
+        (HashModel, "get_loss_dict", "batch.mse(", "2 * batch.mse("),
+        (HashModel, "get_outputs", "colour = colour +", "colour = colour / 2 +"),
+        (batches, "weighted_mse", ".square()", ".abs()"),
+        (general, "train_step", "* share)", "* share * 2)"),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_an_edit_to_the_loss_or_the_step_is_never_ignored(
+    store, tmp_path, monkeypatch, caplog, owner, name, old, new
+):
+    usual = first_gradient(trainer(store, **HASH))
+    assert "has been edited" not in caplog.text
+    monkeypatch.setattr(owner, name, with_source(tmp_path, getattr(owner, name), old, new))
+    assert relative_error(first_gradient(trainer(store, **HASH)), usual) > 0.1
+    assert "has been edited" in caplog.text
+
+
+def test_a_comment_or_a_docstring_keeps_the_fused_step(store, tmp_path, monkeypatch):
+    explained = '"""The losses."""\n    # The colour comes first.\n    losses = {'
+    edited = with_source(tmp_path, HashModel.get_loss_dict, "losses = {", explained)
+    monkeypatch.setattr(HashModel, "get_loss_dict", edited)
+    assert trainer(store, **HASH).is_fused
+
+
+def test_a_subclass_keeps_the_fused_step_only_while_it_keeps_the_loss(store, monkeypatch):
+    class Same(HashModel):
+        def after_step(self, step):
+            self.steps = step
+
+    class Later(Same):
+        @functools.wraps(HashModel.get_loss_dict)
+        def get_loss_dict(self, output, batch):
+            late = {"late": output.opacity.mean()} if hasattr(self, "steps") else {}
+            return super().get_loss_dict(output, batch) | late
+
+    for kind, terms in ((Same, {"rgb"}), (Later, {"rgb", "late"})):
+        monkeypatch.setattr("tests.helpers.new_model", kind)
+        made = trainer(store, **HASH)
+        made.step(0, 0)
+        assert made.step(1, 0).losses.keys() == terms and made.is_fused == (kind is Same)
 
 
 @MODELS
