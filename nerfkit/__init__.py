@@ -7,6 +7,7 @@ modules are internal. torch is imported when one of the names is first used.
 TYPE_CHECKING = False  # importing `typing` would lengthen the moment in which Ctrl-C cannot be caught
 
 __version__ = "0.2.0"
+# ruff: noqa: F405
 __all__ = [
     "Camera",
     "InputError",
@@ -29,24 +30,7 @@ __all__ = [
 if TYPE_CHECKING:
     from typing import Any
 
-    from nerfkit.api import (
-        Camera,
-        InputError,
-        Model,
-        RayBatch,
-        RayOutput,
-        Run,
-        RunError,
-        Scene,
-        Sight,
-        composite,
-        fit,
-        importance_depths,
-        load_run,
-        load_scene,
-        render_field,
-        stratified_depths,
-    )
+    from nerfkit.api import *  # noqa: F403
 
 
 def __getattr__(name: str) -> "Any":

@@ -22,7 +22,15 @@ def test_a_models_name_chooses_it_only_where_models_are_chosen():
         for name, tree in TREES.items()
         if any(isinstance(node, ast.Constant) and node.value in MODELS for node in ast.walk(tree))
     }
-    allowed = "models/registry.py", "cli/", "bench/", "reconstruct/", "runs/migrations.py"
+    allowed = (
+        "models/registry.py",
+        "cli/",
+        "bench/",
+        "reconstruct/",
+        "runs/migrations.py",
+        "models/hashgrid/settings.py",
+    )
+    # The last has its name as its title in messages.
     assert "models/registry.py" in naming and not {name for name in naming if not name.startswith(allowed)}
 
 

@@ -48,17 +48,14 @@ class Camera:
         pixels = torch.arange(self.width * self.height)
         columns, rows = pixels % self.width + 0.5, pixels // self.width + 0.5
         pose = self.pose if self.pose.is_floating_point() else self.pose.float()
-        local = (
-            local_directions(camera_table([unwrapped(self)]), columns, rows).to(pose.dtype).to(pose.device)
-        )
+        local = local_directions(camera_table([unwrapped(self)]), columns, rows).to(pose)
         directions = (local @ pose[:3, :3].T).view(self.height, self.width, 3)
         return pose[:3, 3].expand_as(directions), directions
 
     def resized(self, width: int, height: int) -> "Camera":
         """Return the same view on another grid of pixels."""
-        return replace(
-            wrapped(unwrapped(self).resized(width, height), np.zeros(3), self.name), pose=self.pose
-        )
+        resized = wrapped(unwrapped(self).resized(width, height), np.zeros(3), self.name)
+        return replace(resized, pose=self.pose)
 
 
 def wrapped(camera: inner.Camera, origin: np.ndarray, name: str | None) -> Camera:

@@ -67,13 +67,8 @@ def render_field(
     def render(depths: Tensor) -> tuple[Sight, Tensor]:
         views = F.normalize(rays.directions, dim=1).repeat_interleave(depths.shape[1], dim=0)
         density, colour = query_field(field, rays.at(depths).flatten(0, 1), views)
-        return composite(
-            density.reshape(depths.shape),
-            colour.reshape(*depths.shape, 3),
-            depths,
-            rays.directions,
-            background,
-        )
+        density, colour = density.reshape(depths.shape), colour.reshape(*depths.shape, 3)
+        return composite(density, colour, depths, rays.directions, background)
 
     depths = stratified_depths(near, far, samples, rays.directions, jitter=jitter)
     if importance:

@@ -54,7 +54,7 @@ class Run:
         path: The folder or the file that it came from.
         step: How many steps it was trained for.
         field: The model. `field(points, directions)` gives the densities and colours at [..., 3] points of the scene.
-            Its parameters require no gradient until you call `field.requires_grad_()`, since one for a whole picture
+            Its parameters require no gradient until you call `field.requires_grad_()`, since one for a whole image
             takes much memory. Their names and shapes are those of the checkpoint.
         metrics: The lines of `metrics.jsonl` up to `step`, as dictionaries. A checkpoint on its own has none.
         device: Where it renders.
@@ -63,9 +63,8 @@ class Run:
 
     def __init__(self, path: Path, compute: ComputeSettings, model: OwnModel | None = None) -> None:
         self._model = copy.deepcopy(model) if isinstance(model, nn.Module) else model
-        self._checkpoint = checkpoint = without_optimiser_state(
-            open_run(path, self._model, for_training=True)
-        )
+        checkpoint = without_optimiser_state(open_run(path, self._model, for_training=True))
+        self._checkpoint = checkpoint
         self._saved_weights = weights_checksum(checkpoint.model)
         self._has_saved = False
         self.path = path
@@ -77,9 +76,8 @@ class Run:
         self.field: nn.Module = checkpoint.model.field_module.requires_grad_(False).eval()
         self.origin = torch.tensor(checkpoint.origin)
         if self.origin.any() and checkpoint.settings.model in MODELS:
-            self.field.register_forward_pre_hook(
-                functools.partial(_query_from, self.origin), with_kwargs=True
-            )
+            hook = functools.partial(_query_from, self.origin)
+            self.field.register_forward_pre_hook(hook, with_kwargs=True)
 
     def cameras(self, split: str = "train") -> list[Camera]:
         """Return the cameras of "train", "val" or "test", at the training size, and refined if they were."""
@@ -103,12 +101,9 @@ class Run:
         parts = zip(*(part.float().to(self.device).split(_RAYS_AT_ONCE) for part in rays), strict=True)
         sights = [RayModel.render_rays(model, Rays(*part), options) for part in parts]
         # Rays that all miss have a gradient of 0, and not none.
-        tie = sum(
-            0 * each.flatten()[:1].sum().to(origins.device)
-            for each in (*rays, *model.parameters())
-            if each.requires_grad
-        )
-        joined = (torch.cat(each).to(origins.device) + tie for each in zip(*sights, strict=True))
+        inputs = [each for each in (*rays, *model.parameters()) if each.requires_grad]
+        zero = sum(0 * each.flatten()[:1].sum().to(origins.device) for each in inputs)
+        joined = (torch.cat(each).to(origins.device) + zero for each in zip(*sights, strict=True))
         return Sight(*(each.reshape(shape + each.shape[1:]) for each in joined))
 
     def render(self, camera: Camera) -> Sight:
@@ -269,11 +264,8 @@ def fit(
         raise InputError(
             f"extra_loss must be a function of the output and the batch, not a {type(extra_loss).__name__}"
         )
-    given = (
-        scene._keywords
-        if isinstance(scene, Scene)
-        else checked({"datadir": os.fspath(scene)} if scene else {})
-    )
+    datadir = {"datadir": os.fspath(scene)} if scene and not isinstance(scene, Scene) else {}
+    given = scene._keywords if isinstance(scene, Scene) else checked(datadir)
     model = settings.get("model")
     custom = custom_model(checked({"model": model})["model"] if isinstance(model, str) else model)
     config = None if config is None else os.fspath(config)

@@ -34,18 +34,18 @@ class Scene:
     def __init__(self, keywords: dict[str, Any]) -> None:
         self._keywords = keywords
         settings = resolve(None, keywords)
-        self._scene, self._white = load.load_scene(settings.data)[0], settings.data.white_bkgd
+        self._scene = load.load_scene(settings.data)[0]
+        self._white = settings.data.white_bkgd
         self.near, self.far = map(float, scene_range(self._scene))
-        self._datadir, self._origin = (
-            settings.data.datadir,
-            origin_of(self._scene.normalisation, settings.data),
-        )
+        self._datadir = settings.data.datadir
+        self._origin = origin_of(self._scene.normalisation, settings.data)
         self.origin = torch.tensor(self._origin)
 
     @functools.cached_property
     def points(self) -> Tensor:
         """[N, 3] sparse points on the surfaces: COLMAP's, or else the matches that calibration found. N may be 0."""
-        points, (*centre, scale) = self._scene.points, self._scene.normalisation
+        points = self._scene.points
+        *centre, scale = self._scene.normalisation
         if self._datadir.startswith(BUILTIN_PREFIX):
             points = (surface_points(self._datadir.removeprefix(BUILTIN_PREFIX)) - centre) * scale
         return torch.zeros(0, 3) if points is None else in_data(points + self._origin, self._origin)

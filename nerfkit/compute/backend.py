@@ -70,7 +70,9 @@ def choose_backend(
     device, place = devices.choose_device(compute.device, world.local_rank)
     precision, note = _choose_precision(compute, needs, device, world)
 
-    test, uses_triton, replaced = None, False, frozenset[str]()
+    test = None
+    uses_triton = False
+    replaced: frozenset[str] = frozenset()
     is_emulated = device.type == "cuda" and not has_precision(device, precision)
     if needs.self_test and devices.runs_triton(device) and not (is_reference or is_emulated):
         test = SelfTest(device, needs.self_test._replace(precision=precision))
@@ -82,11 +84,8 @@ def choose_backend(
             log.info("Another rank cannot use the Triton kernels, so none does.")
     if not (uses_triton or needs.fp32_speedup):
         precision = "fp32"
-        note = (
-            ""
-            if compute.precision in ("auto", "fp32")
-            else f" (here this model has no {compute.precision} path)"
-        )
+        is_granted = compute.precision in ("auto", "fp32")
+        note = "" if is_granted else f" (here this model has no {compute.precision} path)"
 
     devices.open_device(device, make_current=training)
     name = "reference backend" if is_reference else needs.kernel_name(device, precision, uses_triton)
@@ -110,9 +109,8 @@ def _choose_precision(
 ) -> tuple[str, str]:
     if compute.precision == "auto":
         has_choice = compute.backend != "reference" and (needs.fp32_speedup or device.type == "cuda")
-        return world.all_gather_json(
-            best_precision(device, needs.fp32_speedup) if has_choice else ("fp32", "")
-        )[0]
+        choice = best_precision(device, needs.fp32_speedup) if has_choice else ("fp32", "")
+        return world.all_gather_json(choice)[0]
     if has_precision(device, compute.precision):
         return compute.precision, ""
     if device.type == "cuda" and not needs.fp32_speedup:

@@ -22,9 +22,7 @@ class AdamGroups:
             given = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
             given = [each for each in given if each.requires_grad]
             if any(id(each) not in names or each.dtype != torch.float32 for each in given):
-                raise InputError(
-                    "each parameter to train must be float32, the model's own, and in only one group"
-                )
+                raise InputError("a parameter to train must be float32, the model's own, and in one group")
             if given:
                 groups.append({names.pop(id(each)): each for each in given})
                 self._first_rates.append(float(group.get("lr", self._train.lrate)))

@@ -152,8 +152,5 @@ class Representation(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no backend, whose kernels are bound to this model's memory."""
-        return {
-            name: value
-            for name, value in super().__getstate__().items()
-            if name not in self._bound_to_backend
-        }
+        state = super().__getstate__()
+        return {name: state[name] for name in state if name not in self._bound_to_backend}

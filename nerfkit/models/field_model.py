@@ -3,6 +3,7 @@
 R  rays      N  points
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,15 +44,8 @@ class Model(RayModel):
 
     def get_outputs(self, batch: RayBatch) -> RayOutput:
         """Render a batch of rays. By default a pass without gradients places the samples of a second one."""
-        rays = self._device_space.rays(batch.rays)
-        hits, levels = self.ray_sampler.trace(
-            batch,
-            rays,
-            self._device_space.views(rays),
-            self.occupancy,
-            self._sampler_kernels(batch),
-            lambda samples, level: self._render_level(batch, samples, level),
-        )
+        render = functools.partial(self._render_level, batch)
+        hits, levels = self.ray_sampler.trace(batch, self.occupancy, self._sampler_kernels(batch), render)
 
         def for_all_rays(values: Tensor) -> Tensor:
             if hits is None:
@@ -99,8 +93,7 @@ class Model(RayModel):
         return Requirements(SAMPLE_BYTES * (sampling.N_samples + sampling.N_importance), _SAMPLE_FLOATS)
 
     def use_backend(self, backend: Backend) -> Backend:
-        self._device_space = self.space.to(backend.device)
-        self.ray_sampler = RaySampler(self.settings.sampling, *self.sampled_range, backend)
+        self.ray_sampler = RaySampler(self.settings.sampling, self.space, self.sampled_range, backend)
         return super().use_backend(backend)
 
     def split_batch(self, batch: RayBatch) -> list[RayBatch]:
@@ -111,9 +104,7 @@ class Model(RayModel):
         return self.backend.device.type == "cpu"
 
     def _chunks_of(self, batch: RayBatch) -> list[range]:
-        return self.ray_sampler.chunks(
-            batch, self._device_space.rays, self.occupancy, self._sampler_kernels(batch)
-        )
+        return self.ray_sampler.chunks(batch, self.occupancy, self._sampler_kernels(batch))
 
     def _sampler_kernels(self, batch: RayBatch) -> SamplerKernels:
         return SamplerKernels(plain_max_samples(self.backend.device))
@@ -128,9 +119,8 @@ class Model(RayModel):
             own_span = None if span is None else self.space.sampled_depths(rays.take(some), span[some])
             batch = RayBatch(*rays.take(some), background[some], span=own_span)
             output = checked_output(self.get_outputs(batch), batch)
-            sights.append(
-                (output.colour, output.opacity, output.depth if options.depth else 0 * output.opacity)
-            )
+            depth = output.depth if options.depth else 0 * output.opacity
+            sights.append((output.colour, output.opacity, depth))
         return Sight(*map(torch.cat, zip(*sights, strict=True)))
 
     def _render_level(self, batch: RayBatch, samples: RaySamples, level: int) -> Composited:
@@ -164,12 +154,8 @@ def query_field(field: Any, points: Tensor, directions: Tensor) -> FieldOutput:
     count = len(points)
     parts = output if isinstance(output, tuple | list) else [output]
     shapes = [list(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
-    if (
-        len(parts) != 2
-        or shapes[1] != [count, 3]
-        or not isinstance(parts[0], Tensor)
-        or parts[0].numel() != count
-    ):
+    has_colours = len(parts) == 2 and shapes[1] == [count, 3]
+    if not (has_colours and isinstance(parts[0], Tensor) and parts[0].numel() == count):
         given = " and ".join(map(str, shapes))
         raise InputError(
             f"for N = {count} points a field must give [N] densities and [N, 3] colours, not {given}"

@@ -40,12 +40,10 @@ class FieldSchedule(RaySchedule):
 
     def plan(self, step: int, elapsed: float) -> StepPlan:
         train = self._train
-        cropped = (
-            bool(train.no_batching) and step < train.precrop_iters and train.time_used(elapsed) < _MAX_CROPPED
-        )
-        return StepPlan(
-            step, elapsed, train.N_rand * train.accumulate, self._adam.rates(step, elapsed), cropped
-        )
+        centre_steps = train.precrop_iters if train.no_batching else 0
+        cropped = step < centre_steps and train.time_used(elapsed) < _MAX_CROPPED
+        rays = train.N_rand * train.accumulate
+        return StepPlan(step, elapsed, rays, self._adam.rates(step, elapsed), cropped)
 
     def after_step(self, plan: StepPlan, result: StepResult) -> None:
         super().after_step(plan, result)

@@ -45,9 +45,7 @@ class ImageSchedule(Schedule):
         self.optimizers = self._adam.optimizers
 
     def set_poses(self, poses: np.ndarray) -> None:
-        self._cameras = [
-            replace(camera, pose=pose) for camera, pose in zip(self._cameras, poses, strict=True)
-        ]
+        self._cameras = [replace(each, pose=pose) for each, pose in zip(self._cameras, poses, strict=True)]
 
     def plan(self, step: int, elapsed: float) -> StepPlan:
         pixels = sum(self._cameras[index].pixels for index in self._photos(step))
@@ -70,6 +68,5 @@ class ImageSchedule(Schedule):
         """Return the indices of a step's photos, for all the ranks."""
         train = self._model.settings.train
         count = train.accumulate * self._model.backend.world.size
-        return shuffled(
-            step * count + torch.arange(count), len(self._cameras), key_of(train.seed, ORDER)
-        ).tolist()
+        positions = step * count + torch.arange(count)
+        return shuffled(positions, len(self._cameras), key_of(train.seed, ORDER)).tolist()

@@ -79,9 +79,8 @@ class RayModel(Representation):
         return super().use_backend(backend)
 
     def checkpoint_tensors(self) -> dict[str, dict[str, Tensor]]:
-        return super().checkpoint_tensors() | (
-            {"occupancy": self.occupancy.state()} if self.occupancy else {}
-        )
+        grid = {"occupancy": self.occupancy.state()} if self.occupancy else {}
+        return super().checkpoint_tensors() | grid
 
     def load_checkpoint_tensors(self, groups: Mapping[str, dict[str, Tensor]], assign: bool = False) -> None:
         super().load_checkpoint_tensors(groups, assign)

@@ -7,16 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from nerfkit.config import settings as shared
 from nerfkit.config.options import Rule, option, options_of
-from nerfkit.config.settings import (
-    FITTED_CHUNKS,
-    ComputeSettings,
-    DataSettings,
-    RunSettings,
-    SamplingSettings,
-    Settings,
-    TrainSettings,
-)
+from nerfkit.config.settings import FITTED_CHUNKS, Settings
 from nerfkit.models.hashgrid import settings as hashgrid
 from nerfkit.models.nerf import settings as nerf
 from nerfkit.models.spec import RAY_BATCH_KEYS, ModelSpec, Values
@@ -29,53 +22,35 @@ log = logging.getLogger(__name__)
 MODELS = {"nerf": nerf.SPEC, "hash": hashgrid.SPEC}
 _DEFAULT_MODEL = "hash"
 _CLASSIC_MODEL = "nerf"  # the model of a config that names none, as nerf-pytorch's and jrender's do not
+_SUMMARIES = ", ".join(f"{name} is {spec.summary}" for name, spec in MODELS.items())
+_NAME = re.compile("|".join([*MODELS, r".+\.py:\w+"]))
+_NAME_RULE = Rule(lambda name: bool(_NAME.fullmatch(name)), f"one of {', '.join(MODELS)}, FILE.py:CLASS")
 
 
 @dataclass(frozen=True)
 class _ModelChoice:
     """The model"""
 
-    model: str = option(
-        _CLASSIC_MODEL,
-        "".join(f"{name} is {spec.summary}, " for name, spec in MODELS.items())
-        + "and FILE.py:CLASS is your own",
-        Rule(
-            lambda name: name in MODELS or bool(re.fullmatch(r".+\.py:\w+", name)),
-            f"one of {', '.join(MODELS)}, FILE.py:CLASS",
-        ),
-    )
+    model: str = option(_CLASSIC_MODEL, f"{_SUMMARIES}, and FILE.py:CLASS is your own", _NAME_RULE)
 
 
 _MODEL_GROUPS = [spec.settings for spec in MODELS.values()]
-OPTIONS = options_of(
-    RunSettings, DataSettings, _ModelChoice, *_MODEL_GROUPS, SamplingSettings, TrainSettings, ComputeSettings
-)
+OPTIONS = options_of(shared.RunSettings, shared.DataSettings, _ModelChoice, *_MODEL_GROUPS)
+OPTIONS |= options_of(shared.SamplingSettings, shared.TrainSettings, shared.ComputeSettings)
 ALIASES = {"random_seed": "seed"}
+_CUSTOM_DEFAULTS = {"white_bkgd": True, "N_importance": 64, "N_rand": 1024, "N_iters": 10_000, "i_img": 5000}
 
 
 def _custom_defaults(config: Values | None, flags: Mapping[str, Any], is_foreign: bool) -> Values:
     if config is None:
-        values: Values = {
-            "white_bkgd": True,
-            "N_importance": 64,
-            "N_rand": 1024,
-            "N_iters": 10_000,
-            "i_img": 5000,
-        }
-        return values | {"lrate": 5e-3, "lrate_decay": 10.0} | FITTED_CHUNKS
+        return _CUSTOM_DEFAULTS | {"lrate": 5e-3, "lrate_decay": 10.0} | FITTED_CHUNKS
     if "expname" in config and config.get("model", _CLASSIC_MODEL) in MODELS:
         return config | {"expname": f"{config['expname']}-{short_name(flags['model'])}"}
     return config
 
 
-_CUSTOM = ModelSpec(
-    title="custom",
-    summary="",
-    source="",
-    settings=None,
-    defaults=_custom_defaults,
-    keys=(*RAY_BATCH_KEYS, "N_samples", "N_importance", "lindisp", "perturb", "skip_empty"),
-)
+_CUSTOM_KEYS = *RAY_BATCH_KEYS, "N_samples", "N_importance", "lindisp", "perturb", "skip_empty"
+_CUSTOM = ModelSpec("custom", _custom_defaults, _CUSTOM_KEYS)
 
 
 def spec_of(name: str) -> ModelSpec:

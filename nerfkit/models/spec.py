@@ -13,13 +13,15 @@ class ModelSpec(NamedTuple):
     """A built-in model gives one of these in its `settings.py`. Code is named as text, so that it loads on use."""
 
     title: str  # in messages
-    summary: str  # in the help for --model
-    source: str  # its class, which is made from the Settings
-    settings: Any  # the dataclass of its own settings
     # Gives its defaults, from the config if there is one, the flags, and whether the config is another model's.
     defaults: Callable[[Values | None, Mapping[str, Any], bool], Values]
     keys: tuple[str, ...]  # the settings that it uses, of those that not every model does
-    shape: tuple[str, ...] = ()  # those under which its weights would not fit, or would mean something else
+    summary: str = ""  # in the help for --model
+    source: str = ""  # its class, which is made from the Settings
+    settings: Any = None  # the dataclass of its own settings
+    shape: tuple[
+        str, ...
+    ] = ()  # the settings under which its weights would not fit, or would mean something else
     switches: tuple[str, ...] = ()  # and those for which only a change to or from 0 does that
     is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
     quicker: str = ""  # advice for a run that is long

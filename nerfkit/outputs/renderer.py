@@ -28,9 +28,7 @@ _SOLID = 0.5  # the least opacity that counts as a surface
 
 class RenderedImage(NamedTuple):
     rgba: np.ndarray  # [height, width, 4] uint8: the colour and the opacity
-    depth: (
-        np.ndarray
-    )  # [height, width] float32, and 0 where there is no surface. It has no rows unless asked for.
+    depth: np.ndarray  # [height, width] float32, and 0 where there is no surface; or empty, if not asked for
 
     @property
     def rgb(self) -> np.ndarray:
@@ -59,30 +57,27 @@ class Renderer:
 
         Given a [height, width] bool `mask`, the pixels outside it may be left empty.
         """
-        image = RenderedImage(
-            np.empty((camera.height, camera.width, 4), np.uint8),
-            np.empty((camera.height if depth else 0, camera.width), np.float32),
-        )
+        rgba = np.empty((camera.height, camera.width, 4), np.uint8)
+        image = RenderedImage(rgba, np.empty((camera.height if depth else 0, camera.width), np.float32))
         options = RenderOptions(
             self.crop, depth, camera_range=self.camera_range, check_interrupt=self.check_interrupt
         )
-        render = (
-            RayModel if isinstance(self.model, RayModel) else type(self.model)
-        ).render  # RayModel says why
+        kind = RayModel if isinstance(self.model, RayModel) else type(self.model)  # RayModel says why
         height = max(1, self.model.strip_pixels // camera.width)
         for top in range(0, camera.height, height):
             rows = slice(top, min(top + height, camera.height))
             strip = strip_of(camera, rows)
-            sight = render(self.model, strip, options._replace(mask=None if mask is None else mask[rows]))
+            sight = kind.render(
+                self.model, strip, options._replace(mask=None if mask is None else mask[rows])
+            )
             colour, opacity, depths = (part.cpu() for part in checked_image(sight, strip))
             if not colour.sum().isfinite():
                 raise RunError("the model renders colours that are not finite, so its weights have diverged")
             if cut_out:
                 colour = without_background(colour, opacity, self.model.background)
             elif self.background:
-                colour = colour + (1 - opacity[..., None]) * (
-                    torch.tensor(self.background) - self.model.background
-                )
+                change = torch.tensor(self.background) - self.model.background
+                colour = colour + (1 - opacity[..., None]) * change
             image.rgba[rows] = torch.dstack([colour, opacity]).clamp_(0, 1).mul_(255).round_().byte().numpy()
             if depth:
                 image.depth[rows] = (depths * (opacity >= _SOLID)).numpy()

@@ -79,9 +79,7 @@ class RayBatch:
 
     def columns(self, first: int = 0, count: int = 1) -> Tensor:
         if self.table is None:
-            raise AttributeError(
-                "these rays are for an image, and have no training pixels. Check `is_training`"
-            )
+            raise AttributeError("an image's rays have no training pixels. Check `is_training`")
         return self.table[:, first : first + count]
 
     def part(self, rays: range) -> "RayBatch":

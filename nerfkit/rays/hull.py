@@ -19,11 +19,11 @@ from nerfkit.rays.occupancy import OccupancyGrid
 
 log = logging.getLogger(__name__)
 
-_LEAST_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
-_MOST_VIEWS = 100
+_MIN_AGREEMENT = 0.999  # the hull errs on the large side, so with right cameras every ray meets it
+_MAX_VIEWS = 100
 _MASK_SIDE = 512  # larger silhouettes are shrunk to about this
 _FIRST_RESOLUTION = 32
-_MOST_CELLS, _MOST_TESTS = 1 << 25, 1_500_000  # in the grid, and tested at one level
+_MAX_CELLS, _MAX_TESTS = 1 << 25, 1_500_000  # in the grid, and tested at one level
 _PIXEL_SLACK = math.sqrt(2)  # a point is up to half a diagonal from its pixel's centre, at either end
 _CHECK_VIEWS, _CHECK_PIXELS = 32, 256
 
@@ -42,9 +42,9 @@ class _View(NamedTuple):
 def trusted_hull(
     store: PixelStore, near: float, far: float, resolution: float = math.inf, slack: float = 0
 ) -> Hull | None:
-    """Carve a hull if the pictures have outlines that agree, and warn if they disagree."""
+    """Carve a hull if the photos have silhouettes that agree, and warn if they disagree."""
     hull = carve(store, near, far, resolution, slack)
-    if hull is not None and hull.agreement < _LEAST_AGREEMENT:
+    if hull is not None and hull.agreement < _MIN_AGREEMENT:
         log.warning(
             "The views disagree about where the object is: a hull would lose %.1f%% of its pixels, so none "
             "is carved. If the result is blurred, check --fov_x, --camera_axes, --near and --far.",
@@ -60,10 +60,10 @@ def carve(
     """Carve cells, halving the survivors until they are one or two pixels wide, or `resolution` of them span the hull.
 
     A cell goes only if one view sees background all over it, so with the right cameras nothing of
-    the object is lost. None if the pictures have no transparent or plain background. `slack` is the angle
+    the object is lost. None if the photos have no transparent or plain background. `slack` is the angle
     by which a camera may be wrong.
     """
-    chosen = spread(len(store.cameras), _MOST_VIEWS)
+    chosen = spread(len(store.cameras), _MAX_VIEWS)
     if all(store.silhouette(index).all() for index in chosen):
         return None
     views = list(parallel_map(lambda index: _view(store, index, slack), chosen))
@@ -72,7 +72,9 @@ def carve(
     pixel = (near + far) / 2 / float(np.median([view.camera.fx for view in views]))
 
     grid = OccupancyGrid.around(store.cameras, near, far, _FIRST_RESOLUTION)
-    low, side, cells = grid.low, grid.side, grid.cells.nonzero()  # [cells, 3]
+    low = grid.low
+    side = grid.side
+    cells = grid.cells.nonzero()
     blind = [view._replace(clearance=torch.zeros_like(view.clearance)) for view in views]
     sampled = len(_surviving(low + side * (cells + 0.5), side, blind, near, far)) * side**3
     octants = torch.cartesian_prod(*[torch.arange(2)] * 3)
@@ -85,9 +87,10 @@ def carve(
         shape = cells.amax(dim=0) + 2
         if side < 2 * pixel or int(shape.max()) >= resolution:
             break
-        if 8 * len(cells) > _MOST_TESTS or 8 * int(shape.prod()) > _MOST_CELLS:
+        if 8 * len(cells) > _MAX_TESTS or 8 * int(shape.prod()) > _MAX_CELLS:
             break
-        side, cells = side / 2, (2 * cells[:, None] + octants).flatten(0, 1)
+        side = side / 2
+        cells = (2 * cells[:, None] + octants).flatten(0, 1)
 
     occupied = torch.zeros(shape.tolist(), dtype=torch.bool)
     occupied[cells.unbind(dim=1)] = True
@@ -118,8 +121,10 @@ def _undistorted(clear: np.ndarray, camera: Camera) -> np.ndarray:
 def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float, far: float) -> Tensor:
     """Return the indices of the cells in which some view may see the object, and which no view sees through."""
     radius = side * math.sqrt(3) / 2
-    index, points = torch.arange(len(centres)), centres.T.contiguous()
-    alive, seen = torch.ones(len(centres), dtype=torch.bool), torch.zeros(len(centres), dtype=torch.bool)
+    index = torch.arange(len(centres))
+    points = centres.T.contiguous()
+    alive = torch.ones(len(centres), dtype=torch.bool)
+    seen = torch.zeros(len(centres), dtype=torch.bool)
     for number, (camera, clearance) in enumerate(views):
         x, y, depth = projection = camera.project(points.T)
         reach = camera.ball_radii(projection, radius)
@@ -128,7 +133,7 @@ def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float
         touches = clearance.index_select(0, pixel) <= reach + _PIXEL_SLACK
         alive &= touches | (inside < reach)  # nothing is known beyond the frame
         seen |= touches & (inside > -reach) & ((depth - (near + far) / 2).abs_() < (far - near) / 2 + radius)
-        if number in (3, 15):  # most of what will go has gone
+        if number in (3, 15):  # by now most cells have been carved away
             index, points, seen, alive = index[alive], points[:, alive], seen[alive], alive[alive]
     return index[alive & seen]
 

@@ -17,7 +17,7 @@ from nerfkit.rays import sampling
 from nerfkit.rays.space import Space
 
 _WORLD = Space()
-_MOST_PROBES = 8  # in one stretch
+_MAX_PROBES = 8  # in one stretch
 _PROBES_AT_ONCE = 1 << 19
 
 
@@ -37,9 +37,8 @@ class OccupancyGrid:
             # With distortion, the middle of an edge may reach farther than its ends. A fisheye's samples end on
             # a sphere, any part of which may.
             count = 33 if camera.lens.fisheye else 3
-            columns, rows = (
-                torch.linspace(0, size - 1, count).long() for size in (camera.width, camera.height)
-            )
+            columns = torch.linspace(0, camera.width - 1, count).long()
+            rows = torch.linspace(0, camera.height - 1, count).long()
             rays = space.rays(camera_rays(camera, (rows[:, None] * camera.width + columns).ravel()))
             corners.append(rays.at(torch.tensor([near, far]).expand(count**2, 2)).flatten(0, 1))
         low, high = torch.cat(corners).aminmax(dim=0)
@@ -70,7 +69,7 @@ class OccupancyGrid:
     def probes(self, edges: Tensor) -> Tensor:
         """Return [P, S] depths, about a cell apart, within each stratum between [S + 1] edges."""
         lengths = edges.diff()
-        count = min(_MOST_PROBES, math.ceil(float(lengths.max()) / self.side))
+        count = min(_MAX_PROBES, math.ceil(float(lengths.max()) / self.side))
         return edges[:-1] + lengths * (torch.arange(count, device=edges.device)[:, None] + 0.5) / count
 
     def box_depths(self, rays: Rays) -> tuple[Tensor, Tensor]:
@@ -99,7 +98,8 @@ class OccupancyUpdater:
 
     def __init__(self, bounds: OccupancyGrid, lifetime: int, time_to_live: Tensor | None = None) -> None:
         """Nothing outside `bounds` is ever occupied. A `time_to_live` to start from may have smaller cells."""
-        self.bounds, self._lifetime = bounds, lifetime
+        self.bounds = bounds
+        self._lifetime = lifetime
         first = bounds.cells * lifetime if time_to_live is None else time_to_live
         self.time_to_live = first.to(bounds.cells.device, torch.uint8)
         self._allowed = _split(bounds.cells, len(self.time_to_live) // len(bounds.cells))
@@ -143,11 +143,12 @@ class OccupancyUpdater:
         `is_dense` is asked about a random point, measured from the grid's corner, in each cell that is about to die,
         and under `grow` in each beside a living one. So hidden parts stay, and a part cut too close grows back.
         """
-        alive, random = self.synchronize(world).bool(), np.random.default_rng(seed)
+        alive = self.synchronize(world).bool()
+        random = np.random.default_rng(seed)
         self.time_to_live.clamp_(min=1).sub_(1)
         if is_dense is None:
             return
-        asked = (_grown(alive) if grow else alive) & self._allowed & ~self.time_to_live.bool()
+        asked = (_dilated(alive) if grow else alive) & self._allowed & ~self.time_to_live.bool()
         for cells in asked.nonzero().split(_PROBES_AT_ONCE):
             within = torch.from_numpy(random.random(cells.shape, np.float32)).to(cells.device)
             cells, within = cells[world.rank :: world.size], within[world.rank :: world.size]
@@ -161,7 +162,7 @@ def _split(cells: Tensor, factor: int) -> Tensor:
     return cells
 
 
-def _grown(cells: Tensor) -> Tensor:
+def _dilated(cells: Tensor) -> Tensor:
     """Return the cells, and the six neighbours of each."""
     grown = cells.clone()
     for axis, size in enumerate(cells.shape):

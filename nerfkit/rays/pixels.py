@@ -83,7 +83,7 @@ class PixelSampler:
             log.info("With masks or valid_ratio, each batch is sampled on the host, which is slower.")
         elif size > _MAX_IMAGE_SHARE * (free := free_bytes(device)):
             words = (
-                "The images need %.3g GB, and the GPU has %.3g GB free, so batches are sampled on the host."
+                "The photos need %.3g GB and the GPU has %.3g GB free, so batches are sampled on the host."
             )
             log.info(words, size / 1e9, free / 1e9)
         else:
@@ -97,9 +97,8 @@ class PixelSampler:
         """Return the [len(rays), BATCH_COLUMNS] table of some of a step's rays."""
         key = key_of(self._train.seed, step)
         if self.error_map:
-            pixels, tiles, weights = self._kernels.tile_pixels(
-                self.images, self.error_map.tiles, key, rays, all_rays
-            )
+            chances = self.error_map.tiles
+            pixels, tiles, weights = self._kernels.tile_pixels(self.images, chances, key, rays, all_rays)
         else:
             size = self._train.N_rand
             first = step * self._train.accumulate  # batches are numbered through the run
@@ -114,9 +113,8 @@ class PixelSampler:
     def _shuffled(self, number: int, cropped: bool) -> Tensor:
         """Return the `N_rand` pixels of a batch."""
         store, train = self._store, self._train
-        window = Window(
-            key_of(train.seed, ORDER), number * train.N_rand, 0, len(store.rgba), len(store.rgba), 0
-        )
+        count = len(store.rgba)
+        window = Window(key_of(train.seed, ORDER), number * train.N_rand, 0, count, count, 0)
         if train.no_batching:
             image = key_of(train.seed, PIXELS, number) % len(store.cameras)
             camera = store.cameras[image]

@@ -19,6 +19,7 @@ from nerfkit.rays import sampling
 from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
 from nerfkit.rays.samples import Composited, RaySamples
+from nerfkit.rays.space import Space
 
 SAMPLE_BYTES = 160
 """The sampler's memory for each sample of a ray in flight, evaluated or not."""
@@ -56,29 +57,26 @@ def _within(depths: Tensor, span: Tensor) -> Tensor:
 
 
 class RaySampler:
-    """Places a batch's samples. The rays that it takes are in the space that is sampled, such as NDC."""
+    """Places a batch's samples, between two depths of the space that is sampled, such as NDC."""
 
-    def __init__(self, settings: SamplingSettings, near: float, far: float, backend: Backend) -> None:
+    def __init__(
+        self, settings: SamplingSettings, space: Space, depths: tuple[float, float], backend: Backend
+    ) -> None:
+        near, far = depths
+        self.space = space.to(backend.device)
         self.settings = settings
         self._backend = backend
         self.step = (far - near) / settings.N_samples
         self.counts = [settings.N_samples]  # the samples on a ray, at each level
         if settings.N_importance:
             self.counts.append(settings.N_samples + settings.N_importance)
-        self._even_on_host = sampling.even_depths(
-            near, far, settings.N_samples, settings.lindisp and near > 0
-        )
+        in_disparity = settings.lindisp and near > 0
+        self._even_on_host = sampling.even_depths(near, far, settings.N_samples, in_disparity)
         self.even = self._even_on_host.to(backend.device)
         self._probes: dict[float, Tensor] = {}
         self.updater: OccupancyUpdater | None = None  # learns the grid from the densities that training meets
 
-    def chunks(
-        self,
-        batch: RayBatch,
-        warp: Callable[[Rays], Rays],
-        grid: OccupancyGrid | None,
-        kernels: SamplerKernels,
-    ) -> list[range]:
+    def chunks(self, batch: RayBatch, grid: OccupancyGrid | None, kernels: SamplerKernels) -> list[range]:
         """Split a batch into parts whose samples fit `--netchunk`, or else are those of one ray."""
         backend = self._backend
         count = len(batch)
@@ -89,13 +87,12 @@ class RaySampler:
             most = min(backend.chunks.rays, backend.budget.most_rays(max_samples, self.counts))
             return split_evenly(range(count), -(-count // most))
         parts = []
-        rays = warp(batch.rays)
+        rays = self.space.rays(batch.rays)
         scouts = self._scouts(batch)
         for block in split_evenly(range(count), -(-count // backend.chunks.torch_rays(backend.device))):
             some = slice(block.start, block.stop)
-            coarse = self._coarse(
-                rays.take(some), grid, kernels, None if scouts is None else scouts[some]
-            ).sum(dim=1)
+            own_scouts = None if scouts is None else scouts[some]
+            coarse = self._coarse(rays.take(some), grid, kernels, own_scouts).sum(dim=1)
             totals = (coarse * len(self.counts) + (coarse > 0) * self.settings.N_importance).cumsum(0).cpu()
             start = 0
             while start < len(block):
@@ -108,13 +105,13 @@ class RaySampler:
     def trace(
         self,
         batch: RayBatch,
-        rays: Rays,
-        views: Tensor,
         grid: OccupancyGrid | None,
         kernels: SamplerKernels,
         render: Callable[[RaySamples, int], Composited],
     ) -> tuple[Tensor | None, list[Level]]:
         """Render each level. Returns the indices of the rays that they hold, or None for all, and the levels."""
+        rays = self.space.rays(batch.rays)
+        views = self.space.views(rays)
         scouts = self._scouts(batch)
         coarse = self.counts[0]
         kept = self._coarse(rays, grid, kernels, scouts)
@@ -133,18 +130,16 @@ class RaySampler:
         if len(self.counts) == 2:
             added = kernels.resample(depths, levels[0].result.weights.detach(), uniform)
             depths = torch.cat([depths, added], dim=1).sort().values
-            kept = self._occupied(rays, depths[:, None], grid, kernels, scouts) & kept.any(
-                dim=1, keepdim=True
-            )
+            has_coarse = kept.any(dim=1, keepdim=True)
+            kept = self._occupied(rays, depths[:, None], grid, kernels, scouts) & has_coarse
             kept = kept if span is None else kept & _within(depths, span)
             samples = RaySamples(rays, views, depths, kept, noise[:, coarse:])
             levels.append(Level(samples, render(samples, 1)))
         if self.updater and batch.is_training:
             for samples, result in levels:
-                lengths = sampling.interval_lengths(samples.depths, rays.directions.detach()).clamp(
-                    min=self.step
-                )
-                self.updater.renew(rays, samples.depths, result.density.detach() * lengths > _FAINT)
+                lengths = sampling.interval_lengths(samples.depths, rays.directions.detach())
+                thickness = result.density.detach() * lengths.clamp(min=self.step)
+                self.updater.renew(rays, samples.depths, thickness > _FAINT)
         return hits, levels
 
     def _random_choices(
@@ -193,13 +188,9 @@ class RaySampler:
             self._probes[grid.side] = grid.probes(sampling.strata(self._even_on_host)).to(self.even.device)
         return self._probes[grid.side]
 
+    @staticmethod
     def _occupied(
-        self,
-        rays: Rays,
-        probes: Tensor,
-        grid: OccupancyGrid | None,
-        kernels: SamplerKernels,
-        scouts: Tensor | None,
+        rays: Rays, probes: Tensor, grid: OccupancyGrid | None, kernels: SamplerKernels, scouts: Tensor | None
     ) -> Tensor:
         if grid is None:
             return probes.new_ones(len(probes), probes.shape[2], dtype=torch.bool)

@@ -55,7 +55,7 @@ def render_samples(
     field: Callable[[Samples], FieldOutput],
     samples: RaySamples,
     coordinates: int = 3,
-    last_interval: float = sampling.ENDLESS,
+    last_interval: float = sampling.LAST_INTERVAL,
 ) -> Composited:
     """Evaluate `field` at the kept samples, and composite them. A fourth coordinate is the sample's depth."""
     rays, views, depths, kept, noise = samples

@@ -10,7 +10,7 @@ from torch import Tensor
 from nerfkit.cameras.rays import Rays
 
 FLOOR = 1e-5  # added to every weight, so that an empty ray samples evenly
-ENDLESS = 1e10  # the last sample stands for all that lies behind it
+LAST_INTERVAL = 1e10  # the last sample stands for all that lies behind it
 
 
 def even_depths(near: float, far: float, count: int, in_disparity: bool) -> Tensor:
@@ -43,7 +43,7 @@ def importance_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tenso
     return low + (uniform - start) / torch.where(span < FLOOR, 1, span) * (edges.gather(1, above) - low)
 
 
-def interval_lengths(depths: Tensor, directions: Tensor, last: float = ENDLESS) -> Tensor:
+def interval_lengths(depths: Tensor, directions: Tensor, last: float = LAST_INTERVAL) -> Tensor:
     """Return the [R, S] distance from each sample to the next, along rays with [R, 3] directions."""
     return F.pad(depths.diff(dim=1), (0, 1), value=last) * directions.norm(dim=1, keepdim=True)
 

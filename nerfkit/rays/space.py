@@ -30,7 +30,8 @@ class Space(NamedTuple):
 
     @classmethod
     def ndc(cls, cameras: Sequence[Camera], near: float) -> "Space":
-        mean, first = np.mean([camera.pose for camera in cameras], axis=0), cameras[0].undistorted()
+        mean = np.mean([camera.pose for camera in cameras], axis=0)
+        first = cameras[0].undistorted()
         pose = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
         zoom_x, zoom_y = (1 / math.tan(math.radians(fov) / 2) for fov in (first.fov_x, first.fov_y))
         return cls(pose, 1 / near, (zoom_x, zoom_y))
@@ -92,12 +93,8 @@ class Space(NamedTuple):
             return rays, torch.zeros_like(points[:, :1]), torch.ones_like(points[:, 0])
         pose = points.new_tensor(self.pose)
         ahead = (pose[:, 3] - points) @ pose[:, 2] * self.scale
-        stretch = (
-            rays.directions.norm(dim=1)
-            * (directions @ pose[:, 2]).abs()
-            * self.scale
-            / ahead.clamp(min=1) ** 2
-        )
+        lengths = rays.directions.norm(dim=1) * (directions @ pose[:, 2]).abs()
+        stretch = lengths * self.scale / ahead.clamp(min=1) ** 2
         return rays, 1 - 1 / ahead.clamp(min=1)[:, None], stretch * (ahead >= 1)
 
     def views(self, rays: Rays) -> Tensor:
@@ -114,9 +111,8 @@ class Space(NamedTuple):
             return sampled
         pose = rays.origins.new_tensor(self.pose)
         ahead = 1 / (1 - sampled).clamp(min=1e-4) / self.scale  # of the mean camera
-        return (ahead + (rays.origins - pose[:, 3]) @ pose[:, 2]) / (-rays.directions @ pose[:, 2]).clamp(
-            min=1e-3
-        )
+        forward = (-rays.directions @ pose[:, 2]).clamp(min=1e-3)
+        return (ahead + (rays.origins - pose[:, 3]) @ pose[:, 2]) / forward
 
     def sampled_depths(self, rays: Rays, depths: Tensor) -> Tensor:
         """Turn [R, S] depths along the world's rays into depths along the sampled ones."""

@@ -5,6 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -18,7 +19,7 @@ from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
 from nerfkit.text import quoted
-from nerfkit.training.images import Pictures, due, surviving
+from nerfkit.training.images import RunImages, due, errors_as_warnings
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.meter import Meter, Progress, log_line, quicker_ways
 from nerfkit.training.ranks import RankReports, StepFlags, broadcast_weights
@@ -29,24 +30,26 @@ from nerfkit.training.watching import Thermostat, start_monitor
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Loop:
-    """Moves `state` on until the schedule ends or the user stops it, saving it either way."""
+    """Trains `state` until the run is finished or the user stops it, and saves it either way."""
 
-    def __init__(
-        self,
-        state: Checkpoint,
-        scene: Scene,
-        store: PixelStore,
-        folder: RunFolder,
-        extra_loss: ExtraLoss | None,
-    ) -> None:
-        self._state, self._scene, self._folder, self._world = state, scene, folder, state.model.backend.world
-        self._store, self._extra_loss, self._meter, self._is_stopped = store, extra_loss, Meter(), False
+    _state: Checkpoint
+    _scene: Scene
+    _store: PixelStore
+    _folder: RunFolder
+    _extra_loss: ExtraLoss | None
+
+    def __post_init__(self) -> None:
+        self._world = self._state.model.backend.world
+        self._meter = Meter()
+        self._is_stopped = False
         self._viewer: Viewer | None = None
-        self._snapshots = SnapshotWriter(folder)
+        self._snapshots = SnapshotWriter(self._folder)
 
     def run(self) -> None:
-        state, folder, is_main = self._state, self._folder, self._world.is_main
+        state, folder = self._state, self._folder
+        is_main = self._world.is_main
         run = state.settings.run
         logs = folder.path / "tensorboard" if run.tensorboard and is_main else None
         with contextlib.ExitStack() as stack:
@@ -54,12 +57,13 @@ class Loop:
             self._board = Board(logs, state.step)
             renderer = Renderer(state.model, self._stop.check)
             if run.viewer and is_main:
-                address, frames = (run.viewer_host, run.viewer_port), self._scene.splits["train"]
+                address = run.viewer_host, run.viewer_port
+                frames = self._scene.splits["train"]
                 viewer = self._viewer = Viewer(renderer, state, folder.path, address, frames)
                 stack.callback(lambda: viewer.close(f"The run has ended, at step {state.step}."))
             if is_main:
                 stack.callback(self._snapshots.close)
-            self._zero = time.perf_counter() - state.elapsed_s  # of the run's clock
+            self._started_at = time.perf_counter() - state.elapsed_s  # of the run's clock
             self._trainer = Trainer(state.model, self._store, state.training, self._extra_loss)
             state.training = {}  # the trainer has its own copy
             self._saver = Saver(state, self._trainer, self._scene, folder)
@@ -70,20 +74,20 @@ class Loop:
             stack.callback(self._monitor.close)
             self._trainer.runner.phase = self._monitor.tally.phase
             self._trainer.runner.check_interrupt = self._stop.check
-            self._pictures = Pictures(renderer, self._scene, folder, state.settings, self._board)
+            self._images = RunImages(renderer, self._scene, folder, state.settings, self._board)
             quicker = quicker_ways(state.settings)
             with contextlib.closing(Progress(state.settings.train, state.step, quicker, is_main)) as progress:
                 self._train(progress)
             self._finish()
             if self._viewer:
-                self._linger(self._viewer, renderer)
+                self._keep_serving(self._viewer, renderer)
 
     def _train(self, progress: Progress) -> None:
-        state, train, world, viewer = self._state, self._state.settings.train, self._world, self._viewer
+        state, world, viewer = self._state, self._world, self._viewer
         thermostat = Thermostat(self._monitor, state.settings.compute.pause_above)
         reports = RankReports(world, self._monitor)
         # The clock is first read after a step, so that even a tiny `max_time` leaves a model.
-        while not self._is_stopped and not train.finished(state.step, state.elapsed_s):
+        while not self._is_stopped and not state.settings.train.finished(state.step, state.elapsed_s):
             waited_s = world.waited_s
             try:
                 result, seconds, work = timed_step(self._trainer, state.step, state.elapsed_s)
@@ -91,12 +95,13 @@ class Loop:
                 self._is_stopped = True
                 return
             reports.add_step(seconds, work.gpu_s or seconds - (world.waited_s - waited_s), work)
-            wishes = self._stop.requested, thermostat.too_hot(), self._pictures.preview_is_due()
-            is_watched = bool(viewer and viewer.wants_to_render()) or (
-                world.is_main and self._snapshots.is_due()
-            )
-            flags = reports.agree(StepFlags(self._clock(), *wishes, is_watched))
-            state.step, state.elapsed_s, self._is_stopped = state.step + 1, flags.elapsed_s, flags.stops
+            requests = self._stop.requested, thermostat.too_hot(), self._images.preview_is_due()
+            has_browser = bool(viewer and viewer.wants_to_render())
+            is_watched = has_browser or (world.is_main and self._snapshots.is_due())
+            flags = reports.agree(StepFlags(self._clock(), *requests, is_watched))
+            state.step += 1
+            state.elapsed_s = flags.elapsed_s
+            self._is_stopped = flags.stops
             self._monitor.tally.step(work.samples, work.flops)
             self._meter.add(result, seconds, work)
             progress.update(state.step, state.elapsed_s, seconds, result.mse)
@@ -105,20 +110,20 @@ class Loop:
             if self._saver.is_due(not result.is_skip) or flags.too_hot:
                 with self._pause("checkpoint"):
                     self._saver.save()
-            if not flags.stops and self._interlude(flags, thermostat, progress):
+            if not flags.stops and self._between_steps(flags, thermostat, progress):
                 self._is_stopped = any(world.all_gather_json(self._stop.requested))
 
-    def _interlude(self, flags: StepFlags, thermostat: Thermostat, progress: Progress) -> bool:
+    def _between_steps(self, flags: StepFlags, thermostat: Thermostat, progress: Progress) -> bool:
         """Do whatever is due between steps. Returns whether anything was."""
         state, train = self._state, self._state.settings.train
-        if draws := flags.previews or self._pictures.any_due(state.step):
+        if draws := flags.previews or self._images.any_due(state.step):
             with self._pause("render"):
                 if flags.previews and not train.finished(state.step, state.elapsed_s):
-                    with surviving():
-                        self._pictures.preview(state.step)
-                self._pictures.periodic(state.step)
+                    with errors_as_warnings():
+                        self._images.preview(state.step)
+                self._images.periodic(state.step)
         if flags.is_watched:
-            with self._pause("viewer"), surviving():
+            with self._pause("viewer"), errors_as_warnings():
                 if self._world.is_main and self._snapshots.is_due():
                     self._snapshots.write(state)
                 if self._viewer:
@@ -144,13 +149,13 @@ class Loop:
         if self._trainer.corrections.poses:
             log.info("Refined poses: %s", self._folder.refined_poses)
         with self._monitor.tally.pause("render"):
-            score, picture = self._pictures.closing(state.step)
+            score, image = self._images.final(state.step)
         self._monitor.close()
         for line in self._monitor.summary():
             log.info("%s", line)
-        log.info("%s\nPicture, beside the truth: %s", score, picture)
+        log.info("%s\nImage, beside the truth: %s", score, image)
 
-    def _linger(self, viewer: Viewer, renderer: Renderer) -> None:
+    def _keep_serving(self, viewer: Viewer, renderer: Renderer) -> None:
         """Go on serving a page that is open, but only from a terminal, so that a script is never held up."""
         if viewer.has_browsers and sys.stdin.isatty():
             log.info("The viewer stays until its page is closed, or until Ctrl-C.")
@@ -161,7 +166,7 @@ class Loop:
         log.info("To go on looking, run `nerfkit view %s`.", quoted(self._folder.path))
 
     def _clock(self) -> float:
-        return time.perf_counter() - self._zero
+        return time.perf_counter() - self._started_at
 
     @contextlib.contextmanager
     def _pause(self, reason: str) -> Iterator[None]:
@@ -173,7 +178,8 @@ class Loop:
     def _log(self, eta: str = "") -> None:
         if not self._meter.scored:
             return
-        state, figures = self._state, self._meter.take(self._world)
+        state = self._state
+        figures = self._meter.take(self._world)
         log.info("%s%s", log_line(state.step, figures), eta)
         if self._world.is_main:
             self._folder.append_metrics({"step": state.step, "elapsed_s": state.elapsed_s, **figures})

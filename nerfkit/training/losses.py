@@ -44,12 +44,11 @@ def loss_terms(
             raise InputError(
                 f"the loss {name!r} must be one number, such as a mean over the rays, and is {given}"
             )
-    return {
-        str(name): term.float().reshape(())
-        if isinstance(term, Tensor)
-        else batch.background.new_full((), term)
-        for name, term in losses.items()
-    }
+    return {str(name): _as_scalar(term, batch) for name, term in losses.items()}
+
+
+def _as_scalar(term: Tensor | float, batch: Batch) -> Tensor:
+    return term.float().reshape(()) if isinstance(term, Tensor) else batch.background.new_full((), term)
 
 
 def terms_seen(earlier: Mapping[str, bool], later: Mapping[str, bool]) -> dict[str, bool]:
@@ -95,7 +94,7 @@ class StepTotals:
         return errors
 
     def all_reduce(self, world: ProcessGroup) -> bool:
-        """Add the other ranks' sums, but not their terms, whose names may differ. Returns whether any gave up."""
+        """Add the other ranks' sums, but not their terms, whose names may differ. Returns whether any abandoned it."""
         self._sums[_LOSS].add_(self._sums[_TERMS:].sum())
         world.sum_(self._sums[:_TERMS])
         return not self._is_delayed and bool(self._sums[_ABANDONED])
@@ -113,6 +112,5 @@ class StepTotals:
         sums, note, _ = self._reader.exchange(self._finished, rays=rays, timer=timer)
         work.gpu_s += note["timer"].seconds()
         losses = {name: sums[_TERMS + place] for name, place in self._names.items()}
-        return StepResult(
-            sums[_SQUARES] / max(1, sums[_COUNTED]), losses, sums[_STATISTICS:_TERMS], note["rays"]
-        )
+        mse = sums[_SQUARES] / max(1, sums[_COUNTED])
+        return StepResult(mse, losses, sums[_STATISTICS:_TERMS], note["rays"])

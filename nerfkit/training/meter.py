@@ -71,7 +71,8 @@ class Meter:
 
     def _reset(self) -> None:
         self.steps = self.scored = self._dropped = self._rays = self._samples = self._flops = 0
-        self._seconds, self._error, self._losses = 0.0, 0.0, defaultdict[str, float](float)
+        self._seconds = self._error = 0.0
+        self._losses = defaultdict[str, float](float)
 
 
 def log_line(step: int, figures: Mapping[str, Any]) -> str:
@@ -80,17 +81,15 @@ def log_line(step: int, figures: Mapping[str, Any]) -> str:
 
     line = f"step {step:>6}  loss {figures['loss']:.4g}  PSNR {figures['psnr']:.2f} dB  "
     line += f"{figure(figures['iters_per_s'])} it/s  {rates('')}"
-    line += f" per device; on all {figures['world_size']}: {rates('total_')}" * (figures["world_size"] > 1)
-    if terms := [
-        f"{name} {term:.3g}" for name, term in figures["losses"].items() if not name.startswith("rgb")
-    ]:
+    if figures["world_size"] > 1:
+        line += f" per device; on all {figures['world_size']}: {rates('total_')}"
+    losses = figures["losses"]
+    if terms := [f"{name} {term:.3g}" for name, term in losses.items() if not name.startswith("rgb")]:
         line += f"  [{', '.join(terms)}]"
-    losses = [
-        f"{figures[name]} {name.replace('_', ' ')}"
-        for name in ("skipped_steps", "dropped_rays")
-        if figures[name]
-    ]
-    return line + f"  ({', '.join(losses)})" * bool(losses)
+    counts = {"skipped steps": figures["skipped_steps"], "dropped rays": figures["dropped_rays"]}
+    if lost := [f"{count} {name}" for name, count in counts.items() if count]:
+        line += f"  ({', '.join(lost)})"
+    return line
 
 
 def figure(value: float) -> str:
@@ -100,9 +99,12 @@ def figure(value: float) -> str:
 
 class Progress:
     def __init__(self, train: TrainSettings, step: int, quicker: str, shown: bool = True) -> None:
-        self._train, self._quicker = train, quicker
+        self._train = train
+        self._quicker = quicker
         self._steps = self._seconds = self._stepping = 0.0
-        self._first, self._advised, self.text = step, False, ""
+        self._first = step
+        self._advised = False
+        self.text = ""
         self._left = 0.0
         self._centre_steps = train.precrop_iters if train.no_batching else 0
         self._bar = tqdm(
@@ -132,14 +134,14 @@ class Progress:
             self._steps = self._seconds = self._stepping = 0.0
             self._advised = False
         fade = 0.5 ** (seconds / _MEMORY_S)
-        self._steps, self._seconds = self._steps * fade + 1, self._seconds * fade + seconds
+        self._steps = self._steps * fade + 1
+        self._seconds = self._seconds * fade + seconds
         self._stepping += seconds
         left = self._left = self._train.seconds_left(step, elapsed, self.seconds_per_step)
         self._bar.n = elapsed / (elapsed + left) if left else 1.0
         speed = f"{figure(1 / self.seconds_per_step)} it/s"
-        self._bar.desc = self.text = (
-            f"step {step}, {speed}, {mse_to_psnr(error):.1f} dB, ETA {tqdm.format_interval(left)}"
-        )
+        self.text = f"step {step}, {speed}, {mse_to_psnr(error):.1f} dB, ETA {tqdm.format_interval(left)}"
+        self._bar.desc = self.text
         # The terminal may have been closed, and the run must still reach its save.
         with contextlib.suppress(OSError):
             if step == self._first + 1:

@@ -21,8 +21,11 @@ class Optimizer:
         self, groups: Sequence[ParameterGroup], backend: Backend, clip: float, state: Mapping[str, Tensor]
     ) -> None:
         """`clip` is the greatest norm of the gradient, or 0 for any. `state` is a checkpoint's, or empty."""
-        self.groups, self._clip, self._scales_loss = groups, clip, backend.precision == "fp16"
-        self._rates, self._world = DeviceScalars(backend.device, torch.float32, len(groups)), backend.world
+        self.groups = groups
+        self._clip = clip
+        self._scales_loss = backend.precision == "fp16"
+        self._rates = DeviceScalars(backend.device, torch.float32, len(groups))
+        self._world = backend.world
         scale, good_steps = state["loss_scale"].tolist() if "loss_scale" in state else (_FIRST_SCALE, 0)
         self.scale = torch.full((1,), scale if self._scales_loss else 1.0, device=backend.device)
         self._good_steps = torch.full_like(self.scale, good_steps)  # since the scale last changed
@@ -56,7 +59,8 @@ class Optimizer:
     def step(self, loss: Tensor) -> Tensor:
         """Update the parameters, and clear the gradient. Returns [1] bool: whether it and `loss` were finite."""
         norm = torch.stack([group.grad_norm() for group in self.groups]).norm() / self.scale
-        is_finite, factor = (norm + loss).isfinite(), 1 / self.scale
+        is_finite = (norm + loss).isfinite()
+        factor = 1 / self.scale
         if self._clip:
             factor = factor * (self._clip / norm).clamp(max=1)
         for index, group in enumerate(self.groups):
@@ -74,6 +78,6 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         state = {key: tensor for group in self.groups for key, tensor in group.state().items()}
-        return state | (
-            {"loss_scale": torch.cat([self.scale, self._good_steps])} if self._scales_loss else {}
-        )
+        if self._scales_loss:
+            state["loss_scale"] = torch.cat([self.scale, self._good_steps])
+        return state

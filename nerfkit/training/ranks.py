@@ -20,32 +20,35 @@ from nerfkit.watch.records import Rank
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 2.0
-_JUDGED_STEPS = 12  # after which the ranks say if they are of no use
+_TIMED_STEPS = 12  # after which the run warns if one rank would be faster
 _FREE_TO_DIFFER = {"datadir", "basedir", "expname", "ft_path", "device", "chunk", "netchunk", "pause_above"}
 
 
 class StepFlags(NamedTuple):
-    """What goes by a clock or a signal, and so could differ between ranks."""
+    """Decisions that depend on a clock or a signal, so that the ranks must agree on them."""
 
     elapsed_s: float
     stops: bool
     too_hot: bool
     previews: bool
-    is_watched: bool  # the viewer has a picture to make
+    is_watched: bool  # the viewer has an image to render
 
 
 class RankReports:
     def __init__(self, world: ProcessGroup, monitor: Monitor) -> None:
-        self._world, self._monitor, self._next_report = world, monitor, 0.0
-        self._steps, self._own_s, self._samples = 0, 0.0, 0
+        self._world = world
+        self._monitor = monitor
+        self._next_report = 0.0
+        self._steps = self._samples = 0
+        self._own_s = 0.0
         self._first: list[tuple[float, float]] = []
 
     def add_step(self, seconds: float, own_s: float, work: Work) -> None:
         """Count a step, of which `own_s` was this rank's own work. Every rank must call it."""
-        if self._world.size > 1 and len(self._first) < _JUDGED_STEPS:
+        if self._world.size > 1 and len(self._first) < _TIMED_STEPS:
             self._first.append((seconds, own_s))
-            if len(self._first) == _JUDGED_STEPS:
-                self._judge()
+            if len(self._first) == _TIMED_STEPS:
+                self._warn_if_slower_than_one()
         self._steps += 1
         self._own_s += own_s
         self._samples += work.samples
@@ -54,13 +57,13 @@ class RankReports:
         """Return the latest clock, and whatever any rank wants."""
         if self._world.size == 1:
             return flags
-        elapsed_s, *wishes = self._world.max_(torch.tensor(flags, dtype=torch.float64)).tolist()
+        elapsed_s, *requests = self._world.max_(torch.tensor(flags, dtype=torch.float64)).tolist()
         if elapsed_s >= self._next_report:
             self._next_report = elapsed_s + _REPORT_EVERY_S
             self._report()
-        return StepFlags(elapsed_s, *map(bool, wishes))
+        return StepFlags(elapsed_s, *map(bool, requests))
 
-    def _judge(self) -> None:
+    def _warn_if_slower_than_one(self) -> None:
         """Warn if a step takes longer than all the ranks' own work would take one after another."""
         own = [statistics.median(each) for each in zip(*self._first, strict=True)]
         steps, shares = zip(*self._world.all_gather_json(own), strict=True)
@@ -74,26 +77,24 @@ class RankReports:
     def _report(self) -> None:
         found = suspected_cause(self._monitor.recent, self._monitor.session)
         blame = (found.cause, found.evidence, found.advice) if found else ()
-        own = Rank(
-            platform.node(), round(self._own_s / self._steps, 6), round(self._samples / self._steps), *blame
-        )
-        self._monitor.tally.ranks(
-            tuple(Rank(**each) for each in self._world.all_gather_json(dataclasses.asdict(own)))
-        )
-        self._steps, self._own_s, self._samples = 0, 0.0, 0
+        step_s = round(self._own_s / self._steps, 6)
+        own = Rank(platform.node(), step_s, round(self._samples / self._steps), *blame)
+        reports = self._world.all_gather_json(dataclasses.asdict(own))
+        self._monitor.tally.ranks(tuple(Rank(**each) for each in reports))
+        self._steps = self._samples = 0
+        self._own_s = 0.0
 
 
 def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.Tensor) -> None:
     """Refuse ranks whose settings or images differ, since each host has its own copies."""
-    values = world.all_gather_json(
-        {key: value for key, value in settings.values().items() if key not in _FREE_TO_DIFFER}
-    )
-    pictures = [each.float() for (each,) in world.gather([thumbnails])]
+    own = {key: value for key, value in settings.values().items() if key not in _FREE_TO_DIFFER}
+    values = world.all_gather_json(own)
+    photos = [each.float() for (each,) in world.gather([thumbnails])]
     for rank in range(1, world.size):
         for key, first in values[0].items():
             if values[rank].get(key) != first:
                 raise InputError(f"rank {rank} has {key} = {values[rank].get(key)}, and rank 0 has {first}")
-        if pictures[rank].shape != pictures[0].shape or (pictures[rank] - pictures[0]).abs().max() > 2:
+        if photos[rank].shape != photos[0].shape or (photos[rank] - photos[0]).abs().max() > 2:
             raise InputError(f"rank {rank} has other training images than rank 0")
 
 

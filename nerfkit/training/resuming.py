@@ -28,9 +28,8 @@ class Resumed(NamedTuple):
     def of(cls, checkpoint: Checkpoint, file: Path, chosen: Header | None, may_change: bool) -> "Resumed":
         """`chosen` is from `choose_folder`, which knows an older run's terms from its metrics."""
         provenance = (chosen or checkpoint).provenance
-        return cls(
-            file, Header(checkpoint.settings, checkpoint.step, checkpoint.elapsed_s, provenance), may_change
-        )
+        header = Header(checkpoint.settings, checkpoint.step, checkpoint.elapsed_s, provenance)
+        return cls(file, header, may_change)
 
 
 def require_same_settings(resumed: Resumed, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""One training command, from its settings to its last picture."""
+"""One training command, from its settings to its last image."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from nerfkit.runs.choosing import Experiment, choose_folder
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
 from nerfkit.runs.matching import picture_difference, thumbnails_of
-from nerfkit.training.images import Pictures
+from nerfkit.training.images import RunImages
 from nerfkit.training.loop import Loop
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.ranks import require_one_run
@@ -51,7 +51,8 @@ def train(
         raise InputError("resume goes on with a run, and no_reload starts afresh, so give only one")
     code = custom.code if custom else None
     experiment = Experiment(settings, code, bool(extra_loss), resume, names_its_run)
-    folder, header = RunFolder(Path(settings.run.basedir, settings.run.expname)), None
+    folder = RunFolder(Path(settings.run.basedir, settings.run.expname))
+    header = None
     if world.is_main:  # the other ranks write nothing
         named = folder
         folder, header = choose_folder(experiment)
@@ -62,15 +63,14 @@ def train(
         require("--tensorboard", "tensorboard")
     if run.viewer:
         require("--viewer", "viser")
-    lock, has_own = RunLock(folder), world.is_main and bool(folder.checkpoints())
+    lock = RunLock(folder)
+    has_own = world.is_main and bool(folder.checkpoints())
     # Rendering a run changes none of its records, so it may be done while the run goes on.
     with lock if world.is_main and not (run.render_only and has_own) else contextlib.nullcontext():
         afresh = bool(run.ft_path) if run.render_only else run.no_reload and not lock.is_restart()
         own = _own_checkpoint(folder, world, afresh, custom, set_aside=not run.render_only)
         if run.render_only and not (own or run.ft_path):
-            raise InputError(
-                f"{folder.path}: there is no checkpoint to render. Train first, or pass --ft_path"
-            )
+            raise InputError(f"{folder.path}: there is no checkpoint to render. Train, or pass --ft_path")
         resumed = None
         if own:
             if run.ft_path:
@@ -119,7 +119,7 @@ def _render_only(
         lock.create()
         folder.write_settings(settings)
         add_checkpoint(folder, state)
-    Pictures(Renderer(model), scene, folder, settings, Board()).render_only(state.step)
+    RunImages(Renderer(model), scene, folder, settings, Board()).render_only(state.step)
 
 
 def _train(
@@ -144,11 +144,8 @@ def _train(
     is_at_risk = own and report_changes(own.header.settings, settings, finished)
     if own and finished:
         limit = "--N_iters" if state.step >= train.N_iters else "--max_time"
-        log.info(
-            "%s is already finished. Raise %s to go on, or pass --no_reload to start afresh.",
-            folder.path,
-            limit,
-        )
+        words = "%s is already finished. Raise %s to go on, or pass --no_reload to start afresh."
+        log.info(words, folder.path, limit)
         return
     # Decoding the held-out images shows a damaged one now, and not once the run is over.
     held_out = {split: thumbnails_of(scene.splits[split], store.white) for split in ("val", "test")}
@@ -158,7 +155,8 @@ def _train(
     state.thumbnails = {"train": thumbnails} | held_out
     require_one_run(world, settings, thumbnails)
     backend = state.model.prepare(settings.compute, True, world, may_fuse(state.model, world, extra_loss))
-    log.info("Running on %s%s.", backend.description, f", as each of {world.size} ranks" * (world.size > 1))
+    ranks = f", as each of {world.size} ranks" if world.size > 1 else ""
+    log.info("Running on %s%s.", backend.description, ranks)
     if finished:
         log.info("N_iters is %d and the model is at step %d, so no step is taken.", train.N_iters, state.step)
     if world.is_main:

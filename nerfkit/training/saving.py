@@ -18,27 +18,33 @@ log = logging.getLogger(__name__)
 
 class Saver:
     def __init__(self, state: Checkpoint, trainer: Trainer, scene: Scene, folder: RunFolder) -> None:
-        self._state, self._trainer, self._folder = state, trainer, folder
+        self._state = state
+        self._trainer = trainer
+        self._folder = folder
         self._poses = TransformsWriter(folder.refined_poses, scene, state.origin)
         self._saved_step: int | None = None
-        self._tried_s, self._is_owed = state.elapsed_s, False
+        self._tried_s = state.elapsed_s
+        self._is_pending = False
 
-    def is_due(self, is_sound: bool) -> bool:
-        """Call after every step. A save waits for a sound one, so that a diverged model never pushes out a good one."""
+    def is_due(self, is_finite: bool) -> bool:
+        """Call after every step. A save waits for a finite one, so that a diverged model never replaces a good one."""
         state, run = self._state, self._state.settings.run
-        self._is_owed |= (
-            due(state.step, run.i_weights) or 0 < run.save_every <= state.elapsed_s - self._tried_s
-        )
-        return self._is_owed and is_sound
+        is_late = 0 < run.save_every <= state.elapsed_s - self._tried_s
+        self._is_pending |= is_late or due(state.step, run.i_weights)
+        return self._is_pending and is_finite
 
     def save(self, is_last: bool = False) -> None:
         """Save the run. Every rank must call it. A failure is an error only if there will be no other chance."""
-        state, trainer, world, fault = self._state, self._trainer, self._trainer.backend.world, None
+        state, trainer = self._state, self._trainer
+        world = trainer.backend.world
+        fault = None
         if self._saved_step == state.step:
             return
         if not all(parameter.sum().isfinite() for parameter in state.model.parameters()):
             raise RunError(f"at step {state.step} the weights are not finite. Earlier checkpoints are intact")
-        self._tried_s, self._is_owed, state.training = state.elapsed_s, False, trainer.state()
+        self._tried_s = state.elapsed_s
+        self._is_pending = False
+        state.training = trainer.state()
         terms = terms_seen(state.provenance.loss_terms, trainer.loss_terms)
         state.provenance = replace(state.provenance, loss_terms=terms)
         if trainer.corrections.poses:

@@ -39,9 +39,8 @@ def starting_point(
     if earlier and (difference := model_difference(earlier, settings)):
         raise InputError(f"{source} was trained with {difference}{advice}")
 
-    data = (
-        _with_earlier_corrections(settings.data, earlier.settings.data) if own and earlier else settings.data
-    )
+    resumed = earlier.settings if own and earlier else None
+    data = _with_earlier_corrections(settings.data, resumed.data) if resumed else settings.data
     origin = earlier.origin if earlier else np.zeros(3) if source else None
     scene, data = load_scene(data, origin, earlier.cameras["train"] if earlier else ())
     other_cameras = earlier and camera_difference(earlier, scene)
@@ -49,10 +48,8 @@ def starting_point(
         raise InputError(f"{source} was trained with {other_cameras}{advice}")
     near, far = depth_range(settings, scene, earlier.settings if earlier and not other_cameras else None)
     log.info("Scene: %s (%s), depths %g to %g.", data.datadir, describe(scene), near, far)
-    resumed = earlier.settings if own and earlier else None
-    settings = settings.changed(
-        **asdict(data), near=near, far=far, exposure=_learns_exposure(settings, scene, resumed)
-    )
+    exposure = _learns_exposure(settings, scene, resumed)
+    settings = settings.changed(**asdict(data), near=near, far=far, exposure=exposure)
     settings = _with_batching(settings, scene, resumed)
 
     # Taken first, since a user's own instance is about to be configured again.
@@ -75,10 +72,10 @@ def starting_point(
         log.info("%s step %d of %s.", "Found" if own else "Loaded", start.step, source)
 
     scene = scene.with_cameras(lambda camera: camera.shifted(start.pixel_shift))
-    refined = (
-        {"refined": start.cameras["refined"]} if "refined" in start.cameras and not other_cameras else {}
-    )
-    start.cameras = {split: scene.cameras(split) for split in SPLITS} | refined
+    refined = start.cameras.get("refined") if not other_cameras else None
+    start.cameras = {split: scene.cameras(split) for split in SPLITS}
+    if refined:
+        start.cameras["refined"] = refined
     start.normalisation = scene.normalisation
     start.photo_names = {split: scene.photo_names(split) for split in SPLITS}
     return start, scene
@@ -90,11 +87,7 @@ def _with_earlier_corrections(data: DataSettings, earlier: DataSettings) -> Data
     unset = {key: getattr(earlier, key) for key in keys if getattr(data, key) == getattr(DataSettings(), key)}
     if unset.get("skip_frames") and data.factor is None and not data.half_res:
         unset["factor"] = earlier.factor  # they are named as in the images_N/ that the run read
-    is_same = (data.datadir, data.fov_x, data.calibrate) == (
-        earlier.datadir,
-        earlier.fov_x,
-        earlier.calibrate,
-    )
+    is_same = all(getattr(data, key) == getattr(earlier, key) for key in ("datadir", "fov_x", "calibrate"))
     return replace(data, **unset) if is_same else data
 
 
@@ -103,7 +96,8 @@ def depth_range(settings: Settings, scene: Scene, earlier: Settings | None) -> t
     near, far = settings.sampling.near, settings.sampling.far
     if near is None or far is None:
         usual = (earlier.sampling.near, earlier.sampling.far) if earlier else _found_range(settings, scene)
-        near, far = usual[0] if near is None else near, usual[1] if far is None else far
+        near = usual[0] if near is None else near
+        far = usual[1] if far is None else far
     assert near is not None and far is not None
     if near >= far:
         raise InputError(f"near ({near:g}) must be less than far ({far:g})")

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPS = 25  # steps in a row that are not finite. The loss scale may have to halve 16 times.
 # The `code_digest` of the functions that a fused step stands in for. Edit them freely: it then steps aside, and yours
 # run. Change this only together with the fused kernels.
-_FUSED_CODE = "effd935e49afddf8"
+_FUSED_CODE = "beaded6c9298edcf"
 
 
 def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss | None = None) -> bool:
@@ -39,13 +39,9 @@ def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss |
 
 def _is_edited(model: Representation) -> bool:
     step = general.train_step, general.loss_terms, Optimizer.backward, Optimizer.step
-    corrections = (
-        Corrections.correct_poses,
-        Corrections.correct_exposure,
-        PoseRefiner.correct,
-        Exposure.correct,
-    )
-    return not model.matches_fused_step() or code_digest(*step, *corrections) != _FUSED_CODE
+    poses = Corrections.correct_poses, PoseRefiner.correct
+    exposure = Corrections.correct_exposure, Exposure.correct
+    return not model.matches_fused_step() or code_digest(*step, *poses, *exposure) != _FUSED_CODE
 
 
 class Trainer:
@@ -63,28 +59,23 @@ class Trainer:
         self.extra_loss = extra_loss
         try:
             self.schedule = model.new_schedule(store, state)
-            self.optimizer = Optimizer(
-                self.schedule.optimizers, backend, model.settings.train.grad_clip, state
-            )
+            clip = model.settings.train.grad_clip
+            self.optimizer = Optimizer(self.schedule.optimizers, backend, clip, state)
             self.corrections = Corrections(model, self.schedule, store.cameras, state)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             if not state or isinstance(error, InputError):
                 raise
             raise InputError(f"the checkpoint's training state is damaged ({error})") from None
         # A graph runs no Python, and a user's loss may do anything.
-        self.runner = StepRunner(
-            model, self.schedule, self.corrections, self.optimizer, use_graphs=not extra_loss
-        )
+        use_graphs = not extra_loss
+        self.runner = StepRunner(model, self.schedule, self.corrections, self.optimizer, use_graphs)
         self.is_fused = self.schedule.can_fuse and may_fuse(model, backend.world, extra_loss)
         if self.schedule.can_fuse and not self.is_fused and _is_edited(model):
-            log.info(
-                "The loss or the step has been edited, so `train_step` runs, and not the faster fused kernel."
-            )
+            log.info("The loss or the step has been edited, so the faster fused kernel does not run.")
         self._parameter_ids = [id(each) for each in model.parameters()]
         self._skips = 0
-        self._has_warned = (
-            backend.precision == "fp16"
-        )  # in which an overflow now and then finds the loss scale
+        # In float16, an overflow now and then is how the loss scale is found.
+        self._has_warned = backend.precision == "fp16"
 
     @property
     def loss_terms(self) -> dict[str, bool]:
@@ -99,15 +90,8 @@ class Trainer:
                 result = self.schedule.fused_step(plan, *self.corrections.fused_inputs())
             self.runner.totals.terms = self.loss_terms or dict.fromkeys(result.losses, True)
         else:
-            result = general.train_step(
-                self.model,
-                self.schedule,
-                plan,
-                self.corrections,
-                self.optimizer,
-                self.runner,
-                self.extra_loss,
-            )
+            parts = self.corrections, self.optimizer, self.runner
+            result = general.train_step(self.model, self.schedule, plan, *parts, self.extra_loss)
         self.backend.work.rays += len(self.backend.world.share(plan.rays))
         try:
             if result.is_skip:
@@ -144,9 +128,8 @@ class Trainer:
         self._skips += 1
         if not self._has_warned:
             self._has_warned = True
-            log.warning(
-                "Step %d is not finite, and is skipped. %d in a row would end the run.", step + 1, MAX_SKIPS
-            )
+            words = "Step %d is not finite, and is skipped. %d in a row would end the run."
+            log.warning(words, step + 1, MAX_SKIPS)
         if self._skips % MAX_SKIPS == 0:
             self.schedule.diverged(step, MAX_SKIPS)
 

@@ -25,27 +25,29 @@ from .volume import HashVolume
 
 log = logging.getLogger(__name__)
 
-# Of the first grid. A hull is quick to carve at this, and the density soon says more than outlines can.
+# Of the first grid. A hull is quick to carve at this, and the density soon says more than silhouettes can.
 _HULL_RESOLUTION, _OPEN_RESOLUTION = 64, 56
-_POSE_SLACK = math.radians(4)  # by which the outlines are widened while poses are being refined
-_LARGEST_SIZE = 4.0  # times the cameras' distance. Most of a larger volume is background.
+_POSE_SLACK = math.radians(4)  # by which the silhouettes are widened while poses are being refined
+_MAX_SIZE = 4.0  # times the cameras' distance. Most of a larger volume is background.
 _COARSEST_CUBES = 14  # across the scene
 # Pixels along a cube of the finest level. A contracted space that has many pixels to show gets larger cubes, since the
 # table could not hold their detail, and collisions would only add noise.
-_HULL_FINEST, _OPEN_FINEST, _FEW_PIXELS = 2.0, (1.0, 3.0), 3e6
+_HULL_FINEST, _OPEN_FINEST = 2.0, (1.0, 3.0)
+_FEW_PIXELS = 3e6
 # Views that differ little cannot tell near depths apart, so their steps along rays are longer.
-_FULL_PARALLAX, _LONGEST_STEPS = 0.5, 3.0
+_FULL_PARALLAX, _MAX_STRETCH = 0.5, 3.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
 _HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
 # How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air. In an
-# opaque picture it keeps a bright window from becoming a hole.
+# opaque photo it keeps a bright window from becoming a hole.
 _TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 _BASELINE_PIXELS = 50_000
-_MOST_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
+_MAX_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
 _RADIUS = 0.5  # of the contraction, as a share of the cameras' distance
 _FARTHEST = 80  # radii. All that lies beyond is in the outermost cells.
-_LEAST_SHARE = 0.2  # of the views that see the best-seen cell
-_PARTS_ACROSS, _IN_FRONT = 32, 0.9
+_MIN_SHARE = 0.2  # of the views that see the best-seen cell
+_BLOCKS_ACROSS = 32  # of a view, in each of which the nearest point is found
+_IN_FRONT = 0.9  # of its depth
 
 
 class Scale(NamedTuple):
@@ -62,25 +64,29 @@ def lay_out(model: HashVolume, store: PixelStore) -> tuple[Scale, OccupancyUpdat
     bits = settings.group(HashSettings).hash_bits
     distance = model.subject.distance
     device = model.fog.device
-    hull = trusted_hull(
-        store, model.near, model.far, _HULL_RESOLUTION, _POSE_SLACK * settings.train.refine_poses
-    )
+    slack = _POSE_SLACK if settings.train.refine_poses else 0.0
+    hull = trusted_hull(store, model.near, model.far, _HULL_RESOLUTION, slack)
     if hull:
-        bounds, first, thickness, finest = hull.grid, hull.grid.cells, _HULL_THICKNESS, _HULL_FINEST
+        bounds, first = hull.grid, hull.grid.cells
+        thickness = _HULL_THICKNESS
+        finest = _HULL_FINEST
         ends = zip(bounds.low.tolist(), bounds.cells.shape, strict=True)
         spans = ", ".join(f"{low:.4g} to {low + cells * bounds.side:.4g}" for low, cells in ends)
         log.info("Bounds, from the outlines: %s.", spans)
     else:
-        (bounds, first), thickness = _contract(model, store), _OPEN_THICKNESS
+        bounds, first = _contract(model, store)
+        thickness = _OPEN_THICKNESS
         finest = float(np.clip((len(store.rgba) / _FEW_PIXELS) ** 0.3, *_OPEN_FINEST))
 
     pixel = distance / float(np.median([camera.fx for camera in store.cameras]))
-    scale = Scale(min(2 * bounds.volume ** (1 / 3), _LARGEST_SIZE * distance), pixel, distance)
-    box, cubes = np.array(bounds.cells.shape) * bounds.side, (scale.size / _COARSEST_CUBES, pixel * finest)
+    scale = Scale(min(2 * bounds.volume ** (1 / 3), _MAX_SIZE * distance), pixel, distance)
+    box = np.array(bounds.cells.shape) * bounds.side
+    cubes = (scale.size / _COARSEST_CUBES, pixel * finest)
     model.field = HashField.laid_out(box, *cubes, bits, settings.train.seed, model.field.shape).to(device)
     _describe(model.field, bits)
     updater = OccupancyUpdater(bounds.to(device), TIME_TO_LIVE, first * TIME_TO_LIVE)
-    model.fog, model.occupancy = torch.tensor(thickness / scale.size, device=device), updater.grid()
+    model.fog = torch.tensor(thickness / scale.size, device=device)
+    model.occupancy = updater.grid()
     stretch = 1.0 if hull else _step_stretch(store.cameras, model.subject.centre)
     return Scale(scale.size * stretch, pixel * stretch, distance), updater
 
@@ -89,32 +95,25 @@ def _step_stretch(cameras: Sequence[Camera], centre: np.ndarray) -> float:
     """Return a factor on the steps along rays, from the spread of the directions in which the cameras see `centre`."""
     directions = F.normalize(torch.from_numpy(np.array([camera.position for camera in cameras]) - centre))
     parallax = float(directions.var(dim=0, correction=0).sum().sqrt())
-    return float(np.clip(_FULL_PARALLAX / max(parallax, 1e-9), 1, _LONGEST_STEPS))
+    return float(np.clip(_FULL_PARALLAX / max(parallax, 1e-9), 1, _MAX_STRETCH))
 
 
-def _describe(field: HashField, most_bits: int) -> None:
+def _describe(field: HashField, max_bits: int) -> None:
     bits = (32 - field.hashing[:, 3]).tolist()
-    unused = f" No level needs more than {max(bits)} bits, so a larger hash_bits changes nothing." * (
-        max(bits) < most_bits
+    size = (
+        f"{len(field.table):,} entries of {field.shape.features} features, {field.table.nbytes / 1e6:.3g} MB"
     )
-    log.info(
-        "The hash table has %s entries of %d features, %.3g MB, in levels of %s bits.%s",
-        *(
-            f"{len(field.table):,}",
-            field.shape.features,
-            field.table.nbytes / 1e6,
-            ", ".join(map(str, bits)),
-            unused,
-        ),
-    )
+    text = f"The hash table has {size}, in levels of {', '.join(map(str, bits))} bits."
+    if max(bits) < max_bits:
+        text += f" No level needs more than {max(bits)} bits, so a larger hash_bits changes nothing."
+    log.info("%s", text)
 
 
 def _contract(model: HashVolume, store: PixelStore) -> tuple[OccupancyGrid, torch.Tensor]:
     """Give the model a contracted space. Returns its bounds, and the cells to start in."""
     middle, distance, points = model.subject
-    log.info(
-        "The scene is taken to be unbounded, with most detail within %.3g of its subject.", _RADIUS * distance
-    )
+    words = "The scene is taken to be unbounded, with most detail within %.3g of its subject."
+    log.info(words, _RADIUS * distance)
     model.contraction = model.contraction.new_tensor([*middle, _RADIUS * distance])
     centre, radius = model.contraction[:3].cpu(), float(model.contraction[3])
     bounds = seen_space(store.cameras, (model.near, model.far), centre, radius, _OPEN_RESOLUTION)
@@ -124,7 +123,7 @@ def _contract(model: HashVolume, store: PixelStore) -> tuple[OccupancyGrid, torc
 
 
 def random_background_for(store: PixelStore) -> float:
-    """Return 0 for opaque pictures of the plain background, which would otherwise have to be learnt as a wall."""
+    """Return 0 for opaque photos of the plain background, which would otherwise have to be learnt as a wall."""
     if store.has_plain_background:
         return 0.0
     is_opaque = all(store.image(index)[..., 3].all() for index in spread(len(store.cameras), 16))
@@ -134,16 +133,18 @@ def random_background_for(store: PixelStore) -> float:
 class BaselineErrors(NamedTuple):
     """Mean squared errors that a model reaches without learning anything, by which a collapse is recognised."""
 
-    blank: float  # of empty space, or of a picture of one colour if that is less
-    flat: float  # of the right outlines, filled with one colour
+    blank: float  # of empty space, or of a photo of one colour if that is less
+    flat: float  # of the right silhouettes, filled with one colour
 
     @classmethod
     def of(cls, store: PixelStore, random_background: float) -> "BaselineErrors":
-        random, background = np.random.default_rng(0), float(store.white)
+        random = np.random.default_rng(0)
+        background = float(store.white)
         places = np.sort(random.integers(len(store.rgba), size=_BASELINE_PIXELS))
         usable = store.usable[places] if len(store.usable) else np.ones(_BASELINE_PIXELS, bool)
         rgba = store.rgba[places[usable] if usable.any() else places] / 255
-        alpha, shift = rgba[:, 3:], random_background * (random.random((len(rgba), 3)) - background)
+        alpha = rgba[:, 3:]
+        shift = random_background * (random.random((len(rgba), 3)) - background)
         truth, own = rgba[:, :3] + shift * (1 - alpha), rgba[:, :3] - background * (1 - alpha)
         colour = (own * alpha).sum(axis=0) / max(float((alpha**2).sum()), 1e-9)
         blank = min(np.mean((truth - background - shift) ** 2), truth.var(axis=0).mean())
@@ -159,15 +160,18 @@ def seen_space(
 ) -> OccupancyGrid:
     """Return the part of a contracted space that the cameras see, with `resolution` cells across the whole ball.
 
-    Close to a camera, space that few others see is left out: a model would paint that camera's picture there, and
+    Close to a camera, space that few others see is left out: a model would paint that camera's photo there, and
     leave a floater. Farther off, one view is enough, since whatever it alone shows must be somewhere.
     """
-    side, shape = 4 * radius / resolution, (resolution + 4,) * 3
-    corner, far = -2 * radius - 2 * side, min(depths[1], depths[0] + _FARTHEST * radius)
+    side = 4 * radius / resolution
+    shape = (resolution + 4,) * 3
+    corner = -2 * radius - 2 * side
+    far = min(depths[1], depths[0] + _FARTHEST * radius)
     along = torch.logspace(-2, 0, _DEPTHS) - 0.01
     along = depths[0] + (far - depths[0]) * along / along[-1]
-    counts, behind = torch.zeros(shape, dtype=torch.int32), torch.zeros(shape, dtype=torch.bool)
-    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
+    counts = torch.zeros(shape, dtype=torch.int32)
+    behind = torch.zeros(shape, dtype=torch.bool)
+    for camera in (cameras[index] for index in spread(len(cameras), _MAX_VIEWS)):
         rays = camera_rays(camera.resized(_RAYS_ACROSS, _RAYS_ACROSS))
         points = rays._replace(origins=rays.origins - centre).at(along.expand(len(rays.origins), -1))
         x, y, z = ((contract(points, radius) - corner) / side).long().unbind(dim=2)
@@ -175,7 +179,7 @@ def seen_space(
         counts += torch.zeros_like(behind).view(-1).index_fill_(0, flat.view(-1), True).view(shape)
         distant = along > min(0.7 * float((rays.origins[0] - centre).norm()), (depths[0] + far) / 2)
         behind.view(-1).index_fill_(0, flat[:, distant].reshape(-1), True)
-    seen = behind | (counts >= max(1.0, _LEAST_SHARE * int(counts.max())))
+    seen = behind | (counts >= max(1.0, _MIN_SHARE * int(counts.max())))
     places = F.max_pool3d(seen[None].float(), 3, stride=1, padding=1)[0].nonzero()
     first = places.amin(dim=0) - 1  # leaves an empty layer all round
     cells = torch.zeros((places.amax(dim=0) - first + 2).tolist(), dtype=torch.bool)
@@ -186,15 +190,15 @@ def seen_space(
 def likely_cells(
     grid: OccupancyGrid, cameras: Sequence[Camera], points: Tensor, centre: Tensor, radius: float
 ) -> Tensor:
-    """Return `grid.cells`, less those that two views see in front of all the known points near them.
+    """Return `grid.cells`, less those that two views see in front of all the sparse points near them.
 
-    A plain surface has no points, and would be lost with them, so this is only where a model starts.
+    A textureless surface has no points, and may be among them. So this is only the first grid, which can grow.
     """
     places = grid.cells.nonzero()
     middles = centre + expand(grid.low + grid.side * (places + 0.5), radius)
     votes = torch.zeros(len(places), dtype=torch.int32)
-    for camera in (cameras[index] for index in spread(len(cameras), _MOST_VIEWS)):
-        coarse = camera.shrunk(max(camera.width, camera.height) / _PARTS_ACROSS)
+    for camera in (cameras[index] for index in spread(len(cameras), _MAX_VIEWS)):
+        coarse = camera.shrunk(max(camera.width, camera.height) / _BLOCKS_ACROSS)
         _, parts, depths = _project(points, coarse)
         nearest = torch.zeros(coarse.pixels).scatter_reduce_(0, parts, 1 / depths, "amax")  # inverse depths
         nearest = F.max_pool2d(nearest.view(1, coarse.height, coarse.width), 3, stride=1, padding=1).view(-1)

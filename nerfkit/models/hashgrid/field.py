@@ -13,7 +13,7 @@ from nerfkit.host.limits import require_memory
 from .kernels.types import TUNED, HashNet, HashShape
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
-_BYTES_A_FEATURE = 12  # with its gradient, and a copy as it is made or saved
+_BYTES_PER_FEATURE = 12  # with its gradient, and a copy as it is made or saved
 # 2^32 over the plastic number and its square, which spread a lattice evenly.
 _MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
 
@@ -37,13 +37,15 @@ class HashField(nn.Module):
         cls, box: np.ndarray, coarsest: float, finest: float, bits: int, seed: int, shape: HashShape = TUNED
     ) -> "HashField":
         """Make a field for a box, whose levels' cubes range between these sides, each with at most 2^`bits` entries."""
-        field, scales = cls(shape), 1 / np.geomspace(coarsest, min(finest, coarsest / 2), shape.levels)
-        rows, entries = [], 0
+        field = cls(shape)
+        scales = 1 / np.geomspace(coarsest, min(finest, coarsest / 2), shape.levels)
+        rows = []
+        entries = 0
         for scale in scales:
             multipliers, level_bits = _hash(box * scale, bits)
             rows.append([*multipliers, 32 - level_bits, entries])
             entries += 1 << level_bits
-        require_memory(_BYTES_A_FEATURE * entries * shape.features, "this hash table", "Lower hash_bits")
+        require_memory(_BYTES_PER_FEATURE * entries * shape.features, "this hash table", "Lower hash_bits")
         field.scales = torch.from_numpy(scales).float()
         field.hashing = torch.from_numpy(np.array(rows, np.int64).astype(np.int32))
         field.table = nn.Parameter(huge_zeros(entries, shape.features))
@@ -52,11 +54,10 @@ class HashField(nn.Module):
 
     @torch.no_grad()
     def randomise(self, seed: int) -> None:
-        """Start again, with an even density and a grey colour."""
+        """Initialise the parameters, which gives an even density and a grey colour."""
         random = np.random.default_rng(seed)
-        self.table.copy_(
-            torch.from_numpy((random.random(self.table.shape, np.float32) * 2 - 1) * _FIRST_FEATURES)
-        )
+        uniform = random.random(self.table.shape, np.float32)
+        self.table.copy_(torch.from_numpy((uniform * 2 - 1) * _FIRST_FEATURES))
         layers = [
             random.uniform(-1, 1, math.prod(sizes)) * math.sqrt(6 / sum(sizes)) for sizes in self.shape.layers
         ]
@@ -67,13 +68,9 @@ class HashField(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take the table's size from `state`. The kernels trust `hashing`, so it is checked here."""
-        table, weights, scales, hashing = (
-            state.get(prefix + name, getattr(self, name))
-            for name in ("table", "weights", "scales", "hashing")
-        )
-        if hashing.dtype != torch.int32 or any(
-            part.dtype != torch.float32 for part in (table, weights, scales)
-        ):
+        names = "table", "weights", "scales", "hashing"
+        table, weights, scales, hashing = (state.get(prefix + name, getattr(self, name)) for name in names)
+        if hashing.dtype != torch.int32 or {table.dtype, weights.dtype, scales.dtype} != {torch.float32}:
             raise ValueError("the hash grid's tensors are of the wrong type")
         if table.shape[1:] != self.table.shape[1:] or hashing.shape != self.hashing.shape:
             raise ValueError("the hash grid has other levels or features")
@@ -89,7 +86,7 @@ class HashField(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-def _hash(cubes: np.ndarray, most_bits: int) -> tuple[list[int], int]:
+def _hash(cubes: np.ndarray, max_bits: int) -> tuple[list[int], int]:
     """Return the multipliers and the bits of a level with this many lattice cubes along each axis."""
     # Corner (i, j, k) is at (j + k - i, i + k - j, i + j - k) half cubes. If the box is small enough, those
     # are counted off row by row, and nothing collides. An odd row and an even layer make every count even.
@@ -97,6 +94,6 @@ def _hash(cubes: np.ndarray, most_bits: int) -> tuple[list[int], int]:
     row, layer = x + 1, (x + 1) * y
     bits = (layer * z // 2).bit_length()
     strides = (row + layer - 1) // 2, (layer + 1 - row) // 2, (row + 1 - layer) // 2
-    if bits > most_bits:  # neighbours along i stay neighbours, and so often share a cache line
-        return [1 << 32 - most_bits, *_MULTIPLIERS], most_bits
+    if bits > max_bits:  # neighbours along i stay neighbours, and so often share a cache line
+        return [1 << 32 - max_bits, *_MULTIPLIERS], max_bits
     return [stride << 32 - bits for stride in strides], bits

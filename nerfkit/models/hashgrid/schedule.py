@@ -1,7 +1,7 @@
 """What changes as the hash model trains.
 
-A run starts coarse, with long steps along rays and small batches, which is worth most when time is short.
-It grows finer by its count of steps, whatever its length. Only the learning rate is fitted to the length.
+A run starts with long steps along rays and small batches, which learn the most in a short time. The steps shorten and
+the batches grow with the count of training steps. Only the learning rate depends on the length of the run.
 """
 
 import logging
@@ -44,7 +44,8 @@ _NETWORK_STEPS = 40
 _FIRST_LEVELS, _ALL_LEVELS_AT = 1 / 3, 0.4  # while poses are refined: shares of the levels, and of the run
 
 # The batch
-_FIRST_BATCH, _BATCH_STEPS, _BATCH_POWER, _MAX_GROWTH = 2048, 100, 0.5, 8
+_FIRST_BATCH = 2048  # samples
+_BATCH_STEPS, _BATCH_POWER, _MAX_GROWTH = 100, 0.5, 8  # of its growth
 _THREADS_PER_BATCH, _MAX_BATCHES = 2, 32  # many cores, or a GPU, need a larger batch to be busy
 _MIN_RAYS = 16
 _MIN_SAMPLES_PER_RAY = 0.25  # so that rays that all miss do not swell the batch
@@ -72,7 +73,7 @@ _CLEARLY_BETTER, _RELAPSE = 0.6, 5.0  # factors on an error
 _STORED = {
     "course.age": "age",
     "course.next_round": "_next_update",
-    "course.samples_per_ray": "samples_per_ray",
+    "course.samples_a_ray": "samples_per_ray",
     "course.error": "_recent_error",
     "course.restarts": "_restarts",
     "course.rate_limit": "_rate_limit",
@@ -96,7 +97,7 @@ class HashSchedule(RaySchedule):
         self._reset(restarts=0, rate_limit=math.inf)
         if model.occupancy is None:
             self._scale, self.updater = lay_out(model, store)
-            self._grow_finer()
+            self._refine_sampling()
         else:
             self._restore(state)
         self._is_unbounded = model.is_unbounded
@@ -109,10 +110,8 @@ class HashSchedule(RaySchedule):
         self._muon = Muon(model.field.weights, model.field.shape, self.world)
         self.renderer = new_renderer(backend, model.field.net())
         self.can_fuse = self.renderer.can_fuse
-        self.optimizers = [
-            self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer),
-            self._muon,
-        ]
+        table = self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer)
+        self.optimizers = [table, self._muon]
         # A tensor, so that it can change between the replays of a graph.
         self.distortion_weight = model.fog.new_zeros(()) if self._is_unbounded else None
         self._use_grid()
@@ -194,7 +193,7 @@ class HashSchedule(RaySchedule):
             grow=not (self._is_unbounded and is_early),
             seed=[self.train.seed, PROBES, plan.step],
         )
-        self._grow_finer()
+        self._refine_sampling()
         if not self._use_grid().cells.any():
             self._restart(plan.step, "the model has lost all its density")
         if self.age >= _GRACE_STEPS:
@@ -213,9 +212,7 @@ class HashSchedule(RaySchedule):
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         for key, name in _STORED.items():
             setattr(self, name, type(getattr(self, name))(state[key]))
-        stored = {
-            key.removeprefix("bounds."): part for key, part in state.items() if key.startswith("bounds.")
-        }
+        stored = {key.partition(".")[2]: part for key, part in state.items() if key.startswith("bounds.")}
         model = self.model
         bounds = OccupancyGrid.from_state(stored).to(model.backend.device)
         assert model.occupancy is not None
@@ -225,7 +222,7 @@ class HashSchedule(RaySchedule):
         self.updater = OccupancyUpdater(bounds, TIME_TO_LIVE, time_to_live)
         if not model.occupancy.cells.any():
             log.warning(
-                "The checkpoint's occupancy grid is empty, so it is filled again from the scene's bounds."
+                "The checkpoint's occupancy grid is empty, so it is refilled from the scene's bounds."
             )
             self.updater = OccupancyUpdater(bounds, TIME_TO_LIVE)
             model.occupancy = self.updater.grid()
@@ -237,14 +234,14 @@ class HashSchedule(RaySchedule):
         self._recent_error = 0.0
         self._restarts = restarts
         self._rate_limit = rate_limit
-        self.best_error = math.inf  # the least so far, once the model has been worth keeping
+        self.best_error = math.inf  # the lowest so far, once the model has beaten a blank image
 
     def _own_batch_scale(self) -> float:
-        """Return a factor on the batch, by the host's cores, however they are divided among ranks."""
+        """Return a factor on the batch size, from the host's cores, however they are divided among ranks."""
         batches = thread_count() * self.world.local_size / _THREADS_PER_BATCH
         return min(max(batches, 1), _MAX_BATCHES) if self.model.backend.device.type == "cpu" else _MAX_BATCHES
 
-    def _grow_finer(self) -> None:
+    def _refine_sampling(self) -> None:
         """Bring the spacing of the samples and the size of the grid's cells up to date."""
         model, updater = self.model, self.updater
         first = self._scale.size / _FIRST_STEPS_ACROSS
@@ -257,18 +254,16 @@ class HashSchedule(RaySchedule):
         model.occupancy = updater.grid()
 
     def _use_grid(self) -> OccupancyGrid:
-        """Train in the model's grid and at its spacing from now on."""
+        """Give the renderer the model's current grid and spacing, and update the distortion loss's weight."""
         model = self.model
         marching = model.marching(training=True)
         assert model.occupancy is not None
         self.renderer.set_grid(model.occupancy.cells, marching, self.updater.time_to_live)
         # By the next update and not by the age, so that resuming changes nothing.
-        weight = (
-            _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS)
-            if self._is_unbounded
-            else 0.0
+        weight = _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS)
+        self._distortion_weight = (
+            weight * marching.spacing / self._scale.distance if self._is_unbounded else 0.0
         )
-        self._distortion_weight = weight * marching.spacing / self._scale.distance
         if self.distortion_weight is not None:
             self.distortion_weight.fill_(self._distortion_weight)
         return model.occupancy
@@ -294,16 +289,16 @@ class HashSchedule(RaySchedule):
         """Start again with a lower rate, unless that would throw away a model that was good."""
         train = self.train
         if self.best_error < math.inf or self._restarts >= _MAX_RESTARTS:
-            advice = (
-                "a lower --lrate" if train.lrate > HASH_RATE else "--fov_x, --camera_axes, --near or --far"
-            )
+            advice = "--fov_x, --camera_axes, --near or --far"
+            if train.lrate > HASH_RATE:
+                advice = "a lower --lrate"
             raise RunError(f"at step {step + 1} {fault}. Earlier checkpoints are intact. Try {advice}")
         rate = min(min(train.lrate, self._rate_limit) / 3, HASH_RATE)
         log.warning("At step %d %s, so it starts again with a learning rate of %g.", step + 1, fault, rate)
         self._reset(self._restarts + 1, rate)
         self.updater = OccupancyUpdater(self.updater.bounds, TIME_TO_LIVE)
         self.model.field.randomise(train.seed + self._restarts)
-        self._grow_finer()
+        self._refine_sampling()
         self._use_grid()
         self.error_map.reset()
         raise Restart

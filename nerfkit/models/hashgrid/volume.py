@@ -121,9 +121,8 @@ class HashVolume(RayModel):
             sight = self._render_without_jitter(scaled, options, None)
             return sight._replace(depth=(start + scale * sight.depth) * (sight.opacity > 0))
         options.check_interrupt()
-        needs_gradient = torch.is_grad_enabled() and any(
-            part.requires_grad for part in (*rays, *self.parameters())
-        )
+        inputs = *rays, *self.parameters()
+        needs_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in inputs)
         renderer = self._renderer_for_images(options.exact, needs_gradient)
         table = unjittered(rays)
         rendered = renderer.render(table)
@@ -135,14 +134,14 @@ class HashVolume(RayModel):
         return Sight(rendered[:, :OPACITY] + (1 - opacity[:, None]) * self.background, opacity, depth)
 
     def _renderer_for_images(self, exact: bool, differentiable: bool) -> HashRenderer:
-        """A renderer packs the grid once, so it is kept for as long as nothing that it was made from is replaced."""
+        """Return the renderer for images. Packing its grid takes time, so it is cached until the model changes."""
         made_from = self.backend, self.field.table, self.occupancy, self.spacing, exact, differentiable
         if not self._image_renderer or any(
             a is not b for a, b in zip(self._image_renderer[0], made_from, strict=True)
         ):
             if self.occupancy is None or not self.occupancy.cells.any():
                 raise RunError(
-                    "the model's occupancy grid is empty, so it has nothing to show. Training refills it"
+                    "the model's occupancy grid is empty, so it shows nothing. Training refills it"
                 )
             marching = self.marching(training=False)
             if exact:  # no faint samples are merged
@@ -153,9 +152,8 @@ class HashVolume(RayModel):
         return self._image_renderer[1]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        spacing, fog, cutoffs = (
-            state.get(prefix + name, getattr(self, name)) for name in ("spacing", "fog", "cutoffs")
-        )
+        names = "spacing", "fog", "cutoffs"
+        spacing, fog, cutoffs = (state.get(prefix + name, getattr(self, name)) for name in names)
         if not (0 < float(spacing) < math.inf and 0 < float(fog) < math.inf):
             raise ValueError("its spacing and its initial density must be above 0")
         if not all(0 < cutoff < 1 for cutoff in cutoffs.tolist()):

@@ -1,7 +1,8 @@
 """Writing a classic model as the `.tar` that nerf-pytorch loads.
 
-The teacher is the model as it was, so no data is needed. Each step holds its picture to the teacher's along some rays
-of the training cameras, and pushes its density below zero at skipped places on those rays.
+nerf-pytorch has no occupancy grid, so the model is first distilled into a copy whose skipped space is empty. The
+teacher is the model as it was, so no data is needed. Each step matches the teacher's colours along some rays of the
+training cameras, and pushes the density below zero at skipped places on those rays.
 
 R  rays      S  samples on each
 """
@@ -31,13 +32,13 @@ from .field import NerfField
 from .kernels.types import REJOIN_LAYER
 from .model import NerfModel
 from .nerf_pytorch import NAMES, NETWORKS
-from .settings import NerfSettings
+from .settings import SPEC, NerfSettings
 
 log = logging.getLogger(__name__)
 _RAYS, _PROBED_RAYS, _PROBES = 128, 512, 12  # in a step; the last are on each probed ray, for each network
 _FIRST_RATE, _LAST_RATE, _WARM_UP = 5e-4, 2e-5, 20
 _MARGIN = 0.02  # an optical thickness over one coarse step, by which the density is to stay below zero
-_WEIGHT = 0.02  # of the probes' loss, against the picture's
+_WEIGHT = 0.02  # of the probes' loss, against the colour loss
 
 
 def require_exportable(settings: Settings, run: Path) -> None:
@@ -54,17 +55,14 @@ def export_weights(
     """Write a model that `require_exportable` has passed, and return it as nerf-pytorch will run it."""
     assert isinstance(model, NerfModel)
     if model.occupancy is not None:
-        words = (
-            "nerf-pytorch skips no space, so the skipped space is first trained to be empty, for %d steps."
-        )
+        words = "nerf-pytorch skips no space, so the skipped space is trained to be empty, for %d steps."
         log.info(words, clearing_steps)
-    model = cleared(model, cameras, clearing_steps)
-    networks = [_as_theirs(field, outputs=3 + len(model.fields)) for field in model.fields]
+    model = without_grid(model, cameras, clearing_steps)
+    networks = [_nerf_pytorch_state(field, outputs=3 + len(model.fields)) for field in model.fields]
     # It loads an optimiser's state even to render. This one is fresh.
     adam = torch.optim.Adam([tensor for network in networks for tensor in network.values()], 5e-4)
-    saved = {"written_by": "nerfkit", "global_step": step, "optimizer_state_dict": adam.state_dict()} | dict(
-        zip(NETWORKS, networks, strict=False)
-    )
+    saved = {"written_by": "nerfkit", "global_step": step, "optimizer_state_dict": adam.state_dict()}
+    saved |= dict(zip(NETWORKS, networks, strict=False))
     torch.save(saved, content := io.BytesIO())
     write_file(path, content.getvalue())
     log.info("Give nerf-pytorch these flags: %s", flags(model.settings))
@@ -76,11 +74,10 @@ def export_weights(
 def flags(settings: Settings) -> str:
     """Return the flags that nerf-pytorch needs in order to build and sample these networks."""
     values = settings.values()
-    keys = (
-        "netdepth netwidth netdepth_fine netwidth_fine multires multires_views i_embed N_samples N_importance"
-    )
+    keys = [key for key in SPEC.shape if key not in ("use_viewdirs", "embed_depth")]
+    keys += ["N_samples", "N_importance"]
     switches = [f"--{key}" for key in ("use_viewdirs", "white_bkgd", "lindisp") if values[key]]
-    return " ".join([*(f"--{key} {values[key]}" for key in keys.split()), *switches])
+    return " ".join([*(f"--{key} {values[key]}" for key in keys), *switches])
 
 
 def caveats(model: NerfModel) -> list[str]:
@@ -93,19 +90,14 @@ def caveats(model: NerfModel) -> list[str]:
     notes = []
     if space.scale != 1 or space.pose[:, 3].any():
         centre = ", ".join(f"{value:.6g}" for value in space.pose[:, 3])
-        notes.append(
-            f"The networks expect camera positions less ({centre}), and then times {space.scale:.6g}."
-        )
+        notes.append(f"The networks expect camera positions less ({centre}), then times {space.scale:.6g}.")
     if (depths := (model.near * space.scale, model.far * space.scale)) != (2, 6):
-        notes.append(
-            "The networks were trained from depth {:g} to {:g}. For Blender scenes nerf-pytorch uses 2 and 6.".format(
-                *depths
-            )
-        )
+        trained = f"The networks were trained from depth {depths[0]:g} to {depths[1]:g}."
+        notes.append(f"{trained} For Blender scenes nerf-pytorch uses 2 and 6.")
     return notes
 
 
-def _as_theirs(field: NerfField, outputs: int) -> dict[str, Tensor]:
+def _nerf_pytorch_state(field: NerfField, outputs: int) -> dict[str, Tensor]:
     ours = {key: tensor.detach().cpu().clone() for key, tensor in field.state_dict().items()}
     shape = field.shape
     if not shape.use_views:
@@ -120,29 +112,24 @@ def _as_theirs(field: NerfField, outputs: int) -> dict[str, Tensor]:
 
 def random_rays(cameras: Sequence[Camera], count: int, generator: torch.Generator) -> Rays:
     table = camera_table(cameras)[torch.randint(len(cameras), (count,), generator=generator)]
-    return pixel_rays(
-        table, (torch.rand(count, generator=generator) * table[:, WIDTH] * table[:, HEIGHT]).long()
-    )
+    pixels = torch.rand(count, generator=generator) * table[:, WIDTH] * table[:, HEIGHT]
+    return pixel_rays(table, pixels.long())
 
 
-def cleared(teacher: NerfModel, cameras: Sequence[Camera], steps: int) -> NerfModel:
+def without_grid(teacher: NerfModel, cameras: Sequence[Camera], steps: int) -> NerfModel:
     """Return a copy that has no occupancy grid, and needs none."""
-    student, generator = copy.deepcopy(teacher), torch.Generator().manual_seed(0)
+    student = copy.deepcopy(teacher)
+    generator = torch.Generator().manual_seed(0)
     backend = student.use_backend(teacher.backend)
     adam = torch.optim.Adam(student.parameters())
-    for step in trange(
-        steps if teacher.occupancy else 0, desc="Clearing", leave=False, unit="step", disable=None
-    ):
+    steps = steps if teacher.occupancy else 0
+    for step in trange(steps, desc="Clearing", leave=False, unit="step", disable=None):
         rays = random_rays(cameras, _PROBED_RAYS, generator).to(backend.device)
         adam.zero_grad()
-        _hold_picture(teacher, student, rays.take(slice(_RAYS)))
+        _match_colours(teacher, student, rays.take(slice(_RAYS)))
         for level in range(len(student.fields)):
-            _push_down(
-                student,
-                student.space.rays(rays),
-                level,
-                torch.rand(_PROBED_RAYS, _PROBES, generator=generator),
-            )
+            uniform = torch.rand(_PROBED_RAYS, _PROBES, generator=generator)
+            _suppress_density(student, student.space.rays(rays), level, uniform)
         rate = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / steps) ** 2
         adam.param_groups[0]["lr"] = rate * min(1, (step + 1) / _WARM_UP)
         adam.step()
@@ -150,18 +137,12 @@ def cleared(teacher: NerfModel, cameras: Sequence[Camera], steps: int) -> NerfMo
     return student
 
 
-def _hold_picture(teacher: NerfModel, student: NerfModel, rays: Rays) -> None:
+def _match_colours(teacher: NerfModel, student: NerfModel, rays: Rays) -> None:
     def colours(model: NerfModel) -> list[Tensor]:
-        sampled = model.space.rays(rays)
         kernels = model.kernels.for_images
-        _, levels = model.ray_sampler.trace(
-            RayBatch(*rays, rays.origins),
-            sampled,
-            model.space.views(sampled),
-            model.occupancy,
-            kernels,
-            functools.partial(model.render_network, kernels),
-        )
+        render = functools.partial(model.render_network, kernels)
+        batch = RayBatch(*rays, rays.origins)
+        _, levels = model.ray_sampler.trace(batch, model.occupancy, kernels, render)
         return [
             result.colour - model.background * result.weights.sum(dim=1, keepdim=True) for _, result in levels
         ]
@@ -172,22 +153,23 @@ def _hold_picture(teacher: NerfModel, student: NerfModel, rays: Rays) -> None:
         ((colour - target).square().sum() / (3 * _RAYS)).backward()
 
 
-def _push_down(model: NerfModel, rays: Rays, level: int, uniform: Tensor) -> None:
-    backend, grid, even, field = model.backend, model.occupancy, model.ray_sampler.even, model.fields[level]
+def _suppress_density(model: NerfModel, rays: Rays, level: int, uniform: Tensor) -> None:
+    backend = model.backend
+    grid = model.occupancy
+    even = model.ray_sampler.even
+    field = model.fields[level]
     assert grid is not None
-    edges, places = sampling.strata(even), uniform.to(backend.device) * len(even)
+    edges = sampling.strata(even)
+    places = uniform.to(backend.device) * len(even)
     stratum = places.long().clamp(max=len(even) - 1)
     depths = edges[stratum] + edges.diff()[stratum] * (places - stratum)
     # The last sample stands for all that is behind it, so the least density there is a wall.
     stratum[:, -1], depths[:, -1] = len(even) - 1, even[-1]
-    touched = sampling.occupied(
-        grid.cells, grid.low, grid.side, rays, grid.probes(edges).expand(len(depths), -1, -1)
-    )
+    probes = grid.probes(edges).expand(len(depths), -1, -1)
+    touched = sampling.occupied(grid.cells, grid.low, grid.side, rays, probes)
     skipped = ~grid.holds(rays, depths) if level else ~touched.gather(1, stratum)
-    step, (scaled, along) = (
-        model.ray_sampler.step * model.space.density_scale,
-        model.space.scaled(rays, depths),
-    )
+    step = model.ray_sampler.step * model.space.density_scale
+    scaled, along = model.space.scaled(rays, depths)
     points = torch.cat([scaled.at(along), along[..., None]], dim=2)[skipped][:, : field.shape.coordinates]
     margin = torch.full((len(points),), _MARGIN / step, device=backend.device)
     samples = Samples(points, torch.zeros_like(margin), margin, skipped.sum(dim=1), model.space.views(rays))

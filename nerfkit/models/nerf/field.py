@@ -19,7 +19,7 @@ LEVEL_NAMES = "coarse", "fine"  # of the networks, in checkpoints too
 # A ReLU density that falls below zero everywhere never gets a gradient again. From random weights
 # the first few steps can do that, so the density starts the same everywhere.
 _INITIAL_DENSITY = 0.1
-_LEAST_SHARE, _LEAST_UNITS = 0.2, 50  # that are on; a narrow layer cannot spare as many
+_MIN_SHARE, _MIN_UNITS = 0.2, 50  # that are on; a narrow layer cannot spare as many
 _GAIN = 0.8  # of each layer; Adam's steps have a fixed size, so smaller weights move faster
 _OCTAVE_FALL = 0.6  # each octave's weights, against those of the one below
 
@@ -38,7 +38,8 @@ class NerfField(nn.Module):
     def __init__(self, shape: FieldShape, generator: torch.Generator | None = None) -> None:
         super().__init__()
         self.shape = shape
-        width, position = shape.width, encoded_width(shape.coordinates, shape.position_octaves)
+        width = shape.width
+        position = encoded_width(shape.coordinates, shape.position_octaves)
         inputs = [position] + [width + position * (index == REJOIN_LAYER) for index in range(1, shape.depth)]
         trunk = [nn.Linear(count, width) for count in inputs]
         self.trunk = nn.ModuleList(trunk)
@@ -84,7 +85,7 @@ def _linear(layer: nn.Module) -> Linear:
 def initialise_trunk(trunk: list[nn.Linear], coordinates: int, generator: torch.Generator | None) -> None:
     """Draw the first weights. A layer's inputs are the encoded position, the layer before, or the two in that order."""
     width, encoded = trunk[0].weight.shape
-    share = min(0.5, max(_LEAST_SHARE, _LEAST_UNITS / width))
+    share = min(0.5, max(_MIN_SHARE, _MIN_UNITS / width))
     # For z ~ N(-shift, 1), which is positive that often: the mean and the mean square of relu(z).
     shift = NormalDist().inv_cdf(1 - share)
     mean = NormalDist().pdf(shift) - shift * share

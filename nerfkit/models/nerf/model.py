@@ -95,7 +95,7 @@ class NerfModel(Model):
 
     def render_network(self, kernels: NerfRenderer, samples: RaySamples, level: int) -> Composited:
         """Render samples with the coarse network, whose `level` is 0, or the fine one."""
-        rays, depths = self._device_space.scaled(samples.rays, samples.depths)
+        rays, depths = self.ray_sampler.space.scaled(samples.rays, samples.depths)
         result = kernels.render(
             self.fields[level].network(), samples._replace(rays=rays, depths=depths), level
         )

@@ -14,7 +14,7 @@ from nerfkit.errors import InputError
 from .field import NerfField
 
 PIXEL_SHIFT = 0.5
-"""The peers cast rays through pixel corners. Moving the principal point by this does the same."""
+"""nerf-pytorch casts rays through pixel corners. Moving the principal point by this does the same."""
 
 NETWORKS = ("network_fn_state_dict", "network_fine_state_dict")
 NAMES = {
@@ -25,9 +25,8 @@ NAMES = {
     "rgb_linear": "colour",
 }
 _ZIP, _NPY = b"PK\x03\x04", b"\x93NUMPY"
-_OLD_TORCH = (
-    b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # the pickled number that opens torch's first format
-)
+# The pickled number that opens torch's first format.
+_OLD_TORCH = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 
 def import_weights(path: Path, fields: Sequence[NerfField]) -> int:
@@ -38,9 +37,7 @@ def import_weights(path: Path, fields: Sequence[NerfField]) -> int:
         needs = "above 0" if len(networks) == 2 else "0"
         raise InputError(f"{path}: it holds {len(networks)} networks, so N_importance must be {needs}")
     for field, network, suffix in zip(fields, networks, ("", "_fine"), strict=False):
-        if not isinstance(network, Mapping) or not all(
-            isinstance(value, Tensor) for value in network.values()
-        ):
+        if not isinstance(network, Mapping) or not all(map(torch.is_tensor, network.values())):
             raise InputError(f"{path}: its networks are not tables of tensors")
         state = _renamed(network)
         if difference := _difference(state, field, suffix):
@@ -60,9 +57,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     if start.startswith(_NPY):
         raise InputError(f"{path}: a bmild/nerf weights file, which is a pickle, and is not opened")
     if start.startswith(pickle.PROTO) and _OLD_TORCH not in start:
-        raise InputError(
-            f"{path}: a plain pickle, as jrender (Jittor) saves its weights, which is not opened"
-        )
+        raise InputError(f"{path}: a plain pickle, as jrender (Jittor) saves weights, which is not opened")
     if not start.startswith((_ZIP, pickle.PROTO)):
         raise InputError(f"{path}: neither a nerfkit checkpoint nor a nerf-pytorch .tar")
     try:

@@ -20,8 +20,9 @@ _SUITABLE_DISTANCES = 0.9, 30.0
 _FORWARD_DEGREES, _WIDEST_DEGREES = 35, 75  # from the mean axis: of any camera's, and of any ray
 
 
-def choose_space(settings: Settings, scene: Scene, subject: Subject, for_peer_weights: bool) -> Space:
-    sampling, (centre, distance, _) = settings.sampling, subject
+def choose_space(settings: Settings, scene: Scene, subject: Subject, imports_weights: bool) -> Space:
+    sampling = settings.sampling
+    centre, distance, _ = subject
     if scene.is_capture and not (sampling.no_ndc or sampling.spherify):
         if not _faces_forward(scene):
             log.info("The cameras do not all face one way, so samples are placed by depth, without NDC.")
@@ -32,15 +33,12 @@ def choose_space(settings: Settings, scene: Scene, subject: Subject, for_peer_we
                 "The cameras all face one way, so samples run from near to infinity in NDC. --no_ndc turns that off."
             )
             return Space.ndc([camera for split in SPLITS for camera in scene.cameras(split)], sampling.near)
-    if for_peer_weights:
+    if imports_weights:
         if scene.is_capture:
-            raise InputError(
-                "nerf-pytorch's weights for a real capture can be used only if they were trained in NDC"
-            )
+            raise InputError("nerf-pytorch's weights for a real capture can be used only if trained in NDC")
         return Space()
-    is_suitable = (
-        _SUITABLE_DISTANCES[0] < distance < _SUITABLE_DISTANCES[1] and np.linalg.norm(centre) < 2 * distance
-    )
+    nearest, farthest = _SUITABLE_DISTANCES
+    is_suitable = nearest < distance < farthest and np.linalg.norm(centre) < 2 * distance
     if scene.is_capture or not (is_suitable or settings.data.do_pose_normalization):
         log.info("Inside the networks, the scene is centred and scaled by %.3g.", _USUAL_DISTANCE / distance)
         return Space.centred(centre, _USUAL_DISTANCE / distance)
@@ -54,6 +52,5 @@ def _faces_forward(scene: Scene) -> bool:
     if (axes @ mean).min() < math.cos(math.radians(_FORWARD_DEGREES)):
         return False
     edges = torch.cat([camera_rays(camera.resized(8, 8)).directions for camera in cameras])
-    return (torch.nn.functional.normalize(edges, dim=1).numpy() @ mean).min() > math.cos(
-        math.radians(_WIDEST_DEGREES)
-    )
+    cosines = torch.nn.functional.normalize(edges, dim=1).numpy() @ mean
+    return cosines.min() > math.cos(math.radians(_WIDEST_DEGREES))

@@ -11,7 +11,8 @@ class Correction:
 
     def __init__(self, values: Tensor) -> None:
         """A loss reaches `values` through `leaf`, which shares their memory."""
-        self._new, self.gradient = torch.zeros_like(values), torch.zeros_like(values)
+        self._new = torch.zeros_like(values)
+        self.gradient = torch.zeros_like(values)
         self.leaf = values.detach().requires_grad_()
         self.leaf.grad = self._new
 

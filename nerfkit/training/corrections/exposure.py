@@ -5,7 +5,6 @@ I  training images      R  rays
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,11 +43,8 @@ class Exposure(Correction):
 
     def state(self) -> dict[str, Tensor]:
         gradient = self._world.sum_(self.gradient.clone())
-        return {
-            "exposure.gains": self.gains,
-            "exposure.moments": self._moments,
-            "exposure.gradient": gradient,
-        }
+        parts = {"gains": self.gains, "moments": self._moments, "gradient": gradient}
+        return {f"exposure.{name}": part for name, part in parts.items()}
 
     def correct(self, output: RayOutput, batch: Batch) -> None:
         """Change the colours of `output` to those that each ray's own photo would show. The background stays."""
@@ -98,10 +94,7 @@ def remove_smooth_trend(logs: Tensor, neighbours: Tensor) -> Tensor:
 
 def _nearest(cameras: Sequence[Camera], distance: float) -> Tensor:
     """Return [I, 1 + _NEIGHBOURS] for each camera: itself, and those most like it in position and direction."""
-    views = torch.from_numpy(
-        np.array([[*(camera.position / distance), *camera.forward] for camera in cameras])
-    )
+    views = torch.tensor([[*(camera.position / distance), *camera.forward] for camera in cameras])
     count = min(1 + _NEIGHBOURS, len(cameras))
-    return torch.cat(
-        [torch.cdist(part, views).topk(count, largest=False).indices for part in views.split(1024)]
-    )
+    parts = [torch.cdist(part, views).topk(count, largest=False).indices for part in views.split(1024)]
+    return torch.cat(parts)

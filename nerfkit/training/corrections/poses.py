@@ -25,7 +25,7 @@ _ARM = 0.1
 class PoseRefiner(Correction):
     """Adam for the poses, in which each camera can turn, swing round its subject, and move along its axis.
 
-    Turning and stepping sideways move a picture almost alike, so as coordinates they would leave a long, narrow valley.
+    Turning and stepping sideways move an image almost alike, so as coordinates they would leave a long, narrow valley.
     A swing is the difference of the two, and changes only the parallax.
     """
 
@@ -38,7 +38,10 @@ class PoseRefiner(Correction):
         state: Mapping[str, Tensor],
     ) -> None:
         """`distance` is from the cameras to their subject. `state` is a checkpoint's training state, or empty."""
-        self._cameras, self._distance, self._pivot, self._world = cameras, distance, pivot, backend.world
+        self._cameras = cameras
+        self._distance = distance
+        self._pivot = pivot
+        self._world = backend.world
         self._given = np.array([camera.pose for camera in cameras])
         self.poses = self._given.copy()  # [I, 3, 4]
         self._moments = np.zeros((2, len(cameras), 6))
@@ -46,7 +49,8 @@ class PoseRefiner(Correction):
         super().__init__(torch.zeros(len(cameras), 6, device=backend.device))
         self._centre = self.gradient.new_tensor(pivot)
         if "poses.refined" in state:
-            self.poses[:], self._moments[:] = state["poses.refined"].numpy(), state["poses.moments"].numpy()
+            self.poses[:] = state["poses.refined"].numpy()
+            self._moments[:] = state["poses.moments"].numpy()
             self._distance = float(state["poses.distance"])
         if "forces" in state and state["forces"].shape == self.gradient.shape and self._world.is_main:
             self.gradient.copy_(state["forces"].float())
@@ -60,9 +64,8 @@ class PoseRefiner(Correction):
         """Return the same rays, through which a loss reaches the poses of their images."""
         shift, turn = self.leaf.index_select(0, batch.image).split(3, dim=1)
         origins = batch.origins + shift + torch.linalg.cross(turn, batch.origins - self._centre)
-        return replace(
-            batch, origins=origins, directions=batch.directions + torch.linalg.cross(turn, batch.directions)
-        )
+        directions = batch.directions + torch.linalg.cross(turn, batch.directions)
+        return replace(batch, origins=origins, directions=directions)
 
     def take_gradient(self) -> np.ndarray:
         """Return the [I, 6] gradient of all the ranks since the last call."""
@@ -71,14 +74,14 @@ class PoseRefiner(Correction):
         return gradient
 
     def cameras(self) -> list[Camera]:
-        return [
-            replace(camera, pose=pose.copy()) for camera, pose in zip(self._cameras, self.poses, strict=True)
-        ]
+        pairs = zip(self._cameras, self.poses, strict=True)
+        return [replace(camera, pose=pose.copy()) for camera, pose in pairs]
 
     def step(self, twists: np.ndarray, progress: float) -> None:
         """Take a step of Adam, for a gradient from `take_gradient`."""
         seen = np.flatnonzero(twists.any(axis=1) & np.isfinite(twists).all(axis=1))
-        rotations, positions, shift = self.poses[seen, :, :3], self.poses[seen, :, 3], twists[seen, :3]
+        rotations, positions = self.poses[seen, :, :3], self.poses[seen, :, 3]
+        shift = twists[seen, :3]
         arms = -rotations[..., 2] * self._distance  # from each camera to its subject
         turn = twists[seen, 3:] - np.cross(positions - self._pivot, shift)
         turn, swing, shift = (
@@ -99,7 +102,7 @@ class PoseRefiner(Correction):
         self._align()
 
     def _align(self) -> None:
-        """Align the poses with those given. Moving them with the scene changes no picture, so they would drift."""
+        """Align the poses with those given. Moving them with the scene changes no image, so they would drift."""
 
         def marks(poses: np.ndarray) -> np.ndarray:
             arms = poses[..., :3].swapaxes(1, 2) * _ARM * self._distance

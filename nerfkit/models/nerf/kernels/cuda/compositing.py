@@ -15,7 +15,7 @@ from nerfkit.rays import sampling
 
 from .sampling import tile
 
-_ENDLESS = tl.constexpr(sampling.ENDLESS)
+_ENDLESS = tl.constexpr(sampling.LAST_INTERVAL)
 
 
 class RawSamples(NamedTuple):
