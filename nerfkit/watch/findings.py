@@ -1,7 +1,7 @@
-"""A finding, and the advice for each cause."""
+"""A finding: its fields, the sentences made from them, and the title and advice for each cause."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 INFO, WARNING, CRITICAL = SEVERITIES = ("info", "warning", "critical")
 
@@ -46,26 +46,56 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """Something wrong with a run, a machine or a scene. `str(finding)` is the message for the user."""
+
     cause: str
     severity: str  # "info", "warning" or "critical"
     device: int | None  # an index into the GPUs watched, or None for the host
-    evidence: str
+    observation: str  # what the sensors or the files showed, in words
     advice: str
     since_step: int | None = None
     until_step: int | None = None
-    since_s: float | None = None  # on the clock of the samples
+    since_s: float | None = None  # in the time of `Sample.t`
     until_s: float | None = None  # None while it lasts
     slowest_iters_per_s: float | None = None
-    rank: int | None = None  # that holds up the others, in a run of several
+    rank: int | None = None  # the slow rank of a distributed run
+    healthy_iters_per_s: float | None = None  # the speed before the fall, if there was one
+    fallen_iters_per_s: float | None = None  # the speed when the fall was reported
+    latest_iters_per_s: float | None = None  # set if it has fallen much further since then
+    forecast_delay_s: float | None = None  # how much longer the run will take
+    forecast_lost_share: float | None = None  # or, under a time limit, the share of its steps that it loses
+    cost_s: float | None = None  # the time lost, which replaces the forecast once the fall or the run ends
+    evidence: str = field(init=False)  # the observation and the figures above, as sentences
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "evidence", " ".join(self._sentences()))
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.advice}"
 
+    def _sentences(self) -> Iterator[str]:
+        if self.healthy_iters_per_s and self.fallen_iters_per_s:
+            since = "" if self.since_step is None else f" from step {self.since_step:,}"
+            yield f"Speed fell from {rate(self.healthy_iters_per_s)} to {rate(self.fallen_iters_per_s)} it/s{since}."
+        yield self.observation
+        if self.latest_iters_per_s:
+            yield f"It is now {rate(self.latest_iters_per_s)} it/s."
+        if self.forecast_delay_s is not None:
+            yield f"The run will take {duration(self.forecast_delay_s)} longer."
+        if self.forecast_lost_share is not None:
+            yield f"The time left will fit {self.forecast_lost_share:.0%} fewer steps."
+        if self.cost_s is not None:
+            yield f"It cost {duration(self.cost_s)}."
 
-def finding(
-    cause: str, severity: str, device: int | None, evidence: str, advice: str | None = None
-) -> Finding:
-    return Finding(cause, severity, device, evidence, advice or ADVICE[cause])
+
+def finding(cause: str, severity: str, device: int | None, text: str, advice: str | None = None) -> Finding:
+    """Return a finding whose observation is `text`. The advice defaults to the usual one for the cause."""
+    return Finding(cause, severity, device, text, advice or ADVICE[cause])
+
+
+def with_cost(found: Finding, cost_s: float | None) -> Finding:
+    """Return the finding with a cost in place of its forecast, or with neither."""
+    return replace(found, cost_s=cost_s, forecast_delay_s=None, forecast_lost_share=None)
 
 
 def warnings_text(findings: Iterable[Finding]) -> str | None:

@@ -1,6 +1,5 @@
 """The diagnosis, on simulated samples."""
 
-import re
 import tracemalloc
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import pytest
 
 from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.diagnosis.published import matches_titan_rtx
-from nerfkit.watch.records import Gpu, Host, Pace, Sample, Session
+from nerfkit.watch.records import Gpu, Host, Pace, Rank, Sample, Session
 from tests.watch.simulation import CAUSES, events, healthy_warnings, simulate, trial
 
 
@@ -71,14 +70,23 @@ def test_the_wording_and_the_arithmetic_of_a_finding():
         "Speed fell from 10.0 to 2.0 it/s from step 1,001. GPU 0 is thermally throttled: 90 °C, fan 100%, "
         "clock 420 of 1,905 MHz. The run will take 4 h longer. Check the cooling or lower the power limit."
     )
-    assert "80% fewer steps" in events(samples, total_steps=37_000, seconds_allowed=300)[0][0][1].text
+    found = event.finding
+    assert (found.healthy_iters_per_s, found.fallen_iters_per_s) == pytest.approx((10, 2))
+    assert found.forecast_delay_s == pytest.approx(36_000 * (0.5 - 0.1), rel=0.01)
+    assert (found.forecast_lost_share, found.cost_s) == (None, None)
+    ((_, limited),) = events(samples, total_steps=37_000, seconds_allowed=300)[0]
+    assert "80% fewer steps" in limited.text
+    assert (limited.finding.forecast_lost_share, limited.finding.forecast_delay_s) == (
+        pytest.approx(0.8),
+        None,
+    )
     assert causes(samples, on_gpu=False) == [("unknown", None)]
 
 
 def test_a_slow_slide_does_not_drag_the_baseline_down():
     ((sample, event),) = events(simulate(0, 7200, speed=lambda t, step: 1 - t / 24_000, step_s=0.1))[0]
     assert sample.t < 4500
-    assert float(re.search(r"from ([\d.]+) to", event.text)[1]) > 9.5
+    assert event.finding.healthy_iters_per_s > 9.5
 
 
 def test_a_fluctuating_speed_is_reported_once_unless_it_gets_worse_or_has_a_cause():
@@ -170,9 +178,18 @@ def test_a_slowdown_that_has_cleared_gives_figures_that_agree_and_what_it_cost(s
     samples = steady(60, 0, 30) + steady(slow_for, 60, 6) + steady(80, 60 + slow_for, 30)
     (_, (_, cleared)), diagnosis = events(samples, total_steps=10**6)
     (found,) = diagnosis.findings
-    fell_to, cost = map(float, re.search(r"to ([\d.]+) it/s.* It cost (\d+) s", found.evidence).groups())
-    assert found.slowest_iters_per_s <= fell_to + 0.05 and cost == pytest.approx(0.8 * slow_for, abs=1)
-    assert "longer" not in found.evidence and "It cost" in cleared.text
+    assert found.slowest_iters_per_s <= found.fallen_iters_per_s
+    assert (found.cost_s, found.forecast_delay_s) == (pytest.approx(0.8 * slow_for, abs=1), None)
+    assert found.evidence.endswith(f"No sensor shows why. It cost {found.cost_s:.0f} s.")
+    assert cleared.text.endswith(f" It cost {found.cost_s:.0f} s.")
+
+
+def test_a_finding_keeps_quoted_text_that_looks_like_a_forecast_or_a_cost():
+    quoted = "The run will take a little longer. It cost nothing."
+    ranks = Rank("a", 0.1, 1000), Rank("b", 0.2, 1000, "thermal", quoted, "Cool it.")
+    (_, (_, cleared)), _ = events(steady(30, ranks=ranks) + steady(40, 30, ranks=(ranks[0], ranks[0])))
+    assert cleared.finding.evidence.endswith(quoted)
+    assert cleared.text.endswith("Speed is 10.0 it/s at step 470.")
 
 
 def test_a_mild_dip_before_a_fall_does_not_hide_its_cause():

@@ -203,14 +203,14 @@ def test_a_log_gives_the_fall_its_onset_and_its_cost(name):
     (found,) = examined(LOGS[name]).findings
     assert found.cause == "unknown" and found.since_step == pytest.approx(601, abs=30)
     assert found.slowest_iters_per_s == pytest.approx(2.5, rel=0.1) and "from 10.0 to" in found.evidence
-    assert float(re.search(r"will take ([\d.]+) h longer", found.evidence)[1]) == pytest.approx(
-        16.6, rel=0.12
-    )
+    assert found.forecast_delay_s / 3600 == pytest.approx(16.6, rel=0.12)
 
 
 def test_a_slide_is_costed_at_its_latest_speed():
     (found,) = examined(bars([(10, 30), *((10 - n / 2, 8) for n in range(15)), (2.5, 60)])).findings
-    assert float(re.search(r"will take ([\d.]+) h longer", found.evidence)[1]) == pytest.approx(16.6, rel=0.1)
+    assert found.fallen_iters_per_s > 5 and found.latest_iters_per_s == pytest.approx(2.5, rel=0.1)
+    assert found.forecast_delay_s / 3600 == pytest.approx(16.6, rel=0.1)
+    assert re.search(r"why\. It is now 2\.5 it/s\. The run will take [\d.]+ h longer\.$", found.evidence)
 
 
 def test_lines_without_steps_give_the_fall_and_claim_no_step_or_time():

@@ -16,7 +16,7 @@ from nerfkit.outputs.report.explorer import explorer
 from nerfkit.outputs.report.figures import Recorded, figure_texts
 from nerfkit.outputs.report.measurements import load_measurements
 from nerfkit.watch.doctor.examine import Examination
-from nerfkit.watch.doctor.verdict import evidence_text, readings, verdict
+from nerfkit.watch.doctor.verdict import evidence_text, headline, readings, verdict
 from nerfkit.watch.findings import duration
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,7 @@ def write_report(run: Recorded, out: Path) -> Path:
 
 
 def write_comparison(runs: Sequence[Recorded], out: Path) -> Path:
-    columns = [
-        figure_texts(run.figures) | {"Verdict": run.figures["verdict"].partition(". ")[0]} for run in runs
-    ]
+    columns = [figure_texts(run.figures) | {"Verdict": headline(run.examination)} for run in runs]
     settings, reasons = (
         comparison.differing_settings(runs),
         [comparison.why_slower(run, runs) for run in runs],
@@ -111,7 +109,7 @@ def _scaling(model: str) -> str:
     try:
         measured = load_measurements()
     except InputError as error:
-        log.warning("%s.", error)
+        log.warning("%s. Run `nerfkit bench --scaling` again.", error)
         measured = None
     if measured is None:
         return "<p>Run <code>nerfkit bench --scaling</code> on this machine, and then make this report again.</p>"

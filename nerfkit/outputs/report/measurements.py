@@ -25,7 +25,7 @@ def with_earlier_models(document: dict[str, Any]) -> dict[str, Any]:
     try:
         earlier = load_measurements() or {"models": {}}
     except InputError as error:
-        log.warning("%s. It is replaced.", str(error).partition(". Run")[0])
+        log.warning("%s. It is replaced.", error)
         return document
     context = {key: earlier[key] for key in _CONTEXT if key in earlier}
     kept = {name: {"measured_on": context} | model for name, model in earlier["models"].items()}
@@ -59,6 +59,5 @@ def load_measurements() -> dict[str, Any] | None:
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        advice = "Run `nerfkit bench --scaling` again"
-        raise InputError(f"{_path()}: cannot be read ({error}). {advice}") from None
+        raise InputError(f"{_path()}: cannot be read ({error})") from None
     return dict(document)

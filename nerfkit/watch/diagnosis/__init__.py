@@ -9,9 +9,9 @@ from nerfkit.watch.diagnosis import causes, evidence
 from nerfkit.watch.diagnosis.evidence import History, is_busy
 from nerfkit.watch.diagnosis.leaks import Leak
 from nerfkit.watch.diagnosis.published import Comparison
-from nerfkit.watch.diagnosis.slowdown import FORECAST, Slowdown
+from nerfkit.watch.diagnosis.slowdown import Slowdown
 from nerfkit.watch.diagnosis.stragglers import Stragglers
-from nerfkit.watch.findings import CRITICAL, WARNING, Finding, duration, finding, rate, title
+from nerfkit.watch.findings import CRITICAL, WARNING, Finding, duration, finding, rate, title, with_cost
 from nerfkit.watch.records import Sample, Session
 
 Key = tuple[str, int | None]  # a cause and its device, _RANK and the slow rank, or _STARVED
@@ -19,7 +19,7 @@ _RANK, _STARVED = "rank", "starved"
 
 _RECENT_S, _RECENT_SAMPLES = 10.0, 3  # the stretch over which a GPU's flags are judged
 _SLOW_STEP_S, _DEEPER = 3.0, 0.85
-_CLEAR_S, _COST = 15.0, " It cost "
+_CLEAR_S = 15.0
 # A fault waits this long for the speed to show its cost, so that one message can report both.
 _WAIT_FOR_SPEED_S = 18.0
 _HARMLESS = frozenset(("gpu_idle", "sw_power_cap", "applications_clocks_setting"))
@@ -39,7 +39,6 @@ class _Track:
     count: int = 0
     lost_s: float = 0.0
     latest: Finding | None = None
-    told_iters_per_s: float | None = None  # the speed that its finding gave
     place: int | None = None  # in `Diagnosis.findings`, once it has started
 
     @property
@@ -113,20 +112,15 @@ class Diagnosis:
         """Return the findings of a run that goes on. A fall that has deepened is forecast from its latest speed."""
         findings = list(self.findings)
         for track in self._tracks.values():
-            told, latest = track.told_iters_per_s, track.latest
-            if (
-                track.place is not None
-                and told
-                and latest
-                and (now := latest.slowest_iters_per_s)
-                and now < _DEEPER * told
-            ):
-                forecast = "".join(FORECAST.findall(latest.evidence))
-                text = (
-                    FORECAST.sub("", findings[track.place].evidence)
-                    + f" It is now {rate(now)} it/s.{forecast}"
+            if track.place is None or (latest := track.latest) is None or not latest.fallen_iters_per_s:
+                continue
+            if latest.fallen_iters_per_s < _DEEPER * (findings[track.place].fallen_iters_per_s or 0):
+                findings[track.place] = replace(
+                    findings[track.place],
+                    latest_iters_per_s=latest.fallen_iters_per_s,
+                    forecast_delay_s=latest.forecast_delay_s,
+                    forecast_lost_share=latest.forecast_lost_share,
                 )
-                findings[track.place] = replace(findings[track.place], evidence=text)
         return findings
 
     def _starved(self) -> Finding | None:
@@ -210,7 +204,7 @@ class Diagnosis:
                     if sample.step is not None and sample.t - track.first.t < _WAIT_FOR_SPEED_S:
                         continue
                     found = self._slowdown.with_speed(found)
-            track.place, track.told_iters_per_s = len(self.findings), found.slowest_iters_per_s
+            track.place = len(self.findings)
             self.findings.append(found)
             yield Event(found, False, str(found))
 
@@ -247,15 +241,12 @@ class Diagnosis:
                 self.findings[track.place] = found = _costed(found, track.lost_s)
                 pace = self._slowdown.pace
                 speed = f" Speed is {rate(1 / pace.step_s)} it/s at step {sample.step:,}." if pace else ""
-                cost = found.evidence.partition(_COST)
-                yield Event(found, True, f"Cleared: {title(found)}.{speed}{''.join(cost[1:])}")
+                cost = f" It cost {duration(found.cost_s)}." if found.cost_s else ""
+                yield Event(found, True, f"Cleared: {title(found)}.{speed}{cost}")
 
 
 def _costed(found: Finding, lost_s: float) -> Finding:
-    has_fallen = found.evidence.startswith("Speed fell") and lost_s >= 1
-    return replace(
-        found, evidence=FORECAST.sub("", found.evidence) + f"{_COST}{duration(lost_s)}." * has_fallen
-    )
+    return with_cost(found, lost_s if found.fallen_iters_per_s and lost_s >= 1 else None)
 
 
 def _by_key(findings: Iterable[Finding | None]) -> dict[Key, Finding]:

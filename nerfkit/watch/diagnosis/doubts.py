@@ -1,6 +1,7 @@
 """What the evidence leaves open. A verdict is OK only if nothing is."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from nerfkit.watch.diagnosis.evidence import WARM_C, is_busy
 from nerfkit.watch.records import Gpu, Sample
@@ -9,20 +10,30 @@ COLLECT = "While it trains, save `nvidia-smi -q` and give that to `nerfkit docto
 _FULL_POWER, _FULL_CLOCK, _LOW_CLOCK = 0.8, 0.7, 0.5  # shares of the limit and of the top clock
 
 
-def gpu_doubts(samples: Sequence[Sample], indices: Sequence[int], collect: str = COLLECT) -> Iterator[str]:
-    """Yield why these samples do not show that the GPUs are healthy under load, with what to collect."""
+class Doubt(NamedTuple):
+    gap: str  # what the evidence does not show
+    advice: str  # what to collect
+
+    def __str__(self) -> str:
+        return f"{self.gap} {self.advice}"
+
+
+def gpu_doubts(samples: Sequence[Sample], indices: Sequence[int], advice: str = COLLECT) -> Iterator[Doubt]:
+    """Yield the reasons why these samples do not show that the GPUs are healthy under load."""
     readings = {
         index: {each.gpus[index] for each in samples if index < len(each.gpus)} - {Gpu()} for index in indices
     }
     busy = {index: list(filter(is_busy, gpus)) for index, gpus in readings.items()}
     if not any(readings.values()):
-        yield f"There are no readings of the GPU. {collect}"
+        yield Doubt("There are no readings of the GPU.", advice)
     elif not any(busy.values()):
-        yield f"No GPU was busy, and throttling shows only under load. {collect}"
+        yield Doubt("No GPU was busy, and throttling shows only under load.", advice)
     for index, gpus in busy.items():
         if gpus and sum(map(_shows_health, gpus)) < len(gpus) / 2:
             lacks = "throttle reasons" if any(gpu.throttle_reasons is None for gpu in gpus) else "full clock"
-            yield f"GPU {index} shows no {lacks}, and its other readings do not rule throttling out. {collect}"
+            yield Doubt(
+                f"GPU {index} shows no {lacks}, and its other readings do not rule throttling out.", advice
+            )
 
 
 def _shows_health(gpu: Gpu) -> bool:

@@ -1,7 +1,6 @@
 """Compare a run's speed with its three baselines, and give a finding if it is low."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,16 +16,14 @@ from nerfkit.watch.diagnosis.speed import (
     seconds_allowed,
     work_of,
 )
-from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding, rate
+from nerfkit.watch.findings import INFO, WARNING, Finding, finding, rate
 from nerfkit.watch.records import Pace, Sample, Session
 
 # Another day, scene and stage of training differ more than one run does from itself.
 _BELOW_SAVED, _BACK_TO_SAVED = 0.7, 0.8
 _WORTH_REPORTING = 0.95
 _SIGMAS, _LATEST = 5, 5
-UNEXPLAINED = "No sensor shows why."
-FORECAST = re.compile(r" The (?:run will take .*? longer|time left will fit .*? steps)\.")
-"""This matches the sentence of a finding that no longer holds once the fall or the run has ended."""
+_UNEXPLAINED = "No sensor shows why."
 
 
 class Slowdown:
@@ -73,7 +70,7 @@ class Slowdown:
         if self._heavier.low and not self._session.grows:
             before, now = self._quickest.pace, self._since(self._heavier)[1]
             text = f"Each step does {now.work / before.work:.1f} times the work."
-            yield self._with_cost(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)
+            yield self._with_fall(finding("more_work", INFO, None, text), self._heavier, before.step_s, now)
 
         if self._slower.low:
             samples, now = self._since(self._slower)
@@ -86,14 +83,14 @@ class Slowdown:
             )
             cause = next(causes, otherwise)
             if self._fluctuation.worth_reporting(allowed / now.step_s, explained=cause is not None):
-                cause = cause or finding("unknown", WARNING, None, UNEXPLAINED)
-                yield self._with_cost(cause, self._slower, allowed, now)
+                cause = cause or finding("unknown", WARNING, None, _UNEXPLAINED)
+                yield self._with_fall(cause, self._slower, allowed, now)
         elif shortfall := self._shortfall(gpus):
             text, added_s, device = shortfall
-            below = finding("below_reference", WARNING, device, UNEXPLAINED)
+            below = finding("below_reference", WARNING, device, _UNEXPLAINED)
             cause = next(explain(list(self._baseline.window), (), gpus, added_s), below)
             onset = self._below_saved.onset or self._first
-            yield _dated(replace(cause, evidence=f"{text} {cause.evidence}"), onset)
+            yield _dated(replace(cause, observation=f"{text} {cause.observation}"), onset)
 
     def lost_s(self, cause: str) -> float:
         """Return the seconds that the fall under way has cost."""
@@ -107,7 +104,7 @@ class Slowdown:
         allowed = seconds_allowed(self.healthy.pace, now.work)
         if allowed > _WORTH_REPORTING * now.step_s:
             return fault
-        return self._with_cost(fault, self._slower, allowed, now)
+        return self._with_fall(fault, self._slower, allowed, now)
 
     def _shortfall(self, gpus: Sequence[int]) -> tuple[str, float, int | None] | None:
         """Return the evidence, seconds lost in a step and GPU, if below the saved or published benchmark."""
@@ -133,18 +130,18 @@ class Slowdown:
         samples = recent if len(recent) >= 3 else window
         return samples, pace_of(samples)
 
-    def _with_cost(self, cause: Finding, fall: Fall, healthy_s: float, now: Pace) -> Finding:
-        cause, session, latest = _dated(cause, fall.onset), self._session, self._baseline.window[-1]
-        since = "" if cause.since_step is None else f" from step {cause.since_step:,}"
-        speeds = f"from {rate(1 / healthy_s)} to {rate(1 / now.step_s)} it/s"
-        text = f"Speed fell {speeds}{since}. {cause.evidence}"
-        total, limit_s = latest.total_steps or session.total_steps, session.seconds_allowed
-        left = None if total is None or latest.step is None else total - latest.step
-        if limit_s and (left is None or latest.t + left * now.step_s > limit_s):
-            text += f" The time left will fit {1 - healthy_s / now.step_s:.0%} fewer steps."
-        elif left:
-            text += f" The run will take {duration(left * (now.step_s - healthy_s))} longer."
-        return replace(cause, evidence=text, slowest_iters_per_s=1 / now.step_s)
+    def _with_fall(self, found: Finding, fall: Fall, healthy_s: float, now: Pace) -> Finding:
+        """Add the fall's onset, speeds and forecast to a finding. `healthy_s` is a step's time without it."""
+        latest = self._baseline.window[-1]
+        total = latest.total_steps or self._session.total_steps
+        steps_left = None if total is None or latest.step is None else total - latest.step
+        limit_s = self._session.seconds_allowed
+        if limit_s and (steps_left is None or latest.t + steps_left * now.step_s > limit_s):
+            found = replace(found, forecast_lost_share=1 - healthy_s / now.step_s)
+        elif steps_left:
+            found = replace(found, forecast_delay_s=steps_left * (now.step_s - healthy_s))
+        found = replace(found, healthy_iters_per_s=1 / healthy_s, fallen_iters_per_s=1 / now.step_s)
+        return _dated(replace(found, slowest_iters_per_s=1 / now.step_s), fall.onset)
 
 
 def _dated(found: Finding, onset: Sample | None) -> Finding:

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from nerfkit.watch.diagnosis import Diagnosis
-from nerfkit.watch.diagnosis.doubts import gpu_doubts
+from nerfkit.watch.diagnosis.doubts import Doubt, gpu_doubts
 from nerfkit.watch.diagnosis.evidence import is_busy
 from nerfkit.watch.diagnosis.published import Comparison
 from nerfkit.watch.diagnosis.snapshot import snapshot_findings
@@ -32,10 +32,9 @@ class Examination:
     host: Host | None = None
     comparison: Comparison | None = None
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(
-        default_factory=list
-    )  # what the evidence leaves open, each with what to collect
+    doubts: list[Doubt] = field(default_factory=list)
     uses_gpus: bool = True  # False for a run on a CPU, which the GPUs beside it do not concern
+    has_sensors: bool = True  # False for a trainer's log, which has only speeds
 
     @property
     def severity(self) -> str | None:
@@ -111,7 +110,7 @@ def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
     doubts = []
     if not any(diagnosis.settled for _, diagnosis in sessions):
         lacks = "No speed was recorded" if last.step is None else "There are too few steps to judge the speed"
-        doubts.append(f"{lacks}. Record at least half a minute of training.")
+        doubts.append(Doubt(f"{lacks}.", "Record at least half a minute of training."))
     if session.on_gpu or (
         session.on_gpu is None and any(is_busy(gpu) for each in with_gpus for gpu in each.gpus)
     ):

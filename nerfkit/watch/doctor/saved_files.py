@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from nerfkit.text import decode_text
-from nerfkit.watch.diagnosis.doubts import COLLECT, gpu_doubts
-from nerfkit.watch.diagnosis.slowdown import FORECAST, UNEXPLAINED
+from nerfkit.watch.diagnosis.doubts import COLLECT, Doubt, gpu_doubts
 from nerfkit.watch.diagnosis.snapshot import snapshot_findings
 from nerfkit.watch.doctor.examine import Examination, replay
-from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate
+from nerfkit.watch.findings import INFO, SEVERITIES, Finding, duration, rate, with_cost
 from nerfkit.watch.logs.nvidia_smi import read_smi, why_unreadable
 from nerfkit.watch.logs.trainer import read_log
 from nerfkit.watch.records import Gpu, Sample, Session, WatchError
@@ -24,7 +23,7 @@ _SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each 
 # These causes count only if they last this long.
 _BLIPS, _BLIP_S = ("hw_slowdown", "low_clock", "power_cap", "memory_pressure"), 3.0
 _NO_SENSORS = "A trainer's log does not show why."
-_FROM_THE_START = f"A log cannot show that the run was not slow from its start. {COLLECT}"
+_FROM_THE_START = Doubt("A log cannot show that the run was not slow from its start.", COLLECT)
 
 
 def examine_paths(paths: Sequence[Path]) -> Examination:
@@ -35,23 +34,23 @@ def examine_paths(paths: Sequence[Path]) -> Examination:
     findings: dict[object, Finding] = {}
     for found in sorted((found for part in parts for found in part.findings), key=_rank):
         findings[(found.cause, found.device, found.since_step, found.since_s or 0)] = found
-    falls = [found for found in findings.values() if _NO_SENSORS in found.evidence and found.until_s is None]
+    in_logs = [found for part in parts if not part.has_sensors for found in part.findings]
+    falls = [found for found in findings.values() if found in in_logs and found.until_s is None]
     faults = [found for found in findings.values() if found.device is not None and found.severity != INFO]
     joined = list(findings.values())
     if falls and faults:
         fault = max(faults, key=lambda found: (found.until_s is None, _rank(found)))
         cause = {key: getattr(fault, key) for key in ("cause", "severity", "device", "advice")}
-        explained = [
-            replace(fall, **cause, evidence=fall.evidence.replace(_NO_SENSORS, fault.evidence))
-            for fall in falls
-        ]
+        explained = [replace(fall, **cause, observation=fault.evidence) for fall in falls]
         joined = explained + [found for found in joined if found is not fault and found not in falls]
     # The most telling readings are shown. One set that shows the GPUs under load settles the others' doubts.
     with_gpus = sorted(
         (part for part in parts if part.devices), key=lambda part: (_rank(part), not part.doubts)
     )
     is_settled = any(not part.doubts for part in with_gpus)
-    doubts = [doubt for part in parts for doubt in part.doubts if not (is_settled and COLLECT in doubt)]
+    doubts = [
+        doubt for part in parts for doubt in part.doubts if not (is_settled and doubt.advice == COLLECT)
+    ]
     return Examination(
         ", ".join(dict.fromkeys(part.source for part in parts)),
         with_gpus[-1].devices if with_gpus else (),
@@ -100,22 +99,16 @@ def _examine(path: Path) -> list[Examination]:
 def _examine_log(name: str, samples: Sequence[Sample], is_numbered: bool) -> Examination:
     examination, findings = replay(name, [Session(), *samples]), []
     for found in examination.findings:
-        found = replace(found, evidence=found.evidence.replace(UNEXPLAINED, _NO_SENSORS), advice=COLLECT)
-        if not is_numbered:  # then its steps and its times are only stand-ins
-            text = re.sub(rf" from step [\d,]+|{FORECAST.pattern}| It cost .*", "", found.evidence)
-            found = replace(
-                found,
-                evidence=text,
-                since_step=None,
-                until_step=None,
-                since_s=None,
-                until_s=found.until_s and 0.0,
-            )
+        found = replace(found, observation=_NO_SENSORS, advice=COLLECT)
+        if not is_numbered:  # its steps and times are made up, so only the speeds can be reported
+            found = replace(with_cost(found, None), since_step=None, until_step=None, since_s=None)
+            found = replace(found, until_s=found.until_s and 0.0)
         findings.append(found)
     speeds = [sample.steps / sample.busy_s for sample in samples if sample.busy_s]
     note = f"The log's speed is from {rate(min(speeds))} to {rate(max(speeds))} it/s"
     note += f", up to step {samples[-1].step:,}." if is_numbered else ". It does not number its steps."
-    return Examination(name, (), findings, notes=[note], doubts=[*examination.doubts, _FROM_THE_START])
+    doubts = [*examination.doubts, _FROM_THE_START]
+    return Examination(name, (), findings, notes=[note], doubts=doubts, has_sensors=False)
 
 
 def _examine_readings(name: str, samples: Sequence[Sample]) -> Examination:

@@ -24,21 +24,30 @@ def as_json(examination: Examination) -> dict[str, Any]:
         "findings": [asdict(found) for found in examination.findings],
         "reference": reference,
         "notes": examination.notes,
-        "doubts": examination.doubts,
+        "doubts": list(map(str, examination.doubts)),
     }
 
 
-def verdict(examination: Examination) -> str:
-    serious = [found for found in _by_severity(examination.findings) if found.severity != INFO]
-    if not serious and examination.doubts:
-        return f"UNKNOWN: the evidence shows neither a fault nor health. {examination.doubts[0]}"
-    if not serious:
+def headline(examination: Examination) -> str:
+    """Return the verdict's first sentence: OK, UNKNOWN, or the worst severity and the causes."""
+    faults = [found for found in _by_severity(examination.findings) if found.severity != INFO]
+    if not faults and examination.doubts:
+        return "UNKNOWN: the evidence shows neither a fault nor health."
+    if not faults:
         return "OK: nothing wrong was found."
     causes: dict[str, list[Finding]] = {}
-    for found in serious:
+    for found in faults:
         causes.setdefault(found.cause, []).append(found)
-    over = " All of it has cleared." if all(found.until_s is not None for found in serious) else ""
-    return f"{serious[0].severity.upper()}: {'; '.join(title(*each) for each in causes.values())}.{over}"
+    return f"{faults[0].severity.upper()}: {'; '.join(title(*each) for each in causes.values())}."
+
+
+def verdict(examination: Examination) -> str:
+    faults = [found for found in examination.findings if found.severity != INFO]
+    if not faults and examination.doubts:
+        return f"{headline(examination)} {examination.doubts[0]}"
+    if faults and all(found.until_s is not None for found in faults):
+        return f"{headline(examination)} All of it has cleared."
+    return headline(examination)
 
 
 def as_text(examination: Examination, width: int) -> str:
@@ -47,7 +56,9 @@ def as_text(examination: Examination, width: int) -> str:
         "Evidence": [evidence_text(f) + f" {f.advice}" * (f.severity == INFO) for f in findings],
         f"Readings ({examination.source})": readings(examination),
         "Advice": list(dict.fromkeys(found.advice for found in findings if found.severity != INFO)),
-        "Also unknown": examination.doubts[1:] if examination.severity in (None, INFO) else [],
+        "Also unknown": list(map(str, examination.doubts[1:]))
+        if examination.severity in (None, INFO)
+        else [],
     }
     lines = [_wrapped(verdict(examination), width, "", "")]
     for heading, entries in sections.items():
