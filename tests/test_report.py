@@ -107,7 +107,7 @@ def test_runs_are_compared_and_the_slower_ones_explained(three_runs, nerfkit):
 def test_sessions_share_one_clock_and_speed_is_steps_over_time():
     first = [Session(), Sample(1.0, 10, 10, 1.0), Sample(2.0, 20, 10, 0.5, pauses={"render": 0.5})]
     timeline = Timeline([*first, Session(), Sample(4.0, 15, 5, 4.0)], [{"step": 15, "psnr": 20.0}])
-    lines = {panel.title: list(panel.lines.values()) for panel in timeline.panels()}
+    lines = {chart.title: list(chart.lines.values()) for chart in timeline.charts()}
     assert lines["Speed, it/s"][0].tolist() == [[1, 10], [2, 20], [6, 1.25]]
     assert lines["PSNR, dB"][0].tolist() == [[6, 20]]
     assert timeline.seconds_by_phase == {"rest of the step": 5.5, "render": 0.5}

@@ -1,4 +1,4 @@
-"""One HTML page about a run or about several, which needs no network."""
+"""Write a self-contained HTML page about one run, or one that compares several."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,20 +13,19 @@ from nerfkit.outputs.pages import data_url, script, template
 from nerfkit.outputs.report import comparison
 from nerfkit.outputs.report.charts import COLOURS, Timeline, time_charts
 from nerfkit.outputs.report.explorer import explorer
-from nerfkit.outputs.report.figures import Recorded, figure_texts
+from nerfkit.outputs.report.figures import RecordedRun, figure_texts
 from nerfkit.outputs.report.measurements import load_measurements
-from nerfkit.watch.doctor.examine import Examination
 from nerfkit.watch.doctor.verdict import evidence_text, headline, readings, verdict
-from nerfkit.watch.findings import duration
+from nerfkit.watch.findings import Finding, duration
 
 log = logging.getLogger(__name__)
 
-_MOST_VALIDATION_IMAGES = 4
+_MAX_VALIDATION_IMAGES = 4
 
 
-def recorded_runs(paths: Sequence[Path]) -> list[Recorded]:
+def recorded_runs(paths: Sequence[Path]) -> list[RecordedRun]:
     """Read runs, and give each a name that no other has."""
-    runs = list(map(Recorded, paths))
+    runs = list(map(RecordedRun, paths))
     names = [run.name for run in runs]
     for number, run in enumerate(runs, start=1):
         if names.count(run.name) > 1:
@@ -34,18 +33,18 @@ def recorded_runs(paths: Sequence[Path]) -> list[Recorded]:
     return runs
 
 
-def write_report(run: Recorded, out: Path) -> Path:
-    examination, timeline, own = run.examination, run.timeline, ""
+def write_report(run: RecordedRun, out: Path) -> Path:
+    examination = run.examination
+    figures = figure_texts(run.figures)
+    run_sections = ""  # a telemetry file alone has none
     if run.path.is_dir():
-        own = template(__name__, "own_run.html").substitute(
-            phases="".join(_phases(timeline)),
-            pictures="".join(_pictures(run.path)) or "<p>The run has written no image yet.</p>",
+        figures["Held-out PSNR"] = figures["Held-out PSNR"] or "none yet; nerfkit eval gives it"
+        run_sections = template(__name__, "own_run.html").substitute(
+            phases="".join(_phases(run.timeline)),
+            images="".join(_images(run.path)) or "<p>The run has written no image yet.</p>",
             scaling=_scaling(run.settings.get("model", "")),
             settings=escape("".join(f"{key} = {value}\n" for key, value in run.settings.items())),
         )
-    figures = figure_texts(run.figures)
-    if run.path.is_dir() and not figures["Held-out PSNR"]:
-        figures["Held-out PSNR"] = "none yet; nerfkit eval gives it"
     body = template(__name__, "run.html").substitute(
         name=escape(run.name),
         figures="".join(
@@ -53,43 +52,39 @@ def write_report(run: Recorded, out: Path) -> Path:
         ),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
-        findings="".join(_findings(examination)),
+        findings="".join(map(_finding_item, examination.findings)),
         readings="".join(f"<li>{escape(line)}</li>" for line in readings(examination)),
-        charts=time_charts(timeline.panels(), examination.findings, timeline.end_s),
-        own=own,
+        charts=time_charts(run.timeline.charts(), examination.findings, run.timeline.end_s),
+        run_sections=run_sections,
     )
     return _write(out, run.name, body)
 
 
-def write_comparison(runs: Sequence[Recorded], out: Path) -> Path:
+def write_comparison(runs: Sequence[RecordedRun], out: Path) -> Path:
     columns = [figure_texts(run.figures) | {"Verdict": headline(run.examination)} for run in runs]
-    settings, reasons = (
-        comparison.differing_settings(runs),
-        [comparison.why_slower(run, runs) for run in runs],
-    )
+    settings = comparison.differing_settings(runs)
+    reasons = [f"<p>{escape(text)}</p>" for run in runs if (text := comparison.why_slower(run, runs))]
     body = template(__name__, "comparison.html").substitute(
         name=escape(name := " against ".join(run.name for run in runs)),
         figures=_rows(runs, {key: [column[key] for column in columns] for key in columns[0]}),
-        reasons="".join(f"<p>{escape(text)}</p>" for text in reasons if text)
-        or "<p>None was, by a tenth or more.</p>",
-        settings=f'<table class="runs">{_rows(runs, settings)}</table>' if settings else "<p>None do.</p>",
-        charts=time_charts(comparison.shared_panels(runs), (), max(run.timeline.end_s for run in runs)),
+        reasons="".join(reasons) or "<p>No run was slower by a tenth or more.</p>",
+        settings=f'<table class="runs">{_rows(runs, settings)}</table>'
+        if settings
+        else "<p>No setting differs.</p>",
+        charts=time_charts(comparison.shared_charts(runs), (), max(run.timeline.end_s for run in runs)),
     )
     return _write(out, name, body)
 
 
-def _rows(runs: Sequence[Recorded], table: Mapping[str, Sequence[str | None]]) -> str:
-    head = "".join(
-        f'<th class="c{index % COLOURS}">{escape(run.name)}</th>' for index, run in enumerate(runs)
-    )
-    cells = {
-        key: "".join(f"<td>{escape(text or '')}</td>" for text in row)
-        for key, row in table.items()
-        if any(row)
-    }
-    return f"<tr><th></th>{head}</tr>" + "".join(
-        f"<tr><th>{escape(key)}</th>{row}</tr>" for key, row in cells.items()
-    )
+def _rows(runs: Sequence[RecordedRun], table: Mapping[str, Sequence[str | None]]) -> str:
+    """Return the rows of a table with a column for each run. Empty rows are left out."""
+    head = "".join(f'<th class="c{i % COLOURS}">{escape(run.name)}</th>' for i, run in enumerate(runs))
+    rows = f"<tr><th></th>{head}</tr>"
+    for key, texts in table.items():
+        if any(texts):
+            cells = "".join(f"<td>{escape(text or '')}</td>" for text in texts)
+            rows += f"<tr><th>{escape(key)}</th>{cells}</tr>"
+    return rows
 
 
 def write_explorer(measured: dict[str, Any], out: Path) -> Path:
@@ -98,10 +93,8 @@ def write_explorer(measured: dict[str, Any], out: Path) -> Path:
 
 def _write(out: Path, name: str, body: str) -> Path:
     require_replaceable([out], kind=".html")
-    page = template(__name__, "page.html").substitute(
-        name=escape(name), script=script(__name__, "explorer.js")[1], body=body
-    )
-    write_file(out, page)
+    _, digest = script(__name__, "explorer.js")
+    write_file(out, template(__name__, "page.html").substitute(name=escape(name), script=digest, body=body))
     return out
 
 
@@ -116,9 +109,8 @@ def _scaling(model: str) -> str:
     return explorer(measured, model)
 
 
-def _findings(examination: Examination) -> Iterator[str]:
-    for found in examination.findings:
-        yield f'<li class="{found.severity}">{escape(evidence_text(found))} <b>{escape(found.advice)}</b></li>'
+def _finding_item(found: Finding) -> str:
+    return f'<li class="{found.severity}">{escape(evidence_text(found))} <b>{escape(found.advice)}</b></li>'
 
 
 def _phases(timeline: Timeline) -> Iterator[str]:
@@ -130,11 +122,12 @@ def _phases(timeline: Timeline) -> Iterator[str]:
             yield f"<tr><th>{escape(name)}</th><td>{time}</td><td>{seconds / total:.1%}</td><td>{bar}</td></tr>"
 
 
-def _pictures(run: Path) -> Iterator[str]:
+def _images(run: Path) -> Iterator[str]:
     # A resumed run's preview is newer than the final image of its earlier end.
     latest = sorted(filter(Path.exists, (run / "final.png", run / "preview.png")), key=_age)
-    for path in (*latest[:1], *sorted(run.glob("val_*.png"), key=_age)[:_MOST_VALIDATION_IMAGES]):
-        url, name = data_url("image/png", path.read_bytes()), escape(path.name)
+    for path in (*latest[:1], *sorted(run.glob("val_*.png"), key=_age)[:_MAX_VALIDATION_IMAGES]):
+        url = data_url("image/png", path.read_bytes())
+        name = escape(path.name)
         yield f'<figure><img alt="{name}" src="{url}"><figcaption>{name}</figcaption></figure>'
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from nerfkit.watch.findings import Finding, title
 from nerfkit.watch.records import Sample, Session
 
-_MOST_POINTS = 240
+_MAX_POINTS = 240
 _HEIGHT = 90  # of a plot, in pixels. Its width is the page's, so that its text keeps its size on a phone.
 COLOURS = 6
 _TITLES = {
@@ -25,23 +25,27 @@ _TITLES = {
 }
 
 
-class Panel(NamedTuple):
+class Chart(NamedTuple):
     title: str
     lines: dict[str, Any]  # by label, [points, 2] of seconds and values, or None to keep a colour unused
     from_zero: bool = True
 
 
 class Timeline:
+    """The curves of a run. Its sessions follow each other on one time axis."""
+
     def __init__(self, records: Iterable[Session | Sample], metrics: Sequence[Mapping[str, Any]]) -> None:
         self.end_s = 0.0
         self.seconds_by_phase: dict[str, float] = defaultdict(float)
         # Rows of time, amount and weight. A time bin's value is its amounts over its weights.
         self._rows: dict[tuple[str, str], list[tuple[float, float, float]]] = defaultdict(list)
         reached: list[tuple[int, float]] = []  # steps, and when they were last taken
-        session, start = Session(), 0.0
+        session = Session()
+        start = 0.0
         for record in records:
             if isinstance(record, Session):
-                session, start = record, self.end_s
+                session = record
+                start = self.end_s
                 continue
             self.end_s = start + record.t
             self._add(session, record)
@@ -53,16 +57,13 @@ class Timeline:
             times = np.interp([line["step"] for line in metrics], *np.transpose(reached))
             self._rows["psnr", "training"] = [(t, m["psnr"], 1) for t, m in zip(times, metrics, strict=True)]
 
-    def panels(self) -> list[Panel]:
+    def charts(self) -> list[Chart]:
         lines: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
         for (kind, label), rows in self._rows.items():
             if rows:
                 lines[kind][label] = self._line(rows)
-        return [
-            Panel(text, lines[key], key not in ("temperature", "psnr"))
-            for key, text in _TITLES.items()
-            if lines[key]
-        ]
+        kinds = [kind for kind in _TITLES if kind in lines]
+        return [Chart(_TITLES[kind], lines[kind], kind not in ("temperature", "psnr")) for kind in kinds]
 
     def _add(self, session: Session, sample: Sample) -> None:
         for name, seconds in (*sample.phases.items(), *sample.pauses.items()):
@@ -80,23 +81,23 @@ class Timeline:
             ("cores", "other processes"): sample.host.other_cores,
         }
         for index in session.gpu_indices(sample):
-            gpu, label = sample.gpus[index], f"GPU {index}"
-            levels["temperature", label] = gpu.temperature_c
-            levels["clock", label] = gpu.sm_clock_mhz
-            levels["memory", label] = gpu.memory_used_mib
+            gpu = sample.gpus[index]
+            levels["temperature", f"GPU {index}"] = gpu.temperature_c
+            levels["clock", f"GPU {index}"] = gpu.sm_clock_mhz
+            levels["memory", f"GPU {index}"] = gpu.memory_used_mib
         for key, value in levels.items():
             if value is not None:
                 self._rows[key].append((self.end_s, value, 1))
 
     def _line(self, rows: list[tuple[float, float, float]]) -> np.ndarray:
         times, amounts, weights = np.transpose(rows)
-        bins = (times / max(self.end_s, 1e-9) * _MOST_POINTS).astype(int)
+        bins = (times / max(self.end_s, 1e-9) * _MAX_POINTS).astype(int)
         counts = np.bincount(bins)
         sums = [np.bincount(bins, column)[counts > 0] for column in (times, amounts, weights)]
         return np.column_stack([sums[0] / counts[counts > 0], sums[1] / sums[2]])
 
 
-def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: float) -> str:
+def time_charts(charts: Sequence[Chart], findings: Sequence[Finding], end_s: float) -> str:
     end_s = max(end_s, 1.0)
     unit, name = (1, "s") if end_s < 300 else (60, "min") if end_s < 18_000 else (3600, "h")
     axis = "".join(
@@ -112,17 +113,13 @@ def time_charts(panels: Sequence[Panel], findings: Sequence[Finding], end_s: flo
             f'<rect x="{left:.2%}" width="{max(0.004, right - left):.2%}" height="{_HEIGHT}"/>'
             f'<text x="{left:.2%}" dx="3" y="{14 if number % 2 else 28}">{number}</text></g>'
         )
-    return "".join(_chart(panel, end_s, bands + axis) for panel in panels)
+    return "".join(_draw(chart, end_s, bands + axis) for chart in charts)
 
 
-def _chart(panel: Panel, end_s: float, behind: str) -> str:
-    lines = [
-        (index % COLOURS, label, line)
-        for index, (label, line) in enumerate(panel.lines.items())
-        if line is not None
-    ]
-    values = np.concatenate([line[:, 1] for *_, line in lines])
-    ticks = _ticks(0 if panel.from_zero else values.min(), values.max(), 3)
+def _draw(chart: Chart, end_s: float, behind: str) -> str:
+    lines = {label: line for label, line in chart.lines.items() if line is not None}
+    values = np.concatenate([line[:, 1] for line in lines.values()])
+    ticks = _ticks(0 if chart.from_zero else values.min(), values.max(), 3)
 
     def y_of(value: float) -> float:
         return round(_HEIGHT * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 1)
@@ -133,17 +130,16 @@ def _chart(panel: Panel, end_s: float, behind: str) -> str:
         for tick in ticks
     )
     curves = legend = ""
-    for colour, name, line in lines:
+    for name, line in lines.items():
+        colour = list(chart.lines).index(name) % COLOURS
         points = [f"{1000 * seconds / end_s:.1f},{y_of(value)}" for seconds, value in line]
         # The first point is given twice, so that a lone one still shows as a dot.
         curves += f'<polyline class="c{colour}" points="{" ".join(points[:1] + points)}"/>'
         legend += f' <span class="c{colour}">{escape(name)}</span>'
-    stretched = (
-        f'<svg viewBox="0 0 1000 {_HEIGHT}" height="{_HEIGHT}" preserveAspectRatio="none">{curves}</svg>'
-    )
-    label = f'role="img" aria-label="{escape(panel.title)}"'
-    drawing = f'<svg height="{_HEIGHT + 22}" {label}>{behind}{grid}{stretched}</svg>'
-    return f'<figure class="chart"><figcaption><b>{escape(panel.title)}</b>{legend}</figcaption>{drawing}</figure>'
+    plot = f'<svg viewBox="0 0 1000 {_HEIGHT}" height="{_HEIGHT}" preserveAspectRatio="none">{curves}</svg>'
+    label = f'role="img" aria-label="{escape(chart.title)}"'
+    drawing = f'<svg height="{_HEIGHT + 22}" {label}>{behind}{grid}{plot}</svg>'
+    return f'<figure class="chart"><figcaption><b>{escape(chart.title)}</b>{legend}</figcaption>{drawing}</figure>'
 
 
 def _ticks(low: float, high: float, about: int) -> list[float]:

@@ -10,6 +10,8 @@ _MICROBATCHES = 4  # for each stage of a pipeline
 
 
 class Line(NamedTuple):
+    """A cost that is linear in a count, such as the batch size."""
+
     fixed: float
     each: float
 
@@ -40,7 +42,7 @@ class Shape(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """These costs are what the benchmark measured of one model."""
+    """What the benchmark measured of one model. The fields' names are keys of `scaling.json`."""
 
     unit: str  # of its batch
     batch: int
@@ -74,69 +76,66 @@ class Setting(NamedTuple):
 
 class Forecast(NamedTuple):
     step_s: float
-    link_s: float  # of those
+    link_s: float  # the part of that spent communicating
     memory_bytes: float  # on each device, without the images and the program
 
 
 def alone_s(costs: Costs, setting: Setting) -> float:
-    return costs.alone_s.at(setting.batch) * _work(costs, setting)
+    return costs.alone_s.at(setting.batch) * _work_factor(costs, setting)
 
 
 def data_parallel(costs: Costs, setting: Setting, is_sharded: bool = False) -> Forecast:
     n, batch, size, link = setting
-    state = (
-        costs.shape.parameters
-        * size
-        * (_PARAMETER_BYTES + costs.shape.moment_bytes / (n if is_sharded else 1))
-    )
-    memory = state + _activations(costs, setting) / n
+    parameter_bytes = _PARAMETER_BYTES + costs.shape.moment_bytes / (n if is_sharded else 1)
+    memory = costs.shape.parameters * size * parameter_bytes + _activation_bytes(costs, setting) / n
     if n == 1:
         return Forecast(alone_s(costs, setting), 0.0, memory)
     # A gather is an all-reduce of the lengths, and then a broadcast from each rank.
     gathered = costs.gathered_bytes.at(batch / n)
     link_s = link.all_reduce_s(n, costs.reduced_bytes * size, costs.reductions + costs.gathers)
     link_s += n * (costs.gathers * link.latency_s + gathered / link.bytes_per_s)
-    if is_sharded:  # the updated weights go round as well
+    if is_sharded:  # the ranks also exchange the updated weights
         link_s += n * link.send_s(gathered if costs.gathers > 0.5 else 4 * costs.shape.parameters * size / n)
-    compute_s = (costs.own_s.at(batch / n) + costs.shared_s.at(batch)) * _work(costs, setting)
+    compute_s = (costs.own_s.at(batch / n) + costs.shared_s.at(batch)) * _work_factor(costs, setting)
     return Forecast(compute_s + link_s, link_s, memory)
 
 
 def tensor_split(costs: Costs, setting: Setting) -> Forecast | None:
     """Forecast tensor parallelism: an all-reduce each way for every second dense layer, or one for a hash table."""
-    n, shape = setting.n, costs.shape
-    if n > shape.layers and not shape.is_dense:
+    n = setting.n
+    if n > costs.shape.layers and not costs.shape.is_dense:
         return None
-    calls = shape.layers if shape.is_dense else 2
-    boundary = _boundary(costs, setting)
+    calls = costs.shape.layers if costs.shape.is_dense else 2
+    boundary = _boundary_bytes(costs, setting)
     link_s = setting.link.all_reduce_s(n, calls * boundary, calls)
-    memory = _split_memory(costs, setting) + (n > 1) * boundary
+    memory = _split_memory(costs, setting) + (boundary if n > 1 else 0)
     return Forecast(alone_s(costs, setting) / n + link_s, link_s, memory)
 
 
 def pipeline_split(costs: Costs, setting: Setting) -> Forecast | None:
     """Forecast a pipeline: m microbatches take m + n - 1 turns, each passing activations and gradients on."""
-    n, shape, m = setting.n, costs.shape, _MICROBATCHES * setting.n
-    if n > shape.layers:
+    n = setting.n
+    m = _MICROBATCHES * n
+    if n > costs.shape.layers:
         return None
-    link_s = (n > 1) * (m + n - 1) * 2 * setting.link.send_s(_boundary(costs, setting) / m)
+    link_s = (m + n - 1) * 2 * setting.link.send_s(_boundary_bytes(costs, setting) / m) if n > 1 else 0.0
     step_s = (m + n - 1) / m * alone_s(costs, setting) / n + link_s
     return Forecast(step_s, link_s, _split_memory(costs, setting))
 
 
 def _split_memory(costs: Costs, setting: Setting) -> float:
     state = costs.shape.parameters * setting.size * (_PARAMETER_BYTES + costs.shape.moment_bytes)
-    return (state + _activations(costs, setting)) / setting.n
+    return (state + _activation_bytes(costs, setting)) / setting.n
 
 
-def _work(costs: Costs, setting: Setting) -> float:
+def _work_factor(costs: Costs, setting: Setting) -> float:
     return setting.size if costs.shape.is_dense else 1.0
 
 
-def _boundary(costs: Costs, setting: Setting) -> float:
+def _boundary_bytes(costs: Costs, setting: Setting) -> float:
     samples = setting.batch * costs.shape.samples_each
-    return samples * costs.shape.boundary_bytes * _work(costs, setting) ** 0.5
+    return samples * costs.shape.boundary_bytes * _work_factor(costs, setting) ** 0.5
 
 
-def _activations(costs: Costs, setting: Setting) -> float:
-    return _boundary(costs, setting) * costs.shape.activation_bytes / costs.shape.boundary_bytes
+def _activation_bytes(costs: Costs, setting: Setting) -> float:
+    return _boundary_bytes(costs, setting) * costs.shape.activation_bytes / costs.shape.boundary_bytes

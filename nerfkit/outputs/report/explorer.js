@@ -4,7 +4,7 @@ const data = JSON.parse(root.dataset.table);
 const picker = document.getElementById("model");
 const sliders = ["devices", "batch", "size", "link"].map((id) => document.getElementById(id));
 const SPLITS = ["Data", "Data, sharded optimiser", "Tensor", "Pipeline"];
-const IN_NERFKIT = 2; // the first so many of those
+const IN_NERFKIT = 2; // nerfkit implements only the first two splits
 const WORTH_IT = 1.15; // the least speed-up that outweighs the model's error
 
 const count = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
@@ -43,8 +43,10 @@ function show() {
   const texts = labels(model);
   texts.forEach((each, index) => (sliders[index].nextElementSibling.textContent = each[choices[index]]));
   const rowsAt = (chosen) => model.rows[chosen.reduce((place, choice, index) => place * texts[index].length + choice, 0)];
-  const [rows, alone] = [rowsAt(choices), rowsAt([0, ...choices.slice(1)])[0]];
-  const [devices, batch] = [data.devices[choices[0]], model.batches[choices[1]]];
+  const rows = rowsAt(choices);
+  const alone = rowsAt([0, ...choices.slice(1)])[0];
+  const devices = data.devices[choices[0]];
+  const batch = model.batches[choices[1]];
   const measured = choices.every((choice, index) => choice === model.start[index]) ? model.measured : 0;
   const best = Math.max(measured, alone[0], ...rows.map((row) => (row ? row[0] : 0)));
   const speed = (value) => [`${count((1000 * batch) / value)} ms`, count(value)];

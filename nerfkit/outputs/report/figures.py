@@ -23,8 +23,8 @@ from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
 log = logging.getLogger(__name__)
 
 
-class Recorded:
-    """Holds the records of one of our runs, or of a telemetry file alone."""
+class RecordedRun:
+    """The records of a run folder, or of a telemetry file alone."""
 
     def __init__(self, path: Path) -> None:
         folder = RunFolder(path)
@@ -32,25 +32,24 @@ class Recorded:
             raise InputError(f"{path}: not a nerfkit run folder, nor a telemetry file")
         if path.is_dir() and not folder.telemetry.is_file():
             raise InputError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
-        self.path, self.name = path, path.resolve().name
+        self.path = path
+        self.name = path.resolve().name
         records = list(map(_without_home, read_telemetry(path if path.is_file() else folder.telemetry)))
         self.examination = replay(public_name(path), records)
         self.timeline = Timeline(records, folder.read_metrics())
         settings = path / "args.txt"
         written = written_values(decode_text(settings.read_bytes(), "replace") if settings.exists() else "")
         self.datadir = written.get("datadir", "")
-        self.settings = without_paths(written)  # a report is for passing on
+        self.settings = without_paths(written)  # reports get shared
         self.figures = self._figures(records)
 
     def _figures(self, records: list[Session | Sample]) -> dict[str, Any]:
         """Return a row of `report --json`. A figure that was not recorded is None."""
         samples = [record for record in records if isinstance(record, Sample)]
         stepped = [sample for sample in samples if sample.steps and "suspended" not in sample.pauses]
-        steps, busy_s = sum(each.steps for each in stepped), sum(each.busy_s for each in stepped)
+        busy_s = sum(each.busy_s for each in stepped)
         work = sum(each.samples for each in stepped)
-        cores = [
-            each.host.own_cores for each in stepped if each.host.own_cores is not None and not each.pauses
-        ]
+        cores = [s.host.own_cores for s in stepped if s.host.own_cores is not None and not s.pauses]
         try:
             result = read_result(self.path)
         except InputError as error:
@@ -58,9 +57,10 @@ class Recorded:
             result = {}
         host_mib = [each.host.memory_own_mib or 0 for each in samples] + [result.get("peak_memory_mib", 0)]
         gpu_mib = [each.allocator.reserved_mib or 0 for each in samples if each.allocator]
-        scene, holder = self.settings.get("datadir"), Path(self.datadir).parent
-        if (holder / "reconstruct.json").exists():  # where every scene has the same name
-            scene = f"{holder.name}/{scene}"
+        scene = self.settings.get("datadir")
+        parent = Path(self.datadir).parent
+        if (parent / "reconstruct.json").exists():  # `reconstruct` gives every scene the same name
+            scene = f"{parent.name}/{scene}"
         return {
             "run": public_name(self.path),
             "scene": scene,
@@ -68,7 +68,7 @@ class Recorded:
             "device": self._device(next(each for each in reversed(records) if isinstance(each, Session))),
             "step": samples[-1].step if samples else None,
             "elapsed_s": self.timeline.end_s,
-            "iters_per_s": steps / busy_s if busy_s else None,
+            "iters_per_s": sum(each.steps for each in stepped) / busy_s if busy_s else None,
             "samples_per_s": work / busy_s if busy_s and work else None,
             "cores_used": sum(cores) / len(cores) if cores else None,
             "psnr": result.get("psnr"),
@@ -81,13 +81,12 @@ class Recorded:
     def _device(self, session: Session) -> str | None:
         gpus = self.examination.devices
         names = [gpus[index].name for index in session.gpu_indices(Sample(0.0, gpus=gpus))]
-        return (
-            session.device or ", ".join(filter(None, names)) or ("cpu" if session.on_gpu is False else None)
-        )
+        name = session.device or ", ".join(filter(None, names))
+        return name or ("cpu" if session.on_gpu is False else None)
 
 
 def _without_home(record: Session | Sample) -> Session | Sample:
-    """The reason for a kernel's fallback quotes a compiler's error, whose paths name the user."""
+    """Hide the user's home folder, which appears where a kernel fallback quotes a compiler's error."""
     if isinstance(record, Session) and record.fallback and Path.home().name:
         return replace(record, fallback=record.fallback.replace(str(Path.home()), "~"))
     return record
@@ -100,11 +99,10 @@ def figure_texts(figures: dict[str, Any]) -> dict[str, str | None]:
         return None if figures[key] is None else form.format(figures[key])
 
     scored = " on {psnr_views} {psnr_split} views".format(**figures)
-    scored += f", at step {figures['psnr_step']}" * (figures["psnr_step"] != figures["step"])
-    speed = [
-        figures["iters_per_s"] and f"{rate(figures['iters_per_s'])} it/s",
-        text("samples_per_s", "{:,.0f} samples/s"),
-    ]
+    if figures["psnr_step"] != figures["step"]:
+        scored += f", at step {figures['psnr_step']}"
+    iters_per_s = figures["iters_per_s"]
+    speed = [iters_per_s and f"{rate(iters_per_s)} it/s", text("samples_per_s", "{:,.0f} samples/s")]
     memory = [text("peak_memory_mib", "{:,.0f} MiB"), text("peak_gpu_memory_mib", "{:,.0f} MiB on the GPU")]
     return {
         "Scene": figures["scene"],

@@ -38,15 +38,16 @@ def save_measurements(document: dict[str, Any]) -> Path:
 
 
 def load_measurements() -> dict[str, Any] | None:
+    """Return the saved measurements, if any. A trial forecast checks that their figures are usable."""
     try:
         document = json.loads(_path().read_bytes())
         if document["version"] > VERSION:
             raise InputError(f"{_path()}: scaling format {document['version']} needs a newer nerfkit")
         for model in document["models"].values():
-            setting = Setting(
-                2, 1, 1, Link(*map(float, Link(**(document | model.get("measured_on", {}))["link"])))
-            )
-            costs, two = Costs.of(model["costs"]), model["two_ranks"]
+            link = Link(**(document | model.get("measured_on", {}))["link"])
+            setting = Setting(n=2, batch=1, size=1, link=Link(*map(float, link)))
+            costs = Costs.of(model["costs"])
+            two = model["two_ranks"]
             forecasts = (*data_parallel(costs, setting), *(pipeline_split(costs, setting) or ()))
             given = costs.alone_s.at(1), costs.batch, two["predicted_step_s"], two["measured_step_s"] or 1
             if not all(0 < figure < math.inf for figure in (*forecasts, *given)):
