@@ -32,14 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     meaning = "a run, telemetry, nvidia-smi's output, a trainer's log, or - for stdin; else this machine"
     add("path", nargs="?", type=Path, help=meaning)
-    add(
-        "others",
-        nargs="*",
-        type=Path,
-        metavar="PATH",
-        default=argparse.SUPPRESS,
-        help="more, to judge together",
-    )
+    meaning = "more, to judge together"
+    add("others", nargs="*", type=Path, metavar="PATH", default=argparse.SUPPRESS, help=meaning)
     add("--pid", type=int, metavar="N", help="with --watch, follow this process until it ends")
     add("--load", type=float, metavar="SECONDS", help="run the Easyship workload meanwhile")
     add("--watch", action="store_true", help="keep reporting, until Ctrl-C")
@@ -48,9 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.load is not None and (arguments.path or not 0 < arguments.load < float("inf")):
-        raise InputError(
-            "--load takes a number of seconds above 0, and tests this machine, so it takes no path"
-        )
+        raise InputError("--load tests this machine, so it takes a number of seconds above 0 and no path")
     paths = [arguments.path, *getattr(arguments, "others", ())] if arguments.path else []
     if arguments.pid is not None and (paths or arguments.load or not arguments.watch):
         raise InputError("--pid follows a running process, so it needs --watch and takes no path or --load")
@@ -73,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             with contextlib.closing(RunningTrainer(arguments.pid, log.log)) as trainer:
                 logs = " and ".join(map(str, trainer.logs))
                 log.info("%s", f"Its speed is read from {logs}." if logs else _NO_OUTPUT)
-                while trainer.goes_on():
+                while trainer.poll():
                     printer.follow(trainer.monitor)
                     time.sleep(_REPORT_EVERY_S / 8)
                 printer.follow(trainer.monitor, last=True)
@@ -92,9 +84,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 class _Printer:
+    """Keeps the latest examination, and prints it as the flags ask."""
+
     def __init__(self, first: Examination, arguments: argparse.Namespace) -> None:
         self._first = self.latest = first
-        self._json, self._watch = arguments.json, arguments.watch
+        self._json = arguments.json
+        self._watch = arguments.watch
         self._due = time.monotonic() + _REPORT_EVERY_S
 
     def report(self) -> None:
@@ -104,7 +99,8 @@ class _Printer:
     def follow(self, monitor: Monitor, last: bool = False) -> None:
         if time.monotonic() < self._due and not last:
             return
-        self._due, self.latest = time.monotonic() + _REPORT_EVERY_S, with_monitor(self._first, monitor)
+        self._due = time.monotonic() + _REPORT_EVERY_S
+        self.latest = with_monitor(self._first, monitor)
         if self._watch and self._json:
             self.report()
         elif self._watch:
@@ -113,7 +109,8 @@ class _Printer:
                 show(f"{time.strftime('%H:%M:%S')}  {line}")
 
     def reread(self, paths: list[Path]) -> None:
-        before, self.latest = self.latest, examine_paths(paths)
+        before = self.latest
+        self.latest = examine_paths(paths)
         was, now = ([(f.cause, f.device, f.until_s) for f in each.findings] for each in (before, self.latest))
         if self._json or was != now:
             self.report()

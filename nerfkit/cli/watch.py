@@ -18,13 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "nerfkit watch [--telemetry FILE] -- COMMAND ..."
     meaning = "append the samples to this file, for `nerfkit doctor` and `nerfkit report`"
     parser.add_argument("--telemetry", type=Path, metavar="FILE", help=meaning)
-    parser.add_argument(
-        "trainer", nargs=argparse.REMAINDER, metavar="COMMAND", help="the trainer and its arguments"
-    )
+    meaning = "the trainer and its arguments"
+    parser.add_argument("trainer", nargs=argparse.REMAINDER, metavar="COMMAND", help=meaning)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command, telemetry = arguments.trainer[arguments.trainer[:1] == ["--"] :], arguments.telemetry
+    command = arguments.trainer[1:] if arguments.trainer[:1] == ["--"] else arguments.trainer
+    telemetry = arguments.telemetry
     if not command:
         raise InputError("give the command to run, as in: nerfkit watch -- python train.py")
     if telemetry and telemetry.exists() and telemetry.stat().st_size:
@@ -33,8 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
         require_writable(telemetry)
 
     def say(level: int, text: str) -> None:
-        # The trainer's bar has probably left its line unfinished.
-        print(f"\nnerfkit: {'warning: ' * (level >= logging.WARNING)}{text}", file=sys.stderr, flush=True)
+        prefix = "warning: " if level >= logging.WARNING else ""
+        print(f"\nnerfkit: {prefix}{text}", file=sys.stderr, flush=True)  # the newline ends a progress bar
 
     try:
         status, monitor = run_watched(command, telemetry, say)

@@ -1,4 +1,13 @@
-"""The watchdog samples sensors and turns the samples into findings. It does not import torch.
+"""The watchdog says when training slows down, and why. It imports neither torch nor numpy.
+
+Open `records.py` first: it defines `Sample`, which holds one second of steps and sensor readings.
+
+    sensors/  (NVML, /proc)          -+
+    logs/     (nvidia-smi, tqdm)     -+-> Sample -> diagnosis/ -> Finding -> doctor/ -> a verdict
+    telemetry.py  (an earlier run)   -+
+
+`monitor.py` runs that flow on a background thread, for nerfkit's trainer, `watchdog.py` (a user's loop) and
+`other_trainers.py` (another process). `install/` checks torch against the driver and the GPUs.
 
 `Watchdog` and `Finding` are public. The submodules are not.
 """

@@ -106,10 +106,12 @@ def warnings_text(findings: Iterable[Finding]) -> str | None:
 
 def title(*alike: Finding) -> str:
     """Return a few words that name one or more findings of the same cause."""
-    gpus = sorted({found.device for found in alike if found.device is not None})
-    where = f" on GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}" if gpus else ""
-    ranks = sorted({found.rank for found in alike if found.rank is not None})
-    return _TITLES[alike[0].cause] + where + f" on rank {', '.join(map(str, ranks))}" * bool(ranks)
+    text = _TITLES[alike[0].cause]
+    if gpus := sorted({found.device for found in alike if found.device is not None}):
+        text += f" on {'GPUs' if len(gpus) > 1 else 'GPU'} {', '.join(map(str, gpus))}"
+    if ranks := sorted({found.rank for found in alike if found.rank is not None}):
+        text += f" on rank {', '.join(map(str, ranks))}"
+    return text
 
 
 def duration(seconds: float) -> str:

@@ -19,7 +19,7 @@ from nerfkit.watch.sensors import Sensors
 from nerfkit.watch.telemetry import encode
 
 INTERVAL_S = 1.0
-_SUSPENDED_S = 2.0  # a sampler that wakes this late was not running, and so neither was the trainer
+_SUSPENDED_S = 2.0  # if the thread wakes this late, the whole process was suspended
 
 
 class StepTally:
@@ -29,10 +29,10 @@ class StepTally:
         self._lock = threading.Lock()
         self._step = step
         self._total: int | None = None
-        self._began = time.perf_counter()  # the step under way, moved on by its pauses
-        self._phases: dict[str, float] = defaultdict(float)  # of the step under way
+        self._began = time.perf_counter()  # the current step's start, shifted by its pauses
+        self._phases: dict[str, float] = defaultdict(float)  # of the current step
         self._pause: tuple[str, float] | None = None  # its reason, and up to when it has been counted
-        self._suspended = False
+        self._suspended = False  # during the current step
         self._ranks: tuple[Rank, ...] = ()
         self._reset()
 
@@ -40,24 +40,18 @@ class StepTally:
         now = time.perf_counter()
         with self._lock:
             self._step = (self._step or 0) + 1
-            self._steps += 1
-            for key, value in (("busy_s", now - self._began), ("samples", samples), ("flops", flops)):
-                self._sums[key] += value
+            self._count_steps(1, busy_s=now - self._began, samples=samples, flops=flops)
             for name, seconds in self._phases.items():
                 self._done_phases[name] += seconds
-            if self._suspended:
-                self._pauses["suspended"] += 0
-            self._began, self._phases, self._suspended = now, defaultdict(float), False
+            self._began = now
+            self._phases.clear()
 
     def report(self, step: int, steps: int, seconds: float, total: int | None) -> None:
         """Count steps that another program has timed. `step` is the last of them, in a run of `total`."""
         with self._lock:
-            self._step, self._total = step, total
-            self._steps += steps
-            self._sums["busy_s"] += seconds
-            if self._suspended:
-                self._pauses["suspended"] += 0
-            self._suspended = False
+            self._step = step
+            self._total = total
+            self._count_steps(steps, busy_s=seconds)
 
     def ranks(self, reports: tuple[Rank, ...]) -> None:
         with self._lock:
@@ -92,16 +86,25 @@ class StepTally:
             self._count_pause()
             if suspended_s:
                 self._pauses["suspended"] += suspended_s
-                self._suspended = True  # the step that it cut into may not have ended yet
+                self._suspended = True  # the interrupted step may not have ended yet
             fields = {"step": self._step, "steps": self._steps, "ranks": self._ranks, **_rounded(self._sums)}
             fields |= {"phases": _rounded(self._done_phases), "pauses": _rounded(self._pauses)}
             fields["total_steps"] = self._total
             self._reset()
         return fields
 
+    def _count_steps(self, steps: int, **amounts: float) -> None:
+        self._steps += steps
+        for key, amount in amounts.items():
+            self._sums[key] += amount
+        if self._suspended:  # the key marks a sample whose steps say nothing about speed
+            self._pauses.setdefault("suspended", 0.0)
+        self._suspended = False
+
     def _count_pause(self) -> None:
         if self._pause is not None:
-            (reason, since), now = self._pause, time.perf_counter()
+            reason, since = self._pause
+            now = time.perf_counter()
             self._pauses[reason] += now - since
             self._pause = reason, now
 
@@ -133,11 +136,16 @@ class Monitor:
         `say` takes a logging level and a message, on the background thread.
         """
         self.session = replace(session, started=round(time.time(), 3))
-        self.sensors, self.tally, self.diagnosis = sensors, StepTally(first_step), Diagnosis(self.session)
+        self.sensors = sensors
+        self.tally = StepTally(first_step)
+        self.diagnosis = Diagnosis(self.session)
+        self.recent: tuple[Sample, ...] = ()  # the last three
         self.latest: Sample | None = None
-        self.recent: tuple[Sample, ...] = ()
-        self._telemetry, self._say = telemetry, say
-        self._zero, self._said, self._stop = time.monotonic(), set[str](), threading.Event()
+        self._telemetry = telemetry
+        self._say = say
+        self._said_topics: set[str] = set()
+        self._start = time.monotonic()
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nerfkit-watchdog", daemon=True)
         self._thread.start()
 
@@ -151,21 +159,24 @@ class Monitor:
         return warnings_text(self.diagnosis.findings)
 
     def summary(self) -> list[str]:
-        """Return the lines to print at the end of one of our own runs."""
-        found, comparison = self.found(), self.diagnosis.comparison()
+        """Return the lines to print at the end of a nerfkit run."""
+        found = self.found()
+        comparison = self.diagnosis.comparison()
         lines = [f"{found} Run `nerfkit doctor` on the run's folder."] if found else []
         return [*lines, str(comparison)] if comparison else lines
 
     def _run(self) -> None:
         self._write(self.session)
         self.sensors.read(INTERVAL_S / 2)  # rates need a reading before them
-        before, stopping = time.monotonic(), False
+        before = time.monotonic()
+        stopping = False
         while not stopping:
             stopping = self._stop.wait(max(0.0, before + INTERVAL_S - time.monotonic()))
             now = time.monotonic()
-            late, before = now - before - INTERVAL_S, now
+            late_s = now - before - INTERVAL_S
+            before = now
             try:
-                self._sample(now - self._zero, late if late > _SUSPENDED_S else 0.0)
+                self._sample(now - self._start, suspended_s=late_s if late_s > _SUSPENDED_S else 0.0)
             except Exception as error:
                 text = f"The watchdog failed, and training goes on: {error!r}"
                 self._say_once("error", text, logging.WARNING)
@@ -173,8 +184,9 @@ class Monitor:
     def _sample(self, t: float, suspended_s: float) -> None:
         steps = self.tally.take(suspended_s)
         sample = Sample(round(t, 3), **steps, **self.sensors.read(INTERVAL_S / 2)._asdict())
-        if self.latest is None or not self._stop.is_set():  # by the last sample the load has gone
-            self.latest, self.recent = sample, (*self.recent[-2:], sample)
+        if self.latest is None or not self._stop.is_set():  # the closing sample shows an idle machine
+            self.latest = sample
+            self.recent = (*self.recent[-2:], sample)
         self._write(sample)
         if self.sensors.driver and self.sensors.driver.problem and self.session.on_gpu is not False:
             self._say_once("nvml", f"The watchdog watches only the host: {self.sensors.driver.problem}.")
@@ -194,13 +206,14 @@ class Monitor:
         # A crash may have left a line unfinished.
         with contextlib.suppress(OSError), self._telemetry.open("rb") as file:
             file.seek(-1, os.SEEK_END)
-            line = b"\n" * (file.read(1) != b"\n") + line
+            if file.read(1) != b"\n":
+                line = b"\n" + line
         try:
             append(self._telemetry, line)
         except OSError as error:
             self._say_once("write", f"{error}.", logging.WARNING)
 
     def _say_once(self, topic: str, message: str, level: int = logging.INFO) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._said_topics:
+            self._said_topics.add(topic)
             self._say(level, message)

@@ -1,4 +1,4 @@
-"""Watch another trainer from outside: one that is started here, or one that is already running."""
+"""Watch a trainer in another process, for `nerfkit watch` and `nerfkit doctor --pid`."""
 
 import codecs
 import contextlib
@@ -20,29 +20,33 @@ from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Session, WatchError
 from nerfkit.watch.sensors import Sensors
 
-_CHUNK, _DRAIN_S = 1 << 16, 2.0
+_CHUNK = 1 << 16
+_DRAIN_S = 2.0  # the wait for output after the trainer has exited
 # A terminal sends the first kind to a whole process group, and `kill` or a scheduler sends the second to one process.
-_TO_GROUP, _TO_PROCESS = (
-    ("SIGINT", "SIGQUIT", "SIGHUP", "SIGCONT", "SIGWINCH"),
-    ("SIGTERM", "SIGUSR1", "SIGUSR2"),
-)
+_TO_GROUP = "SIGINT", "SIGQUIT", "SIGHUP", "SIGCONT", "SIGWINCH"
+_TO_PROCESS = "SIGTERM", "SIGUSR1", "SIGUSR2"
 
 
 class OutputReader:
-    """Tells a monitor of the steps that a trainer's output reports. Each stream has a `feeder` of its own."""
+    """Reads the steps from a trainer's output, and passes them to a monitor."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self._reader, self._lock = monitor, SpeedReader(), threading.Lock()
+        self._monitor = monitor
+        self._reader = SpeedReader()
+        self._lock = threading.Lock()
         self._reported = time.monotonic()
 
     def feeder(self) -> Callable[[bytes], None]:
-        decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        """Return a function that takes the bytes of one stream, in chunks of any size."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        rest = ""  # the unfinished line
 
         def feed(chunk: bytes) -> None:
             nonlocal rest
             *lines, rest = re.split(r"[\r\n]", rest[-_CHUNK:] + decoder.decode(chunk))
-            if rest.rstrip().endswith("]"):  # a bar ends no line until its next update
-                lines, rest = [*lines, rest], ""
+            if rest.rstrip().endswith("]"):  # tqdm ends a line only at its next update
+                lines.append(rest)
+                rest = ""
             with self._lock:
                 for line in lines:
                     self._read(line)
@@ -60,7 +64,7 @@ def run_watched(
     command: Sequence[str], telemetry: Path | None, say: Callable[[int, str], None]
 ) -> tuple[int, Monitor]:
     """Run a command, passing on its output and our signals. Returns its exit status as a shell gives it."""
-    channels = {target: _channel(target) for target in (1, 2)}
+    channels = {target: _channel(target) for target in (1, 2)}  # for stdout and stderr
     try:
         # In a session of its own it gets each signal once, from us, and can still read the terminal.
         process = subprocess.Popen(
@@ -107,13 +111,9 @@ def _channel(target: int) -> tuple[int, int]:
 
 
 def _copy(source: int, target: int, feed: Callable[[bytes], None]) -> None:
-    # A terminal's end is an error. If our own reader has gone, closing this gives the trainer its broken pipe.
-    with (
-        contextlib.suppress(OSError),
-        open(source, "rb", 0) as stream,
-        open(target, "wb", closefd=False) as out,
-    ):
-        while chunk := stream.read(_CHUNK):
+    # A pty signals its end with OSError. If our own output is closed, closing `source` gives the trainer SIGPIPE.
+    with contextlib.suppress(OSError), open(source, "rb", 0) as src, open(target, "wb", closefd=False) as out:
+        while chunk := src.read(_CHUNK):
             out.write(chunk)
             out.flush()
             feed(chunk)
@@ -150,23 +150,17 @@ class RunningTrainer:
         except (psutil.Error, ValueError, OverflowError):
             raise WatchError(f"--pid {pid}: there is no such process") from None
         self.monitor = Monitor(Session(), Sensors(pid=pid), None, None, say)
-        self._output, self._files = (
-            OutputReader(self.monitor),
-            dict[Path, tuple[Any, Callable[[bytes], None]]](),
-        )
+        output = OutputReader(self.monitor)
+        self.logs: dict[Path, tuple[Any, Callable[[bytes], None]]] = {}  # each open file, with its feeder
         for link in (Path(f"/proc/{pid}/fd/{number}") for number in (1, 2)):
             with contextlib.suppress(OSError):
-                if link.is_file() and (path := link.resolve()) not in self._files:
+                if link.is_file() and (path := link.resolve()) not in self.logs:
                     (file := link.open("rb")).seek(0, os.SEEK_END)
-                    self._files[path] = file, self._output.feeder()
+                    self.logs[path] = file, output.feeder()
 
-    @property
-    def logs(self) -> list[Path]:
-        return list(self._files)
-
-    def goes_on(self) -> bool:
-        """Read what it has printed since the last call, and tell whether it is still running."""
-        for file, feed in self._files.values():
+    def poll(self) -> bool:
+        """Read what the trainer has printed since the last call, and return whether it is still running."""
+        for file, feed in self.logs.values():
             feed(file.read())
         try:
             return self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE
@@ -175,5 +169,5 @@ class RunningTrainer:
 
     def close(self) -> None:
         self.monitor.close()
-        for file, _ in self._files.values():
+        for file, _ in self.logs.values():
             file.close()

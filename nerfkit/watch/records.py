@@ -1,6 +1,7 @@
 """What the watchdog records. The diagnosis sees nothing else, so a replay finds what the live run found.
 
 A sensor gives a reading, is not supported (None), or failed (None, and named in `failed`).
+The fields' names are the keys of `telemetry.jsonl`, so they cannot be renamed.
 """
 
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ class WatchError(ValueError):
 
 
 def reason_names(mask: int) -> tuple[str, ...]:
+    """Return the throttle reasons in NVML's bit mask."""
     bits = [1 << place for place in range(mask.bit_length()) if mask >> place & 1]
     return tuple(REASON_BITS.get(bit, f"unknown_{bit:#x}") for bit in bits)
 
@@ -40,7 +42,7 @@ class Gpu:
     sm_clock_mhz: float | None = None
     max_sm_clock_mhz: float | None = None
     throttle_reasons: tuple[str, ...] | None = None
-    # Seconds throttled since the driver loaded. Only differences mean much.
+    # Seconds throttled since the driver loaded. Compare two readings to see whether it is throttled now.
     thermal_s: float | None = None
     power_cap_s: float | None = None
     power_brake_s: float | None = None
@@ -51,15 +53,15 @@ class Gpu:
     memory_used_mib: float | None = None
     memory_free_mib: float | None = None
     memory_total_mib: float | None = None
-    processes: int | None = None  # that compute. Counted, because a container's PIDs are not the driver's
+    processes: int | None = None  # compute processes. Only a count: a container's PIDs are not the driver's
     lost: bool = False
     failed: tuple[str, ...] = ()
-    performance_state: int | None = None  # from 0 at full speed to 8 or more at rest. Only a table needs it.
+    performance_state: int | None = None  # P0 is full speed, P8 or more idle. Used when there is no clock.
 
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """Holds the host's readings. Rates are since the sample before, and count cores: 2.0 is two cores kept busy."""
+    """The host's readings. Rates are since the previous sample, and in cores: 2.0 is two cores kept busy."""
 
     cores: int | None = None  # that this process may use
     own_cores: float | None = None  # used by this process and its children
@@ -69,7 +71,7 @@ class Host:
     quota_cores: float | None = None
     quota_share: float | None = None  # of the scheduler's periods in which the quota ran out
     thermal_share: float | None = None  # of the time that the processor was throttled for heat
-    cpu_pressure: float | None = None  # the share of time in which some task stalled on each
+    cpu_pressure: float | None = None  # Linux's PSI: the share of time in which some task stalled on it
     memory_pressure: float | None = None
     io_pressure: float | None = None
     memory_own_mib: float | None = None
@@ -80,7 +82,7 @@ class Host:
 
 @dataclass(frozen=True, slots=True)
 class Allocator:
-    """Holds the counters of torch's CUDA allocator."""
+    """The counters of torch's CUDA allocator."""
 
     allocated_mib: float | None = None
     reserved_mib: float | None = None
@@ -90,12 +92,12 @@ class Allocator:
 
 @dataclass(frozen=True, slots=True)
 class Rank:
-    """Holds what one of several ranks reports of its recent steps."""
+    """What one rank of a distributed run reports about its recent steps."""
 
     host: str
-    own_s: float  # of a step, less the time spent waiting for the others
-    samples: float  # in a step
-    # What its own sensors would blame.
+    own_s: float  # the time of a step, without the wait for the other ranks
+    samples: float  # ray samples per step
+    # The cause that its own sensors suggest, in case it is the slow rank.
     cause: str | None = None
     evidence: str | None = None
     advice: str | None = None
@@ -103,25 +105,27 @@ class Rank:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """The steps and sensor readings of about one second. Only its field `samples` means points on rays."""
+
     t: float  # seconds since the session began
     step: int | None = None  # the last one done; None where no trainer reports steps
-    # The steps that ended since the sample before, with their seconds and their work.
+    # The steps that ended since the previous sample, with their seconds and their work.
     steps: int = 0
     busy_s: float = 0.0
     samples: float = 0.0
     flops: float = 0.0
     phases: Mapping[str, float] = field(default_factory=dict)  # seconds of `busy_s`
-    pauses: Mapping[str, float] = field(default_factory=dict)  # seconds since the sample before, by reason
+    pauses: Mapping[str, float] = field(default_factory=dict)  # seconds since the previous sample, by reason
     gpus: tuple[Gpu, ...] = ()
     host: Host = Host()
     allocator: Allocator | None = None
-    ranks: tuple[Rank, ...] = ()  # if they have reported since the sample before
-    total_steps: int | None = None  # of the run, where only its output says
+    ranks: tuple[Rank, ...] = ()  # if they have reported since the previous sample
+    total_steps: int | None = None  # for another trainer, as its output gives it
 
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """Describes a speed by the seconds and the work of one step."""
+    """A speed, as the seconds and the work of one step."""
 
     step_s: float
     work: float  # FLOP where they are counted, else samples, else 1
@@ -129,7 +133,7 @@ class Pace:
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """Holds what is known before the first sample. A resumed run begins a new session."""
+    """What is known before the first sample. A resumed run begins a new session."""
 
     started: float = 0.0  # Unix time
     total_steps: int | None = None
@@ -138,11 +142,13 @@ class Session:
     # The settings that make a step cost other than the Easyship workload's. None for another trainer.
     differences: tuple[str, ...] | None = None
     saved: Pace | None = None  # this machine's saved benchmark, if it is of the same workload
-    grows: bool = False  # its steps get heavier by design, which is therefore no finding
+    grows: bool = False  # its steps get heavier by design, so `more_work` is not reported
     fallback: str | None = None  # the warning, if the run's GPU could not use the Triton kernels
-    device: str | None = None  # its name, in one of our own runs
+    device: str | None = None  # the device's name, if nerfkit is the trainer
 
     def gpu_indices(self, sample: Sample) -> list[int]:
         """Return the indices of the sample's GPUs that can slow this run. A run's own GPU is the last."""
         indices = list(range(len(sample.gpus)))
-        return indices if self.on_gpu is None else indices[-1:] if self.on_gpu else []
+        if self.on_gpu is None:
+            return indices
+        return indices[-1:] if self.on_gpu else []

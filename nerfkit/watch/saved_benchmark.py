@@ -50,5 +50,5 @@ def _read() -> dict[str, Any]:
     except WatchError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise WatchError(f"{path}: the saved benchmark cannot be read ({error}). Mend or delete it") from None
+        raise WatchError(f"{path}: the saved benchmark cannot be read ({error}). Fix or delete it") from None
     return dict(document["baselines"])

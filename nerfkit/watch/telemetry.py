@@ -28,7 +28,7 @@ def _fields(record: Any) -> dict[str, Any]:
 def read_telemetry(path: Path, lines: Iterable[bytes] | None = None) -> Iterator[Session | Sample]:
     """Yield the records in order. A line that a crash or a live writer has left unfinished is skipped.
 
-    `lines` are those of a stream that has been read already.
+    Give `lines` if `path` is a stream that has already been read.
     """
     in_session = False
     with path.open("rb") if lines is None else contextlib.nullcontext(lines) as file:
@@ -56,5 +56,6 @@ def read_telemetry(path: Path, lines: Iterable[bytes] | None = None) -> Iterator
 
 
 def _build(kind: type[T], entry: Mapping[str, Any], **nested: Any) -> T:
+    """Return a record from its JSON entry. Keys that a later release has added are ignored."""
     known = {key: tuple(v) if isinstance(v, list) else v for key, v in entry.items() if hasattr(kind, key)}
     return kind(**known | nested)

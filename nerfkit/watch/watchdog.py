@@ -1,4 +1,4 @@
-"""The watchdog for anyone's training loop."""
+"""`Watchdog`, the public interface for a user's own training loop."""
 
 import os
 import sys
@@ -37,17 +37,19 @@ class Watchdog:
         on_message: Callable[[str], None] | None = None,
     ) -> None:
         say = on_message or (lambda text: print(f"watchdog: {text}", file=sys.stderr))
-        torch, allocator = sys.modules.get("torch"), None
+        torch = sys.modules.get("torch")
+        allocator = None
         if gpu_uuid is None and torch is not None and torch.cuda.is_initialized():
             device = torch.cuda.current_device()
-            gpu_uuid, allocator = cuda.gpu_uuid(torch, device), cuda.allocator_reader(torch, device)
+            gpu_uuid = cuda.gpu_uuid(torch, device)
+            allocator = cuda.allocator_reader(torch, device)
         session = Session(total_steps=total_steps, on_gpu=True if gpu_uuid else None)
         path = None if telemetry is None else Path(telemetry)
         self._monitor = Monitor(session, Sensors(gpu_uuid, allocator), 0, path, lambda level, text: say(text))
 
     def step(self, samples: float = 0) -> None:
         """Call at the end of every step. If steps differ in size, `samples` is this one's, in any unit."""
-        self._monitor.tally.step(float(samples), 0.0)
+        self._monitor.tally.step(float(samples), flops=0.0)
 
     def pause(self, reason: str = "pause") -> AbstractContextManager[None]:
         """Return a context manager for time that is not training, such as validation or saving."""

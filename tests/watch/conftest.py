@@ -39,7 +39,9 @@ class StandIn:
     """Two healthy GPUs behind the real pynvml, in this process and in its children."""
 
     def __init__(self, folder, libraries, monkeypatch):
-        self._folder, self._libraries, self._monkeypatch = folder, libraries, monkeypatch
+        self._folder = folder
+        self._libraries = libraries
+        self._monkeypatch = monkeypatch
         folder.mkdir()
         monkeypatch.setenv("STAND_IN", str(folder))
         for gpu in (0, 1):

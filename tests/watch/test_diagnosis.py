@@ -36,7 +36,8 @@ def test_healthy_hours_raise_no_warning(seeds):
 
 
 def test_three_stalls_among_a_few_slow_steps_are_no_slowdown():
-    samples, t = [], 0.0
+    samples = []
+    t = 0.0
     for step in range(1, 100):
         seconds = {60: 10.0, 62: 6.0, 63: 9.0}.get(step, 3.0)
         samples.append(Sample(t := t + seconds, step, 1, seconds, 1e6, 1e12))
@@ -149,7 +150,7 @@ def test_whichever_takes_more_of_the_cores_is_blamed(others, stolen, blamed):
     assert blamed in found.evidence
 
 
-def test_a_small_loss_on_a_crowded_host_is_put_down_to_the_others():
+def test_a_small_loss_on_a_crowded_host_is_blamed_on_the_other_processes():
     before, after = (Host(2, own, 2 - own, waiting_cores=1.75) for own in (0.36, 0.27))
     starved, fall = events(steady(30, 0, 24, host=before) + steady(50, 30, 18, host=after))[1].findings
     assert starved.cause == fall.cause == "cpu_contention" and "0.27, down from 0.36" in fall.evidence
@@ -168,9 +169,8 @@ def test_a_small_loss_on_a_crowded_host_is_put_down_to_the_others():
 )
 def test_a_run_that_is_starved_from_its_first_step_is_told_what_it_gets(host, cause):
     findings = events(steady(40, host=host))[1].findings
-    assert [(found.cause, "0.5 of 2 cores (25%" in found.evidence) for found in findings] == [
-        (cause, True)
-    ] * bool(cause)
+    expected = [(cause, True)] if cause else []
+    assert [(found.cause, "0.5 of 2 cores (25%" in found.evidence) for found in findings] == expected
 
 
 @pytest.mark.parametrize("slow_for", [10, 60])
@@ -235,7 +235,7 @@ def test_the_saved_benchmark_catches_a_run_that_was_slow_from_its_first_step():
 def test_the_published_reference(name, per_second, flops, busy, differences, warns):
     samples = steady(60, 0, per_second, flops, gpus=(Gpu(name, utilization_percent=busy),))
     diagnosis = events(samples, differences=differences)[1]
-    assert [found.cause for found in diagnosis.findings] == ["below_reference"] * warns
+    assert [found.cause for found in diagnosis.findings] == (["below_reference"] if warns else [])
     if not differences:
         assert diagnosis.comparison().iters_ratio == pytest.approx(per_second / 7.4)
         assert diagnosis.comparison().work_ratio == pytest.approx(per_second * flops / 6.9e12)
@@ -266,12 +266,13 @@ def test_which_gpus_are_compared_with_the_published_speed():
 )
 def test_a_leak_is_steady_growth_and_not_a_cache_filling(memory, leaks):
     samples = [replace(sample, host=Host(memory_own_mib=memory(sample.t))) for sample in steady(5000)]
-    assert causes(samples) == [("memory_leak", None)] * leaks
+    assert causes(samples) == ([("memory_leak", None)] if leaks else [])
 
 
 @pytest.mark.slow
 def test_memory_stays_bounded():
-    diagnosis, sizes = Diagnosis(Session()), []
+    diagnosis = Diagnosis(Session())
+    sizes = []
     tracemalloc.start()
     for sample in simulate(0, 6000, step_s=0.3):
         diagnosis.add(sample)

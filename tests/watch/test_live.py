@@ -40,7 +40,8 @@ def test_steps_phases_and_pauses_are_all_accounted_for(quick_samples, monkeypatc
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
-    messages, start = [], time.perf_counter()
+    messages = []
+    start = time.perf_counter()
     with Watchdog(telemetry="deep/t.jsonl", on_message=messages.append) as dog:
         for _ in range(5):
             with dog.phase("input"):
@@ -51,14 +52,16 @@ def test_steps_phases_and_pauses_are_all_accounted_for(quick_samples, monkeypatc
         elapsed = time.perf_counter() - start
     samples = samples_of("deep/t.jsonl")
     assert (samples[-1].step, sum(s.steps for s in samples), sum(s.samples for s in samples)) == (5, 5, 35)
-    paused, busy = sum(s.pauses.get("validation", 0) for s in samples), sum(s.busy_s for s in samples)
+    paused = sum(s.pauses.get("validation", 0) for s in samples)
+    busy = sum(s.busy_s for s in samples)
     assert 0.1 <= sum(s.phases.get("input", 0) for s in samples) <= busy <= elapsed - paused + 1e-3
     assert paused >= 0.75
     assert messages == ["The watchdog watches only the host: no NVIDIA driver is loaded."]
 
 
 def test_nothing_that_goes_wrong_in_the_watchdog_reaches_the_loop(quick_samples, monkeypatch):
-    calls, messages = [], []
+    calls = []
+    messages = []
     monkeypatch.setattr(Diagnosis, "add", lambda *_: calls.append(1) or 1 / 0)
     Path("file").touch()
     with Watchdog(telemetry="file/t.jsonl", on_message=messages.append) as dog:
@@ -137,7 +140,8 @@ def test_doctor_under_load_shows_the_ratio(nerfkit, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.alone
 def test_a_real_run_suspended_and_then_crowded(nerfkit):
-    telemetry, hogs = RUN / "telemetry.jsonl", []
+    telemetry = RUN / "telemetry.jsonl"
+    hogs = []
     command = [
         sys.executable,
         "-m",

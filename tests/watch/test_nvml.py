@@ -192,7 +192,7 @@ def test_install_faults(driver, monkeypatch, build, values, words):
     faults = [
         found.evidence for found in examine.examine_machine(Sensors()).findings if found.cause == "install"
     ]
-    assert [words in text for text in faults] == [True] * bool(words)
+    assert [words in text for text in faults] == ([True] if words else [])
 
 
 @pytest.mark.parametrize(

@@ -40,18 +40,21 @@ def table(*gpus, layout="new", second=0, processes=""):
 
 def bars(speeds, total=200_000, end="\r", prefix=""):
     """Return what tqdm prints, ten times a second at most, for each of these speeds and its seconds."""
-    step, t, printed, lines = 0, 0.0, 0.0, []
+    step = 0
+    t = printed = 0.0
+    lines = []
     for speed, seconds in speeds:
         until = t + seconds
         while t < until:
-            step, t = step + 1, t + 1 / speed
+            step += 1
+            t += 1 / speed
             if t >= printed + 0.1:
                 printed = t
                 lines.append(tqdm.format_meter(step, total, t, ncols=90, prefix=prefix, rate=speed))
     return end.join(lines)
 
 
-STORY = bars([(10, 60), (2.5, 120)])
+SLOWING_LOG = bars([(10, 60), (2.5, 120)])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -182,13 +185,13 @@ def plain(form):
 
 
 LOGS = {
-    "carriage returns": STORY,
-    "a line each": STORY.replace("\r", "\n"),
-    "run together": STORY.replace("\r", ""),
-    "coloured, among messages": STORY.replace("\r", "\x1b[0m\n[TRAIN] Iter: 9 Loss: 0.1\n\x1b[32m"),
-    "every hundredth update": "\n".join(STORY.split("\r")[40::50]),
+    "carriage returns": SLOWING_LOG,
+    "a line each": SLOWING_LOG.replace("\r", "\n"),
+    "run together": SLOWING_LOG.replace("\r", ""),
+    "coloured, among messages": SLOWING_LOG.replace("\r", "\x1b[0m\n[TRAIN] Iter: 9 Loss: 0.1\n\x1b[32m"),
+    "every hundredth update": "\n".join(SLOWING_LOG.split("\r")[40::50]),
     "with a download and a test bar": "5/9 [00:01<00:01, 4.1MB/s]\n"
-    + STORY
+    + SLOWING_LOG
     + "\n"
     + bars([(0.2, 30)], total=8),
     "plain lines": plain("[TRAIN] Iter: {n}/200000 Loss: 0.02 {r} it/s"),
@@ -238,9 +241,9 @@ def test_a_steady_log_is_no_warning_and_alone_is_no_all_clear(log):
 
 
 def test_a_log_and_a_table_together_give_the_cause_of_the_fall(nerfkit, monkeypatch):
-    Path("train.log").write_text(STORY)
+    Path("train.log").write_text(SLOWING_LOG)
     Path("smi.txt").write_text(table(HOT))
-    paste = f"It gets slower:\n{STORY}\nand nvidia-smi says\n{table(HOT)}"
+    paste = f"It gets slower:\n{SLOWING_LOG}\nand nvidia-smi says\n{table(HOT)}"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(paste.encode())))
     for arguments in (("train.log", "smi.txt"), ("smi.txt", "train.log"), ("-",)):
         (found,) = json.loads(nerfkit("doctor", *arguments, "--json", status=1).out)["findings"]
@@ -255,9 +258,10 @@ def test_a_log_and_a_table_together_give_the_cause_of_the_fall(nerfkit, monkeypa
 
 
 def test_damaged_logs_and_tables_raise_nothing_but_watch_errors():
-    generator, read = random.Random(0), 0
+    generator = random.Random(0)
+    read = 0
     whole = "\n".join(
-        [*STORY.split("\r")[::60], LOGS["plain lines"], table({}, HOT), "# gpu pwr gtemp", "0 9 50\n"]
+        [*SLOWING_LOG.split("\r")[::60], LOGS["plain lines"], table({}, HOT), "# gpu pwr gtemp", "0 9 50\n"]
     )
     for _ in range(150):
         data = bytearray(whole.encode())

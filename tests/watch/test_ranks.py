@@ -12,14 +12,15 @@ from nerfkit.watch.telemetry import encode, read_telemetry
 
 def findings(tmp_path, slow, until=60):
     """Of four ranks that report every 2 s. `slow` stands in for rank 2 from 20 s on."""
-    noise, records = random.Random(0), [Session()]
+    noise = random.Random(0)
+    records = [Session()]
     for t in range(1, 121):
         ranks = [
-            Rank(f"host{n // 2}", 0.1 * noise.uniform(0.9, 1.1) * (1 + 3 * (noise.random() < 0.02)), 1000)
+            Rank(f"host{n // 2}", 0.1 * noise.uniform(0.9, 1.1) * (4 if noise.random() < 0.02 else 1), 1000)
             for n in range(4)
         ]
         ranks[2] = slow if slow and 20 < t < until else ranks[2]
-        records.append(Sample(t, 10 * t, 10, 1.0, ranks=tuple(ranks) * (t % 2)))
+        records.append(Sample(t, 10 * t, 10, 1.0, ranks=tuple(ranks) if t % 2 else ()))
     (path := tmp_path / "telemetry.jsonl").write_text("".join(map(encode, records)))
     return replay("", read_telemetry(path)).findings
 

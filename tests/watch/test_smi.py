@@ -105,7 +105,8 @@ def test_a_paste_cut_anywhere_never_gives_a_wrong_number(form):
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_damaged_pastes_raise_nothing_but_watch_errors(form):
-    generator, read = random.Random(0), 0
+    generator = random.Random(0)
+    read = 0
     for _ in range(400):
         data = bytearray(FORMATS[form].encode())
         for _ in range(generator.randint(1, 12)):
@@ -149,13 +150,13 @@ def test_what_one_snapshot_can_say(changes, expected):
 
 def log(rows, identified=True):
     """Two GPUs, every two seconds. `rows` are the second GPU's mask and clock."""
-    lines = [
-        f"timestamp, {'index, ' * identified}clocks_event_reasons.active, clocks.sm [MHz], utilization.gpu [%]"
-    ]
+    column = "index, " if identified else ""
+    lines = [f"timestamp, {column}clocks_event_reasons.active, clocks.sm [MHz], utilization.gpu [%]"]
     for moment, second in enumerate(rows):
         for index, (mask, clock) in enumerate([(0x4, 1900), second]):
             stamp = f"2026/03/03 10:{moment // 30:02}:{moment % 30 * 2:02}.00{index}"
-            lines.append(f"{stamp}, {f'{index}, ' * identified}{mask:#018x}, {clock}, 99")
+            cell = f"{index}, " if identified else ""
+            lines.append(f"{stamp}, {cell}{mask:#018x}, {clock}, 99")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""`nerfkit watch` and `doctor --pid`, round real processes."""
+"""`nerfkit watch` and `doctor --pid`, on real processes."""
 
 import json
 import os
@@ -75,13 +75,13 @@ def test_a_running_process_is_followed_to_its_end_with_the_speed_in_its_log(quic
     ):
         trainer = RunningTrainer(process.pid, lambda level, text: None)
         try:
-            until(lambda: trainer.goes_on() and (latest := trainer.monitor.latest) and latest.step)
+            until(lambda: trainer.poll() and (latest := trainer.monitor.latest) and latest.step)
         finally:
             process.kill()
         assert (
             trainer.monitor.latest.total_steps == 200_000 and trainer.monitor.latest.host.memory_own_mib < 100
         )
-        until(lambda: not trainer.goes_on())
+        until(lambda: not trainer.poll())
         trainer.close()
 
 
@@ -97,10 +97,8 @@ def test_doctor_ends_with_the_process_that_it_follows(nerfkit):
 def test_another_trainer_slows_on_a_hot_gpu_and_is_told_why(driver, nerfkit):
     driver.install("old", "455.45.01")
     driver.set(1, busy=0, reasons=0x1, clock1=210)
-    command, telemetry = (
-        [*WATCH, "--telemetry", "t.jsonl", "--", sys.executable, "-c", TRAINER],
-        Path("t.jsonl"),
-    )
+    telemetry = Path("t.jsonl")
+    command = [*WATCH, "--telemetry", telemetry, "--", sys.executable, "-c", TRAINER]
     with Path("said").open("w") as said, subprocess.Popen(command, stderr=said) as process:
         try:
             until(lambda: telemetry.exists() and telemetry.read_text().count('"steps"') > 13, 60)

@@ -2,70 +2,71 @@
 
 from collections.abc import Iterator, Sequence
 
-from nerfkit.watch.diagnosis import evidence
-from nerfkit.watch.diagnosis.evidence import (
-    BRAKE,
-    CAP,
-    HW_THERMAL,
-    SLOWDOWN,
-    THERMAL,
-    History,
-    is_busy,
-    median_of,
-)
+from nerfkit.watch.diagnosis import evidence, readings
+from nerfkit.watch.diagnosis.readings import BRAKE, CAP, HW_THERMAL, SLOWDOWN, THERMAL, History, median_of
 from nerfkit.watch.findings import CRITICAL, WARNING, Finding, finding
 from nerfkit.watch.records import Gpu, Sample
 
 _CLOCK_FELL = 0.9  # as a share of the usual clock
-_RESET = "Power the machine off and on, on its own supply. If that fails, update the driver and the firmware."
-_WHEN_COOL = {
-    "thermal": f"Its core is cool, so a sensor is wrong or another part is hot. {_RESET}",
+_POWER_CYCLE = (
+    "Power the machine off and on, on its own supply. If that fails, update the driver and the firmware."
+)
+_MOVE_HOST = "Move to dedicated cores, or to another host."
+_ADVICE_IF_COOL = {
+    "thermal": f"Its core is cool, so a sensor is wrong or another part is hot. {_POWER_CYCLE}",
     "hw_slowdown": "Check the GPU's power cables and the power supply.",
 }
 
 
-def faults(samples: Sequence[Sample], index: int, least: float, usual_mhz: float | None) -> list[Finding]:
-    """Return what throttles GPU `index` for a share `least` of the time, and is a fault whatever the speed."""
+def faults(samples: Sequence[Sample], index: int, min_share: float, usual_mhz: float | None) -> list[Finding]:
+    """Return the faults that throttle GPU `index` for at least `min_share` of the time, whatever the speed."""
     history = History(samples, index)
-    if flagged := list(_flagged(history, index, least, usual_mhz)):
+    if flagged := list(_flagged(history, index, min_share, usual_mhz)):
         return flagged
-    if gpu := history.mostly(evidence.looks_throttled_by_heat, max(least, 0.5)):
+    if gpu := history.mostly(readings.looks_throttled_by_heat, max(min_share, 0.5)):
         return [finding("thermal", WARNING, index, evidence.heat_text(index, gpu, usual_mhz))]
-    if gpu := history.mostly(evidence.has_low_clock, max(least, 0.5)):
-        cause = "power_cap" if history.showing(CAP) or evidence.has_impossible_power(gpu) else "low_clock"
+    if gpu := history.mostly(readings.has_low_clock, max(min_share, 0.5)):
+        cause = "power_cap" if history.showing(CAP) or readings.has_impossible_power(gpu) else "low_clock"
         cause = "thermal" if gpu.headroom_c is not None and gpu.headroom_c <= 1 else cause
         return [_advised(cause, WARNING, index, evidence.low_clock_text(index, gpu, usual_mhz), gpu)]
     return []
 
 
-def _flagged(history: History, index: int, least: float, usual_mhz: float | None) -> Iterator[Finding]:
-    if history.throttled_share(BRAKE, "power_brake_s") >= least:
-        text = evidence.brake_text(index, history.example(BRAKE), usual_mhz)
+def _flagged(history: History, index: int, min_share: float, usual_mhz: float | None) -> Iterator[Finding]:
+    if history.throttled_share(BRAKE, "power_brake_s") >= min_share:
+        details = evidence.clock_power_temperature(history.example(BRAKE), usual_mhz)
+        text = f"GPU {index} is held by an external power brake{details}"
         yield finding("power_brake", CRITICAL, index, text)
     # Laptops raise the software flag at rest, so that one counts only under load.
-    hardware, busy = history.throttled_share(HW_THERMAL) >= least, any(map(is_busy, history.readings))
-    if hardware or (busy and history.throttled_share(THERMAL, "thermal_s") >= least):
+    hardware = history.throttled_share(HW_THERMAL) >= min_share
+    busy = any(map(readings.is_busy, history.readings))
+    if hardware or (busy and history.throttled_share(THERMAL, "thermal_s") >= min_share):
         text = evidence.thermal_text(index, gpu := history.example(THERMAL), usual_mhz)
         yield _advised("thermal", CRITICAL if hardware else WARNING, index, text, gpu)
     # The general flag is also raised by the two above, and briefly whenever the clock changes.
-    if history.throttled_share(SLOWDOWN) - history.throttled_share(BRAKE + HW_THERMAL) >= max(least, 0.5):
-        text = evidence.slowdown_text(index, gpu := history.example(SLOWDOWN), usual_mhz)
+    if history.throttled_share(SLOWDOWN) - history.throttled_share(BRAKE + HW_THERMAL) >= max(min_share, 0.5):
+        gpu = history.example(SLOWDOWN)
+        text = f"GPU {index}'s hardware has cut its clock{evidence.clock_power_temperature(gpu, usual_mhz)}"
         yield _advised("hw_slowdown", WARNING, index, text, gpu)
 
 
 def _advised(cause: str, severity: str, index: int, text: str, gpu: Gpu) -> Finding:
-    """Return a finding whose advice fits the readings: a cool GPU needs no cooling, nor a false watt a higher limit."""
-    advice = _WHEN_COOL.get(cause) if evidence.is_cool(gpu) else None
-    if evidence.has_impossible_power(gpu) and (advice or cause == "power_cap"):
-        advice = _RESET
+    """Return a finding with other advice than usual if the GPU is cool, or its power sensor is wrong."""
+    advice = _ADVICE_IF_COOL.get(cause) if readings.is_cool(gpu) else None
+    if readings.has_impossible_power(gpu) and (advice or cause == "power_cap"):
+        advice = _POWER_CYCLE
     return finding(cause, severity, index, text, advice)
+
+
+def lost_gpu(index: int) -> Finding:
+    return finding("gpu_lost", CRITICAL, index, f"GPU {index} no longer answers the driver.")
 
 
 def capped(samples: Sequence[Sample], index: int, usual_mhz: float | None) -> Iterator[Finding]:
     """Blame the power or temperature limit only if the clock has fallen: a healthy busy GPU is at its limit too."""
     history = History(samples, index)
-    clock, top = history.median("sm_clock_mhz"), history.median("max_sm_clock_mhz")
-    usual = usual_mhz or (top and 0.7 * top)  # few GPUs hold their top clock under load
+    clock = history.median("sm_clock_mhz")
+    usual = usual_mhz or 0.7 * (history.median("max_sm_clock_mhz") or 0)  # few GPUs sustain their max clock
     if clock is None or not usual or clock > _CLOCK_FELL * usual:
         return
     headroom = history.median("headroom_c")
@@ -85,7 +86,7 @@ def explain(
     """
     for index in gpus:
         usual_mhz = History(before, index).median("sm_clock_mhz")
-        yield from faults(now, index, 0.15, usual_mhz)
+        yield from faults(now, index, min_share=0.15, usual_mhz=usual_mhz)
         yield from capped(now, index, usual_mhz)
     for index in gpus:
         yield from _gpu_contention(now, before, index)
@@ -96,15 +97,16 @@ def explain(
 
 def _gpu_contention(now: Sequence[Sample], before: Sequence[Sample], index: int) -> Iterator[Finding]:
     history, earlier = History(now, index), History(before, index)
-    count, usual = history.median("processes"), earlier.median("processes") or 1
+    count = history.median("processes")
+    usual = earlier.median("processes") or 1
     utilization = history.median("utilization_percent")
     if count is not None and count > usual and (utilization is None or utilization >= 80):
         text = f"GPU {index} now runs {count:.0f} processes{f', not {usual:.0f}' if before else ''}."
         yield finding("gpu_contention", WARNING, index, text)
 
     retries = [s.allocator.retries for s in now if s.allocator and s.allocator.retries is not None]
-    free = evidence.free_share(history.readings[-1])
-    was_free = evidence.free_share(earlier.readings[-1]) if earlier.readings else None
+    free = readings.free_share(history.readings[-1])
+    was_free = readings.free_share(earlier.readings[-1]) if earlier.readings else None
     if retries and retries[-1] > retries[0]:
         text = f"GPU {index} ran out of memory and flushed torch's cache {retries[-1] - retries[0]} times."
         yield finding("memory_pressure", WARNING, index, text)
@@ -114,7 +116,8 @@ def _gpu_contention(now: Sequence[Sample], before: Sequence[Sample], index: int)
 
 
 def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
-    hosts, earlier = [sample.host for sample in now], [sample.host for sample in before]
+    hosts = [sample.host for sample in now]
+    earlier = [sample.host for sample in before]
 
     def level(name: str) -> float:
         return median_of(hosts, name) or 0.0
@@ -122,7 +125,8 @@ def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
     def rise(name: str) -> float:
         return level(name) - (median_of(earlier, name) or 0.0)
 
-    cores, own = level("cores") or 1, level("own_cores")
+    cores = level("cores") or 1
+    own = level("own_cores")
     if rise("thermal_share") > 0.1:
         text = f"The processor is throttled for heat {level('thermal_share'):.0%} of the time."
         yield finding("thermal", WARNING, None, text, "Check the processor's cooling.")
@@ -139,8 +143,7 @@ def _host(now: Sequence[Sample], before: Sequence[Sample]) -> Iterator[Finding]:
     if rise("steal_cores") > 0.08 * cores:
         stolen = level("steal_cores") / cores
         text = f"The hypervisor gives {stolen:.0%} of this machine's CPU time to others."
-        advice = "Move to dedicated cores, or to another host."
-        contenders["steal_cores"] = finding("cpu_contention", WARNING, None, text, advice)
+        contenders["steal_cores"] = finding("cpu_contention", WARNING, None, text, _MOVE_HOST)
     full = own + level("other_cores") + level("steal_cores") > 0.85 * cores
     usual = median_of(earlier, "own_cores") or 0.0
     # On a machine that was full already, a small gain by the others is a large part of what this process had.
@@ -159,29 +162,19 @@ def starved(samples: Sequence[Sample]) -> Finding | None:
     """Return a finding if the process gets far less of the CPU than it asks for, whatever its speed has been."""
     hosts = [sample.host for sample in samples]
     cores, own, waiting = (median_of(hosts, name) for name in ("cores", "own_cores", "waiting_cores"))
-    if not cores or not own or own < 0.05:  # then it is asking for none
+    if not cores or not own or own < 0.05:  # an idle process is not starved
         return None
-    others, stolen, quota = (
-        median_of(hosts, name) or 0 for name in ("other_cores", "steal_cores", "quota_share")
-    )
+    others, stolen = (median_of(hosts, name) or 0 for name in ("other_cores", "steal_cores"))
     got = f"This process gets only {own:.2g} of {cores:.0f} cores ({own / cores:.0%} of the machine)"
-    if quota > 0.5:
-        return finding(
-            "cpu_quota",
-            WARNING,
-            None,
-            f"{got}: its quota runs out in {quota:.0%} of the scheduler's periods.",
-        )
+    if (quota := median_of(hosts, "quota_share") or 0) > 0.5:
+        text = f"{got}: its quota runs out in {quota:.0%} of the scheduler's periods."
+        return finding("cpu_quota", WARNING, None, text)
     if stolen > 0.3 * cores:
-        advice = "Move to dedicated cores, or to another host."
-        return finding(
-            "cpu_contention", WARNING, None, f"{got}, and the hypervisor takes {stolen:.2g}.", advice
-        )
-    is_full = own + others > 0.9 * cores
-    # Only Linux says whether its threads wait for a core.
-    if others > 0.25 * cores and (
-        is_full and others > 2 * own if waiting is None else waiting > max(0.3, 0.6 * own)
-    ):
+        text = f"{got}, and the hypervisor takes {stolen:.2g}."
+        return finding("cpu_contention", WARNING, None, text, _MOVE_HOST)
+    # Only Linux says whether threads wait for a core. Elsewhere, a full machine is the sign.
+    is_crowded_out = own + others > 0.9 * cores and others > 2 * own
+    if others > 0.25 * cores and (is_crowded_out if waiting is None else waiting > max(0.3, 0.6 * own)):
         return finding("cpu_contention", WARNING, None, f"{got}, and others use {others:.2g}.")
     return None
 

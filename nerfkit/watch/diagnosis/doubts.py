@@ -1,13 +1,14 @@
-"""What the evidence leaves open. A verdict is OK only if nothing is."""
+"""Gaps in the evidence. With any of them, a verdict without a fault is UNKNOWN rather than OK."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nerfkit.watch.diagnosis.evidence import WARM_C, is_busy
+from nerfkit.watch.diagnosis.readings import WARM_C, is_busy
 from nerfkit.watch.records import Gpu, Sample
 
 COLLECT = "While it trains, save `nvidia-smi -q` and give that to `nerfkit doctor`, or use `nerfkit watch -- COMMAND`."
-_FULL_POWER, _FULL_CLOCK, _LOW_CLOCK = 0.8, 0.7, 0.5  # shares of the limit and of the top clock
+_FULL_POWER = 0.8  # a share of the power limit
+_FULL_CLOCK, _LOW_CLOCK = 0.7, 0.5  # shares of the max clock
 
 
 class Doubt(NamedTuple):
@@ -31,9 +32,8 @@ def gpu_doubts(samples: Sequence[Sample], indices: Sequence[int], advice: str = 
     for index, gpus in busy.items():
         if gpus and sum(map(_shows_health, gpus)) < len(gpus) / 2:
             lacks = "throttle reasons" if any(gpu.throttle_reasons is None for gpu in gpus) else "full clock"
-            yield Doubt(
-                f"GPU {index} shows no {lacks}, and its other readings do not rule throttling out.", advice
-            )
+            gap = f"GPU {index} shows no {lacks}, and its other readings do not rule throttling out."
+            yield Doubt(gap, advice)
 
 
 def _shows_health(gpu: Gpu) -> bool:

@@ -5,9 +5,10 @@ from collections import deque
 
 from nerfkit.watch.findings import duration
 
-_SCALES_S = (20, 600)  # one for a fast leak, one for a slow
+_BLOCK_LENGTHS_S = (20, 600)  # one for a fast leak, one for a slow
 _BLOCKS = 7
-_LEAST_GROWTH_MIB, _LEAST_GROWTH_SHARE = 64, 0.03
+_MIN_GROWTH_MIB = 64
+_MIN_GROWTH_SHARE = 0.03
 
 
 class Leak:
@@ -15,30 +16,32 @@ class Leak:
 
     def __init__(self, what: str) -> None:
         self._what = what
-        self._floors = {scale: deque[tuple[float, float]](maxlen=_BLOCKS) for scale in _SCALES_S}
-        self._open: dict[int, tuple[float, float]] = {}  # each scale's unfinished block: its start and floor
+        self._minima = {length: deque[tuple[float, float]](maxlen=_BLOCKS) for length in _BLOCK_LENGTHS_S}
+        self._open: dict[int, tuple[float, float]] = {}  # the current block's start and minimum
         self._evidence: dict[int, str | None] = {}
 
     def update(self, t: float, used_mib: float, free_mib: float | None) -> str | None:
         """Take a reading, and return the evidence while there is a leak."""
-        for scale, floors in self._floors.items():
-            start, floor = self._open.get(scale, (t, used_mib))
-            if t - start >= scale:
-                floors.append((start, floor))
-                self._evidence[scale] = self._judge(floors, free_mib, bool(self._evidence.get(scale)))
-                start, floor = t, used_mib
-            self._open[scale] = start, min(floor, used_mib)
+        for length, minima in self._minima.items():
+            start, minimum = self._open.get(length, (t, used_mib))
+            if t - start >= length:
+                minima.append((start, minimum))
+                self._evidence[length] = self._judge(minima, free_mib, bool(self._evidence.get(length)))
+                self._open[length] = t, used_mib
+            else:
+                self._open[length] = start, min(minimum, used_mib)
         return next(filter(None, self._evidence.values()), None)
 
-    def _judge(self, floors: deque[tuple[float, float]], free_mib: float | None, known: bool) -> str | None:
-        (start, first), (end, last) = floors[0], floors[-1]
+    def _judge(self, minima: deque[tuple[float, float]], free_mib: float | None, leaking: bool) -> str | None:
+        start, first = minima[0]
+        end, last = minima[-1]
         growth = last - first
-        least_growth = max(_LEAST_GROWTH_MIB, 0 if known else _LEAST_GROWTH_SHARE * first)
-        if len(floors) < _BLOCKS or growth < least_growth:
+        min_growth = max(_MIN_GROWTH_MIB, 0 if leaking else _MIN_GROWTH_SHARE * first)
+        if len(minima) < _BLOCKS or growth < min_growth:
             return None
         # A cache fills and levels off, or jumps once. A leak adds its share in every block.
-        rises = [after - before for (_, before), (_, after) in itertools.pairwise(floors)]
-        if (max(rises[-2:]) if known else min(rises)) < 0.3 * growth / len(rises):
+        rises = [after - before for (_, before), (_, after) in itertools.pairwise(minima)]
+        if (max(rises[-2:]) if leaking else min(rises)) < 0.3 * growth / len(rises):
             return None
         text = f"{self._what} grew steadily from {first:,.0f} to {last:,.0f} MiB in {duration(end - start)}."
         if free_mib is not None:

@@ -3,13 +3,14 @@
 import re
 from dataclasses import dataclass
 
+from nerfkit.watch.diagnosis.readings import SATURATED_PERCENT
 from nerfkit.watch.findings import rate
 
-ITERS_PER_S, TFLOPS = 7.4, 6.9
+ITERS_PER_S = 7.4
+TFLOPS = 6.9
 TRAINING_GB, TESTING_GB = 6.3, 4.2
 
-_SHORTFALL = 0.8
-_SATURATED_PERCENT = 80
+_SHORTFALL = 0.8  # a run below this share of either speed is reported
 # Whole desktop and server GPUs whose arithmetic and memory are both about a TITAN RTX's, or better.
 _TITAN_RTX_CLASS = re.compile(
     r"\b(TITAN RTX|RTX [345]0[89]0|RTX [45]070 Ti|Quadro RTX [68]000|RTX A[56]\d00|RTX [56]\d{3} Ada|RTX PRO [56]000"
@@ -25,9 +26,11 @@ def matches_titan_rtx(name: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
+    """A run's figures, to set against the published ones."""
+
     iters_per_s: float
     tflops: float
-    training_gb: float | None = None  # the most that torch held on the GPU
+    training_gb: float | None = None  # torch's peak reserved memory
     testing_gb: float | None = None
 
     @property
@@ -43,7 +46,7 @@ class Comparison:
 
         Such light steps can also leave a healthy GPU waiting for the host, so work counts only on a busy one.
         """
-        saturated = utilization_percent is None or utilization_percent >= _SATURATED_PERCENT
+        saturated = utilization_percent is None or utilization_percent >= SATURATED_PERCENT
         return self.iters_ratio < _SHORTFALL or (saturated and self.work_ratio < _SHORTFALL)
 
     def __str__(self) -> str:

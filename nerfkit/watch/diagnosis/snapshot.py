@@ -1,10 +1,10 @@
-"""What one moment's readings show."""
+"""The findings that a single sample can give, with no earlier speed or readings to compare with."""
 
 from collections.abc import Iterator
 
-from nerfkit.watch.diagnosis import evidence
-from nerfkit.watch.diagnosis.causes import faults
-from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, duration, finding
+from nerfkit.watch.diagnosis import evidence, readings
+from nerfkit.watch.diagnosis.causes import faults, lost_gpu
+from nerfkit.watch.findings import INFO, WARNING, Finding, duration, finding
 from nerfkit.watch.records import Gpu, Host, Sample
 
 _NORMAL = "That is normal unless the speed falls with it."
@@ -14,23 +14,23 @@ def snapshot_findings(sample: Sample) -> list[Finding]:
     """Return what one sample shows: the most severe finding for each cause and device."""
     found: dict[tuple[str, int | None], Finding] = {}
     for index, gpu in enumerate(sample.gpus):
-        for each in (*faults([sample], index, 1.0, None), *_gpu(index, gpu)):
+        for each in (*faults([sample], index, min_share=1.0, usual_mhz=None), *_gpu(index, gpu)):
             found.setdefault((each.cause, index), each)
     return [*found.values(), *_host(sample.host)]
 
 
 def _gpu(index: int, gpu: Gpu) -> Iterator[Finding]:
-    reasons, free = gpu.throttle_reasons or (), evidence.free_share(gpu)
+    reasons = gpu.throttle_reasons or ()
     if gpu.lost:
-        yield finding("gpu_lost", CRITICAL, index, evidence.lost_text(index))
+        yield lost_gpu(index)
     if "sw_thermal_slowdown" in reasons:
         text = f"GPU {index} raises its thermal flag while idle, as some laptops always do."
         yield finding("thermal", INFO, index, text, "Look again under load.")
     if "sw_power_cap" in reasons:
         yield finding("power_cap", INFO, index, evidence.cap_text(index, gpu), _NORMAL)
-    if evidence.nearly_full(gpu) and evidence.is_busy(gpu):
+    if readings.nearly_full(gpu) and readings.is_busy(gpu):
         yield finding("memory_pressure", WARNING, index, evidence.memory_text(index, gpu))
-    elif free is not None and free < 0.1:
+    elif (free := readings.free_share(gpu)) is not None and free < 0.1:
         yield finding("memory_pressure", INFO, index, evidence.memory_text(index, gpu), _NORMAL)
     if (gpu.processes or 0) > 1:
         text = f"GPU {index} runs {gpu.processes} compute processes."
@@ -46,7 +46,8 @@ def _gpu(index: int, gpu: Gpu) -> Iterator[Finding]:
 
 
 def _host(host: Host) -> Iterator[Finding]:
-    cores, available, total = host.cores or 1, host.memory_available_mib, host.memory_total_mib
+    cores = host.cores or 1
+    available, total = host.memory_available_mib, host.memory_total_mib
     if available is not None and total and available < 0.03 * total:
         text = f"The host has {available:,.0f} of {total:,.0f} MiB available."
         yield finding("memory_pressure", WARNING, None, text)

@@ -9,32 +9,32 @@ from dataclasses import dataclass
 
 from nerfkit.watch.records import Pace, Sample
 
-WINDOW_S, WINDOW_SAMPLES = 20.0, 7
-"""A speed is judged over this much stepping, and at least this many samples that have a step."""
-_FIRST_S, _FIRST_SAMPLES = 8.0, 5  # the first baseline comes sooner
-_BLOCK_SAMPLES = 20  # later ones rest on more, because the best of many noisy figures is too good
-_WARM_UP_S, _WARM_UP_STEPS = 2.0, 2
-# A pause that nobody announced is not a slowdown, so a window drops a few samples that are far too slow.
-_OUTLIERS, _FAR_TOO_SLOW = 3, 1.6
-_BUCKETS_PER_DOUBLING = 2
-
-FALLEN, RECOVERED, _ALWAYS_REPORTED = 0.81, 0.9, 0.6
-"""These are shares of the healthy speed."""
+# Each pair is a minimum length, in seconds of stepping and in samples that have a step.
+_WINDOW = 20.0, 7  # over which the current speed is measured
+_FIRST_BLOCK = 8.0, 5  # which gives the first baseline
+_BLOCK = 20.0, 20  # later baselines need more samples, because the best of many noisy figures is too good
+_WARM_UP_S = 2.0
+_WARM_UP_STEPS = 2
+# An unannounced pause is not a slowdown, so a pace leaves out a few samples that are far slower than the median.
+_MAX_OUTLIERS = 3
+_OUTLIER_RATIO = 1.6
+_BUCKETS_PER_DOUBLING = 2  # of the work per step. Each bucket has its own baseline.
+_FALLEN, _RECOVERED, _ALWAYS_REPORTED = 0.81, 0.9, 0.6  # shares of the healthy speed
 
 
 def work_of(sample: Sample) -> float:
     return sample.flops or sample.samples or sample.steps
 
 
-def _unit_cost(sample: Sample) -> float:
+def _time_per_work(sample: Sample) -> float:
     return sample.busy_s / work_of(sample)
 
 
 def pace_of(samples: Sequence[Sample]) -> Pace:
     """Return the mean pace of samples that each have a step, without the outliers."""
-    kept = sorted(samples, key=_unit_cost)
-    limit = _FAR_TOO_SLOW * _unit_cost(kept[len(kept) // 2])
-    kept[-_OUTLIERS:] = [sample for sample in kept[-_OUTLIERS:] if _unit_cost(sample) <= limit]
+    kept = sorted(samples, key=_time_per_work)
+    limit = _OUTLIER_RATIO * _time_per_work(kept[len(kept) // 2])
+    kept[-_MAX_OUTLIERS:] = [sample for sample in kept[-_MAX_OUTLIERS:] if _time_per_work(sample) <= limit]
     work = sum(map(work_of, samples)) / sum(sample.steps for sample in samples)
     return Pace(work * sum(sample.busy_s for sample in kept) / sum(map(work_of, kept)), work)
 
@@ -48,12 +48,17 @@ def seconds_allowed(known: Pace, work: float) -> float:
 
 
 @dataclass(frozen=True)
-class Healthy:
+class HealthyBlock:
+    """Consecutive samples at a healthy pace, which serve as a baseline."""
+
     pace: Pace
-    samples: tuple[Sample, ...]  # what the sensors read then
+    samples: tuple[Sample, ...]
+
+    def time_per_work(self) -> float:
+        return self.pace.step_s / self.pace.work
 
     @functools.cached_property
-    def scatter(self) -> float:
+    def work_deviation(self) -> float:
         """Return the standard deviation of a step's work from sample to sample, as a share of that work."""
         return statistics.stdev(work_of(sample) / sample.steps for sample in self.samples) / self.pace.work
 
@@ -63,54 +68,49 @@ class Baseline:
 
     def __init__(self) -> None:
         self.window: deque[Sample] = deque()
-        self.warm = False
         self._seconds = self._warming_s = 0.0
         self._warming_steps = 0
         self._block: list[Sample] = []
-        self._blocks: deque[Healthy] = deque(maxlen=3)
-        self._best: dict[int, Healthy] = {}
+        self._blocks: deque[HealthyBlock] = deque(maxlen=3)
+        self._best: dict[int, HealthyBlock] = {}
 
     def add(self, sample: Sample) -> None:
         """Take a sample that has a step."""
-        if not self.warm:
+        if self._warming_s < _WARM_UP_S or self._warming_steps < _WARM_UP_STEPS:
             self._warming_s += sample.busy_s
             self._warming_steps += sample.steps
-            self.warm = self._warming_s >= _WARM_UP_S and self._warming_steps >= _WARM_UP_STEPS
             return
         self.window.append(sample)
         self._seconds += sample.busy_s
-        while len(self.window) > WINDOW_SAMPLES and self._seconds - self.window[0].busy_s >= WINDOW_S:
+        seconds, count = _WINDOW
+        while len(self.window) > count and self._seconds - self.window[0].busy_s >= seconds:
             self._seconds -= self.window.popleft().busy_s
 
         self._block.append(sample)
-        seconds, count = (WINDOW_S, _BLOCK_SAMPLES) if self._blocks else (_FIRST_S, _FIRST_SAMPLES)
+        seconds, count = _BLOCK if self._blocks else _FIRST_BLOCK
         if len(self._block) >= count and sum(each.busy_s for each in self._block) >= seconds:
-            self._learn(Healthy(pace_of(self._block), tuple(self._block)))
+            self._learn(HealthyBlock(pace_of(self._block), tuple(self._block)))
             self._block = []
 
-    def known(self) -> list[Healthy]:
+    def known(self) -> list[HealthyBlock]:
         """Return the baselines. Until there are three blocks to take a median of, the blocks stand in."""
         return list(self._best.values() or self._blocks)
 
-    def _learn(self, block: Healthy) -> None:
+    def _learn(self, block: HealthyBlock) -> None:
         pace = block.pace
-        if any(seconds_allowed(known.pace, pace.work) < FALLEN * pace.step_s for known in self.known()):
+        if any(seconds_allowed(known.pace, pace.work) < _FALLEN * pace.step_s for known in self.known()):
             return
         self._blocks.append(block)
         if len(self._blocks) == 3:  # the median keeps one lucky block from setting the standard
-            typical = sorted(self._blocks, key=_cost)[1]
+            typical = sorted(self._blocks, key=HealthyBlock.time_per_work)[1]
             bucket = round(_BUCKETS_PER_DOUBLING * math.log2(typical.pace.work))
-            self._best[bucket] = min(typical, self._best.get(bucket, typical), key=_cost)
-
-
-def _cost(healthy: Healthy) -> float:
-    return healthy.pace.step_s / healthy.pace.work
+            self._best[bucket] = min(typical, self._best.get(bucket, typical), key=HealthyBlock.time_per_work)
 
 
 class Fall:
     """Tracks whether the speed, as a share of the healthy one, is low, with hysteresis, and since when."""
 
-    def __init__(self, fallen: float = FALLEN, recovered: float = RECOVERED) -> None:
+    def __init__(self, fallen: float = _FALLEN, recovered: float = _RECOVERED) -> None:
         self.low = False
         self.onset: Sample | None = None
         self.lost_s = 0.0  # since then
@@ -120,8 +120,9 @@ class Fall:
     def update(self, sample: Sample, share: float, sample_share: float) -> None:
         """Take the share of the healthy speed over the window, and `sample_share` for this sample alone."""
         fallen, recovered = self._limits
-        was_low, self.low = self.low, share < (recovered if self.low else fallen)
-        # A cumulative sum dates the fall to where the deficit began, not to where the window noticed it.
+        was_low = self.low
+        self.low = share < (recovered if was_low else fallen)
+        # A cumulative sum (CUSUM) dates the fall to where the deficit began, not to where the window noticed it.
         clipped = min(max(sample_share, 2 * recovered - 1.1), 1.1)
         self._deficit = 0.0 if was_low and not self.low else max(0.0, self._deficit + recovered - clipped)
         if self._deficit == 0 and not self.low:
@@ -132,10 +133,10 @@ class Fall:
 
 
 class Fluctuation:
-    """Limits repeated reports on a shared machine, whose speed comes and goes for reasons that no sensor shows."""
+    """Limits repeated reports on a shared machine. After an unexplained fall, only a deeper one is reported."""
 
     def __init__(self) -> None:
-        self._limit = FALLEN
+        self._limit = _FALLEN
         self._deepest: float | None = None  # of the fall under way, once it has been reported
         self._explained = False
 
@@ -147,5 +148,6 @@ class Fluctuation:
 
     def recovered(self) -> None:
         if self._deepest is not None and not self._explained:
-            self._limit = max(_ALWAYS_REPORTED, RECOVERED * self._deepest)
-        self._deepest, self._explained = None, False
+            self._limit = max(_ALWAYS_REPORTED, _RECOVERED * self._deepest)
+        self._deepest = None
+        self._explained = False

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from nerfkit.watch.diagnosis.causes import explain
-from nerfkit.watch.diagnosis.evidence import median_of
+from nerfkit.watch.diagnosis.readings import median_of
 from nerfkit.watch.findings import WARNING, Finding, finding
 from nerfkit.watch.records import Rank, Sample, Session
 
-_ROUNDS, _SLOWER, _RECOVERED = 4, 1.3, 1.15
-_KEPT_WAITING = 0.2  # of its threads' time. The ranks of one host use each other's cores, and wait for none.
+_ROUNDS = 4  # of reports, over which the ranks are compared
+_SLOWER, _RECOVERED = 1.3, 1.15  # ratios of the slowest rank's time to the others'
+_KEPT_WAITING = 0.2  # a share of its threads' time. Healthy ranks on one host do not wait for cores.
 
 
 def suspected_cause(samples: Sequence[Sample], session: Session) -> Finding | None:
@@ -39,7 +40,7 @@ def suspected_cause(samples: Sequence[Sample], session: Session) -> Finding | No
 
 
 class Stragglers:
-    """Finds the slow rank. All step together, so it shows only in the time that each spends on its own share."""
+    """Finds the slow rank. All ranks step together, so only their own work's time tells them apart."""
 
     def __init__(self) -> None:
         self._rounds: deque[tuple[Rank, ...]] = deque(maxlen=_ROUNDS)
@@ -54,21 +55,20 @@ class Stragglers:
         histories = list(zip(*self._rounds, strict=False))
         times = [statistics.median(report.own_s for report in reports) for reports in histories]
         rank = times.index(max(times))
-        usual, reports = statistics.median(times[:rank] + times[rank + 1 :] or times), histories[rank]
+        usual = statistics.median(times[:rank] + times[rank + 1 :] or times)
         if not times[rank] > usual * (_RECOVERED if self.finding else _SLOWER) > 0:
             return None
         text = (
-            f"Rank {rank} on {reports[-1].host} holds the others up: its share of a step takes "
+            f"Rank {rank} on {histories[rank][-1].host} holds the others up: its share of a step takes "
             f"{times[rank] * 1e3:,.3g} ms, and theirs {usual * 1e3:,.3g} ms."
         )
         work = [sum(report.samples for report in each) for each in histories]
-        blamed = [report for report in reports if report.cause]
+        blamed = [report for report in histories[rank] if report.cause]
         if 2 * len(blamed) >= _ROUNDS:
-            cause, why, advice = blamed[-1].cause or "", blamed[-1].evidence, blamed[-1].advice
-        elif work[rank] > _RECOVERED * statistics.median(work[:rank] + work[rank + 1 :]):
-            cause, why = "more_work", "Its rays meet more of the scene."
-            advice = "A larger batch evens that out."
-        else:
-            cause, why = "unknown", "No sensor shows why."
-            advice = "Check whether its device is a slower one."
-        return Finding(cause, WARNING, None, f"{text} {why}", advice or "", rank=rank)
+            text += f" {blamed[-1].evidence}"
+            return Finding(blamed[-1].cause or "", WARNING, None, text, blamed[-1].advice or "", rank=rank)
+        if work[rank] > _RECOVERED * statistics.median(work[:rank] + work[rank + 1 :]):
+            text += " Its rays meet more of the scene."
+            return Finding("more_work", WARNING, None, text, "A larger batch evens that out.", rank=rank)
+        text += " No sensor shows why."
+        return Finding("unknown", WARNING, None, text, "Check whether its device is a slower one.", rank=rank)

@@ -1,4 +1,4 @@
-"""What `nerfkit doctor` examines: this machine, or a run's telemetry."""
+"""Gather the findings and doubts about this machine, or about a run by replaying its telemetry."""
 
 import math
 import time
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from nerfkit.watch.diagnosis import Diagnosis
 from nerfkit.watch.diagnosis.doubts import Doubt, gpu_doubts
-from nerfkit.watch.diagnosis.evidence import is_busy
 from nerfkit.watch.diagnosis.published import Comparison
+from nerfkit.watch.diagnosis.readings import is_busy
 from nerfkit.watch.diagnosis.snapshot import snapshot_findings
 from nerfkit.watch.findings import SEVERITIES, Finding
 from nerfkit.watch.install import install_findings, torch_build
@@ -19,13 +19,16 @@ from nerfkit.watch.monitor import Monitor
 from nerfkit.watch.records import Gpu, Host, Sample, Session
 from nerfkit.watch.sensors import Sensors
 
-_RATE_INTERVAL_S, _TIMEOUT_S = 0.2, 5.0
-_JUDGED_SAMPLES = 500
+_RATE_INTERVAL_S = 0.2  # between the two readings that a rate needs
+_TIMEOUT_S = 5.0
+_JUDGED_SAMPLES = 500  # beyond this many, only some samples are searched for doubts
 _UNDER_LOAD = "Run `nerfkit doctor` while a trainer runs, or `nerfkit doctor --load 60`."
 
 
 @dataclass(frozen=True)
 class Examination:
+    """Everything that a verdict is made from."""
+
     source: str
     devices: tuple[Gpu, ...]
     findings: list[Finding]
@@ -33,7 +36,7 @@ class Examination:
     comparison: Comparison | None = None
     notes: list[str] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
-    uses_gpus: bool = True  # False for a run on a CPU, which the GPUs beside it do not concern
+    uses_gpus: bool = True  # False for a run on a CPU, to which the machine's GPUs do not matter
     has_sensors: bool = True  # False for a trainer's log, which has only speeds
 
     @property
@@ -69,17 +72,17 @@ def with_monitor(machine: Examination, monitor: Monitor) -> Examination:
     comparison = monitor.diagnosis.comparison()
     doubts = list(gpu_doubts(monitor.recent, list(watched), _UNDER_LOAD)) if watched else machine.doubts
     host = latest.host if latest.host.cores else machine.host
-    return replace(
-        machine, devices=devices, host=host, findings=findings, comparison=comparison, doubts=doubts
-    )
+    return Examination(machine.source, devices, findings, host, comparison, machine.notes, doubts)
 
 
 def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
-    """Return the findings that the sessions printed. Their times run on from one session to the next."""
-    sessions: list[tuple[float, Diagnosis]] = []
-    session, last, count, devices, host = Session(), Sample(0.0), 0, tuple[Gpu, ...](), Host()
-    with_gpus: list[Sample] = []  # an even choice of them
-    own_cores = stepped = 0.0
+    """Diagnose recorded sessions again. The findings' times run on from one session to the next."""
+    sessions: list[tuple[float, Diagnosis]] = []  # each with its start time
+    session = Session()
+    last = Sample(0.0)  # with the latest GPU and host readings there were: a watched process may have exited
+    with_gpus: list[Sample] = []
+    own_cores: list[float] = []
+    count = 0
     for record in records:
         if isinstance(record, Session):
             session = record
@@ -87,42 +90,39 @@ def replay(source: str, records: Iterable[Session | Sample]) -> Examination:
             last = replace(last, t=0.0)
             continue
         sessions[-1][1].add(record)
-        last, count, devices = record, count + 1, record.gpus or devices
-        host = record.host if record.host.cores or not host.cores else host  # a watched process may have gone
-        if record.gpus and (count < _JUDGED_SAMPLES or count % (count // _JUDGED_SAMPLES + 1) == 0):
+        count += 1
+        host = record.host if record.host.cores or not last.host.cores else last.host
+        last = replace(record, gpus=record.gpus or last.gpus, host=host)
+        if record.gpus and count % (count // _JUDGED_SAMPLES + 1) == 0:
             with_gpus.append(record)
         if record.steps and record.host.own_cores is not None and not record.pauses:
-            own_cores, stepped = own_cores + record.host.own_cores, stepped + 1
+            own_cores.append(record.host.own_cores)
 
-    findings, total = [], last.total_steps or session.total_steps
+    findings = []
+    total = last.total_steps or session.total_steps
     is_over = (last.step or 0) >= (total or math.inf) or last.t >= (session.seconds_allowed or math.inf)
-    for (start, diagnosis), following in zip_longest(sessions, [start for start, _ in sessions[1:]]):
-        for found in diagnosis.ended() if following is not None or is_over else diagnosis.ongoing():
-            until = following if found.until_s is None else found.until_s + start
+    for (start, diagnosis), next_start in zip_longest(sessions, [start for start, _ in sessions[1:]]):
+        for found in diagnosis.ended() if next_start is not None or is_over else diagnosis.ongoing():
+            until = next_start if found.until_s is None else found.until_s + start
             findings.append(replace(found, since_s=(found.since_s or 0) + start, until_s=until))
     findings += [fallback_finding(session.fallback)] if session.fallback else []
     notes = [f"{count:,} samples{'' if last.step is None else f', up to step {last.step:,}'}."]
-    if stepped and host.cores:
-        mean = own_cores / stepped
-        notes.append(
-            f"While stepping, the run got {mean:.2g} of {host.cores} cores ({mean / host.cores:.0%}) on average."
-        )
+    if own_cores and (cores := last.host.cores):
+        mean = sum(own_cores) / len(own_cores)
+        notes += [f"While stepping, the run got {mean:.2g} of {cores} cores ({mean / cores:.0%}) on average."]
     doubts = []
     if not any(diagnosis.settled for _, diagnosis in sessions):
         lacks = "No speed was recorded" if last.step is None else "There are too few steps to judge the speed"
         doubts.append(Doubt(f"{lacks}.", "Record at least half a minute of training."))
-    if session.on_gpu or (
-        session.on_gpu is None and any(is_busy(gpu) for each in with_gpus for gpu in each.gpus)
-    ):
-        doubts += gpu_doubts(with_gpus, session.gpu_indices(Sample(0.0, gpus=devices)), _UNDER_LOAD)
+    uses_gpus = session.on_gpu is not False
+    if uses_gpus and (session.on_gpu or any(is_busy(gpu) for each in with_gpus for gpu in each.gpus)):
+        doubts += gpu_doubts(with_gpus, session.gpu_indices(last), _UNDER_LOAD)
     comparison = sessions[-1][1].comparison()
-    return Examination(
-        source, devices, findings, host, comparison, notes, doubts, session.on_gpu is not False
-    )
+    return Examination(source, last.gpus, findings, last.host, comparison, notes, doubts, uses_gpus)
 
 
 def _with_latest(lasting: list[Finding], latest: Sample) -> list[Finding]:
-    """Add what the latest sample shows. With a history to go by, a moment's low clock is just a change of clock."""
+    """Add the latest sample's findings. A low clock is left out: the monitor reports it if it lasts."""
     reported = {(found.cause, found.device) for found in lasting}
     fresh = (found for found in snapshot_findings(latest) if (found.cause, found.device) not in reported)
     return lasting + [found for found in fresh if found.cause not in ("hw_slowdown", "low_clock")]

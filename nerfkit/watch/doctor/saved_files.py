@@ -18,78 +18,76 @@ from nerfkit.watch.records import Gpu, Sample, Session, WatchError
 from nerfkit.watch.telemetry import FILE_NAME, read_telemetry
 
 STANDARD_INPUT = Path("-")
-_LARGEST = 256 << 20
-_SHORTEST_LOG = 6  # with fewer moments nothing can be seen to persist, so each is judged alone
-# These causes count only if they last this long.
-_BLIPS, _BLIP_S = ("hw_slowdown", "low_clock", "power_cap", "memory_pressure"), 3.0
+_MAX_BYTES = 256 << 20
+_MIN_LOG_SAMPLES = 6  # fewer snapshots cannot show that a fault lasts, so each is judged alone
+_BLIPS = "hw_slowdown", "low_clock", "power_cap", "memory_pressure"
+_BLIP_S = 3.0  # in a log, those causes count only if they last this long
 _NO_SENSORS = "A trainer's log does not show why."
 _FROM_THE_START = Doubt("A log cannot show that the run was not slow from its start.", COLLECT)
 
 
 def examine_paths(paths: Sequence[Path]) -> Examination:
-    """Examine them together. A fall that lasts to a log's end is put down to a fault in a GPU's readings."""
-    parts = [part for path in paths for part in _examine(path)]
+    """Examine files together. A GPU fault in one of them explains a fall that lasts to the end of a log."""
+    parts = [part for path in paths for part in _examine_path(path)]
     if len(parts) == 1:
         return parts[0]
     findings: dict[object, Finding] = {}
-    for found in sorted((found for part in parts for found in part.findings), key=_rank):
+    for found in sorted((found for part in parts for found in part.findings), key=_severity):
         findings[(found.cause, found.device, found.since_step, found.since_s or 0)] = found
     in_logs = [found for part in parts if not part.has_sensors for found in part.findings]
     falls = [found for found in findings.values() if found in in_logs and found.until_s is None]
     faults = [found for found in findings.values() if found.device is not None and found.severity != INFO]
     joined = list(findings.values())
     if falls and faults:
-        fault = max(faults, key=lambda found: (found.until_s is None, _rank(found)))
+        fault = max(faults, key=lambda found: (found.until_s is None, _severity(found)))
         cause = {key: getattr(fault, key) for key in ("cause", "severity", "device", "advice")}
         explained = [replace(fall, **cause, observation=fault.evidence) for fall in falls]
         joined = explained + [found for found in joined if found is not fault and found not in falls]
-    # The most telling readings are shown. One set that shows the GPUs under load settles the others' doubts.
-    with_gpus = sorted(
-        (part for part in parts if part.devices), key=lambda part: (_rank(part), not part.doubts)
-    )
+    # The worst readings are shown. If any show the GPUs under load, there is no need to collect more.
+    with_gpus = [part for part in parts if part.devices]
+    with_gpus.sort(key=lambda part: (_severity(part), not part.doubts))
     is_settled = any(not part.doubts for part in with_gpus)
     doubts = [
         doubt for part in parts for doubt in part.doubts if not (is_settled and doubt.advice == COLLECT)
     ]
     return Examination(
-        ", ".join(dict.fromkeys(part.source for part in parts)),
-        with_gpus[-1].devices if with_gpus else (),
-        joined,
-        next((part.host for part in parts if part.host), None),
-        next((part.comparison for part in parts if part.comparison), None),
-        [note for part in parts for note in part.notes],
-        list(dict.fromkeys(doubts)),
+        source=", ".join(dict.fromkeys(part.source for part in parts)),
+        devices=with_gpus[-1].devices if with_gpus else (),
+        findings=joined,
+        host=next((part.host for part in parts if part.host), None),
+        comparison=next((part.comparison for part in parts if part.comparison), None),
+        notes=[note for part in parts for note in part.notes],
+        doubts=list(dict.fromkeys(doubts)),
     )
 
 
-def _rank(judged: Finding | Examination) -> int:
+def _severity(judged: Finding | Examination) -> int:
     return SEVERITIES.index(judged.severity or INFO)
 
 
-def _examine(path: Path) -> list[Examination]:
+def _examine_path(path: Path) -> list[Examination]:
     name = "standard input" if path == STANDARD_INPUT else str(path)
     try:
         if path != STANDARD_INPUT and path.is_dir():
-            if not (path / FILE_NAME).is_file():
-                raise WatchError(
-                    f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step"
-                )
-            return [replay(name, read_telemetry(path / FILE_NAME))]
+            if (path / FILE_NAME).is_file():
+                return [replay(name, read_telemetry(path / FILE_NAME))]
+            raise WatchError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
         if path == STANDARD_INPUT:
-            data = sys.stdin.buffer.read(_LARGEST + 1)
+            data = sys.stdin.buffer.read(_MAX_BYTES + 1)
         else:
             with path.open("rb") as file:
-                data = file.read(_LARGEST + 1)
+                data = file.read(_MAX_BYTES + 1)
         if re.match(rb'\s*\{\s*"type"\s*:', data):
             is_file = path != STANDARD_INPUT and path.is_file()
             return [replay(name, read_telemetry(path, None if is_file else data.splitlines()))]
     except OSError as error:
         raise WatchError(f"{name}: {error.strerror}") from None
-    if len(data) > _LARGEST:
+    if len(data) > _MAX_BYTES:
         raise WatchError(f"{name}: over 256 MB, which is too large for a log")
-    # Without its zeros, UTF-16 that PowerShell has appended to UTF-8, or that has lost a byte, can be read too.
+    # Dropping NULs rescues UTF-16 that PowerShell has appended to UTF-8, or that has lost a byte.
     text = re.sub("[\0\ufeff\ufffd]", "", decode_text(data, "replace")).replace("\xa0", " ")
-    parts, (steps, is_numbered) = [_examine_readings(name, each) for each in read_smi(text)], read_log(text)
+    parts = [_examine_readings(name, each) for each in read_smi(text)]
+    steps, is_numbered = read_log(text)
     parts += [_examine_log(name, steps, is_numbered)] if steps else []
     if not parts:
         raise WatchError(f"{name}: {why_unreadable(text)}")
@@ -97,7 +95,8 @@ def _examine(path: Path) -> list[Examination]:
 
 
 def _examine_log(name: str, samples: Sequence[Sample], is_numbered: bool) -> Examination:
-    examination, findings = replay(name, [Session(), *samples]), []
+    examination = replay(name, [Session(), *samples])
+    findings = []
     for found in examination.findings:
         found = replace(found, observation=_NO_SENSORS, advice=COLLECT)
         if not is_numbered:  # its steps and times are made up, so only the speeds can be reported
@@ -112,24 +111,21 @@ def _examine_log(name: str, samples: Sequence[Sample], is_numbered: bool) -> Exa
 
 
 def _examine_readings(name: str, samples: Sequence[Sample]) -> Examination:
-    last, is_log = samples[-1], len(samples) >= _SHORTEST_LOG
+    gpus = range(len(samples[-1].gpus))
+    is_log = len(samples) >= _MIN_LOG_SAMPLES
     each_second = {int(sample.t): sample for sample in samples}.values()
     findings = replay(name, [Session(), *each_second]).findings if is_log else []
     reported = {(found.cause, found.device) for found in findings}
-    findings += [found for found in _moments(samples, is_log) if (found.cause, found.device) not in reported]
-    notes = [
-        "One snapshot."
-        if len(samples) == 1
-        else f"{len(samples):,} moments. The readings above are the last."
-    ]
-    notes += filter(None, (_ranges(samples, index) for index in range(len(last.gpus)) if len(samples) > 1))
-    return Examination(
-        name, last.gpus, findings, notes=notes, doubts=list(gpu_doubts(samples, range(len(last.gpus))))
-    )
+    findings += [found for found in _worst(samples, is_log) if (found.cause, found.device) not in reported]
+    notes = ["One snapshot."]
+    if len(samples) > 1:
+        notes = [f"{len(samples):,} snapshots. The readings above are the last."]
+        notes += filter(None, (_ranges(samples, index) for index in gpus))
+    return Examination(name, samples[-1].gpus, findings, notes=notes, doubts=list(gpu_doubts(samples, gpus)))
 
 
-def _moments(samples: Sequence[Sample], is_log: bool) -> list[Finding]:
-    """Return the most severe finding of any one moment for each cause and device, dated if it is in a log."""
+def _worst(samples: Sequence[Sample], is_log: bool) -> list[Finding]:
+    """Return the most severe finding of any one snapshot for each cause and device, dated if it is in a log."""
     judged: dict[tuple[Gpu, ...], list[Finding]] = {}
     spans: dict[object, list[tuple[int, Finding]]] = {}
     for place, sample in enumerate(samples):
@@ -138,8 +134,9 @@ def _moments(samples: Sequence[Sample], is_log: bool) -> list[Finding]:
         for found in judged[sample.gpus]:
             spans.setdefault((found.cause, found.device, found.severity), []).append((place, found))
     worst: dict[object, Finding] = {}
-    for seen in sorted(spans.values(), key=lambda seen: _rank(seen[0][1])):
-        places, found = [place for place, _ in seen], seen[-1][1]
+    for seen in sorted(spans.values(), key=lambda seen: _severity(seen[0][1])):
+        places = [place for place, _ in seen]
+        _, found = seen[-1]
         if is_log and found.severity != INFO:
             if found.cause in _BLIPS and not _lasts(samples, places):
                 continue
@@ -150,6 +147,7 @@ def _moments(samples: Sequence[Sample], is_log: bool) -> list[Finding]:
 
 
 def _lasts(samples: Sequence[Sample], places: Sequence[int]) -> bool:
+    """Return whether consecutive samples among those at `places` span more than a blip."""
     start = places[0]
     for before, place in itertools.pairwise(places):
         start = start if place == before + 1 else place

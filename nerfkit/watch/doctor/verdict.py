@@ -1,4 +1,4 @@
-"""An examination as `nerfkit doctor` prints it: the verdict, then the evidence, then the advice."""
+"""Put an examination into JSON, or into words: the verdict, then the evidence, then the advice."""
 
 import re
 import textwrap
@@ -53,7 +53,7 @@ def verdict(examination: Examination) -> str:
 def as_text(examination: Examination, width: int) -> str:
     findings = _by_severity(examination.findings)
     sections = {
-        "Evidence": [evidence_text(f) + f" {f.advice}" * (f.severity == INFO) for f in findings],
+        "Evidence": [evidence_text(f) + (f" {f.advice}" if f.severity == INFO else "") for f in findings],
         f"Readings ({examination.source})": readings(examination),
         "Advice": list(dict.fromkeys(found.advice for found in findings if found.severity != INFO)),
         "Also unknown": list(map(str, examination.doubts[1:]))
@@ -64,7 +64,7 @@ def as_text(examination: Examination, width: int) -> str:
     for heading, entries in sections.items():
         if entries:
             lines += ["", heading, *(_wrapped(entry, width, "  - ", "    ") for entry in entries)]
-    # Names and paths come from files, and must not steer the terminal.
+    # Names and paths come from files, and must not send escape codes to the terminal.
     return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in "\n".join(lines))
 
 
@@ -76,11 +76,8 @@ def _wrapped(text: str, width: int, first: str, rest: str) -> str:
 
 
 def readings(examination: Examination) -> list[str]:
-    lines = [
-        gpu_line(index, gpu)
-        for index, gpu in enumerate(examination.devices)
-        if gpu != Gpu() and examination.uses_gpus
-    ]
+    gpus = examination.devices if examination.uses_gpus else ()
+    lines = [gpu_line(index, gpu) for index, gpu in enumerate(gpus) if gpu != Gpu()]
     lines += [host_line(examination.host)] if examination.host else []
     lines += [str(examination.comparison)] if examination.comparison else []
     return lines + examination.notes
@@ -90,14 +87,14 @@ def gpu_line(index: int, gpu: Gpu) -> str:
     reasons = gpu.throttle_reasons
     parts = [
         "lost" if gpu.lost else None,
-        _of(gpu.temperature_c, None, " °C"),
-        _of(gpu.headroom_c, None, " °C of headroom"),
-        _of(gpu.sm_clock_mhz, gpu.max_sm_clock_mhz, " MHz"),
+        _reading(gpu.temperature_c, None, " °C"),
+        _reading(gpu.headroom_c, None, " °C of headroom"),
+        _reading(gpu.sm_clock_mhz, gpu.max_sm_clock_mhz, " MHz"),
         f"P{gpu.performance_state}" if gpu.performance_state is not None else None,
-        _of(gpu.power_w, gpu.power_limit_w, " W"),
-        _of(gpu.fan_percent, None, "% fan"),
-        _of(gpu.utilization_percent, None, "% busy"),
-        _of(gpu.memory_used_mib, gpu.memory_total_mib, " MiB"),
+        _reading(gpu.power_w, gpu.power_limit_w, " W"),
+        _reading(gpu.fan_percent, None, "% fan"),
+        _reading(gpu.utilization_percent, None, "% busy"),
+        _reading(gpu.memory_used_mib, gpu.memory_total_mib, " MiB"),
         None if reasons is None else f"throttle reasons: {' '.join(reasons) or 'none'}",
         f"failed: {' '.join(gpu.failed)}" if gpu.failed and not gpu.lost else None,
     ]
@@ -107,11 +104,11 @@ def gpu_line(index: int, gpu: Gpu) -> str:
 
 def host_line(host: Host) -> str:
     parts = [
-        _of(host.cores, None, " cores"),
+        _reading(host.cores, None, " cores"),
         None if host.other_cores is None else f"{host.other_cores:.1f} used by other processes",
         f"{host.steal_cores:.2f} stolen" if host.steal_cores else None,
         None if host.quota_cores is None else f"a quota of {host.quota_cores:.3g}",
-        _of(host.memory_available_mib, host.memory_total_mib, " MiB available"),
+        _reading(host.memory_available_mib, host.memory_total_mib, " MiB available"),
         f"failed: {' '.join(host.failed)}" if host.failed else None,
     ]
     return f"Host: {', '.join(filter(None, parts)) or 'no readings'}"
@@ -123,17 +120,13 @@ def evidence_text(found: Finding) -> str:
         text += f" At its slowest: {rate(found.slowest_iters_per_s)} it/s."
     if found.since_step is None and found.since_s is not None:
         text += f" It began {duration(found.since_s)} in."
-    if found.until_s is not None:
-        text += (
-            " It has ended."
-            if found.since_s is None
-            else f" It ended after {duration(found.until_s - found.since_s)}."
-        )
-    return text
+    if found.until_s is not None and found.since_s is not None:
+        return f"{text} It ended after {duration(found.until_s - found.since_s)}."
+    return text if found.until_s is None else f"{text} It has ended."
 
 
-def _of(value: float | None, most: float | None, unit: str) -> str | None:
-    return None if value is None else f"{value:,.0f}{f' of {most:,.0f}' if most else ''}{unit}"
+def _reading(value: float | None, limit: float | None, unit: str) -> str | None:
+    return None if value is None else f"{value:,.0f}{f' of {limit:,.0f}' if limit else ''}{unit}"
 
 
 def _by_severity(findings: list[Finding]) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""Faults in the installation, found without importing torch."""
+"""Check that torch, the driver and the GPUs fit each other, without importing torch."""
 
 import importlib.util
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nerfkit.text import quoted
 from nerfkit.watch.findings import CRITICAL, INFO, WARNING, Finding, finding
-from nerfkit.watch.install.architectures import Capability, has_kernels, released_architectures
+from nerfkit.watch.install.architectures import Capability, official_build_runs
 from nerfkit.watch.sensors import Guard, Sensors
 from nerfkit.watch.sensors.nvml import Driver
 
@@ -25,11 +25,11 @@ class TorchBuild(NamedTuple):
     cuda: str | None
 
     def lacks_kernels(self, gpu: Capability) -> bool:
-        """Tell whether this build is sure not to run on a GPU. Only PyTorch's own, such as 2.13.0+cu126, are known."""
+        """Return whether this build surely cannot run on a GPU. Only official builds, like 2.13.0+cu126, are known."""
         if self.cuda is None:
             return False
         if re.search(r"\+cu\d+$", self.version):
-            return not has_kernels(released_architectures(self.cuda), self.cuda, gpu)
+            return not official_build_runs(self.cuda, gpu)
         return _major(self.cuda) >= 13 and gpu < _OLDEST_FOR_CUDA_13
 
 
@@ -64,8 +64,7 @@ def install_findings(driver: Driver, build: TorchBuild | None) -> Iterator[Findi
         yield finding("install", CRITICAL, None, "torch is not installed.", f"Install it: {_GET_TORCH}")
     if build is None or not driver.gpus:
         return
-    guard: Guard[list[Capability | None]]
-    guard = Guard(lambda: [gpu.capability() for gpu in driver.gpus], lambda _: [])
+    guard = Guard[list[Capability | None]](lambda: [gpu.capability() for gpu in driver.gpus], lambda _: [])
     guard.ask()
     capabilities = {index: gpu for index, gpu in enumerate(guard.answer(_TIMEOUT_S)) if gpu}
     # No build has kernels for both the oldest GPUs and the newest, so the advice is for the newest that is here.
@@ -97,12 +96,8 @@ def no_kernels_text(version: str, cuda: str, name: str, gpu: Capability) -> str:
 
 
 def torch_advice(driver_cuda: int | None, gpu: Capability | None) -> str:
-    """Say how to get a torch that runs on this driver and this GPU, where known. PyPI's has no CUDA on Windows."""
-    fitting = [
-        cuda
-        for cuda in _ADVISED_BUILDS
-        if gpu is None or has_kernels(released_architectures(cuda), cuda, gpu)
-    ]
+    """Say how to get a torch for this driver and GPU. It names an index, as PyPI's torch has no CUDA on Windows."""
+    fitting = [cuda for cuda in _ADVISED_BUILDS if gpu is None or official_build_runs(cuda, gpu)]
     if not fitting:
         return f"None of PyTorch's own builds of torch 2.11 to 2.16 runs on that GPU. For others, see {_GET_TORCH}"
     runnable = [cuda for cuda in fitting if driver_cuda is None or _major(cuda) <= driver_cuda]

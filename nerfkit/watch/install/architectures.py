@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 Capability = tuple[int, int]  # a GPU's compute capability, as (major, minor)
 
-# What PyTorch's own builds of torch 2.11 to 2.16 hold, by their version of CUDA. Later CUDA 13 builds are as 13.0's.
+# The architectures in PyTorch's own builds of torch 2.11 to 2.16, by CUDA version. Every 13.x has those of 13.0.
 _ON_X86 = {
     "12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90",
     "12.8": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
@@ -26,14 +26,14 @@ _ON_ARM = {
 _JETSONS = (5, 3), (6, 2), (7, 2), (8, 7)
 
 
-def released_architectures(cuda: str) -> list[str]:
-    """Return the architectures of PyTorch's own build for this version of CUDA, or none if they are not known."""
+def official_build_runs(cuda: str, gpu: Capability) -> bool:
+    """Return whether PyTorch's own build for this version of CUDA runs on a GPU."""
     builds = _ON_ARM if platform.machine() == "aarch64" else _ON_X86
-    return builds.get("13.0" if cuda.startswith("13.") else cuda, "").split()
+    return has_kernels(builds.get("13.0" if cuda.startswith("13.") else cuda, "").split(), cuda, gpu)
 
 
 def has_kernels(architectures: Sequence[str], cuda: str, gpu: Capability) -> bool:
-    """Tell whether a build for this version of CUDA runs on a GPU. If its architectures are not known, it may."""
+    """Return whether a build for this version of CUDA runs on a GPU. Unknown architectures count as yes."""
     needs_own_code = gpu in _JETSONS and tuple(map(int, cuda.split("."))) < (13, 2)
     return not architectures or any(_runs_on(name, gpu, needs_own_code) for name in architectures)
 

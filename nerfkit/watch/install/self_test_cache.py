@@ -16,6 +16,8 @@ _PACKAGES = ("nerfkit", "torch", "triton", "triton-windows")
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of one self-test. The fields' names are stored keys."""
+
     card: str  # the GPU's name
     packages: str  # as `packages` gives them
     key: str  # a digest of all else that it depends on; empty if the next run tries again
@@ -36,6 +38,7 @@ class Verdict:
 
 
 def packages() -> str:
+    """Return the installed versions on which a self-test's result depends."""
     found = []
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

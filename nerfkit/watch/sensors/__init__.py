@@ -1,9 +1,10 @@
-"""All the sensors at once, each behind a guard against failing or hanging."""
+"""Read the host, the GPUs and torch's allocator, so that a sensor which fails or hangs holds up nothing."""
 
 import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from nerfkit.watch.records import Allocator, Gpu, Host
@@ -18,7 +19,8 @@ class Guard(Generic[T]):
     """Calls `read` on a daemon thread. While one call hangs no other is made, so threads never pile up."""
 
     def __init__(self, read: Callable[[], T], on_failure: Callable[[str], T]) -> None:
-        self._read, self._on_failure = read, on_failure
+        self._read = read
+        self._on_failure = on_failure
         self._answers: queue.SimpleQueue[T] = queue.SimpleQueue()
         self._overdue = False
 
@@ -26,7 +28,8 @@ class Guard(Generic[T]):
         """Begin a reading, unless the last is still under way."""
         if self._overdue and not self.ready():
             return
-        self._answers, self._overdue = queue.SimpleQueue(), False  # a late answer is stale
+        self._answers = queue.SimpleQueue()  # a late answer is stale
+        self._overdue = False
         threading.Thread(target=self._run, args=(self._answers,), name="nerfkit-sensor", daemon=True).start()
 
     def ready(self) -> bool:
@@ -53,7 +56,7 @@ class Readings(NamedTuple):
 
 
 class Sensors:
-    """Reads the host at once, and the GPUs when NVML has started, which never holds up a reading."""
+    """Reads all the sensors. NVML starts in the background, and until it has, readings have no GPUs."""
 
     def __init__(
         self,
@@ -63,28 +66,27 @@ class Sensors:
     ) -> None:
         """`pid` is the process whose share of the host is read, if that is not this one."""
         self.driver: Driver | None = None
-        self._opening = Guard(
-            lambda: open_driver(gpu_uuid), lambda why: Driver(problem=f"NVML: {why}", broken=True)
-        )
+        start_nvml = partial(open_driver, gpu_uuid)
+        self._opening = Guard(start_nvml, lambda why: Driver(problem=f"NVML: {why}", broken=True))
         self._opening.ask()
-        self._asked = time.monotonic()
+        self._start_deadline = time.monotonic() + _START_TIMEOUT_S
         self._host = Guard(HostSensors(pid=pid).read, lambda why: Host(failed=(f"all ({why})",)))
         self._allocator = allocator and Guard(allocator, lambda why: Allocator(failed=(f"all ({why})",)))
         self._gpus: list[Guard[Gpu]] = []
 
     def wait_for_driver(self) -> Driver:
         if self.driver is None:
-            self.driver = self._opening.answer(self._asked + _START_TIMEOUT_S - time.monotonic())
+            self.driver = self._opening.answer(self._start_deadline - time.monotonic())
             self._gpus = [Guard(gpu.read, gpu.unreadable) for gpu in self.driver.gpus]
         return self.driver
 
     def read(self, timeout: float) -> Readings:
-        if self._opening.ready() or time.monotonic() > self._asked + _START_TIMEOUT_S:
+        if self._opening.ready() or time.monotonic() > self._start_deadline:
             self.wait_for_driver()
         guards: list[Guard[Any]] = [self._host, *self._gpus, *([self._allocator] if self._allocator else [])]
         for guard in guards:
             guard.ask()
         deadline = time.monotonic() + timeout
         host, *rest = [guard.answer(deadline - time.monotonic()) for guard in guards]
-        unwatched = (Gpu(),) * (self.driver.first_index if self.driver else 0)  # they keep the numbering
+        unwatched = (Gpu(),) * (self.driver.first_index if self.driver else 0)  # keeps nvidia-smi's numbers
         return Readings((*unwatched, *rest[: len(self._gpus)]), host, rest[-1] if self._allocator else None)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class Cgroups:
-    """Reads a process's own groups and their ancestors, whose limits all apply, in version 1 or 2."""
+    """Reads cgroups v1 or v2. The limits of a process's own groups and of all their ancestors apply."""
 
     def __init__(self, root: Path = Path("/"), process: str = "self") -> None:
         self._cpu, self._memory = (list(_folders(root, process, name)) for name in ("cpu", "memory"))
@@ -35,9 +35,9 @@ class Cgroups:
             words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
             if words and words[0] != "max":
                 # The page cache can be given back, so it is not counted.
-                limit, used = int(words[0]), _table(folder / "memory.stat")
-                available = min(available, limit - used.get("anon", used.get("total_rss", 0)))
-                total = min(total, limit)
+                used = _table(folder / "memory.stat")
+                available = min(available, int(words[0]) - used.get("anon", used.get("total_rss", 0)))
+                total = min(total, int(words[0]))
         return available, total
 
 
@@ -46,7 +46,8 @@ def _folders(root: Path, process: str, controller: str) -> Iterator[Path]:
         for line in (root / "proc" / process / "cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                mount, path = root / "sys/fs/cgroup" / controllers, Path(group.lstrip("/"))
+                mount = root / "sys/fs/cgroup" / controllers
+                path = Path(group.lstrip("/"))
                 yield from (mount / part for part in (path, *path.parents) if (mount / part).is_dir())
 
 

@@ -19,7 +19,8 @@ class HostSensors:
     """Reads the host's sensors. Rates are since the reading before, so the first reading has none."""
 
     def __init__(self, root: Path = Path("/"), pid: int | None = None) -> None:
-        self._root, self._process = root, psutil.Process(pid)
+        self._root = root
+        self._process = psutil.Process(pid)
         self._name = str(pid or "self")  # under /proc
         self._cgroups = Cgroups(root, self._name)
         self._before: dict[str, float] = {}
@@ -27,8 +28,10 @@ class HostSensors:
         self._listed = -float("inf")
 
     def read(self) -> Host:
-        counters, levels, failed = {"time": time.monotonic()}, dict[str, float](), []
-        cumulative = self._cpu, self._waiting, self._throttling, self._heat, self._pressure
+        counters = {"time": time.monotonic()}  # running totals, which become rates
+        levels: dict[str, float] = {}
+        failed = []
+        cumulative = self._cpu, self._waiting, self._cgroups.throttling, self._heat, self._pressure
         for sensor in (*cumulative, self._quota, self._memory):
             try:
                 (counters if sensor in cumulative else levels).update(sensor())
@@ -37,9 +40,9 @@ class HostSensors:
             except (OSError, ValueError, LookupError, psutil.Error):
                 failed.append(sensor.__name__.lstrip("_"))
 
-        # A thread or a child that ends takes its share of a counter with it.
-        before, self._before = self._before, counters
-        change = {key: max(0.0, value - before[key]) for key, value in counters.items() if key in before}
+        # A total can fall, when a thread or a child process ends.
+        change = {key: max(0.0, counters[key] - old) for key, old in self._before.items() if key in counters}
+        self._before = counters
         seconds = change.pop("time", 0)
         rates = {key: value / seconds for key, value in change.items()} if seconds else {}
         if "busy" in rates:
@@ -59,7 +62,8 @@ class HostSensors:
         ours = [every[core]._asdict() for core in self._cores() if core < len(every)]
         busy = sum(times.get(kind, 0) for times in ours for kind in _BUSY_TIMES)
         if time.monotonic() > self._listed + _LIST_CHILDREN_EVERY_S:
-            self._children, self._listed = self._process.children(recursive=True), time.monotonic()
+            self._children = self._process.children(recursive=True)
+            self._listed = time.monotonic()
         own = sum(self._process.cpu_times()[:4])
         for child in self._children:  # such as a data loader's workers
             with contextlib.suppress(psutil.Error):
@@ -75,9 +79,6 @@ class HostSensors:
                 waits.append(int((task / "schedstat").read_text().split()[1]))
         return {"waiting_cores": sum(waits) / 1e9} if waits else {}
 
-    def _throttling(self) -> dict[str, float]:
-        return self._cgroups.throttling()
-
     def _quota(self) -> dict[str, float]:
         return {"quota_cores": cores} if (cores := self._cgroups.quota_cores()) else {}
 
@@ -87,16 +88,16 @@ class HostSensors:
         return {"thermal_share": max(times) / 1e3}
 
     def _pressure(self) -> dict[str, float]:
-        if not (folder := self._root / "proc/pressure").is_dir():
-            return {}
+        folder = self._root / "proc/pressure"
         try:
             lines = {kind: (folder / kind).read_text().splitlines()[0] for kind in ("cpu", "memory", "io")}
-        except OSError:  # the files exist, and refuse, when the kernel has pressure switched off
+        except OSError:  # when the kernel has PSI switched off, the files are missing or unreadable
             return {}
         return {f"{kind}_pressure": int(line.rpartition("total=")[2]) / 1e6 for kind, line in lines.items()}
 
     def _memory(self) -> dict[str, float]:
-        machine, infos = psutil.virtual_memory(), [self._process.memory_info()]
+        machine = psutil.virtual_memory()
+        infos = [self._process.memory_info()]
         for child in self._children:  # a trainer that a script has started
             with contextlib.suppress(psutil.Error):
                 infos.append(child.memory_info())

@@ -13,22 +13,15 @@ from typing import Any
 from nerfkit.watch.records import Gpu, reason_names
 
 _MIB = 2**20
-_GPU_MAX, _SLOWDOWN = 3, 1  # temperature thresholds
-_POWER, _THERMAL = 0, 1  # violation policies
-_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS = 82, 74, 75  # fields
-# The SW thermal, HW thermal and power brake counters moved, and their old numbers now mean other things.
-# They moved between nvidia-ml-py 13.580.65 and 13.580.82, so a driver between those two is not asked.
-_OLD_COUNTERS, _OLD_DRIVERS = (251, 252, 253), ((575, 0), (580, 65))
-_NEW_COUNTERS, _FIRST_NEW_DRIVER = (269, 270, 271), (580, 82)
-# These are asked of a MIG device itself, and the rest of the GPU that it is a part of.
-_OF_A_PART = (
-    "Name",
-    "UUID",
-    "MemoryInfo",
-    "UtilizationRates",
-    "ComputeRunningProcesses",
-    "GraphicsRunningProcesses",
-)
+_GPU_MAX, _SLOWDOWN = 3, 1  # nvmlTemperatureThresholds_t
+_POWER, _THERMAL = 0, 1  # nvmlPerfPolicyType_t
+_MEMORY_TEMPERATURE, _POWER_CAP_NS, _THERMAL_NS = 82, 74, 75  # field IDs
+# The field IDs of the SW thermal, HW thermal and power brake counters changed, and the old ones were reused.
+# That was between nvidia-ml-py 13.580.65 and 13.580.82, so a driver between those two is not asked for them.
+_OLD_COUNTERS, _NEW_COUNTERS = (251, 252, 253), (269, 270, 271)
+_FIRST_OLD_DRIVER, _LAST_OLD_DRIVER, _FIRST_NEW_DRIVER = (575, 0), (580, 65), (580, 82)
+# A MIG device answers the calls that start with these. Its parent GPU answers the rest.
+_MIG_CALLS = "Name", "UUID", "MemoryInfo", "UtilizationRates", "ComputeRunning", "GraphicsRunning"
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by valueType
 
 
@@ -67,20 +60,23 @@ def open_driver(uuid: str | None = None) -> Driver:
 
 class NvmlDevice:
     def __init__(self, nvml: Any, key: str | int, driver: tuple[int, ...]) -> None:
-        self._nvml, self._key = nvml, key
+        self._nvml = nvml
+        self._key = key  # an index or a UUID
         self._handle: Any = None  # of the whole GPU
-        self._part: Any = None  # of a MIG device, or else the same
-        self._fixed: dict[str, Any] = {}
+        self._mig_handle: Any = None  # the same, unless this is a MIG device
+        self._fixed: dict[str, Any] = {}  # readings that never change
         new_counters = _NEW_COUNTERS if driver >= _FIRST_NEW_DRIVER else ()
-        self._counters = _OLD_COUNTERS if _OLD_DRIVERS[0] <= driver <= _OLD_DRIVERS[1] else new_counters
+        self._counters = _OLD_COUNTERS if _FIRST_OLD_DRIVER <= driver <= _LAST_OLD_DRIVER else new_counters
         self._failed: list[str] = []
-        self._worked = self._lost = self._answered = False
+        self._lost = self._answered = False  # in the current reading
+        self._worked = False  # it has answered at some time
 
     def unreadable(self, reason: str) -> Gpu:
         return Gpu(self._fixed.get("name"), self._fixed.get("uuid"), failed=(f"all ({reason})",))
 
     def read(self) -> Gpu:
-        nvml, get = self._nvml, self._getter
+        nvml = self._nvml
+        get = self._getter
         self._failed = []
         self._lost = self._answered = False
         if self._find_handle() is None:
@@ -97,10 +93,11 @@ class NvmlDevice:
 
         # A virtual GPU answers 0 for what it does not know.
         temperature = self._sensor("temperature_c", get("TemperatureV", 0), get("Temperature", 0)) or None
-        headroom, hottest = self._sensor("headroom_c", get("MarginTemperature")), self._fixed["hottest"]
-        if headroom is None and temperature and hottest and 40 < hottest < 150:  # else a margin, not degrees
-            headroom = hottest - temperature
-        top = self._fixed["max_sm_clock_mhz"]
+        headroom = self._sensor("headroom_c", get("MarginTemperature"))
+        limit_c = self._fixed["hottest"] or 0
+        if headroom is None and temperature and 40 < limit_c < 150:  # some GPUs give a margin as the limit
+            headroom = limit_c - temperature
+        max_clock = self._fixed["max_sm_clock_mhz"]
         clock = self._sensor("sm_clock_mhz", get("ClockInfo", nvml.NVML_CLOCK_SM))
         reasons = get("CurrentClocksEventReasons"), get("CurrentClocksThrottleReasons")
         mask = self._sensor("throttle_reasons", *reasons)
@@ -118,8 +115,8 @@ class NvmlDevice:
             "temperature_c": temperature,
             "headroom_c": headroom,
             "memory_temperature_c": fields.get(_MEMORY_TEMPERATURE) or None,
-            "sm_clock_mhz": None if top == 0 else clock,
-            "max_sm_clock_mhz": top or None,
+            "sm_clock_mhz": None if max_clock == 0 else clock,
+            "max_sm_clock_mhz": max_clock or None,
             "throttle_reasons": None if mask is None else reason_names(mask),
             "thermal_s": _scaled(thermal, 1e9),
             "power_cap_s": _scaled(throttled_ns("power_cap_s", _POWER, _POWER_CAP_NS), 1e9),
@@ -128,7 +125,7 @@ class NvmlDevice:
             "power_w": _scaled(self._sensor("power_w", get("PowerUsage")), 1e3),
             "power_limit_w": _scaled(self._sensor("power_limit_w", get("EnforcedPowerLimit")), 1e3),
             "utilization_percent": None if busy is None else busy.gpu,
-            "processes": self._computing(),
+            "processes": self._count_processes(),
         }
         if memory is not None:
             for part in ("used", "free", "total"):
@@ -147,35 +144,33 @@ class NvmlDevice:
         return (self._find_handle() and self._sensor("index", self._getter("Index"))) or 0
 
     def _find_handle(self) -> Any:
-        nvml, key = self._nvml, self._key
-        if self._handle is None and isinstance(key, int):
-            self._handle = self._part = self._sensor("handle", lambda: nvml.nvmlDeviceGetHandleByIndex(key))
-        elif self._handle is None and isinstance(key, str):
-            # torch gives a UUID without its prefix, and does not say whether it is a MIG device's.
-            names = key, key.replace("GPU-", "MIG-", 1)
-            self._part = self._sensor(
-                "handle", *(partial(nvml.nvmlDeviceGetHandleByUUID, name) for name in names)
-            )
-            self._handle = self._part
+        if self._handle is not None:
+            return self._handle
+        nvml = self._nvml
+        if isinstance(self._key, int):
+            calls = [partial(nvml.nvmlDeviceGetHandleByIndex, self._key)]
+        else:  # torch gives a UUID without its prefix, and does not say whether it is a MIG device's
+            uuids = self._key, self._key.replace("GPU-", "MIG-", 1)
+            calls = [partial(nvml.nvmlDeviceGetHandleByUUID, uuid) for uuid in uuids]
+        self._handle = self._mig_handle = self._sensor("handle", *calls)
+        if self._handle is not None and isinstance(self._key, str):
             with contextlib.suppress(nvml.NVMLError):
-                if self._part is not None and nvml.nvmlDeviceIsMigDeviceHandle(self._part):
-                    self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._part)
+                if nvml.nvmlDeviceIsMigDeviceHandle(self._mig_handle):
+                    self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._mig_handle)
         return self._handle
 
-    def _computing(self) -> int | None:
-        """Count the compute processes. Windows lists its desktop's among them, and those draw as well."""
-        compute, graphics = (
-            self._sensor(
-                "processes", *(self._getter(f"{kind}RunningProcesses{version}") for version in ("", "_v2"))
-            )
-            for kind in ("Compute", "Graphics")
-        )
+    def _count_processes(self) -> int | None:
+        """Count the compute processes. Windows lists desktop programs too, so graphics processes are left out."""
+        calls = "ComputeRunningProcesses", "GraphicsRunningProcesses"
+        get = self._getter
+        compute, graphics = (self._sensor("processes", get(call), get(f"{call}_v2")) for call in calls)
         drawing = {process.pid for process in graphics or ()}
         return None if compute is None else sum(process.pid not in drawing for process in compute)
 
     def _sensor(self, name: str, *calls: Callable[[], Any]) -> Any:
+        """Return the first answer of `calls`, or None. A sensor that fails, and is not just unsupported, is noted."""
         nvml = self._nvml
-        absent = (
+        unsupported = (
             nvml.NVML_ERROR_NOT_SUPPORTED,
             nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
             nvml.NVML_ERROR_NO_PERMISSION,
@@ -188,10 +183,10 @@ class NvmlDevice:
                 value = call()
             except nvml.NVMLError as error:
                 self._lost |= error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED)
-                failed |= error.value not in absent
-            except nvml.NVMLLibraryMismatchError:  # the driver is older than the call. This is no NVMLError.
+                failed |= error.value not in unsupported
+            except nvml.NVMLLibraryMismatchError:  # the driver is older than the call. Not an NVMLError.
                 pass
-            except Exception:  # such as a name that is not UTF-8. A sensor fails alone.
+            except Exception:  # such as a name that is not UTF-8. The other sensors are still read.
                 failed = True
             else:
                 self._answered = True
@@ -201,7 +196,7 @@ class NvmlDevice:
         return None
 
     def _getter(self, name: str, *arguments: Any) -> Callable[[], Any]:
-        handle = self._part if name.startswith(_OF_A_PART) else self._handle
+        handle = self._mig_handle if name.startswith(_MIG_CALLS) else self._handle
         return lambda: getattr(self._nvml, f"nvmlDeviceGet{name}")(handle, *arguments)
 
     def _fields(self, ids: list[int]) -> dict[int | None, int]:

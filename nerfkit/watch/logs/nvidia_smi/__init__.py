@@ -8,14 +8,13 @@ from nerfkit.watch.logs.nvidia_smi.query import read_text, read_xml
 from nerfkit.watch.logs.nvidia_smi.table import read_tables
 from nerfkit.watch.records import Gpu, Sample
 
+_READERS = read_xml, read_csv, read_text, read_tables, read_dmon
 _LOST = re.compile(r"Unable to determine the device handle for GPU ?(\S*)")
 
 
 def read_smi(text: str) -> list[list[Sample]]:
     """Return, for each kind of output in the text, one sample for each snapshot."""
-    kinds = [
-        samples for read in (read_xml, read_csv, read_text, read_tables, read_dmon) if (samples := read(text))
-    ]
+    kinds = [samples for read in _READERS if (samples := read(text))]
     if lost := tuple(Gpu(lost=True) for _ in set(_LOST.findall(text))):
         kinds = kinds or [[Sample(0.0)]]
         kinds[0][-1] = Sample(kinds[0][-1].t, gpus=kinds[0][-1].gpus + lost)

@@ -6,7 +6,14 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
+from nerfkit.watch.logs.nvidia_smi.values import (
+    REASON,
+    as_gpu,
+    as_samples,
+    has_readings,
+    is_absent,
+    parse_time,
+)
 from nerfkit.watch.records import Gpu, Sample
 
 _COUNTER = "clocks_event_reasons_counters."
@@ -32,47 +39,51 @@ _COLUMNS = {
     f"{_COUNTER}hw_thermal_slowdown": "hw_thermal_us",
     f"{_COUNTER}hw_power_brake_slowdown": "power_brake_us",
 }
-_SAME_MOMENT_S, _MOST_GPUS = 0.05, 16  # rows of one query are stamped milliseconds apart
+_HEADING = re.compile(r"clocks|(temperature|utilization|memory|power|fan)\.", re.I)
+_VALUE = re.compile(r"\[|N/A|-?\d|(Not )?Active")
+_SAME_QUERY_S = 0.05  # rows of one query are stamped milliseconds apart
+_MAX_GPUS = 16
 
 
 def read_csv(text: str) -> list[Sample]:
-    moments: list[tuple[float | None, dict[str, Gpu]]] = []
+    snapshots: list[tuple[float | None, dict[str, Gpu]]] = []
     gpu_ids: dict[str, None] = {}
-    rows = [(seconds(row.get("timestamp", "")), row) for row in _rows(text)]
+    rows = [(parse_time(row.get("timestamp", "")), row) for row in _rows(text)]
     count = _gpu_count([time for time, _ in rows[:400]], [row.get("name") for _, row in rows[:400]])
     for place, (time, row) in enumerate(rows):
         gpu_id = row.get("index") or row.get("pci.bus_id") or row.get("uuid") or str(place % count)
-        latest = moments[-1][1] if moments else {}
-        if not moments or gpu_id in latest:
-            moments.append((time, {}))
-        moments[-1][1][gpu_id] = as_gpu(row, bare_numbers=True)
+        if not snapshots or gpu_id in snapshots[-1][1]:
+            snapshots.append((time, {}))
+        snapshots[-1][1][gpu_id] = as_gpu(row, bare_numbers=True)
         gpu_ids[gpu_id] = None
-    if len(moments) > 1 and len(moments[-1][1]) < len(moments[-2][1]):  # cut short between two GPUs
-        moments.pop()
+    if len(snapshots) > 1 and len(snapshots[-1][1]) < len(snapshots[-2][1]):  # cut short between two GPUs
+        snapshots.pop()
     order = sorted(gpu_ids, key=lambda gpu_id: int(gpu_id) if gpu_id.isdecimal() and len(gpu_id) < 9 else 0)
-    return as_samples((time, [gpus.get(gpu_id, Gpu()) for gpu_id in order]) for time, gpus in moments)
+    return as_samples((time, [gpus.get(gpu_id, Gpu()) for gpu_id in order]) for time, gpus in snapshots)
 
 
 def _gpu_count(times: Sequence[float | None], names: Sequence[str | None]) -> int:
-    """Return how many GPUs take turns in rows that do not say which they are of.
+    """Return the number of GPUs in a log whose rows do not say which GPU they describe.
 
-    Those of one query come in a burst, with a longer wait before the next. Failing that, their names may differ.
+    One query's rows come in a burst, with a longer wait before the next. Failing that, the names may repeat in a cycle.
     """
     gaps = [b - a for a, b in itertools.pairwise(times) if a is not None and b is not None]
     if gaps and len(gaps) == len(times) - 1:
-        for count in range(2, min(len(gaps), _MOST_GPUS) + 1):
-            waits, within = gaps[count - 1 :: count], [gap for at, gap in enumerate(gaps, 1) if at % count]
+        for count in range(2, min(len(gaps), _MAX_GPUS) + 1):
+            waits = gaps[count - 1 :: count]
+            within = [gap for at, gap in enumerate(gaps, 1) if at % count]
             if min(waits) > 3 * statistics.median(within) and statistics.median(waits) > 2 * max(within):
                 return count
-        if len(times) <= _MOST_GPUS and sum(gaps) < _SAME_MOMENT_S:
+        if len(times) <= _MAX_GPUS and sum(gaps) < _SAME_QUERY_S:
             return len(times)
-    counts = range(1, min(len(names), _MOST_GPUS) + 1)
+    counts = range(1, min(len(names), _MAX_GPUS) + 1)
     return next((count for count in counts if names[count:] == names[:-count]), 1)
 
 
 def _rows(text: str) -> Iterator[dict[str, str]]:
     header: list[str | None] = []
-    delimiter, lines = ",", text.splitlines()
+    delimiter = ","
+    lines = text.splitlines()
     for number, line in enumerate(lines, start=1):
         if found := _header(line):
             header, delimiter = found
@@ -81,13 +92,10 @@ def _rows(text: str) -> Iterator[dict[str, str]]:
             cut = number == len(lines) and text.endswith(line)
             if cut and (len(cells) < len(header) or not _looks_whole(cells[-1], line)):
                 cells.pop()
-            if len(cells) >= len(header) or (cut and len(cells) > 1):
+            has_values = any(map(_VALUE.match, cells))  # a spreadsheet adds empty rows
+            if has_values and (len(cells) >= len(header) or (cut and len(cells) > 1)):
                 pairs = zip(header, cells, strict=False)
-                row = {key: cell for key, cell in pairs if key and not is_absent(cell)}
-                if any(
-                    re.match(r"\[|N/A|-?\d|(Not )?Active", cell) for cell in cells
-                ):  # and not a sheet's empty row
-                    yield row
+                yield {key: cell for key, cell in pairs if key and not is_absent(cell)}
 
 
 def _looks_whole(cell: str, line: str) -> bool:
@@ -96,9 +104,7 @@ def _looks_whole(cell: str, line: str) -> bool:
 
 
 def _header(line: str) -> tuple[list[str | None], str] | None:
-    if "nvidia-smi" in line or not re.search(
-        r"clocks|(temperature|utilization|memory|power|fan)\.", line, re.I
-    ):
+    if "nvidia-smi" in line or not _HEADING.search(line):
         return None
     delimiter = max(",;\t", key=line.count)
     columns = [_column(cell) for cell in _cells(line, delimiter)]

@@ -1,6 +1,6 @@
 """The output of `nvidia-smi dmon`, with whichever columns its `-s` and `-o` chose."""
 
-from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, seconds
+from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, parse_time
 from nerfkit.watch.records import Gpu, Sample
 
 _COLUMNS = {
@@ -16,8 +16,8 @@ _VIOLATIONS = {"pviol": "sw_power_cap", "tviol": "sw_thermal_slowdown"}
 
 def read_dmon(text: str) -> list[Sample]:
     header: list[str] = []
-    moments: list[tuple[float | None, dict[int, Gpu]]] = []
-    # A last line with no end may have been cut within its last number.
+    snapshots: list[tuple[float | None, dict[int, Gpu]]] = []
+    # A last line without a newline may end in half a number. The `~` keeps that from being parsed.
     for line in f"{text}~".splitlines():
         cells = line.lower().lstrip("> ").replace("#", " ").split()
         if "gpu" in cells[:3] and "pid" not in cells and {*cells} & {*_COLUMNS, *_VIOLATIONS}:
@@ -30,7 +30,7 @@ def read_dmon(text: str) -> list[Sample]:
             for column, reason in _VIOLATIONS.items():
                 if row.get(column, "").isdecimal():
                     texts[REASON + reason] = "Active" if row[column].strip("0") else "Not Active"
-            if not moments or int(row["gpu"]) in moments[-1][1]:
-                moments.append((seconds(f"{row.get('date', '20000101')} {row.get('time')}"), {}))
-            moments[-1][1][int(row["gpu"])] = as_gpu(texts, bare_numbers=True)
-    return as_samples(moments)
+            if not snapshots or int(row["gpu"]) in snapshots[-1][1]:
+                snapshots.append((parse_time(f"{row.get('date', '20000101')} {row.get('time')}"), {}))
+            snapshots[-1][1][int(row["gpu"])] = as_gpu(texts, bare_numbers=True)
+    return as_samples(snapshots)

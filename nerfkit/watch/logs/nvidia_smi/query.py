@@ -4,10 +4,17 @@ import contextlib
 import re
 from xml.etree import ElementTree
 
-from nerfkit.watch.logs.nvidia_smi.values import REASON, as_gpu, as_samples, has_readings, is_absent, seconds
+from nerfkit.watch.logs.nvidia_smi.values import (
+    REASON,
+    as_gpu,
+    as_samples,
+    has_readings,
+    is_absent,
+    parse_time,
+)
 from nerfkit.watch.records import Gpu, Sample
 
-_ANYWHERE = {
+_KEYS = {
     "product name": "name",
     "gpu uuid": "uuid",
     "fan speed": "fan_percent",
@@ -22,7 +29,7 @@ _POWER = {
     **dict.fromkeys(("power draw", "average power draw", "instantaneous power draw"), "power_w"),
     **dict.fromkeys(("current power limit", "enforced power limit"), "power_limit_w"),
 }
-_UNDER = {
+_KEYS_BY_HEADING = {
     "fb memory usage": {"total": "memory_total_mib", "used": "memory_used_mib", "free": "memory_free_mib"},
     "utilization": {"gpu": "utilization_percent"},
     "clocks": {"sm": "sm_clock_mhz"},
@@ -40,7 +47,7 @@ _GPU_HEADING = re.compile(r"gpu [0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d")
 _ROOT = "<nvidia_smi_log>"
 _COUNTER = "clocks_event_reasons_counters/clocks_event_reasons_counters_"
 _POWER_TAGS = ("gpu_power_readings", "power_readings")
-_PATHS = {
+_XML_PATHS = {
     "name": ["product_name"],
     "uuid": ["uuid"],
     "fan_percent": ["fan_speed"],
@@ -82,7 +89,7 @@ class _GpuSection:
         elif self._heading == "processes" and key == "type":
             # The desktop's processes, of type G or C+G, do not count.
             self.processes = (self.processes or 0) + (value in ("C", "M", "M+C"))
-        elif name := _ANYWHERE.get(key) or _UNDER.get(self._heading, {}).get(key):
+        elif name := _KEYS.get(key) or _KEYS_BY_HEADING.get(self._heading, {}).get(key):
             if name not in self.texts or value != "N/A":
                 self.texts[name] = value
         elif self._heading in _REASON_HEADINGS:
@@ -90,21 +97,21 @@ class _GpuSection:
 
 
 def read_text(text: str) -> list[Sample]:
-    moments: list[tuple[float | None, list[_GpuSection]]] = [(None, [_GpuSection()])]
+    snapshots: list[tuple[float | None, list[_GpuSection]]] = [(None, [_GpuSection()])]
     for line in text.splitlines():
         line = line.lstrip(">")  # quoted in a reply
         if _GPU_HEADING.fullmatch(line.strip().lower()):
-            moments[-1][1].append(_GpuSection())
+            snapshots[-1][1].append(_GpuSection())
             continue
         key, colon, value = line.partition(":")
         key = " ".join(key.lower().split())
         if key == "timestamp":
-            moments.append((seconds(value), [_GpuSection()]))
+            snapshots.append((parse_time(value), [_GpuSection()]))
         elif key:
-            moments[-1][1][-1].take(len(line) - len(line.lstrip()), key, value.strip() if colon else None)
+            snapshots[-1][1][-1].take(len(line) - len(line.lstrip()), key, value.strip() if colon else None)
     return as_samples(
         (time, [as_gpu(gpu.texts, gpu.processes) for gpu in gpus if has_readings(gpu.texts)])
-        for time, gpus in moments
+        for time, gpus in snapshots
     )
 
 
@@ -112,7 +119,7 @@ def read_xml(text: str) -> list[Sample]:
     # Starting at the root leaves out the DOCTYPE, so no entity is ever defined or fetched.
     roots = [_parse(_ROOT + document) for document in text.split(_ROOT)[1:]]
     return as_samples(
-        (seconds(root.findtext("timestamp", "")), list(map(_gpu, root.findall("gpu")))) for root in roots
+        (parse_time(root.findtext("timestamp", "")), list(map(_gpu, root.findall("gpu")))) for root in roots
     )
 
 
@@ -130,7 +137,7 @@ def _parse(document: str) -> ElementTree.Element:
 
 def _gpu(gpu: ElementTree.Element) -> Gpu:
     texts = {}
-    for key, paths in _PATHS.items():
+    for key, paths in _XML_PATHS.items():
         found = [gpu.findtext(path, "").strip() for path in paths]
         texts[key] = next((text for text in found if not is_absent(text)), "")
     for element in gpu.iterfind("*/*"):

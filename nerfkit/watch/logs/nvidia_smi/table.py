@@ -2,10 +2,10 @@
 
 import re
 
-from nerfkit.watch.logs.nvidia_smi.values import as_gpu, as_samples, seconds
-from nerfkit.watch.records import Sample
+from nerfkit.watch.logs.nvidia_smi.values import as_gpu, as_samples, parse_time
+from nerfkit.watch.records import Gpu, Sample
 
-_LONGEST_LINE = 300  # the rest of a paste may have far longer ones, on which the patterns would be slow
+_MAX_LINE = 300  # the rest of a paste may have far longer ones, on which the patterns would be slow
 _STAMP = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d+ \d\d:\d\d:\d\d \d{4}")
 _NAME = re.compile(r"\|? *(\d+) +(.+?) +(?:On|Off|TCC|WDDM|MCDM|N/A|ERR!) *\|.*\w:\w\w\.\d")
 _ABSENT = r"N/A|ERR!"
@@ -20,24 +20,28 @@ _PROCESS = re.compile(r"\| *(\d+) +(?:(?:N/A|\d+) +){0,2}\d+ +(C|G|C\+G|M|M\+C) 
 
 class _Table:
     def __init__(self, time: float | None) -> None:
-        self.time, self.gpus = time, dict[int, dict[str, str]]()
+        self.time = time
+        self.texts: dict[int, dict[str, str]] = {}  # by GPU
         self.computing: list[int] | None = None  # the GPU of each compute process, if they are listed
+
+    def gpu(self, index: int) -> Gpu:
+        return as_gpu(self.texts[index], None if self.computing is None else self.computing.count(index))
 
 
 def read_tables(text: str) -> list[Sample]:
-    tables, time, named = [_Table(None)], None, None
-    for line in (line[-_LONGEST_LINE:] for line in text.splitlines()):
+    tables = [_Table(None)]
+    time = named = None  # from the lines above a GPU's readings: the timestamp, and its index and name
+    for line in (line[-_MAX_LINE:] for line in text.splitlines()):
         if stamp := _STAMP.search(line):
-            time = seconds(stamp[0])
+            time = parse_time(stamp[0])
         elif found := _READINGS.search(line):
-            index, name = named or (len(tables[-1].gpus), "")
-            if time is not None or index in tables[-1].gpus:
+            index, name = named or (len(tables[-1].texts), "")
+            if time is not None or index in tables[-1].texts:
                 tables.append(_Table(time))
-            texts = {
-                key: value.replace("ERR!", "Error").replace("MB", "MiB")
-                for key, value in found.groupdict("").items()
-            }
-            tables[-1].gpus[index], time, named = texts | {"name": name}, None, None
+            cells = found.groupdict("").items()
+            texts = {key: cell.replace("ERR!", "Error").replace("MB", "MiB") for key, cell in cells}
+            tables[-1].texts[index] = texts | {"name": name}
+            time = named = None
         elif "|" in line and (found := _NAME.search(line)):
             named = int(found[1]), found[2]
         elif "Processes:" in line:
@@ -45,13 +49,4 @@ def read_tables(text: str) -> list[Sample]:
         # The desktop's processes, of type G or C+G, do not count.
         elif (found := _PROCESS.search(line)) and "G" not in found[2] and tables[-1].computing is not None:
             tables[-1].computing.append(int(found[1]))
-    return as_samples(
-        (
-            table.time,
-            {
-                index: as_gpu(texts, None if table.computing is None else table.computing.count(index))
-                for index, texts in table.gpus.items()
-            },
-        )
-        for table in tables
-    )
+    return as_samples((table.time, {index: table.gpu(index) for index in table.texts}) for table in tables)

@@ -1,5 +1,6 @@
-"""Convert nvidia-smi's text to readings. Each format first gathers a GPU's texts under these names."""
+"""Convert nvidia-smi's text to readings. Each format first gathers a GPU's texts under the names in `_UNITS`."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -17,7 +18,7 @@ _UNITS = {
     **dict.fromkeys(("fan_percent", "utilization_percent"), "%"),
     **dict.fromkeys(("power_w", "power_limit_w"), "W"),
 }
-_MOST_GPUS = 64
+_MAX_GPUS = 64
 _SPELLINGS = {"idle": "gpu_idle", "display_clocks_setting": "display_clock_setting"}
 _TIME_LAYOUTS = "%Y/%m/%d %H:%M:%S.%f", "%Y/%m/%d %H:%M:%S", "%a %b %d %H:%M:%S %Y", "%Y%m%d %H:%M:%S"
 _NUMBER = re.compile(r"(-?\d{1,20}(?:[.,]\d{1,2}(?!\d)|\.\d+)?) *(\S*)")
@@ -34,9 +35,8 @@ def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers:
     for key, unit in _UNITS.items():
         match = _NUMBER.fullmatch(text := texts.get(key, ""))
         if match and (match[2] == unit or (bare_numbers and not match[2])):
-            values[key] = (
-                int(match[1]) if match[1].lstrip("-").isdecimal() else float(match[1].replace(",", "."))
-            )
+            number = match[1].replace(",", ".")
+            values[key] = float(number) if "." in number else int(number)
         elif "Error" in text or "lost" in text:
             failed.append(key)
 
@@ -45,10 +45,10 @@ def as_gpu(texts: Mapping[str, str], processes: int | None = None, bare_numbers:
     hottest, slowdown_at = values.pop("hottest"), values.pop("slowdown_at")
     if values["headroom_c"] is None and temperature and (limit := hottest or slowdown_at):
         values["headroom_c"] = limit - temperature
-    clock, top = values.pop("graphics_clock"), values.pop("max_graphics_clock")
+    clock, max_clock = values.pop("graphics_clock"), values.pop("max_graphics_clock")
     clock = clock if values["sm_clock_mhz"] is None else values["sm_clock_mhz"]
-    top = top if values["max_sm_clock_mhz"] is None else values["max_sm_clock_mhz"]
-    values |= {"sm_clock_mhz": None if top == 0 else clock, "max_sm_clock_mhz": top or None}
+    max_clock = max_clock if values["max_sm_clock_mhz"] is None else values["max_sm_clock_mhz"]
+    values |= {"sm_clock_mhz": None if max_clock == 0 else clock, "max_sm_clock_mhz": max_clock or None}
     for total in ("thermal", "power_cap", "power_brake"):
         parts = ("sw_thermal", "hw_thermal") if total == "thermal" else (total,)
         known = [value for part in parts if (value := values.pop(f"{part}_us")) is not None]
@@ -72,7 +72,7 @@ def _reasons(texts: Mapping[str, str]) -> tuple[str, ...] | None:
     }
     order = [*REASON_BITS.values(), *states]
     active = tuple(name for name in dict.fromkeys(order) if states.get(name))
-    # That some reasons are not active says nothing of heat, unless heat is among them.
+    # An empty tuple means "not throttled", which needs a thermal reason to be among those listed.
     return active if active or any("thermal" in name for name in states) else None
 
 
@@ -80,27 +80,24 @@ def has_readings(texts: Mapping[str, str]) -> bool:
     return any(key in _UNITS or key.startswith("reason") or key == "name" for key in texts)
 
 
-def seconds(stamp: str) -> float | None:
+def parse_time(stamp: str) -> float | None:
     for layout in _TIME_LAYOUTS:
-        try:
-            return (
-                datetime.strptime(stamp.strip().replace("-", "/"), layout) - datetime(2000, 1, 1)
-            ).total_seconds()
-        except ValueError:
-            continue
+        with contextlib.suppress(ValueError):
+            time = datetime.strptime(stamp.strip().replace("-", "/"), layout)
+            return (time - datetime(2000, 1, 1)).total_seconds()
     return None
 
 
-def as_samples(moments: Iterable[tuple[float | None, Sequence[Gpu] | Mapping[int, Gpu]]]) -> list[Sample]:
+def as_samples(snapshots: Iterable[tuple[float | None, Sequence[Gpu] | Mapping[int, Gpu]]]) -> list[Sample]:
     """Return samples timed from the first snapshot. Those without a usable time are taken to be a second apart.
 
     A snapshot's GPUs are in order, or else by their index.
     """
     samples: list[Sample] = []
     before = None
-    for time, gpus in moments:
+    for time, gpus in snapshots:
         if isinstance(gpus, Mapping):
-            gpus = [gpus.get(index, Gpu()) for index in range(min(max(gpus, default=-1) + 1, _MOST_GPUS))]
+            gpus = [gpus.get(index, Gpu()) for index in range(min(max(gpus, default=-1) + 1, _MAX_GPUS))]
         if gpus:
             gap = time - before if time is not None and before is not None and time > before else 1.0
             samples.append(Sample(round(samples[-1].t + gap, 3) if samples else 0.0, gpus=tuple(gpus)))
