@@ -18,7 +18,7 @@ from nerfkit.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_LITTER = ".DS_Store", "Thumbs.db", "desktop.ini"
+_FILE_MANAGER_FILES = ".DS_Store", "Thumbs.db", "desktop.ini"
 
 
 class WriteError(OSError):
@@ -56,11 +56,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_file(path: Path, content: bytes | str) -> None:
-    """Write a whole file, or leave the old one. Text is UTF-8, in which a name that is not shows as escapes."""
+    """Write a file atomically. Text is stored as UTF-8, with escapes for any file name in it that is not UTF-8."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     with replacing(path) as partial:
-        partial.write_bytes(
-            content.encode(errors="backslashreplace") if isinstance(content, str) else content
-        )
+        partial.write_bytes(data)
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -92,7 +91,7 @@ def require_writable(path: Path) -> None:
 def probe(folder: Path) -> None:
     """Make the folder, and raise OSError if no file can be made in it.
 
-    `tempfile` would not do: on Windows it takes a refusal for a name in use, and tries two billion others.
+    `tempfile` would not do: on Windows it mistakes a PermissionError for a name in use, and tries 2**31 others.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f".partial-{uuid.uuid4().hex[:8]}"
@@ -105,7 +104,7 @@ def probe(folder: Path) -> None:
 def is_empty(folder: Path) -> bool:
     """Tell whether a path is a folder that holds nothing but what file managers and interrupted writes leave."""
     return folder.is_dir() and all(
-        entry.name in _LITTER or entry.name.startswith(".partial-") for entry in folder.iterdir()
+        entry.name in _FILE_MANAGER_FILES or entry.name.startswith(".partial-") for entry in folder.iterdir()
     )
 
 
@@ -118,7 +117,7 @@ def free_name(path: Path) -> Path:
 def public_name(path: str | os.PathLike[str]) -> str:
     """Return a path as it may appear in a file that is passed on: an absolute one loses its folders.
 
-    They would give away the user's name, and more. The path may be from another system.
+    The folders could give away the user's name. The path may come from another operating system.
     """
     parsed = PureWindowsPath(path)  # which takes both kinds of slash
     if parsed.anchor or parsed.parts[:1] == ("..",):
@@ -155,11 +154,11 @@ def cache_dir() -> Path:
     except (OSError, RuntimeError) as error:
         message = "Cannot use %s as a cache (%s), so every start compiles. Set NERFKIT_CACHE."
         log.warning(message, folder, getattr(error, "strerror", error))
-        return Path(_scratch().name)
+        return Path(_temporary_cache().name)
     return folder
 
 
 @functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
+def _temporary_cache() -> tempfile.TemporaryDirectory[str]:
     # Cached so that it lives, and is removed, with the process.
     return tempfile.TemporaryDirectory(prefix="nerfkit-")

@@ -1,4 +1,4 @@
-"""Text on its way in from users' files, and on its way out into commands that they will paste."""
+"""Decoding users' text files, and escaping text for shell commands and Markdown."""
 
 import io
 import json
@@ -28,10 +28,9 @@ def quoted(word: str | os.PathLike[str]) -> str:
     text = os.fspath(word)
     if sys.platform != "win32":
         return shlex.quote(text)
-    # A backslash before the closing quote would escape it.
-    return (
-        text if re.fullmatch(r"[\w:\\/.+-]+", text) else '"{}"'.format(re.sub(r"\\+$", r"\g<0>\g<0>", text))
-    )
+    if re.fullmatch(r"[\w:\\/.+-]+", text):
+        return text
+    return '"{}"'.format(re.sub(r"\\+$", r"\g<0>\g<0>", text))  # a final backslash would escape the quote
 
 
 def markdown_cell(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A box in the scene, whose sides need not lie along the world's axes."""
+"""An oriented bounding box: its sides need not lie along the world's axes."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -53,6 +53,6 @@ class Box:
         return Box(self.centre * scale + shift, self.size * scale, self.rotation)
 
     def depths(self, rays: Rays) -> tuple[Tensor, Tensor]:
-        """Return the [R] depths at which each ray enters and leaves the box. A ray that misses leaves first."""
+        """Return the [R] depths at which each ray enters and leaves the box. For a miss, enter > leave."""
         centre, half, rotation = map(rays.origins.new_tensor, (self.centre, self.size / 2, self.rotation))
         return Rays((rays.origins - centre) @ rotation, rays.directions @ rotation).box_depths(-half, half)

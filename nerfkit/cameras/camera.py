@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.lens import NO_LENS, Lens
-from nerfkit.cameras.projection import LEAST_DEPTH, field_of_view, focal_length, to_direction, to_image
+from nerfkit.cameras.projection import MIN_DEPTH, field_of_view, focal_length, to_direction, to_image
 
 # The columns of `Camera.row`. The 3 x 4 pose comes first, by rows, and the terms of a `Lens` come last.
 FX, FY, CX, CY, WIDTH, HEIGHT, LENS = range(12, 19)
-FISHEYE, ROW_LENGTH = 24, 25
+FISHEYE = 24
+ROW_LENGTH = 25
 
 _TO_OPENCV = np.diag([1.0, -1, -1])  # from right, up and back
-_WIDEST_ANGLE = 0.95 * math.pi  # from a fisheye's axis. Straight behind, its magnification has no limit.
+_MAX_ANGLE = 0.95 * math.pi  # from a fisheye's axis. Straight behind, its magnification has no limit.
 
 
 class Projection(NamedTuple):
@@ -47,7 +48,8 @@ class Camera:
     @classmethod
     def from_row(cls, row: np.ndarray) -> "Camera":
         fx, fy, cx, cy, width, height = row[FX:LENS].tolist()
-        pose, lens = row[:FX].reshape(3, 4), Lens(*row[LENS:].tolist())
+        pose = row[:FX].reshape(3, 4)
+        lens = Lens(*row[LENS:].tolist())
         return cls(pose, fx, fy, cx, cy, round(width), round(height), lens)
 
     def row(self) -> np.ndarray:
@@ -97,7 +99,7 @@ class Camera:
         return replace(self.undistorted(), cx=self.width / 2, cy=self.height / 2)
 
     def pinhole(self) -> "Camera":
-        """Return the pinhole camera that shows the middle of the view at the same size."""
+        """Return the pinhole camera of the same focal length, which shows the middle of the view at the same scale."""
         return replace(self, lens=NO_LENS)
 
     def zoomed(self, scale: float) -> "Camera":
@@ -107,7 +109,7 @@ class Camera:
         return replace(self, pose=np.column_stack([self.pose[:, :3], self.position + offset]))
 
     def transformed(self, matrix: np.ndarray) -> "Camera":
-        """Return the camera in other coordinates. The [4, 4] matrix turns, scales uniformly and moves the world."""
+        """Return the camera in other coordinates. The [4, 4] matrix is a similarity transform of the world."""
         pose = matrix[:3, :3] @ self.pose
         rotation = pose[:, :3] / np.cbrt(np.linalg.det(matrix))
         return replace(self, pose=np.column_stack([rotation, pose[:, 3] + matrix[:3, 3]]))
@@ -127,11 +129,11 @@ class Camera:
         # Carving and fusion project millions of points, and a pinhole's intrinsics fit into the same product.
         intrinsics = np.array([[self.fx, 0, self.cx], [0, self.fy, self.cy], [0, 0, 1]])
         x, y, depths = _transformed(points, intrinsics @ matrix)
-        divisor = depths.clamp(min=LEAST_DEPTH)
+        divisor = depths.clamp(min=MIN_DEPTH)
         return Projection(x / divisor, y / divisor, depths)
 
     def unproject(self, columns: Tensor, rows: Tensor, depths: Tensor) -> Tensor:
-        """Invert `project`: return the [N, 3] points of the world at [N] places in the image and depths."""
+        """Invert `project`: return the [N, 3] points of the world at [N] image coordinates and depths."""
         directions = to_direction((columns - self.cx) / self.fx, (rows - self.cy) / self.fy, self.lens)
         local = torch.stack(directions, dim=1) * depths[:, None]
         return _transformed(local, np.column_stack([self.pose[:, :3] @ _TO_OPENCV, self.position])).T
@@ -146,16 +148,16 @@ class Camera:
         return self.in_frame(self.project(torch.tensor(points, dtype=torch.float64))).numpy()
 
     def ball_radii(self, centres: Projection, radius: float) -> Tensor:
-        """Return how many pixels at most the images of balls reach from their centres', in an undistorted camera."""
+        """Return upper bounds on the radii, in pixels, of the projections of balls. The lens must not distort."""
         assert not self.lens.distorts
         focal = max(self.fx, self.fy)
         corner = math.hypot(self.width / 2 / self.fx, self.height / 2 / self.fy)
-        nearest = (centres.depths - radius).clamp_(min=LEAST_DEPTH)
+        nearest = (centres.depths - radius).clamp_(min=MIN_DEPTH)
         if not self.lens.fisheye:  # a ball looks larger away from the axis, and largest in the frame's corner
             return focal * radius * math.hypot(1, corner) / nearest
         # A fisheye stretches the circle at an angle from its axis by angle / sin(angle).
         angles = torch.hypot((centres.columns - self.cx) / self.fx, (centres.rows - self.cy) / self.fy)
-        outermost = (angles + radius / nearest).clamp_(max=min(corner, _WIDEST_ANGLE))
+        outermost = (angles + radius / nearest).clamp_(max=min(corner, _MAX_ANGLE))
         return focal * radius / nearest * outermost / outermost.sin()
 
 

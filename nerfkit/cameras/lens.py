@@ -35,24 +35,26 @@ def distort(x: Any, y: Any, lens: Any) -> tuple[Any, Any]:
     )
 
 
-def undistort(seen_x: Any, seen_y: Any, lens: Any) -> tuple[Any, Any]:
+def undistort(distorted_x: Any, distorted_y: Any, lens: Any) -> tuple[Any, Any]:
     """Invert `distort` by Newton's method. The small tangential terms are left out of the Jacobian."""
 
-    def _at_least(value: Any, least: float) -> Any:
-        return least + (value > least) * (value - least)
+    def _at_least(value: Any, minimum: float) -> Any:
+        return minimum + (value > minimum) * (value - minimum)
 
-    x, y, most = seen_x, seen_y, 6 * (seen_x * seen_x + seen_y * seen_y) + 1e-12
+    x, y = distorted_x, distorted_y
+    max_square = 6 * (x * x + y * y) + 1e-12
     for _ in range(NEWTON_STEPS):
         square = x * x + y * y
         radial = 1 + square * (lens[0] + square * (lens[1] + square * (lens[2] + square * lens[3])))
         slope = 2 * lens[0] + square * (4 * lens[1] + square * (6 * lens[2] + square * 8 * lens[3]))
-        off_x = x * radial + 2 * lens[4] * x * y + lens[5] * (square + 2 * x * x) - seen_x
-        off_y = y * radial + 2 * lens[5] * x * y + lens[4] * (square + 2 * y * y) - seen_y
+        error_x = x * radial + 2 * lens[4] * x * y + lens[5] * (square + 2 * x * x) - distorted_x
+        error_y = y * radial + 2 * lens[5] * x * y + lens[4] * (square + 2 * y * y) - distorted_y
         # A fitted polynomial can fold back in the corners of the frame, and then has no inverse there.
-        # Holding its slopes up and the radius down keeps those rays finite.
-        outward, radial = _at_least(radial + slope * square, 0.2), _at_least(radial, 0.2)
-        along = slope * (x * off_x + y * off_y) / outward
-        x, y = x - (off_x - along * x) / radial, y - (off_y - along * y) / radial
-        excess = _at_least((x * x + y * y) / most, 1.0) ** 0.5
+        # Clamping its slopes and the radius keeps those rays finite.
+        outward = _at_least(radial + slope * square, 0.2)
+        radial = _at_least(radial, 0.2)
+        along = slope * (x * error_x + y * error_y) / outward
+        x, y = x - (error_x - along * x) / radial, y - (error_y - along * y) / radial
+        excess = _at_least((x * x + y * y) / max_square, 1.0) ** 0.5
         x, y = x / excess, y / excess
     return x, y

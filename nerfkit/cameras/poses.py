@@ -17,6 +17,7 @@ def from_axes(pose: np.ndarray, axes: str) -> np.ndarray:
 
 
 def inverse(pose: np.ndarray) -> np.ndarray:
+    """Turn a [3, 4] camera-to-world pose into world-to-camera, or back."""
     return np.column_stack([pose[:, :3].T, -pose[:, :3].T @ pose[:, 3]])
 
 
@@ -33,8 +34,9 @@ def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
 
 def to_quaternion(rotation: np.ndarray) -> np.ndarray:
     """Invert `from_quaternion`, up to sign. As an eigenvector, the result is stable for a half turn too."""
-    trace, twist = np.trace(rotation), (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
-    products = np.block([[trace, twist], [twist[:, None], rotation + rotation.T - trace * np.eye(3)]])
+    trace = np.trace(rotation)
+    skew = (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]]
+    products = np.block([[trace, skew], [skew[:, None], rotation + rotation.T - trace * np.eye(3)]])
     return np.linalg.eigh(products)[1][:, -1]
 
 
@@ -59,5 +61,6 @@ def similarity(source: np.ndarray, target: np.ndarray) -> tuple[float, np.ndarra
     a, b = source - source.mean(axis=0), target - target.mean(axis=0)
     left, values, right = np.linalg.svd(b.T @ a)
     signs = np.array([1, 1, np.sign(np.linalg.det(left @ right))])
-    scale, rotation = float(values @ signs / (a**2).sum()), left * signs @ right
+    scale = float(values @ signs / (a**2).sum())
+    rotation = left * signs @ right
     return scale, rotation, target.mean(axis=0) - scale * rotation @ source.mean(axis=0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from nerfkit.cameras.lens import NO_LENS, Lens, distort, undistort
 from nerfkit.errors import InputError
 
-LEAST_DEPTH = 1e-12  # keeps the image of a point beside or behind a perspective camera finite
+MIN_DEPTH = 1e-12  # keeps the image of a point beside or behind a perspective camera finite
 
 
 def to_image(x: Tensor, y: Tensor, z: Tensor, lens: Lens) -> tuple[Tensor, Tensor, Tensor]:
@@ -24,15 +24,15 @@ def to_image(x: Tensor, y: Tensor, z: Tensor, lens: Lens) -> tuple[Tensor, Tenso
     A fisheye's depth is the distance. The depth is 0 or less where the lens forms no image of the point.
     """
     if lens.fisheye:
-        across = torch.hypot(x, y)
-        depth = torch.hypot(across, z)
-        scale = torch.atan2(across, z) / across.clamp(min=LEAST_DEPTH)
+        off_axis = torch.hypot(x, y)
+        depth = torch.hypot(off_axis, z)
+        scale = torch.atan2(off_axis, z) / off_axis.clamp(min=MIN_DEPTH)
         # The point straight behind is a whole circle in the image, and would otherwise land on its centre.
-        x = torch.where((across < LEAST_DEPTH) & (z < 0), math.pi, x * scale)
+        x = torch.where((off_axis < MIN_DEPTH) & (z < 0), math.pi, x * scale)
         y = y * scale
     else:
         depth = z
-        x, y = x / z.clamp(min=LEAST_DEPTH), y / z.clamp(min=LEAST_DEPTH)
+        x, y = x / z.clamp(min=MIN_DEPTH), y / z.clamp(min=MIN_DEPTH)
     if not lens.distorts:
         return x, y, depth
     is_imaged = (torch.hypot(x, y) < valid_radius(lens)) & (depth > 0)
@@ -55,8 +55,7 @@ def valid_radius(lens: Lens) -> float:
     The polynomial was fitted within the frame. Beyond this radius it turns round, and would bring points
     from far outside the view back into the image.
     """
-    # The most that these terms take from the slope, at radius 1.
-    tangential = 6 * math.hypot(lens.p1, lens.p2)
+    tangential = 6 * math.hypot(lens.p1, lens.p2)  # the most that these terms lower the slope, at radius 1
     slope = [9 * lens.k4, 0, 7 * lens.k3, 0, 5 * lens.k2, 0, 3 * lens.k1, -tangential, 1]
     roots = np.roots(slope)
     return float(roots.real[(roots.imag == 0) & (roots.real > 0)].min(initial=math.inf))

@@ -26,7 +26,7 @@ class Rays(NamedTuple):
         return self.origins[:, None] + self.directions[:, None] * depths[..., None]
 
     def box_depths(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the [R] depths at which each ray enters and leaves an axis-aligned box. A miss leaves first."""
+        """Return the [R] depths where each ray enters and leaves an axis-aligned box. Misses have enter > leave."""
         directions = torch.where(self.directions == 0, 1e-20, self.directions)  # avoids 0 / 0 on a face
         first, second = (low - self.origins) / directions, (high - self.origins) / directions
         return torch.minimum(first, second).amax(dim=1), torch.maximum(first, second).amin(dim=1)
@@ -52,8 +52,10 @@ def local_directions(cameras: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
 
 def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
     """Return float32 rays for [R] row-major pixel indices, given a table of R cameras or of one."""
-    pose, width = cameras[:, :FX].view(-1, 3, 4), cameras[:, WIDTH].long()
-    rotation, rows = pose[..., :3], pixels // width
+    pose = cameras[:, :FX].view(-1, 3, 4)
+    rotation = pose[..., :3]
+    width = cameras[:, WIDTH].long()
+    rows = pixels // width
     local = local_directions(cameras, pixels - rows * width + 0.5, rows + 0.5)
     directions = local @ rotation[0].T if len(cameras) == 1 else (rotation * local[:, None]).sum(dim=2)
     return Rays(pose[..., 3].float().expand_as(directions), directions.float())

@@ -1,7 +1,8 @@
-"""What a set of cameras says about the scene that they look at."""
+"""Estimating a scene's subject, depth range and up direction from its cameras alone."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,37 +10,42 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import unit
 
 # Axes within about five degrees of parallel cross too far away to say where the subject is.
-_LEAST_SPREAD = 0.004
+_MIN_SPREAD = 0.004
 
 
-def crossing(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return the point nearest all the optical axes and its depth in each camera, or None if they do not cross."""
+class Crossing(NamedTuple):
+    point: np.ndarray  # [3], nearest to all the optical axes
+    depths: np.ndarray  # of that point, in each camera
+
+
+def crossing(cameras: Sequence[Camera]) -> Crossing | None:
+    """Return where the cameras' optical axes cross, or None if they do not."""
     positions = np.array([camera.position for camera in cameras])
     forward = np.array([camera.forward for camera in cameras])
     across = np.eye(3) - forward[:, :, None] * forward[:, None, :]  # projects out each axis
-    if np.linalg.eigvalsh(across.mean(axis=0))[0] < _LEAST_SPREAD or not np.ptp(positions, axis=0).any():
+    if np.linalg.eigvalsh(across.mean(axis=0))[0] < _MIN_SPREAD or not np.ptp(positions, axis=0).any():
         return None
     point = np.linalg.solve(across.sum(axis=0), np.einsum("nij,nj->i", across, positions))
-    return point, np.einsum("ni,ni->n", point - positions, forward)
+    return Crossing(point, np.einsum("ni,ni->n", point - positions, forward))
 
 
-def subject(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return `crossing`, if it lies in front of nearly every camera."""
+def subject(cameras: Sequence[Camera]) -> Crossing | None:
+    """Return the crossing of the optical axes if nearly every camera faces it, and otherwise None."""
     found = crossing(cameras)
-    return found if found is not None and (found[1] > 0).mean() >= 0.9 else None
+    return found if found is not None and (found.depths > 0).mean() >= 0.9 else None
 
 
 def depth_range(cameras: Sequence[Camera]) -> tuple[float, float] | None:
     """Return near and far, to two digits, for cameras around a subject, and None for other captures.
 
-    The subject is taken to be a ball of half the usual camera distance, or larger if a larger one
+    The subject is taken to be a ball of half the median camera distance, or larger if a larger one
     fits in the frame. That gives the customary 2 and 6 for the Blender scenes.
     """
     if (found := subject(cameras)) is None:
         return None
-    depths = found[1][found[1] > 0]
+    depths = found.depths[found.depths > 0]
     fov = float(np.median([camera.fov_x for camera in cameras]))
-    half_angle = math.radians(min(fov, 180)) / 2  # a ball that the camera is outside spans no more
+    half_angle = math.radians(min(fov, 180)) / 2  # seen from outside, no ball spans over 180 degrees
     radius = float(np.median(depths)) * max(0.5, math.sin(half_angle))
     near = max(depths.min() - radius, 0.1 * depths.min())
     return float(f"{near:.2g}"), float(f"{depths.max() + radius:.2g}")

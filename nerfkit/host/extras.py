@@ -1,4 +1,4 @@
-"""Packages that only some commands need."""
+"""Checking for the optional packages that only some commands need."""
 
 import importlib.util
 import platform
@@ -30,10 +30,8 @@ def require(purpose: str, *modules: str) -> None:
     sentences = [problem]
     for package in missing:
         if here := _lacks_wheel_for(package):
-            sentences += [
-                f"{package} has no wheel for {here}, so the extras leave it out",
-                _WITHOUT_WHEEL[package],
-            ]
+            sentences.append(f"{package} has no wheel for {here}, so the extras leave it out")
+            sentences.append(_WITHOUT_WHEEL[package])
     raise InputError(". ".join(sentences))
 
 

@@ -30,7 +30,7 @@ def usable_gpus() -> list[int]:
 
 
 def why_no_gpu() -> str:
-    """Return a few words on why `usable_gpus` is empty."""
+    """Explain briefly why `usable_gpus` is empty."""
     if torch.cuda.is_available():
         return "this build of torch has no kernels for the GPU"
     return "torch sees no CUDA GPU" if torch.version.cuda else "this build of torch has no CUDA"

@@ -10,7 +10,7 @@ from nerfkit.errors import InputError
 from nerfkit.watch.sensors.cgroups import Cgroups
 
 _UNREADABLE = OSError, ValueError, LookupError, ZeroDivisionError
-# cuBLAS, Triton, MPS, OpenCV, C++ and the CPU's allocator each have their own words for it.
+# cuBLAS, Triton, MPS, OpenCV, C++ and the CPU's allocator each word this error differently.
 _OUT_OF_MEMORY = (
     *("out of memory", "cublas_status_alloc_failed", "allocate memory", "not enough memory"),
     *("insufficient memory", "bad_alloc"),
@@ -28,10 +28,10 @@ def free_memory_bytes() -> int:
 
 def free_address_space() -> float:
     """Return the bytes that `ulimit -v` and `ulimit -d` still allow. The first counts mapped files too."""
-    process, free = psutil.Process(), math.inf
+    free = math.inf
     for name, used in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if psutil.LINUX else ():
-        if (limit := process.rlimit(getattr(psutil, name))[0]) >= 0:
-            free = min(free, limit - getattr(process.memory_info(), used))
+        if (limit := psutil.Process().rlimit(getattr(psutil, name))[0]) >= 0:
+            free = min(free, limit - getattr(psutil.Process().memory_info(), used))
     return free
 
 
@@ -44,8 +44,8 @@ def require_memory(size: float, purpose: str, advice: str) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    says_so = any(words in str(error).lower() for words in _OUT_OF_MEMORY)
-    return says_so or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    has_known_message = any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    return has_known_message or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""The processes that share a run. A lone process is a group of one, for which every collective does nothing.
+"""The torch.distributed ranks of a run. A lone process is a group of one, for which every collective does nothing.
 
 Every rank must make the same collective calls in the same order.
 """
@@ -58,7 +58,8 @@ class ProcessGroup:
         """Return all `count` rows on the CPU, given this rank's shard of them."""
         if self.size == 1:
             return own
-        whole, rows = torch.empty(count, *own.shape[1:], dtype=own.dtype), self.share(count)
+        whole = torch.empty(count, *own.shape[1:], dtype=own.dtype)
+        rows = self.share(count)
         whole[rows.start : rows.stop] = own
         return self.all_gather_(whole)
 
@@ -68,7 +69,8 @@ class ProcessGroup:
             return [list(tensors)]
         sizes = torch.zeros(self.size, len(tensors), dtype=torch.int64)
         sizes[self.rank] = torch.tensor([tensor.nbytes for tensor in tensors])
-        buffer, gathered = pack(tensors), []
+        buffer = pack(tensors)
+        gathered = []
         for rank, theirs in enumerate(self.sum_(sizes).tolist()):
             received = buffer if rank == self.rank else buffer.new_empty(sum(map(_padded, theirs)))
             gathered.append(unpack(self.broadcast_(received, rank), theirs, tensors))
@@ -80,6 +82,7 @@ class ProcessGroup:
         return [json.loads(theirs.numpy().tobytes()) for (theirs,) in self.gather([text])]
 
     def call(self, collective: Callable[[], object]) -> None:
+        """Run a collective and time it. A lost connection becomes a RunError."""
         if self.size > 1:
             start = time.perf_counter()
             try:
@@ -116,9 +119,9 @@ def _padded(size: int) -> int:
 def shared_map(
     world: ProcessGroup, job: Callable[[T], Sequence[np.ndarray]], items: Sequence[T]
 ) -> Generator[Sequence[np.ndarray], None, None]:
-    """Yield the results in order on rank 0, and none on the others. Every rank must iterate, and then close it.
+    """Map `job` over `items` on all ranks, and yield the results in order on rank 0. All must iterate, then close it.
 
-    The ranks take one job each in a round. If a job fails they all raise, and if the first rank leaves they all do.
+    In each round every rank takes one item. If a job fails all ranks raise, and if rank 0 stops iterating all stop.
     """
     if world.size == 1:
         yield from map(job, items)
@@ -130,9 +133,8 @@ def shared_map(
             arrays = job(items[start + world.rank]) if start + world.rank < len(items) else ()
         except (KeyboardInterrupt, InputError, RunError) as error:
             fault = type(error).__name__, str(error)
-        reports = world.all_gather_json(
-            {"fault": fault, "arrays": [(each.dtype.str, each.shape) for each in arrays]}
-        )
+        layout = [(each.dtype.str, each.shape) for each in arrays]
+        reports = world.all_gather_json({"fault": fault, "arrays": layout})
         if reports[0] is None:
             return
         buffer = bytearray(b"".join(each.tobytes() for each in arrays) or b"\0")
@@ -142,15 +144,16 @@ def shared_map(
                 raise _ERRORS[report["fault"][0]](report["fault"][1])
             try:
                 if world.is_main:
-                    yield _unpacked(theirs.numpy(), report["arrays"])
+                    yield _unpack_arrays(theirs.numpy(), report["arrays"])
             except GeneratorExit:
                 if start + world.size < len(items) and not any(each["fault"] for each in reports):
                     world.all_gather_json(None)  # the others have begun the next round
                 raise
 
 
-def _unpacked(buffer: np.ndarray, layout: Sequence[tuple[str, Sequence[int]]]) -> list[np.ndarray]:
-    arrays, start = [], 0
+def _unpack_arrays(buffer: np.ndarray, layout: Sequence[tuple[str, Sequence[int]]]) -> list[np.ndarray]:
+    arrays = []
+    start = 0
     for dtype, shape in layout:
         arrays.append(np.frombuffer(buffer, dtype, int(np.prod(shape)), start).reshape(shape).copy())
         start += arrays[-1].nbytes

@@ -1,4 +1,4 @@
-"""Where progress bars show, and the bar of any job but training."""
+"""Progress bars for every job except training, which has its own."""
 
 import sys
 from collections.abc import Iterable
@@ -15,5 +15,5 @@ def shows_bars() -> bool:
 
 
 def progress_bar(items: Iterable[Any] | None, title: str, total: int | None = None) -> "tqdm[Any]":
-    """Return a bar with the time left, which shows only for a job that is not over at once."""
+    """Return a bar with the time left, which appears only once the job has taken half a second."""
     return tqdm(items, title, total, leave=False, delay=0.5, disable=not shows_bars(), bar_format=_FORMAT)

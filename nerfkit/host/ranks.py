@@ -28,7 +28,7 @@ _POLL_S = 0.02
 
 @contextlib.contextmanager
 def joined(device: str) -> Iterator[ProcessGroup]:
-    """Join the process group that the environment describes, or a group of one. `device` is the setting."""
+    """Join the process group that the environment describes, or a group of one. `device` is `--device`."""
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield ProcessGroup()
         return
@@ -44,7 +44,9 @@ def joined(device: str) -> Iterator[ProcessGroup]:
     on_gpus = uses_cuda(device) and dist.is_nccl_available()
     _divide_the_cores(local_size)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    world.call(lambda: dist.init_process_group(backend, None, _TIMEOUT, size, rank, _fresh(store, world)))
+    world.call(
+        lambda: dist.init_process_group(backend, None, _TIMEOUT, size, rank, _fresh_store(store, world))
+    )
     log.info("%d ranks have joined, over %s.", size, "NCCL" if on_gpus else "gloo")
     yield world
     # Not after a failure: the others may be waiting for this rank, and its exit is what tells them.
@@ -70,18 +72,19 @@ def _divide_the_cores(ranks: int) -> None:
     torch.set_num_threads(max(1, cores // ranks))
 
 
-def _fresh(store: Any, world: ProcessGroup) -> Any:
+def _fresh_store(store: Any, world: ProcessGroup) -> Any:
     """Return a part of the rendezvous store that no earlier attempt has written to.
 
     The store outlives a restart, with the addresses of the dead ranks in it, and hosts count restarts differently. So
-    each rank calls with a new name, and the first answers to that name with its own.
+    each rank posts a random name, and rank 0 replies under it with its own random name, which becomes the prefix.
     """
     name = uuid.uuid4().hex
     if not world.is_main:
         store.set(f"nerfkit/call/{world.rank}", name)
         name = store.get(f"nerfkit/answer/{name}").decode()
         store.set(f"nerfkit/{name}/{world.rank}", "")
-    deadline, others = time.monotonic() + _JOIN_TIMEOUT.total_seconds(), range(1, world.size)
+    deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()
+    others = range(1, world.size)
     while world.is_main and not store.check([f"nerfkit/{name}/{rank}" for rank in others]):
         if time.monotonic() > deadline:
             raise RuntimeError("some have not started")

@@ -13,9 +13,10 @@ from types import FrameType
 from typing import Any
 
 INTERRUPTED = 130  # the exit status
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # Launchers pass a terminal's signal on, so one key press can arrive twice within this many seconds.
-_ECHO_S, _RETRY_S = 1.0, 0.05
+_REPEAT_S = 1.0
+_RETRY_S = 0.05  # until an interrupt that had to wait is raised again
 
 
 class Abandoned(KeyboardInterrupt):
@@ -25,9 +26,9 @@ class Abandoned(KeyboardInterrupt):
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
-    # `nohup` ignores SIGHUP, and means it.
-    numbers = [n for n in _STOPS if is_main and (n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN)]
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    # Under `nohup`, SIGHUP must stay ignored.
+    numbers = [n for n in _SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
     try:
         yield
     finally:
@@ -36,41 +37,42 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 
 class Interrupts(contextlib.ExitStack):
-    """Makes each of those signals raise KeyboardInterrupt while it is open, so that every clean-up runs.
+    """While it is open, SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt, so that every clean-up runs.
 
     An exception in the middle of torch's import can abort the process. So during an import the interrupt waits, or the
     process exits at once if the importer is in the package that opened this, whose imports come before any work.
     """
 
     def __enter__(self) -> "Interrupts":
-        self.has_come, self._raised_at, self._usual_hook = False, -_ECHO_S, sys.unraisablehook
+        self.has_come = False
+        self._raised_at = -_REPEAT_S
+        self._previous_hook = sys.unraisablehook
         self._caller = sys._getframe(1)
         self.enter_context(_handled_by(self._handle))
         sys.unraisablehook = self._unraisable
-        self.callback(setattr, sys, "unraisablehook", self._usual_hook)
+        self.callback(setattr, sys, "unraisablehook", self._previous_hook)
         return self
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.has_come = True
-        stack = itertools.takewhile(
-            lambda each: each is not self._caller, (f for f, _ in traceback.walk_stack(frame))
-        )
+        frames = (each for each, _ in traceback.walk_stack(frame))
+        stack = itertools.takewhile(lambda each: each is not self._caller, frames)
         importers = [each.f_back for each in stack if each.f_code.co_name == "_find_and_load" and each.f_back]
         if importers and importers[-1].f_globals.get("__package__") == self._caller.f_globals["__package__"]:
             os._exit(INTERRUPTED)
         elif importers:
             self._retry()
-        elif time.monotonic() > self._raised_at + _ECHO_S:
+        elif time.monotonic() > self._raised_at + _REPEAT_S:
             self._raised_at = time.monotonic()
             raise KeyboardInterrupt
 
     def _unraisable(self, unraisable: Any) -> None:
         """Raise the interrupt again if it came in a destructor or in a callback from C, where Python drops it."""
         if unraisable.exc_type is KeyboardInterrupt:
-            self._raised_at = -_ECHO_S
+            self._raised_at = -_REPEAT_S
             self._retry()
         elif not self.has_come:
-            self._usual_hook(unraisable)
+            self._previous_hook(unraisable)
 
     def _retry(self) -> None:
         timer = threading.Timer(_RETRY_S, signal.raise_signal, [signal.SIGINT])
@@ -79,10 +81,11 @@ class Interrupts(contextlib.ExitStack):
 
 
 class StopRequest(contextlib.ExitStack):
-    """Makes those signals only set `requested` while it is open. A second Ctrl-C interrupts at once."""
+    """While it is open, SIGINT, SIGTERM and SIGHUP only set `requested`. A second Ctrl-C interrupts at once."""
 
     def __enter__(self) -> "StopRequest":
-        self.requested, self._asked_at = False, 0.0
+        self.requested = False
+        self._requested_at = 0.0
         self.enter_context(_handled_by(self._handle))
         return self
 
@@ -92,7 +95,8 @@ class StopRequest(contextlib.ExitStack):
             raise Abandoned
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.requested and number == signal.SIGINT and time.monotonic() > self._asked_at + _ECHO_S:
-            raise KeyboardInterrupt
         if not self.requested:
-            self.requested, self._asked_at = True, time.monotonic()
+            self.requested = True
+            self._requested_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self._requested_at + _REPEAT_S:
+            raise KeyboardInterrupt
