@@ -309,7 +309,7 @@ def test_limits_are_refused_at_once(monkeypatch):
     (SCENE / "transforms.json").write_text("[" * 10**6)
     with pytest.raises(InputError, match="nested deeper"):
         load()
-    monkeypatch.setattr(limits, "MOST_JSON_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_JSON_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit of"):
         load()
 

@@ -115,8 +115,8 @@ def test_two_ranks_on_the_triton_kernels(nerfkit, monkeypatch):
     """Interpreted. Each ends without its pictures, which would take the interpreter minutes."""
     setup = "from nerfkit.compute.self_test import verdict; verdict._examine = lambda *_: (None, False)\n"
     setup += "from nerfkit.compute import devices; devices.runs_triton = lambda _: True\n"
-    setup += "from nerfkit.training.images import Pictures; Pictures.closing = lambda *_: ('', '')"
-    setup += "; Pictures.preview_is_due = lambda _: False"
+    setup += "from nerfkit.training.images import RunImages; RunImages.final = lambda *_: ('', '')"
+    setup += "; RunImages.preview_is_due = lambda _: False"
     sizes = "--N_rand", 32, "--N_samples", 8, "--N_importance", 4, "--batch_samples", 128
     names = "classic-sharded", "hash-sharded"
     said = on_ranks(

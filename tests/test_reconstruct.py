@@ -47,7 +47,7 @@ def quickly(monkeypatch):
     usual = stages.resolve
     short = {"N_iters": 250, "hash_bits": 14, "batch_samples": 4096}
     monkeypatch.setattr(stages, "resolve", lambda config, flags: usual(config, flags | short))
-    for name, value in {"_FRAMES": 6, "_MOST_RESOLUTION": 32, "_SCORED_VIEWS": 2}.items():
+    for name, value in {"_FRAMES": 6, "_MAX_RESOLUTION": 32, "_SCORED_VIEWS": 2}.items():
         monkeypatch.setattr(stages, name, value)
     monkeypatch.setattr("nerfkit.outputs.surface.subject._USUAL", (16, 64, 64))
 

@@ -1,1 +1,1 @@
-"""Readers, each of which returns a Scene, and the built-in scenes."""
+"""Scenes: reading their formats, checking their cameras, and holding their photos. Start at `load.load_scene`."""

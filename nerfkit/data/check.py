@@ -16,7 +16,7 @@ VERSION = 1
 
 
 def check_report(examined: Examined) -> dict[str, Any]:
-    """Return the document that `--json` prints. Every image is decoded, so that a damaged one shows now."""
+    """Return the document that `--json` prints. Every photo is decoded, so that a damaged one shows now."""
     scene, stated, calibration = examined
     frames = [frame for split in scene.splits.values() for frame in split if frame.source]
     decoding = progress_bar(parallel_map(_damage, frames), "Reading", len(frames))

@@ -15,8 +15,8 @@ def require_undamaged(photos: Sequence[Path]) -> None:
     results = progress_bar(parallel_map(_decoding_fault, photos), "Checking the photos", len(photos))
     faults = {path: fault for path, fault in zip(photos, results, strict=True) if fault}
     jpegs = [path for path in photos if path not in faults and _is_jpeg(path)]
-    shares = [jpegs[start :: thread_count()] for start in range(thread_count())]
-    for damage in parallel_map(jpeg.scan_damage, shares):
+    batches = [jpegs[start :: thread_count()] for start in range(thread_count())]
+    for damage in parallel_map(jpeg.scan_damage, batches):
         faults |= {path: f"{path}: the image is damaged ({warning})" for path, warning in damage.items()}
     if faults:
         lines = "".join(f"\n  {faults[path]}" for path in photos if path in faults)
@@ -27,7 +27,7 @@ def require_undamaged(photos: Sequence[Path]) -> None:
 
 
 def _decoding_fault(path: Path) -> str | None:
-    require_reader(path)  # a format that is not read, or a missing package, is said once
+    require_reader(path)  # a format that is not read, or a missing package, is reported only once
     try:
         ImageFile.at(path)
         read_rgba(path)

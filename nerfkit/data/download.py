@@ -25,7 +25,7 @@ from nerfkit.host.threads import parallel_map
 log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 30
-_LARGEST_ARCHIVE, _LARGEST_MEMBER = 8 << 30, 64 << 20
+_MAX_ARCHIVE_BYTES, _MAX_MEMBER_BYTES = 8 << 30, 64 << 20
 _FAILURES = OSError, ValueError, EOFError, http.client.HTTPException, zipfile.BadZipFile, zlib.error
 
 
@@ -84,9 +84,8 @@ def get(scene: PublicScene, folder: Path, url: str | None = None) -> None:
         text = "%s is in %s, and its pixels and cameras are the expected ones. %s"
         log.info(text, scene.name, folder, scene.credit)
         return
-    raise RunError(
-        f"could not get {scene.name}. If you have a zip file of it, pass its path or address as --url"
-    )
+    advice = "If you have a zip file of it, pass its path or address as --url"
+    raise RunError(f"could not get {scene.name}. {advice}")
 
 
 def scene_digest(folder: Path) -> str:
@@ -120,7 +119,7 @@ def _fetch(source: str, target: Path) -> Path:
             while block := response.read(1 << 20):
                 with writing(target):
                     bar.update(file.write(block))
-                if file.tell() > _LARGEST_ARCHIVE:
+                if file.tell() > _MAX_ARCHIVE_BYTES:
                     raise InputError("the download is over 8 GB, so it is not the scene")
         if total is not None and file.tell() < total:
             raise InputError(f"the download broke off after {file.tell():,} of {total:,} bytes")
@@ -137,6 +136,6 @@ def _unpack(scene: PublicScene, archive: Path, folder: Path) -> None:
             raise InputError(f"the archive holds no {scene.name} folder")
         for name in scene.files():
             member = members.get(roots[0] / name)
-            if member is None or member.file_size > _LARGEST_MEMBER or member.flag_bits & 1:
+            if member is None or member.file_size > _MAX_MEMBER_BYTES or member.flag_bits & 1:
                 raise InputError(f"{name} is missing from the archive, or is too large or encrypted")
             write_file(folder / name, zipped.read(member))

@@ -1,4 +1,4 @@
-"""Where a scene is, from its cameras, its points and what its files state."""
+"""Estimating a scene's centre, scale, and near and far bounds, from its cameras, its points and its files."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,13 +10,14 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rig import depth_range, subject
 from nerfkit.data.scene import Scene, spread, subsample
 
-_MOST_VIEWS, _MOST_POINTS, _LEAST_SEEN = 100, 20_000, 10
+_MAX_VIEWS, _MAX_POINTS = 100, 20_000  # that are sampled
+_MIN_VISIBLE_POINTS = 10  # for a view to count
 _NEAR_MARGIN, _FAR_MARGIN = 0.75, 1.25
 
 
 class Subject(NamedTuple):
-    centre: np.ndarray = np.zeros(3)  # what the capture is about
-    distance: float = 1.0  # of the cameras from it, usually
+    centre: np.ndarray = np.zeros(3)  # the point that the cameras look at
+    distance: float = 1.0  # the cameras' median distance from it
     points: np.ndarray | None = None  # [N, 3] on surfaces
 
 
@@ -25,39 +26,42 @@ def scene_depths(scene: Scene) -> tuple[float, float] | None:
     if scene.depths:
         return _NEAR_MARGIN * scene.depths[0], scene.depths[1]
     cameras = scene.cameras("train")
-    around, seen = depth_range(cameras), _point_depths(cameras, scene.points)
+    ball = depth_range(cameras)
+    seen = _point_depths(cameras, scene.points)
     if seen is None:
-        return around
-    near, far = _range_of(seen)
+        return ball
+    near, far = _near_and_far(seen)
     has_fisheye = any(camera.lens.fisheye for camera in cameras)
     if has_fisheye and (middle := _point_depths(_without_periphery(cameras), scene.points)):
-        near = min(near, _range_of(middle)[0])
-    if around and not scene.is_capture:  # plain surfaces give no points, and a rendered object has many
-        if around[0] < near / _NEAR_MARGIN and far / _FAR_MARGIN < around[1]:
-            return around
-        near, far = min(near, around[0]), max(far, around[1])
+        near = min(near, _near_and_far(middle)[0])
+    if ball and not scene.is_capture:  # synthetic objects often have plain surfaces, which give no points
+        if ball[0] < near / _NEAR_MARGIN and far / _FAR_MARGIN < ball[1]:
+            return ball
+        near, far = min(near, ball[0]), max(far, ball[1])
     return float(f"{near:.2g}"), float(f"{far:.2g}")
 
 
 def scene_subject(scene: Scene, near: float, far: float) -> Subject:
+    """Estimate the scene's centre and scale, from where the optical axes cross or else from the points' depths."""
     cameras = scene.cameras("train")
     positions = np.array([camera.position for camera in cameras])
     seen = _point_depths(_without_periphery(cameras), scene.points)
     depth = float(np.median(np.concatenate(seen))) if seen else 2 / (1 / max(near, far / 100) + 1 / far)
     found = subject(cameras)
-    if found is not None and (not seen or 0.5 < np.median(found[1]) / depth < 2):
-        centre = found[0]
+    if found is not None and (not seen or 0.5 < np.median(found.depths) / depth < 2):
+        centre = found.point
     else:
         centre = (positions + depth * np.array([camera.forward for camera in cameras])).mean(axis=0)
     # Cameras that look outward stand at the centre, and what they see sets the scale.
-    least = depth / 2 if seen or not found else 0
-    points = None if scene.points is None else scene.points[spread(len(scene.points), _MOST_POINTS)]
-    return Subject(centre, max(float(np.median(np.linalg.norm(positions - centre, axis=1))), least), points)
+    min_distance = depth / 2 if seen or not found else 0
+    points = None if scene.points is None else scene.points[spread(len(scene.points), _MAX_POINTS)]
+    distance = float(np.median(np.linalg.norm(positions - centre, axis=1)))
+    return Subject(centre, max(distance, min_distance), points)
 
 
-def _range_of(seen: list[np.ndarray]) -> tuple[float, float]:
+def _near_and_far(seen: list[np.ndarray]) -> tuple[float, float]:
     """Return near and far, from the depths of each view's points."""
-    # Each view's nearest points, but not those of the one view in twenty that has a stray point in its face.
+    # The outer quantiles ignore the one view in twenty that has a stray point right in front of it.
     near = _NEAR_MARGIN * float(np.quantile([np.quantile(depths, 0.01) for depths in seen], 0.05))
     far = _FAR_MARGIN * float(np.quantile([np.quantile(depths, 0.99) for depths in seen], 0.95))
     return near, far
@@ -72,10 +76,10 @@ def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[
     """Return, for each of some of the cameras, the depths of the points in its view."""
     if points is None:
         return None
-    some = torch.tensor(points[spread(len(points), _MOST_POINTS)], dtype=torch.float64)
+    some = torch.tensor(points[spread(len(points), _MAX_POINTS)], dtype=torch.float64)
     seen = []
-    for camera in subsample(cameras, _MOST_VIEWS):
+    for camera in subsample(cameras, _MAX_VIEWS):
         projection = camera.project(some)
-        if (inside := camera.in_frame(projection)).sum() >= _LEAST_SEEN:
+        if (inside := camera.in_frame(projection)).sum() >= _MIN_VISIBLE_POINTS:
             seen.append(projection.depths[inside].numpy())
     return seen or None

@@ -1,4 +1,4 @@
-"""What can be wrong with a scene."""
+"""The findings about a scene: each cause, with the advice that follows it."""
 
 from nerfkit.watch.findings import Finding
 
@@ -23,4 +23,5 @@ _ADVICE = {
 
 
 def fault(cause: str, severity: str, evidence: str, advice: str | None = None) -> Finding:
+    """Return a finding about a scene, with the usual advice for its cause unless `advice` is given."""
     return Finding(cause, severity, None, evidence, _ADVICE[cause] if advice is None else advice)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from nerfkit.data import jpeg
-from nerfkit.data.limits import MOST_PIXELS, check_size
+from nerfkit.data.limits import MAX_PIXELS, check_size
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
 from nerfkit.text import quoted
@@ -18,13 +18,11 @@ from nerfkit.text import quoted
 _HEIF_SUFFIXES = ".heic", ".heif"
 _USUAL_SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", *_HEIF_SUFFIXES
 _RARE_SUFFIXES = ".tga", ".ppm", ".pgm", ".pnm", ".avif", ".jp2"
-_HDR_SUFFIXES, _RAW_SUFFIXES = (
-    (".exr", ".hdr", ".pfm"),
-    (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
-)
+_HDR_SUFFIXES = ".exr", ".hdr", ".pfm"
+_RAW_SUFFIXES = ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"
 SUFFIXES = *_USUAL_SUFFIXES, *_RARE_SUFFIXES, *_HDR_SUFFIXES, *_RAW_SUFFIXES
 MASK_PREFIX = "dynamic_mask_"  # of instant-ngp's masks, which lie among the photos
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below the largest phone photos
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below the largest phone photos
 # What Pillow, its plug-ins and OpenCV raise for a damaged file.
 DECODING_ERRORS = (
     OSError,
@@ -65,11 +63,8 @@ def list_images(folder: Path) -> list[Path]:
     A HEIC photo is left out if a converted copy lies beside it. Rare types count only if there is no usual one.
     """
     entries = folder.iterdir() if folder.is_dir() else ()
-    paths = sorted(
-        path
-        for path in entries
-        if not path.name.startswith((".", MASK_PREFIX)) and ".alpha." not in path.name
-    )
+    paths = sorted(path for path in entries if not path.name.startswith((".", MASK_PREFIX)))
+    paths = [path for path in paths if ".alpha." not in path.name]
     for suffixes in (_USUAL_SUFFIXES, _RARE_SUFFIXES, SUFFIXES):
         if images := [path for path in paths if path.suffix.lower() in suffixes]:
             break
@@ -84,12 +79,11 @@ def _is_heif(path: Path) -> bool:
 def require_reader(path: Path) -> None:
     """Raise InputError if files of this type are not read, or need a package that is missing."""
     if is_unsupported(path.name):
-        example = (
-            f", as `ffmpeg -apply_trc iec61966_2_1 -i {quoted(path.name)} {quoted(path.stem + '.png')}` does"
-        )
+        command = f"ffmpeg -apply_trc iec61966_2_1 -i {quoted(path.name)} {quoted(path.stem + '.png')}"
+        example = f", as `{command}` does" if path.suffix.lower() == ".exr" else ""
         raise InputError(
             f"{path}: {path.suffix[1:].upper()} images hold linear light, and are not read. Convert them to sRGB PNG "
-            f"files of the same names beside them{example * (path.suffix.lower() == '.exr')}. Those are then used"
+            f"files of the same names beside them{example}. Those are then used"
         )
     if _is_heif(path):
         require(f"{path}: reading HEIC", "pillow_heif")
@@ -105,7 +99,7 @@ def _open(path: Path) -> Image.Image:
 
 
 class ImageFile(NamedTuple):
-    """An image file is described by its header, and decoded only on request."""
+    """An image file and the facts in its header. Its pixels are decoded only on request."""
 
     path: Path
     size: tuple[int, int]  # width and height, after any rotation
@@ -186,7 +180,7 @@ def _decoded_jpeg(path: Path, content: bytes) -> np.ndarray | None:
     except EOFError:  # which OpenCV 4.10 does not notice
         return None
     image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
-    # Asking libjpeg takes a process, so that is done only for an image that ends in its grey.
+    # `scan_damage` starts a process, so it is only asked about an image that ends in libjpeg's grey fill.
     if image is not None and (image[-1, -8:] == _JPEG_FILL).all() and jpeg.scan_damage([path]):
         return None
     return image

@@ -1,4 +1,4 @@
-"""The structure of a JPEG file, and the damage that its decoders pass over."""
+"""The structure of a JPEG file, and the damage that its decoders silently ignore."""
 
 import json
 import re
@@ -21,7 +21,7 @@ for path in json.load(sys.stdin):
     os.write(2, bytes(1))
 """
 _LOST_DATA = re.compile(r"premature end of data segment|bad \w+ code|found marker \w+ instead of RST\d")
-# Sound files from some cameras have a few unused bytes after a scan. Hundreds mean that the decoder lost its place.
+# Intact files from some cameras have a few unused bytes after a scan. Hundreds mean that the decoder lost its place.
 _UNUSED_DATA = re.compile(r"(\d{3,}) extraneous bytes before marker 0x(c4|d[0-9a])")
 
 
@@ -33,10 +33,11 @@ def segments(content: bytes) -> Iterator[tuple[int, bytes]]:
     """
     found = _MARKER.search(content, 2)
     while found:
-        start, marker = found.start(), found[0][1]
+        marker = found[0][1]
         if marker == _END_OF_IMAGE:
             yield marker, found[0]
             return
+        start = found.start()
         end = found.end() + int.from_bytes(content[found.end() : found.end() + 2])
         found = _MARKER.search(content, end)
         if found and marker == _START_OF_SCAN:
@@ -59,9 +60,9 @@ def scan_damage(paths: Sequence[Path]) -> dict[Path, str]:
         capture_output=True,
         errors="replace",
     )
-    *reports, last_words = process.stderr.split("\0")
+    *reports, remainder = process.stderr.split("\0")
     if len(reports) < len(paths):
-        cause = last_words.strip().rpartition("\n")[2] or f"status {process.returncode}"
+        cause = remainder.strip().rpartition("\n")[2] or f"status {process.returncode}"
         raise RunError(f"{paths[len(reports)]}: the JPEG decoder failed ({cause})")
     damage = {}
     for path, report in zip(paths, reports, strict=True):

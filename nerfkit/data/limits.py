@@ -11,8 +11,8 @@ from nerfkit.config.settings import MOST_FRAMES
 from nerfkit.errors import InputError
 from nerfkit.text import decode_text
 
-MOST_SIDE, MOST_PIXELS = 32_768, 1 << 28  # of an image
-MOST_JSON_BYTES, MOST_JSON_DEPTH = 256 << 20, 64
+MAX_SIDE, MAX_PIXELS = 32_768, 1 << 28  # of an image
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 256 << 20, 64
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
@@ -22,20 +22,20 @@ def check_frames(count: int, path: Path) -> None:
 
 
 def check_size(width: float, height: float, where: object) -> None:
-    if not (1 <= width <= MOST_SIDE and 1 <= height <= MOST_SIDE and width * height <= MOST_PIXELS):
+    if not (1 <= width <= MAX_SIDE and 1 <= height <= MAX_SIDE and width * height <= MAX_PIXELS):
         raise InputError(
-            f"{where}: an image of {width:g}x{height:g} is outside the limits of 1 to {MOST_SIDE:,} pixels a side "
-            f"and {MOST_PIXELS:,} in all"
+            f"{where}: an image of {width:g}x{height:g} is outside the limits of 1 to {MAX_SIDE:,} pixels a side "
+            f"and {MAX_PIXELS:,} in all"
         )
 
 
 def read_json(path: Path) -> Any:
     try:
-        if path.stat().st_size > MOST_JSON_BYTES:
-            raise InputError(f"{path}: over the limit of {MOST_JSON_BYTES >> 20} MB for a JSON file")
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise InputError(f"{path}: over the limit of {MAX_JSON_BYTES >> 20} MB for a JSON file")
         text = decode_text(path.read_bytes())
-        if _depth(text) > MOST_JSON_DEPTH:
-            raise InputError(f"{path}: nested deeper than the limit of {MOST_JSON_DEPTH} levels")
+        if _depth(text) > MAX_JSON_DEPTH:
+            raise InputError(f"{path}: nested deeper than the limit of {MAX_JSON_DEPTH} levels")
         return json.loads(text)
     except InputError:
         raise

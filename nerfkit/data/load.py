@@ -1,4 +1,4 @@
-"""From the data settings to a Scene: read it, settle its cameras, and choose its size."""
+"""From the data settings to a Scene: read it, check and correct its cameras, and choose its size."""
 
 import logging
 import math
@@ -24,10 +24,10 @@ from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
 
-_LONGEST_SIDE = 1600  # larger images are shrunk unless a size is asked for
-_LEAST_POINTS = 50
+_MAX_SIDE = 1600  # larger images are shrunk unless a size is asked for
+_MIN_POINTS = 50
 _SAME_DEGREES = 1e-6
-_FAR_OUT = 1000  # times the cameras' spread, where float32's step is about a tenth of a pixel
+_FAR_FROM_ORIGIN = 1000  # times the cameras' spread, where float32's step is about a tenth of a pixel
 
 
 class Examined(NamedTuple):
@@ -46,27 +46,24 @@ def load_scene(
     is_pinhole_fov = _took_fov_as_pinholes(trained, data.fov_x)
     scene, _, calibration = examine_scene(data, is_pinhole_fov)
     _log(scene.findings)
-    factor, data = _shrink_factor(scene, data), replace(data, colmap_model=scene.colmap_model)
+    factor = _shrink_factor(scene, data)
+    data = replace(data, colmap_model=scene.colmap_model)
     if scene.is_capture and data.factor != factor and factor != scene.shrunk_by:
-        # There may be a folder of images at that size. The next start will look, so this one must.
+        # An images_N folder may have that size. A resumed run will read it, so the first start must too.
         smaller = _read(replace(data, factor=factor, dataset_type=scene.format), is_pinhole_fov)
-        _log(
-            found
-            for found in smaller.findings
-            if found.cause == "image_folder" and found not in scene.findings
-        )
+        _log(each for each in smaller.findings if each.cause == "image_folder" and each not in scene.findings)
         if calibration.skipped:  # its images may have other names
             full = _read(replace(data, dataset_type=scene.format), is_pinhole_fov)
-            names = {
-                a.name: b.name for a, b in zip(full.splits["train"], smaller.splits["train"], strict=False)
-            }
+            pairs = zip(full.splits["train"], smaller.splits["train"], strict=False)
+            names = {original.name: copy.name for original, copy in pairs}
             calibration.skipped = [names.get(name, name) for name in calibration.skipped]
         scene = _corrected(smaller, calibration)
-    scene = (
-        _normalised(scene, data.target_radius) if data.do_pose_normalization else _near_origin(scene, origin)
-    )
-    further = factor / scene.shrunk_by
-    scene = scene.with_cameras(lambda camera: camera.shrunk(further))
+    if data.do_pose_normalization:
+        scene = _pose_normalised(scene, data.target_radius)
+    else:
+        scene = _moved_near_origin(scene, origin)
+    remaining_factor = factor / scene.shrunk_by
+    scene = scene.with_cameras(lambda camera: camera.shrunk(remaining_factor))
     size = {"factor": factor, "testskip": 1} if scene.is_capture else {"blender_factor": factor}
     return scene, replace(
         data,
@@ -80,12 +77,11 @@ def load_scene(
 
 
 def examine_scene(data: DataSettings, is_pinhole_fov: bool = False) -> Examined:
+    """Read a scene, and test and correct its cameras. Unlike `load_scene`, this neither shrinks nor moves it."""
     if data.datadir.startswith(BUILTIN_PREFIX):
         scene = builtin_scene(data.datadir.removeprefix(BUILTIN_PREFIX))
         if data.fov_x or data.do_intrinsic or data.camera_axes.upper() not in ("AUTO", scene.axes):
-            log.info(
-                "A built-in scene's cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored."
-            )
+            log.info("Built-in cameras are exact, so fov_x, camera_axes and do_intrinsic are ignored.")
         return Examined(scene, scene.splits["train"][0].camera, stated_calibration(scene, DataSettings()))
     scene = _read(data, is_pinhole_fov)
     calibration = stated_calibration(scene, data) if data.calibrate == "off" else calibrate(scene, data)
@@ -144,12 +140,14 @@ def _corrected(scene: Scene, calibration: Calibration) -> Scene:
     if not (train := [frame for frame in scene.splits["train"] if frame.name not in skipped]):
         raise InputError("skip_frames leaves no frame to train on")
     clouds = (scene.points, calibration.points)
-    points = next((cloud for cloud in clouds if cloud is not None and len(cloud) >= _LEAST_POINTS), None)
-    splits, findings = {**scene.splits, "train": train}, (*scene.findings, *calibration.findings)
+    points = next((cloud for cloud in clouds if cloud is not None and len(cloud) >= _MIN_POINTS), None)
+    splits = {**scene.splits, "train": train}
+    findings = (*scene.findings, *calibration.findings)
     return replace(scene, splits=splits, axes=axes, points=points, findings=findings).with_cameras(correct)
 
 
-def _normalised(scene: Scene, radius: float) -> Scene:
+def _pose_normalised(scene: Scene, radius: float) -> Scene:
+    """Centre the cameras on the origin, and scale the scene so that the farthest is at `radius`."""
     positions = np.array([camera.position for split in SPLITS for camera in scene.cameras(split)])
     centre = positions.mean(axis=0)
     farthest = np.linalg.norm(positions - centre, axis=1).max()
@@ -158,12 +156,12 @@ def _normalised(scene: Scene, radius: float) -> Scene:
     return _moved(scene, centre, float(radius / farthest))
 
 
-def _near_origin(scene: Scene, origin: np.ndarray | None) -> Scene:
-    """Measure a scene in surveyed coordinates from a round point within it. float32 has 0.5 m steps at a northing."""
+def _moved_near_origin(scene: Scene, origin: np.ndarray | None) -> Scene:
+    """Move the origin of a surveyed scene to a rounded point within it. At UTM coordinates float32 has 0.5 m steps."""
     positions = np.array([camera.position for camera in scene.cameras("train")])
     centre = positions.mean(axis=0)
     radius = float(np.linalg.norm(positions - centre, axis=1).max())
-    is_far = 0 < _FAR_OUT * radius < np.abs(centre - (0 if origin is None else origin)).max()
+    is_far = 0 < _FAR_FROM_ORIGIN * radius < np.abs(centre - (0 if origin is None else origin)).max()
     if is_far and origin is None:
         origin = centre.round(-math.floor(math.log10(radius)))
         text = "The scene is far from its origin, so it is trained about (%s). Outputs keep the data's coordinates."
@@ -200,7 +198,7 @@ def _shrink_factor(scene: Scene, data: DataSettings) -> int:
             log.warning(text, asked, scene.shrunk_by)
         return max(asked, scene.shrunk_by)
     longest = max(max(camera.width, camera.height) for camera in scene.cameras("train"))
-    factor = math.ceil(longest / _LONGEST_SIDE)
+    factor = math.ceil(longest / _MAX_SIDE)
     if factor > 1:
         text = "Shrinking the %d-pixel images by %d. --%s %d keeps their size."
         log.info(text, longest, factor, key, scene.shrunk_by)

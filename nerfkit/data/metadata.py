@@ -21,9 +21,9 @@ _TAG = ExifTags.Base
 CAMERA_TAGS = _TAG.Make, _TAG.Model
 FOCAL_TAGS = _TAG.FocalLength, _TAG.FocalLengthIn35mmFilm
 _DENSITY_TAGS = _TAG.FocalPlaneXResolution, _TAG.FocalPlaneYResolution  # pixels in a length of the sensor
-_WHOLE_TAGS = _TAG.FocalLengthIn35mmFilm, _TAG.ISOSpeedRatings, _TAG.FocalPlaneResolutionUnit
+_INTEGER_TAGS = _TAG.FocalLengthIn35mmFilm, _TAG.ISOSpeedRatings, _TAG.FocalPlaneResolutionUnit
 _RATIONAL_TAGS = _TAG.FocalLength, _TAG.ExposureTime, _TAG.FNumber, *_DENSITY_TAGS
-_LONGEST_NAME = 64
+_MAX_NAME_LENGTH = 64
 
 _APP0, _APP1, _APP2, _APP14, _APP15, _COMMENT = 0xE0, 0xE1, 0xE2, 0xEE, 0xEF, 0xFE
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -47,8 +47,8 @@ def camera_exif(tags: Mapping[int, Any], scale: float = 1.0) -> bytes:
     shot: dict[int, Any] = {}
     for tag, value in tags.items():
         if tag in CAMERA_TAGS and isinstance(value, str):
-            exif[tag] = value.partition("\0")[0][:_LONGEST_NAME]
-        elif tag in _WHOLE_TAGS and isinstance(value, numbers.Real) and 0 <= float(value) < 2**16:
+            exif[tag] = value.partition("\0")[0][:_MAX_NAME_LENGTH]
+        elif tag in _INTEGER_TAGS and isinstance(value, numbers.Real) and 0 <= float(value) < 2**16:
             shot[tag] = round(float(value))
         elif tag in _RATIONAL_TAGS and isinstance(value, numbers.Real) and 0 < float(value) < 2**32:
             shot[tag] = IFDRational(float(value) * scale if tag in _DENSITY_TAGS else float(value))
@@ -80,8 +80,8 @@ def _jpeg_parts(content: bytes, exif: bytes) -> Iterator[bytes]:
         return struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
 
     yield content[:2]
-    for marker, whole in jpeg.segments(content):
-        payload = whole[4:]
+    for marker, raw in jpeg.segments(content):
+        payload = raw[4:]
         # The JFIF and Adobe segments tell the decoder which colour space the channels are in.
         if marker == _APP0 and payload.startswith(b"JFIF\0"):
             yield segment(marker, payload[:12] + bytes(2))  # with a thumbnail of 0 by 0 pixels
@@ -94,12 +94,13 @@ def _jpeg_parts(content: bytes, exif: bytes) -> Iterator[bytes]:
         if marker == _APP14 and payload.startswith(b"Adobe"):
             yield segment(marker, payload[:12])
         elif is_profile or not is_metadata:
-            yield whole
+            yield raw
 
 
 def _png_parts(content: bytes, exif: bytes) -> Iterator[bytes]:
     yield _PNG_SIGNATURE
-    start, kind = len(_PNG_SIGNATURE), b""
+    start = len(_PNG_SIGNATURE)
+    kind = b""
     while kind != b"IEND" and start + 8 <= len(content):
         length, kind = struct.unpack_from(">I4s", content, start)
         end = start + 12 + length  # with the length, the kind and the checksum

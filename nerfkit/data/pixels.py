@@ -1,4 +1,4 @@
-"""A split's images, in memory or mapped from the disk."""
+"""A split's photos, in memory or mapped from the disk."""
 
 import logging
 import os
@@ -18,19 +18,21 @@ from nerfkit.host.threads import parallel_map
 
 log = logging.getLogger(__name__)
 
-_MOST_OF_MEMORY = 0.6  # of what is free
-_PLAIN_LEVELS, _PLAIN_SHARE = 3, 0.75  # from the background's colour, of 255; and of the images' borders
+_MAX_MEMORY_SHARE = 0.6  # of what is free
+_PLAIN_LEVELS = 3  # out of 255, by which a background pixel may differ from pure white or black
+_PLAIN_SHARE = 0.75  # of the photos' borders must be such pixels, for a plain background
 
 
 class PixelStore:
-    """The 8-bit pixels of all the frames lie in one array on the host, so that images may differ in size."""
+    """Holds the 8-bit pixels of all the frames in one flat array on the host, so that photos may differ in size."""
 
     def __init__(self, frames: Sequence[Frame], white: bool) -> None:
         self.cameras = [frame.camera for frame in frames]
         self.white = white
         self.starts = np.cumsum([0, *(camera.pixels for camera in self.cameras)])
-        count, has_masks = int(self.starts[-1]), any(frame.usable for frame in frames)
-        memory = _allocate((4 + has_masks) * count)
+        count = int(self.starts[-1])
+        has_masks = any(frame.usable for frame in frames)
+        memory = _allocate((5 if has_masks else 4) * count)
         self.rgba = memory[: 4 * count].reshape(count, 4)
         self.usable = memory[4 * count :].view(bool)  # [pixels], or empty if no frame has a mask
 
@@ -59,7 +61,8 @@ class PixelStore:
 
     def silhouette(self, index: int, unknown: int = 255) -> np.ndarray:
         """Return [height, width] uint8, which is 0 only on pure background. Masked pixels get `unknown`."""
-        image, mask = self.image(index), self.mask(index)
+        image = self.image(index)
+        mask = self.mask(index)
         solid = image[..., 3]
         if self.has_plain_background:
             # Only what is joined to the border counts, since the object may have highlights of the same colour.
@@ -74,7 +77,7 @@ class PixelStore:
 
 
 def is_on_plain_background(frames: Sequence[Frame], white: bool) -> bool:
-    """Tell whether the images show an object on the background's own colour, without alpha, going by a few of them."""
+    """Tell from a few photos whether they show an object on opaque white, or on black if not `white`."""
     images = (frame.shrunk(4).pixels(white) for frame in subsample(frames, 5))
     borders = [side for image in images for side in (image[0], image[-1], image[:, 0], image[:, -1])]
     return bool(_is_plain(np.concatenate(borders), white).mean() > _PLAIN_SHARE)
@@ -87,14 +90,13 @@ def _is_plain(rgba: np.ndarray, white: bool) -> np.ndarray:
 
 def _allocate(size: int) -> np.ndarray:
     free = free_memory_bytes()
-    if size <= _MOST_OF_MEMORY * free:
+    if size <= _MAX_MEMORY_SHARE * free:
         return np.empty(size, np.uint8)
     folder = cache_dir()
     needs = f"The images need {size / 1e9:.3g} GB, and {free / 1e9:.3g} GB of memory is free"
-    if size > _MOST_OF_MEMORY * free_address_space():  # which a mapped file takes up too
-        raise InputError(
-            f"{needs} under `ulimit`. Raise that limit, or shrink the images with --factor or --half_res"
-        )
+    if size > _MAX_MEMORY_SHARE * free_address_space():  # which a mapped file takes up too
+        advice = "Raise that limit, or shrink the images with --factor or --half_res"
+        raise InputError(f"{needs} under `ulimit`. {advice}")
     if shutil.disk_usage(folder).free < size:
         raise InputError(f"{needs}. {folder} has no room either. Shrink the images, or set NERFKIT_CACHE")
     log.info("%s, so they are mapped from a file in %s. Training may wait for the disk.", needs, folder)

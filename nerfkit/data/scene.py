@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""The Scene that every reader returns: frames, each of which is a camera and its photo."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -53,7 +53,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Scene:
-    """A scene holds cameras in nerfkit's convention, and reads its images only when asked."""
+    """A scene's frames by split. Photos are read only on request."""
 
     format: str
     splits: Mapping[str, Sequence[Frame]]  # every one of SPLITS; each training frame has an image
@@ -71,7 +71,7 @@ class Scene:
         return self.format in ("transforms", "colmap", "llff")
 
     def is_transparent(self) -> bool:
-        """Tell whether the images have a transparent background, going by a few of them."""
+        """Tell from a few photos whether the background is transparent."""
         frames = subsample(self.splits["train"], 3)
         return any((frame.shrunk(4).pixels(False)[..., 3] == 0).any() for frame in frames)
 
@@ -79,7 +79,8 @@ class Scene:
         """Rename frames that share a name, as images from different folders may: their renders share a folder."""
         splits: dict[str, list[Frame]] = {}
         for split, frames in self.splits.items():
-            taken, splits[split] = set[str](), []
+            taken: set[str] = set()
+            splits[split] = []
             for index, frame in enumerate(frames):
                 name = frame.name or f"{index:03d}"
                 while name.casefold() in taken:
@@ -110,9 +111,9 @@ class Scene:
 
     def held_out(self, skip: int = 1) -> tuple[str, list[Frame]]:
         """Return the split to score on (val, else test, else train) and every `skip`-th of its images."""
-        pictured = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
-        split = next(split for split in ("val", "test", "train") if pictured[split])
-        return split, pictured[split][:: max(1, skip)]
+        with_photos = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
+        split = next(split for split in ("val", "test", "train") if with_photos[split])
+        return split, with_photos[split][:: max(1, skip)]
 
 
 def origin_of(normalisation: Sequence[float], data: DataSettings) -> np.ndarray:
@@ -123,12 +124,12 @@ def origin_of(normalisation: Sequence[float], data: DataSettings) -> np.ndarray:
     return np.zeros(3) if data.do_pose_normalization else np.array(normalisation[:3])
 
 
-def spread(count: int, most: int) -> list[int]:
-    """Return at most `most` evenly spaced indices below `count`."""
-    chosen = min(count, most)
+def spread(count: int, max_count: int) -> list[int]:
+    """Return at most `max_count` evenly spaced indices below `count`."""
+    chosen = min(count, max_count)
     return [index * count // chosen for index in range(chosen)]
 
 
-def subsample(items: Sequence[T], most: int) -> list[T]:
-    """Return at most `most` evenly spaced items."""
-    return [items[index] for index in spread(len(items), most)]
+def subsample(items: Sequence[T], max_count: int) -> list[T]:
+    """Return at most `max_count` evenly spaced items."""
+    return [items[index] for index in spread(len(items), max_count)]

@@ -21,16 +21,23 @@ from typing import Any
 import numpy as np
 import pycolmap
 
-_SEARCHED_SIDE, _FEATURES = 1600, 4096
+_MAX_IMAGE_SIZE = 1600
+_MAX_FEATURES = 4096
 _PEAK_THRESHOLD = 0.003  # half of COLMAP's, since plain floors and walls are common and video is soft
-# This is in pixels on the longer side. In larger images it takes four times as long, for little.
-_UPSAMPLED_BELOW = 1000
-_NEIGHBOURS, _WIDE_NEIGHBOURS, _RETRIEVED, _NEARBY = 5, 12, 16, 6  # partners for each image
-_WORDS, _VOCABULARY_SAMPLES = 64, 50_000
+_UPSAMPLED_BELOW = (
+    1000  # pixels on the longer side. Upsampling quadruples SIFT's time, and larger photos gain little.
+)
+_NEIGHBOURS = 5  # each photo is matched with this many that follow it,
+_WIDE_NEIGHBOURS = 12  # or with this many across a gap,
+_RETRIEVED = 16  # and then with those that look most like it,
+_NEARBY = 6  # and with those that face most nearly its way
+_WORDS = 64  # in VLAD's vocabulary
+_VOCABULARY_SAMPLES = 50_000
 _ORDERED_SHARE = 0.7  # of the images must match the next one
-# A loop may correct this much drift: an angle, and a share of the distance to what the pair sees.
-_MOST_TURN, _MOST_SHIFT = math.radians(15), 0.3
-_LEAST_POINTS, _LEAST_IMAGES = 10, 3
+_MAX_TURN = math.radians(15)  # the drift that a loop closure may correct, in rotation
+_MAX_SHIFT = 0.3  # and in position, as a fraction of the distance to what the pair sees
+_MIN_POINTS = 10  # to test a pair against a model
+_MIN_MODEL_SIZE = 3
 _FEWER_ADJUSTMENTS = {
     "ba_global_frames_ratio": 1.4,
     "ba_global_points_ratio": 1.4,
@@ -40,18 +47,17 @@ _FEWER_ADJUSTMENTS = {
     "ba_local_max_num_iterations": 10,
 }
 
-Pair = tuple[int, int]  # of places in the order of the images
+Pair = tuple[int, int]  # indices of two photos, in capture order
 
 
-class Job:
+class SfmJob:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._images, self._database = (
-            folder,
-            folder / "scene" / "images",
-            folder / "database.db",
-        )
+        self._folder = folder
+        self._images = folder / "scene" / "images"
+        self._database = folder / "database.db"
         request = json.loads((folder / "request.json").read_bytes())
-        self._names, self._threads = request["names"], request["threads"]
+        self._names = request["names"]
+        self._threads = request["threads"]
         self._is_video, self._is_fisheye = request["is_video"], request["is_fisheye"]
         self._lenses: list[list[dict[str, Any]]] = request["lenses"]  # for each, the images of each size
 
@@ -73,19 +79,24 @@ class Job:
             (self._folder / "result.json").write_text(json.dumps(result))
 
     def _extract(self) -> None:
-        done, reader = 0, {"camera_model": "OPENCV_FISHEYE" if self._is_fisheye else "SIMPLE_RADIAL"}
+        done = 0
+        reader = {"camera_model": "OPENCV_FISHEYE" if self._is_fisheye else "SIMPLE_RADIAL"}
         for group in itertools.chain.from_iterable(self._lenses):
             octave = -1 if max(group["size"]) < _UPSAMPLED_BELOW else 0
-            sift = {"max_num_features": _FEATURES, "peak_threshold": _PEAK_THRESHOLD, "first_octave": octave}
-            options = {"max_image_size": _SEARCHED_SIDE, "num_threads": self._threads, "sift": sift}
+            sift = {
+                "max_num_features": _MAX_FEATURES,
+                "peak_threshold": _PEAK_THRESHOLD,
+                "first_octave": octave,
+            }
+            options = {"max_image_size": _MAX_IMAGE_SIZE, "num_threads": self._threads, "sift": sift}
             for names in _batches(group["names"], 4 * self._threads):
                 _report("Finding features", done, len(self._names))
-                mode, done = pycolmap.CameraMode.SINGLE, done + len(names)
+                done += len(names)
                 pycolmap.extract_features(
                     self._database,
                     self._images,
                     names,
-                    mode,
+                    pycolmap.CameraMode.SINGLE,
                     reader_options=reader | self._camera_of(group["names"]),
                     extraction_options=options,
                 )
@@ -102,18 +113,19 @@ class Job:
         return next(({"existing_camera_id": known[name]} for name in names if name in known), {})
 
     def _match(self, stage: str, pairs: Sequence[Pair]) -> None:
-        path, size = self._folder / "pairs.txt", 100 * self._threads
+        path = self._folder / "pairs.txt"
+        size = 100 * self._threads
         for index, batch in enumerate(_batches(pairs, size)):
             _report(stage, index * size, len(pairs))
             path.write_text("".join(f"{self._names[a]} {self._names[b]}\n" for a, b in batch), "utf-8")
-            pycolmap.match_image_pairs(
-                self._database, {"num_threads": self._threads}, {"match_list_path": path}
-            )
+            options = {"num_threads": self._threads}
+            pycolmap.match_image_pairs(self._database, options, {"match_list_path": path})
 
     def _map(self, stage: str) -> list[Any]:
         out = self._folder / "models"  # which COLMAP insists on writing
-        options = {"num_threads": self._threads, "random_seed": 0, "min_model_size": _LEAST_IMAGES}
-        placed, count = itertools.count(2), len(self._names)
+        options = {"num_threads": self._threads, "random_seed": 0, "min_model_size": _MIN_MODEL_SIZE}
+        placed = itertools.count(2)
+        count = len(self._names)
         _report(stage, 0, count)
         models = pycolmap.incremental_mapping(
             self._database,
@@ -132,7 +144,8 @@ class Job:
 
     def _sequential_models(self) -> list[Any]:
         """Return the models of neighbours' matches. They are kept, since the database will soon hold other matches."""
-        kept, count = self._folder / "sequential", len(self._names)
+        kept = self._folder / "sequential"
+        count = len(self._names)
         if not kept.exists():
             models = self._map("Following the order")
             if all(model.num_reg_images() < count for model in models):  # a blurred stretch can be bridged
@@ -154,9 +167,8 @@ class Job:
     def _retrieved(self) -> list[Pair]:
         """Pair each image with those whose features are most like its own, going by their VLAD descriptors."""
         with pycolmap.Database.open(self._database) as database:
-            descriptors = [
-                np.array(database.read_descriptors(each).data).reshape(-1, 128) for each in self._ids
-            ]
+            stored = (database.read_descriptors(each) for each in self._ids)
+            descriptors = [np.array(each.data).reshape(-1, 128) for each in stored]
         if sum(map(len, descriptors)) < _WORDS:
             return []
         signatures = vlad(descriptors)
@@ -166,10 +178,10 @@ class Job:
         """Pair each image with those that face its way, and that were taken at other times."""
         for model in models:
             placed = set(model.reg_image_ids())
-            places = np.flatnonzero([each in placed for each in self._ids])
-            axes = np.array([model.images[self._ids[place]].viewing_direction() for place in places])
-            cosines = np.where(np.abs(places - places[:, None]) > _NEIGHBOURS, axes @ axes.T, -np.inf)
-            yield from _best_pairs(np.where(cosines > 0.8, cosines, -np.inf), places.tolist(), _NEARBY)
+            indices = np.flatnonzero([each in placed for each in self._ids])
+            axes = np.array([model.images[self._ids[index]].viewing_direction() for index in indices])
+            cosines = np.where(np.abs(indices - indices[:, None]) > _NEIGHBOURS, axes @ axes.T, -np.inf)
+            yield from _best_pairs(np.where(cosines > 0.8, cosines, -np.inf), indices.tolist(), _NEARBY)
 
     def _drop_contradictions(self, pairs: Sequence[Pair], models: Sequence[Any]) -> None:
         with pycolmap.Database.open(self._database) as database:
@@ -186,7 +198,8 @@ class Job:
         COLMAP needs a camera for each size, and would otherwise fit the rarer one to its few images.
         """
         cameras = {image.name: image.camera_id for image in model.images.values()}
-        is_changed, options = False, pycolmap.BundleAdjustmentOptions(print_summary=False)
+        is_changed = False
+        options = pycolmap.BundleAdjustmentOptions(print_summary=False)
         options.ceres.solver_options.max_num_iterations = 30
         options.ceres.solver_options.num_threads = self._threads
         _report("Refining the cameras", 0, 1)
@@ -195,9 +208,11 @@ class Job:
             placed = [[cameras[name] for name in group["names"] if name in cameras] for group in groups]
             found = [model.cameras[ids[0]] for ids in sorted(placed, key=len, reverse=True) if ids]
             for camera in found[1:]:
-                values, shared = camera.params.copy(), camera.focal_length_idxs() + camera.extra_params_idxs()
+                values = camera.params.copy()
+                shared = camera.focal_length_idxs() + camera.extra_params_idxs()
                 values[shared] = found[0].params[shared]
-                camera.params, is_changed = values, True
+                camera.params = values
+                is_changed = True
         if is_changed:
             options.refine_focal_length = options.refine_extra_params = False
             pycolmap.bundle_adjustment(model, options)
@@ -222,8 +237,9 @@ def _write_model(model: Any, folder: Path) -> None:
 
 def vlad(descriptors: Sequence[np.ndarray]) -> np.ndarray:
     """Return a unit vector for each image's [N, 128] descriptors: their summed residuals from k-means' centres."""
-    random, each = np.random.default_rng(0), max(_WORDS, _VOCABULARY_SAMPLES // len(descriptors))
-    samples = np.concatenate([random.permutation(own)[:each] for own in descriptors]).astype(np.float32)
+    random = np.random.default_rng(0)
+    per_photo = max(_WORDS, _VOCABULARY_SAMPLES // len(descriptors))
+    samples = np.concatenate([random.permutation(own)[:per_photo] for own in descriptors]).astype(np.float32)
     words = random.permutation(samples)[:_WORDS]
 
     def residuals(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -246,21 +262,18 @@ def _agrees(model: Any, first: int, second: int, matches: np.ndarray) -> bool:
     source, target = model.images[first], model.images[second]
     ends = [(source.point2D(a), target.point2D(b).xy) for a, b in matches.tolist()]
     known = [(model.point3D(point.point3D_id).xyz, pixel) for point, pixel in ends if point.has_point3D()]
-    if len(known) < _LEAST_POINTS:
+    if len(known) < _MIN_POINTS:
         return False
     points, pixels = map(np.array, zip(*known, strict=True))
-    found = pycolmap.estimate_absolute_pose(
-        pixels, points, target.camera, {"ransac": {"max_num_trials": 200}}
-    )
-    if found is None:
+    options = {"ransac": {"max_num_trials": 200}}
+    if (found := pycolmap.estimate_absolute_pose(pixels, points, target.camera, options)) is None:
         return False
-    pose, position = found["cam_from_world"], target.projection_center()
+    pose = found["cam_from_world"]
+    position = target.projection_center()
     shift = np.linalg.norm(pose.inverse().translation - position)
     distance = np.median(np.linalg.norm(points - position, axis=1))
-    return (
-        pose.rotation.angle_to(target.cam_from_world().rotation) < _MOST_TURN
-        and shift < _MOST_SHIFT * distance
-    )
+    turn = pose.rotation.angle_to(target.cam_from_world().rotation)
+    return turn < _MAX_TURN and shift < _MAX_SHIFT * distance
 
 
 def _inliers(database: Any, first: int, second: int) -> np.ndarray:
@@ -269,14 +282,14 @@ def _inliers(database: Any, first: int, second: int) -> np.ndarray:
     return database.read_two_view_geometry(first, second).inlier_matches
 
 
-def _neighbours(count: int, reach: int) -> list[Pair]:
-    return [(a, b) for a in range(count) for b in range(a + 1, min(a + 1 + reach, count))]
+def _neighbours(count: int, overlap: int) -> list[Pair]:
+    return [(a, b) for a in range(count) for b in range(a + 1, min(a + 1 + overlap, count))]
 
 
-def _best_pairs(scores: np.ndarray, places: Sequence[int], each: int) -> list[Pair]:
+def _best_pairs(scores: np.ndarray, indices: Sequence[int], per_photo: int) -> list[Pair]:
     np.fill_diagonal(scores, -np.inf)
-    best = ((a, b) for a, row in enumerate(scores) for b in np.argsort(-row)[:each] if row[b] > -np.inf)
-    return [(places[min(pair)], places[max(pair)]) for pair in best]
+    best = ((a, b) for a, row in enumerate(scores) for b in np.argsort(-row)[:per_photo] if row[b] > -np.inf)
+    return [(indices[min(pair)], indices[max(pair)]) for pair in best]
 
 
 def _batches(items: Sequence[Any], size: int) -> Iterable[Sequence[Any]]:
@@ -290,4 +303,4 @@ def _report(stage: str, done: int, total: int) -> None:
 if __name__ == "__main__":
     pycolmap.logging.minloglevel = int(pycolmap.logging.Level.FATAL)
     pycolmap.set_random_seed(0)
-    Job(Path(sys.argv[1])).run()
+    SfmJob(Path(sys.argv[1])).run()

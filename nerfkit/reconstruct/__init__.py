@@ -1,1 +1,1 @@
-"""From a capture to a video, a model and a page, by way of the other commands."""
+"""`nerfkit reconstruct`: from photos or a video to a trained run, a mesh, a turntable video and a web page."""

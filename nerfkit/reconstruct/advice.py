@@ -19,28 +19,32 @@ from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
 from nerfkit.watch.findings import INFO
 
-_FEW_IMAGES, _PLACED_SHARE = 40, 0.9
-_LEAST_RISE, _LEAST_FILL = 20, 0.4  # in degrees, and as a share of the frame's width or height
-_MOST_EXPOSURE_RATIO, _MOST_DB_BELOW = 1.3, 5
-_BLUR_IMAGES, _BLUR_WINDOW, _BLURRED, _BLURRED_SHARE = 100, 7, 0.5, 0.1
+_MIN_PHOTOS = 40
+_MIN_PLACED = 0.9  # the fraction of the photos for which COLMAP should find a pose
+_MIN_ELEVATION_RANGE = 20  # degrees
+_MIN_FILL = 0.4  # of the frame's width or height
+_MAX_EXPOSURE_RATIO = 1.3
+_MAX_PSNR_DROP = 5  # dB, from the median view to the worst
+_BLURRED = 0.5  # of the median sharpness of a photo's neighbours
+_MAX_BLURRED = 0.1  # of the photos
 
 
 def advice_on(
     checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Sequence[View], images: int | None
 ) -> list[str]:
-    """Return a sentence or two for each weakness. `images` were given, if their cameras had to be found."""
+    """Return a sentence or two for each weakness. `images` counts the photos given to COLMAP, if it ran."""
     placed = sum(frame.read is not None for frames in scene.splits.values() for frame in frames)
-    # A finding's own text may name files, and the page is for sending.
-    faults = dict.fromkeys(
-        found.cause.replace("_", " ") for found in scene.findings if found.severity != INFO
-    )
-    lines = [f"The scene has faults ({', '.join(faults)}), which `nerfkit check` explains."] * bool(faults)
-    if images and placed < _PLACED_SHARE * images:
+    lines = []
+    # Only the causes are listed, since a finding's text may name files and the page is meant to be shared.
+    if faults := [found.cause.replace("_", " ") for found in scene.findings if found.severity != INFO]:
+        listed = ", ".join(dict.fromkeys(faults))
+        lines.append(f"The scene has faults ({listed}), which `nerfkit check` explains.")
+    if images and placed < _MIN_PLACED * images:
         lines.append(
             f"Only {placed} of {images} images could be placed. Move more slowly, so that each overlaps the last, "
             "and keep something with a pattern in view."
         )
-    elif placed < _FEW_IMAGES:
+    elif placed < _MIN_PHOTOS:
         lines.append(f"There are only {placed} images. 60 to 150 give a fuller model.")
     if crop:
         lines += _on_framing(checkpoint.training_cameras, crop.box)
@@ -52,11 +56,12 @@ def advice_on(
         lines += _on_blur(scene.splits["train"])
         lines += _on_exposure(checkpoint, scene.splits["train"])
     psnrs = {view.name: view.psnr for view in scores if view.psnr is not None}
-    worst, usual = min(psnrs, key=psnrs.__getitem__), np.median(list(psnrs.values()))
-    if psnrs[worst] < usual - _MOST_DB_BELOW:
+    worst = min(psnrs, key=psnrs.__getitem__)
+    median = np.median(list(psnrs.values()))
+    if psnrs[worst] < median - _MAX_PSNR_DROP:
         lines.append(
-            f"The view {worst} scores {usual - psnrs[worst]:.0f} dB less than most. "
-            "Take more pictures from near there, and see that nothing moves."
+            f"The view {worst} scores {median - psnrs[worst]:.0f} dB less than most. "
+            "Take more photos from near there, and see that nothing moves."
         )
     return lines
 
@@ -71,14 +76,14 @@ def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
     offsets = box.to_local(np.array([camera.position for camera in cameras]))
     distances = np.linalg.norm(offsets, axis=1)
     low, high = np.degrees(np.quantile(np.arcsin(offsets[:, 1] / distances), [0.05, 0.95]))
-    if high - low < _LEAST_RISE:
+    if high - low < _MIN_ELEVATION_RANGE:
         yield f"All the views are from {low:.0f}° to {high:.0f}° above the subject. Add a circle at another height."
-    if (fill := np.median([_frame_share(camera, box) for camera in cameras])) < _LEAST_FILL:
+    if (fill := np.median([_frame_share(camera, box) for camera in cameras])) < _MIN_FILL:
         yield f"The subject spans only {fill:.0%} of the frame. Move closer, and it gets more detail."
 
 
 def _frame_share(camera: Camera, box: Box) -> float:
-    """Return the larger share of the frame's width or height that the box would span in the middle of the view."""
+    """Return the larger fraction of the frame's width or height that the box would span in the middle of the view."""
     middle = camera.position + np.linalg.norm(box.centre - camera.position) * camera.forward
     halves = (camera.pose[:, :2] * box.size[:2] / 2).T  # to the right, and up
     columns, rows, depths = camera.project(torch.from_numpy(middle + np.vstack([halves, -halves])))
@@ -88,12 +93,12 @@ def _frame_share(camera: Camera, box: Box) -> float:
 
 
 def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame]) -> Iterator[str]:
-    """Go by the photos' EXIF data, or else by the gains that training found."""
+    """Yield advice if the exposure varies, by the photos' EXIF data or else by the gains that training found."""
     levels = [level for frame in frames if frame.source and (level := exif_exposure(frame.source))]
     if not levels and "exposure.gains" in checkpoint.training:
         levels = checkpoint.training["exposure.gains"].mean(dim=1).tolist()
     low, high = np.quantile(levels or [1.0], [0.05, 0.95])
-    if high > _MOST_EXPOSURE_RATIO * low:
+    if high > _MAX_EXPOSURE_RATIO * low:
         yield f"The exposure varies {high / low:.1f} times between images. Lock it before you start."
 
 
@@ -102,8 +107,8 @@ def _on_blur(frames: Sequence[Frame]) -> Iterator[str]:
         small = frame.shrunk(max(frame.camera.width, frame.camera.height) / 640)
         return sharpness(cv2.cvtColor(small.pixels(white=True), cv2.COLOR_RGBA2RGB))
 
-    scores = np.array(list(parallel_map(measure, subsample(frames, _BLUR_IMAGES))))
-    # Sharpness depends on what is in view, so each image is compared with those around it.
-    around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, _BLUR_WINDOW // 2, "edge"), _BLUR_WINDOW)
-    if (share := np.mean(scores < _BLURRED * np.median(around, axis=1))) > _BLURRED_SHARE:
+    scores = np.array(list(parallel_map(measure, subsample(frames, 100))))
+    # Sharpness depends on what is in view, so each photo is compared with a window of 7 around it.
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, 3, "edge"), 7)
+    if (share := np.mean(scores < _BLURRED * np.median(around, axis=1))) > _MAX_BLURRED:
         yield f"{share:.0%} of the images are much less sharp than their neighbours. Move more slowly, or add light."

@@ -1,4 +1,4 @@
-"""The input of `reconstruct`, which is known by its content and not by where it lies."""
+"""The input of `reconstruct`, which is identified by a digest of its content, so that it may be moved."""
 
 import hashlib
 from pathlib import Path

@@ -16,15 +16,20 @@ from nerfkit.reconstruct.capture import Capture
 from nerfkit.reconstruct.migration import from_version_1
 
 VERSION = 2
-_RECORD, _FORMAT = "reconstruct.json", "nerfkit-reconstruction"
-_RESULTS = "scene", "run", "model.glb", "video.mp4", "index.html"
+_RECORD = "reconstruct.json"
+_FORMAT = "nerfkit-reconstruction"
+_OUTPUTS = "scene", "run", "model.glb", "video.mp4", "index.html"
 
 
 class OutputFolder:
     def __init__(self, path: Path, record: dict[str, Any]) -> None:
-        self.path, self.scene, self.run, self.record = path, path / "scene", path / "run", record
+        self.path = path
+        self.scene = path / "scene"
+        self.run = path / "run"
+        self.record = record
 
     def note(self, **facts: Any) -> None:
+        """Add to the record, and save it."""
         self.record |= facts
         write_file(self.path / _RECORD, json.dumps(self.record, indent=1) + "\n")
 
@@ -37,13 +42,11 @@ class OutputFolder:
 def opened(path: Path, capture: Capture, options: PrepareOptions) -> Iterator[OutputFolder]:
     """Lock a folder that holds no result yet, or was made from the same input with the same options.
 
-    One that gets nothing is left as it was.
+    If no result is written, the record and the lock are removed again.
     """
     is_new = not (path / _RECORD).exists()
     if is_new and path.exists() and not is_empty(path):
-        raise InputError(
-            f"{path}: nerfkit reconstruct did not write this, and leaves it alone. Choose another --out"
-        )
+        raise _refusal(path, "nerfkit reconstruct did not write this, and leaves it alone")
     require_writable(path / _RECORD)
     lock = filelock.FileLock(path / ".lock")
     try:
@@ -62,30 +65,30 @@ def opened(path: Path, capture: Capture, options: PrepareOptions) -> Iterator[Ou
 
 
 def _record_for(path: Path, capture: Capture, options: PrepareOptions) -> dict[str, Any]:
-    """Return the record to go on with. Raises InputError if the folder's results are of other input or options."""
+    """Return the record to resume from. Raises InputError if the folder's results are of other input or options."""
     asked = {"frames": options.frames, "fisheye": options.fisheye}
     record = _read(path / _RECORD) if (path / _RECORD).exists() else None
-    if record is None or not any((path / name).exists() for name in _RESULTS):
+    if record is None or not any((path / name).exists() for name in _OUTPUTS):
         return {"format": _FORMAT, "version": VERSION, "input": capture.identity} | asked
     for key, value in asked.items():
         if record.get(key) != value:
-            raise InputError(
-                f"{path}: this was made with {key} = {record.get(key)}, not {value}. Choose another --out"
-            )
+            raise _refusal(path, f"this was made with {key} = {record.get(key)}, not {value}")
     if record["version"] == 1:
         record = from_version_1(path, record, capture)
     if record is None or record.get("input") != capture.identity:
-        raise InputError(
-            f"{path}: this was made from other photos, cameras or video than {capture.source} now holds, "
-            "and is left as it is. Choose another --out"
-        )
+        other = f"other photos, cameras or video than {capture.source} now holds"
+        raise _refusal(path, f"this was made from {other}, and is left as it is")
     return record
+
+
+def _refusal(path: Path, reason: str) -> InputError:
+    return InputError(f"{path}: {reason}. Choose another --out")
 
 
 def _read(path: Path) -> dict[str, Any]:
     record = read_json(path)
     if not isinstance(record, dict) or record.get("format") != _FORMAT:
-        raise InputError(f"{path}: not a record of nerfkit reconstruct. Choose another --out")
+        raise _refusal(path, "not a record of nerfkit reconstruct")
     if record.get("version") not in range(1, VERSION + 1):
         raise InputError(f"{path}: format {record.get('version')} needs a newer nerfkit")
     return record

@@ -25,8 +25,7 @@ from nerfkit.runs.history import open_run
 
 log = logging.getLogger(__name__)
 
-# Images are the same if the mean of each block differs by no more than another JPEG encoder could make it.
-_BLOCK, _MOST_LEVELS = 8, 2
+_MAX_LEVELS = 2  # by which another JPEG encoder could change the mean of an 8 x 8 block
 
 
 def from_version_1(folder: Path, record: dict[str, Any], capture: Capture) -> dict[str, Any] | None:
@@ -34,8 +33,7 @@ def from_version_1(folder: Path, record: dict[str, Any], capture: Capture) -> di
     if not _is_same_input(folder, record, capture):
         return None
     if (folder / "scene" / "sparse").exists():
-        options = PrepareOptions(record.get("frames"))
-        if not _renew_images(folder, capture, options):
+        if not _renew_images(folder, capture, PrepareOptions(record.get("frames"))):
             return None
     elif capture.files:  # it points at the scene's images, and is written again with copies of them
         (folder / "scene" / "transforms.json").unlink(missing_ok=True)
@@ -67,7 +65,7 @@ def _is_same_input(folder: Path, record: dict[str, Any], capture: Capture) -> bo
 
 
 def _renew_images(folder: Path, capture: Capture, options: PrepareOptions) -> bool:
-    """Make the images again. If they show the same as those in `scene/images`, put them there and return True."""
+    """Copy the photos again, without metadata. If they match those in `scene/images`, replace those and return True."""
     scratch = folder / ".partial-images"
     is_video = Path(capture.source).is_file()
     files = capture.files
@@ -90,5 +88,5 @@ def _is_alike(first: Path, second: Path) -> bool:
     old, new = read_rgba(first), read_rgba(second)
     if old.shape != new.shape:
         return False
-    difference = cv2.blur(old.astype(np.float32) - new, (_BLOCK, _BLOCK))
-    return bool(np.abs(difference).max() <= _MOST_LEVELS)
+    difference = cv2.blur(old.astype(np.float32) - new, (8, 8))
+    return bool(np.abs(difference).max() <= _MAX_LEVELS)

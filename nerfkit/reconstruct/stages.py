@@ -54,12 +54,14 @@ from nerfkit.watch.findings import duration
 log = logging.getLogger(__name__)
 
 _STAGES = "Cameras", "Training", "Model", "Video", "Page"
-_FRAMES, _FPS = 192, 24
-# The video may take this share of the training's seconds, within these limits, and is shrunk to fit.
-_VIDEO_SHARE, _VIDEO_SECONDS, _LEAST_VIDEO_PIXELS = 0.65, (45, 300), 320**2
-_PROBE_VIEWS, _PROBE_PIXELS = 8, 100**2
+_FRAMES = 192
+_FPS = 24
+_VIDEO_SHARE = 0.65  # of the training time, which rendering may take. The video is shrunk to fit.
+_VIDEO_SECONDS = 45, 300  # the limits on that time
+_MIN_VIDEO_PIXELS = 320**2
+_PROBE_PIXELS = 100**2  # in each of the few frames that are rendered to measure the speed
 _SCORED_VIEWS = 12
-_MOST_RESOLUTION = 256
+_MAX_RESOLUTION = 256  # of the mesh's voxel grid
 
 
 def reconstruct(
@@ -74,13 +76,12 @@ def reconstruct(
         _announce("Training")
         settings = _train(data, scene, folder, seconds, flags)
         Results(folder, settings).write()
-    run = quoted(folder.run)
     log.info(
         "\nDone in %s. Open or send %s, which holds video.mp4 and model.glb too.\n"
         "To change the crop, run `nerfkit view %s`, and then this command again.",
         duration(time.monotonic() - start),
         out / "index.html",
-        run,
+        quoted(folder.run),
     )
 
 
@@ -98,13 +99,13 @@ def _cameras(capture: Capture, folder: OutputFolder, options: PrepareOptions) ->
                 require_undamaged(capture.files)
             scene = examine_scene(data := DataSettings(capture.source)).scene
             if not (folds := [found for found in scene.findings if found.cause == "folded_poses"]):
-                log.info("The scene has its own.")
+                log.info("The scene has its own cameras.")
                 return data, scene
             log.warning("%s So they are found again.", folds[0].evidence)
             photos = photos_of(scene)
         log.info("%s", prepare(photos, folder.scene, options))
     else:
-        log.info("They have been found already.")
+        log.info("The cameras have been found already.")
     return own, examine_scene(own).scene
 
 
@@ -122,12 +123,8 @@ def _train(
         return resolve(str(folder.run), {"datadir": data.datadir, **flags})
     folder.note(factor=factor, max_time=seconds)
     camera = scene.cameras("train")[0].shrunk(factor / scene.shrunk_by)
-    log.info(
-        "The hash model gets %g s at %dx%d. --max_time changes that time.",
-        seconds,
-        camera.width,
-        camera.height,
-    )
+    text = "The hash model gets %g s at %dx%d. --max_time changes that time."
+    log.info(text, seconds, camera.width, camera.height)
     chosen = {
         "model": "hash",
         "datadir": data.datadir,
@@ -135,7 +132,7 @@ def _train(
         "factor" if scene.is_capture else "blender_factor": factor,
         "max_time": seconds,
         "i_print": 2000,
-        "save_every": 60,  # the usual interval is longer than the training, all of which a full disk would cost
+        "save_every": 60,  # the default is longer than the whole training, which a full disk would then lose
         "basedir": str(folder.path),
         "expname": folder.run.name,
     }
@@ -152,9 +149,11 @@ class Results:
 
     def __init__(self, folder: OutputFolder, settings: Settings) -> None:
         _announce("Model")
-        self._folder, self._datadir = folder, settings.data.datadir
+        self._folder = folder
+        self._datadir = settings.data.datadir
         self._checkpoint = open_run(folder.run, for_training=True)
-        self._renderer, path = renderer_of(self._checkpoint, settings.compute), crop_path(folder.run)
+        self._renderer = renderer_of(self._checkpoint, settings.compute)
+        path = crop_path(folder.run)
         if not path.exists() and self._subject:
             write_crop(path, self._subject.crop, self._checkpoint)
         elif not path.exists():
@@ -196,7 +195,7 @@ class Results:
             self._folder.note(**{name: self._stamp})
 
     def _model(self, path: Path) -> str:
-        resolution = min(_MOST_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))
+        resolution = min(_MAX_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))
         texels = TEXELS_A_VOXEL * resolution if self._has_texture else None
         options = MeshOptions(resolution, faces=TEXTURED_FACES, texture=texels)
         surface = surface_of(self._checkpoint, self._renderer, options, self._crop, self._subject)
@@ -204,19 +203,16 @@ class Results:
         return f"{len(surface.mesh.faces):,} triangles, {path.stat().st_size / 1e6:.1f} MB"
 
     def _video(self, path: Path) -> str:
-        """Frames are kept in a hidden folder until the video is whole, so that an interruption loses none."""
+        """Render the turntable. Frames are kept in a hidden folder until the end, so an interruption loses none."""
         frames = path.with_name(f".frames-{self._stamp}")
-        crop, subject = self._crop, self._subject
-        points = subject.points_in(crop.box) if crop and crop.subject_only and subject else None
-        cameras = choose_cameras(
-            self._checkpoint, "auto", _FRAMES, crop.box if crop else None, points
-        ).cameras
+        crop = self._crop
+        points = self._subject.points_in(crop.box) if self._subject and crop and crop.subject_only else None
+        box = crop.box if crop else None
+        cameras = choose_cameras(self._checkpoint, "auto", _FRAMES, box, points).cameras
         if not frames.exists():
             self._folder.note(video_size=self._video_size(cameras))
-        files, size = (
-            [frames / f"{index:03d}.png" for index in range(_FRAMES)],
-            self._folder.record["video_size"],
-        )
+        files = [frames / f"{index:03d}.png" for index in range(_FRAMES)]
+        size = self._folder.record["video_size"]
         missing = [(camera, file) for camera, file in zip(cameras, files, strict=True) if not file.exists()]
         log.info("Rendering %d frames of %dx%d.", len(missing), *size)
         for camera, file in progress_bar(missing, "Rendering"):
@@ -228,22 +224,19 @@ class Results:
         return f"{_FRAMES / _FPS:g} s, {path.stat().st_size / 1e6:.1f} MB"
 
     def _video_size(self, cameras: list[Camera]) -> list[int]:
-        probes = [
-            each.shrunk(math.sqrt(each.pixels / _PROBE_PIXELS)) for each in subsample(cameras, _PROBE_VIEWS)
-        ]
+        probes = [each.shrunk(math.sqrt(each.pixels / _PROBE_PIXELS)) for each in subsample(cameras, 8)]
         self._renderer.render(probes[0])  # which may have to set the kernels up
         start = time.perf_counter()
-        speed = sum(self._renderer.render(each).rgba.size / 4 for each in probes) / (
-            time.perf_counter() - start
-        )
+        rendered = sum(self._renderer.render(each).rgba.size / 4 for each in probes)
+        speed = rendered / (time.perf_counter() - start)
         seconds = min(max(_VIDEO_SHARE * self._checkpoint.elapsed_s, _VIDEO_SECONDS[0]), _VIDEO_SECONDS[1])
-        fitted = cameras[0].shrunk(
-            math.sqrt(cameras[0].pixels / max(speed * seconds / _FRAMES, _LEAST_VIDEO_PIXELS))
-        )
+        pixels = max(speed * seconds / _FRAMES, _MIN_VIDEO_PIXELS)
+        fitted = cameras[0].shrunk(math.sqrt(cameras[0].pixels / pixels))
         return [max(2, side // 2 * 2) for side in (fitted.width, fitted.height)]
 
     def _page(self, path: Path) -> str:
-        scene, folder = scene_of(self._checkpoint, self._datadir), self._folder
+        scene = scene_of(self._checkpoint, self._datadir)
+        folder = self._folder
         split, held_out = scene.held_out()
         frames = subsample(held_out, _SCORED_VIEWS)
         with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
@@ -253,9 +246,8 @@ class Results:
             advice = advice_on(self._checkpoint, scene, self._crop, rendered.views, given)
             model = folder.path / "model.glb" if folder.is_current("model.glb", self._stamp) else None
             title = folder.path.resolve().name  # the input's name could be that of the user's home folder
-            showcase = Showcase(
-                title, model, folder.path / "video.mp4", frames, rendered, split != "train", advice
-            )
+            video = folder.path / "video.mp4"
+            showcase = Showcase(title, model, video, frames, rendered, split != "train", advice)
             write_showcase(path, showcase, self._checkpoint)
         for line in advice:
             log.info("Advice: %s", line)

@@ -11,17 +11,18 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import look_at
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.builtin.models import room, ship, tiny
-from nerfkit.data.builtin.shapes import Shape, tabulate
+from nerfkit.data.builtin.shapes import Primitive, tabulate
 from nerfkit.data.builtin.tracer import first_hits, trace
 from nerfkit.data.scene import SPLITS, Frame, Scene
 from nerfkit.errors import InputError
 
-_DISTANCE, _FOV = 4.0, 40.0
+_DISTANCE = 4.0  # of the cameras from the origin
+_FOV = 40.0
 _GOLDEN_ANGLE = math.pi * (3 - math.sqrt(5))
 
 
 class _Recipe(NamedTuple):
-    shapes: Callable[[], list[Shape]]
+    shapes: Callable[[], list[Primitive]]
     side: int  # of the square images
     views: tuple[int, int, int]  # in each split
 
@@ -43,9 +44,10 @@ def builtin_scene(name: str) -> Scene:
         # A spiral over the upper half of a sphere. Held-out views keep within the training views' band.
         low, high = (-0.1, 0.95) if split == "train" else (0.25, 0.7)
         frames = []
-        for index, rise in enumerate(np.linspace(low, high, count)):
-            angle, level = index * _GOLDEN_ANGLE + 0.95 * number, math.sqrt(1 - rise**2)
-            position = _DISTANCE * np.array([level * math.cos(angle), level * math.sin(angle), rise])
+        for index, height in enumerate(np.linspace(low, high, count)):
+            angle = index * _GOLDEN_ANGLE + 0.95 * number
+            radius = math.sqrt(1 - height**2)
+            position = _DISTANCE * np.array([radius * math.cos(angle), radius * math.sin(angle), height])
             pose = look_at(position, np.zeros(3), np.array([0.0, 0.0, 1.0]))
             camera = Camera.with_fov(pose, _FOV, recipe.side, recipe.side)
             frames.append(Frame(f"r_{index}", camera, functools.partial(_render, tables, camera)))

@@ -9,7 +9,7 @@ from nerfkit.data.builtin.shapes import (
     STRIPES,
     WAVES,
     Material,
-    Shape,
+    Primitive,
     ball,
     box,
     disc,
@@ -30,11 +30,13 @@ _JIB = Material((0.92, 0.8, 0.55), 0.0, PLANKS, (0.7, 0.55, 0.33), (0, 0, 9))
 _FLAG = Material((0.1, 0.3, 0.7), 0.0, CHECKS, (0.95, 0.8, 0.2), (9, 0, 9))
 _SEA = Material((0.04, 0.27, 0.45), 0.7, WAVES, (0.25, 0.6, 0.7), (2.2, 3.4, 0))
 
-_LENGTH, _BEAM, _DECK_Z, _SEA_Z = 0.9, 0.29, -0.46, -0.66
-FLOOR_Z, _WALL = -1.8, 6.0
+_LENGTH, _BEAM = 0.9, 0.29  # the hull's semi-axes
+_DECK_Z, _SEA_Z = -0.46, -0.66
+FLOOR_Z = -1.8
+_WALL = 6.0  # the walls' distance from the origin
 
 
-def tiny() -> list[Shape]:
+def tiny() -> list[Primitive]:
     """Return three plain solids, with no symmetry that could hide a wrong camera."""
     return [
         ball((0.35, -0.3, 0.15), 0.55, Material((0.85, 0.2, 0.15), 0.2)),
@@ -43,7 +45,7 @@ def tiny() -> list[Shape]:
     ]
 
 
-def room() -> list[Shape]:
+def room() -> list[Primitive]:
     """Return the tiny solids on a table, on a plain floor, between patterned walls that hide the sky."""
     cloth = Material((0.5, 0.2, 0.55), 0.0, CHECKS, (0.85, 0.8, 0.7), (2, 2, 0))
     shapes = [*tiny(), box((0, 0, -0.65), (1.1, 1.1, 0.05), cloth)]
@@ -55,7 +57,7 @@ def room() -> list[Shape]:
     return shapes
 
 
-def ship() -> list[Shape]:
+def ship() -> list[Primitive]:
     """Return a three-masted ship on a patch of sea, heading along +x."""
     shapes = [
         ellipsoid((0, 0, _SEA_Z), (1.15, 0.72, 0.1), _SEA, high=(1, 1, 0)),
@@ -81,13 +83,14 @@ def ship() -> list[Shape]:
     return shapes
 
 
-def _mast(x: float, top: float) -> list[Shape]:
+def _mast(x: float, top: float) -> list[Primitive]:
     shapes = [
         rod((x, 0, _DECK_Z), (x, 0, top), 0.017, _SPAR),
         ball((x, 0, top), 0.027, _BRASS),
         triangle((x, 0, top - 0.03), (x, 0, top - 0.16), (x - 0.3, 0.04, top - 0.08), _FLAG),
     ]
-    foot, span = -0.22, top + 0.02
+    foot = -0.22
+    span = top + 0.02
     for share, half_width in ((0.56, 0.3 + 0.1 * top), (0.4, 0.2 + 0.08 * top)):
         head = foot + share * span
         # A sail is the front of an ellipsoid, cut square, so that it bellies forward.

@@ -24,7 +24,7 @@ class Material(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class Primitive:
     kind: int
     centre: Point
     axes: np.ndarray  # [3, 3], whose columns are the images of the unit axes
@@ -33,38 +33,38 @@ class Shape:
     high: Point = (1, 1, 1)
 
 
-def ellipsoid(centre: Point, radii: Point, material: Material, **cut: Point) -> Shape:
+def ellipsoid(centre: Point, radii: Point, material: Material, **cut: Point) -> Primitive:
     """Return an ellipsoid, cut by the shape's `low` and `high` if they are given."""
-    return Shape(SPHERE, centre, np.diag(np.array(radii)), material, **cut)
+    return Primitive(SPHERE, centre, np.diag(np.array(radii)), material, **cut)
 
 
-def ball(centre: Point, radius: float, material: Material) -> Shape:
+def ball(centre: Point, radius: float, material: Material) -> Primitive:
     return ellipsoid(centre, (radius,) * 3, material)
 
 
-def box(centre: Point, half_sides: Point, material: Material) -> Shape:
-    return Shape(CUBE, centre, np.diag(np.array(half_sides)), material)
+def box(centre: Point, half_sides: Point, material: Material) -> Primitive:
+    return Primitive(CUBE, centre, np.diag(np.array(half_sides)), material)
 
 
-def disc(centre: Point, radius_x: float, radius_y: float, material: Material) -> Shape:
+def disc(centre: Point, radius_x: float, radius_y: float, material: Material) -> Primitive:
     """Return a horizontal ellipse."""
-    return Shape(DISC, centre, np.diag([radius_x, radius_y, 1e-3]), material)
+    return Primitive(DISC, centre, np.diag([radius_x, radius_y, 1e-3]), material)
 
 
-def rod(start: Point, end: Point, radius: float, material: Material) -> Shape:
+def rod(start: Point, end: Point, radius: float, material: Material) -> Primitive:
     along = np.subtract(end, start) / 2
     across = unit(np.cross(along, np.eye(3)[np.abs(along).argmin()]))
     axes = np.column_stack([across * radius, np.cross(unit(along), across) * radius, along])
-    return Shape(TUBE, np.add(start, along), axes, material)
+    return Primitive(TUBE, np.add(start, along), axes, material)
 
 
-def triangle(a: Point, b: Point, c: Point, material: Material) -> Shape:
+def triangle(a: Point, b: Point, c: Point, material: Material) -> Primitive:
     first, second = np.subtract(b, a), np.subtract(c, a)
     axes = np.column_stack([first, second, 1e-3 * unit(np.cross(first, second))])
-    return Shape(TRIANGLE, a, axes, material, low=(0, 0, -1))
+    return Primitive(TRIANGLE, a, axes, material, low=(0, 0, -1))
 
 
-def tabulate(shapes: Sequence[Shape]) -> tuple[np.ndarray, ...]:
+def tabulate(shapes: Sequence[Primitive]) -> tuple[np.ndarray, ...]:
     """Return kinds, world-to-shape maps [n, 3, 4], cuts and world bounds [n, 2, 3], and materials [n, 11]."""
     maps, bounds = [], []
     for shape in shapes:

@@ -14,27 +14,30 @@ Vector = tuple[float, float, float]
 _SUN = (0.48, 0.36, 0.8)
 _SKY = (0.75, 0.86, 1.0)
 _MISS = 1e30
-_CLEAR = 1e-4  # a shadow ray starts this far out, so that it does not hit its own surface
+_EPSILON = 1e-4  # a shadow ray starts this far out, so that it does not hit its own surface
 
 
 @kernel
 def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> None:
     """Fill a zeroed image, with `grid` x `grid` rays for each pixel. `camera` is a `Camera.row`."""
     kinds, maps, cuts, bounds, materials = tables
-    pose, fx, fy, cx, cy = camera[:FX].reshape(3, 4), camera[FX], camera[FY], camera[CX], camera[CY]
+    pose = camera[:FX].reshape(3, 4)
+    fx, fy, cx, cy = camera[FX], camera[FY], camera[CX], camera[CY]
     origin = (pose[0, 3], pose[1, 3], pose[2, 3])
-    everything, nearby = np.arange(len(kinds)), np.empty(len(kinds), np.int64)
-    outlines = _outlines(bounds, pose, origin)
+    everything = np.arange(len(kinds))
+    nearby = np.empty(len(kinds), np.int64)
+    rects = _screen_bounds(bounds, pose, origin)
     for row in range(rgba.shape[0]):
         for column in range(rgba.shape[1]):
-            left, top, count = (column - cx) / fx, (row - cy) / fy, 0
+            left, top = (column - cx) / fx, (row - cy) / fy
+            count = 0
             for shape in everything:
-                x0, x1 = outlines[shape, 0], outlines[shape, 1]
-                y0, y1 = outlines[shape, 2], outlines[shape, 3]
+                x0, x1, y0, y1 = rects[shape, 0], rects[shape, 1], rects[shape, 2], rects[shape, 3]
                 if x0 < left + 1 / fx and left < x1 and y0 < top + 1 / fy and top < y1:
                     nearby[count] = shape
                     count += 1
-            total, hits = (0.0, 0.0, 0.0), 0
+            total = (0.0, 0.0, 0.0)
+            hits = 0
             for sub in range(grid * grid if count else 0):
                 x, y = left + (sub % grid + 0.5) / grid / fx, top + (sub // grid + 0.5) / grid / fy
                 direction = _unit(_apply(pose, (x, -y, -1.0), 0.0))
@@ -53,9 +56,9 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
 
 
 @kernel
-def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
-    """Return each shape's least and greatest x, then y, on the image plane at depth 1."""
-    outlines = np.empty((len(bounds), 4))
+def _screen_bounds(bounds: Array, pose: Array, origin: Vector) -> Array:
+    """Return each shape's min and max x, then y, on the image plane at depth 1."""
+    rects = np.empty((len(bounds), 4))
     for shape in range(len(bounds)):
         x0, x1, y0, y1 = _MISS, -_MISS, _MISS, -_MISS
         for corner in range(8):
@@ -65,8 +68,8 @@ def _outlines(bounds: Array, pose: Array, origin: Vector) -> Array:
             x0, x1, y0, y1 = min(x0, x / -z), max(x1, x / -z), min(y0, y / z), max(y1, y / z)
             if z >= 0:  # a shape that reaches behind the camera may be seen anywhere
                 x0, x1, y0, y1 = -_MISS, _MISS, -_MISS, _MISS
-        outlines[shape, 0], outlines[shape, 1], outlines[shape, 2], outlines[shape, 3] = x0, x1, y0, y1
-    return outlines
+        rects[shape, 0], rects[shape, 1], rects[shape, 2], rects[shape, 3] = x0, x1, y0, y1
+    return rects
 
 
 @stage
@@ -74,7 +77,9 @@ def _nearest(
     kinds: Array, maps: Array, cuts: Array, bounds: Array, shapes: Array, count: int, o: Vector, d: Vector
 ) -> tuple[float, int, Vector]:
     """Return the first hit's distance, its shape (-1 for none), and the unit normal on the ray's side."""
-    best, found, normal = _MISS, -1, (0.0, 0.0, 1.0)
+    best = _MISS
+    found = -1
+    normal = (0.0, 0.0, 1.0)
     inverse = (1 / (d[0] + 1e-30), 1 / (d[1] + 1e-30), 1 / (d[2] + 1e-30))
     for index in range(count):
         shape = shapes[index]
@@ -87,7 +92,9 @@ def _nearest(
             local_o, local_d = _apply(maps[shape], o, 1.0), _apply(maps[shape], d, 0.0)
             distance, local = _hit(kinds[shape], cuts[shape], local_o, local_d)
             if distance < best:
-                best, found, normal = distance, shape, _unit(_apply_transposed(maps[shape], local))
+                best = distance
+                found = shape
+                normal = _unit(_apply_transposed(maps[shape], local))
     return best, found, _along((0.0, 0.0, 0.0), normal, -math.copysign(1.0, _dot(normal, d)))
 
 
@@ -103,31 +110,31 @@ def _hit(kind: int, cut: Array, o: Vector, d: Vector) -> tuple[float, Vector]:
                 t = (-b + sign * math.sqrt(b * b - a * c)) / a
                 p = _along(o, d, t)
                 inside = cut[0, 0] <= p[0] <= cut[1, 0] and cut[0, 1] <= p[1] <= cut[1, 1]
-                if t > _CLEAR and inside and cut[0, 2] <= p[2] <= cut[1, 2]:
+                if t > _EPSILON and inside and cut[0, 2] <= p[2] <= cut[1, 2]:
                     return t, (p[0], p[1], p[2] * round_z)
     elif kind == CUBE:
         for axis in range(3):
             t = (-math.copysign(1.0, d[axis]) - o[axis]) / d[axis]
             p = _along(o, d, t)
-            if t > _CLEAR and abs(p[(axis + 1) % 3]) <= 1 and abs(p[(axis + 2) % 3]) <= 1:
-                return t, (1.0 * (axis == 0), 1.0 * (axis == 1), 1.0 * (axis == 2))
+            if t > _EPSILON and abs(p[(axis + 1) % 3]) <= 1 and abs(p[(axis + 2) % 3]) <= 1:
+                return t, (1.0 if axis == 0 else 0.0, 1.0 if axis == 1 else 0.0, 1.0 if axis == 2 else 0.0)
     else:
         t = -o[2] / d[2]
         x, y, _ = _along(o, d, t)
-        if t > _CLEAR and (x * x + y * y <= 1 if kind == DISC else min(x, y) >= 0 and x + y <= 1):
+        if t > _EPSILON and (x * x + y * y <= 1 if kind == DISC else min(x, y) >= 0 and x + y <= 1):
             return t, (0.0, 0.0, 1.0)
     return _MISS, (0.0, 0.0, 1.0)
 
 
 @stage
 def _colour(material: Array, point: Vector, normal: Vector, direction: Vector, lit: bool) -> Vector:
-    gloss, pattern = material[3], material[4]
+    gloss, pattern = material[3], material[4]  # the columns are the fields of `Material`, flattened
     u, v, w = point[0] * material[8], point[1] * material[9], point[2] * material[10]
     mix = 0.0
     if pattern == STRIPES:
-        mix = 1.0 * ((u + v + w + 0.25) % 1 < 0.5)
+        mix = 1.0 if (u + v + w + 0.25) % 1 < 0.5 else 0.0
     elif pattern == CHECKS:
-        mix = 1.0 * ((u % 1 < 0.5) != ((v + w) % 1 < 0.5))
+        mix = 1.0 if (u % 1 < 0.5) != ((v + w) % 1 < 0.5) else 0.0
     elif pattern == PLANKS:
         stagger = math.floor(v + w) * 0.382 % 1
         mix = 1.0 if (v + w) % 1 < 0.18 or (material[8] > 0 and (u + stagger) % 1 < 0.04) else 0.35 * stagger

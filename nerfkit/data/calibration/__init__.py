@@ -1,4 +1,4 @@
-"""Testing the cameras against the training images, and correcting them on strong evidence."""
+"""Testing the cameras against the training photos, and correcting them on strong evidence."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -7,35 +7,38 @@ import numpy as np
 
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.calibration.colours import detect_axes
-from nerfkit.data.calibration.matches import MOST_VIEWS, find_matches
-from nerfkit.data.calibration.search import ALL_AXES, Correction, MatchedRays
+from nerfkit.data.calibration.matches import MAX_VIEWS, find_matches
+from nerfkit.data.calibration.search import ALL_AXES, CameraCorrection, MatchedRays
 from nerfkit.data.findings import fault
 from nerfkit.data.scene import Scene
 from nerfkit.watch.findings import INFO, WARNING, Finding
 
-_LEAST_PAIRS = 4
-_ROUGH_MATCHES, _FINE_MATCHES = 600, 8000
-_GOOD_PIXELS, _NOISY_PIXELS = 1.5, 3.0
-# A correction must leave at most this share of the error.
-_STRONG_FOR_AXES, _STRONG_FOR_ZOOM = 0.33, 0.6
-_LEAST_ZOOM = 0.005
-_MOST_WRONG = 0.2  # of the frames. More than that is noise in all the poses, and no fault of a few.
+_MIN_PAIRS = 4  # of views with matches
+_ROUGH_MATCHES, _FINE_MATCHES = 600, 8000  # to test the axes with, and the focal length
+_GOOD_PIXELS = 1.5  # an error below this needs no correction
+_NOISY_PIXELS = 3.0  # one above this blurs the model
+# A correction must cut the error to at most this fraction.
+_AXES_ERROR_RATIO, _ZOOM_ERROR_RATIO = 0.33, 0.6
+_MIN_ZOOM_CHANGE = 0.005
+_MAX_SKIPPED = 0.2  # of the frames. If more look wrong, all the poses are noisy.
 _UNCHANGED = "Your setting is kept. Leave it out to have this corrected."
 
 
 @dataclass
 class Calibration:
-    correction: Correction  # to apply to the files' cameras
+    correction: CameraCorrection  # to apply to the files' cameras
     skipped: list[str]  # names of training frames
     estimated_zoom: float | None = None  # None if the images do not settle it
     error_pixels: float | None = None  # of the matches, after the correction
     points: np.ndarray | None = None
     findings: list[Finding] = field(default_factory=list)
 
-    def report(self, cause: str, text: str, is_fixed: bool) -> None:
-        """Record a wrong camera setting. `is_fixed` means that the user set it, so it is not corrected."""
-        text, advice = (text, _UNCHANGED) if is_fixed else (f"{text} Corrected.", None)
-        self.findings.append(fault(cause, WARNING, text, advice))
+    def report(self, cause: str, text: str, is_user_set: bool) -> None:
+        """Record a wrong camera setting, which is corrected unless the user set it."""
+        if is_user_set:
+            self.findings.append(fault(cause, WARNING, text, _UNCHANGED))
+        else:
+            self.findings.append(fault(cause, WARNING, f"{text} Corrected."))
 
 
 def stated_calibration(scene: Scene, data: DataSettings) -> Calibration:
@@ -43,22 +46,24 @@ def stated_calibration(scene: Scene, data: DataSettings) -> Calibration:
     axes = scene.axes if data.camera_axes == "auto" else data.camera_axes.upper()
     zoom = 1.0 if data.fov_x else data.focal_scale or 1.0
     skipped = data.skip_frames.split("/") if data.skip_frames else []
-    return Calibration(Correction(axes, bool(data.invert_poses), zoom), skipped)
+    return Calibration(CameraCorrection(axes, bool(data.invert_poses), zoom), skipped)
 
 
 def calibrate(scene: Scene, data: DataSettings) -> Calibration:
     """Check the cameras against feature matches. What `data` sets explicitly is tested, but never changed."""
-    frames, result = scene.splits["train"], stated_calibration(scene, data)
+    frames = scene.splits["train"]
+    result = stated_calibration(scene, data)
     matches = find_matches(frames)
-    if len(np.unique(matches.views, axis=0)) < _LEAST_PAIRS:
+    if len(np.unique(matches.views, axis=0)) < _MIN_PAIRS:
         return _without_matches(scene, data, result)
     cameras = scene.cameras("train")
-    everything, rough = MatchedRays(cameras, matches), MatchedRays(cameras, matches.thinned(_ROUGH_MATCHES))
+    all_rays = MatchedRays(cameras, matches)
+    rough = MatchedRays(cameras, matches.thinned(_ROUGH_MATCHES))
     if rough.error(result.correction) > _GOOD_PIXELS:
         _test_convention(rough, data, result)
 
     def without_wrong_frames() -> tuple[list[str], MatchedRays]:
-        indices = everything.wrong_frames(result.correction)
+        indices = all_rays.wrong_frames(result.correction)
         others = matches.take(np.flatnonzero(~np.isin(matches.views, indices).any(axis=1)))
         return [frames[index].name for index in indices], MatchedRays(cameras, others.thinned(_FINE_MATCHES))
 
@@ -66,11 +71,11 @@ def calibrate(scene: Scene, data: DataSettings) -> Calibration:
     wrong, fine = without_wrong_frames()
     result.error_pixels = error = fine.error(result.correction)
     if (wrong := [name for name in wrong if name not in result.skipped]) and error < _NOISY_PIXELS:
-        _skip(wrong, min(len(frames), MOST_VIEWS), data, result)
+        _skip_wrong_frames(wrong, min(len(frames), MAX_VIEWS), data, result)
     if error > _NOISY_PIXELS and all(found.advice != _UNCHANGED for found in result.findings):
         text = f"The cameras miss matching points by {error:.1f} pixels, which will blur the model."
         result.findings.append(fault("noisy_poses", WARNING, text))
-    result.points = everything.points(result.correction, max(_GOOD_PIXELS, error))
+    result.points = all_rays.points(result.correction, max(_GOOD_PIXELS, error))
     return result
 
 
@@ -87,51 +92,59 @@ def _without_matches(scene: Scene, data: DataSettings, result: Calibration) -> C
 
 
 def _test_convention(rays: MatchedRays, data: DataSettings, result: Calibration) -> None:
+    """Try all camera axes, with the poses as given and inverted, and record a much better fit in `result`."""
     axes, inverted, _ = result.correction
     stated = rays.best_convention([(axes, inverted)])
     best = rays.best_convention(itertools.product((axes, *ALL_AXES), (inverted, not inverted)))
     before, after = rays.error(stated), rays.error(best)
-    if after > _STRONG_FOR_AXES * before:
+    if after > _AXES_ERROR_RATIO * before:
         return
     new_axes, new_direction = best.axes != axes, best.inverted != inverted
-    is_fixed = (new_axes and data.camera_axes != "auto") or (new_direction and data.invert_poses is not None)
+    is_user_set = new_axes and data.camera_axes != "auto"
+    is_user_set |= new_direction and data.invert_poses is not None
     proof = f"matching points are then {after:.1f} pixels off, and otherwise {before:.0f}."
     if new_axes:
-        result.report("camera_axes", f"Camera axes: {best.axes}, not {axes}: {proof}", is_fixed)
+        result.report("camera_axes", f"Camera axes: {best.axes}, not {axes}: {proof}", is_user_set)
     if new_direction:
         direction = "world to camera" if best.inverted else "camera to world"
-        result.report("pose_direction", f"The poses are {direction}: {proof}", is_fixed)
-    if not is_fixed:
+        result.report("pose_direction", f"The poses are {direction}: {proof}", is_user_set)
+    if not is_user_set:
         result.correction = best._replace(zoom=result.correction.zoom)
 
 
 def _test_zoom(rays: MatchedRays, scene: Scene, data: DataSettings, result: Calibration) -> None:
-    stated, best = result.correction, rays.best_zoom(result.correction)
+    """Estimate one factor on all the focal lengths, and record it in `result` if the matches determine it."""
+    stated = result.correction
+    best = rays.best_zoom(result.correction)
     before, after = rays.error(stated), rays.error(best)
     # Cameras that hardly turn, or that all circle one point closely, fit almost any focal length.
     nearby = min(rays.error(best._replace(zoom=best.zoom * factor)) for factor in (0.8, 1.25))
-    if after > _GOOD_PIXELS or after > _STRONG_FOR_ZOOM * nearby:
+    if after > _GOOD_PIXELS or after > _ZOOM_ERROR_RATIO * nearby:
         return
     result.estimated_zoom = best.zoom
-    if after > _STRONG_FOR_ZOOM * before or abs(best.zoom / stated.zoom - 1) < _LEAST_ZOOM:
+    if after > _ZOOM_ERROR_RATIO * before or abs(best.zoom / stated.zoom - 1) < _MIN_ZOOM_CHANGE:
         return
-    camera, is_fixed = scene.splits["train"][0].camera, bool(data.fov_x or data.focal_scale)
-    found, given = camera.zoomed(best.zoom).fov_x, camera.zoomed(stated.zoom).fov_x
+    is_user_set = bool(data.fov_x or data.focal_scale)
+    found, given = (scene.splits["train"][0].camera.zoomed(each.zoom).fov_x for each in (best, stated))
     text = (
         f"The field of view is {found:.2f} degrees, not {given:.2f}: "
         f"matching points are then {after:.1f} pixels off, and otherwise {before:.1f}."
     )
-    result.report("focal_length", text, is_fixed)
-    result.correction = stated if is_fixed else best
+    result.report("focal_length", text, is_user_set)
+    result.correction = stated if is_user_set else best
 
 
-def _skip(wrong: list[str], tested: int, data: DataSettings, result: Calibration) -> None:
-    names = ", ".join(wrong[:8]) + f" and {len(wrong) - 8} more" * (len(wrong) > 8)
+def _skip_wrong_frames(wrong: list[str], tested: int, data: DataSettings, result: Calibration) -> None:
+    names = ", ".join(wrong[:8])
+    if len(wrong) > 8:
+        names += f" and {len(wrong) - 8} more"
     text = f"The poses of these frames disagree with all the views that overlap them: {names}."
     if data.skip_frames is not None:
         advice = _UNCHANGED
-    elif len(wrong) > _MOST_WRONG * tested:
+    elif len(wrong) > _MAX_SKIPPED * tested:
         advice = "They are too many to leave out. Try --refine_poses."
     else:
-        text, advice, result.skipped = f"{text} They are left out.", None, wrong
+        text += " They are left out."
+        advice = None
+        result.skipped = wrong
     result.findings.append(fault("bad_frames", WARNING, text, advice))

@@ -21,10 +21,13 @@ from nerfkit.host.threads import parallel_map
 
 CANDIDATES = ("RUB", "LUF", "RDF", "LDB")  # the right-handed conventions that look along z
 
-_VIEWS, _NEIGHBOURS, _PIXELS, _DEPTHS, _SIDE = 8, 4, 160, 96, 96
+_VIEWS, _NEIGHBOURS = 8, 4  # views that are tested, and the views that each is compared with
+_PIXELS, _DEPTHS = 160, 96  # samples in a view, and along each of their rays
+_WIDTH = 96  # to which the photos are shrunk
 # The stated focal length may be wrong too, and must not decide the axes.
 _ZOOMS = (0.72, 0.85, 1.0, 1.18, 1.39)
-_CLEARLY_BETTER, _LEAST_CONTRAST = 0.85, 0.05
+_CLEARLY_BETTER = 0.85  # as a ratio of errors
+_MIN_CONTRAST = 0.05
 
 
 def detect_axes(frames: Sequence[Frame]) -> tuple[str, str]:
@@ -32,7 +35,7 @@ def detect_axes(frames: Sequence[Frame]) -> tuple[str, str]:
     guess, reason = _guess([frame.camera for frame in frames])
     if len(frames) <= _NEIGHBOURS:
         return guess, reason
-    centre = np.mean([frame.camera.position for frame in frames], axis=0)  # for float32's sake
+    centre = np.mean([frame.camera.position for frame in frames], axis=0)  # so that float32 is precise enough
     errors = _colour_errors([replace(frame, camera=frame.camera.moved(-centre)) for frame in frames])
     best, second = sorted(errors, key=errors.__getitem__)[:2]
     if errors[best] < _CLEARLY_BETTER * errors[second if best == guess else guess]:
@@ -60,7 +63,7 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     positions = np.array([camera.position for camera in cameras])
     forward = np.array([camera.forward for camera in cameras])
     found = crossing(cameras)
-    to_crossing = float(np.median(np.abs(found[1]))) if found else 0
+    to_crossing = float(np.median(np.abs(found.depths))) if found else 0
     distance = max(to_crossing, float(positions.std(axis=0).max()), 1e-9)
     depths = distance * torch.logspace(-0.4, 0.5, _DEPTHS).expand(_PIXELS, -1)
 
@@ -72,9 +75,9 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
         order = [index for index in np.argsort(np.abs(apart - 0.7)).tolist() if index != view]
         groups.append([view, *order[:_NEIGHBOURS]])
     used = sorted({index for group in groups for index in group})
-    small = {index: frames[index].shrunk(frames[index].camera.width / _SIDE) for index in used}
+    small = {index: frames[index].shrunk(frames[index].camera.width / _WIDTH) for index in used}
     images = dict(zip(used, parallel_map(_as_tensor, small.values()), strict=True))
-    if max(float(image.std(dim=(1, 2)).max()) for image in images.values()) < _LEAST_CONTRAST:
+    if max(float(image.std(dim=(1, 2)).max()) for image in images.values()) < _MIN_CONTRAST:
         return dict.fromkeys(CANDIDATES, 1.0)  # they would differ only in how far the views overlap
     pixels = {group[0]: _distinctive_pixels(images[group[0]]) for group in groups}
 
@@ -98,15 +101,15 @@ def _as_tensor(frame: Frame) -> Tensor:
 def _distinctive_pixels(image: Tensor) -> Tensor:
     """Sample pixels by their distance from the image's median colour, which would match anywhere."""
     flat = image.flatten(1)
-    odds = (flat - flat.median(dim=1, keepdim=True).values).abs().sum(dim=0) + 1e-6
-    return torch.multinomial(odds, _PIXELS, replacement=True, generator=torch.Generator().manual_seed(0))
+    weights = (flat - flat.median(dim=1, keepdim=True).values).abs().sum(dim=0) + 1e-6
+    return torch.multinomial(weights, _PIXELS, replacement=True, generator=torch.Generator().manual_seed(0))
 
 
 def _photometric_error(points: Tensor, colour: Tensor, camera: Camera, image: Tensor) -> Tensor:
     projection = camera.project(points.flatten(0, 1))
-    where = torch.stack([projection.columns / camera.width, projection.rows / camera.height], dim=1)
-    where = 2 * where.view(*points.shape[:2], 2) - 1
+    grid = torch.stack([projection.columns / camera.width, projection.rows / camera.height], dim=1)
+    grid = 2 * grid.view(*points.shape[:2], 2) - 1
     visible = camera.in_frame(projection).view(points.shape[:2])
-    seen = F.grid_sample(image[None], where.nan_to_num()[None], padding_mode="border", align_corners=False)[0]
+    seen = F.grid_sample(image[None], grid.nan_to_num()[None], padding_mode="border", align_corners=False)[0]
     # Capped, so that a view in which the point is hidden counts no more than one that misses it.
     return torch.where(visible, (seen - colour).abs().sum(dim=0).clamp(max=0.5), 0.5)

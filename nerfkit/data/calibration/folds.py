@@ -14,15 +14,16 @@ from nerfkit.data.scene import Frame, subsample
 from nerfkit.host.threads import parallel_map
 from nerfkit.watch.findings import CRITICAL, Finding
 
-# In degrees between the axes of neighbours: the most that is usual in a capture that is in order, and a jump.
-_USUAL_TURN, _JUMP = 20.0, 60.0
-_LEAST_FRAMES, _SAMPLED_PAIRS, _THUMBNAIL = 10, 24, (16, 16)
+_USUAL_TURN = 20.0  # degrees between consecutive cameras. Photos with a larger median are in no order.
+_JUMP = 60.0  # degrees
+_MIN_FRAMES = 10
+_SAMPLED_PAIRS = 24
 _UNRELATED_SHARE = 0.65  # of the difference between unrelated images, which look-alikes stay below
 
 
 def find_folds(frames: Sequence[Frame]) -> Finding | None:
     """Return a finding if consecutive images look alike and yet their cameras face far apart."""
-    if len(frames) < _LEAST_FRAMES:
+    if len(frames) < _MIN_FRAMES:
         return None
     frames = sorted(frames, key=lambda frame: natural_key(str(frame.source or frame.name)))
     axes = np.array([frame.camera.forward for frame in frames])
@@ -39,14 +40,12 @@ def find_folds(frames: Sequence[Frame]) -> Finding | None:
         return float(np.abs(thumbnails[first] - thumbnails[second]).mean())
 
     neighbours = np.quantile([difference(index, index + 1) for index in steps], 0.9)
-    unrelated = np.median(
-        [difference(first, second) for first in steps for second in steps if first < second]
-    )
+    unrelated = np.median([difference(a, b) for a in steps for b in steps if a < b])
     alike = min(neighbours, _UNRELATED_SHARE * unrelated)
     if not (folds := [index for index in jumps if difference(index, index + 1) < alike]):
         return None
-    first, more = folds[0], f", as do {len(folds) - 1} more pairs" if len(folds) > 2 else ""
-    more = ", as does another pair" if len(folds) == 2 else more
+    first, *others = folds
+    more = {0: "", 1: ", as does another pair"}.get(len(others), f", as do {len(others)} more pairs")
     text = (
         f"The poses are folded: {frames[first].name} and {frames[first + 1].name} look alike and face "
         f"{turns[first]:.0f} degrees apart{more}, where neighbours usually differ by {np.median(turns):.0f}. "
@@ -57,4 +56,4 @@ def find_folds(frames: Sequence[Frame]) -> Finding | None:
 
 def _thumbnail(frame: Frame) -> np.ndarray:
     pixels = frame.shrunk(8).pixels(white=True)[..., :3]
-    return cv2.resize(pixels, _THUMBNAIL, interpolation=cv2.INTER_AREA).astype(np.float32)
+    return cv2.resize(pixels, (16, 16), interpolation=cv2.INTER_AREA).astype(np.float32)

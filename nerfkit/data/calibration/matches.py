@@ -18,10 +18,12 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 
 _VERSION = 1
-MOST_VIEWS = 300
-_ALL_PIXELS, _MOST_PIXELS, _FEATURES = 21e6, 0.4e6, 900  # searched in all the views, and in one
-_RATIO, _INLIER_PIXELS = 0.8, 1.5
-LEAST_INLIERS, _MOST_INLIERS = 16, 60  # of a pair
+MAX_VIEWS = 300
+_MAX_TOTAL_PIXELS, _MAX_VIEW_PIXELS = 21e6, 0.4e6  # that SIFT searches
+_FEATURES = 900  # in a view
+_LOWE_RATIO = 0.8
+_INLIER_PIXELS = 1.5
+_MIN_INLIERS, _MAX_INLIERS = 16, 60  # of a pair
 # Views this far apart still match, and say more about the cameras than next-door neighbours do.
 _GOOD_ANGLE = math.radians(15)
 _BY_ANGLE, _BY_APPEARANCE = 2, 2  # partners for each view
@@ -29,19 +31,19 @@ _BY_ANGLE, _BY_APPEARANCE = 2, 2  # partners for each view
 
 class Matches(NamedTuple):
     views: np.ndarray  # [M, 2] indices of frames. The matches of a pair are together.
-    places: np.ndarray  # [M, 2, 2] x and y in each view, as shares of its width and height
+    places: np.ndarray  # [M, 2, 2] x and y in each view, as fractions of its width and height
 
     def take(self, which: np.ndarray) -> "Matches":
         return Matches(self.views[which], self.places[which])
 
-    def thinned(self, most: int) -> "Matches":
-        return self.take(np.array(spread(len(self.views), most)))
+    def thinned(self, max_count: int) -> "Matches":
+        return self.take(np.array(spread(len(self.views), max_count)))
 
 
 class _Features(NamedTuple):
-    places: np.ndarray  # [N, 2] as shares
+    places: np.ndarray  # [N, 2] as fractions of the photo's size
     pixels: np.ndarray  # [N, 2] in the image that was searched
-    sizes: np.ndarray  # [N] a small feature's place is known best
+    sizes: np.ndarray  # [N] keypoint diameters. Small keypoints are located most precisely.
     descriptors: torch.Tensor  # [N, 128] of length 1
     thumbnail: np.ndarray
 
@@ -68,28 +70,28 @@ def _digest(frames: Sequence[Frame]) -> str:
 
 
 def _match(frames: Sequence[Frame]) -> Matches:
-    chosen = spread(len(frames), MOST_VIEWS)
-    each = min(_MOST_PIXELS, _ALL_PIXELS / len(chosen))
-    searching = parallel_map(lambda index: _features(frames[index], each), chosen)
+    chosen = spread(len(frames), MAX_VIEWS)
+    max_pixels = min(_MAX_VIEW_PIXELS, _MAX_TOTAL_PIXELS / len(chosen))
+    searching = parallel_map(lambda index: _features(frames[index], max_pixels), chosen)
     features = list(progress_bar(searching, "Checking the cameras", len(chosen)))
     pairs = _pairs(np.array([frames[index].camera.pose[:, :3] for index in chosen]), features)
-    guesses = [(features[a], features[b], _similar(features[a], features[b])) for a, b in pairs]
+    candidates = [(features[a], features[b], _mutual_matches(features[a], features[b])) for a, b in pairs]
     views, places = [np.zeros((0, 2), np.int64)], [np.zeros((0, 2, 2))]
-    for (a, b), found in zip(pairs, parallel_map(lambda guess: _verified(*guess), guesses), strict=True):
+    for (a, b), found in zip(pairs, parallel_map(lambda pair: _verified(*pair), candidates), strict=True):
         views.append(np.tile([chosen[a], chosen[b]], (len(found), 1)))
         places.append(found)
     return Matches(np.concatenate(views), np.concatenate(places))
 
 
-def _features(frame: Frame, most_pixels: float) -> _Features:
+def _features(frame: Frame, max_pixels: float) -> _Features:
     assert frame.read is not None
     rgba = frame.read(frame.camera.width, frame.camera.height)
-    whole = np.array(rgba.shape[1::-1])
+    full_size = np.array(rgba.shape[1::-1])
     left, top, width, height = cv2.boundingRect(cv2.extractChannel(rgba, 3))
     if not width:
-        left, top, (width, height) = 0, 0, whole
+        left, top, width, height = 0, 0, *full_size
     crop = np.s_[top : top + height, left : left + width]
-    scale = min(1.0, math.sqrt(most_pixels / (width * height)))
+    scale = min(1.0, math.sqrt(max_pixels / (width * height)))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     colour = flatten(np.ascontiguousarray(rgba[crop]), size, white=True)
     mask = cv2.resize(frame.usable_pixels()[crop].astype(np.uint8), size) if frame.usable else None
@@ -98,10 +100,10 @@ def _features(frame: Frame, most_pixels: float) -> _Features:
     keypoints, descriptors = sift.detectAndCompute(cv2.cvtColor(colour, cv2.COLOR_RGBA2GRAY), mask)
     sizes = np.array([point.size for point in keypoints])
     pixels = np.array([point.pt for point in keypoints]).reshape(-1, 2) + 0.5
-    roots = torch.zeros(0, 128) if descriptors is None else torch.from_numpy(descriptors).sqrt()
+    root_sift = torch.zeros(0, 128) if descriptors is None else torch.from_numpy(descriptors).sqrt()
     thumbnail = cv2.resize(colour, (12, 12), interpolation=cv2.INTER_AREA).ravel().astype(np.float32)
-    places = (pixels * (width, height) / size + (left, top)) / whole
-    return _Features(places, pixels, sizes, torch.nn.functional.normalize(roots, dim=1), thumbnail)
+    places = (pixels * (width, height) / size + (left, top)) / full_size
+    return _Features(places, pixels, sizes, torch.nn.functional.normalize(root_sift, dim=1), thumbnail)
 
 
 def _pairs(rotations: np.ndarray, features: Sequence[_Features]) -> list[tuple[int, int]]:
@@ -118,28 +120,28 @@ def _pairs(rotations: np.ndarray, features: Sequence[_Features]) -> list[tuple[i
     return sorted(pairs)
 
 
-def _similar(first: _Features, second: _Features) -> np.ndarray:
+def _mutual_matches(first: _Features, second: _Features) -> np.ndarray:
     """Return the [N, 2] indices of features that are mutual nearest neighbours and pass Lowe's ratio test."""
-    if min(len(first.places), len(second.places)) < LEAST_INLIERS:
+    if min(len(first.places), len(second.places)) < _MIN_INLIERS:
         return np.zeros((0, 2), np.int64)
     similarity = first.descriptors @ second.descriptors.T
     best, partners = similarity.topk(2, dim=1)
     is_mutual = best[:, 0] >= similarity.amax(dim=0)[partners[:, 0]]
-    good = is_mutual & (1 - best[:, 0] < _RATIO**2 * (1 - best[:, 1]))
+    good = is_mutual & (1 - best[:, 0] < _LOWE_RATIO**2 * (1 - best[:, 1]))
     return np.column_stack([good.nonzero()[:, 0].numpy(), partners[good, 0].numpy()])
 
 
-def _verified(first: _Features, second: _Features, guesses: np.ndarray) -> np.ndarray:
-    """Return the [N, 2, 2] places of the guesses that are inliers of a fundamental matrix."""
+def _verified(first: _Features, second: _Features, candidates: np.ndarray) -> np.ndarray:
+    """Return the [N, 2, 2] places of the candidates that are inliers of a fundamental matrix."""
     # SIFT gives one spot several keypoints, which must not count as several inliers.
-    guesses = guesses[np.unique(first.pixels[guesses[:, 0]], axis=0, return_index=True)[1]]
+    candidates = candidates[np.unique(first.pixels[candidates[:, 0]], axis=0, return_index=True)[1]]
     inliers = None
-    if len(guesses) >= LEAST_INLIERS:
-        with contextlib.suppress(cv2.error):  # points that all lie on a line, for one
-            ends = first.pixels[guesses[:, 0]], second.pixels[guesses[:, 1]]
+    if len(candidates) >= _MIN_INLIERS:
+        with contextlib.suppress(cv2.error):  # such as for points that all lie on a line
+            ends = first.pixels[candidates[:, 0]], second.pixels[candidates[:, 1]]
             inliers = cv2.findFundamentalMat(*ends, cv2.USAC_FAST, _INLIER_PIXELS, 0.99, 500)[1]
-    if inliers is None or inliers.sum() < max(LEAST_INLIERS, len(guesses) / 2):
+    if inliers is None or inliers.sum() < max(_MIN_INLIERS, len(candidates) / 2):
         return np.zeros((0, 2, 2))
-    kept = guesses[inliers.ravel() > 0]
-    kept = kept[first.sizes[kept[:, 0]].argsort(kind="stable")[:_MOST_INLIERS]]
+    kept = candidates[inliers.ravel() > 0]
+    kept = kept[first.sizes[kept[:, 0]].argsort(kind="stable")[:_MAX_INLIERS]]
     return np.stack([first.places[kept[:, 0]], second.places[kept[:, 1]]], axis=1)

@@ -27,7 +27,8 @@ _READERS = {
 
 
 def read_scene(data: DataSettings) -> Scene:
-    folder, asked = Path(data.datadir), data.dataset_type
+    folder = Path(data.datadir)
+    asked = data.dataset_type
     if asked not in (None, *_READERS):
         raise InputError(f"dataset_type {asked} is not supported. The formats are {', '.join(_READERS)}")
     if not (found := formats_in(folder)):
@@ -56,12 +57,10 @@ def why_no_scene(folder: Path) -> str:
     if not folder.exists():
         hint = " To download it, run `nerfkit data get easyship`." if folder.name == "Easyship" else ""
         return f"{folder}: no such folder.{hint}"
-    prepare = (
-        " `nerfkit reconstruct` takes photos or a video, and `nerfkit data prepare` makes a scene of them."
-    )
+    tip = "`nerfkit reconstruct` takes photos or a video, and `nerfkit data prepare` makes a scene of them."
     if not folder.is_dir():
-        hint = f" Did you mean {folder.parent}?" if formats_in(folder.parent) else prepare
-        return f"{folder}: not a folder.{hint}"
+        hint = f"Did you mean {folder.parent}?" if formats_in(folder.parent) else tip
+        return f"{folder}: not a folder. {hint}"
     problem = (
         f"{folder}: there are no cameras here: no transforms_train.json, transforms.json, COLMAP model, "
         "poses_bounds.npy or DeepVoxels folders."
@@ -69,4 +68,4 @@ def why_no_scene(folder: Path) -> str:
     for near in (*sorted(folder.glob("*/"))[:100], folder.parent):
         if formats_in(near):
             return f"{problem} Did you mean {near}?"
-    return problem + prepare * any(list_images(place) for place in (folder, folder / "images"))
+    return f"{problem} {tip}" if list_images(folder) or list_images(folder / "images") else problem

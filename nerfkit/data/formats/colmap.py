@@ -37,9 +37,9 @@ MODELS = {
     14: ("SIMPLE_FISHEYE", "f cx cy"),
     15: ("FISHEYE", "fx fy cx cy"),
 }
-_TERMS = {name: terms.split() for name, terms in MODELS.values()}
-_MOST_POINTS = 200_000  # the first so many say enough about the scene's extent
-_PLACES = "sparse/{}", "sparse", "colmap/sparse/{}", "colmap_text", "colmap_sparse/{}", "."
+_PARAMETERS = {name: terms.split() for name, terms in MODELS.values()}
+_MAX_POINTS = 200_000  # to read, which is enough to estimate the scene's extent
+_MODEL_FOLDERS = "sparse/{}", "sparse", "colmap/sparse/{}", "colmap_text", "colmap_sparse/{}", "."
 
 
 class Intrinsics(NamedTuple):
@@ -49,7 +49,7 @@ class Intrinsics(NamedTuple):
     terms: dict[str, float]
 
 
-class View(NamedTuple):
+class ColmapImage(NamedTuple):
     name: str
     camera: int
     rotation: tuple[float, ...]  # world to camera, as a quaternion with w first
@@ -63,19 +63,19 @@ def read_cameras(path: Path) -> dict[int, Intrinsics]:
             if isinstance(record, _Cursor):
                 key, number, width, height = record.take("IiQQ")
                 model = MODELS.get(number, (f"number {number}",))[0]
-                values = record.take(f"{len(_terms(model))}d")
+                values = record.take(f"{len(_parameters(model))}d")
             else:
                 key, model, width, height, *values = record.split()
-            if len(values) != len(_terms(model)):
-                raise ValueError(f"a {model} camera has {len(_terms(model))} parameters, not {len(values)}")
-            terms = dict(zip(_terms(model), map(float, values), strict=True))
+            if len(values) != len(names := _parameters(model)):
+                raise ValueError(f"a {model} camera has {len(names)} parameters, not {len(values)}")
+            terms = dict(zip(names, map(float, values), strict=True))
             cameras[int(key)] = Intrinsics(model, int(width), int(height), terms)
     return cameras
 
 
-def read_views(path: Path) -> list[View]:
+def read_views(path: Path) -> list[ColmapImage]:
     views = []
-    with _records(path, lines_each=2) as records:
+    with _records(path, lines_per_record=2) as records:
         for record in records:
             if isinstance(record, _Cursor):
                 _, *pose, camera = record.take("I7dI")
@@ -85,7 +85,8 @@ def read_views(path: Path) -> list[View]:
                 _, *pose, camera, name = record.split(maxsplit=9)
             if len(pose) != 7:
                 raise ValueError("an image needs an ID, seven numbers of pose, a camera and a name")
-            views.append(View(name, int(camera), tuple(map(float, pose[:4])), tuple(map(float, pose[4:]))))
+            values = tuple(map(float, pose))
+            views.append(ColmapImage(name, int(camera), rotation=values[:4], translation=values[4:]))
             check_frames(len(views), path)
     return views
 
@@ -94,7 +95,7 @@ def read_points(path: Path) -> np.ndarray:
     """Return the [N, 3] finite points of a points3D file."""
     points = []
     with _records(path) as records:
-        for record in itertools.islice(records, _MOST_POINTS):
+        for record in itertools.islice(records, _MAX_POINTS):
             if isinstance(record, _Cursor):
                 x, y, z, track = record.take("8x3d11xQ")
                 record.skip(8 * track)
@@ -105,37 +106,39 @@ def read_points(path: Path) -> np.ndarray:
     return table[(np.abs(table) < 1e30).all(axis=1)]
 
 
-def _terms(model: str) -> list[str]:
-    if model not in _TERMS:
+def _parameters(model: str) -> list[str]:
+    if model not in _PARAMETERS:
         advice = "`colmap image_undistorter` makes pinhole images"
         raise ValueError(f"camera model {model} is not supported. {advice}")
-    return _TERMS[model]
+    return _PARAMETERS[model]
 
 
 class _Cursor:
+    """Reads little-endian fields from a binary file, one after another."""
+
     def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._at = data, 0
+        self._data = data
+        self._offset = 0
 
     def take(self, layout: str) -> tuple[Any, ...]:
-        start = self._at
+        start = self._offset
         self.skip(struct.calcsize("<" + layout))
         return struct.unpack_from("<" + layout, self._data, start)
 
     def text(self) -> str:
-        end = self._data.find(b"\0", self._at)
-        return self.take(f"{(end if end >= 0 else len(self._data)) - self._at}sx")[0].decode(
-            errors="surrogateescape"
-        )
+        end = self._data.find(b"\0", self._offset)
+        length = (end if end >= 0 else len(self._data)) - self._offset
+        return self.take(f"{length}sx")[0].decode(errors="surrogateescape")
 
     def skip(self, size: int) -> None:
-        self._at += size
-        if self._at > len(self._data):
+        self._offset += size
+        if self._offset > len(self._data):
             raise ValueError("the file is cut short")
 
 
 @contextlib.contextmanager
-def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
-    """Yield the records, each as a _Cursor at its start or as its first line. Errors get the record's place."""
+def _records(path: Path, lines_per_record: int = 1) -> Iterator[Iterator[Any]]:
+    """Yield the records, each as a _Cursor at its start or as its first line. An error names the record."""
     place = ""
 
     def binary(cursor: _Cursor) -> Iterator[_Cursor]:
@@ -151,7 +154,7 @@ def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
                 place = f", line {number}"
                 yield line.strip()
                 # An image's second line lists its keypoints in threes, and may be blank.
-                if lines_each == 2 and len(next(lines, (0, ""))[1].split()) % 3:
+                if lines_per_record == 2 and len(next(lines, (0, ""))[1].split()) % 3:
                     raise ValueError("the next line should be this image's keypoints, or blank")
 
     try:
@@ -170,7 +173,7 @@ def _records(path: Path, lines_each: int = 1) -> Iterator[Iterator[Any]]:
 def model_folders(root: Path) -> dict[int, Path]:
     """Return the scene's models by their numbers. One that has no number counts as 0."""
     models: dict[int, Path] = {}
-    for place in _PLACES:
+    for place in _MODEL_FOLDERS:
         for folder in sorted(root.glob(place.format("[0-9]*"))) if "{}" in place else [root / place]:
             number = folder.name if "{}" in place else "0"
             if number.isdecimal() and _file(folder, "cameras").is_file():
@@ -186,10 +189,12 @@ def read_colmap(folder: Path, data: DataSettings) -> Scene:
     models = model_folders(folder)
     number, views, choice = _choose_model(folder, models, data.colmap_model)
     model = models[number]
-    path, points = _file(model, "images"), _file(model, "points3D")
-    cameras, names = read_cameras(_file(model, "cameras")), [_path_of(view, folder) for view in views]
+    path = _file(model, "images")
+    cameras = read_cameras(_file(model, "cameras"))
+    names = [_path_of(view, folder) for view in views]
     finder, shrunk_by, notes = locate_images(folder, names, data.factor)
-    maker, frames = FrameMaker(), []
+    maker = FrameMaker()
+    frames = []
     for view, name in zip(views, names, strict=True):
         where = f"{path}, image {view.name}"
         if view.camera not in cameras:
@@ -200,19 +205,20 @@ def read_colmap(folder: Path, data: DataSettings) -> Scene:
         else:
             maker.missing.append(f"{view.name!r} in {folder / 'images'}")
     maker.require(frames, path)
-    cloud = read_points(points) if points.is_file() else None
+    points = read_points(file) if (file := _file(model, "points3D")).is_file() else None
     findings = *choice, *notes, *maker.findings(), *unused_images(frames, model)
     splits = hold_out(frames, data.llffhold)
-    return Scene("colmap", splits, "RDF", cloud, None, shrunk_by, findings, colmap_model=number)
+    return Scene("colmap", splits, "RDF", points, shrunk_by=shrunk_by, findings=findings, colmap_model=number)
 
 
 def _choose_model(
     root: Path, models: dict[int, Path], asked: int | None
-) -> tuple[int, list[View], tuple[Finding, ...]]:
-    """COLMAP leaves a model for each set of photos that it could not join to the rest, in no order of size."""
+) -> tuple[int, list[ColmapImage], tuple[Finding, ...]]:
+    """Choose the model asked for, or the largest. COLMAP writes one for each set of photos that it could not join."""
     if asked is not None and asked not in models:
         raise InputError(f"{root}: there is no COLMAP model {asked}, only {', '.join(map(str, models))}")
-    views, faults = dict[int, list[View]](), []
+    views = dict[int, list[ColmapImage]]()
+    faults = []
     for number in models if asked is None else [asked]:
         try:
             views[number] = read_views(_file(models[number], "images"))
@@ -229,7 +235,7 @@ def _choose_model(
     return chosen, views[chosen], (fault("several_models", WARNING if faults else INFO, text),)
 
 
-def _path_of(view: View, root: Path) -> str:
+def _path_of(view: ColmapImage, root: Path) -> str:
     """Return an image's path from the scene's folder. COLMAP's names start at the folder of images, usually."""
     usual = f"images/{view.name}"
     with contextlib.suppress(OSError):
@@ -239,8 +245,9 @@ def _path_of(view: View, root: Path) -> str:
     return usual
 
 
-def _camera(view: View, intrinsics: Intrinsics, where: str) -> Camera:
-    quaternion, terms = numbers(view.rotation, [(4,)], f"{where}: the rotation"), intrinsics.terms
+def _camera(view: ColmapImage, intrinsics: Intrinsics, where: str) -> Camera:
+    quaternion = numbers(view.rotation, [(4,)], f"{where}: the rotation")
+    terms = intrinsics.terms
     if np.linalg.norm(quaternion) < 1e-6:
         raise InputError(f"{where}: the rotation is singular")
     if any(terms.get(name) for name in ("d1", "d2", "d3")):

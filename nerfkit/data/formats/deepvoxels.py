@@ -25,7 +25,8 @@ def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
     focal, cx, cy = numbers(lines[0][:3], [(3,)], f"{path}: line 1").tolist()
     height, width = map(round, numbers(lines[4], [(2,)], f"{path}: line 5").tolist())
 
-    maker, splits = FrameMaker(), dict[str, list[Frame]]()
+    maker = FrameMaker()
+    splits = dict[str, list[Frame]]()
     for split, name in _FOLDERS.items():
         root = folder / name / shape
         poses = sorted(path for path in root.glob("pose/*.txt") if path.name[0] != ".")

@@ -21,6 +21,8 @@ _NEARLY_ALL = 0.9
 
 
 class FrameMaker:
+    """Makes a scene's frames, and collects the findings about their photos."""
+
     def __init__(self) -> None:
         self.missing: list[str] = []  # where each was listed
         self._rescaled = ""
@@ -39,17 +41,15 @@ class FrameMaker:
             sizes = "{}x{}, and the image is {}x{}".format(*stated, *file.size)
             if not file.has_shape_of(stated):
                 raise InputError(f"{where}: the stated size is {sizes} ({file.path})")
-            camera, self._rescaled = camera.resized(*file.size), self._rescaled or sizes
+            camera = camera.resized(*file.size)
+            self._rescaled = self._rescaled or sizes
         stem = image_stem(file.path.name)
-        folders = (
-            file.path.parent,
-            file.path.parent.parent / re.sub(r"^images_\d+$", "images", file.path.parent.name),
-        )
-        dynamic = next(
-            filter(Path.is_file, (folder / f"{MASK_PREFIX}{stem}.png" for folder in folders)), None
-        )
+        folder = file.path.parent
+        full_size_folder = folder.parent / re.sub(r"^images_\d+$", "images", folder.name)
+        candidates = (each / f"{MASK_PREFIX}{stem}.png" for each in (folder, full_size_folder))
+        dynamic = next(filter(Path.is_file, candidates), None)
         masks = [ImageFile.at(each).fitting(stated) if each else None for each in (mask, dynamic)]
-        usable = functools.partial(_usable, *masks) if mask or dynamic else None
+        usable = functools.partial(_combined_mask, *masks) if mask or dynamic else None
         return Frame(stem, camera, file.read, file.path, usable, is_as_stored=file.orientation == 1)
 
     def findings(self) -> tuple[Finding, ...]:
@@ -79,7 +79,7 @@ def hold_out(frames: Sequence[Frame], every: int) -> dict[str, list[Frame]]:
 
 
 def unused_images(frames: Sequence[Frame], path: Path) -> tuple[Finding, ...]:
-    """Report the photos that lie among a capture's own, under names like theirs, and have no camera."""
+    """Report the photos that have no camera, though their folders and names are like those of the frames."""
     sources = {frame.source for frame in frames if frame.source}
     patterns = {re.sub(r"\d+", "0", source.name) for source in sources}
     photos = [image for folder in {source.parent for source in sources} for image in list_images(folder)]
@@ -90,19 +90,19 @@ def unused_images(frames: Sequence[Frame], path: Path) -> tuple[Finding, ...]:
     return (fault("unused_images", WARNING if 2 * len(sources) < count else INFO, text),)
 
 
-def _usable(kept: ImageFile | None, removed: ImageFile | None) -> np.ndarray:
+def _combined_mask(kept: ImageFile | None, removed: ImageFile | None) -> np.ndarray:
     """Join nerfstudio's mask, which is black on what is left out, with instant-ngp's, which is black on the rest."""
     masks = [kept.read_mask()] if kept else []
     if removed:
         masks.append(removed.read()[..., :3].max(axis=2) == 0)
     if masks[0].shape != masks[-1].shape:
-        masks[-1] = (
-            cv2.resize(masks[-1].astype(np.uint8), masks[0].shape[::-1], interpolation=cv2.INTER_NEAREST) > 0
-        )
+        size = masks[0].shape[::-1]
+        masks[-1] = cv2.resize(masks[-1].astype(np.uint8), size, interpolation=cv2.INTER_NEAREST) > 0
     return masks[0] & masks[-1]
 
 
 def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
+    """Return a value from a file as a finite array of one of these shapes, or raise InputError naming `what`."""
     try:
         array = np.array(value, float)
     except (TypeError, ValueError, OverflowError):

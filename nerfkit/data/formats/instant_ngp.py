@@ -15,20 +15,15 @@ from nerfkit.data.scene import Frame
 from nerfkit.errors import InputError
 from nerfkit.watch.findings import INFO, WARNING
 
-_CUT_INTO_VIEWS = (
-    "Cut each panorama into perspective views, as `ns-process-data --camera-type equirectangular` does"
-)
+_SPLIT = "Cut each panorama into perspective views, as `ns-process-data --camera-type equirectangular` does"
 _OTHER_CAMERAS = {
-    "latlong": _CUT_INTO_VIEWS,
-    "equirectangular": _CUT_INTO_VIEWS,
+    "latlong": _SPLIT,
+    "equirectangular": _SPLIT,
     "orthographic": "Render the images with a perspective camera",
     "ftheta_p0": "Describe the lens as OPENCV_FISHEYE, with k1 to k4",
 }
 _IGNORED = {
-    "transform_matrix_end": (
-        WARNING,
-        "each image gets one pose, so a rolling shutter or motion blur will blur",
-    ),
+    "transform_matrix_end": (WARNING, "each photo gets one pose, so camera motion will blur the model"),
     "n_frames": (INFO, "every frame is used"),
     "sharpness_discard_threshold": (INFO, "blurred frames are used too"),
     "envmap": (INFO, "the background is learnt, or plain"),
@@ -36,7 +31,7 @@ _IGNORED = {
     "depth_file_path": (INFO, "only the colours are trained on"),
     "fisheye_crop_radius": (INFO, "the corners are trained on, unless a mask_path leaves them out"),
 }
-_KEY_LEVELS = {"white_transparent": 255, "black_transparent": 0}
+_TRANSPARENT_LEVELS = {"white_transparent": 255, "black_transparent": 0}
 
 
 def refuse_other_cameras(keys: Mapping[str, Any], image: Path | None, where: str) -> None:
@@ -63,7 +58,7 @@ def with_transparency(frame: Frame, keys: Mapping[str, Any]) -> Frame:
         return frame
     beside = (source.with_name(f"{name}.alpha{source.suffix}") for name in (source.name, source.stem))
     alpha = next((ImageFile.at(path) for path in beside if path.is_file()), None)
-    levels = [level for key, level in _KEY_LEVELS.items() if keys.get(key)]
+    levels = [level for key, level in _TRANSPARENT_LEVELS.items() if keys.get(key)]
     if not (alpha or levels):
         return frame
     return replace(frame, read=functools.partial(_read, frame.read, alpha, levels), is_as_stored=False)

@@ -19,7 +19,8 @@ from nerfkit.watch.findings import INFO
 def read_llff(folder: Path, data: DataSettings) -> Scene:
     rows = _table(path := folder / "poses_bounds.npy")
     files, shrunk_by, notes = _images(path, len(rows), data.factor)
-    maker, frames = FrameMaker(), []
+    maker = FrameMaker()
+    frames = []
     for index, (row, file) in enumerate(zip(rows, files, strict=True)):
         where = f"{path}, frame {index}"
         matrix = numbers(row, [(17,)], f"{where}: the row")[:15].reshape(3, 5)
@@ -31,7 +32,8 @@ def read_llff(folder: Path, data: DataSettings) -> Scene:
     near, far = float(rows[:, 15].min()), float(rows[:, 16].max())
     depths = (near, far) if 0 < near < far else None
     findings = maker.findings() if shrunk_by == 1 else ()  # images_N is meant to be smaller
-    return Scene("llff", hold_out(frames, data.llffhold), "DRB", None, depths, shrunk_by, (*notes, *findings))
+    splits = hold_out(frames, data.llffhold)
+    return Scene("llff", splits, "DRB", depths=depths, shrunk_by=shrunk_by, findings=(*notes, *findings))
 
 
 def _images(path: Path, count: int, factor: int | None) -> tuple[list[Path], int, tuple[Finding, ...]]:

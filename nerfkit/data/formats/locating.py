@@ -15,7 +15,7 @@ from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError
 from nerfkit.watch.findings import INFO
 
-_DEEPEST, _MOST_FOLDERS, _TRIED_NAMES = 3, 300, 10
+_MAX_DEPTH, _MAX_FOLDERS, _MAX_NAMES = 3, 300, 10  # limits on the search for moved photos
 # These can hold files of the same names as the training photos.
 _NOT_PHOTOS = re.compile(
     r"^\.|^(val|validation|test|logs|outputs?|renders?)$|mask|depth|normal|seg|alpha", re.I
@@ -23,7 +23,7 @@ _NOT_PHOTOS = re.compile(
 
 
 class ImageFinder:
-    """A finder resolves the image paths of a scene's files, which may have been written on another machine."""
+    """Resolves the image paths of a scene's files, which may have been written on another machine."""
 
     def __init__(
         self,
@@ -32,20 +32,23 @@ class ImageFinder:
         renamed: Mapping[str, Path] | None = None,
     ) -> None:
         """Search below `root`. `moved` gives the first parts of a path, and the folder that they now stand for."""
-        self._root, self._moved, self._renamed = root, moved, renamed or {}
+        self._root = root
+        self._moved = moved
+        self._renamed = renamed or {}
         self._listing = functools.cache(_listing)
 
     def find(self, written: str) -> Path | None:
         """Return the image's file, forgiving backslashes, letter case, a missing extension and a foreign root."""
         if written in self._renamed:
             return self._renamed[written]
-        text, parts = written.replace("\\", "/"), _parts(written)
-        if not is_absolute(text):
+        parts = _parts(written)
+        if not is_absolute(written):
             return self._in_scene(parts)
         # The longest tail that is in this folder wins, so that a copied scene uses its own images.
         # A bare name comes last: another split may well have an image of that name.
         found = next(filter(None, (self._in_scene(parts[start:]) for start in range(len(parts) - 1))), None)
-        return found or self._below(Path(text).parent, parts[-1:]) or self._in_scene(parts[-1:])
+        folder = Path(written.replace("\\", "/")).parent
+        return found or self._below(folder, parts[-1:]) or self._in_scene(parts[-1:])
 
     def count(self, names: Sequence[str]) -> int:
         return sum(self.find(name) is not None for name in names)
@@ -67,33 +70,37 @@ class ImageFinder:
         return None
 
     def _entry(self, folder: Path, name: str) -> str | None:
-        matches = self._listing(folder).get(_folded(name), [])
+        matches = self._listing(folder).get(_casefolded(name), [])
         return name if name in matches else next(iter(matches), None)
 
 
-class Layout(NamedTuple):
+class Location(NamedTuple):
     finder: ImageFinder
     shrunk_by: int = 1  # how much smaller than the full size the images are
     findings: tuple[Finding, ...] = ()
 
 
-def locate_images(root: Path, names: Sequence[str], factor: int | None = None, sized: bool = True) -> Layout:
+def locate_images(
+    root: Path, names: Sequence[str], factor: int | None = None, sized: bool = True
+) -> Location:
     """Choose where to read the images that a file lists: in `images_N/` for `factor`, as written, or elsewhere.
 
     A format that is not `sized` has no `images_N/`.
     """
-    folders, best, most = sized_folders(root, factor) if sized else {1: root}, None, 0
+    folders = sized_folders(root, factor) if sized else {1: root}
+    best = None
+    best_count = 0
     for shrunk_by, folder in folders.items():
-        if most == len(names) or (best and shrunk_by > next(iter(folders))):
+        if best_count == len(names) or (best and shrunk_by > next(iter(folders))):
             break
-        layout = Layout(ImageFinder(root, None if shrunk_by == 1 else (["images"], folder)), shrunk_by)
-        count = layout.finder.count(names)
-        if not count and shrunk_by > 1 and (renamed := _in_order(root, folder, shrunk_by, names)):
-            layout, count = renamed, renamed.finder.count(names)
-        if count > most:
-            best, most = layout, count
+        location = Location(ImageFinder(root, None if shrunk_by == 1 else (["images"], folder)), shrunk_by)
+        if shrunk_by > 1 and not any(map(location.finder.find, names)):
+            location = _in_order(root, folder, shrunk_by, names) or location
+        if (count := location.finder.count(names)) > best_count:
+            best = location
+            best_count = count
     if best is None:
-        return _search(root, names) or Layout(ImageFinder(root))
+        return _search(root, names) or Location(ImageFinder(root))
     found = next(filter(None, map(best.finder.find, names)))
     if folders[best.shrunk_by] not in found.parents:  # the file names images in some other folder
         return best._replace(shrunk_by=1)
@@ -122,28 +129,29 @@ def other_folders(root: Path) -> list[Path]:
             if not (_NOT_PHOTOS.search(each.name) or any(each.glob("run.json"))):
                 yield from below(each, depth - 1)
 
-    above = (parent / "images" for parent in root.absolute().parents[:_DEEPEST])
-    return [*itertools.islice(below(root, _DEEPEST), _MOST_FOLDERS), *filter(Path.is_dir, above)]
+    above = (parent / "images" for parent in root.absolute().parents[:_MAX_DEPTH])
+    return [*itertools.islice(below(root, _MAX_DEPTH), _MAX_FOLDERS), *filter(Path.is_dir, above)]
 
 
-def _in_order(root: Path, folder: Path, shrunk_by: int, names: Sequence[str]) -> Layout | None:
+def _in_order(root: Path, folder: Path, shrunk_by: int, names: Sequence[str]) -> Location | None:
     """Pair renamed copies with the full-size images in the order of their names, as LLFF does."""
     copies, originals = list_images(folder), list_images(root / "images")
     if len(copies) != len(originals or names):
         return None
     renamed = dict(zip(sorted(names), copies, strict=False))
     if originals:
-        copy_of, finder = dict(zip(originals, copies, strict=True)), ImageFinder(root)
+        copy_of = dict(zip(originals, copies, strict=True))
+        finder = ImageFinder(root)
         renamed = {name: copy_of[path] for name in names if (path := finder.find(name)) in copy_of}
     text = f"The images in {folder} have other names than the listed ones, so they are paired in order."
-    return Layout(
-        ImageFinder(root, (["images"], folder), renamed), shrunk_by, (fault("image_folder", INFO, text),)
-    )
+    finder = ImageFinder(root, (["images"], folder), renamed)
+    return Location(finder, shrunk_by, (fault("image_folder", INFO, text),))
 
 
-def _search(root: Path, names: Sequence[str]) -> Layout | None:
+def _search(root: Path, names: Sequence[str]) -> Location | None:
     """Find the folder that has images of these names, if none is where its path says."""
-    some, ranked = subsample(names, _TRIED_NAMES), dict[Path, tuple[tuple[int, ...], ImageFinder]]()
+    some = subsample(names, _MAX_NAMES)
+    ranked: dict[Path, tuple[tuple[int, ...], ImageFinder]] = {}
     parts = _parts(some[0]) if some else []
     for length, folder in itertools.product(range(len(parts)), other_folders(root)):
         finder = ImageFinder(root, (parts[:length], folder))
@@ -155,12 +163,10 @@ def _search(root: Path, names: Sequence[str]) -> Layout | None:
         return None
     best, *others = sorted(ranked, key=lambda folder: ranked[folder][0], reverse=True)
     if others and ranked[others[0]][0] == ranked[best][0]:
-        advice = "Move or link the right ones to there"
-        raise InputError(
-            f"{root / names[0]} does not exist, and both {best} and {others[0]} have such images. {advice}"
-        )
+        problem = f"{root / names[0]} does not exist, and both {best} and {others[0]} have such images"
+        raise InputError(f"{problem}. Move or link the right ones to there")
     text = f"The images are not where their paths say, such as {names[0]!r}, so those in {best} are used."
-    return Layout(ranked[best][1], findings=(fault("image_folder", INFO, text),))
+    return Location(ranked[best][1], findings=(fault("image_folder", INFO, text),))
 
 
 def is_absolute(written: str) -> bool:
@@ -182,13 +188,13 @@ def _listing(folder: Path) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     with contextlib.suppress(OSError, ValueError):  # the caller reports the image as missing
         for entry in sorted(folder.iterdir()):
-            names.setdefault(_folded(entry.name), []).append(entry.name)
+            names.setdefault(_casefolded(entry.name), []).append(entry.name)
     return names
 
 
 def _is_same(first: str, second: str) -> bool:
-    return _folded(first) == _folded(second)
+    return _casefolded(first) == _casefolded(second)
 
 
-def _folded(name: str) -> str:
+def _casefolded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()

@@ -15,7 +15,7 @@ from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding, fault
 from nerfkit.data.formats import instant_ngp
 from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, numbers, unused_images
-from nerfkit.data.formats.locating import ImageFinder, Layout, locate_images
+from nerfkit.data.formats.locating import ImageFinder, Location, locate_images
 from nerfkit.data.images import ImageFile
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.data.scene import SPLITS, Frame, Scene
@@ -24,28 +24,29 @@ from nerfkit.watch.findings import INFO
 
 _PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV")
 _FISHEYE = ("OPENCV_FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE")
-_SQUARE = 0.02  # pixels whose sides differ by more than this are worth a word
+_SQUARE_TOLERANCE = 0.02  # pixels whose sides differ by more than this fraction are reported
 
 
 def read_blender(folder: Path, data: DataSettings) -> Scene:
     training = _document(folder / "transforms_train.json")
-    reader, splits = _Reader(folder, data, locate_images(folder, _names(training), sized=False)), {}
+    reader = _Reader(folder, data, locate_images(folder, _names(training), sized=False))
+    splits = {}
     for split in SPLITS:
-        path, before = folder / f"transforms_{split}.json", len(reader.maker.missing)
-        frames = (
-            reader.frames(training if split == "train" else _document(path), path) if path.exists() else []
-        )
+        path = folder / f"transforms_{split}.json"
+        missing_before = len(reader.maker.missing)
         if split == "train":
-            reader.maker.require(frames := [frame for frame in frames if frame.read], path)
-        elif not any(frame.read for frame in frames):  # a split of poses alone is not a fault
-            del reader.maker.missing[before:]
-        splits[split] = frames
+            splits[split] = [frame for frame in reader.frames(training, path) if frame.read]
+            reader.maker.require(splits[split], path)
+        else:
+            splits[split] = reader.frames(_document(path), path) if path.exists() else []
+            if not any(frame.read for frame in splits[split]):  # a split of poses alone is not a fault
+                del reader.maker.missing[missing_before:]
     return Scene("blender", splits, "RDF" if data.do_intrinsic else "RUB", findings=reader.findings())
 
 
 def read_transforms(folder: Path, data: DataSettings) -> Scene:
     document = _document(path := folder / "transforms.json")
-    reader = _Reader(folder, data, layout := locate_images(folder, _names(document), data.factor))
+    reader = _Reader(folder, data, location := locate_images(folder, _names(document), data.factor))
     frames = [frame for frame in reader.frames(document, path) if frame.read]
     reader.maker.require(frames, path)
     train, val, test = (reader.listed(document, split, path) for split in SPLITS)
@@ -63,7 +64,7 @@ def read_transforms(folder: Path, data: DataSettings) -> Scene:
             raise InputError(f"{path}: its lists of filenames leave no image to train on")
     axes = "RDF" if data.do_intrinsic else "RUB"
     findings = *reader.findings(), *unused_images(frames, path)
-    return Scene("transforms", splits, axes, shrunk_by=layout.shrunk_by, findings=findings)
+    return Scene("transforms", splits, axes, shrunk_by=location.shrunk_by, findings=findings)
 
 
 def _document(path: Path) -> dict[str, Any]:
@@ -80,14 +81,16 @@ def _names(document: dict[str, Any]) -> list[str]:
 
 
 class _Reader:
-    def __init__(self, folder: Path, data: DataSettings, layout: Layout) -> None:
-        self.maker, self._finder, self._data, self._layout = FrameMaker(), layout.finder, data, layout
-        self._smaller_masks = ImageFinder(folder, (["masks"], folder / f"masks_{layout.shrunk_by}"))
+    def __init__(self, folder: Path, data: DataSettings, location: Location) -> None:
+        self.maker = FrameMaker()
+        self._data = data
+        self._location = location
+        self._smaller_masks = ImageFinder(folder, (["masks"], folder / f"masks_{location.shrunk_by}"))
         self._size = 1, 1  # of the latest image, for poses that have none
-        self._noted: dict[str, Finding] = {}
+        self._findings: dict[str, Finding] = {}
 
     def findings(self) -> tuple[Finding, ...]:
-        return *self._layout.findings, *self.maker.findings(), *self._noted.values()
+        return *self._location.findings, *self.maker.findings(), *self._findings.values()
 
     def frames(self, document: dict[str, Any], path: Path) -> list[Frame]:
         frames = []
@@ -95,22 +98,20 @@ class _Reader:
             where = f"{path}, frame {index}"
             if not isinstance(entry, dict) or not isinstance(written := entry.get("file_path", ""), str):
                 raise InputError(f"{where}: expected an object with a file_path and a transform_matrix")
-            keys, matrix = (
-                ChainMap(entry, document),
-                entry.get("transform_matrix", entry.get("transform_matrix_start")),
-            )
+            keys = ChainMap(entry, document)
+            matrix = entry.get("transform_matrix", entry.get("transform_matrix_start"))
             pose = checked_pose(matrix, f"{where}: transform_matrix")
             file = mask = None
-            if image := self._finder.find(written):
-                file, mask = ImageFile.at(image), self._mask(entry.get("mask_path"), where)
+            if image := self._location.finder.find(written):
+                file = ImageFile.at(image)
+                mask = self._mask(entry.get("mask_path"), where)
                 self._size = file.size
             else:
                 self.maker.missing.append(f"{written!r} in {path}")
             instant_ngp.refuse_other_cameras(keys, image, where)
-            self._noted |= {found.evidence: found for found in instant_ngp.ignored_keys(keys, path)}
-            frame = self.maker.frame(
-                written or f"{index:03d}", self._camera(pose, keys, where), file, where, mask
-            )
+            self._findings |= {found.evidence: found for found in instant_ngp.ignored_keys(keys, path)}
+            camera = self._camera(pose, keys, where)
+            frame = self.maker.frame(written or f"{index:03d}", camera, file, where, mask)
             frames.append(instant_ngp.with_transparency(frame, keys))
         return frames
 
@@ -118,18 +119,16 @@ class _Reader:
         """Return the images that `<split>_filenames` lists, or None if there is no such list."""
         if (names := document.get(f"{split}_filenames")) is None:
             return None
-        if split in str(document.get("nerfkit_empty_splits")):  # which we filled only for nerfstudio's sake
+        if split in str(document.get("nerfkit_empty_splits")):  # filled only because nerfstudio needs it
             return set()
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise InputError(f"{path}: {split}_filenames must be a list of file names")
-        return set(filter(None, map(self._finder.find, names)))
+        return set(filter(None, map(self._location.finder.find, names)))
 
     def _mask(self, written: Any, where: str) -> Path | None:
-        found = (
-            (self._finder.find(written) or self._smaller_masks.find(written))
-            if isinstance(written, str)
-            else None
-        )
+        found = None
+        if isinstance(written, str):
+            found = self._location.finder.find(written) or self._smaller_masks.find(written)
         if written not in (None, "") and found is None:
             raise InputError(f"{where}: its mask_path, {written!r}, does not exist")
         return found
@@ -147,9 +146,9 @@ class _Reader:
             fx = fy = width  # square pixels, which the loader zooms to fov_x
         else:
             fx, fy = _focal_lengths(keys, width, height, where)
-            if abs(fy / fx - 1) > _SQUARE and keys.get("fl_y") is None:
+            if abs(fy / fx - 1) > _SQUARE_TOLERANCE and keys.get("fl_y") is None:
                 text = f"The two fields of view make each pixel {fy / fx:.3g} times as wide as it is high."
-                self._noted.setdefault("oblong_pixels", fault("oblong_pixels", INFO, text))
+                self._findings.setdefault("oblong_pixels", fault("oblong_pixels", INFO, text))
 
         model = keys.get("camera_model") or "OPENCV"
         if model not in _PERSPECTIVE + _FISHEYE:
@@ -160,15 +159,13 @@ class _Reader:
             terms = numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
         lens = Lens._make([*terms, float(model in _FISHEYE or keys.get("is_fisheye") is True)])
         camera = Camera(pose, fx, fy, cx, cy, width, height, lens)
-        is_from_angle = not (
-            self._data.fov_x or self._data.do_intrinsic or fx in (keys.get("fl_x"), keys.get("fl_y"))
-        )
-        if lens.fisheye and is_from_angle:
+        has_focal_length = self._data.do_intrinsic or fx in (keys.get("fl_x"), keys.get("fl_y"))
+        if lens.fisheye and not (has_focal_length or self._data.fov_x):
             text = (
                 "The file's field of view is read as a pinhole's, as instant-ngp reads it. "
                 f"A fisheye of that focal length sees {camera.fov_x:.1f} degrees, not {camera.pinhole().fov_x:.1f}."
             )
-            self._noted.setdefault("fisheye_angle", fault("fisheye_angle", INFO, text))
+            self._findings.setdefault("fisheye_angle", fault("fisheye_angle", INFO, text))
         return camera
 
 

@@ -26,7 +26,9 @@ class TransformsWriter:
     """
 
     def __init__(self, path: Path, scene: Scene, origin: np.ndarray | None = None) -> None:
-        self._path, self._scene, self._origin = path, scene, np.zeros(3) if origin is None else origin
+        self._path = path
+        self._scene = scene
+        self._origin = np.zeros(3) if origin is None else origin
         self._has_masks = any(frame.usable for frames in scene.splits.values() for frame in frames)
         self._files = functools.cache(self._write_files)
 
@@ -41,9 +43,9 @@ class TransformsWriter:
         frames = [entry for split in SPLITS for entry in entries[split]]
         models = {entry["camera_model"] for entry in frames}
         # nerfstudio looks for the lens's model only at the top, and needs an image in every split.
-        document: dict[str, Any] = {"nerfkit_version": VERSION} | (
-            {"camera_model": models.pop()} if len(models) == 1 else {}
-        )
+        document: dict[str, Any] = {"nerfkit_version": VERSION}
+        if len(models) == 1:
+            document["camera_model"] = models.pop()
         document["nerfkit_empty_splits"] = [split for split in SPLITS if not entries[split]]
         for split in SPLITS:
             listed = entries[split] or entries["test"] or entries["val"] or entries["train"]
@@ -62,9 +64,11 @@ class TransformsWriter:
 
     def _image(self, split: str, frame: Frame) -> tuple[str, tuple[int, int]]:
         """Return the relative path and the size of a frame's image, which is copied if it lies elsewhere."""
-        folder, stem = self._path.parent.absolute(), f"images/{split}/{frame.name}"
+        folder = self._path.parent.absolute()
+        stem = f"images/{split}/{frame.name}"
         if frame.source and frame.is_as_stored:
-            source, size = frame.source.absolute(), ImageFile.at(frame.source).size
+            source = frame.source.absolute()
+            size = ImageFile.at(frame.source).size
             if source.is_relative_to(folder) and ".." not in source.relative_to(folder).parts:
                 return source.relative_to(folder).as_posix(), size
             if content := stripped(source):

@@ -24,11 +24,12 @@ from nerfkit.host.threads import parallel_map, thread_count
 
 log = logging.getLogger(__name__)
 
-_LEAST_IMAGES, _VIDEO_FRAMES = 3, 100
+_MIN_IMAGES = 3
+_VIDEO_FRAMES = 100
 
 
 class PrepareOptions(NamedTuple):
-    frames: int | None = None  # at most; by default all the photos, or 100 frames of a video
+    frames: int | None = None  # the max to use. By default all the photos, or 100 frames of a video.
     max_side: int = 3200
     fisheye: bool = False
 
@@ -45,8 +46,7 @@ class Prepared(NamedTuple):
 def prepare(source: Path | Sequence[Path], out: Path, options: PrepareOptions) -> Prepared:
     """Write `out/images` and `out/sparse/0`, whole or not at all, from a video, a folder of photos or a list of them.
 
-    After an interruption, a crash or a full disk, the work so far stays in a hidden folder beside `out`, for a call
-    with the same input to go on with.
+    After an interruption, a crash or a full disk, a call with the same input resumes from a hidden folder beside `out`.
     """
     if isinstance(source, Path) and not source.exists():
         raise InputError(f"{source}: no such folder or video")
@@ -56,15 +56,14 @@ def prepare(source: Path | Sequence[Path], out: Path, options: PrepareOptions) -
     require_writable(out)
     name, files = (source, files_of(source)) if isinstance(source, Path) else (source[0].parent, source)
     work = out.resolve().with_name(f".partial-{out.resolve().name}")
-    _gather(name, files, work, options)
+    _write_request(name, files, work, options)
     result = _find_cameras(name, work)
     if out.exists():
         out.rmdir()
     (work / "scene").rename(out)
     shutil.rmtree(work)
-    if folds := find_folds(
-        examine_scene(DataSettings(str(out), llffhold=0, calibrate="off")).scene.splits["train"]
-    ):
+    scene = examine_scene(DataSettings(str(out), llffhold=0, calibrate="off")).scene
+    if folds := find_folds(scene.splits["train"]):
         log.warning("%s Film more of the surroundings, which tell the sides apart.", folds.evidence)
     if result.placed < 0.8 * result.images:
         text = "%d images overlap the rest too little to be placed, and will not be trained on."
@@ -78,13 +77,13 @@ def files_of(source: Path) -> list[Path]:
 
 
 def digest_of(files: Sequence[Path]) -> str:
-    """Return a digest of the files' contents in this order, which their names, folders and times do not affect."""
+    """Return a digest of the files' contents, in this order. Their names, folders and times do not affect it."""
 
-    def one(path: Path) -> bytes:
+    def file_digest(path: Path) -> bytes:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
 
-    return f"sha256:{hashlib.sha256(b''.join(parallel_map(one, files))).hexdigest()}"
+    return f"sha256:{hashlib.sha256(b''.join(parallel_map(file_digest, files))).hexdigest()}"
 
 
 def write_images(files: Sequence[Path], is_video: bool, folder: Path, options: PrepareOptions) -> list[Path]:
@@ -99,13 +98,14 @@ def write_images(files: Sequence[Path], is_video: bool, folder: Path, options: P
     return written
 
 
-def _gather(source: Path, files: Sequence[Path], work: Path, options: PrepareOptions) -> None:
-    """Put the images and a request for `nerfkit.data.sfm` in `work`, unless it has those of the same input."""
+def _write_request(source: Path, files: Sequence[Path], work: Path, options: PrepareOptions) -> None:
+    """Put the images and a request for `nerfkit.data.sfm` in `work`, unless they are there for the same input."""
     is_video = source.is_file()
     # The copies take the photos' names, so those count too.
     names = [] if is_video else [file.name for file in files]
     given = json.dumps([digest_of(files), names, *options]).encode()
-    stamp, request = work / "input.json", work / "request.json"
+    stamp = work / "input.json"
+    request = work / "request.json"
     if stamp.exists() and stamp.read_bytes() == given:
         log.info("Going on from where the cameras were left.")
     else:
@@ -119,10 +119,10 @@ def _gather(source: Path, files: Sequence[Path], work: Path, options: PrepareOpt
         return
     try:
         written = write_images(files, is_video, work / "scene" / "images", options)
-        if len(written) < _LEAST_IMAGES:
-            needs = f"finding cameras needs at least {_LEAST_IMAGES}"
+        if len(written) < _MIN_IMAGES:
+            needs = f"finding cameras needs at least {_MIN_IMAGES}"
             raise InputError(f"{source}: it has {len(written)} images, and {needs}")
-    except InputError:  # this input can never be gone on with
+    except InputError:  # resuming would only fail again
         shutil.rmtree(work)
         raise
     job = {

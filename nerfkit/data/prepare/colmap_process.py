@@ -44,7 +44,7 @@ def run_colmap(source: Path, work: Path) -> None:
             raise
     if process.returncode:
         cause = _cause(messages, process.returncode)
-        _require_room(work, cause)
+        _require_disk_space(work, cause)
         raise RunError(
             f"{source}: COLMAP failed ({cause}). Its work is kept in {work}, and the same command goes on from there"
         )
@@ -52,7 +52,8 @@ def run_colmap(source: Path, work: Path) -> None:
 
 def _show_progress(lines: Iterable[str]) -> str:
     """Show a bar for each stage that the lines report, and return all the other lines."""
-    current, messages = None, []
+    current = None
+    messages = []
     with contextlib.ExitStack() as stack:
         for line in lines:
             if not _PROGRESS.match(line):
@@ -78,12 +79,12 @@ def _cause(messages: str, status: int) -> str:
         ending = "it was killed, as happens when memory runs out"
     else:
         ending = f"it was ended by signal {-status}, {signal.strsignal(-status)}"
-    said = [line.strip() for line in messages.splitlines() if line.strip() and not _STACK_TRACE.match(line)]
-    return f"{ending}, after saying: {said[-1]}" if said else ending
+    lines = [line.strip() for line in messages.splitlines() if line.strip() and not _STACK_TRACE.match(line)]
+    return f"{ending}, after saying: {lines[-1]}" if lines else ending
 
 
-def _require_room(work: Path, cause: str) -> None:
-    """Raise WriteError if COLMAP ran out of room, which it reports in many ways, most of which do not say so."""
+def _require_disk_space(work: Path, cause: str) -> None:
+    """Raise WriteError if COLMAP ran out of disk space, which it reports in many ways, most of them obscure."""
     with writing(work):
         if "disk is full" in cause or os.strerror(errno.ENOSPC) in cause:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -17,7 +17,9 @@ from nerfkit.host.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _SHARPNESS_SIDE = 640
-_SMALL = f"scale='min(iw,{_SHARPNESS_SIDE})':'min(ih,{_SHARPNESS_SIDE})':force_original_aspect_ratio=decrease"
+_SHRINK = (
+    f"scale='min(iw,{_SHARPNESS_SIDE})':'min(ih,{_SHARPNESS_SIDE})':force_original_aspect_ratio=decrease"
+)
 _HDR_CURVES = {"arib-std-b67": "HLG", "smpte2084": "PQ"}
 # Diffuse white is at 203 cd/m^2 (ITU-R BT.2408). Light is kept linear up to 70% of that, and the rest is compressed.
 _TONE_MAP = (
@@ -33,7 +35,7 @@ def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
 
     name = str(path.resolve())  # so that ffmpeg cannot take it for an option or an address
     try:
-        scores = [sharpness(frame) for frame in _frames(name, _SMALL, "Reading the video")]
+        scores = [sharpness(frame) for frame in _frames(name, _SHRINK, "Reading the video")]
         if not scores:
             raise OSError("it has no frames")
         runs = np.array_split(np.arange(len(scores)), min(count, len(scores)))
@@ -57,9 +59,9 @@ def _frames(name: str, filters: str, title: str, count: int | None = None) -> It
     # imageio warns that the frames are not of the video's stored size, which is what rotation and scaling are for.
     logging.getLogger("imageio_ffmpeg").setLevel(logging.ERROR)
     with contextlib.closing(stream):
-        facts = next(stream)
-        (width, height), expected = facts["size"], count or round(facts["duration"] * facts["fps"])
-        for data in progress_bar(stream, title, expected):
+        header = next(stream)
+        width, height = header["size"]
+        for data in progress_bar(stream, title, count or round(header["duration"] * header["fps"])):
             yield np.frombuffer(data, np.uint8).reshape(height, width, 3)
 
 
