@@ -107,7 +107,7 @@ def test_sampling_pixels(white, has_mask):
     store = PixelStore(frames, white)
     arrays, cpu = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1])), torch.device("cpu")
     images = TrainingImages(*arrays, camera_table(store.cameras).float(), float(white), 0.7)
-    tiles, key, tables = ErrorMap(store, cpu, cpu, None).tiles, 0xFEDCBA98, []
+    tiles, key, tables = ErrorMap(store, cpu, cpu).tiles, 0xFEDCBA98, []
     whole, split = [range(20_001)], [range(77), range(77, 77), range(77, 20_001)]
     for kernels, parts in ((plain_pixels, whole), (pixels, split)):
         chosen = [kernels.tile_pixels(images, tiles, key, part, 20_001) for part in parts]
@@ -453,8 +453,8 @@ def test_a_whole_step_on_a_gpu():
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {network.NATIVE}))
 def test_the_register_width_of_other_processors(tmp_path, lanes):
     """NEON's, AVX2's and AVX-512's layouts all run here, because LLVM splits or widens vectors as it must."""
-    shutil.copytree(Path(network.__file__).parents[3], tmp_path / "nerfkit")
-    source = tmp_path / "nerfkit" / "kernels" / "cpu" / "vectors.py"
+    shutil.copytree(Path(network.__file__).parents[4], tmp_path / "nerfkit")
+    source = tmp_path / "nerfkit" / "compute" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
     script = (
         "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, encoding.NATIVE)"

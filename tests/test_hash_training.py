@@ -280,7 +280,7 @@ def test_pixels_are_drawn_where_the_error_is_and_the_logged_error_is_of_all():
         PixelStore([frame.shrunk(1.1) for frame in tiny().splits["train"]], white=True),
         torch.device("cpu"),
     )
-    error_map = ErrorMap(store, cpu, cpu, None)
+    error_map = ErrorMap(store, cpu, cpu)
     errors = error_map.errors
     errors[:] = torch.where(torch.arange(len(errors)) % 10 == 0, 0.1, 0.001)
     error_map.rebuild()

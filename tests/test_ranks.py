@@ -135,11 +135,11 @@ def test_views_and_frames_come_back_in_order_from_uneven_ranks(trained, nerfkit)
     setup = """
 import random, time
 from nerfkit.outputs.renderer import Renderer
-def picture(*arguments, usual=Renderer.picture, **options):
+def render(*arguments, usual=Renderer.render, **options):
     time.sleep(random.random() * 0.05 * world.rank)
     Path(f"rank{world.rank}").touch()
     return usual(*arguments, **options)
-Renderer.picture = picture
+Renderer.render = render
 """
     commands = [
         ("eval", trained("hash"), "--split", "test", "--out", "{}/eval"),

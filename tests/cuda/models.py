@@ -8,6 +8,7 @@ from nerfkit.models.nerf.field import FieldShape, NerfField
 from nerfkit.models.nerf.kernels import backend as nerf
 
 SELF_TESTS = {"hash": hashgrid.SELF_TEST, "nerf": nerf.SELF_TEST._replace(sizes=(8, 4))}
+_NETWORK = NerfField(FieldShape(2, 32)).network()
 
 
 def checks_of(model):
@@ -21,6 +22,4 @@ def use_checks(monkeypatch, model, checks):
 def requirements_of(model):
     if model == "hash":
         return hashgrid.requirements(TUNED)
-    return nerf.requirements(
-        NerfField(FieldShape(2, 32)).network(), (8, 4), training=True, refines_poses=False
-    )
+    return nerf.requirements(_NETWORK, (8, 4), training=True, refines_poses=False)

@@ -10,8 +10,8 @@ import torch
 from nerfkit import load_run
 from nerfkit.compute import devices
 from nerfkit.compute.devices import runs_triton
-from nerfkit.compute.self_test.checks import SelfTestConfig
 from nerfkit.training import images as pictures
+from tests.cuda.models import SELF_TESTS
 from tests.cuda.pretend import pretend_gpu
 from tests.helpers import flat_weights, metrics, trainer
 from tests.promises.observing import last_checkpoint
@@ -75,13 +75,15 @@ def test_plain_torch_trains_resumes_scores_and_renders(monkeypatch, train, nerfk
 
 @pytest.mark.slow
 @pytest.mark.extra("triton")
-@pytest.mark.parametrize("config", [("hash", "fp16"), ("nerf", "fp16", 12, 4)], ids=str)
-def test_the_self_test_passes(interpreter, monkeypatch, capsys, config):
+@pytest.mark.parametrize("model", SELF_TESTS)
+def test_the_self_test_passes(interpreter, monkeypatch, capsys, model):
     from nerfkit.compute.self_test.__main__ import main
 
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     with pretend_gpu(monkeypatch):
-        assert main(torch.device("cuda", 0), SelfTestConfig(*config)) == 0, capsys.readouterr().out
+        assert main(torch.device("cuda", 0), SELF_TESTS[model]._replace(precision="fp16")) == 0, (
+            capsys.readouterr().out
+        )
 
 
 @pytest.mark.slow
@@ -94,11 +96,11 @@ def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypa
 
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     # The interpreter takes tens of milliseconds a pixel.
-    least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_LEAST_PIXELS": 9}
+    least = {"_FIRST_PREVIEW_S": math.inf, "_FINAL_BUDGET_S": 0, "_SCORE_BUDGET_S": 0, "_MIN_PIXELS": 9}
     for name, value in least.items():
         monkeypatch.setattr(pictures, name, value)
     # And seconds for a step of the hash model, so its first update is brought forward from step 16.
-    monkeypatch.setattr("nerfkit.models.hashgrid.schedule._SHORTEST_INTERVAL", 5)
+    monkeypatch.setattr("nerfkit.models.hashgrid.schedule._MIN_INTERVAL", 5)
     steps = 7 if model == "hash" else 18
     with monkeypatch.context() as patch, pretend_gpu(patch):
         printed = train(*MODELS[model], "--device", "cuda", "--precision", "auto", "--N_iters", steps)

@@ -17,6 +17,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.models.base import RenderOptions
 from nerfkit.models.registry import new_model
 from nerfkit.rays.space import Space
+from nerfkit.training.losses import StepTotals
 from nerfkit.training.trainer import Trainer
 from tests.cuda.pretend import pretend_gpu
 from tests.cuda.spies import use_tapes
@@ -106,7 +107,7 @@ def test_an_extra_loss_runs_on_the_kernels_without_a_graph(both, changes):
     ours, theirs = both(extra_loss=loss, **changes)
     assert ours.step(0, 0).losses == pytest.approx(theirs.step(0, 0).losses, rel=1e-3)
     assert relative_error(mean_gradient(ours), mean_gradient(theirs)) < 0.01 and not both.tapes
-    if ours.poses:
+    if ours.corrections.poses:
         assert relative_error(ours.state()["forces"], theirs.state()["forces"]) < 0.03
 
 
@@ -165,7 +166,7 @@ def test_a_step_that_overflows_float16_changes_only_the_scale(tested_gpu, store,
 def test_images_that_do_not_fit_are_sampled_on_the_host(tested_gpu, store, monkeypatch, caplog):
     resident = trainer(store, **HASH)
     expected = resident.step(0, 0).mse
-    monkeypatch.setattr("nerfkit.compute.backend.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("nerfkit.rays.pixels.free_bytes", lambda device: 1000)
     assert trainer(store, **HASH).step(0, 0).mse == pytest.approx(expected, rel=1e-4)
     assert caplog.text.count("sampled on the host") == 1
 
@@ -180,15 +181,16 @@ def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
         return mean_gradient(made)
 
     expected, made = means(trainer(store, **changes)), trainer(store, chunk=32, **changes)
-    trace, calls = Trainer._backward, []
+    trace, calls = StepTotals.add, []
 
     def fail_once(self, *arguments):
-        trace(self, *arguments)
+        errors = trace(self, *arguments)
         calls.append(arguments)
         if len(calls) == 2:  # with gradients already added
             raise torch.OutOfMemoryError("CUDA out of memory")
+        return errors
 
-    monkeypatch.setattr(Trainer, "_backward", fail_once)
+    monkeypatch.setattr(StepTotals, "add", fail_once)
     assert relative_error(means(made), expected) < 1e-3
     assert made.backend.chunks.rays == 16 and "done again with --chunk 16" in caplog.text
 
