@@ -181,10 +181,11 @@ def test_a_full_cache_costs_only_time(fresh_kernel, full_disk, caplog):
 @posix
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
 def test_a_signal_outside_training_leaves_no_partial_file(trained, nerfkit, monkeypatch, name):
+    run = trained("nerf")
     usual = signal.signal(number := getattr(signal, name), signal.SIG_DFL)
     monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(number))
     try:
-        nerfkit("export", trained("nerf"), "--out", "a.safetensors", status=130)
+        nerfkit("export", run, "--out", "a.safetensors", status=130)
     finally:
         assert signal.signal(number, usual) == signal.SIG_DFL
     assert names(".") == []
