@@ -1,4 +1,4 @@
-"""How fast this machine multiplies dense matrices, which is what bounds a plain NeRF."""
+"""This machine's peak rate for dense matrix products, which bounds the classic NeRF's speed."""
 
 import time
 from collections.abc import Callable
@@ -40,7 +40,8 @@ def _torch_rate(device: torch.device, dtype: torch.dtype, rows: int, inner: int,
 def _best_rate(work: Callable[[], int]) -> float:
     """Return the best GFLOP/s of `work`, which returns its FLOPs. The first call may compile, and is not timed."""
     work()
-    best, end = 0.0, time.perf_counter() + _SECONDS
+    best = 0.0
+    end = time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < end:
         flops = work()
         best = max(best, flops / (time.perf_counter() - start) / 1e9)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nerfkit import __version__
 from nerfkit.bench.ceiling import ceilings
-from nerfkit.bench.hashgrid import Plan, time_hash
+from nerfkit.bench.hashgrid import TimingPlan, time_hash
 from nerfkit.compute.devices import choose_device
 from nerfkit.compute.work import Work
 from nerfkit.config.files import shipped_configs
@@ -44,7 +44,7 @@ class Case:
     crop: bool = True  # False leaves out the run's first phase, in which every ray is near the centre
 
 
-# At least, before the timing and in it. The host then runs as far ahead of the GPU at its end as at its start.
+# The minimum on a GPU, for both warm-up and timing, so that the host is equally far ahead at both ends.
 _GPU_STEPS = 100
 _REFERENCE = {"backend": "reference", "precision": "fp32"}
 
@@ -54,7 +54,7 @@ QUICK = (
     Case("default", {}, 20, 20, crop=False),
 )
 FULL = (
-    # In this order the three timed stretches lie side by side, so a machine that drifts treats them alike.
+    # In this order the three timed stretches are adjacent, so drift in the machine's speed affects them alike.
     Case("default", {}, 600, 100),
     Case("reference", _REFERENCE, 1, 5),
     Case("skipping_off", {"skip_empty": False}, 5, 10),
@@ -62,11 +62,12 @@ FULL = (
 
 
 class Workload:
-    """A workload is the shipped Easyship config, changed by `flags`, with its images loaded."""
+    """The shipped Easyship config, changed by `flags`, with its photos loaded."""
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         start, scene = starting_point(resolve(str(shipped_configs()["easyship"]), flags), None)
-        self.settings, self.subject = start.settings, start.model.subject
+        self.settings = start.settings
+        self.subject = start.model.subject
         self.store = PixelStore(scene.splits["train"], self.settings.data.white_bkgd)
 
     def steps(self, changes: Mapping[str, Any]) -> tuple[Trainer, Iterator[tuple[StepResult, float, Work]]]:
@@ -78,12 +79,11 @@ class Workload:
         return trainer, (timed_step(trainer, step, 0) for step in range(settings.train.N_iters))
 
 
-def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | None) -> dict[str, Any]:
+def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: TimingPlan | None) -> dict[str, Any]:
     """Return what `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
     workload = Workload(flags)
     runs = {case.name: _time(workload, case) for case in cases}
-    hashed = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
-    ceiling = ceilings(choose_device(workload.settings.compute.device)[0])
+    hash_result = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
     return {
@@ -93,9 +93,9 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: Plan | No
         "date": time.strftime("%Y-%m-%d"),
         "scene": workload.settings.data.datadir,
         "rays_per_step": workload.settings.train.N_rand,
-        "ceiling_gflops": ceiling,
+        "ceiling_gflops": ceilings(choose_device(workload.settings.compute.device)[0]),
         "runs": runs,
-        "hash": hashed,
+        "hash": hash_result,
         "peak_memory_mib": peak_memory_bytes() / 2**20,
     }
 

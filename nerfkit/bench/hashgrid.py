@@ -19,24 +19,26 @@ from nerfkit.training.trainer import Trainer, timed_step
 
 log = logging.getLogger(__name__)
 
-_RENDERS, _GPU_WARM_UP = 3, 20
+_RENDERS = 3
+_GPU_WARM_UP = 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class TimingPlan:
     after: int  # steps on the default path before the timing begins
-    turns: int  # that each case gets, one after another, so that a machine that drifts treats them alike
+    turns: int  # for each case. They alternate, so that drift in the machine's speed affects them alike.
     seconds: float  # of a turn
 
 
-QUICK, FULL = Plan(1000, 2, 1.0), Plan(8000, 5, 3.0)
+QUICK, FULL = TimingPlan(1000, 2, 1.0), TimingPlan(8000, 5, 3.0)
 
 
-def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Plan) -> dict[str, Any]:
+def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: TimingPlan) -> dict[str, Any]:
     """Time the hash model, given the classic workload's settings. The cases take turns at training one model."""
     log.info("Timing the hash model.")
     settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)
-    model, usual = HashModel(settings), torch.get_num_threads()
+    all_threads = torch.get_num_threads()
+    model = HashModel(settings)
     model.subject = subject
     default = model.prepare(settings.compute, training=True, fused=True)
     trainer = Trainer(model, store, {})
@@ -44,10 +46,11 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
         trainer.step(step, 0)
     step = plan.after
 
-    cases = {"reference": ("reference", usual), "default": ("auto", usual)}
-    if default.device.type == "cpu" and usual > 1:
+    cases = {"reference": ("reference", all_threads), "default": ("auto", all_threads)}
+    if default.device.type == "cpu" and all_threads > 1:
         cases["one_thread"] = "auto", 1
-    meters, runs = {name: Meter() for name in cases}, {}
+    meters = {name: Meter() for name in cases}
+    runs = {}
     try:
         for name, (backend, threads) in list(cases.items()) * plan.turns:
             torch.set_num_threads(threads)
@@ -63,7 +66,7 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Pla
                 step += 1
             runs[name] = {"backend": trainer.backend.description, "threads": threads}
     finally:
-        torch.set_num_threads(usual)
+        torch.set_num_threads(all_threads)
     figures = {name: meter.take() for name, meter in meters.items()}
     for name, rates in figures.items():
         speedup = rates["samples_per_s"] / figures["reference"]["samples_per_s"]

@@ -28,10 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     flags = flag_values(arguments)
     if arguments.save and (arguments.full or "N_rand" in flags or arguments.only == "hash"):
-        raise InputError(
-            "--save keeps the classic model's first steps on the unchanged workload, so it takes no --full, "
-            "--N_rand or --model hash"
-        )
+        reason = "--save keeps the classic model's first steps on the unchanged workload"
+        raise InputError(f"{reason}, so it takes no --full, --N_rand or --model hash")
     if (arguments.out and not arguments.scaling) or (arguments.save and arguments.scaling):
         raise InputError("--out is only for --scaling, which always keeps its result and takes no --save")
     if arguments.scaling:
@@ -72,7 +70,8 @@ def _scaling_table(result: dict[str, Any]) -> str:
     lines = ["", f"One device: {result['device']}", f"Link, over {result['link_kind']}: {link}", ""]
     lines.append(f"{'ms a step':10}{'one device':>12}{'two, predicted':>16}{'two, measured':>15}{'error':>8}")
     for name, model in result["models"].items():
-        alone, two = model["costs"]["alone_s"], model["two_ranks"]
+        alone = model["costs"]["alone_s"]
+        two = model["two_ranks"]
         measured_s = two["measured_step_s"]
         real = f"{measured_s * 1e3:15.1f}{two['error']:+8.0%}" if measured_s else f"{'not run':>15}"
         alone_s = alone["fixed"] + alone["each"] * model["costs"]["batch"]

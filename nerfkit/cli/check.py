@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
-from nerfkit.cli.flags import add_flags
-from nerfkit.cli.options import given_flags
+from nerfkit.cli.flags import add_flags, given_flags
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
 from nerfkit.config.settings import DataSettings
 from nerfkit.errors import InputError
@@ -47,10 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _text(datadir: str, report: dict[str, Any], faults: int, drawing: Path | None) -> str:
-    fov, misfit = report["fov_x"], report["misfit_pixels"]
-    estimated = "the images do not settle it"
+    fov = report["fov_x"]
+    misfit = report["misfit_pixels"]
+    estimated = "the photos do not determine it"
     if fov["estimated"] is not None:
-        estimated = f"{fov['estimated']:.2f} from the images"
+        estimated = f"{fov['estimated']:.2f} from the photos"
     depths = "unknown, so pass --near and --far" if report["near"] is None else "{near:.3g} to {far:.3g}"
     matches = "not tested" if misfit is None else f"three in four fit the cameras to {misfit:.2f} pixels"
     rows = {
@@ -61,9 +61,10 @@ def _text(datadir: str, report: dict[str, Any], faults: int, drawing: Path | Non
         "Field of view": f"{fov['stated']:.2f} degrees stated, {estimated}",
         "Depths": depths.format(**report),
         "Matches": matches,
-        **({"Drawing": drawing} if drawing else {}),
     }
-    verdict = f"{faults} fault{'s' * (faults > 1)} found." if faults else "Nothing wrong was found."
+    if drawing:
+        rows["Drawing"] = drawing
+    verdict = {0: "Nothing wrong was found.", 1: "1 fault found."}.get(faults, f"{faults} faults found.")
     lines = [f"{datadir}: {verdict}", "", *(f"  {name:15}{value}" for name, value in rows.items())]
     for found in report["findings"]:
         text = "{severity}: {evidence} {advice}".format(**found)

@@ -1,6 +1,7 @@
 """Choosing the subcommand, and turning its failure into a message and an exit status."""
 
 import argparse
+import importlib
 import logging
 import math
 import os
@@ -8,21 +9,6 @@ import sys
 from collections.abc import Sequence
 
 from nerfkit import __version__
-from nerfkit.cli import (
-    bench,
-    check,
-    crop,
-    data,
-    doctor,
-    evaluate,
-    export,
-    reconstruct,
-    render,
-    report,
-    train,
-    view,
-    watch,
-)
 from nerfkit.cli.console import messages_to
 from nerfkit.config.options import ConfigError
 from nerfkit.errors import InputError, RunError
@@ -34,21 +20,10 @@ from nerfkit.watch.records import WatchError
 
 log = logging.getLogger(__name__)
 
-_COMMANDS = {
-    "reconstruct": reconstruct,
-    "train": train,
-    "eval": evaluate,
-    "render": render,
-    "export": export,
-    "view": view,
-    "crop": crop,
-    "check": check,
-    "watch": watch,
-    "doctor": doctor,
-    "report": report,
-    "bench": bench,
-    "data": data,
-}
+# Each is a module of this package, with `add_arguments` and `run`. The help lists them in this order.
+_SCENE_COMMANDS = "reconstruct", "train", "eval", "render", "export", "view", "crop"
+_TOOLS = "check", "watch", "doctor", "report", "bench", "data"
+_COMMANDS = {name: importlib.import_module(f"nerfkit.cli.{name}") for name in (*_SCENE_COMMANDS, *_TOOLS)}
 # After each operation torch's idle threads spin for milliseconds, on cores that our own kernels need. These shorten
 # that for GNU's OpenMP and for Intel's or LLVM's, which read them as torch is imported.
 _SHORT_SPINS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
@@ -77,9 +52,7 @@ def run(argv: Sequence[str] | None, interrupts: Interrupts) -> int:
                 nearest = suggestion(key, "--") if arguments.command == "train" else ""
                 raise InputError(f"unknown argument {unknown[0]!r}.{nearest}")
             if (free := free_address_space()) < _LIBRARIES and arguments.command not in ("doctor", "watch"):
-                text = (
-                    "`ulimit` allows %.2g GB of memory, and the libraries alone take about 2. They may crash."
-                )
+                text = "`ulimit` allows %.2g GB of memory. The libraries take about 2, and may crash."
                 log.warning(text, free / 1e9)
             return _COMMANDS[arguments.command].run(arguments) or 0
         except Exception as error:
@@ -95,7 +68,7 @@ def run(argv: Sequence[str] | None, interrupts: Interrupts) -> int:
 
 
 def _failure(error: Exception) -> str | None:
-    """Describe a failure that is no fault in the code, or return None."""
+    """Describe a failure that is not a bug, or return None."""
     if isinstance(error, RunError | WriteError):
         return str(error)
     cause = str(error).strip().rpartition("\n")[2] or type(error).__name__

@@ -30,13 +30,13 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         urgent = record.levelno >= logging.WARNING
-        # The other ranks would say the same as the first, but for their errors and what concerns their own device.
+        # Other ranks would repeat rank 0, so they print only errors, and warnings about their own device.
         is_own = record.levelno >= logging.ERROR or (urgent and record.name.startswith("nerfkit.compute"))
         if self._rank and not is_own:
             return
         stream = sys.stderr if urgent else self._stream
         text = f"{record.levelname.lower()}: {record.getMessage()}" if urgent else record.getMessage()
-        # A reader that has gone, as `head` or `tee` does on Ctrl-C, must not cost a checkpoint.
+        # A closed pipe, as `head` or `tee` leaves on Ctrl-C, must not cost a checkpoint.
         with contextlib.suppress(OSError):
             show(f"rank {self._rank}: {text}" if self._rank else text, stream)
 
@@ -44,7 +44,8 @@ class _Console(logging.Handler):
 @contextlib.contextmanager
 def messages_to(stream: TextIO) -> Iterator[None]:
     """Send the package's messages to `stream`, and its warnings and errors to stderr."""
-    logger, handler = logging.getLogger("nerfkit"), _Console(stream)
+    handler = _Console(stream)
+    logger = logging.getLogger("nerfkit")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

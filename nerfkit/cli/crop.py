@@ -3,7 +3,7 @@
 import argparse
 
 from nerfkit.cli.console import show
-from nerfkit.cli.options import add_run, compute_of
+from nerfkit.cli.flags import add_run, compute_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.runs.history import open_run
 
     tune_process()
-    checkpoint, path = open_run(arguments.run, arguments.own_model), crop_path(arguments.run)
+    checkpoint = open_run(arguments.run, arguments.own_model)
+    path = crop_path(arguments.run)
     if not arguments.replace and (crop := read_crop(path, checkpoint)):
         show("The run has a crop already, which is kept. --replace finds a new one.")
     else:
@@ -31,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         crop = required_subject(checkpoint, renderer_of(checkpoint, compute)).crop
         write_crop(path, crop, checkpoint)
     box = box_in_data(crop.box, checkpoint)
-    size, centre = " x ".join(f"{each:.3g}" for each in box.size), point_text(box.centre, box.size.max())
+    size = " x ".join(f"{each:.3g}" for each in box.size)
+    centre = point_text(box.centre, box.size.max())
     how = "Edit that file, or drag the box" if path.exists() else "To change it, drag the box"
     show(f"{crop_source(arguments.run)}: a box of {size} round ({centre}). {how} in `nerfkit view`.")

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", type=Path, help="a folder of photos, or a video file")
     add("--out", type=Path, metavar="DIR", help="a new folder; default: data/<the source's name>-scene")
     add("--frames", type=int, metavar="N", help="use this many; default: all photos, or 100 of a video")
-    add("--max_side", type=int, default=3200, metavar="PIXELS", help="shrink larger images [%(default)s]")
+    add("--max_side", type=int, default=3200, metavar="PIXELS", help="shrink larger photos [%(default)s]")
     add("--fisheye", action="store_true", help="the lens is a fisheye")
 
 
@@ -40,10 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     source = arguments.source.expanduser()
     out = (arguments.out or Path("data", f"{source.resolve().stem}-scene")).expanduser()
+    options = PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye)
     try:
-        summary = prepare(
-            source, out, PrepareOptions(arguments.frames, arguments.max_side, arguments.fisheye)
-        )
+        summary = prepare(source, out, options)
     except WriteError as error:
-        raise RunError(f"{error}. The work so far is kept, and the same command goes on from there") from None
+        raise RunError(f"{error}. The work so far is kept, and the same command resumes it") from None
     show(f"{summary} To train:\n  nerfkit train --datadir {quoted(out)}")

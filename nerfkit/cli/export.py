@@ -1,43 +1,41 @@
 """Write a run as a mesh, a point cloud, a compact checkpoint, or weights that nerf-pytorch loads."""
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
+from nerfkit.cli.flags import add_crop, add_run, compute_of, number, options_from
 from nerfkit.outputs.export.options import LIMITS, TEXELS, ExportOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
-    whole = {name: number(int, *limits) for name, limits in LIMITS.items()}
+    count = {name: number(int, *limits) for name, limits in LIMITS.items()}
     meaning = "a .glb, .ply or .obj; a compact .safetensors; or a .tar for nerf-pytorch"
     add("--out", type=Path, required=True, metavar="FILE", help=meaning)
     meaning = "write a point cloud, not a mesh [500000]"
-    add("--points", type=whole["points"], nargs="?", const=500_000, metavar="N", help=meaning)
+    add("--points", type=count["points"], nargs="?", const=500_000, metavar="N", help=meaning)
     meaning = "voxels on the longest side [%(default)s]"
-    add("--resolution", type=whole["resolution"], default=ExportOptions.resolution, metavar="N", help=meaning)
+    add("--resolution", type=count["resolution"], default=ExportOptions.resolution, metavar="N", help=meaning)
     meaning = "training views to fuse [100; 32 for the classic model on a CPU]"
-    add("--views", type=whole["views"], metavar="N", help=meaning)
+    add("--views", type=count["views"], metavar="N", help=meaning)
     corners = "X0", "Y0", "Z0", "X1", "Y1", "Z1"
     add("--bounds", type=float, nargs=6, metavar=corners, help="export only this box, whatever the crop is")
     add_crop(parser, "on if the run has a crop, and for a .glb mesh if it has one subject")
     meaning = "simplify the mesh to this many triangles [40000 with a texture]"
-    add("--faces", type=whole["faces"], metavar="N", help=meaning)
+    add("--faces", type=count["faces"], metavar="N", help=meaning)
     meaning = f"texels on a side of a .glb's texture; off gives vertex colours [up to {TEXELS} if cropped, else off]"
     add("--texture", type=_texture, nargs="?", const=True, metavar="SIDE|off", help=meaning)
     meaning = "for a .tar, steps that clear the skipped space [%(default)s]"
-    add("--steps", type=whole["steps"], default=ExportOptions.steps, metavar="N", help=meaning)
+    add("--steps", type=count["steps"], default=ExportOptions.steps, metavar="N", help=meaning)
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
     compute = compute_of(arguments)
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ExportOptions)}
-    options = dataclasses.replace(ExportOptions(**given), crop=wants_crop(arguments))
+    options = options_from(ExportOptions, arguments)
     options.check()
 
     from nerfkit.host.process import tune_process
@@ -47,14 +45,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     tune_process()
     checkpoint = open_run(arguments.run, arguments.own_model, for_training=options.kind == ".safetensors")
-    figures, description = export(
-        arguments.run, checkpoint, lambda: renderer_of(checkpoint, compute), options
-    )
-    show(
-        json.dumps({"out": str(options.out), **figures})
-        if arguments.json
-        else f"{options.out}: {description}"
-    )
+    result = export(arguments.run, checkpoint, lambda: renderer_of(checkpoint, compute), options)
+    document = {"out": str(options.out), **result.figures}
+    show(json.dumps(document) if arguments.json else f"{options.out}: {result.description}")
 
 
 def _texture(text: str) -> int | bool:

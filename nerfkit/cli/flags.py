@@ -1,19 +1,21 @@
-"""The training flags: one for every config key."""
+"""Arguments that several commands share, and a flag for each config key."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.models.registry import ALIASES, OPTIONS
 
 _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
 
 
 def add_flags(
-    parser: argparse.ArgumentParser,
-    keys: Iterable[str],
-    shown: Mapping[str, Any] | None = None,
-    title: str | None = None,
+    parser: argparse.ArgumentParser, keys: Iterable[str], shown: Mapping[str, Any] = {}, title: str = ""
 ) -> Any:
     """Add a flag for each of `keys`, under `title` or else its group's, and return the last of those sections.
 
@@ -21,17 +23,17 @@ def add_flags(
     """
     sections: dict[str | None, Any] = {}
     for key in keys:
-        known = OPTIONS[key]
-        if (heading := title or known.group.__doc__) not in sections:
+        option = OPTIONS[key]
+        if (heading := title or option.group.__doc__) not in sections:
             sections[heading] = parser.add_argument_group(heading)
         names = [key, *(alias for alias, target in ALIASES.items() if target == key)]
-        choices = f" ({known.rule.words})" if known.rule and known.rule.words.startswith("one of") else ""
-        usual = (shown or {}).get(key, None if known.kind is bool else known.default)
+        choices = f" ({option.rule.words})" if option.rule and option.rule.words.startswith("one of") else ""
+        default = shown.get(key, None if option.kind is bool else option.default)
         sections[heading].add_argument(
             *(f"--{name}" for name in names),
-            metavar=_METAVARS[known.kind],
-            help=known.meaning + choices + ("" if usual in (None, "") else f" [{usual}]"),
-            **({"nargs": "?", "const": "True"} if known.kind is bool else {}),
+            metavar=_METAVARS[option.kind],
+            help=option.meaning + choices + ("" if default in (None, "") else f" [{default}]"),
+            **({"nargs": "?", "const": "True"} if option.kind is bool else {}),
         )
     return sections[heading]
 
@@ -40,3 +42,43 @@ def flag_values(parsed: argparse.Namespace) -> dict[str, Any]:
     """Return the values of the flags that were given. None, from `--key None`, unsets the config's value."""
     texts = {key: getattr(parsed, key, None) for key in OPTIONS}
     return {key: OPTIONS[key].parse(text, f"--{key}") for key, text in texts.items() if text is not None}
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments for a trained run, and for the hardware to render it on."""
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
+    meaning = "the code of your own model, if the run has one"
+    parser.add_argument("--model", dest="own_model", metavar="FILE.py:CLASS", help=meaning)
+    add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"), FITTED_CHUNKS)
+
+
+def add_crop(parser: argparse.ArgumentParser, default: str) -> None:
+    meaning = f"on applies the run's crop, and finds the subject if it has none [{default}]"
+    parser.add_argument("--crop", choices=("on", "off"), nargs="?", const="on", help=meaning)
+
+
+def options_from(kind: Any, arguments: argparse.Namespace) -> Any:
+    """Fill a dataclass from the arguments of the same names, among which is `--crop`."""
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
+    return kind(**given | {"crop": None if arguments.crop is None else arguments.crop == "on"})
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings given as flags, without those that `--key None` unsets."""
+    return {key: value for key, value in flag_values(arguments).items() if value is not None}
+
+
+def compute_of(arguments: argparse.Namespace) -> ComputeSettings:
+    return ComputeSettings(**FITTED_CHUNKS | given_flags(arguments))
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if low <= (value := kind(text)) <= high and math.isfinite(value):
+                return value
+        noun = "whole number" if kind is int else "number"
+        limits = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+        raise argparse.ArgumentTypeError(f"must be a {noun} {limits}, not {text!r}")
+
+    return parse

@@ -4,8 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from nerfkit.cli.flags import add_flags
-from nerfkit.cli.options import given_flags, number
+from nerfkit.cli.flags import add_flags, given_flags, number
 from nerfkit.config.files import BUILTIN_PREFIX, absolute
 from nerfkit.errors import RunError
 from nerfkit.files import WriteError
@@ -15,10 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "After Ctrl-C, or a change to the crop, the same command does only what is left to do."
+    parser.epilog = "After Ctrl-C, or a change to the crop, the same command does only what is left."
     add = parser.add_argument
     add("input", metavar="INPUT", help="a video, a folder of photos, or any scene that `train` reads")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or the one to go on with")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
     meaning = "seconds of training, to which the other stages add [30 to 210, by the scene and the machine]"
     add("--max_time", dest="seconds", type=number(float, 0.01), metavar="SECONDS", help=meaning)
     meaning = "find the cameras of this many [all photos, or 100 frames of a video]"
@@ -41,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         reconstruct(source, arguments.out.expanduser(), options, arguments.seconds, flags)
     except KeyboardInterrupt:
-        log.info("Stopped. The same command goes on from here.")
+        log.info("Stopped. The same command resumes from here.")
         raise
     except WriteError as error:
-        raise RunError(f"{error}. The work so far is kept, and the same command goes on from there") from None
+        raise RunError(f"{error}. The work so far is kept, and the same command resumes it") from None

@@ -1,11 +1,10 @@
 """Render a camera path as a video or as frames: colour, depth, opacity and normals."""
 
 import argparse
-import dataclasses
 import re
 from pathlib import Path
 
-from nerfkit.cli.options import add_crop, add_run, compute_of, number, wants_crop
+from nerfkit.cli.flags import add_crop, add_run, compute_of, number, options_from
 from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
 
 
@@ -14,19 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     outputs = "a .mp4, a .gif, one .png, or a folder for PNG frames"
     add("--out", type=Path, required=True, metavar="FILE_OR_DIR", help=outputs)
-    add(
-        "--path",
-        default="auto",
-        help="turntable (round the subject), orbit, spiral, cameras (smoothly through the training cameras), "
-        "train, val, test, or a nerfstudio camera-path JSON; auto suits the capture [auto]",
+    meaning = (
+        "turntable (round the subject), orbit, spiral, cameras (smoothly through the training cameras), "
+        "train, val, test, or a nerfstudio camera-path JSON; auto suits the capture [auto]"
     )
-    add(
-        "--dataparser_transforms",
-        default="auto",
-        metavar="FILE",
-        help="nerfstudio's dataparser_transforms.json, which says what coordinates its camera path is in; "
-        "default for its default ones, none for the run's own; auto looks for the file, or else is default [auto]",
+    add("--path", default="auto", help=meaning)
+    meaning = (
+        "nerfstudio's dataparser_transforms.json, which gives the camera path's coordinates; `default` for "
+        "nerfstudio's default ones; `none` for the run's own; `auto` looks for the file, else `default` [auto]"
     )
+    add("--dataparser_transforms", default="auto", metavar="FILE", help=meaning)
     add("--frames", type=number(int, 1, MOST_FRAMES), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
@@ -46,8 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.runs.history import open_run
 
     tune_process()
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(RenderRequest)}
-    request = dataclasses.replace(RenderRequest(**given), crop=wants_crop(arguments))
+    request = options_from(RenderRequest, arguments)
     request.check()
     checkpoint = open_run(arguments.run, arguments.own_model)
     with joined(compute.device) as world:

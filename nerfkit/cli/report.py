@@ -13,17 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, to compare")
     meaning = "default: RUN/report.html; FILE.html for a telemetry file; comparison.html for several"
     add("--out", type=Path, metavar="FILE", help=meaning)
-    add(
-        "--json",
-        action="store_true",
-        help="print the table as one JSON object, and write a page only to --out",
-    )
+    add("--json", action="store_true", help="print the table as JSON, and write a page only to --out")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from nerfkit.outputs.report import comparison, recorded_runs, write_comparison, write_report
 
-    path, runs = arguments.run, recorded_runs([arguments.run, *getattr(arguments, "others", ())])
+    path = arguments.run
+    runs = recorded_runs([path, *getattr(arguments, "others", ())])
     usual = path / "report.html" if path.is_dir() else path.with_name(f"{path.name}.html")
     out = arguments.out or (usual if len(runs) == 1 else Path("comparison.html"))
     if arguments.out or not arguments.json:

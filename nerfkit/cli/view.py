@@ -1,16 +1,17 @@
-"""Look round a scene in a browser, once it is trained or while it trains."""
+"""View a scene in a browser, once it is trained or while it trains."""
 
 import argparse
 import contextlib
 
-from nerfkit.cli.options import add_run, compute_of, number
+from nerfkit.cli.flags import add_run, compute_of, number
 from nerfkit.config.settings import RunSettings
 from nerfkit.host.extras import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    port, host = RunSettings.viewer_port, RunSettings.viewer_host
+    port = RunSettings.viewer_port
+    host = RunSettings.viewer_host
     add = parser.add_argument
     add("--port", type=number(int, 1, 65_535), default=port, help=f"the first to try [{port}]")
     add("--host", default=host, help=f"the address to listen on; there is no password [{host}]")

@@ -20,26 +20,25 @@ log = logging.getLogger(__name__)
 
 
 class Board:
-    """A board writes TensorBoard logs to a folder, or nothing if it has no folder.
+    """Writes TensorBoard logs to a folder, or nothing without one.
 
-    torch's SummaryWriter is not used, since one failed write ends its thread and then raises in ours.
+    torch's SummaryWriter is not used: one failed write kills its thread, and then raises in ours.
     """
 
     def __init__(self, folder: Path | None = None, step: int = 0) -> None:
-        if folder:  # now, so that a broken installation shows before there is a run to lose
+        if folder:  # import now, so that a broken installation fails before training starts
             importlib.import_module("torch.utils.tensorboard")
         name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{os.getpid()}.{step}"
-        self._path, self._first_step = folder and folder / name, step
+        self._path = folder and folder / name
+        self._first_step = step
         self._is_started = self._has_failed = False
 
     def scalars(self, group: str, values: Mapping[str, Any], step: int) -> None:
         if self._path:
             from torch.utils.tensorboard.summary import scalar
 
-            numbers = {
-                k: v for k, v in values.items() if isinstance(v, int | float) and not isinstance(v, bool)
-            }
-            self._write([scalar(f"{group}/{name}", value) for name, value in numbers.items()], step)
+            numbers = [k for k, v in values.items() if isinstance(v, int | float) and not isinstance(v, bool)]
+            self._write([scalar(f"{group}/{name}", values[name]) for name in numbers], step)
 
     def sensors(self, sample: Sample | None, step: int) -> None:
         if self._path and sample:
@@ -69,8 +68,9 @@ class Board:
             writer.write(event.SerializeToString())
         try:
             append(self._path, records.getvalue())
-            self._is_started, self._has_failed = True, False
+            self._is_started = True
+            self._has_failed = False
         except OSError as error:
             if not self._has_failed:
-                log.warning("%s. Training goes on, and TensorBoard will have a gap.", error)
+                log.warning("%s. Training continues, and TensorBoard will have a gap.", error)
             self._has_failed = True

@@ -36,12 +36,12 @@ class CameraPath(NamedTuple):
 
     def transformed(self, matrix: np.ndarray) -> "CameraPath":
         """Return the cameras and the crop in other coordinates, as `Camera.transformed` does."""
-        cameras, crop = [camera.transformed(matrix) for camera in self.cameras], self.crop
+        crop = self.crop
         if crop:
             scale = float(np.cbrt(np.linalg.det(matrix)))
             turn = matrix[:3, :3] / scale
             crop = Box(turn @ crop.centre, crop.size, turn @ crop.rotation).transformed(scale, matrix[:3, 3])
-        return self._replace(cameras=cameras, crop=crop)
+        return self._replace(cameras=[camera.transformed(matrix) for camera in self.cameras], crop=crop)
 
 
 def read_camera_path(path: Path) -> CameraPath:
@@ -56,29 +56,28 @@ def read_camera_path(path: Path) -> CameraPath:
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
     width = math.ceil(_number(document, "render_width", path, MOST_SIDE))
     height = math.ceil(_number(document, "render_height", path, MOST_SIDE))
-    cameras, lens = [], Lens(fisheye=float(kind == "fisheye"))
+    lens = Lens(fisheye=float(kind == "fisheye"))
+    cameras = []
     for index, entry in enumerate(entries):
-        where = f"{path}, camera {index}"
-        pose, focal = _pose(entry, where), focal_length(_number(entry, "fov", where, 179.9), height)
+        pose, focal = _pose_and_focal(entry, "camera_to_world", f"{path}, camera {index}", height)
         cameras.append(Camera(pose, focal, focal, width / 2, height / 2, width, height, lens))
     crop, background = _crop(document["crop"], f"{path}: crop") if document.get("crop") else (None, None)
-    if document.get("seconds"):  # which is what nerfstudio itself goes by
+    if document.get("seconds"):  # nerfstudio itself uses this, and not `fps`
         return CameraPath(cameras, len(cameras) / _number(document, "seconds", path), crop, background)
-    return CameraPath(
-        cameras, _number(document, "fps", path, 1000) if document.get("fps") else None, crop, background
-    )
+    fps = _number(document, "fps", path, 1000) if document.get("fps") else None
+    return CameraPath(cameras, fps, crop, background)
 
 
 def read_keyframes(path: Path) -> tuple[list[Camera], float]:
-    """Return the keyframes from which a path was made, or else some of its cameras, and its seconds."""
+    """Return a path's keyframes, or else some of its cameras, and its duration in seconds."""
     cameras, fps, *_ = read_camera_path(path)
-    entries, first, keys = read_json(path).get("keyframes"), cameras[0], []
-    # The keyframes of nerfstudio's older viewer are text, in other axes.
+    entries = read_json(path).get("keyframes")
+    keys = []
+    # nerfstudio's older viewer stores keyframes as text, in other axes. Those are skipped.
     for index, entry in enumerate(entries if isinstance(entries, list) else ()):
         if isinstance(entry, dict) and isinstance(entry.get("matrix"), list):
-            where = f"{path}, keyframe {index}"
-            focal = focal_length(_number(entry, "fov", where, 179.9), first.height)
-            keys.append(replace(first, pose=_pose(entry, where, "matrix"), fx=focal, fy=focal))
+            pose, focal = _pose_and_focal(entry, "matrix", f"{path}, keyframe {index}", cameras[0].height)
+            keys.append(replace(cameras[0], pose=pose, fx=focal, fy=focal))
     some = np.unique(np.linspace(0, len(cameras) - 1, _KEYFRAMES).round().astype(int))
     return keys or [cameras[index] for index in some], len(cameras) / (fps or 30)
 
@@ -87,7 +86,8 @@ def _crop(entry: Any, where: str) -> tuple[Box, tuple[float, ...] | None]:
     """Read nerfstudio's crop: a centre, the lengths of the sides, and perhaps roll, pitch and yaw in radians."""
     if not isinstance(entry, dict):
         raise InputError(f"{where} must be an object with crop_center and crop_scale")
-    given, keys = {"crop_rot": [0, 0, 0]} | entry, ("crop_center", "crop_scale", "crop_rot")
+    given = {"crop_rot": [0, 0, 0]} | entry
+    keys = "crop_center", "crop_scale", "crop_rot"
     centre, size, angles = (numbers(given.get(key), [(3,)], f"{where}: {key}") for key in keys)
     if size.min() <= 0:
         raise InputError(f"{where}: each number of crop_scale must be above 0")
@@ -118,14 +118,14 @@ def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
     return json.dumps(document) + "\n"
 
 
-def _number(entry: Any, key: str, where: object, most: float = 1e9, default: float | None = None) -> float:
+def _number(entry: Any, key: str, where: object, limit: float = 1e9, default: float | None = None) -> float:
     value = entry.get(key, default)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= most:
-        raise InputError(f"{where}: `{key}` must be a number above 0 and at most {most:g}")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= limit:
+        raise InputError(f"{where}: `{key}` must be a number above 0 and at most {limit:g}")
     return value
 
 
-def _pose(entry: Any, where: str, key: str = "camera_to_world") -> np.ndarray:
+def _pose_and_focal(entry: Any, key: str, where: str, height: int) -> tuple[np.ndarray, float]:
     try:
         pose = np.array(entry[key], float).reshape(-1, 4)
     except (LookupError, TypeError, ValueError, OverflowError):
@@ -135,6 +135,5 @@ def _pose(entry: Any, where: str, key: str = "camera_to_world") -> np.ndarray:
     # Blender's exporter leaves the scale of its objects in the matrix.
     rotation = pose[:3, :3] / max(float(np.linalg.norm(pose[:3, 2])), 1e-30)
     if not np.allclose(rotation.T @ rotation, np.eye(3), atol=0.02) or pose[3:, :3].any():
-        hint = "Is it stored column by column?"
-        raise InputError(f"{where}: `{key}` is not a rotation and a translation. {hint}")
-    return np.column_stack([rotation, pose[:3, 3]])
+        raise InputError(f"{where}: `{key}` is not a rotation and a translation. Is it column by column?")
+    return np.column_stack([rotation, pose[:3, 3]]), focal_length(_number(entry, "fov", where, 179.9), height)

@@ -36,7 +36,7 @@ class EvalOptions(NamedTuple):
     out: Path | None = None
     datadir: str | None = None  # if the scene has moved
     sheets: bool = False
-    align: bool = True  # the held-out cameras, if the run refined its poses
+    align: bool = True  # optimise the held-out poses, if the run refined its own
     lpips: Lpips | None = None
 
 
@@ -66,7 +66,7 @@ def require_own_images(checkpoint: Checkpoint, scene: Scene, split: str) -> None
 
 
 def folders_for(runs: Sequence[Path], out: Path | None) -> list[Path | None]:
-    """Return each run's own part of `out`. A mistyped run is refused now, and not after the others are rendered."""
+    """Return each run's folder in `out`. A mistyped run is refused here, before any is rendered."""
     if missing := [run for run in runs if not run.exists()]:
         raise InputError(f"{missing[0]}: no such run folder or checkpoint")
     if out is None or len(runs) == 1:
@@ -99,32 +99,25 @@ def evaluate(
     renderer = make_renderer()
     is_main = renderer.backend.world.is_main
     if align := request.align and split != "train" and "refined" in checkpoint.cameras:
-        log.info(
-            "The run refined its poses, so each held-out camera is aligned with it first, unless --no_align is given."
-        )
+        log.info("The run refined its poses, so held-out cameras are aligned first. --no_align skips that.")
     earlier = [*files, *_earlier_renders(out), out / "scores.json"] if is_main else []
     with replacing_outputs(out, earlier) as folder:
-        rendered = render_frames(
-            renderer, frames, folder, folder / "sheets" if request.sheets else None, align
-        )
+        sheets = folder / "sheets" if request.sheets else None
+        rendered = render_frames(renderer, frames, folder, sheets, align)
         if not is_main:
             return rendered, {}
         document = {"version": VERSION, "run": str(run), "out": str(out)}
-        document |= _scores(checkpoint, split, frames, rendered, request.lpips, align)
+        document |= _scores(checkpoint, frames, rendered, split, request._replace(align=align))
         saved = document | {"run": public_name(run), "out": public_name(out)}
         write_file(folder / "scores.json", json.dumps(saved, indent=1) + "\n")
     return rendered._replace(files=files[: len(frames)]), document
 
 
 def _scores(
-    checkpoint: Checkpoint,
-    split: str,
-    frames: Sequence[Frame],
-    rendered: Rendered,
-    lpips: Lpips | None,
-    align: bool,
+    checkpoint: Checkpoint, frames: Sequence[Frame], rendered: Rendered, split: str, options: EvalOptions
 ) -> dict[str, Any]:
     """Return the fields of `scores.json` that say what was scored, how, and with what result."""
+    lpips = options.lpips
     views = [_all_scores(*each, checkpoint, lpips) for each in zip(frames, *rendered, strict=True)]
     scored = [view for view in views if view["psnr"] is not None]
     settings = checkpoint.settings
@@ -145,7 +138,7 @@ def _scores(
             "ssim": "11x11 Gaussian window, sigma 1.5, no padding",
             "lpips": lpips and f"version 0.1, VGG-16 ({BACKBONE}), inputs scaled to [-1, 1]",
             "colour_correction": "an affine map of RGB for each view, by least squares",
-            "aligned_cameras": align,
+            "aligned_cameras": options.align,
             "masked_views": sum(frame.usable is not None for frame in frames),
         },
         "per_view": views,
@@ -155,18 +148,19 @@ def _scores(
 def _all_scores(
     frame: Frame, file: Path, view: View, checkpoint: Checkpoint, lpips: Lpips | None
 ) -> dict[str, Any]:
-    """Return a view's name and scores, with those that only `eval` gives, from the saved image."""
+    """Return a view's name and scores, adding LPIPS and the colour-corrected ones from the saved image."""
     found = view._asdict() | {name: None for name in _SCORES if name not in view._fields}
     if view.psnr is None:
         return found
-    image, truth = iio.imread(file), frame.pixels(checkpoint.settings.data.white_bkgd)[..., :3]
-    corrected = scores.colour_corrected(image, truth, mask := frame.scored_pixels())
-    found |= {"cc_psnr": scores.psnr(corrected, truth, mask), "cc_ssim": scores.ssim(corrected, truth, mask)}
-    return found | {"lpips": lpips and lpips(image, truth, checkpoint.model.backend.device, mask)}
+    image = iio.imread(file)
+    photo = frame.pixels(checkpoint.settings.data.white_bkgd)[..., :3]
+    corrected = scores.colour_corrected(image, photo, mask := frame.scored_pixels())
+    found |= {"cc_psnr": scores.psnr(corrected, photo, mask), "cc_ssim": scores.ssim(corrected, photo, mask)}
+    return found | {"lpips": lpips and lpips(image, photo, checkpoint.model.backend.device, mask)}
 
 
 def _earlier_renders(out: Path) -> list[Path]:
-    """Return the pictures that the folder's `scores.json` is about."""
+    """List the images that the folder's `scores.json` names."""
     try:
         names = [Path(view["name"]).name for view in read_json(out / "scores.json")["per_view"]]
     except (InputError, LookupError, TypeError):

@@ -12,16 +12,14 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.files import write_file
 
-_ROWS_AT_ONCE = 128
-_WORST_ERROR = 0.25  # the top of the error's colour scale
+_CHUNK_ROWS = 128
+_MAX_ERROR = 0.25  # the top of the error's colour scale
 
 
 def png_bytes(image: np.ndarray) -> bytes:
-    (metadata := PngInfo()).add_text("Software", "nerfkit")
+    (info := PngInfo()).add_text("Software", "nerfkit")
     # Higher levels take several times as long, and save a tenth.
-    return iio.imwrite(
-        "<bytes>", image, extension=".png", plugin="pillow", compress_level=3, pnginfo=metadata
-    )
+    return iio.imwrite("<bytes>", image, extension=".png", plugin="pillow", compress_level=3, pnginfo=info)
 
 
 def write_png(path: Path, image: np.ndarray) -> None:
@@ -36,21 +34,21 @@ def depth_scale(depths: np.ndarray) -> tuple[float, float]:
 
 def coloured_depth(depth: np.ndarray, scale: tuple[float, float]) -> np.ndarray:
     """Colour depth from red (near) to blue, evenly in disparity, which suits a far background. Black is empty."""
-    nearness = (1 / np.maximum(depth, np.float32(1e-20)) - 1 / scale[1]) / (1 / scale[0] - 1 / scale[1])
-    return _mapped(0.1 + 0.8 * nearness.clip(-0.1, 1.1), cv2.COLORMAP_TURBO) * (depth > 0)[..., None]
+    disparity = (1 / np.maximum(depth, np.float32(1e-20)) - 1 / scale[1]) / (1 / scale[0] - 1 / scale[1])
+    return _colormap(0.1 + 0.8 * disparity.clip(-0.1, 1.1), cv2.COLORMAP_TURBO) * (depth > 0)[..., None]
 
 
-def coloured_error(render: np.ndarray, truth: np.ndarray) -> np.ndarray:
+def coloured_error(render: np.ndarray, photo: np.ndarray) -> np.ndarray:
     """Colour the RMS error of each pixel's channels, from black through red to pale yellow."""
-    error = np.sqrt(np.mean((render.astype(np.float32) - truth) ** 2, axis=2)) / 255
-    return _mapped(error / _WORST_ERROR, cv2.COLORMAP_INFERNO)
+    error = np.sqrt(np.mean((render.astype(np.float32) - photo) ** 2, axis=2)) / 255
+    return _colormap(error / _MAX_ERROR, cv2.COLORMAP_INFERNO)
 
 
 def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
     """Return the world-space unit normals of a depth map as colours, (n + 1) / 2. Black is no surface."""
     image = np.zeros((*depth.shape, 3), np.uint8)
-    for top in range(0, len(depth), _ROWS_AT_ONCE):
-        first, end = max(0, top - 2), min(len(depth), top + _ROWS_AT_ONCE + 2)
+    for top in range(0, len(depth), _CHUNK_ROWS):
+        first, end = max(0, top - 2), min(len(depth), top + _CHUNK_ROWS + 2)
         rays = camera_rays(camera, torch.arange(first * camera.width, end * camera.width))
         directions = rays.directions.numpy().reshape(end - first, -1, 3)
         points = directions * depth[first:end, :, None]
@@ -61,12 +59,12 @@ def coloured_normals(depth: np.ndarray, camera: Camera) -> np.ndarray:
         normals = np.where(normals.any(axis=2, keepdims=True), normals, -directions)
         normals *= np.where((normals * directions).sum(axis=2, keepdims=True) > 0, -1, 1)
         normals /= np.linalg.norm(normals, axis=2, keepdims=True)
-        image[top : top + _ROWS_AT_ONCE] = np.round(127.5 * (normals + 1))[top - first :][:_ROWS_AT_ONCE]
+        image[top : top + _CHUNK_ROWS] = np.round(127.5 * (normals + 1))[top - first :][:_CHUNK_ROWS]
     return image * (depth > 0)[..., None]
 
 
 def _slope(points: np.ndarray, axis: int) -> np.ndarray:
-    """Return finite differences: central, or at an edge towards the nearer neighbour, on the same surface."""
+    """Return central differences, or at a depth edge the one-sided difference to the nearer neighbour."""
     steps = np.diff(points, axis=axis, prepend=np.float32(0), append=np.float32(0))
     before, after = np.delete(steps, -1, axis), np.delete(steps, 0, axis)
     lengths = [np.linalg.norm(each, axis=2, keepdims=True) for each in (before, after)]
@@ -74,5 +72,5 @@ def _slope(points: np.ndarray, axis: int) -> np.ndarray:
     return np.where(is_even, before + after, np.where(lengths[0] < lengths[1], before, after))
 
 
-def _mapped(values: np.ndarray, colours: int) -> np.ndarray:
+def _colormap(values: np.ndarray, colours: int) -> np.ndarray:
     return cv2.applyColorMap((values.clip(0, 1) * 255).astype(np.uint8), colours)[..., ::-1]

@@ -1,10 +1,9 @@
-"""The guard on every file that a command is asked to write: it may replace an earlier output, and nothing else.
+"""Overwrite protection: a command may replace an earlier nerfkit output, and no other file.
 
-Each output carries nerfkit's name in its metadata. Earlier outputs go only once all the new ones exist.
+Outputs are recognised by nerfkit's name in their metadata. Earlier ones are removed only once all the new ones exist.
 """
 
 import contextlib
-import itertools
 import logging
 import re
 import shutil
@@ -20,9 +19,9 @@ from nerfkit.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_HEAD, _TAIL, _SCENE_LEVELS = 4 << 20, 16, 4  # bytes that are read, and folders above an image
-# The pattern of each kind of file that we write.
-_SIGNS = {
+_HEAD, _TAIL = 4 << 20, 16  # bytes that are read from a file's two ends
+_SCENE_LEVELS = 4  # how many folders above a photo its scene may be
+_SIGNATURES = {
     ".png": rb"\x89PNG.{33}tEXtSoftware\0nerfkit",
     ".npy": rb"\x93NUMPY.{4}\{'descr': '<f4', 'fortran_order': False, 'shape': \(\d+, \d+\)",
     ".mp4": rb".{4}ftyp.*?\xa9cmt.{16}nerfkit",
@@ -38,33 +37,30 @@ _SIGNS = {
 
 
 def require_replaceable(paths: Sequence[Path], kind: str | None = None) -> None:
-    """Raise InputError unless each path is free or holds an earlier output. `kind` is a suffix, if theirs is not."""
-    for folder, together in itertools.groupby(
-        sorted(paths, key=lambda path: path.parent), lambda path: path.parent
-    ):
-        files = list(together)
-        _refuse_a_scenes_images(folder, files)
+    """Raise InputError unless each path is free or holds an earlier output. `kind` overrides their suffix."""
+    for folder in sorted({path.parent for path in paths}):
+        files = [path for path in paths if path.parent == folder]
+        _refuse_photo_folder(folder, files)
         for path in files:
             if path.is_dir():
                 raise InputError(f"{path}: this is a folder, and a file is to be written")
             if RunFolder.is_record(path):
                 raise InputError(f"{path}: this place is for the run's own records. Choose another name")
-            if not (_is_free(path) or _is_ours(path, kind)):
-                advice = "Choose another name, or delete it first"
-                raise InputError(
-                    f"{path}: this is not an earlier output of its kind, so it is left alone. {advice}"
-                )
+            is_free = not path.exists() or (path.is_file() and not path.stat().st_size)  # as from `mktemp`
+            if not (is_free or _is_output(path, kind)):
+                cause = "this is not an earlier output of its kind, so it is left alone"
+                raise InputError(f"{path}: {cause}. Choose another name, or delete it first")
         require_writable(files[0])
 
 
 @contextlib.contextmanager
 def replacing_outputs(folder: Path, earlier: Iterable[Path]) -> Iterator[Path]:
-    """Yield the folder to write new outputs in. If the block succeeds, they take the place of the `earlier` ones.
+    """Yield the folder to write new outputs in. If the block succeeds, they replace the `earlier` ones.
 
-    That is `folder` itself if there is nothing to lose, and otherwise one inside it, which a failure leaves there.
+    With nothing to lose that is `folder` itself. Otherwise it is a subfolder, which stays after a failure.
     """
     earlier = list(earlier)
-    if not any(map(_is_ours, earlier)):
+    if not any(map(_is_output, earlier)):
         yield folder
         return
     unfinished = free_name(folder / "unfinished")
@@ -78,9 +74,9 @@ def replacing_outputs(folder: Path, earlier: Iterable[Path]) -> Iterator[Path]:
 
 def move_outputs(source: Path, folder: Path, earlier: Iterable[Path]) -> None:
     """Move all that `source` holds into `folder`, and remove the earlier outputs that this leaves stale."""
-    # Ctrl-C waits for these few moments, or the folder would be left with a part of each result.
+    # Defer Ctrl-C, or the folder could be left with a mix of old and new files.
     with StopRequest() as stop, writing(folder):
-        stale = {path for path in earlier if _is_ours(path)}
+        stale = {path for path in earlier if _is_output(path)}
         for file in [path for path in source.rglob("*") if path.is_file()]:
             target = folder / file.relative_to(source)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -92,32 +88,28 @@ def move_outputs(source: Path, folder: Path, earlier: Iterable[Path]) -> None:
     stop.check()
 
 
-def _is_free(path: Path) -> bool:
-    return not path.exists() or (path.is_file() and not path.stat().st_size)  # as `mktemp` leaves it
-
-
-def _is_ours(path: Path, kind: str | None = None) -> bool:
+def _is_output(path: Path, kind: str | None = None) -> bool:
     kind = kind or path.suffix.lower()
-    if not path.is_file() or kind not in _SIGNS:
+    if not path.is_file() or kind not in _SIGNATURES:
         return False
     with path.open("rb") as file:
         ends = file.read(_HEAD)
         file.seek(max(file.tell(), path.stat().st_size - _TAIL))
         ends += file.read()
-    if not re.match(_SIGNS[kind], ends, re.DOTALL):
+    if not re.match(_SIGNATURES[kind], ends, re.DOTALL):
         return False
     if kind != ".npy":
         return True
-    # The format has no metadata, so a depth map goes by its picture or its video.
+    # .npy has no metadata, so a depth map is recognised by its PNG or its video.
     owners = path.with_suffix(".png"), *(Path(f"{path.parent}{suffix}") for suffix in (".mp4", ".gif"))
-    return any(map(_is_ours, owners))
+    return any(map(_is_output, owners))
 
 
-def _refuse_a_scenes_images(folder: Path, paths: Sequence[Path]) -> None:
-    """Keep pictures out of any scene's image folders. A new one there would be taken for a photo, or hide one."""
-    pictures = [path.resolve() for path in paths if path.suffix.lower() == ".png"]
+def _refuse_photo_folder(folder: Path, paths: Sequence[Path]) -> None:
+    """Keep images out of a scene's photo folders, where they would be taken for photos, or hide them."""
+    images = [path.resolve() for path in paths if path.suffix.lower() == ".png"]
     is_sized = re.fullmatch(r"images(_\d+)?", (real := folder.resolve()).name)
-    if not (pictures and (folder.is_dir() or is_sized)):
+    if not (images and (folder.is_dir() or is_sized)):
         return
     roots = (root for each in (folder.absolute(), real) for root in (each, *each.parents[:_SCENE_LEVELS]))
     for root in dict.fromkeys(roots):
@@ -126,7 +118,7 @@ def _refuse_a_scenes_images(folder: Path, paths: Sequence[Path]) -> None:
                 continue
             sources = _sources(root, formats[0])
             holds_photos = real in {source.parent for source in sources} and real != root.resolve()
-            if holds_photos or (is_sized and real.parent == root.resolve()) or sources.intersection(pictures):
+            if holds_photos or (is_sized and real.parent == root.resolve()) or sources.intersection(images):
                 raise InputError(f"{folder}: this is for the scene's own images. Choose another place")
 
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
@@ -16,21 +17,15 @@ from nerfkit.host.extras import require
 log = logging.getLogger(__name__)
 
 BACKBONE = "timm/vgg16.tv_in1k"
-_BLOCKS = (
-    (0, 2),
-    (5, 7),
-    (10, 12, 14),
-    (17, 19, 21),
-    (24, 26, 28),
-)  # each one's convolutions, among VGG's `features`
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
-_LEAST_SIDE = 16  # which four poolings bring to 1
+# The indices of each block's convolutions in VGG's `features`.
+_BLOCKS = (0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28)
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # of ImageNet
+_MIN_SIDE = 16  # which four poolings bring to 1
 
 
+@dataclass(eq=False, repr=False)
 class Lpips:
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        """`weights` are the backbone's and the linear layers', under the names that their files give them."""
-        self._weights = weights
+    weights: Mapping[str, Tensor]  # of the backbone and the linear layers, named as in their files
 
     @classmethod
     def pretrained(cls) -> "Lpips":
@@ -41,41 +36,36 @@ class Lpips:
         try:
             path = hf_hub_download(BACKBONE, "model.safetensors")
         except OSError as error:
-            raise InputError(
-                f"--lpips: {BACKBONE} cannot be downloaded ({' '.join(str(error).split())})"
-            ) from None
-        backbone = {
-            name: part for name, part in safetensors.torch.load_file(path).items() if "features" in name
-        }
+            cause = " ".join(str(error).split())
+            raise InputError(f"--lpips: {BACKBONE} cannot be downloaded ({cause})") from None
+        backbone = {key: part for key, part in safetensors.torch.load_file(path).items() if "features" in key}
         # The package is not imported, since that needs a torchvision that fits this torch.
         linear = importlib.metadata.distribution("lpips").locate_file("lpips/weights/v0.1/vgg.pth")
         return cls(backbone | torch.load(str(linear), "cpu", weights_only=True))
 
     @torch.no_grad()
     def __call__(
-        self, render: np.ndarray, truth: np.ndarray, device: torch.device, mask: np.ndarray | None = None
+        self, render: np.ndarray, photo: np.ndarray, device: torch.device, mask: np.ndarray | None = None
     ) -> float | None:
         """Return the distance between two [height, width, 3] uint8 images, or None if they are too small.
 
         Outside the mask both images are made grey, and each layer's mean is weighted by it.
         """
-        if min(render.shape[:2]) < _LEAST_SIDE:
+        if min(render.shape[:2]) < _MIN_SIDE:
             return None
-        images = (np.stack([render, truth]) / 255 - _MEAN) / _DEVIATION
         mask = np.ones(render.shape[:2], bool) if mask is None else mask
-        images, weights = images * mask[..., None], torch.from_numpy(mask)[None].float().to(device)
-        features, total = torch.from_numpy(images).float().permute(0, 3, 1, 2).to(device), 0.0
+        images = (np.stack([render, photo]) / 255 - _MEAN) / _STD * mask[..., None]
+        features = torch.from_numpy(images).float().permute(0, 3, 1, 2).to(device)
+        valid = torch.from_numpy(mask)[None].float().to(device)
+        total = 0.0
         for block, layers in enumerate(_BLOCKS):
             if block:
-                features, weights = F.max_pool2d(features, 2), F.avg_pool2d(weights, 2)
+                features = F.max_pool2d(features, 2)
+                valid = F.avg_pool2d(valid, 2)
             for layer in layers:
-                weight, bias = (
-                    self._weights[f"features.{layer}.{part}"].to(device) for part in ("weight", "bias")
-                )
+                weight, bias = (self.weights[f"features.{layer}.{k}"].to(device) for k in ("weight", "bias"))
                 features = F.conv2d(features, weight, bias, padding=1).relu_()
-            ours, theirs = F.normalize(features, dim=1, eps=1e-10)
-            linear = self._weights[f"lin{block}.model.1.weight"].to(device).flatten()
-            total += float(
-                ((ours - theirs).square() * weights).sum(dim=(1, 2)) @ linear / weights.sum().clamp(min=1e-9)
-            )
+            a, b = F.normalize(features, dim=1, eps=1e-10)
+            linear = self.weights[f"lin{block}.model.1.weight"].to(device).flatten()
+            total += float(((a - b).square() * valid).sum(dim=(1, 2)) @ linear / valid.sum().clamp(min=1e-9))
         return total

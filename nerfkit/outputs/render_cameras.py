@@ -68,5 +68,5 @@ def at_size(camera: Camera, width: int, height: int | None) -> Camera:
     if abs(width / height - camera.width / camera.height) * height < 1:
         return camera.resized(width, height)
     scale = height / camera.height
-    centre = width / 2 + (camera.cx - camera.width / 2) * scale, camera.cy * scale
-    return replace(camera.zoomed(scale), cx=centre[0], cy=centre[1], width=width, height=height)
+    cx = width / 2 + (camera.cx - camera.width / 2) * scale
+    return replace(camera.zoomed(scale), cx=cx, cy=camera.cy * scale, width=width, height=height)

@@ -7,18 +7,20 @@ from pathlib import Path
 
 from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
 from nerfkit.errors import InputError
-from nerfkit.outputs.cropping import cameras_and_crop
+from nerfkit.outputs.camera_path import CameraPath
+from nerfkit.outputs.cropping import required_subject
 from nerfkit.outputs.film import FilmOptions, render_to_files
-from nerfkit.outputs.render_cameras import at_size
+from nerfkit.outputs.render_cameras import at_size, choose_cameras
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import crop_path, crop_source, read_crop
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RenderRequest:
-    """The flags of `nerfkit render`. None leaves the choice to it."""
+    """The flags of `nerfkit render`. None means the default."""
 
     out: Path
     path: str = "auto"
@@ -51,13 +53,30 @@ class RenderRequest:
 def render_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: RenderRequest) -> None:
     """Render the checkpoint that was opened from `run`. Every rank must call it."""
     film = request.film
-    frames = 1 if film.is_still else request.frames
-    path = cameras_and_crop(
-        run, checkpoint, renderer, request.path, frames, request.crop, request.dataparser_transforms
-    )
+    path = _camera_path(run, checkpoint, renderer, request)
     cameras = [at_size(camera, *request.size) for camera in path.cameras] if request.size else path.cameras
     film = replace(film, fps=request.fps or path.fps or film.fps)
     render_to_files(replace(renderer, crop=path.crop, background=path.background), cameras, film)
     places = ", ".join(str(film.place(layer)) for layer in film.layers)
     count = "1 frame" if len(cameras) == 1 else f"{len(cameras)} frames"
     log.info("%s of %dx%d: %s", count, cameras[0].width, cameras[0].height, places)
+
+
+def _camera_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: RenderRequest) -> CameraPath:
+    """Return the requested path with its crop, which by default is the path's own, or else the run's."""
+    crop = read_crop(crop_path(run), checkpoint)
+    is_applied = bool(crop) if request.crop is None else request.crop
+    found = points = None
+    if not crop and (request.crop or request.path == "turntable"):
+        crop = (found := required_subject(checkpoint, renderer)).crop
+    if crop and crop.subject_only and not is_applied and request.path in ("auto", "turntable"):
+        points = (found or required_subject(checkpoint, renderer)).points_in(crop.box)
+    box = crop.box if crop else None
+    frames = 1 if request.film.is_still else request.frames
+    path = choose_cameras(checkpoint, request.path, frames, box, points, request.dataparser_transforms)
+    if request.crop is None and (path.crop or is_applied):
+        source = request.path if path.crop else crop_source(run)
+        log.info("Applying the crop in %s. --crop off renders everything.", source)
+    if path.crop and request.crop is not False:
+        return path
+    return path._replace(crop=box if is_applied else None, background=None)

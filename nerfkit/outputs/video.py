@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 _FPS = 20
 _FORMATS = {
-    # Players take a large video to be BT.709 unless it says otherwise, so it is made so, and says so.
+    # Players assume BT.709 for a large video, so it is encoded and tagged as that.
     ".mp4": "-vf scale=out_color_matrix=bt709 -c:v libx264 -crf 16 -rc-lookahead 10 -threads 4 -pix_fmt yuv420p "
     "-colorspace bt709 -movflags +faststart -metadata comment=nerfkit -f mp4",
-    # A palette for each frame. One for them all would have to hold every frame until the end.
+    # One palette for each frame, since a global one would keep every frame in memory.
     ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=bayer -f gif",
 }
 VIDEO_SUFFIXES = tuple(_FORMATS)
@@ -30,7 +30,7 @@ VIDEO_SUFFIXES = tuple(_FORMATS)
 
 @contextlib.contextmanager
 def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only when it is whole."""
+    """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only once complete."""
     require("writing a video", "imageio_ffmpeg")
     import imageio_ffmpeg
 
@@ -40,10 +40,10 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
     with replacing(path) as partial, tempfile.TemporaryFile() as messages:
 
         def failure() -> RunError:
-            status = process.wait()
+            status = f"ffmpeg ended with status {process.wait()}"
             messages.seek(0)
-            said = messages.read().decode(errors="replace").strip().partition("\n")[0]
-            return RunError(f"could not encode {path.name} ({said or f'ffmpeg ended with status {status}'})")
+            reason = messages.read().decode(errors="replace").strip().partition("\n")[0] or status
+            return RunError(f"could not encode {path.name} ({reason})")
 
         def add(frame: np.ndarray) -> None:
             padding = (0, height - frame.shape[0]), (0, width - frame.shape[1]), (0, 0)
@@ -71,7 +71,7 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
             process.wait()
         if process.returncode or not partial.exists():
             raise failure()
-        if suffix == ".gif":  # ffmpeg writes no comment in one, so ours goes before the closing `;`
+        if suffix == ".gif":  # ffmpeg writes no GIF comment, so insert ours before the closing `;`
             with partial.open("rb+") as file:
                 file.seek(-1, os.SEEK_END)
                 file.write(b"\x21\xfe\x07nerfkit\0;")

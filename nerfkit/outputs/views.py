@@ -1,4 +1,4 @@
-"""Rendering a list of views into a folder, and scoring those that have a ground-truth image."""
+"""Rendering a list of views into a folder, and scoring those that have a photo."""
 
 import contextlib
 import statistics
@@ -25,7 +25,7 @@ _ORBIT_FRAMES = 40
 
 class View(NamedTuple):
     name: str
-    psnr: float | None  # None without a ground-truth image, or if all of it is masked
+    psnr: float | None  # None without a photo, or if all of it is masked
     ssim: float | None
 
 
@@ -42,12 +42,12 @@ class Rendered(NamedTuple):
         return mean_score([view.ssim for view in self.views])
 
     def summary(self) -> str:
-        views = f"{len(self.files)} view{'s' * (len(self.files) != 1)}"
+        views = "1 view" if len(self.files) == 1 else f"{len(self.files)} views"
         scored = sum(v.psnr is not None for v in self.views)
         if self.psnr is None:
-            return f"{views}, with no ground-truth images to score against"
+            return f"{views}, with no photos to score against"
         ssim = "" if self.ssim is None else f", SSIM {self.ssim:.4f}"
-        some = "" if scored == len(self.files) else f" on the {scored} that have ground truth"
+        some = "" if scored == len(self.files) else f" on the {scored} that have a photo"
         return f"{views}, PSNR {self.psnr:.2f} dB{ssim}{some}"
 
 
@@ -56,20 +56,19 @@ def render_frames(
 ) -> Rendered:
     """Write `folder/<name>.png` for each frame. The scores are of the pixels as written.
 
-    Every rank must call it, and only the first gets the results. `sheets` gets the render, the truth and the error.
-    `align` first moves each camera to fit its photo.
+    Every rank must call it, and only the first gets the results. `sheets` is a folder for the render, photo and
+    error side by side. `align` first fits each camera to its photo.
     """
-    rendered, world = Rendered([], []), renderer.backend.world
+    rendered = Rendered([], [])
     white = bool(renderer.model.background)
 
     def render(frame: Frame) -> list[np.ndarray]:
         if align and frame.read:
-            return [
-                aligned_image(renderer, frame.camera, frame.pixels(white)[..., :3], frame.scored_pixels())
-            ]
+            photo = frame.pixels(white)[..., :3]
+            return [aligned_image(renderer, frame.camera, photo, frame.scored_pixels())]
         return [renderer.render(frame.camera).rgb]
 
-    images = shared_map(world, render, frames)
+    images = shared_map(renderer.backend.world, render, frames)
     with contextlib.closing(images), progress_bar(images, "Rendering", len(frames)) as bar:
         for (image,), frame in zip(bar, frames, strict=False):
             rendered.files.append(folder / f"{frame.name}.png")
@@ -78,29 +77,26 @@ def render_frames(
             if frame.read is None or (mask is not None and not mask.any()):
                 rendered.views.append(View(frame.name, None, None))
                 continue
-            truth = frame.pixels(white)[..., :3]
-            rendered.views.append(View(frame.name, psnr(image, truth, mask), ssim(image, truth, mask)))
+            photo = frame.pixels(white)[..., :3]
+            rendered.views.append(View(frame.name, psnr(image, photo, mask), ssim(image, photo, mask)))
             if sheets:
-                sheet = np.hstack([image, truth, coloured_error(image, truth)])
-                sheet = dimmed(sheet, mask)
-                write_png(sheets / f"{frame.name}.png", sheet)
+                sheet = np.hstack([image, photo, coloured_error(image, photo)])
+                write_png(sheets / f"{frame.name}.png", dimmed(sheet, mask))
     return rendered
 
 
-def random_pixels(frame: Frame, most: int) -> Tensor:
-    """Return the sorted indices of at most this many of the pixels that are scored."""
+def random_pixels(frame: Frame, count: int) -> Tensor:
+    """Return the sorted indices of up to `count` unmasked pixels."""
     usable = np.flatnonzero(frame.usable_pixels())
-    return torch.from_numpy(
-        np.sort(np.random.default_rng(0).choice(usable, min(most, len(usable)), replace=False))
-    )
+    chosen = np.random.default_rng(0).choice(usable, min(count, len(usable)), replace=False)
+    return torch.from_numpy(np.sort(chosen))
 
 
 def rendered_pixels(renderer: Renderer, camera: Camera, indices: Tensor) -> np.ndarray:
-    """Return some pixels of a view as [len(indices), 3] uint8, which a slow model renders sooner than all of it."""
+    """Render only these pixels, as [len(indices), 3] uint8. For a slow model that beats a whole image."""
     mask = torch.zeros(camera.pixels, dtype=torch.bool).index_fill_(0, indices, True)
-    return renderer.render(camera, mask=mask.view(camera.height, camera.width)).rgb.reshape(-1, 3)[
-        indices.numpy()
-    ]
+    image = renderer.render(camera, mask=mask.view(camera.height, camera.width))
+    return image.rgb.reshape(-1, 3)[indices.numpy()]
 
 
 def dimmed(images: np.ndarray, mask: np.ndarray | None) -> np.ndarray:

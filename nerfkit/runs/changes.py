@@ -9,22 +9,19 @@ from nerfkit.models.registry import OPTIONS, idle_keys, short_name, spec_of
 
 log = logging.getLogger(__name__)
 
-# These say where the run is, or what this one command does.
-_NOT_OF_THE_RUN = "basedir", "expname", "no_reload", "ft_path", "render_only", "render_test"
-# These make a run another experiment. The rest say where it and its files are, how long it goes, and what it writes.
+# These locate the run, or apply to one command only.
+_COMMAND_KEYS = "basedir", "expname", "no_reload", "ft_path", "render_only", "render_test"
+# A change to any other key leaves the experiment the same: it sets only a path, the run's length or its outputs.
 _EXPERIMENT_KEYS = [
     key
     for key, known in OPTIONS.items()
-    if key in ("backend", "precision")
-    or (
-        known.group not in (RunSettings, ComputeSettings)
-        and key not in ("datadir", "testskip", "N_iters", "max_time")
-    )
+    if key in ("backend", "precision") or known.group not in (RunSettings, ComputeSettings)
+    if key not in ("datadir", "testskip", "N_iters", "max_time")
 ]
 
 
 def experiment_changes(earlier: Settings, settings: Settings) -> list[str]:
-    """Return the keys that differ, of those that decide what a run learns."""
+    """Return the changed keys, among those that affect what a run learns."""
     before, now = earlier.values(), settings.values()
     if short_name(before["model"]) != short_name(now["model"]):
         return ["model"]
@@ -44,15 +41,14 @@ def with_checkpoints_kept(settings: Settings, earlier: Settings, flags: Collecti
 def report_changes(earlier: Settings, settings: Settings, is_finished: bool = False) -> bool:
     """Name each setting that differs from the checkpoint's. Returns whether any can spoil the model."""
     before, now = earlier.values(), settings.values()
-    keys = [key for key in now if now[key] != before[key] and key not in _NOT_OF_THE_RUN]
+    keys = [key for key in now if now[key] != before[key] and key not in _COMMAND_KEYS]
     changes = {key: f"{key} = {now[key]} (was {before[key]})" for key in keys}
+    listed = ", ".join(changes.values())
     if changes and is_finished:
-        log.info(
-            "These differ from the run's settings, and are not applied: %s.", ", ".join(changes.values())
-        )
+        log.info("These differ from the run's settings, and are not applied: %s.", listed)
     elif changes:
         level = logging.WARNING if experiment_changes(earlier, settings) else logging.INFO
-        log.log(level, "Changed settings: %s.", ", ".join(changes.values()))
+        log.log(level, "Changed settings: %s.", listed)
     risks = {key: risk for key in keys if (risk := _risk(key, earlier, settings))}
     for key, risk in risks.items():
         log.warning("%s can spoil the model: %s.", changes[key], risk)

@@ -1,4 +1,4 @@
-"""Our checkpoints: one safetensors file, enough to render without the data, and to resume."""
+"""A checkpoint is one safetensors file, with enough to render without the data, and to resume."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ _THUMBNAILS = {"train": "thumbnails", "val": "val_thumbnails", "test": "test_thu
 
 
 class Damaged(InputError):
-    """A checkpoint cannot be read, and no newer nerfkit would read it either."""
+    """A checkpoint is corrupt, as opposed to being of a newer format."""
 
 
 @dataclass
@@ -47,10 +47,10 @@ class Checkpoint:
     pixel_shift: float = 0.0  # added to the data's principal points; 0.5 for nerf-pytorch's weights
     training: dict[str, Tensor] = field(default_factory=dict)  # what only resuming needs
     normalisation: tuple[float, ...] = AS_GIVEN
-    thumbnails: dict[str, Tensor] = field(default_factory=dict)  # by split, by which other data is recognised
+    thumbnails: dict[str, Tensor] = field(default_factory=dict)  # by split, to detect changed photos
     photo_names: dict[str, list[str]] = field(default_factory=dict)  # by split, one for each camera
     provenance: Provenance = field(default_factory=Provenance)
-    crop: Any = None  # as in `crop.json`. Only a file that has left its run's folder carries one.
+    crop: Any = None  # as in `crop.json`, and only in an exported checkpoint
     is_compact: bool = False  # whether the model's tables are stored in 8 bits, with a scale for each row
 
     @property
@@ -59,7 +59,7 @@ class Checkpoint:
 
     @property
     def origin(self) -> np.ndarray:
-        """The point of the data from which the cameras and the model are measured, if they are far from its origin."""
+        """The run's origin in the data's coordinates. It is 0 unless the scene is far from the data's origin."""
         return origin_of(self.normalisation, self.settings.data)
 
 
@@ -107,14 +107,14 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
-    """Read a checkpoint to the CPU. A user's model is made by `custom`, and never by what the file says."""
+    """Read a checkpoint to the CPU. A user's model is built by `custom`, never from a name in the file."""
     try:
         with _open(path) as file:
             metadata = file.metadata() or {}
             if (text := metadata.get(HEADER_KEY)) is None:
                 raise Damaged(f"{path}: a safetensors file, but not a nerfkit checkpoint")
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
-        # The sum is the same in every version. A file that someone has edited and saved without it is still read.
+        # Every version has the same checksum. A file that was edited and saved without one is still read.
         if "crc32" in metadata and metadata["crc32"] != _checksum(text, tensors):
             raise ValueError("its checksum is wrong")
         header = json.loads(text)
@@ -128,7 +128,7 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
             groups["model"][name] = groups["model"][name] * scales.float()[:, None]
         header["settings"] = migrated_settings(header)
         migrate_tensors(header, groups)
-        return _assemble(header, groups, path, custom, is_compact="compact" in metadata)
+        return _assemble(header, groups, path, custom, "compact" in metadata)
     except InputError:
         raise
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
@@ -152,11 +152,7 @@ def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _assemble(
-    header: dict[str, Any],
-    groups: dict[str, dict[str, Tensor]],
-    path: Path,
-    custom: Custom | None,
-    is_compact: bool,
+    header: dict[str, Any], groups: dict[str, Any], path: Path, custom: Custom | None, is_compact: bool
 ) -> Checkpoint:
     if unknown := sorted(set(header["settings"]) - set(OPTIONS)):
         raise InputError(f"{path}: its setting {unknown[0]!r} needs a newer nerfkit")
@@ -170,15 +166,13 @@ def _assemble(
         model = model_for(settings, custom)
         try:
             model.load_checkpoint_tensors(groups)
-        except RuntimeError as error:  # the file is sound, and must not be set aside
-            raise InputError(
-                f"{path}: its weights do not fit this model. {' '.join(str(error).split())}"
-            ) from None
+        except RuntimeError as error:  # the file is intact, so it must not be renamed as damaged
+            cause = " ".join(str(error).split())
+            raise InputError(f"{path}: its weights do not fit this model. {cause}") from None
     cameras = {split: list(map(Camera.from_row, table.numpy())) for split, table in groups["cameras"].items()}
     x, y, z, scale = map(float, header.get("normalisation", AS_GIVEN))
-    thumbnails = {
-        split: groups["data"][key] for split, key in _THUMBNAILS.items() if key in groups.get("data", {})
-    }
+    data = groups.get("data", {})
+    photo_names = dict(header.get("photo_names", {}))
     return Checkpoint(
         settings,
         model,
@@ -188,10 +182,8 @@ def _assemble(
         pixel_shift=float(header["pixel_shift"]),
         training=groups.get("training", {}),
         normalisation=(x, y, z, scale),
-        thumbnails=thumbnails,
-        photo_names={
-            split: list(map(str, names)) for split, names in dict(header.get("photo_names", {})).items()
-        },
+        thumbnails={split: data[key] for split, key in _THUMBNAILS.items() if key in data},
+        photo_names={split: list(map(str, names)) for split, names in photo_names.items()},
         provenance=Provenance.from_header(header),
         crop=header.get("crop"),
         is_compact=is_compact,
@@ -201,10 +193,8 @@ def _assemble(
 def require_code(settings: Settings, custom: Custom | None, source: str) -> None:
     """Refuse settings from `source` that name a user's model, unless the user has given its code."""
     if settings.model not in MODELS and custom is None:
-        raise InputError(
-            f"{source} is of your own model, {settings.model}. No code is run because a file names it, "
-            "so pass --model FILE.py:CLASS again, or model= in Python"
-        )
+        cause = f"{source} is of your own model, {settings.model}. nerfkit never runs code that a file names"
+        raise InputError(f"{cause}, so pass --model FILE.py:CLASS again, or model= in Python")
 
 
 def _unshared(state: dict[str, Any]) -> dict[str, Tensor]:
@@ -214,7 +204,7 @@ def _unshared(state: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def weights_checksum(model: Representation) -> str:
-    """Return a checksum of a model's parameters and buffers, by which a change to them is noticed."""
+    """Return a checksum of a model's parameters and buffers, to detect edits."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return _checksum("", {name: tensor.detach().cpu().contiguous() for name, tensor in tensors})
 
@@ -222,13 +212,12 @@ def weights_checksum(model: Representation) -> str:
 def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
     total = zlib.crc32(header.encode())
     for name in sorted(tensors):
-        total = zlib.crc32(
-            tensors[name].flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total)
-        )
+        total = zlib.crc32(name.encode(), total)
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
     return f"{total:08x}"
 
 
 def is_safetensors(path: Path) -> bool:
-    """Tell a safetensors file by its name or its first bytes: eight of length, then a JSON object."""
+    """Recognise a safetensors file by its suffix or its first bytes: an 8-byte length, then a JSON object."""
     with path.open("rb") as file:
         return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'

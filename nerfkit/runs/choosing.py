@@ -1,6 +1,6 @@
-"""Choosing the folder that a training command uses, so that an experiment is never answered with an old run.
+"""Choosing a training command's folder, so that a new experiment never resumes an old run.
 
-The runs of one `expname` are in the folders NAME, NAME-2, NAME-3 and so on. A command goes on with the one that has its
+The runs of one `expname` are in the folders NAME, NAME-2, NAME-3 and so on. A command resumes the one that has its
 settings, and otherwise starts the next.
 """
 
@@ -22,28 +22,20 @@ from nerfkit.runs.header import Header, Provenance, newest_header
 
 log = logging.getLogger(__name__)
 
-# Loading a scene settles these where they are left out, and can change the next ones even where they are given.
-_SETTLED = (
-    "near",
-    "far",
-    "exposure",
-    "no_batching",
-    "invert_poses",
-    "focal_scale",
-    "skip_frames",
-    "colmap_model",
-)
+# Loading a scene infers these where they are left out, and may rewrite the last ones even where they are given.
+_INFERRED_FOR_CAMERAS = "invert_poses", "focal_scale", "skip_frames", "colmap_model"
+_INFERRED = "near", "far", "exposure", "no_batching", *_INFERRED_FOR_CAMERAS
 _REWRITTEN = "dataset_type", "camera_axes", "factor", "blender_factor", "precrop_iters"
-_BUILT_IN_TERMS = {"rgb", "rgb_coarse", "distortion"}  # of the runs that recorded no provenance
+_BUILT_IN_TERMS = {"rgb", "rgb_coarse", "distortion"}  # of the loss, in runs that recorded no provenance
 
 
 class Experiment(NamedTuple):
     """What a training command asks for."""
 
-    settings: Settings  # before the scene has settled any
+    settings: Settings  # before any are inferred from the scene
     model_code: str | None = None  # as in Provenance, and None for a built-in model
     has_extra_loss: bool = False
-    resume: bool | None = None  # True and False are the user's word. None goes by the settings.
+    resume: bool | None = None  # as the user gave it. None decides by the settings.
     names_its_run: bool = False  # whether its config is the `args.txt` of the folder that it names
 
     @property
@@ -51,15 +43,12 @@ class Experiment(NamedTuple):
         return self.names_its_run if self.resume is None else self.resume
 
     def provenance(self, resolved: Settings, earlier: Header | None) -> Provenance:
-        """Return what the run's checkpoints record from now on. `earlier` is of the one that it resumes."""
+        """Return the provenance for the run's next checkpoints. `earlier` is the resumed one's header."""
         asked, now = self.settings.values(), resolved.values()
         requested = {key: asked[key] for key in experiment_changes(self.settings, resolved)}
-        if earlier is None:
-            return Provenance(
-                requested=requested, model_code=self.model_code, has_extra_loss=self.has_extra_loss
-            )
-        provenance = replace(earlier.provenance, model_code=self.model_code)
-        if provenance.requested is None:
+        fresh = Provenance(requested=requested, has_extra_loss=self.has_extra_loss)
+        provenance = replace(earlier.provenance if earlier else fresh, model_code=self.model_code)
+        if earlier is None or provenance.requested is None:
             return provenance
         # Resuming from `args.txt` gives every value, and the first command must still find the run afterwards.
         before = earlier.settings.values()
@@ -74,14 +63,14 @@ class StoredRun(NamedTuple):
 
 
 def choose_folder(experiment: Experiment) -> tuple[RunFolder, Header | None]:
-    """Return the folder to use, and its newest header if the command goes on with the run that it holds."""
+    """Return the folder to use, and its newest header if the command resumes the run there."""
     run = experiment.settings.run
     first = RunFolder.of(experiment.settings)
     stored = _stored_runs(first)
     own = next((each for each in stored if each.folder == first), None)
-    if run.no_reload or (own is None and first.checkpoints()):  # opening those will say what is wrong
+    if run.no_reload or (own is None and first.checkpoints()):  # unreadable ones, which loading reports
         return first, own and own.header
-    if found := _run_to_resume(experiment, stored, own):
+    if found := _resumable(experiment, stored, own):
         if found.folder != first:
             log.info("The run of these settings is in %s.", found.folder.path)
         return found.folder, found.header
@@ -91,19 +80,18 @@ def choose_folder(experiment: Experiment) -> tuple[RunFolder, Header | None]:
     numbered = (RunFolder(Path(f"{first.path}-{number}")) for number in itertools.count(2))
     folder = next(filter(_is_free, numbered))
     latest = max(stored, key=lambda each: each.saved_at)
-    log.warning("This starts a new run in %s, since %s", folder.path, _why_not(experiment, latest))
+    log.warning("This starts a new run in %s, since %s", folder.path, _reason_for_new_run(experiment, latest))
     return folder, None
 
 
 def _stored_runs(first: RunFolder) -> list[StoredRun]:
     pattern = re.compile(re.escape(first.path.name) + r"(-[1-9]\d*)?")
     runs = []
-    for path in filter(lambda path: pattern.fullmatch(path.name), first.path.parent.glob("*")):
+    for path in first.path.parent.glob("*"):
         folder = RunFolder(path)
-        if (checkpoints := folder.checkpoints()) and (header := newest_header(path)):
-            runs.append(
-                StoredRun(folder, _with_logged_terms(header, folder), checkpoints[-1].stat().st_mtime)
-            )
+        if pattern.fullmatch(path.name) and folder.checkpoints() and (header := newest_header(path)):
+            saved_at = folder.checkpoints()[-1].stat().st_mtime
+            runs.append(StoredRun(folder, _with_logged_terms(header, folder), saved_at))
     return runs
 
 
@@ -122,9 +110,7 @@ def _is_free(folder: RunFolder) -> bool:
     return not folder.path.exists() or is_empty(folder.path)
 
 
-def _run_to_resume(
-    experiment: Experiment, stored: list[StoredRun], own: StoredRun | None
-) -> StoredRun | None:
+def _resumable(experiment: Experiment, stored: list[StoredRun], own: StoredRun | None) -> StoredRun | None:
     if experiment.resume is False or not stored:
         # torchrun may have started the command again, after it had begun its new run.
         return next((each for each in stored if RunLock(each.folder).is_restart()), None)
@@ -135,12 +121,12 @@ def _run_to_resume(
 
     def preference(each: StoredRun) -> tuple[bool, bool, bool, float]:
         settings = each.header.settings
-        has_the_length = (settings.train.N_iters, settings.train.max_time) == (train.N_iters, train.max_time)
+        is_same_length = (settings.train.N_iters, settings.train.max_time) == (train.N_iters, train.max_time)
         return (
             each.header.provenance.has_extra_loss == experiment.has_extra_loss,
             settings.data.datadir == experiment.settings.data.datadir,
-            # Under `resume`, older runs may be of older code, so only the latest will do.
-            has_the_length and not experiment.resume,
+            # Under `resume`, prefer the latest run, since older ones may have used older code.
+            is_same_length and not experiment.resume,
             each.saved_at,
         )
 
@@ -151,20 +137,17 @@ def _run_to_resume(
 
 
 def _differences(experiment: Experiment, header: Header) -> list[str]:
-    """Say in what a stored run is not the one that the command asks for, nor an earlier stage of it."""
+    """List how a stored run differs from the experiment. An earlier stage of it does not differ."""
     provenance = header.provenance
     before, asked = header.settings.values(), experiment.settings.values()
-    keys = [
-        key
-        for key in experiment_changes(header.settings, experiment.settings)
-        if not _was_settled_from(key, asked[key], provenance)
-    ]
+    changes = experiment_changes(header.settings, experiment.settings)
+    keys = [key for key in changes if not _was_inferred_from(key, asked[key], provenance)]
     if not _are_same_weights(before["ft_path"], asked["ft_path"]):
         keys.append("ft_path")
     keys += _limits_passed(header, experiment.settings)
     if not _may_be_one_scene(before["datadir"], asked["datadir"]):
         keys.append("datadir")
-    # A run may go on elsewhere, but one device's finished run is no answer for another.
+    # A run may resume on another device, but a finished run there counts as another experiment.
     is_over = experiment.settings.train.finished(header.step, header.elapsed_s)
     if is_over and before["device"] != asked["device"] and not asked["render_only"]:
         keys.append("device")
@@ -173,7 +156,7 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
     is_other_code = provenance.model_code not in (None, experiment.model_code)
     if is_other_code and not experiment.resume and "model" not in keys:
         found.append("other code for its model")
-    if not experiment.asks_to_resume:  # which compares the terms themselves
+    if not experiment.asks_to_resume:  # resuming compares the loss terms itself
         if provenance.has_extra_loss != experiment.has_extra_loss:
             found.append("an extra loss" if provenance.has_extra_loss else "no extra loss")
         if provenance.edits:
@@ -181,15 +164,15 @@ def _differences(experiment: Experiment, header: Header) -> list[str]:
     return found
 
 
-def _was_settled_from(key: str, value: object, provenance: Provenance) -> bool:
-    """Tell whether a run's setting came from a request for this value. Without a record, it may have."""
+def _was_inferred_from(key: str, value: object, provenance: Provenance) -> bool:
+    """Return whether the run's setting was inferred from this requested value, or may have been."""
     if provenance.requested is None:
-        return (key in _SETTLED and value in (None, AUTO)) or key in _REWRITTEN
+        return (key in _INFERRED and value in (None, AUTO)) or key in _REWRITTEN
     return key in provenance.requested and provenance.requested[key] == value
 
 
 def _limits_passed(header: Header, settings: Settings) -> list[str]:
-    """Name the lowered limits that the run has already reached."""
+    """List the limits that the command lowers to below where the run already is."""
     before, now = header.settings.train, settings.train
     keys = []
     if now.N_iters < before.N_iters and now.N_iters <= header.step:
@@ -200,7 +183,7 @@ def _limits_passed(header: Header, settings: Settings) -> list[str]:
 
 
 def _may_be_one_scene(before: str, now: str) -> bool:
-    """A scene that is gone may have been moved. Its cameras and photos are compared when it is loaded."""
+    """Compare two values of `datadir`. A missing scene may have moved: loading compares its cameras and photos."""
     if before == now:
         return True
     if before.startswith(BUILTIN_PREFIX) or now.startswith(BUILTIN_PREFIX):
@@ -217,13 +200,13 @@ def _are_same_weights(before: str | None, now: str | None) -> bool:
     return Path(before).resolve() == Path(now).resolve()
 
 
-def _why_not(experiment: Experiment, latest: StoredRun) -> str:
+def _reason_for_new_run(experiment: Experiment, latest: StoredRun) -> str:
     path = latest.folder.path
     if differences := _differences(experiment, latest.header):
         reason = f"{path} has {'; '.join(differences)}."
         if latest.header.is_finished:
             return f"{reason} To build on its weights, give it as ft_path."
-        return f"{reason} To go on with it all the same, add --resume, or resume=True in Python."
+        return f"{reason} To resume it anyway, add --resume, or resume=True in Python."
     if experiment.has_extra_loss or experiment.model_code is not None:
-        return f"your loss or model may have changed since {path} was trained. resume=True goes on with that run."
+        return f"your loss or model may have changed since {path} was trained. resume=True resumes it anyway."
     return f"resuming is off, and {path} holds a run."

@@ -63,7 +63,7 @@ def _read_line(line: str, where: str) -> dict[str, Any]:
 
 
 def written_values(text: str) -> dict[str, str]:
-    """Return the values in a `config_text` as text to show, without their quoting. Nothing in it is refused."""
+    """Return the unquoted values in a `config_text`, for display. This never raises."""
     values = {}
     for line in text.splitlines():
         key, equals, word = line.partition(" = ")
@@ -89,7 +89,7 @@ def config_text(settings: Settings) -> str:
 
 
 def _line(key: str, value: Any) -> str:
-    """Return the plainest line that reads back as this value. Any text does, as a JSON list of one string."""
+    """Return the plainest line that reads back as this value. The last resort is a JSON list of one string."""
     if not isinstance(value, str):
         return f"{key} = {value}\n"
     for line in (f"{key} = {value}", f'{key} = "{value}"') if value.isprintable() else ():

@@ -18,7 +18,7 @@ VERSION = 1
 
 
 class Crop(NamedTuple):
-    box: Box  # whose y axis is up, whose z axis points to the front, and whose bottom is the ground
+    box: Box  # y is up, z points to the front, and the bottom is the ground
     subject_only: bool = False  # whether a mesh leaves out the ground and the walls within the box
 
 
@@ -27,7 +27,7 @@ def crop_path(run: Path) -> Path:
 
 
 def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:
-    """Return the crop in the run's coordinates: that of the file at `path`, or else any that the checkpoint carries."""
+    """Return the crop in the file at `path`, or else the checkpoint's own, in the run's coordinates."""
     if path.exists():
         return _parsed(read_json(path), str(path), checkpoint)
     return None if checkpoint.crop is None else _parsed(checkpoint.crop, "the checkpoint's crop", checkpoint)
@@ -61,10 +61,8 @@ def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> Crop:
 
 
 def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
-    lines = ",\n".join(
-        f' "{key}": {json.dumps(value)}' for key, value in crop_document(crop, checkpoint).items()
-    )
-    write_file(path, f"{{\n{lines}\n}}\n")
+    lines = [f' "{key}": {json.dumps(value)}' for key, value in crop_document(crop, checkpoint).items()]
+    write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def crop_document(crop: Crop, checkpoint: Checkpoint) -> dict[str, Any]:

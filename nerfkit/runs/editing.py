@@ -1,4 +1,4 @@
-"""Saving weights that were changed by hand over their checkpoint, without losing it or keeping its scores."""
+"""Saving edited weights over their checkpoint. The earlier model and its scores are archived."""
 
 import contextlib
 import itertools
@@ -25,25 +25,17 @@ def save_edited(edited: Checkpoint, run: Path, custom: Custom | None, keep_earli
     with RunLock(folder) if folder else contextlib.nullcontext():
         stored, file = open_checkpoint(run, custom)
         if (stored.step, stored.provenance) != (edited.step, edited.provenance):
-            raise InputError(
-                f"{run}: it has been saved or trained since it was opened. Give `save` a new path"
-            )
+            raise InputError(f"{run}: it was saved or trained since it was opened. Give `save` a new path")
         if folder and file.name == folder.checkpoint_path(stored.step).name:
             results = folder.results_of(stored.step)
             if keep_earlier or results:
-                log.warning(
-                    "The model as it was, with its scores, is now in %s.", folder.archive(file, results)
-                )
+                log.warning("The earlier model and its scores are now in %s.", folder.archive(file, results))
         elif keep_earlier:
-            log.warning("The model as it was is now in %s.", _copy_beside(file))
+            copies = (file.with_stem(f"{file.stem}.earlier_{number}") for number in itertools.count(1))
+            copy = next(path for path in copies if not path.exists())
+            copy_file(file, copy)
+            log.warning("The earlier model is now in %s.", copy)
         provenance = replace(edited.provenance, edits=edited.provenance.edits + 1)
         save_checkpoint(replace(edited, training=stored.training, provenance=provenance), file)
         edited.provenance = provenance
     return file
-
-
-def _copy_beside(file: Path) -> Path:
-    copies = (file.with_stem(f"{file.stem}.earlier_{number}") for number in itertools.count(1))
-    copy = next(path for path in copies if not path.exists())
-    copy_file(file, copy)
-    return copy

@@ -25,9 +25,10 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _MARKER = "run.json"
+_OTHER_BASEDIR = "Choose another --basedir"
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
 # What a run writes. Anything else in its folder is the user's, and stays where it is.
-_OURS = re.compile(
+_RUN_FILES = re.compile(
     r"args\.txt|(metrics|telemetry)\.jsonl|report\.html|(crop|keyframes|result)\.json|checkpoints|tensorboard|refined"
     r"|(preview|final)\.png|(val|testset|video|(renderonly|eval)_\w+)_\d+(\.\w+)?"
 )
@@ -40,23 +41,18 @@ class RunFolder:
 
     @classmethod
     def of(cls, settings: Settings) -> "RunFolder":
-        """Return the folder that `settings` name. It need not exist, but may not be another program's."""
-        folder = cls(Path(settings.run.basedir, settings.run.expname))
-        if folder.path.exists() and not folder.is_run():
-            if not folder.path.is_dir():
-                raise InputError(
-                    f"{folder.path}: a file is in the way of the run's folder. Choose another --expname"
-                )
-            if not is_empty(folder.path):
-                weights = sorted(folder.path.glob("*.tar"))
-                hint = (
-                    f", and add --ft_path {quoted(weights[-1])} to start from its weights" if weights else ""
-                )
-                raise InputError(
-                    f"{folder.path}: nerfkit did not write this folder, and leaves it alone. "
-                    f"Choose another --expname or --basedir{hint}"
-                )
-        return folder
+        """Return the folder that `settings` name. It need not exist, but must not be another program's."""
+        path = Path(settings.run.basedir, settings.run.expname)
+        if not path.exists() or cls(path).is_run():
+            return cls(path)
+        if not path.is_dir():
+            raise InputError(f"{path}: a file is in the way of the run's folder. Choose another --expname")
+        if not is_empty(path):
+            advice = "Choose another --expname or --basedir"
+            if weights := sorted(path.glob("*.tar")):
+                advice += f", and add --ft_path {quoted(weights[-1])} to start from its weights"
+            raise InputError(f"{path}: nerfkit did not write this folder, and leaves it alone. {advice}")
+        return cls(path)
 
     @classmethod
     def holding(cls, run: Path) -> "RunFolder | None":
@@ -68,7 +64,7 @@ class RunFolder:
 
     @classmethod
     def is_record(cls, path: Path) -> bool:
-        """Tell whether a path is one that a run keeps its checkpoints, logs or settings under, or will."""
+        """Return whether a path is reserved for a run's checkpoints, logs or settings."""
         path = path.resolve()
         if path.parent.name == "checkpoints" and _CHECKPOINT.fullmatch(path.name):
             return cls(path.parent.parent).is_run()
@@ -86,25 +82,22 @@ class RunFolder:
         return True
 
     def create(self) -> None:
-        if not self.is_run():
-            try:
-                write_file(
-                    self.path / _MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n"
-                )
-            except OSError as error:
-                if error.errno == errno.ENOSPC:  # which is no fault of the folder's name
-                    raise
-                raise InputError(
-                    f"{self.path}: cannot be written ({error.strerror}). Choose another --basedir"
-                ) from None
+        if self.is_run():
+            return
+        try:
+            write_file(self.path / _MARKER, json.dumps({"format": "nerfkit-run", "version": VERSION}) + "\n")
+        except OSError as error:
+            if error.errno == errno.ENOSPC:  # a full disk is not the path's fault
+                raise
+            raise InputError(f"{self.path}: cannot be written ({error.strerror}). {_OTHER_BASEDIR}") from None
 
     def write_settings(self, settings: Settings) -> None:
-        # Used as a --config, the file should continue the run, whatever this one command did.
+        # As a --config, the file must resume the run, whatever this command did.
         write_file(self.path / "args.txt", config_text(settings.changed(no_reload=False, render_only=False)))
 
     def set_aside(self) -> Path | None:
-        """Move what the run has written to a run folder of its own inside this one, and return that."""
-        entries = [entry for entry in self.path.iterdir() if _OURS.fullmatch(entry.name)]
+        """Move the run's files into a new subfolder `earlier_N`, and return that."""
+        entries = [entry for entry in self.path.iterdir() if _RUN_FILES.fullmatch(entry.name)]
         if not entries:
             return None
         earlier = self._new_earlier()
@@ -118,10 +111,10 @@ class RunFolder:
         paths = [*self.path.glob(f"*_{step:06d}"), *self.path.glob(f"*_{step:06d}.*")]
         if self.checkpoints()[-1:] == [self.checkpoint_path(step)]:
             paths += [self.path / name for name in ("result.json", "final.png", "preview.png", "report.html")]
-        return [path for path in paths if _OURS.fullmatch(path.name) and path.exists()]
+        return [path for path in paths if _RUN_FILES.fullmatch(path.name) and path.exists()]
 
     def archive(self, checkpoint: Path, results: Sequence[Path]) -> Path:
-        """Make a run folder inside this one, from a copy of a checkpoint and from `results`, which are moved there."""
+        """Copy a checkpoint and move its `results` into a new subfolder `earlier_N`, and return that."""
         earlier = self._new_earlier()
         copy_file(checkpoint, earlier / "checkpoints" / checkpoint.name)
         for path in self.path.iterdir():
@@ -170,8 +163,8 @@ class RunFolder:
         copy_file(checkpoint, path)
         return path
 
-    def sweep(self) -> None:
-        """Remove what a killed run had half written. safetensors has a temporary file of its own."""
+    def remove_partial_files(self) -> None:
+        """Remove what a killed run left half written. `.tmp` files are safetensors' own."""
         for path in (self.path / "checkpoints").glob(".*"):
             if path.name.startswith((".partial-", ".tmp", ".snapshot")) and path.is_file():
                 path.unlink(missing_ok=True)
@@ -183,35 +176,37 @@ class RunFolder:
             log.warning("%s.", error)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Read the metrics, less any line that a crash cut short."""
-        path, lines = self.path / "metrics.jsonl", []
+        """Read the metrics, skipping any line that a crash cut short."""
+        path = self.path / "metrics.jsonl"
+        lines = []
         for text in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError):
                 lines.append(json.loads(text))
         return [line for line in lines if isinstance(line, dict) and {"step", "psnr"} <= line.keys()]
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines of steps that a crash lost, which are about to be taken again."""
+        """Drop the lines after `step`, which a crash lost and training will repeat."""
         kept = [line for line in self.read_metrics() if line["step"] <= step]
         write_file(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
 
 
 def companion(run: Path, name: str) -> Path:
-    """Return the place of a file that belongs with a run: in its folder, or else beside its lone checkpoint."""
+    """Return the path of a run's side file: in its folder, or else beside its lone checkpoint."""
     folder = RunFolder.holding(run)
     return folder.path / name if folder else run.with_name(f"{run.stem}.{name}")
 
 
 class RunLock(contextlib.ExitStack):
-    """Keeps a folder to one run at a time. The lock is the system's, so it ends with the process however that ends."""
+    """Allows one run at a time in a folder. It is an OS lock, so it is released however the process ends."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
-        self._folder, self._lock = folder, filelock.FileLock(folder.path / ".lock")
+        self._folder = folder
+        self._lock = filelock.FileLock(folder.path / ".lock")
         self._launch = folder.path / ".launch"
 
     def __enter__(self) -> "RunLock":
-        """A folder that exists is taken at once, before its checkpoints are read."""
+        """Lock an existing folder at once, before its checkpoints are read."""
         if self._folder.is_run():
             self._take()
         return self
@@ -221,9 +216,7 @@ class RunLock(contextlib.ExitStack):
         if not self._lock.is_locked:
             self._take()
             if self._folder.checkpoints():
-                raise InputError(
-                    f"{self._folder.path}: another run has just written here. Choose another --expname"
-                )
+                raise self._error("another run has just written here. Choose another --expname")
 
     def is_restart(self) -> bool:
         """Whether torchrun has started this command again, after it had begun the run."""
@@ -237,11 +230,10 @@ class RunLock(contextlib.ExitStack):
         try:
             self.enter_context(self._lock.acquire(timeout=0))
         except filelock.Timeout:
-            raise InputError(
-                f"{self._folder.path}: another run is using this folder. Stop it, or choose another --expname"
-            ) from None
+            raise self._error("another run is using this folder. Stop it, or change --expname") from None
         except OSError as error:
-            raise InputError(
-                f"{self._folder.path}: cannot be locked ({error.strerror}). Choose another --basedir"
-            ) from None
-        self._folder.sweep()
+            raise self._error(f"cannot be locked ({error.strerror}). {_OTHER_BASEDIR}") from None
+        self._folder.remove_partial_files()
+
+    def _error(self, cause: str) -> InputError:
+        return InputError(f"{self._folder.path}: {cause}")

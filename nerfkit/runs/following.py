@@ -13,14 +13,16 @@ from nerfkit.runs.checkpoint import Checkpoint, save_checkpoint
 from nerfkit.runs.folder import RunFolder
 
 _POLL_S, _WANTED_FOR_S = 1.0, 10.0
-_LEAST_INTERVAL_S, _TIME_SHARE = 4.0, 0.04  # between snapshots, and of the run's time that they may take
-# A run counts as going for this long after its last telemetry, and after its start.
+_MIN_INTERVAL_S = 4.0  # between snapshots
+_TIME_SHARE = 0.04  # of the run's time that snapshots may take
+# A run counts as training for this long after its last telemetry, and after its start.
 _SILENT_S, _STARTING_S = 10.0, 60.0
 
 
 class SnapshotWriter:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._next = folder, 0.0
+        self._folder = folder
+        self._next = 0.0
 
     def is_due(self) -> bool:
         """Call after each step. It looks at the disk once a second."""
@@ -36,7 +38,7 @@ class SnapshotWriter:
         try:
             save_checkpoint(replace(state, training={}), self._folder.snapshot)
         finally:
-            self._next = start + max(_LEAST_INTERVAL_S, (time.monotonic() - start) / _TIME_SHARE)
+            self._next = start + max(_MIN_INTERVAL_S, (time.monotonic() - start) / _TIME_SHARE)
 
     def close(self) -> None:
         for path in (self._folder.snapshot, self._folder.snapshot_request):
@@ -46,8 +48,9 @@ class SnapshotWriter:
 
 class Follower:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._next = folder, 0.0
-        self._seen = self._newest(with_snapshot=False)
+        self._folder = folder
+        self._next = 0.0
+        self._seen = _newest(folder.checkpoints()[-1:])
 
     @property
     def is_training(self) -> bool:
@@ -56,24 +59,22 @@ class Follower:
         return not is_finished and (telemetry < _SILENT_S or settings < min(telemetry, _STARTING_S))
 
     def news(self, wants_snapshots: bool) -> Path | None:
-        """Return a file that holds the run's model, if there is a newer one. It looks at the disk once a second."""
+        """Return the file of a newer model, if there is one. It looks at the disk once a second."""
         if time.monotonic() < self._next:
             return None
         self._next = time.monotonic() + _POLL_S
         if wants_snapshots and self.is_training:
             with contextlib.suppress(OSError):  # another user's run is followed by its checkpoints alone
                 self._folder.snapshot_request.touch()
-        before, self._seen = self._seen, max(self._seen, self._newest(with_snapshot=True))
-        return self._seen[1] if self._seen != before else None
+        newest = _newest([*self._folder.checkpoints()[-1:], self._folder.snapshot])
+        if newest <= self._seen:
+            return None
+        self._seen = newest
+        return newest[1]
 
-    def _newest(self, with_snapshot: bool) -> tuple[float, Path]:
-        paths = [*self._folder.checkpoints()[-1:], *[self._folder.snapshot] * with_snapshot]
-        return max(
-            [
-                (-math.inf, self._folder.snapshot),
-                *((_modified(path), path) for path in paths if path.exists()),
-            ]
-        )
+
+def _newest(paths: list[Path]) -> tuple[float, Path]:
+    return max(((_modified(path), path) for path in paths if path.exists()), default=(-math.inf, Path()))
 
 
 def _modified(path: Path) -> float:

@@ -11,16 +11,16 @@ from nerfkit.config.settings import Settings
 from nerfkit.models.registry import new_settings
 
 HEADER_KEY = "nerfkit"
-_MOST_BYTES = 100_000_000  # of a header, as in safetensors itself
-_PASSING = "N_iters", "max_time", "no_reload", "basedir", "datadir", "ft_path"
+_MAX_BYTES = 100_000_000  # of a header, as in safetensors itself
+_TRANSIENT = "N_iters", "max_time", "no_reload", "basedir", "datadir", "ft_path"
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """What decided a model, besides its resolved settings and its scene."""
+    """What determined a model, besides its resolved settings and its scene."""
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    # Settings as they were asked for, where the scene then settled them: `near` as None, say. None if unrecorded.
+    # The requested values of settings that the scene then decided, such as `near` = None. None if unrecorded.
     requested: dict[str, Any] | None = None
     # A digest of the source of a user's model. It is empty for a class that was passed in, and None if unrecorded.
     model_code: str | None = None
@@ -31,9 +31,9 @@ class Provenance:
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> "Provenance":
         if (stored := header.get("provenance")) is None:
-            # A run from before there were identities is known by those of its settings that last.
-            lasting = {key: value for key, value in migrated_settings(header).items() if key not in _PASSING}
-            return cls(hashlib.sha256(json.dumps(lasting, sort_keys=True).encode()).hexdigest()[:32])
+            # An old run has no id, so it gets a hash of the settings that resuming keeps.
+            stable = {key: value for key, value in migrated_settings(header).items() if key not in _TRANSIENT}
+            return cls(hashlib.sha256(json.dumps(stable, sort_keys=True).encode()).hexdigest()[:32])
         requested = stored["requested"]
         return cls(
             run_id=str(stored["run_id"]),
@@ -67,16 +67,15 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header | None:
-    """Return a checkpoint's header, or None if it has none that this version reads. `load_checkpoint` says why."""
+    """Return a checkpoint's header, or None if it is unreadable. `load_checkpoint` gives the reason."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            metadata = json.loads(file.read(min(length, _MOST_BYTES)))["__metadata__"]
+            metadata = json.loads(file.read(min(length, _MAX_BYTES)))["__metadata__"]
         header = json.loads(metadata[HEADER_KEY])
         settings = new_settings(migrated_settings(header))
-        return Header(
-            settings, int(header["step"]), float(header["elapsed_s"]), Provenance.from_header(header)
-        )
+        provenance = Provenance.from_header(header)
+        return Header(settings, int(header["step"]), float(header["elapsed_s"]), provenance)
     except (OSError, ValueError, LookupError, TypeError):
         return None
 
@@ -88,10 +87,10 @@ def newest_header(run: Path) -> Header | None:
 
 
 def migrated_settings(header: dict[str, Any]) -> dict[str, Any]:
-    """Return a header's settings, with those that were taken for granted when it was written."""
+    """Return a header's settings, adding those that were implicit in its version."""
     settings = dict(header["settings"])
     if header["version"] == 1:
         settings |= {"exposure": False, "hash_levels": 6, "hash_features": 8, "hash_width": 64}
     if settings.get("dataset_type") == "colmap":
-        settings.setdefault("colmap_model", 0)  # which was once the only one that was read
+        settings.setdefault("colmap_model", 0)  # older releases read only model 0
     return settings

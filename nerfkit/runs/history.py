@@ -1,4 +1,4 @@
-"""A run's checkpoints: opening the newest that is sound, and keeping only the last few."""
+"""A run's checkpoints: opening the newest intact one, and keeping only the last few."""
 
 import contextlib
 import logging
@@ -19,60 +19,56 @@ from nerfkit.runs.folder import RunFolder
 log = logging.getLogger(__name__)
 
 _PICKLES = ".tar", ".pt", ".pth", ".ckpt"
+Opened = tuple[Checkpoint, Path]  # and the file that it came from
 
 
-def open_checkpoint(
-    path: Path, custom: Custom | None = None, set_aside: bool = False
-) -> tuple[Checkpoint, Path]:
-    """Open the file that `path` names, or the newest sound checkpoint of the run folder that it names.
+def open_checkpoint(path: Path, custom: Custom | None = None, set_aside: bool = False) -> Opened:
+    """Open a checkpoint file, or the newest intact checkpoint in a run folder.
 
-    `set_aside` renames the damaged ones that were passed over, so that they never count among the newest again.
+    `set_aside` renames the damaged ones that were skipped, so that they no longer count as the newest.
     """
     if path.is_file() and path.suffix in _PICKLES and not is_safetensors(path):
-        raise InputError(
-            f"{path}: not a nerfkit checkpoint. If it is nerf-pytorch's, which holds no cameras, make a run of it: "
-            "nerfkit train --datadir SCENE --ft_path FILE --N_iters 0"
-        )
+        advice = "make a run of it: nerfkit train --datadir SCENE --ft_path FILE --N_iters 0"
+        raise InputError(f"{path}: not a nerfkit checkpoint. nerf-pytorch's has no cameras, so {advice}")
     if path.is_file():
         return load_checkpoint(path, custom), path
     if not path.exists():
         raise InputError(f"{path}: no such run folder or checkpoint")
     if not RunFolder(path).is_run():
         raise InputError(f"{path}: not a nerfkit run folder")
-    faults: dict[Path, Damaged] = {}
+    errors: dict[Path, Damaged] = {}
     for file in reversed(RunFolder(path).checkpoints()):
         try:
             checkpoint = load_checkpoint(file, custom)
         except Damaged as error:
-            faults[file] = error
+            errors[file] = error
             continue
-        for damaged, fault in faults.items():
-            log.warning("%s. Falling back to %s.", fault, file.name)
+        for damaged, cause in errors.items():
+            log.warning("%s. Falling back to %s.", cause, file.name)
             if set_aside:
                 damaged.rename(damaged.with_name(f"{damaged.name}.damaged"))
         return checkpoint, file
-    if faults:
-        raise InputError(f"{next(iter(faults.values()))}, and the run has no sound one before it")
+    if errors:
+        raise InputError(f"{next(iter(errors.values()))}, and the run has no intact one before it")
     raise InputError(f"{path}: the run has no checkpoint yet")
 
 
-def from_first_rank(
-    world: ProcessGroup, own: tuple[Checkpoint, Path] | None, custom: Custom | None
-) -> tuple[Checkpoint, Path] | None:
-    """Send every rank what `open_checkpoint` gave the first, since their hosts may not have that disk."""
+def from_first_rank(world: ProcessGroup, own: Opened | None, custom: Custom | None) -> Opened | None:
+    """Broadcast the checkpoint that rank 0 opened, since other hosts may not share its disk."""
     if world.size == 1 or (name := world.all_gather_json(own and str(own[1]))[0]) is None:
         return own
-    parcels = world.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
+    gathered = world.gather([torch.from_numpy(np.fromfile(name, np.uint8) if own else np.zeros(0, np.uint8))])
     if own:
         return own
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch:
-        parcels[0][0].numpy().tofile(copy := Path(scratch, Path(name).name))
+        gathered[0][0].numpy().tofile(copy := Path(scratch, Path(name).name))
         return load_checkpoint(copy, custom), Path(name)
 
 
 def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
-    """Write a checkpoint. The oldest go only once the new one is safely on the disk."""
-    path, keep = folder.checkpoint_path(checkpoint.step), checkpoint.settings.run.keep_checkpoints
+    """Write a checkpoint. The oldest are deleted only once the new one is safely on the disk."""
+    path = folder.checkpoint_path(checkpoint.step)
+    keep = checkpoint.settings.run.keep_checkpoints
     save_checkpoint(checkpoint, path)
     for old in folder.checkpoints()[:-keep] if keep else ():
         with contextlib.suppress(OSError):  # on Windows, while another program reads it
@@ -81,7 +77,7 @@ def add_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> Path:
 
 
 def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkpoint:
-    """Open a run folder or one checkpoint, by default without what only training needs. `model` is a user's own."""
+    """Open a run folder or one checkpoint, by default without the training state. `model` is a user's own."""
     custom = custom_model(model)
     checkpoint = open_checkpoint(run, custom)[0]
     name = checkpoint.settings.model
@@ -90,10 +86,6 @@ def open_run(run: Path, model: Any = None, for_training: bool = False) -> Checkp
     if name in MODELS and model not in (None, name):
         raise InputError(f"{run}: it holds the built-in {name} model, and takes no other")
     if custom and custom.code and checkpoint.provenance.model_code not in (None, "", custom.code):
-        log.warning(
-            "The code of %s has changed since %s was trained. If it now computes something else, these weights "
-            "do not suit it: train it again.",
-            custom.name,
-            run,
-        )
+        advice = "If it now computes something else, these weights do not suit it: train it again."
+        log.warning("The code of %s has changed since %s was trained. %s", custom.name, run, advice)
     return checkpoint

@@ -1,4 +1,4 @@
-"""Whether a checkpoint belongs with these settings and this scene."""
+"""Checking that a checkpoint matches the settings and the scene."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,18 @@ from nerfkit.host.threads import parallel_map
 from nerfkit.models.registry import short_name, spec_of
 from nerfkit.runs.checkpoint import Checkpoint
 
-_SAME_PICTURE = 12  # levels of 255, in the mean of a sixteenth of the image
+_TOLERANCE = 12  # levels of 255 by which a thumbnail's pixel may differ
 
 
 def model_difference(checkpoint: Checkpoint, settings: Settings) -> str | None:
     """Name the settings under which the checkpoint's weights would not fit or would mean something else."""
     before, now = checkpoint.settings.values(), settings.values()
-    own, is_same = spec_of(now["model"]), short_name(before["model"]) == short_name(now["model"])
-    keys = [key for key in (*own.shape * is_same, "white_bkgd") if before[key] != now[key]]
-    keys += [key for key in own.switches if bool(before[key]) != bool(now[key])] if is_same else ["model"]
+    if short_name(before["model"]) == short_name(now["model"]):
+        spec = spec_of(now["model"])
+        keys = [key for key in (*spec.shape, "white_bkgd") if before[key] != now[key]]
+        keys += [key for key in spec.switches if bool(before[key]) != bool(now[key])]
+    else:
+        keys = [key for key in ("white_bkgd", "model") if before[key] != now[key]]
     return ", ".join(f"{key} = {before[key]}, not {now[key]}" for key in keys) or None
 
 
@@ -34,10 +37,8 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
     if len(before) != len(now):
         return f"{len(before)} training views from {data.datadir}, not {len(now)}"
     if not all(np.allclose(old.pose, new.pose, atol=1e-5) for old, new in zip(before, now, strict=True)):
-        return (
-            f"other camera poses: those of {data.datadir} with camera_axes = {data.camera_axes} "
-            f"and do_pose_normalization = {data.do_pose_normalization}"
-        )
+        keys = f"camera_axes = {data.camera_axes} and do_pose_normalization = {data.do_pose_normalization}"
+        return f"other camera poses: those of {data.datadir} with {keys}"
     for old, new in zip(before, now, strict=True):
         # Through a lens whose distortion folds back within the frame, many focal lengths have the same fov_x.
         if abs(old.pinhole().fov_x - new.pinhole().fov_x) > 1e-3:
@@ -46,7 +47,7 @@ def camera_difference(checkpoint: Checkpoint, scene: Scene) -> str | None:
 
 
 def thumbnails_of(frames: Sequence[Frame], white: bool, store: PixelStore | None = None) -> Tensor:
-    """Return [frames, 4, 4, 3] uint8, from `store` or else from the files, and 0 for a frame that has no file.
+    """Return [frames, 4, 4, 3] uint8 thumbnails, from `store` or else the files. A frame without a file gets 0.
 
     A digest would change with the image size, or with the JPEG decoder.
     """
@@ -64,23 +65,13 @@ def thumbnails_of(frames: Sequence[Frame], white: bool, store: PixelStore | None
 
 
 def picture_difference(checkpoint: Checkpoint, scene: Scene, split: str, thumbnails: Tensor) -> str | None:
-    """Say how a split's images differ from those that the checkpoint had for the same cameras."""
-    views = zip(
-        scene.splits[split],
-        thumbnails.int(),
-        checkpoint.cameras[split],
-        checkpoint.thumbnails.get(split, ()),
-        strict=False,
-    )
-    others = [
-        frame
-        for frame, now, camera, before in views
-        if frame.source
-        and (split == "train" or (before.any() and np.allclose(camera.pose, frame.camera.pose, atol=1e-5)))
-        and (now - before).abs().max() > _SAME_PICTURE
-    ]
-    if not others:
-        return None
-    return f"other images: {others[0].source} has changed" + f", and {len(others) - 1} more" * (
-        len(others) > 1
-    )
+    """Say how a split's photos differ from those that the checkpoint had for the same cameras."""
+    stored = checkpoint.thumbnails.get(split, ())
+    views = zip(scene.splits[split], thumbnails.int(), checkpoint.cameras[split], stored, strict=False)
+    changed = []
+    for frame, now, camera, before in views:
+        is_same_view = before.any() and np.allclose(camera.pose, frame.camera.pose, atol=1e-5)
+        if frame.source and (split == "train" or is_same_view) and (now - before).abs().max() > _TOLERANCE:
+            changed.append(frame.source)
+    more = f", and {len(changed) - 1} more" if len(changed) > 1 else ""
+    return f"other images: {changed[0]} has changed{more}" if changed else None

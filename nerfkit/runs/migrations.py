@@ -10,7 +10,7 @@ def migrate_tensors(header: dict[str, Any], groups: dict[str, dict[str, Tensor]]
     """Change a checkpoint's groups of tensors in place."""
     if header["settings"].get("model") != "hash":
         return
-    if header["version"] == 1:  # which took these for granted
+    if header["version"] == 1:  # in which these were constants
         groups["model"]["cutoffs"] = torch.tensor([0.01, 0.02])
     training = groups.get("training", {})
     if "adam.table" in training:  # Adam's moments carry over to RMSprop and Muon

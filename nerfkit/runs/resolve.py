@@ -8,14 +8,7 @@ from typing import Any
 from nerfkit.config.files import BUILTIN_PREFIX, EASYSHIP_FOLDER, absolute, find_config, shipped_configs
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import Settings
-from nerfkit.models.registry import (
-    default_model,
-    default_values,
-    new_settings,
-    note_idle_keys,
-    short_name,
-    with_classic_sizes,
-)
+from nerfkit.models import registry
 from nerfkit.runs.config_file import read_config
 from nerfkit.runs.header import newest_header
 
@@ -26,28 +19,26 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
     """Flags override the file, which overrides the defaults. Paths come back absolute."""
     path = None if config is None else find_config(config)
     values = None if path is None else read_config(path)
-    if path and values is not None and _is_of_a_run(path):
-        values |= _place_of_run(Path(absolute(str(path.parent))), values)
+    if path and values is not None and _is_args_txt(path):
+        values |= _new_location(Path(absolute(str(path.parent))), values)
     elif values is not None:
-        values = with_classic_sizes(values)
+        values = registry.with_classic_sizes(values)
     if values is not None and "datadir" not in flags and _lacks_easyship(values):
         name = values["expname"].replace("Easyship", "builtin-ship")
-        # The ship's pictures already have the size that Easyship's are halved to.
+        # The ship's photos already have the size that Easyship's are halved to.
         values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name, "half_res": False}
-        log.warning(
-            "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene. "
-            "To get the real one, run `nerfkit data get easyship`.",
-            EASYSHIP_FOLDER,
-        )
+        text = "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene."
+        log.warning(f"{text} To get the real one, run `nerfkit data get easyship`.", EASYSHIP_FOLDER)
     if path is None and not flags.get("model"):
         header = newest_header(Path(absolute(flags["ft_path"]))) if flags.get("ft_path") else None
-        flags = {**flags, "model": default_model(flags, header.settings.model if header else None)}
-    values = default_values(values, flags)
+        flags = {**flags, "model": registry.default_model(flags, header.settings.model if header else None)}
+    values = registry.default_values(values, flags)
     given = {key: value for key, value in (values | dict(flags)).items() if value is not None}
-    note_idle_keys(given)
-    settings = new_settings(given)
+    registry.note_idle_keys(given)
+    settings = registry.new_settings(given)
 
-    datadir, run = settings.data.datadir, settings.run
+    datadir = settings.data.datadir
+    run = settings.run
     if not datadir:
         raise ConfigError("no scene given. Pass --datadir FOLDER, --datadir builtin:ship, or --config FILE")
     if not datadir.startswith(BUILTIN_PREFIX):
@@ -57,23 +48,23 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
         datadir=datadir,
         basedir=absolute(run.basedir),
         ft_path=run.ft_path and absolute(run.ft_path),
-        expname=run.expname or f"{scene}-{short_name(settings.model)}",
+        expname=run.expname or f"{scene}-{registry.short_name(settings.model)}",
     )
 
 
 def names_its_run(config: str | None, settings: Settings) -> bool:
-    """Tell whether a config is the `args.txt` of the very folder that `settings` name."""
-    if config is None or not _is_of_a_run(path := find_config(config)):
+    """Return whether a config is the `args.txt` of the folder that `settings` name."""
+    if config is None or not _is_args_txt(path := find_config(config)):
         return False
     return path.parent.resolve() == Path(settings.run.basedir, settings.run.expname).resolve()
 
 
-def _is_of_a_run(config: Path) -> bool:
+def _is_args_txt(config: Path) -> bool:
     return config.name == "args.txt" and config.with_name("run.json").is_file()
 
 
-def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
-    """A run's settings stand for the folder that they are in, though it has been copied or moved since."""
+def _new_location(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
+    """Point a run's settings at the folder that they are in, if it has been copied or moved."""
     written = Path(absolute(str(Path(stored.get("basedir", ""), stored.get("expname", "")))))
     if written.resolve() == folder.resolve():
         return {}
@@ -84,4 +75,4 @@ def _place_of_run(folder: Path, stored: Mapping[str, Any]) -> dict[str, str]:
 def _lacks_easyship(values: Mapping[str, Any]) -> bool:
     if Path(values.get("datadir", "")) != EASYSHIP_FOLDER or EASYSHIP_FOLDER.exists():
         return False
-    return any(values == with_classic_sizes(read_config(path)) for path in shipped_configs().values())
+    return any(values == registry.with_classic_sizes(read_config(p)) for p in shipped_configs().values())

@@ -18,7 +18,7 @@ def write_result(run: Path, step: int, psnr: float, split: str, views: int, peak
 
 
 def read_result(run: Path) -> dict[str, Any]:
-    """Return the newest figures, or none. A score from `nerfkit eval` comes before the run's own of that step."""
+    """Return the newest figures, if any. At one step, `nerfkit eval`'s score overrides the run's own."""
     paths = [*run.glob(FILE_NAME), *sorted(run.glob("eval_*/scores.json"))]
     documents = [(path, read_json(path)) for path in paths]
     for path, document in documents:

@@ -1,4 +1,4 @@
-"""What leaves a run's folder to be passed on holds none of the user's paths and nothing of the photos."""
+"""Checkpoints to share, which hold none of the user's paths and no thumbnails."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ _PATH_KEYS = "datadir", "expname", "ft_path", "model"
 
 
 def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return settings in which each path is only its last name, and which name no folder of runs and no host."""
+    """Return settings with each path cut to its last name, and `basedir` and `viewer_host` reset."""
     public = dict(values)
     for key in _PATH_KEYS:
         if values.get(key):
@@ -35,7 +35,7 @@ def without_paths(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_optimiser_state(checkpoint: Checkpoint) -> Checkpoint:
-    """Drop the large parts of the training state, all of which training can do without. A few kilobytes stay."""
+    """Drop the large parts of the training state, which training can restart without. A few kilobytes stay."""
     large = spec_of(checkpoint.settings.model).optimizer_state
     kept = {key: part for key, part in checkpoint.training.items() if not key.startswith(large)}
     return replace(checkpoint, training=kept)
@@ -45,14 +45,12 @@ def save_to_share(checkpoint: Checkpoint, run: Path, path: Path, compact: bool) 
     """Write a checkpoint that stands alone, with the crop of the `run` that it was opened from."""
     crop = read_crop(crop_path(run), checkpoint)
     _require_no_other_runs_files(checkpoint, path)
+    names = checkpoint.photo_names
     shared = replace(
         without_optimiser_state(checkpoint),
         settings=new_settings(without_paths(checkpoint.settings.values())),
         thumbnails={},
-        photo_names={
-            split: [PureWindowsPath(name).name for name in names]
-            for split, names in checkpoint.photo_names.items()
-        },
+        photo_names={split: [PureWindowsPath(name).name for name in names[split]] for split in names},
         crop=crop and crop_document(crop, checkpoint),
         is_compact=compact,
     )
@@ -63,7 +61,7 @@ def save_to_share(checkpoint: Checkpoint, run: Path, path: Path, compact: bool) 
 
 
 def scene_folder(checkpoint: Checkpoint) -> str:
-    """Return a checkpoint's `datadir`. A shared one has only its name, and the machine that wrote it knows the rest."""
+    """Return a checkpoint's `datadir`. For a shared one, the full path is in the exporting machine's cache."""
     datadir = checkpoint.settings.data.datadir
     if datadir.startswith(BUILTIN_PREFIX) or Path(datadir).is_absolute():
         return datadir
@@ -72,21 +70,17 @@ def scene_folder(checkpoint: Checkpoint) -> str:
 
 
 def _scene_note(checkpoint: Checkpoint) -> Path:
-    # A digest, since the identity comes from a file and must not choose a path.
+    # The id is hashed, since it comes from a file and must not choose a path.
     return cache_dir() / "scenes" / hashlib.sha256(ascii(checkpoint.provenance.run_id).encode()).hexdigest()
 
 
 def _require_no_other_runs_files(checkpoint: Checkpoint, path: Path) -> None:
-    """A shared checkpoint may be all that is left of its run, and a crop beside it comes before its own."""
+    """Refuse to replace another run's checkpoint, which may be its only copy, or to inherit a stale crop."""
     earlier = read_header(path)
+    advice = "Choose another name, or delete it first"
     if earlier and earlier.provenance.run_id != checkpoint.provenance.run_id:
-        raise InputError(
-            f"{path}: this holds another run's model, so it is left alone. Choose another name, or delete it first"
-        )
-    beside = crop_path(path)
-    if beside.exists() and not earlier:
-        raise InputError(
-            f"{beside}: this crop is of an earlier file. Choose another name, or delete it first"
-        )
-    if beside.exists():
-        log.warning("%s stays, and comes before the crop that the new file carries.", beside)
+        raise InputError(f"{path}: this holds another run's model, so it is left alone. {advice}")
+    if (beside := crop_path(path)).exists():
+        if not earlier:
+            raise InputError(f"{beside}: this crop is of an earlier file. {advice}")
+        log.warning("%s stays, and overrides the crop in the new file.", beside)

@@ -28,14 +28,15 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
     """Return the document that `nerfkit bench --scaling --json` prints."""
     settings = resolve(str(shipped_configs()["easyship"]), flags)
     device = choose_device(settings.compute.device)[0]
-    # One GPU can still time its own part of a step. Its link is then the host's, and there is no real run.
+    # One GPU can still time its own part of a step. The link is then the host's, and no real run is timed.
     has_gpus = device.type == "cuda" and sum(index >= device.index for index in usable_gpus()) >= RANKS
-    is_whole = device.type == "cpu" or has_gpus
+    has_devices = device.type == "cpu" or has_gpus
     threads = max(1, thread_count() // RANKS)
-    log.info("Timing %d ranks, of %d thread%s each.", RANKS, threads, "s" * (threads > 1))
+    log.info("Timing %d ranks, of %d %s each.", RANKS, threads, "threads" if threads > 1 else "thread")
     steps = {name: STEPS[name] for name in models}
+    flags = {**flags, "datadir": settings.data.datadir}
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as folder:
-        job = dict(flags) | {"datadir": settings.data.datadir}, steps, turns, threads, is_whole, Path(folder)
+        job = flags, steps, turns, threads, has_devices, Path(folder)
         ranks = spawn(measure, job, RANKS, join=False)
         try:
             while not ranks.join():

@@ -13,7 +13,7 @@ from nerfkit.host.process_group import ProcessGroup, pack, unpack
 
 @dataclass
 class FakeProcessGroup(ProcessGroup):
-    """This group assumes that the other ranks computed the same values, and counts what it would have sent."""
+    """Assumes that the other ranks computed the same values, and counts what it would have sent."""
 
     reductions: int = 0
     reduced_bytes: int = 0
@@ -26,17 +26,18 @@ class FakeProcessGroup(ProcessGroup):
 
     def max_(self, tensor: Tensor) -> Tensor:
         self._mark(tensor.device)
-        self.reductions, self.reduced_bytes = self.reductions + 1, self.reduced_bytes + tensor.nbytes
+        self.reductions += 1
+        self.reduced_bytes += tensor.nbytes
         return tensor
 
     def gather(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         self._mark(tensors[0].device)
         self.gathers += 1
-        self.gathered_bytes += sum(each.nbytes for each in tensors)
-        # Packing and unpacking are this rank's own work, so they are done.
-        flat, sizes = pack(tensors), [each.nbytes for each in tensors]
-        ranks = range(self.size)
-        return [unpack(flat if rank == self.rank else flat.clone(), sizes, tensors) for rank in ranks]
+        sizes = [each.nbytes for each in tensors]
+        self.gathered_bytes += sum(sizes)
+        flat = pack(tensors)  # packing and unpacking are this rank's own work, so they are timed
+        copies = (flat if rank == self.rank else flat.clone() for rank in range(self.size))
+        return [unpack(each, sizes, tensors) for each in copies]
 
     def _mark(self, device: torch.device) -> None:
         if self.first_collective_at is None:

@@ -1,7 +1,7 @@
 """What each of the benchmark's ranks does.
 
-Every case takes the same steps from the same model. The cases take turns, so that a machine that drifts treats them
-alike. The real run has a batch size at which nothing else is timed.
+Every case takes the same steps from the same model. The cases alternate, so that drift in the machine's speed affects
+them alike. The real run uses a batch size that the cost model was not fitted to.
 """
 
 import copy
@@ -13,7 +13,7 @@ import socket
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,36 +38,22 @@ RANKS = 2
 STEPS = {"nerf": (8, 3), "hash": (500, 60)}
 
 
-class _Batching(NamedTuple):
-    """The benchmark sizes each model's batch and layers in its own way."""
+class _Turn(NamedTuple):
+    """The means over one turn's steps."""
 
-    unit: str
-    key: str  # the setting that gives a batch's size in that unit
-    usual: Callable[[Any], float]  # that size, from its Trainer
-    changes: Mapping[str, Any]  # to the Easyship settings
-    layers: Callable[[Any], tuple[int, int, int, bool]]  # from the model: depth, width, units, is_dense
-
-
-def _nerf_layers(model: Any) -> tuple[int, int, int, bool]:
-    field = model.fields[-1]
-    units = sum(len(layer.bias) for layer in field.network().layers())
-    return field.shape.depth, field.shape.width, units, True
+    step_s: float
+    own_s: float  # before the exchange
+    samples: float
+    reductions: float
+    reduced_bytes: float
+    gathers: float
+    gathered_bytes: float
 
 
-_BATCHING = {
-    "nerf": _Batching(
-        "rays", "N_rand", lambda trainer: trainer.model.settings.train.N_rand, {}, _nerf_layers
-    ),
-    "hash": _Batching(
-        "samples",
-        "batch_samples",
-        lambda trainer: trainer.schedule.batch_samples,
-        {"lrate": HASH_RATE},
-        lambda model: (LEVELS, ENCODED, 4 * ENCODED, False),
-    ),
-}
-_SIZES = 0.5, 1.5  # of the usual batch
-_LARGE, _REPEATS, _BUSY_S = 4 << 20, 40, 0.004  # for the link
+_SIZES = 0.5, 1.5  # as multiples of the default batch
+_LARGE = 4 << 20  # bytes of the message that measures the link's bandwidth
+_REPEATS = 40
+_BUSY_S = 0.004
 
 
 def measure(
@@ -76,7 +62,7 @@ def measure(
     models: Mapping[str, tuple[int, int]],  # with their STEPS
     turns: int,
     threads: int,
-    is_whole: bool,
+    has_devices: bool,  # whether each rank has one of its own
     folder: Path,
 ) -> None:
     tune_process()
@@ -84,12 +70,14 @@ def measure(
     torch.set_num_threads(threads)
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    workload, world = Workload(flags), ProcessGroup(rank, RANKS, rank * is_whole, RANKS)
-    on_gpus = is_whole and uses_cuda(workload.settings.compute.device)
+    workload = Workload(flags)
+    world = ProcessGroup(rank, RANKS, rank if has_devices else 0, RANKS)
+    on_gpus = has_devices and uses_cuda(workload.settings.compute.device)
     transport = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(transport, (folder / "store").as_uri(), None, RANKS, rank)
-    cases = {name: _Cases(workload, name, steps, world, is_whole) for name, steps in models.items()}
-    backend, links = next(iter(cases.values())).backend, []
+    cases = {name: _Benchmark(workload, name, steps, world, has_devices) for name, steps in models.items()}
+    backend = next(iter(cases.values())).backend
+    links = []
     for _ in range(turns):
         links.append(_link(world, backend.device if on_gpus else torch.device("cpu")))
         for each in cases.values():
@@ -109,9 +97,10 @@ def _link(world: ProcessGroup, device: torch.device) -> Link:
     """Measure the link. Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
 
     def seconds(size: int) -> float:
-        tensor, work, times = torch.zeros(size // 4, device=device), torch.zeros(_LARGE), []
+        tensor, work = torch.zeros(size // 4, device=device), torch.zeros(_LARGE)
+        times = []
         for _ in range(_REPEATS):
-            # As in a step, the link has been idle and the caches hold other things. A tight loop would flatter it.
+            # As in a step, the link has been idle and the caches hold other things. A tight loop would be faster.
             busy_until = time.perf_counter() + _BUSY_S
             for part in itertools.cycle(work.chunk(256)):
                 part.add_(1)
@@ -126,84 +115,88 @@ def _link(world: ProcessGroup, device: torch.device) -> Link:
     return Link(small / 2, _LARGE / max(large - small, 1e-6))
 
 
-class _Cases:
+class _Benchmark:
+    """Times one model in three cases: alone, with a fake process group, and with the real one."""
+
     def __init__(
-        self, workload: Workload, name: str, steps: tuple[int, int], world: ProcessGroup, is_whole: bool
+        self, workload: Workload, name: str, steps: tuple[int, int], world: ProcessGroup, has_devices: bool
     ) -> None:
-        self._store, self._world, self._is_whole = workload.store, world, is_whole
-        self._batching = _BATCHING[name]
-        changes = {"model": name, "N_iters": 10**9, "precrop_iters": 0, **self._batching.changes}
-        self._settings = workload.settings.changed(**changes)
-        self._model = new_model(self._settings)
-        self._model.subject, alone = workload.subject, ProcessGroup(local_rank=world.local_rank)
+        self._store = workload.store
+        self._world = world
+        self._has_devices = has_devices
+        self._is_hash = name == "hash"  # whose batch is counted in samples, and not in rays
+        changes = {"lrate": HASH_RATE} if self._is_hash else {}
+        self._settings = workload.settings.changed(model=name, N_iters=10**9, precrop_iters=0, **changes)
+        self._model: Any = new_model(self._settings)
+        self._model.subject = workload.subject
+        alone = ProcessGroup(local_rank=world.local_rank)
         self.backend = self._model.prepare(self._settings.compute, True, alone, fused=True)
         factor = 1 if self.backend.device.type == "cpu" else 10
         self._after, self._steps = (count * factor for count in steps)
         self._model.use_backend(replace(self.backend, world=world))
-        trainer = Trainer(self._model, self._store, {})
+        trainer: Any = Trainer(self._model, self._store, {})
         for step in range(self._after):
             trainer.step(step, 0)
-        self._state, self._figures = trainer.state(), defaultdict[tuple[str, float], list[list[float]]](list)
+        self._state = trainer.state()
+        self._turns = defaultdict[tuple[str, float], list[_Turn]](list)  # by case and batch size
         self._moment_bytes = sum(group.moments.nbytes for group in trainer.optimizer.groups)
-        self._batch = round(self._batching.usual(trainer))
+        self._batch = round(trainer.schedule.batch_samples if self._is_hash else self._settings.train.N_rand)
 
     def take_turn(self) -> None:
         world = self._world
         for size in _SIZES:
             self._time("alone", size, ProcessGroup(), runs=world.is_main)
             fake = FakeProcessGroup(world.rank, world.size)
-            self._time("fake", size, fake, runs=world.is_main or self._is_whole)
-        if self._is_whole:
+            self._time("fake", size, fake, runs=world.is_main or self._has_devices)
+        if self._has_devices:
             self._time("real", 1.0, world, runs=True)
 
     def result(self) -> dict[str, Any] | None:
         if not self._world.is_main:
             return None
 
-        def line(case: str, figure: Callable[[Sequence[float]], float], ranks: int = 1) -> Line:
-            low, high = (statistics.median(map(figure, self._figures[case, size])) for size in _SIZES)
+        def line(case: str, figure: Callable[[_Turn], float], ranks: int = 1) -> Line:
+            low, high = (statistics.median(map(figure, self._turns[case, size])) for size in _SIZES)
             slope = max(0.0, (high - low) / ((_SIZES[1] - _SIZES[0]) * self._batch / ranks))
             # Noise must not make a part of the step cost less than nothing.
             fixed = max(0.0, (low + high) / 2 - slope * self._batch / ranks)
             return Line(fixed, ((low + high) / 2 - fixed) / (self._batch / ranks))
 
-        _, _, samples, reductions, reduced_bytes, gathers, _ = self._figures["fake", _SIZES[0]][0]
+        first = self._turns["fake", _SIZES[0]][0]
         costs = Costs(
-            unit=self._batching.unit,
+            unit="samples" if self._is_hash else "rays",
             batch=self._batch,
-            alone_s=line("alone", lambda row: row[0]),
-            own_s=line("fake", lambda row: row[1], RANKS),
-            shared_s=line("fake", lambda row: row[0] - row[1]),
-            reductions=reductions,
-            reduced_bytes=reduced_bytes,
-            gathers=gathers,
-            gathered_bytes=line("fake", lambda row: row[6], RANKS),
-            shape=self._shape(samples * RANKS / (_SIZES[0] * self._batch)),
+            alone_s=line("alone", lambda turn: turn.step_s),
+            own_s=line("fake", lambda turn: turn.own_s, RANKS),
+            shared_s=line("fake", lambda turn: turn.step_s - turn.own_s),
+            reductions=first.reductions,
+            reduced_bytes=first.reduced_bytes,
+            gathers=first.gathers,
+            gathered_bytes=line("fake", lambda turn: turn.gathered_bytes, RANKS),
+            shape=self._shape(first.samples * RANKS / (_SIZES[0] * self._batch)),
         )
-        real = statistics.median(row[0] for row in self._figures["real", 1.0]) if self._is_whole else None
-        two_ranks = {"measured_step_s": real}
+        real = [turn.step_s for turn in self._turns["real", 1.0]]
+        two_ranks = {"measured_step_s": statistics.median(real) if real else None}
         return {"backend": self.backend.description, "costs": costs.as_json(), "two_ranks": two_ranks}
 
     def _shape(self, samples_each: float) -> Shape:
-        model, size = self._model, DTYPES[self.backend.precision].itemsize
-        parameters = sum(each.numel() for each in model.parameters())
-        depth, width, units, is_dense = self._batching.layers(model)
-        return Shape(
-            parameters,
-            depth,
-            samples_each,
-            width * size,
-            units * size,
-            is_dense,
-            self._moment_bytes / parameters,
-        )
+        if self._is_hash:
+            depth, width, units = LEVELS, ENCODED, 4 * ENCODED
+        else:
+            field = self._model.fields[-1]
+            depth, width = field.shape.depth, field.shape.width
+            units = sum(len(layer.bias) for layer in field.network().layers())
+        size = DTYPES[self.backend.precision].itemsize
+        count = sum(each.numel() for each in self._model.parameters())
+        moment_bytes = self._moment_bytes / count
+        return Shape(count, depth, samples_each, width * size, units * size, not self._is_hash, moment_bytes)
 
     def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
-        """Record a step's mean seconds, those before the exchange, its samples, and what it would send."""
+        """Time one turn of a case. A rank for which `runs` is False only joins the collectives."""
         if runs:
-            batch = {self._batching.key: max(RANKS, round(size * self._batch))}
+            key = "batch_samples" if self._is_hash else "N_rand"
             model, state = copy.deepcopy((self._model, self._state))
-            model.settings = self._settings.changed(**batch)
+            model.settings = self._settings.changed(**{key: max(RANKS, round(size * self._batch))})
             model.use_backend(replace(self.backend, world=world))
             trainer = Trainer(model, self._store, state)
             first = self._after + max(1, self._steps // 6)
@@ -216,10 +209,10 @@ class _Cases:
         waited_s = float((self._world.max_(own_s.clone()) - own_s).sum())
         if runs:
             totals[:2] = totals[0] + waited_s, float(own_s.sum()) + waited_s
-            self._figures[case, size].append([total / self._steps for total in totals])
+            self._turns[case, size].append(_Turn(*(total / self._steps for total in totals)))
 
     def _totals(self, trainer: Trainer, first: int, own_s: torch.Tensor) -> list[float]:
-        """Take a turn's steps, fill in `own_s`, and return the totals that `_time` records, with 0 for `own_s`."""
+        """Take a turn's steps, fill in `own_s`, and return the totals of `_Turn`'s fields, with 0 for `own_s`."""
         backend = trainer.backend
         fake = backend.world if isinstance(backend.world, FakeProcessGroup) else FakeProcessGroup()
 
@@ -230,7 +223,8 @@ class _Cases:
 
         before = counters()
         for step in range(first, first + self._steps):
-            start, fake.first_collective_at = time.perf_counter(), None
+            fake.first_collective_at = None
+            start = time.perf_counter()
             trainer.step(step, 0)
             own_s[step - first] = (fake.first_collective_at or start) - start
         return [now - then for now, then in zip(counters(), before, strict=True)]

@@ -29,11 +29,12 @@ from nerfkit.runs.crop import Crop
 
 log = logging.getLogger(__name__)
 
-# The views, and their pixels for each voxel across. The classic model takes seconds for a view on a CPU.
+# The count of depth maps, and their pixels per voxel. The classic model takes seconds for one on a CPU.
 _USUAL_VIEWS, _SLOW_VIEWS = (100, 2.0), (32, 0.8)
-_ENOUGH_PIXELS, _LEAST_FINENESS = 320, 1.25  # larger views add time, and no accuracy
+_ENOUGH_PIXELS = 320  # across a depth map: larger ones add time, and no accuracy
+_MIN_PER_VOXEL = 1.25
 TEXTURED_FACES = 40_000
-TEXELS_A_VOXEL = 8  # along a texture's side, for each voxel along the mesh's
+TEXELS_A_VOXEL = 8  # the texture's size over the grid's resolution
 _BORDER_VOXELS = 4
 _MATT = {"metallicFactor": 0.0, "roughnessFactor": 1.0}
 
@@ -55,7 +56,7 @@ class Surface(NamedTuple):
 
 
 def can_texture() -> bool:
-    """Tell whether the packages for a texture are installed, and warn if they are not."""
+    """Return whether the packages for a texture are installed, and warn if they are not."""
     try:
         require("a texture", "fast_simplification", "xatlas")
     except InputError as error:
@@ -71,58 +72,52 @@ def surface_of(
     crop: Crop | None,
     subject: Subject | None = None,
 ) -> Surface:
-    """Return the model's visible surface within `crop`. `subject` spares a search, if one has been made."""
-    count, fineness = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS
-    cameras, resolution = checkpoint.training_cameras, options.resolution
+    """Return the model's visible surface within `crop`. Pass `subject` if it is already known."""
+    count, per_voxel = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS
+    cameras = checkpoint.training_cameras
     if crop and crop.subject_only and not (subject := subject or find_subject(renderer, cameras)):
         log.warning("No subject was found, so all that is within the crop is kept.")
-    some, box = subsample(cameras, options.views or count), crop and crop.box
+    some = subsample(cameras, options.views or count)
     log.info("Fusing the depth of %d views.", len(some))
-    across = min(fineness * resolution, max(_ENOUGH_PIXELS, _LEAST_FINENESS * resolution))
-    views = render_depth_maps(renderer, some, across**2, box)
-    box = box or near_surfaces(views)
-    side = float(box.size.max()) / resolution
+    across = min(per_voxel * options.resolution, max(_ENOUGH_PIXELS, _MIN_PER_VOXEL * options.resolution))
+    views = render_depth_maps(renderer, some, across**2, crop and crop.box)
+    box = crop.box if crop else near_surfaces(views)
+    voxel = float(box.size.max()) / options.resolution
     border = _BORDER_VOXELS if crop and crop.subject_only and subject else 0
-    volume = fused_volume(views, box.grown(border * side), resolution + 2 * border)
+    volume = fused_volume(views, box.grown(border * voxel), options.resolution + 2 * border)
     if not len((mesh := volume.mesh()).faces):
         advice = "Train for longer, raise --views, or widen the crop or --bounds"
         raise RunError(f"the views agree on no surface within the bounds. {advice}")
     if border and subject:
         if not (chosen := subject_in(mesh, subject))[mesh.faces].all(axis=1).any():
-            raise RunError(
-                "the crop holds no part of the subject. Set its subject_only to false, to keep all that it holds"
-            )
+            raise RunError("the crop holds no part of the subject. Set subject_only to false to keep it all")
         mesh = closed(volume, mesh, chosen, box)
     if faces := options.faces or (options.texture and TEXTURED_FACES):
         mesh = simplified(mesh, faces)
     baked = None
     if options.texture:
         log.info("Unwrapping %s triangles, and baking their texture.", f"{len(mesh.faces):,}")
-        baked = textured(mesh, renderer, views, side, options.texture)
+        baked = textured(mesh, renderer, views, voxel, options.texture)
         mesh = baked.mesh
     *centre, scale = checkpoint.normalisation
-    return Surface(
-        mesh._replace(vertices=mesh.vertices / scale + centre),
-        _levelling(up_direction(cameras)),
-        baked,
-        checkpoint.origin,
-    )
+    mesh = mesh._replace(vertices=mesh.vertices / scale + centre)
+    return Surface(mesh, _rotation_to_y(up_direction(cameras)), baked, checkpoint.origin)
 
 
 def standing(surface: Surface, box: Box | None) -> Surface:
-    """Return the surface centred on the y axis and standing on the origin, and turned as an upright box is."""
+    """Place the surface with the middle of its base at the origin, and its axes along the box's."""
     around = Box.around(surface.mesh.vertices, box.rotation if box else surface.upright[:3, :3].T)
     upright = np.eye(4)
-    upright[:3] = np.column_stack(
-        [around.rotation.T, (0, around.size[1] / 2, 0) - around.centre @ around.rotation]
-    )
+    upright[:3, :3] = around.rotation.T
+    upright[:3, 3] = (0, around.size[1] / 2, 0) - around.centre @ around.rotation
     return surface._replace(upright=upright)
 
 
-def _levelling(up: np.ndarray) -> np.ndarray:
-    """Return the [4, 4] least rotation that takes `up` to +Y."""
-    turn, matrix = np.array([1 + up[1], *np.cross(up, (0, 1, 0))]), np.eye(4)
-    matrix[:3, :3] = from_quaternion(np.array([0.0, 1, 0, 0]) if math.isclose(up[1], -1) else turn)
+def _rotation_to_y(up: np.ndarray) -> np.ndarray:
+    """Return the shortest [4, 4] rotation that takes `up` to +Y."""
+    quaternion = [0.0, 1, 0, 0] if math.isclose(up[1], -1) else [1 + up[1], *np.cross(up, (0, 1, 0))]
+    matrix = np.eye(4)
+    matrix[:3, :3] = from_quaternion(np.array(quaternion))
     return matrix
 
 
@@ -130,19 +125,20 @@ def write_geometry(path: Path, surface: Surface, points: int | None = None) -> s
     """Write the mesh, or `points` samples of it, and return a description of what was written."""
     import trimesh
 
-    kind, mesh, colours = path.suffix.lower()[1:], surface.mesh, surface.mesh.colours
-    if kind == "glb":  # whose vertex colours are linear
-        colours = np.round(255 * srgb_to_linear(colours / 255))
+    kind = path.suffix.lower()[1:]
+    mesh = surface.mesh
+    # glTF's vertex colours are linear.
+    colours = np.round(255 * srgb_to_linear(mesh.colours / 255)) if kind == "glb" else mesh.colours
     rgba = np.column_stack([colours, np.full(len(colours), 255)]).astype(np.uint8)
     shape: Any = trimesh.Trimesh(mesh.vertices, mesh.faces, vertex_colors=rgba, process=False)
-    words = f"a {'textured ' * bool(surface.texture)}mesh of {len(mesh.faces):,} triangles"
+    summary = f"a {'textured mesh' if surface.texture else 'mesh'} of {len(mesh.faces):,} triangles"
     if points:
         random = np.random.default_rng(0)
         corners = mesh.faces[random.choice(len(mesh.faces), points, p=shape.area_faces / shape.area)]
-        shares = random.dirichlet(np.ones(3), points)[..., None]
-        shape = trimesh.PointCloud((mesh.vertices[corners] * shares).sum(axis=1))
-        shape.colors = (rgba[corners] * shares).sum(axis=1).round().astype(np.uint8)
-        words = f"{points:,} points"
+        weights = random.dirichlet(np.ones(3), points)[..., None]
+        shape = trimesh.PointCloud((mesh.vertices[corners] * weights).sum(axis=1))
+        shape.colors = (rgba[corners] * weights).sum(axis=1).round().astype(np.uint8)
+        summary = f"{points:,} points"
     elif baked := surface.texture:
         Image.fromarray(baked.image).save(jpeg := io.BytesIO(), "JPEG", quality=95, subsampling=0)
         image = Image.open(jpeg)  # trimesh writes a JPEG only for an image that was one
@@ -157,26 +153,28 @@ def write_geometry(path: Path, surface: Surface, points: int | None = None) -> s
         write_file(path, _ply(shape, bool(points), is_double=bool(surface.origin.any())))
     else:
         write_file(path, shape.export(file_type=kind, header="nerfkit"))
-    return f"{words}, from ({low}) to ({high})"
+    return f"{summary}, from ({low}) to ({high})"
 
 
 def _ply(shape: Any, is_cloud: bool, is_double: bool) -> bytes:
     """Return a binary PLY file. trimesh's own always has float32 positions."""
     number, name = ("<f8", "double") if is_double else ("<f4", "float")
-    vertices = np.empty(len(shape.vertices), [("place", number, 3), ("colour", "u1", 4)])
-    vertices["place"], vertices["colour"] = shape.vertices, shape.visual.vertex_colors
+    vertices = np.empty(len(shape.vertices), [("xyz", number, 3), ("rgba", "u1", 4)])
+    vertices["xyz"] = shape.vertices
+    vertices["rgba"] = shape.visual.vertex_colors
     faces = np.empty(0 if is_cloud else len(shape.faces), [("count", "u1"), ("corners", "<i4", 3)])
     lines = ["ply", "format binary_little_endian 1.0", "comment nerfkit", f"element vertex {len(vertices)}"]
     lines += [f"property {name} {axis}" for axis in "xyz"]
     lines += [f"property uchar {channel}" for channel in ("red", "green", "blue", "alpha")]
     if not is_cloud:
-        faces["count"], faces["corners"] = 3, shape.faces
+        faces["count"] = 3
+        faces["corners"] = shape.faces
         lines += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
     return "\n".join([*lines, "end_header\n"]).encode() + vertices.tobytes() + faces.tobytes()
 
 
 def _glb(shape: Any, surface: Surface, is_cloud: bool) -> bytes:
-    """glTF's positions are float32, so a far origin goes into the node's matrix, which is text."""
+    """Return a GLB file. Its positions are float32, so a far origin goes into the node's matrix, which is text."""
     upright = surface.upright.copy()
     if surface.origin.any():
         upright[:3, 3] += upright[:3, :3] @ surface.origin

@@ -1,4 +1,4 @@
-"""What an export is asked for. It loads without torch, so that a mistake is reported at once."""
+"""The options of an export. This imports no torch, so that a mistake is reported at once."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ LIMITS = {
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """The flags of `nerfkit export`. None leaves the choice to it."""
+    """The flags of `nerfkit export`. None means the default."""
 
     out: Path
     crop: bool | None = None
@@ -43,19 +43,18 @@ class ExportOptions:
         return self.kind == ".glb" and not self.points
 
     def check(self) -> None:
-        out, bounds = self.out, self.bounds
+        out = self.out
         if self.kind not in SUFFIXES or out.is_dir():
             raise InputError(f"{out}: an export must be a file that ends in {', '.join(SUFFIXES)}")
-        for name, (least, most) in LIMITS.items():
+        for name, (low, high) in LIMITS.items():
             value = getattr(self, name)
             is_switch = name == "texture" and isinstance(value, bool)
-            if not (value is None or is_switch or (isinstance(value, int) and least <= value <= most)):
-                raise InputError(f"{name} must be a whole number from {least:g} to {most:g}, not {value!r}")
-        if bounds is not None and not (
-            len(bounds) == 6
-            and all(-math.inf < bounds[axis] < bounds[axis + 3] < math.inf for axis in range(3))
-        ):
-            raise InputError("--bounds takes the least x, y and z, and then greater ones")
+            if not (value is None or is_switch or (isinstance(value, int) and low <= value <= high)):
+                raise InputError(f"{name} must be a whole number from {low:g} to {high:g}, not {value!r}")
+        if (box := self.bounds) is not None:
+            is_valid = len(box) == 6 and all(-math.inf < box[i] < box[i + 3] < math.inf for i in range(3))
+            if not is_valid:
+                raise InputError("--bounds takes the lowest x, y and z, and then greater ones")
         if self.kind in (".tar", ".safetensors"):
             for name in ("points", "bounds", "crop", "faces", "texture"):
                 if getattr(self, name) is not None:
@@ -63,7 +62,7 @@ class ExportOptions:
             return
         if self.texture and not self.is_glb_mesh:
             raise InputError(f"{out}: --texture is for a mesh in a .glb")
-        if bounds is not None and self.crop:
+        if self.bounds is not None and self.crop:
             raise InputError("--bounds and --crop each choose a box, so give only one")
         modules = ["skimage", "trimesh"]
         if self.faces or self.texture:

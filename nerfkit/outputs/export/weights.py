@@ -18,7 +18,8 @@ from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_VIEWS, _PIXELS = 8, 1024  # that are scored. With every sample evaluated, a CPU takes a second for each view.
+_VIEWS = 8  # that are scored. With every sample evaluated, each takes a second on a CPU.
+_PIXELS = 1024
 
 
 def weights_exporter(checkpoint: Checkpoint, run: Path) -> ModuleType:
@@ -30,15 +31,14 @@ def weights_exporter(checkpoint: Checkpoint, run: Path) -> ModuleType:
 
 
 def export_weights(
-    exporter: ModuleType, checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
+    run: Path, checkpoint: Checkpoint, renderer: Renderer, path: Path, steps: int
 ) -> dict[str, float | None]:
     """Export, and return PSNRs: `psnr` and `psnr_before` against the data if it is there, and their `agreement`."""
     model = renderer.model
+    exporter = weights_exporter(checkpoint, run)
     exported = exporter.export_weights(path, model, checkpoint.step, checkpoint.training_cameras, steps)
     if checkpoint.origin.any():
-        log.warning(
-            "Before all else, camera positions must have (%s) taken from them.", point_text(checkpoint.origin)
-        )
+        log.warning("First of all, subtract (%s) from camera positions.", point_text(checkpoint.origin))
     try:
         split, frames = (scene := scene_of(checkpoint)).held_out()
         require_own_images(checkpoint, scene, split)
@@ -50,12 +50,11 @@ def export_weights(
     for frame in subsample(frames, _VIEWS):
         if not len(chosen := random_pixels(frame, _PIXELS)):
             continue
-        before, after = (
-            rendered_pixels(each, frame.camera, chosen) for each in (renderer, Renderer(exported))
-        )
+        before = rendered_pixels(renderer, frame.camera, chosen)
+        after = rendered_pixels(Renderer(exported), frame.camera, chosen)
         scores["agreement"].append(psnr(after, before))
         if frame.read:
-            truth = frame.pixels(bool(model.background)).reshape(-1, 4)[chosen, :3]
-            scores["psnr"].append(psnr(after, truth))
-            scores["psnr_before"].append(psnr(before, truth))
+            photo = frame.pixels(bool(model.background)).reshape(-1, 4)[chosen, :3]
+            scores["psnr"].append(psnr(after, photo))
+            scores["psnr_before"].append(psnr(before, photo))
     return {name: statistics.fmean(values) if values else None for name, values in scores.items()}

@@ -1,4 +1,4 @@
-"""One HTML file that shows a reconstruction. It holds its model, video and pictures, and needs no network."""
+"""One HTML file that shows a reconstruction. It holds its model, video and images, and needs no network."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -26,7 +26,8 @@ class Showcase(NamedTuple):
 
 
 def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> None:
-    rendered, camera = showcase.rendered, checkpoint.training_cameras[0]
+    rendered = showcase.rendered
+    camera = checkpoint.training_cameras[0]
     views = f"{len(rendered.views)} {'held-out' if showcase.is_held_out else 'training'} photos"
     figures = {
         f"PSNR on {views}": f"{rendered.psnr:.1f} dB",
@@ -51,18 +52,15 @@ def write_showcase(path: Path, showcase: Showcase, checkpoint: Checkpoint) -> No
 
 
 def _pairs(showcase: Showcase, white: bool) -> Iterator[str]:
-    views, files = showcase.rendered.views, showcase.rendered.files
-    order = sorted(
-        (index for index, view in enumerate(views) if view.psnr is not None),
-        key=lambda index: views[index].psnr or 0,
-    )
+    files, views = showcase.rendered
+    psnrs = {index: view.psnr for index, view in enumerate(views) if view.psnr is not None}
+    order = sorted(psnrs, key=lambda index: psnrs[index])
     chosen = {order[-1]: "The best", order[len(order) // 2]: "A typical one", order[0]: "The worst"}
     for index, rank in chosen.items():
-        view, photo = views[index], showcase.frames[index].pixels(white)[..., :3]
+        view = views[index]
         mask = showcase.frames[index].scored_pixels()
-        images = _image(dimmed(iio.imread(files[index]), mask), "Render") + _image(
-            dimmed(photo, mask), "Photo"
-        )
+        images = _image(dimmed(iio.imread(files[index]), mask), "Render")
+        images += _image(dimmed(showcase.frames[index].pixels(white)[..., :3], mask), "Photo")
         yield f"<figure>{images}<figcaption>{rank}: {escape(view.name)}, {view.psnr:.1f} dB</figcaption></figure>"
 
 

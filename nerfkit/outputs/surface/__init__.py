@@ -1,1 +1,1 @@
-"""The surface of a model: depth maps, their fusion into a mesh, and the part of that which is the subject."""
+"""A model's surface: depth maps, their fusion into a mesh, and segmenting the subject from it."""

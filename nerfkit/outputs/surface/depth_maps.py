@@ -1,4 +1,4 @@
-"""A model's colour and depth from its training cameras, which are the places where it can be trusted."""
+"""Colour and depth rendered from the training cameras, where the model is most reliable."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,8 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.renderer import Renderer
 
-VISIBLE_VOXELS = 3.0
-"""A view sees a point if its depth there is this near to the point's."""
-
-_WINDOW_POINTS = 17  # along each side of a box, whose edges are curves in a fisheye's image
+VISIBLE_VOXELS = 3.0  # a point counts as visible within this distance of a view's depth
+_WINDOW_POINTS = 17  # sampled along each axis of a box, whose edges are curves through a fisheye
 
 
 class DepthMap(NamedTuple):
@@ -30,13 +28,13 @@ class DepthMap(NamedTuple):
         hit = self.depths.nonzero()[:, 0]
         return camera_rays(self.camera, hit).at(self.depths[hit, None])[:, 0]
 
-    def look_up(self, points: Tensor, side: float) -> tuple[Tensor, Tensor]:
-        """Return each point's pixel, and its signed distance in `side`s: NaN out of view, and inf with no surface."""
+    def look_up(self, points: Tensor, voxel: float) -> tuple[Tensor, Tensor]:
+        """Return each point's pixel and signed distance in voxels: NaN out of view, and inf with no surface."""
         x, y, depth = projection = self.camera.project(points)
         inside = self.camera.in_frame(projection)
         pixels = torch.where(inside, y.long() * self.camera.width + x.long(), 0)
         seen = self.depths[pixels]
-        return pixels, torch.where(inside, torch.where(seen > 0, seen - depth, torch.inf), torch.nan) / side
+        return pixels, torch.where(inside, torch.where(seen > 0, seen - depth, torch.inf), torch.nan) / voxel
 
 
 def render_depth_maps(
@@ -44,28 +42,24 @@ def render_depth_maps(
 ) -> list[DepthMap]:
     """Render about `pixels` pixels from each camera: of its whole image, or of the part that shows `box`."""
     maps = []
-    windows = (camera.undistorted() for camera in cameras)
-    for camera in progress_bar(windows, "Rendering depth", len(cameras)):
+    for camera in progress_bar(map(Camera.undistorted, cameras), "Rendering depth", len(cameras)):
         if box is None or (camera := _window(camera, box)).pixels:
             scale = math.sqrt(pixels / camera.pixels)
-            camera = camera.resized(*(max(1, round(side * scale)) for side in (camera.width, camera.height)))
+            camera = camera.resized(*(max(1, round(n * scale)) for n in (camera.width, camera.height)))
             rgba, depths = renderer.render(camera, depth=True, cut_out=True)
-            maps.append(
-                DepthMap(
-                    camera, torch.from_numpy(rgba.reshape(-1, 4)[:, :3]), torch.from_numpy(depths.ravel())
-                )
-            )
+            colours = torch.from_numpy(rgba.reshape(-1, 4)[:, :3])
+            maps.append(DepthMap(camera, colours, torch.from_numpy(depths.ravel())))
     return maps
 
 
 def _window(camera: Camera, box: Box) -> Camera:
-    """Return the camera of the part of an image that shows the box. It has no pixels if there is none."""
+    """Crop a camera's image to the part that shows the box, which may be empty."""
     if ((box.corners - camera.position) @ camera.forward).min() <= 0:
         return camera
     lattice = torch.cartesian_prod(*[torch.linspace(-0.5, 0.5, _WINDOW_POINTS)] * 3).numpy()
     x, y, _ = camera.project(torch.from_numpy(box.to_world(lattice * box.size)))
-    places = torch.column_stack([x, y]).numpy()
+    coords = torch.column_stack([x, y]).numpy()
     size = camera.width, camera.height
-    left, top = np.floor(places.min(axis=0)).clip(0, size).astype(int).tolist()
-    right, bottom = np.ceil(places.max(axis=0)).clip(0, size).astype(int).tolist()
+    left, top = np.floor(coords.min(axis=0)).clip(0, size).astype(int).tolist()
+    right, bottom = np.ceil(coords.max(axis=0)).clip(0, size).astype(int).tolist()
     return replace(camera, cx=camera.cx - left, cy=camera.cy - top, width=right - left, height=bottom - top)

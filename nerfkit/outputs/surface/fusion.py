@@ -21,29 +21,32 @@ from nerfkit.outputs.surface.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
-# In voxels: the distance's limit; how far behind a surface a view still counts; and how much every surface is
-# thickened, so that a sheet with no thickness has an inside.
-_TRUNCATION, _BEHIND, _THICKENING = 3.0, 2.5, 0.35
-_FREE_WEIGHT = 0.1  # of a view that sees well past a voxel. A rope is missed by more pixels than hit it.
-_LEAST_VIEWS, _LEAST_PART = 2, 0.002  # the second is a share of the faces, for a connected component
-_POINTS_A_VIEW, _OUTLIERS, _VOXELS_AT_ONCE = 20_000, 2e-4, 1 << 17
+_TRUNCATION = 3.0  # of the distance, in voxels, as are the next two
+_BEHIND = 2.5  # how far behind a surface a view still counts
+_THICKENING = 0.35  # of every surface, so that a thin sheet has an inside
+_FREE_WEIGHT = 0.1  # of a view that sees well past a voxel. It is low because most pixels miss a thin rope.
+_MIN_VIEWS = 2
+_MIN_PART = 0.002  # the share of the faces below which a connected component is dropped
+_VIEW_POINTS = 20_000
+_OUTLIERS = 2e-4
+_CHUNK = 1 << 17
 
 
 class Volume(NamedTuple):
     """A TSDF on a grid that fills a box."""
 
     box: Box
-    side: float  # of a voxel
+    voxel: float  # a voxel's size
     distances: np.ndarray  # [X, Y, Z] in voxels, positive outside
-    near: np.ndarray  # [X, Y, Z] bool: whether a voxel is near a surface, without which it has no distance
-    known: np.ndarray  # [X, Y, Z] bool: whether enough views have seen it, too
+    near: np.ndarray  # [X, Y, Z] bool: near a surface. Other voxels have no distance.
+    known: np.ndarray  # [X, Y, Z] bool: near a surface, and seen by enough views
     views: Sequence[DepthMap]
 
     def to_grid(self, points: np.ndarray) -> np.ndarray:
-        return (self.box.to_local(points) + self.box.size / 2) / self.side
+        return (self.box.to_local(points) + self.box.size / 2) / self.voxel
 
-    def to_world(self, places: np.ndarray) -> np.ndarray:
-        return self.box.to_world(places * self.side - self.box.size / 2)
+    def to_world(self, coords: np.ndarray) -> np.ndarray:
+        return self.box.to_world(coords * self.voxel - self.box.size / 2)
 
     def mesh(self) -> Mesh:
         """Return the surface that the views agree on. It may be empty."""
@@ -51,35 +54,38 @@ class Volume(NamedTuple):
 
         if not (self.distances[self.known] < 0).any():
             return Mesh(np.zeros((0, 3)), np.zeros((0, 3), int), np.zeros((0, 3), np.uint8))
-        places, faces = marching_cubes(self.distances, 0.0, mask=self.near, allow_degenerate=False)[:2]
+        coords, faces = marching_cubes(self.distances, 0.0, mask=self.near, allow_degenerate=False)[:2]
         # A vertex lies on an edge between two voxels, and means nothing unless both were seen.
-        first, second = (self.known[tuple(end(places).astype(int).T)] for end in (np.floor, np.ceil))
-        mesh = Mesh(self.to_world(places), faces, np.zeros_like(places, np.uint8)).only(first & second)
-        colours, is_shown = _coloured(self.views, torch.from_numpy(mesh.vertices).float(), self.side)
-        return without_specks(mesh._replace(colours=colours).only(is_shown), _LEAST_PART)
+        first, second = (self.known[tuple(end(coords).astype(int).T)] for end in (np.floor, np.ceil))
+        mesh = Mesh(self.to_world(coords), faces, np.zeros_like(coords, np.uint8)).only(first & second)
+        colours, is_shown = _colours(self.views, torch.from_numpy(mesh.vertices).float(), self.voxel)
+        return without_specks(mesh._replace(colours=colours).only(is_shown), _MIN_PART)
 
 
 def fused_volume(views: Sequence[DepthMap], box: Box, resolution: int) -> Volume:
     """Fuse the views within `box`, with `resolution` voxels on its longest side."""
     local = [view._replace(camera=box.local_camera(view.camera)) for view in views]
-    side = float(box.size.max()) / resolution
-    low, shape = torch.from_numpy(-box.size / 2).float(), (box.size / side + 2).astype(int).tolist()
-    distances, known = torch.ones(shape), torch.zeros(shape, dtype=torch.bool)
-    near = _near_a_surface(local, low, side, shape)
-    for voxels in progress_bar(near.nonzero().split(_VOXELS_AT_ONCE), "Fusing depth"):
-        places = voxels.unbind(dim=1)
-        distances[places], known[places] = _fused(local, low + voxels * side, side)
-    return Volume(box, side, distances.numpy(), near.numpy(), known.numpy(), views)
+    voxel = float(box.size.max()) / resolution
+    low = torch.from_numpy(-box.size / 2).float()
+    shape = (box.size / voxel + 2).astype(int).tolist()
+    distances = torch.ones(shape)
+    known = torch.zeros(shape, dtype=torch.bool)
+    near = _near_a_surface(local, low, voxel, shape)
+    for voxels in progress_bar(near.nonzero().split(_CHUNK), "Fusing depth"):
+        coords = voxels.unbind(dim=1)
+        distances[coords], known[coords] = _tsdf(local, low + voxels * voxel, voxel)
+    return Volume(box, voxel, distances.numpy(), near.numpy(), known.numpy(), views)
 
 
 def near_surfaces(views: Sequence[DepthMap]) -> Box:
     """Return a box round the surfaces no farther from the subject than the cameras. The rest is background."""
     each = (view.points() for view in views)
-    points = torch.cat([found[:: 1 + len(found) // _POINTS_A_VIEW] for found in each]).double().numpy()
+    points = torch.cat([found[:: 1 + len(found) // _VIEW_POINTS] for found in each]).double().numpy()
     if not len(points):
         raise RunError("the model shows no surface in any training view. Train for longer")
     cameras = [view.camera for view in views]
-    middle, found = np.median(points, axis=0), subject(cameras)
+    middle = np.median(points, axis=0)
+    found = subject(cameras)
     reach = float(np.median([np.linalg.norm(camera.position - middle) for camera in cameras]))
     centre = found[0] if found is not None and np.linalg.norm(found[0] - middle) < reach / 2 else middle
     distances = np.linalg.norm(points - centre, axis=1)
@@ -91,44 +97,45 @@ def near_surfaces(views: Sequence[DepthMap]) -> Box:
     return Box.between(low, high).grown(0.05 * (high - low).max())
 
 
-def _near_a_surface(views: Sequence[DepthMap], low: Tensor, side: float, shape: list[int]) -> Tensor:
+def _near_a_surface(views: Sequence[DepthMap], low: Tensor, voxel: float, shape: list[int]) -> Tensor:
     near = torch.zeros(shape, dtype=torch.bool)
     for view in views:
-        voxels = ((view.points() - low) / side).round().long()
+        voxels = ((view.points() - low) / voxel).round().long()
         near[voxels[((voxels >= 0) & (voxels < torch.tensor(shape))).all(dim=1)].unbind(dim=1)] = True
     for axis in [0, 1, 2] * 2:  # dilates by two voxels
-        before, length = near.clone(), shape[axis] - 1
-        for start in (0, 1):
-            near.narrow(axis, start, length).bitwise_or_(before.narrow(axis, 1 - start, length))
+        before = near.clone()
+        near.movedim(axis, 0)[1:] |= before.movedim(axis, 0)[:-1]
+        near.movedim(axis, 0)[:-1] |= before.movedim(axis, 0)[1:]
     return near
 
 
-def _fused(views: Sequence[DepthMap], points: Tensor, side: float) -> tuple[Tensor, Tensor]:
+def _tsdf(views: Sequence[DepthMap], points: Tensor, voxel: float) -> tuple[Tensor, Tensor]:
     """Return the TSDF at each point, in voxels and positive outside, and whether enough views have seen it."""
     total, weights, count = torch.zeros(3, len(points))
     for view in views:
-        _, sdf = view.look_up(points, side)
+        _, sdf = view.look_up(points, voxel)
         weight = torch.where(sdf > _TRUNCATION, _FREE_WEIGHT, 1.0) * (sdf > -_BEHIND)
         total += weight * (sdf.nan_to_num().clamp(max=_TRUNCATION) - _THICKENING)
         weights += weight
         count += weight > 0
-    return torch.where(weights > 0, total / weights, -1), count >= min(_LEAST_VIEWS, len(views))
+    return torch.where(weights > 0, total / weights, -1), count >= min(_MIN_VIEWS, len(views))
 
 
-def _coloured(views: Sequence[DepthMap], points: Tensor, side: float) -> tuple[np.ndarray, np.ndarray]:
+def _colours(views: Sequence[DepthMap], points: Tensor, voxel: float) -> tuple[np.ndarray, np.ndarray]:
     """Return [N, 3] uint8 colours, from the views whose surface passes near each point, and whether any does."""
-    total, weights = torch.zeros(len(points), 3), torch.zeros(len(points))
+    total = torch.zeros(len(points), 3)
+    weights = torch.zeros(len(points))
     for view in views:
-        pixels, sdf = view.look_up(points, side)
+        pixels, sdf = view.look_up(points, voxel)
         weight = (1 - sdf.abs() / _TRUNCATION).nan_to_num().clamp(min=0) ** 2
         total += weight[:, None] * view.colours[pixels]
         weights += weight
     return (total / weights.clamp(min=1e-12)[:, None]).round().byte().numpy(), (weights > 0).numpy()
 
 
-def without_specks(mesh: Mesh, least: float) -> Mesh:
+def without_specks(mesh: Mesh, share: float) -> Mesh:
     """Return the mesh without the connected components that have under this share of its faces."""
     if not len(mesh.faces):
         return mesh
     sizes = np.bincount(parts := mesh.components()[mesh.faces[:, 0]])
-    return mesh.with_faces(mesh.faces[sizes[parts] >= min(least * len(parts), sizes.max())])
+    return mesh.with_faces(mesh.faces[sizes[parts] >= min(share * len(parts), sizes.max())])

@@ -27,8 +27,8 @@ class Mesh(NamedTuple):
         """Return a sparse [V, V] matrix that is 1 for the two ends of each edge."""
         from scipy.sparse import csr_array
 
-        ends, count = self.half_edges().T, len(self.vertices)
-        directed = csr_array((np.ones(ends.shape[1]), ends), (count, count))
+        ends = self.half_edges().T
+        directed = csr_array((np.ones(ends.shape[1]), ends), (len(self.vertices),) * 2)
         return ((directed + directed.T) > 0).astype(float)
 
     def components(self) -> np.ndarray:
@@ -38,13 +38,14 @@ class Mesh(NamedTuple):
         return connected_components(self.adjacency(), directed=False)[1]
 
     def normals(self) -> np.ndarray:
-        """Return [V, 3] unit normals, in which each face counts by its area."""
+        """Return [V, 3] area-weighted unit normals."""
         a, b, c = self.vertices[self.faces.T]
-        areas, count = np.repeat(np.cross(b - a, c - a), 3, axis=0), len(self.vertices)
-        return unit_rows(np.column_stack([np.bincount(self.faces.ravel(), each, count) for each in areas.T]))
+        areas = np.repeat(np.cross(b - a, c - a), 3, axis=0)
+        sums = [np.bincount(self.faces.ravel(), each, len(self.vertices)) for each in areas.T]
+        return unit_rows(np.column_stack(sums))
 
     def blurred(self, values: np.ndarray, rounds: int) -> np.ndarray:
-        """Return [V, C] values, of which each has been averaged with its neighbours `rounds` times."""
+        """Average [V, C] vertex values with their neighbours', `rounds` times."""
         adjacency = self.adjacency()
         counts = adjacency.sum(axis=1)[:, None] + 1
         for _ in range(rounds):

@@ -1,7 +1,7 @@
-"""Telling a capture's subject from its surroundings, by a graph cut on the fused mesh.
+"""Segmenting a capture's subject from its surroundings: GrabCut on the fused mesh.
 
-It is GrabCut on a surface. The photographer gives the first guess, by keeping the subject near the middle of the
-frame. Large planes are background, each side has its own colours, and a cut is cheap along a concave crease.
+The prior is that the subject stays near the middle of the frame, and that large planes are background. Each label
+has a colour model, and a cut is cheap along a concave crease.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ import torch
 from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
-# This share of the views is counted as having each vertex at the edge, against those that few see.
-_UNSEEN = 0.12
-_ROUNDS, _COLOUR_BINS = 4, 48
+_PRIOR_VIEWS = 0.12  # the share of extra views with centrality 0, which penalises vertices that few views see
+_ROUNDS = 4
+_COLOUR_BINS = 48
 _FRAMING, _COLOUR, _PLANE, _SMOOTHNESS = 3.0, 0.5, 2.0, 10.0  # weights in the cut's energy
-_PLANES, _TRIALS, _SAMPLES = 4, 300, 4000
-_PLANE_VOXELS, _PLANE_COSINE, _LEAST_PLANE = 1.5, 0.85, 0.04  # the last is a share of the vertices
-_LEAST_PART = 0.15  # of the best component's pull to the subject
+_PLANES, _TRIALS, _SAMPLES = 4, 300, 4000  # RANSAC's counts
+_PLANE_VOXELS, _PLANE_COSINE = 1.5, 0.85  # its inlier thresholds
+_MIN_PLANE = 0.04  # as a share of the vertices
+_MIN_PART = 0.15  # of the best component's total unary term
 
 
 class Plane(NamedTuple):
@@ -38,28 +39,28 @@ class Plane(NamedTuple):
         return points @ self.normal - self.offset
 
 
-def segment(mesh: Mesh, views: Sequence[DepthMap], side: float) -> tuple[np.ndarray, list[Plane]]:
-    """Return which of the [V] vertices are the subject's, and the large planes around it. `side` is a voxel's."""
+def segment(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> tuple[np.ndarray, list[Plane]]:
+    """Return the [V] mask of the subject's vertices, and the large planes around it."""
     normals = unit_rows(mesh.blurred(mesh.normals(), 2))
-    centrality = _centrality(mesh, views, side)
-    middle = np.quantile(centrality, 0.98)
-    framing = (centrality / max(middle, 1e-6) - 0.6).clip(-0.5, 0.3)
-    planes, on_plane = _background_planes(mesh.vertices, normals, framing < 0, side)
+    centrality = _centrality(mesh, views, voxel)
+    framing = (centrality / max(np.quantile(centrality, 0.98), 1e-6) - 0.6).clip(-0.5, 0.3)
+    planes, on_plane = _background_planes(mesh.vertices, normals, framing < 0, voxel)
     prior = _FRAMING * framing - _PLANE * on_plane
-    graph, chosen = CutGraph(mesh, normals), prior > 0
+    graph = CutGraph(mesh, normals)
+    chosen = prior > 0
     for _ in range(_ROUNDS):
         if chosen.any() and not chosen.all():
-            pull = prior + _COLOUR * colour_odds(mesh.colours, chosen)
-            chosen = _best_parts(mesh, graph.cut(pull), pull)
+            unary = prior + _COLOUR * colour_log_odds(mesh.colours, chosen)
+            chosen = _best_parts(mesh, graph.cut(unary), unary)
     return chosen, planes
 
 
-def _centrality(mesh: Mesh, views: Sequence[DepthMap], side: float) -> np.ndarray:
-    """Return how near the middle of the frame each vertex is in the views that see it: 1 there, and 0 at the edge."""
+def _centrality(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> np.ndarray:
+    """Return each vertex's mean centrality in the views that see it: 1 mid-frame, and 0 at the edge."""
     points = torch.from_numpy(mesh.vertices).float()
     total, count = torch.zeros(2, len(points))
     for view in views:
-        is_seen = view.look_up(points, side)[1].abs() < VISIBLE_VOXELS
+        is_seen = view.look_up(points, voxel)[1].abs() < VISIBLE_VOXELS
         # Nearly everything is far from a fisheye's edge, so the frame is that of a pinhole of its focal length.
         camera = view.camera.pinhole()
         projection = camera.project(points)
@@ -68,49 +69,50 @@ def _centrality(mesh: Mesh, views: Sequence[DepthMap], side: float) -> np.ndarra
         nearness = 1 - 2 * torch.maximum((x - 0.5).abs(), (y - 0.5).abs())
         total += torch.where(is_seen & camera.in_frame(projection), nearness, 0)
         count += is_seen
-    return (total / (count + _UNSEEN * len(views))).numpy()
+    return (total / (count + _PRIOR_VIEWS * len(views))).numpy()
 
 
 def _background_planes(
-    points: np.ndarray, normals: np.ndarray, is_outer: np.ndarray, side: float
+    points: np.ndarray, normals: np.ndarray, is_outer: np.ndarray, voxel: float
 ) -> tuple[list[Plane], np.ndarray]:
     """Find floors, tables and walls with RANSAC. Returns them, and which points lie on one.
 
-    A flat side of the subject is told apart because it does not reach the points that are `is_outer`.
+    A plane must reach the points that are `is_outer`, which rules out a flat face of the subject.
     """
-    random, planes = np.random.default_rng(0), list[Plane]()
-    left, on_any = np.ones(len(points), bool), np.zeros(len(points), bool)
+    rng = np.random.default_rng(0)
+    planes: list[Plane] = []
+    free, on_any = np.ones(len(points), bool), np.zeros(len(points), bool)
 
     def fits(plane: Plane, which: np.ndarray | slice) -> np.ndarray:
-        is_near = np.abs(plane.heights(points[which])) < _PLANE_VOXELS * side
+        is_near = np.abs(plane.heights(points[which])) < _PLANE_VOXELS * voxel
         return is_near & (normals[which] @ plane.normal > _PLANE_COSINE)
 
-    while len(planes) < _PLANES and left.mean() > _LEAST_PLANE:
-        sample = random.choice(np.flatnonzero(left), _SAMPLES)
+    while len(planes) < _PLANES and free.mean() > _MIN_PLANE:
+        sample = rng.choice(np.flatnonzero(free), _SAMPLES)
         guesses = (Plane(normals[each], points[each] @ normals[each]) for each in sample[:_TRIALS])
         plane = max(guesses, key=lambda guess: fits(guess, sample).sum())
         for _ in range(3):
-            if len(on := points[left & fits(plane, slice(None))]) >= 3:
+            if len(on := points[free & fits(plane, slice(None))]) >= 3:
                 plane = Plane.through(on, plane.normal)
-        inliers = left & fits(plane, slice(None))
-        if inliers.mean() < _LEAST_PLANE:
+        inliers = free & fits(plane, slice(None))
+        if inliers.mean() < _MIN_PLANE:
             break
-        left &= ~inliers
+        free &= ~inliers
         if is_outer[inliers].mean() > 0.25:
             planes.append(plane)
             on_any |= inliers
     return planes, on_any
 
 
-def colour_odds(colours: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Return the log of how much likelier each colour is among the `chosen` than among the rest."""
+def colour_log_odds(colours: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Return each colour's log likelihood ratio, of the `chosen` vertices against the rest."""
     from scipy.ndimage import gaussian_filter
 
     lab = cv2.cvtColor(np.ascontiguousarray(colours[None]), cv2.COLOR_RGB2Lab)[0].astype(float)
     # Shading changes lightness, so it gets coarser bins than hue does.
-    places = (lab - (0, 128, 128)) / (16, 2.5, 2.5) + (0, _COLOUR_BINS / 2, _COLOUR_BINS / 2)
+    coords = (lab - (0, 128, 128)) / (16, 2.5, 2.5) + (0, _COLOUR_BINS / 2, _COLOUR_BINS / 2)
     shape = 16, _COLOUR_BINS, _COLOUR_BINS
-    bins = np.ravel_multi_index(tuple(places.astype(int).T), shape, mode="clip")
+    bins = np.ravel_multi_index(tuple(coords.astype(int).T), shape, mode="clip")
 
     def likelihood(some: np.ndarray) -> np.ndarray:
         counts = np.bincount(bins[some], minlength=np.prod(shape)).reshape(shape)
@@ -120,7 +122,7 @@ def colour_odds(colours: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 class CutGraph:
-    """Holds the cost of parting each edge's two vertices, which is least at a concave crease or a change of colour."""
+    """The cost of cutting each edge, which is lowest at a concave crease or a change of colour."""
 
     def __init__(self, mesh: Mesh, normals: np.ndarray) -> None:
         self._first, self._second = first, second = mesh.adjacency().nonzero()
@@ -130,22 +132,23 @@ class CutGraph:
         ease = concavity / 0.05 + contrast / max(2 * contrast.mean(), 1e-6)
         self._costs = _SMOOTHNESS * (0.03 + np.exp(-ease))
 
-    def cut(self, pull: np.ndarray) -> np.ndarray:
-        """Return the [V] labels of least energy, where `pull` is each vertex's gain from being True."""
+    def cut(self, unary: np.ndarray) -> np.ndarray:
+        """Return the [V] labels of minimum energy, where `unary` is each vertex's gain from being True."""
         from scipy.sparse import csr_array
         from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-        count, vertices = len(pull), np.arange(len(pull))
+        count = len(unary)
+        vertices = np.arange(count)
         source, sink = count, count + 1
-        rows = np.concatenate([self._first, np.where(pull > 0, source, vertices)]).astype(np.int32)
-        columns = np.concatenate([self._second, np.where(pull > 0, vertices, sink)]).astype(np.int32)
-        capacities = (20 * np.concatenate([self._costs, np.abs(pull)])).round().astype(np.int32)
+        rows = np.concatenate([self._first, np.where(unary > 0, source, vertices)]).astype(np.int32)
+        columns = np.concatenate([self._second, np.where(unary > 0, vertices, sink)]).astype(np.int32)
+        capacities = (20 * np.concatenate([self._costs, np.abs(unary)])).round().astype(np.int32)
         graph = csr_array((capacities, (rows, columns)), (count + 2, count + 2))
         residual = (graph - maximum_flow(graph, source, sink).flow) > 0
         return np.isin(vertices, breadth_first_order(residual, source, return_predecessors=False))
 
 
-def _best_parts(mesh: Mesh, chosen: np.ndarray, pull: np.ndarray) -> np.ndarray:
+def _best_parts(mesh: Mesh, chosen: np.ndarray, unary: np.ndarray) -> np.ndarray:
     parts = mesh._replace(faces=mesh.faces[chosen[mesh.faces].all(axis=1)]).components()
-    pulls = np.bincount(parts, pull * chosen)
-    return chosen & (pulls[parts] >= _LEAST_PART * pulls.max())
+    totals = np.bincount(parts, unary * chosen)
+    return chosen & (totals[parts] >= _MIN_PART * totals.max())

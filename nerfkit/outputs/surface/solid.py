@@ -7,33 +7,33 @@ import torch.nn.functional as F
 from nerfkit.cameras.box import Box
 from nerfkit.outputs.surface.fusion import Volume, without_specks
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
-from nerfkit.outputs.surface.segmentation import CutGraph, colour_odds
+from nerfkit.outputs.surface.segmentation import CutGraph, colour_log_odds
 from nerfkit.outputs.surface.subject import Subject
 
 _BAND_VOXELS = 2.0  # within this distance of the subject's surface, the fused distances are kept
-# This is the least winding number. A half would span a hole with a flat film, and less bulges a little.
+# The winding number's threshold. 0.5 would span a hole with a flat film, and less bulges a little.
 _INSIDE = 0.4
-_WINDING_CELLS, _PADDING, _WINDING_SLOPE = 96, 0.3, 12.0
-_LEAST_PART, _RIM_BLUR = 0.01, 60  # a share of the faces, and rounds of averaging that smooth the cut
+_WINDING_CELLS = 96
+_PADDING = 0.3
+_WINDING_SLOPE = 12.0
+_MIN_PART = 0.01  # as a share of the faces
+_RIM_BLUR = 60  # rounds of averaging that smooth the cut
 
 
 def subject_in(mesh: Mesh, subject: Subject) -> np.ndarray:
-    """Return which of a finer mesh's [V] vertices are the subject's. The coarse cut is moved to the finer creases."""
+    """Transfer the subject's labels to a finer mesh's [V] vertices, snapping the cut to its creases."""
     from scipy.spatial import KDTree
 
     if subject.chosen.all():
         return np.ones(len(mesh.vertices), bool)
-    inside, outside = (
-        KDTree(subject.mesh.vertices[some])
-        .query(mesh.vertices, distance_upper_bound=4 * subject.side)[0]
-        .clip(max=4 * subject.side)
-        for some in (subject.chosen, ~subject.chosen)
-    )
-    pull = (outside - inside) / subject.side - 0.2
-    if (pull > 0).all() or (pull <= 0).all():
-        return pull > 0
+    limit = 4 * subject.voxel
+    trees = (KDTree(subject.mesh.vertices[some]) for some in (subject.chosen, ~subject.chosen))
+    inside, outside = (t.query(mesh.vertices, distance_upper_bound=limit)[0].clip(max=limit) for t in trees)
+    unary = (outside - inside) / subject.voxel - 0.2
+    if (unary > 0).all() or (unary <= 0).all():
+        return unary > 0
     graph = CutGraph(mesh, unit_rows(mesh.blurred(mesh.normals(), 2)))
-    chosen = graph.cut(0.5 * pull + 0.3 * colour_odds(mesh.colours, pull > 0))
+    chosen = graph.cut(0.5 * unary + 0.3 * colour_log_odds(mesh.colours, unary > 0))
     return mesh.blurred(chosen[:, None].astype(float), _RIM_BLUR)[:, 0] > 0.5
 
 
@@ -47,39 +47,39 @@ def closed(volume: Volume, mesh: Mesh, chosen: np.ndarray, box: Box) -> Mesh:
     from scipy.spatial import KDTree
     from skimage.measure import marching_cubes
 
-    part = without_specks(mesh.only(chosen), _LEAST_PART)
+    part = without_specks(mesh.only(chosen), _MIN_PART)
     part = part._replace(vertices=volume.to_grid(part.vertices))
     field = (_WINDING_SLOPE * (_INSIDE - _winding_numbers(part, volume.distances.shape))).clip(-2, 2)
-    voxels, tree = np.argwhere(volume.known), KDTree(part.vertices)
+    voxels = np.argwhere(volume.known)
+    tree = KDTree(part.vertices)
     near = tuple(voxels[tree.query(voxels, distance_upper_bound=_BAND_VOXELS)[0] < np.inf].T)
     field[near] = volume.distances[near].clip(-2, 2)
     field[binary_fill_holes(field < 0) & (field >= 0)] = -1
     field = gaussian_filter(field, 0.7)
     ends = volume.to_grid(box.corners[[0, -1]])
     for axis, length in enumerate(field.shape):
-        places = np.arange(length, dtype=np.float32).reshape([-1 if each == axis else 1 for each in range(3)])
-        np.maximum(
-            field, np.maximum(ends[0, axis] - places, places - ends[1, axis]), out=field, casting="same_kind"
-        )
+        coords = np.arange(length, dtype=np.float32).reshape([-1 if each == axis else 1 for each in range(3)])
+        outside = np.maximum(ends[0, axis] - coords, coords - ends[1, axis])
+        np.maximum(field, outside, out=field, casting="same_kind")
     if field.min() >= 0:
         return mesh.only(chosen)
     vertices, faces = marching_cubes(field, 0.0, allow_degenerate=False)[:2]
     distances, nearest = tree.query(vertices)
     solid = Mesh(volume.to_world(vertices), faces, part.colours[nearest])
-    colours, is_seen = solid.colours.astype(float), distances[:, None] < 1
-    colours = np.where(is_seen, colours, solid.blurred(colours, 40))
-    return without_specks(solid._replace(colours=colours.round().astype(np.uint8)), _LEAST_PART)
+    colours = solid.colours.astype(float)
+    colours = np.where(distances[:, None] < 1, colours, solid.blurred(colours, 40))
+    return without_specks(solid._replace(colours=colours.round().astype(np.uint8)), _MIN_PART)
 
 
 def _winding_numbers(mesh: Mesh, shape: tuple[int, ...]) -> np.ndarray:
     """Return the mesh's winding number at each voxel, by solving Poisson's equation for its normals with an FFT."""
-    cell, margin = max(1.0, max(shape) / _WINDING_CELLS), _PADDING * max(shape)
+    cell = max(1.0, max(shape) / _WINDING_CELLS)
+    margin = _PADDING * max(shape)
     cells = [2 * round((length + 2 * margin) / cell / 2) for length in shape]
     a, b, c = (mesh.vertices[mesh.faces.T] + margin) / cell
     bins = np.ravel_multi_index(tuple(((a + b + c) / 3).round().astype(int).T), cells)
-    waves = np.meshgrid(
-        *map(np.fft.fftfreq, cells[:2]), np.fft.rfftfreq(cells[2]), indexing="ij", sparse=True
-    )
+    frequencies = *map(np.fft.fftfreq, cells[:2]), np.fft.rfftfreq(cells[2])
+    waves = np.meshgrid(*frequencies, indexing="ij", sparse=True)
     divergence = sum(
         2j * np.pi * wave * np.fft.rfftn(np.bincount(bins, area, np.prod(cells)).reshape(cells))
         for wave, area in zip(waves, np.cross(b - a, c - a).T / 2, strict=True)
@@ -89,7 +89,7 @@ def _winding_numbers(mesh: Mesh, shape: tuple[int, ...]) -> np.ndarray:
     numbers -= np.median(numbers)  # most of the padded grid is far outside
     resampled = torch.from_numpy(numbers).float()
     for axis, length in enumerate(shape):
-        places = (torch.arange(length) + margin) / cell
-        weights = F.relu(1 - (places[:, None] - torch.arange(cells[axis])).abs())
+        coords = (torch.arange(length) + margin) / cell
+        weights = F.relu(1 - (coords[:, None] - torch.arange(cells[axis])).abs())
         resampled = torch.tensordot(resampled, weights, dims=([0], [1]))
     return resampled.numpy()

@@ -19,24 +19,26 @@ from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.segmentation import Plane, segment
 from nerfkit.runs.crop import Crop
 
-# The views, their pixels across, and the voxels across. The classic model takes seconds for a view on a CPU.
+# The count of depth maps, their size, and the grid's. The classic model takes seconds for each on a CPU.
 _USUAL, _SLOW = (64, 200, 160), (20, 80, 80)
-_REACH = 0.8  # of the search from where the cameras look, in their distances from there
-_MARGIN_VOXELS, _LEVEL_VOXELS, _LEAST_VERTICES = 2.0, 4.0, 20
-_MOST_TILT, _FLAT_SHARE = math.radians(40), 0.8  # of the ground: from the cameras' up, and on one plane
+_REACH = 0.8  # the search box's half size, as a share of the cameras' distance
+_MARGIN_VOXELS, _LEVEL_VOXELS = 2.0, 4.0
+_MIN_VERTICES = 20
+_MAX_TILT = math.radians(40)  # of the ground, from the cameras' up
+_FLAT_SHARE = 0.8  # of the ground that must lie on one plane
 
 
 class Subject(NamedTuple):
     crop: Crop
     mesh: Mesh  # coarse, and with the surroundings
     chosen: np.ndarray  # [V] which of its vertices are the subject's
-    side: float  # of its voxels
+    voxel: float  # its voxels' size
 
     def points_in(self, box: Box) -> np.ndarray | None:
         """Return the [N, 3] points of the subject that are within a box, or None if there are hardly any."""
         points = self.mesh.vertices[self.chosen]
         points = points[(np.abs(box.to_local(points)) <= box.size / 2).all(axis=1)]
-        return points if len(points) >= _LEAST_VERTICES else None
+        return points if len(points) >= _MIN_VERTICES else None
 
 
 def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | None:
@@ -52,30 +54,30 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | Non
     reach = _REACH * float(np.quantile(found[1], 0.75))
     region = near_surfaces(views) if is_alone else Box(found[0], np.full(3, 2 * reach), np.eye(3))
     resolution = min(resolution, across)
-    mesh, side = fused_volume(views, region, resolution).mesh(), float(region.size.max()) / resolution
-    if len(mesh.vertices) < _LEAST_VERTICES:
+    mesh = (volume := fused_volume(views, region, resolution)).mesh()
+    voxel = volume.voxel
+    if len(mesh.vertices) < _MIN_VERTICES:
         return None
-    chosen, planes = (np.ones(len(mesh.vertices), bool), []) if is_alone else segment(mesh, views, side)
-    if chosen.sum() < _LEAST_VERTICES:
+    chosen, planes = (np.ones(len(mesh.vertices), bool), []) if is_alone else segment(mesh, views, voxel)
+    if chosen.sum() < _MIN_VERTICES:
         return None
 
     points = mesh.vertices[chosen]
     rim = mesh.vertices[chosen & (mesh.adjacency() @ ~chosen > 0)]  # where it meets its surroundings
-    up = _vertical(mesh.vertices[~chosen], rim, planes, up_direction(cameras), side)
+    up = _vertical(mesh.vertices[~chosen], rim, planes, up_direction(cameras), voxel)
     box = Box.around(points, upright(cameras, points.mean(axis=0), up))
-    low, high = (
-        box.centre @ box.rotation + sign * (box.size / 2 + _MARGIN_VOXELS * side) for sign in (-1, 1)
-    )
-    if len(rim) >= _LEAST_VERTICES:
+    centre = box.centre @ box.rotation
+    low, high = (centre + sign * (box.size / 2 + _MARGIN_VOXELS * voxel) for sign in (-1, 1))
+    if len(rim) >= _MIN_VERTICES:
         bottom, top = np.quantile(rim @ up, [0.15, 0.85])
         # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
-        if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * side, 0.1 * box.size[1]):
+        if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * voxel, 0.1 * box.size[1]):
             low[1] = top
-    return Subject(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, side)
+    return Subject(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
 
 
 def has_surroundings(views: Sequence[DepthMap]) -> bool:
-    """Tell a real place from an object that is alone on an empty background."""
+    """Return whether the views show a full scene, rather than an object on an empty background."""
     return bool(np.mean([(view.depths > 0).float().mean() for view in views]) > 0.7)
 
 
@@ -95,14 +97,14 @@ def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np
 
 
 def _vertical(
-    rest: np.ndarray, rim: np.ndarray, planes: Sequence[Plane], up: np.ndarray, side: float
+    rest: np.ndarray, rim: np.ndarray, planes: Sequence[Plane], up: np.ndarray, voxel: float
 ) -> np.ndarray:
     """Return the normal of the ground around the subject's rim if that is flat, and otherwise the cameras' `up`."""
     if len(rim):
         distances = np.linalg.norm(np.vstack([rim, rest]) - rim.mean(axis=0), axis=1)
-        around = rest[distances[len(rim) :] < 2 * distances[: len(rim)].max() + 10 * side]
-        for plane in (plane for plane in planes if plane.normal @ up > math.cos(_MOST_TILT)):
-            on = around[np.abs(plane.heights(around)) < side]
-            if len(on) > max(_LEAST_VERTICES, _FLAT_SHARE * len(around)):
+        around = rest[distances[len(rim) :] < 2 * distances[: len(rim)].max() + 10 * voxel]
+        for plane in (plane for plane in planes if plane.normal @ up > math.cos(_MAX_TILT)):
+            on = around[np.abs(plane.heights(around)) < voxel]
+            if len(on) > max(_MIN_VERTICES, _FLAT_SHARE * len(around)):
                 return Plane.through(on, up).normal
     return up

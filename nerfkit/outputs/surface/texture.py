@@ -19,93 +19,95 @@ from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 _GUTTER = 3  # texels round each chart, which filtering reads
 _ABOVE_VOXELS, _BELOW_VOXELS = 4.0, 24.0
 _MEAN_SHIFT = 2, 12, 24  # the concentration of each round's kernel on the sphere
-_TEXELS_AT_ONCE = 1 << 17
+_CHUNK = 1 << 17
 
 
 class Textured(NamedTuple):
     mesh: Mesh  # whose vertices are doubled along the seams
     normals: np.ndarray  # [V, 3], smooth across the seams
-    uv: np.ndarray  # [V, 2] from the image's top left corner, in shares of its sides
+    uv: np.ndarray  # [V, 2] from 0 to 1, starting at the image's top left corner
     image: np.ndarray  # [height, width, 3] uint8
 
 
 def simplified(mesh: Mesh, faces: int) -> Mesh:
     """Return the mesh with about this many faces, or fewer, after Taubin's smoothing and quadric edge collapse."""
-    import fast_simplification
+    from fast_simplification import simplify
     from scipy.spatial import KDTree
 
     if len(mesh.faces) <= faces:
         return mesh
-    vertices, adjacency = mesh.vertices, mesh.adjacency()
+    vertices = mesh.vertices
+    adjacency = mesh.adjacency()
     neighbours = adjacency.sum(axis=1)[:, None]
     for step in (0.5, -0.53) * 8:
         vertices = vertices + step * (adjacency @ vertices / neighbours - vertices)
     # The library's error thresholds are absolute, so it is given a mesh of a fixed size.
-    middle, scale = vertices.mean(axis=0), np.ptp(vertices, axis=0).max() / 10
-    points, triangles = fast_simplification.simplify(
-        (vertices - middle) / scale, mesh.faces, target_count=faces
-    )
+    middle = vertices.mean(axis=0)
+    scale = np.ptp(vertices, axis=0).max() / 10
+    points, triangles = simplify((vertices - middle) / scale, mesh.faces, target_count=faces)
     points = points * scale + middle
     return Mesh(points, triangles, mesh.colours[KDTree(vertices).query(points)[1]]).with_faces(triangles)
 
 
-def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], side: float, texels: int) -> Textured:
-    """Bake a texture of `texels` a side. `side` is the voxel's with which the mesh was fused from `views`.
+def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], voxel: float, size: int) -> Textured:
+    """Bake a `size` x `size` texture for a mesh that was fused from `views`, with voxels of size `voxel`.
 
-    Each texel is a short ray from where the cameras that saw it were, on average. That direction changes smoothly,
-    so there are no seams between views. What no camera saw has the vertices' colours.
+    Each texel is a short ray from the mean direction of the cameras that saw it. That direction changes smoothly,
+    so there are no seams between views. What no camera saw keeps its vertex colours.
     """
     normals = mesh.normals()
-    directions, seen = _view_directions(mesh, normals, views, side)
+    directions, seen = _view_directions(mesh, normals, views, voxel)
     values = np.column_stack([mesh.vertices, directions, mesh.colours, seen]).astype(np.float32)
-    sources, faces, uv = _unwrapped(mesh, texels)
-    places, owners = _rasterised(uv[faces] * texels, texels)
-    image = np.zeros((texels, texels, 3), np.uint8)
+    sources, faces, uv = _unwrapped(mesh, size)
+    coords, owners = _rasterised(uv[faces] * size, size)
+    image = np.zeros((size, size, 3), np.uint8)
     image[:] = mesh.colours.mean(axis=0)
-    for start in progress_bar(range(0, len(owners), _TEXELS_AT_ONCE), "Baking the texture"):
-        pixels, corners = (
-            places[start : start + _TEXELS_AT_ONCE],
-            faces[owners[start : start + _TEXELS_AT_ONCE]],
-        )
-        shares = _barycentric(uv[corners] * texels, pixels + 0.5).astype(np.float32)
-        blended = np.einsum("nc,ncv->nv", shares, values[sources[corners]])
+    for start in progress_bar(range(0, len(owners), _CHUNK), "Baking the texture"):
+        pixels = coords[start : start + _CHUNK]
+        corners = faces[owners[start : start + _CHUNK]]
+        weights = _barycentric(uv[corners] * size, pixels + 0.5).astype(np.float32)
+        blended = np.einsum("nc,ncv->nv", weights, values[sources[corners]])
         points, towards, plain, weight = torch.from_numpy(blended).split([3, 3, 3, 1], dim=1)
         towards = torch.nn.functional.normalize(towards, dim=1)
-        colour, opacity = _seen_from(renderer, points, towards, side)
+        colour, opacity = _render_shell(renderer, points, towards, voxel)
         colour = torch.lerp(plain, 255 * colour, weight.clamp(0, 1) * (2 * opacity[:, None]).clamp(max=1))
         image[pixels[:, 1], pixels[:, 0]] = colour.clamp(0, 255).round().byte().numpy()
     return Textured(Mesh(mesh.vertices[sources], faces, mesh.colours[sources]), normals[sources], uv, image)
 
 
 @torch.no_grad()
-def _seen_from(renderer: Renderer, points: Tensor, towards: Tensor, side: float) -> tuple[Tensor, Tensor]:
+def _render_shell(renderer: Renderer, points: Tensor, dirs: Tensor, voxel: float) -> tuple[Tensor, Tensor]:
     """Return the colour and the opacity of a thin shell around [N, 3] points, seen from these unit directions."""
-    model, device = renderer.model, renderer.backend.device
+    model = renderer.model
+    device = renderer.backend.device
     assert isinstance(model, RayModel)
-    # Rays start at the model's near depth from the surface, where it would look for one.
-    ahead = model.near + _ABOVE_VOXELS * side
-    span = torch.tensor([ahead - _ABOVE_VOXELS * side, ahead + _BELOW_VOXELS * side], device=device)
-    rays = Rays(points + ahead * towards, -towards).to(device)
+    # Rays start far enough back for the shell to lie beyond the model's near plane.
+    ahead = model.near + _ABOVE_VOXELS * voxel
+    span = torch.tensor([ahead - _ABOVE_VOXELS * voxel, ahead + _BELOW_VOXELS * voxel], device=device)
+    rays = Rays(points + ahead * dirs, -dirs).to(device)
     options = RenderOptions(depth=False, camera_range=renderer.camera_range)
     colour, opacity, _ = RayModel.render_rays(model, rays, options, span.expand(len(points), 2))
     return without_background(colour, opacity, model.background).cpu(), opacity.cpu()
 
 
 def _view_directions(
-    mesh: Mesh, normals: np.ndarray, views: Sequence[DepthMap], side: float
+    mesh: Mesh, normals: np.ndarray, views: Sequence[DepthMap], voxel: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the [V, 3] mean directions to the cameras that see each vertex best, and [V, 1] how surely any does."""
-    points, smooth = torch.from_numpy(mesh.vertices).float(), unit_rows(mesh.blurred(normals, 2))
-    sees = [(view.look_up(points, side)[1].abs() < VISIBLE_VOXELS).numpy()[:, None] for view in views]
+    points = torch.from_numpy(mesh.vertices).float()
+    smooth = unit_rows(mesh.blurred(normals, 2))
+    sees = [(view.look_up(points, voxel)[1].abs() < VISIBLE_VOXELS).numpy()[:, None] for view in views]
     directions = smooth
     # The mean of a ring of cameras is a direction that none had, so mean shift then moves it to the nearest of them.
     for sharpness in _MEAN_SHIFT:
-        total, count = 1e-30 * smooth, np.zeros((len(points), 1))
+        total = 1e-30 * smooth
+        count = np.zeros((len(points), 1))
         for view, is_seen in zip(views, sees, strict=True):
             towards = unit_rows(view.camera.position - mesh.vertices)
             facing = (towards * smooth).sum(axis=1, keepdims=True).clip(0) * is_seen
             nearness = np.exp(sharpness * ((towards * directions).sum(axis=1, keepdims=True) - 1))
-            total, count = total + facing**2 * nearness * towards, count + facing
+            total = total + facing**2 * nearness * towards
+            count += facing
         directions = unit_rows(mesh.blurred(unit_rows(total) * (count.clip(0, 1) + 1e-3), 6))
     return directions, mesh.blurred(count.clip(0, 1), 1)
 
@@ -114,11 +116,13 @@ def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     """Return each new vertex's old index, the new faces, and the [V, 2] texture coordinates."""
     import xatlas
 
-    atlas, packing = xatlas.Atlas(), xatlas.PackOptions()
+    atlas = xatlas.Atlas()
     # xatlas takes a face for degenerate by its absolute area.
     points = (mesh.vertices - mesh.vertices.mean(axis=0)) * (100 / np.ptp(mesh.vertices, axis=0).max())
     atlas.add_mesh(points.astype(np.float32), mesh.faces.astype(np.uint32))
-    packing.resolution, packing.padding = texels, _GUTTER - 1
+    packing = xatlas.PackOptions()
+    packing.resolution = texels
+    packing.padding = _GUTTER - 1
     atlas.generate(pack_options=packing)
     sources, faces, uv = atlas[0]
     return sources.astype(int), faces.astype(int), uv.astype(float)
@@ -139,7 +143,7 @@ def _rasterised(triangles: np.ndarray, texels: int) -> tuple[np.ndarray, np.ndar
 
 
 def _barycentric(triangles: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return the [N, 3] shares of [N, 3, 2] triangles' corners in [N, 2] points, which may lie a little outside."""
+    """Return [N, 3] barycentric weights of [N, 2] points in, or a little outside, [N, 3, 2] triangles."""
     offsets = triangles - points[:, None]
     first, second = np.roll(offsets, -1, axis=1), np.roll(offsets, -2, axis=1)
     areas = first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]

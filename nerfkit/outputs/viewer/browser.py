@@ -18,15 +18,15 @@ from nerfkit.runs.crop import Crop
 
 
 @dataclass
-class Shown:
+class ViewedRun:
     """The run that every browser shows."""
 
     run: Path  # its folder, or one checkpoint
     checkpoint: Checkpoint
     crop: Crop  # the stored one, or else a first guess
-    distance: float  # of the cameras from the subject, usually
-    photos: Callable[[], Sequence[np.ndarray] | None]  # gives small training images, if the data is there
-    later: Callable[[Callable[[Renderer], None]], None]  # has a job done by the thread that owns the model
+    distance: float  # the cameras' typical distance from the subject
+    photos: Callable[[], Sequence[np.ndarray] | None]  # loads small training photos, if the data is there
+    defer: Callable[[Callable[[Renderer], None]], None]  # queues a job for the thread that owns the model
 
     @property
     def marker_size(self) -> float:
@@ -50,7 +50,7 @@ def browser_fov(camera: Camera) -> float:
     return math.radians(camera.pinhole().fov_y)
 
 
-def go_to(client: Any, camera: Camera, shown: Shown) -> None:
+def go_to(client: Any, camera: Camera, shown: ViewedRun) -> None:
     """Move a browser to a camera. It stays level, so that dragging still turns it round the vertical."""
     with client.atomic():
         client.camera.position = camera.position
@@ -60,11 +60,9 @@ def go_to(client: Any, camera: Camera, shown: Shown) -> None:
 
 def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any) -> Any:
     rotation = to_quaternion(from_axes(camera.pose, "RDF")[:, :3])
-    placed = {"scale": size, "wxyz": rotation, "position": camera.position}
-    lines = {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
-    return client.scene.add_camera_frustum(
-        name, browser_fov(camera), camera.width / camera.height, **placed, **lines, **look
-    )
+    look |= {"scale": size, "wxyz": rotation, "position": camera.position}
+    look |= {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
+    return client.scene.add_camera_frustum(name, browser_fov(camera), camera.width / camera.height, **look)
 
 
 def paragraph(text: str, colour: str = "inherit") -> str:

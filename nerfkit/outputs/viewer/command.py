@@ -21,17 +21,19 @@ _WAIT_S = 0.2
 
 def view_run(run: Path, model: str | None, compute: ComputeSettings, address: tuple[str, int]) -> None:
     """Serve a run folder or one checkpoint, until interrupted. `model` is a user's own."""
-    follower, first = Follower(RunFolder(run)) if RunFolder(run).is_run() else None, None
+    follower = Follower(RunFolder(run)) if RunFolder(run).is_run() else None
+    first = None
     if follower and follower.is_training and not RunFolder(run).checkpoints():
         log.info("Waiting for the run's first model.")
         while follower.is_training and not (first := follower.news(wants_snapshots=True)):
             time.sleep(_WAIT_S)
     checkpoint = open_run(first or run, model)
     renderer = renderer_of(checkpoint, compute)
-    was_training, next_status = False, 0.0
+    next_status = 0.0
+    ended = ""
 
     def follow() -> bool:
-        nonlocal checkpoint, renderer, was_training, next_status
+        nonlocal checkpoint, renderer, next_status, ended
         if follower and (path := follower.news(viewer.has_browsers)):
             try:
                 checkpoint = open_run(path, model)
@@ -42,10 +44,11 @@ def view_run(run: Path, model: str | None, compute: ComputeSettings, address: tu
                 checkpoint.model.prepare(compute)
                 viewer.show_model(renderer := replace(renderer, model=checkpoint.model), checkpoint)
         if time.monotonic() > next_status:
-            is_training, next_status = bool(follower and follower.is_training), time.monotonic() + _WAIT_S
-            state = ", and still training" if is_training else ". The run has ended." * was_training
+            next_status = time.monotonic() + _WAIT_S
+            if is_training := follower and follower.is_training:
+                ended = ". The run has ended."
+            state = ", and still training" if is_training else ended
             viewer.show_status(f"{checkpoint.settings.run.expname}, step {checkpoint.step}{state}")
-            was_training |= is_training
         return True
 
     with contextlib.closing(viewer := Viewer(renderer, checkpoint, run, address)):

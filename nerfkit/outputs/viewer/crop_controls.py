@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,30 @@ from nerfkit.cameras.poses import from_quaternion, to_quaternion
 from nerfkit.errors import InputError, RunError
 from nerfkit.outputs.cropping import required_subject
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.viewer.browser import Shown, paragraph
+from nerfkit.outputs.viewer.browser import ViewedRun, paragraph
 from nerfkit.runs.crop import Crop, crop_path, write_crop
 
 _FACES = list(itertools.product(range(3), (-1, 1)))  # an axis, and a side of it
 _EDGES = np.array([(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1])
-_HANDLE_PIXELS, _THINNEST = 45, 0.01  # the second is a share of the cameras' distance
-_ANYWHERE = ((-1e30, 1e30),) * 3
+_HANDLE_PIXELS = 45
+_MIN_SIZE = 0.01  # as a share of the cameras' distance
+_NO_LIMITS = ((-1e30, 1e30),) * 3
+_GREEN = 20, 160, 90
 
 
-def with_face_at(box: Box, axis: int, side: int, point: np.ndarray, thinnest: float) -> Box:
+def with_face_at(box: Box, axis: int, side: int, point: np.ndarray, min_size: float) -> Box:
     """Return the box with one face moved as far as `point`, and the opposite one where it was."""
     size = box.size.copy()
-    size[axis] = max(side * box.to_local(point)[axis] + size[axis] / 2, thinnest)
+    size[axis] = max(side * box.to_local(point)[axis] + size[axis] / 2, min_size)
     return Box(box.centre + side * box.rotation @ (size - box.size) / 2, size, box.rotation)
 
 
 class CropControls:
-    def __init__(self, client: Any, shown: Shown, changed: Callable[[], None]) -> None:
-        self._client, self._shown, self._changed, self._box = client, shown, changed, shown.crop.box
+    def __init__(self, client: Any, shown: ViewedRun, changed: Callable[[], None]) -> None:
+        self._client = client
+        self._shown = shown
+        self._changed = changed
+        self._box = shown.crop.box
         self._handles: dict[tuple[int, int] | None, Any] = {}  # by face, and None for the whole box
         gui = client.gui
         with gui.add_folder("Crop"):
@@ -45,9 +49,8 @@ class CropControls:
         self._is_applied.on_update(lambda _: changed())
         self._is_edited.on_update(lambda _: self._draw())
         self._subject_only.on_update(lambda _: self._save())
-        segments = self._box.corners[_EDGES]
         self._outline = client.scene.add_line_segments(
-            "/crop", segments, (20, 160, 90), thickness=2, thickness_units="screen", visible=False
+            "/crop", self._box.corners[_EDGES], _GREEN, thickness=2, thickness_units="screen", visible=False
         )
 
     @property
@@ -55,20 +58,23 @@ class CropControls:
         return self._box if self._is_applied.value else None
 
     def _draw(self, dragged: Any = None) -> None:
-        box, is_edited = self._box, self._is_edited.value
-        if is_edited and not self._handles:
+        box = self._box
+        if self._is_edited.value and not self._handles:
             self._handles = {face: self._add_handle(face) for face in (None, *_FACES)}
-        self._outline.points, self._outline.visible = box.corners[_EDGES].astype(np.float32), is_edited
+        self._outline.points = box.corners[_EDGES].astype(np.float32)
+        self._outline.visible = self._is_edited.value
         for face, handle in self._handles.items():
-            handle.visible = is_edited
+            handle.visible = self._is_edited.value
             if handle is dragged:
                 continue
-            handle.position, handle.wxyz = box.centre, to_quaternion(box.rotation)
             if face:  # its one arrow, along x, points out of the face
                 axis, side = face
                 outward, along = side * box.rotation[:, axis], box.rotation[:, axis - 1]
                 handle.position = box.centre + outward * box.size[axis] / 2
                 handle.wxyz = to_quaternion(np.column_stack([outward, along, np.cross(outward, along)]))
+            else:
+                handle.position = box.centre
+                handle.wxyz = to_quaternion(box.rotation)
 
     def _add_handle(self, face: tuple[int, int] | None) -> Any:
         handle = self._client.scene.add_transform_controls(
@@ -79,23 +85,21 @@ class CropControls:
             active_axes=(True, not face, not face),
             disable_sliders=True,
             disable_rotations=bool(face),
-            translation_limits=_ANYWHERE,
+            translation_limits=_NO_LIMITS,
             depth_test=False,
         )
         handle.on_update(functools.partial(self._drag, face))
         return handle
 
     async def _drag(self, face: tuple[int, int] | None, event: Any) -> None:
-        """Follow a handle. As a coroutine, it gets the drag's events in their order."""
+        """Follow a dragged handle. This is a coroutine so that viser delivers the events in order."""
         handle = event.target
         if not np.isfinite([*handle.position, *handle.wxyz]).all():
             return
         if face:
-            self._box = with_face_at(self._box, *face, handle.position, _THINNEST * self._shown.distance)
+            self._box = with_face_at(self._box, *face, handle.position, _MIN_SIZE * self._shown.distance)
         else:
-            self._box = replace(
-                self._box, centre=handle.position.copy(), rotation=from_quaternion(handle.wxyz)
-            )
+            self._box = Box(handle.position.copy(), self._box.size, from_quaternion(handle.wxyz))
         self._draw(None if event.phase == "end" else handle)
         self._changed()
         if event.phase == "end":
@@ -103,7 +107,7 @@ class CropControls:
 
     def _ask_for_subject(self) -> None:
         self._note.content = paragraph("Looking for the subject.")
-        self._shown.later(self._find_subject)
+        self._shown.defer(self._find_subject)
 
     def _find_subject(self, renderer: Renderer) -> None:
         try:
@@ -117,7 +121,8 @@ class CropControls:
         self._save()
 
     def _save(self) -> None:
-        path, self._shown.crop = crop_path(self._shown.run), Crop(self._box, self._subject_only.value)
+        path = crop_path(self._shown.run)
+        self._shown.crop = Crop(self._box, self._subject_only.value)
         try:
             write_crop(path, self._shown.crop, self._shown.checkpoint)
             self._note.content = paragraph(f"Saved {path}, which render and export apply.")

@@ -7,23 +7,26 @@ import numpy as np
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.scene import spread
-from nerfkit.outputs.viewer.browser import Shown, add_frustum, camera_of, go_to, paragraph
+from nerfkit.outputs.viewer.browser import ViewedRun, add_frustum, camera_of, go_to, paragraph
 from nerfkit.outputs.viewer.crop_controls import CropControls
 from nerfkit.outputs.viewer.path_controls import PathControls
 from nerfkit.outputs.viewer.progressive import ViewRequest
 
-MOST_CAMERAS = 300
-_IN_THE_WAY = 4  # frustums within this many of their sizes would block the view from a camera
+MAX_CAMERAS = 300
+_HIDE_WITHIN = 4  # frustum sizes from a clicked camera, where others would block its view
 
 
-class Panel:
-    def __init__(self, client: Any, shown: Shown, changed: Callable[[], None]) -> None:
+class ControlPanel:
+    def __init__(self, client: Any, shown: ViewedRun, changed: Callable[[], None]) -> None:
         """Add the controls. `changed` is called whenever `request` may have changed."""
-        self._client, self._shown, self._frustums = client, shown, list[Any]()
+        self._client = client
+        self._shown = shown
+        self._frustums: list[Any] = []
         self._layer = client.gui.add_dropdown("Show", ("colour", "depth", "normals", "opacity"))
         self._has_cameras = client.gui.add_checkbox("Cameras", False, hint="Click one to look through it")
         self._note = client.gui.add_html("")
-        self._crop, self.path = CropControls(client, shown, changed), PathControls(client, shown)
+        self._crop = CropControls(client, shown, changed)
+        self.path = PathControls(client, shown)
         self._has_cameras.on_update(lambda _: self._show_cameras())
         self._layer.on_update(lambda _: changed())
         client.camera.on_update(lambda _: changed())
@@ -34,14 +37,12 @@ class Panel:
 
     def _show_cameras(self) -> None:
         if self._has_cameras.value and not self._frustums:
-            cameras, photos = self._shown.checkpoint.training_cameras, self._shown.photos()
-            if photos is None:
-                self._note.content = paragraph(
-                    "The run's scene cannot be read, so the cameras have no photos."
-                )
+            cameras = self._shown.checkpoint.training_cameras
+            if (photos := self._shown.photos()) is None:
+                self._note.content = paragraph("The scene cannot be read, so the cameras have no photos.")
             self._frustums = [
                 self._add_camera(index, cameras[index], photos[place] if photos else None)
-                for place, index in enumerate(spread(len(cameras), MOST_CAMERAS))
+                for place, index in enumerate(spread(len(cameras), MAX_CAMERAS))
             ]
         for frustum in self._frustums:
             frustum.visible = self._has_cameras.value
@@ -55,7 +56,7 @@ class Panel:
         def look_through(event: object) -> None:
             go_to(self._client, camera, self._shown)
             for other in self._frustums:
-                other.visible = bool(np.linalg.norm(other.position - camera.position) > _IN_THE_WAY * size)
+                other.visible = bool(np.linalg.norm(other.position - camera.position) > _HIDE_WITHIN * size)
 
         frustum.on_click(look_through)
         return frustum

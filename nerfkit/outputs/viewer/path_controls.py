@@ -1,4 +1,4 @@
-"""The viewer's camera path: its keyframes, which are kept on the disk as they change, its preview, and its files."""
+"""The viewer's camera path: its keyframes, which are saved at each change, its preview, and its files."""
 
 import itertools
 import tempfile
@@ -15,28 +15,32 @@ from nerfkit.errors import InputError
 from nerfkit.files import write_file
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
 from nerfkit.outputs.dataparser import place_path
-from nerfkit.outputs.viewer.browser import Shown, add_frustum, camera_of, go_to, paragraph
+from nerfkit.outputs.viewer.browser import ViewedRun, add_frustum, camera_of, go_to, paragraph
 from nerfkit.runs.folder import RunFolder, companion
 
-_FPS, _PATH_HEIGHT, _PREVIEW_FPS, _CURVE_POINTS = 30, 720, 15, 100
-_SECONDS, _COLOUR, _NO_FILE = (0.1, 600.0), (30, 110, 220), "(choose)"
+_FPS, _PREVIEW_FPS = 30, 15
+_PATH_HEIGHT = 720
+_CURVE_POINTS = 100
+_MIN_S, _MAX_S = 0.1, 600.0
+_COLOUR = 30, 110, 220
+_NO_FILE = "(choose)"
 
 
 class PathControls:
-    def __init__(self, client: Any, shown: Shown) -> None:
-        self._client, self._shown, self._kept = client, shown, companion(shown.run, "keyframes.json")
+    def __init__(self, client: Any, shown: ViewedRun) -> None:
+        self._client = client
+        self._shown = shown
+        self._autosave = companion(shown.run, "keyframes.json")
         self._folder = folder.path if (folder := RunFolder.holding(shown.run)) else shown.run.parent
-        self._keys, self._drawn, self._lock, self.is_playing = (
-            list[Camera](),
-            list[Any](),
-            threading.Lock(),
-            False,
-        )
+        self._keys: list[Camera] = []
+        self._drawn: list[Any] = []
+        self._lock = threading.Lock()
+        self.is_playing = False
         gui = client.gui
         with gui.add_folder("Camera path"):
             gui.add_button("Add keyframe").on_click(lambda _: self._add())
             gui.add_button("Remove the last").on_click(lambda _: self._change(self._keys[:-1]))
-            self._seconds = gui.add_number("Seconds", 4.0, min=_SECONDS[0], max=_SECONDS[1], step=0.1)
+            self._seconds = gui.add_number("Seconds", 4.0, min=_MIN_S, max=_MAX_S, step=0.1)
             self._play = gui.add_button("Preview")
             gui.add_button("Save path").on_click(lambda _: self._save())
             self._files = gui.add_dropdown("Load", self._saved_names())
@@ -45,8 +49,8 @@ class PathControls:
         self._play.on_click(lambda _: self._preview())
         self._files.on_update(lambda _: self._load_chosen())
         upload.on_upload(lambda _: self._load_upload(upload.value))
-        if self._kept.exists():
-            self._load(self._kept, "from last time")
+        if self._autosave.exists():
+            self._load(self._autosave, "from last time")
 
     def _add(self) -> None:
         if camera := camera_of(self._client):
@@ -59,17 +63,18 @@ class PathControls:
             self._draw()
             try:
                 if keys:
-                    write_file(self._kept, self._text())
+                    write_file(self._autosave, self._text())
                 else:
-                    self._kept.unlink(missing_ok=True)
+                    self._autosave.unlink(missing_ok=True)
             except OSError as error:
                 origin += f" ({error})"
-            self._note.content = paragraph(f"{len(keys)} keyframe{'s' * (len(keys) != 1)} {origin}".strip())
+            count = "1 keyframe" if len(keys) == 1 else f"{len(keys)} keyframes"
+            self._note.content = paragraph(f"{count} {origin}".strip())
 
     def _draw(self) -> None:
-        for each in self._drawn:
-            each.remove()
-        self._drawn, size = [], self._shown.marker_size
+        while self._drawn:
+            self._drawn.pop(0).remove()
+        size = self._shown.marker_size
         for index, key in enumerate(self._keys):
             frustum = add_frustum(self._client, f"/path/{index}", key, size, color=_COLOUR)
             # Lines are hard to click, and a filled frustum would tint the view from its own keyframe.
@@ -81,14 +86,12 @@ class PathControls:
                 self._drawn.append(marker)
         if len(self._keys) > 1:
             curve = np.array([camera.position for camera in through(self._keys, _CURVE_POINTS)])
-            segments, look = (
-                np.stack([curve[:-1], curve[1:]], axis=1),
-                {"thickness": 1.5, "thickness_units": "screen"},
-            )
+            segments = np.stack([curve[:-1], curve[1:]], axis=1)
+            look = {"thickness": 1.5, "thickness_units": "screen"}
             self._drawn.append(self._client.scene.add_line_segments("/path/curve", segments, _COLOUR, **look))
 
     def _duration(self) -> float:
-        return min(max(self._seconds.value, _SECONDS[0]), _SECONDS[1])
+        return min(max(self._seconds.value, _MIN_S), _MAX_S)
 
     def _text(self) -> bytes:
         keys = [key.moved(self._shown.checkpoint.origin) for key in self._keys]
@@ -104,22 +107,23 @@ class PathControls:
         self.is_playing = not self.is_playing and self._is_path()
         if not self.is_playing:
             return
-        self._play.label, drawn = "Stop", list(self._drawn)
-        for each in drawn:
+        self._play.label = "Stop"
+        for each in list(self._drawn):
             each.visible = False
         for camera in through(self._keys, max(2, round(self._duration() * _PREVIEW_FPS))):
             if self.is_playing:
                 go_to(self._client, camera, self._shown)
                 time.sleep(1 / _PREVIEW_FPS)
-        self._play.label, self.is_playing = "Preview", False
+        self._play.label = "Preview"
+        self.is_playing = False
         with self._lock:
             self._draw()
 
     def _save(self) -> None:
         if not self._is_path():
             return
-        paths = (self._folder / f"camera_path{f'_{n}' * (n > 1)}.json" for n in itertools.count(1))
-        path = next(path for path in paths if not path.exists())
+        names = ("camera_path.json" if n == 1 else f"camera_path_{n}.json" for n in itertools.count(1))
+        path = next(self._folder / name for name in names if not (self._folder / name).exists())
         try:
             write_file(path, self._text())
             self._note.content = paragraph(f"Saved {path}. Give it to `nerfkit render` as --path.")
@@ -143,12 +147,12 @@ class PathControls:
     def _load(self, path: Path, origin: str) -> None:
         try:
             keys, seconds = read_keyframes(path)
-            # An uploaded file has no folder of its own, so the run's stands for it.
+            # An uploaded file has no folder of its own, so the run's is searched.
             placement = place_path(path, self._shown.checkpoint, folder=self._folder)
         except InputError as error:
             self._note.content = paragraph(f"Nothing was loaded {origin}. {error}")
             return
-        self._seconds.value = min(max(seconds, _SECONDS[0]), _SECONDS[1])
+        self._seconds.value = min(max(seconds, _MIN_S), _MAX_S)
         if placement.reason:
             origin = f"{origin}. {placement.reason}"
         self._change([key.transformed(placement.to_run) for key in keys], origin)

@@ -26,8 +26,8 @@ from nerfkit.errors import InputError
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.subject import find_subject, upright
-from nerfkit.outputs.viewer.browser import Shown, browser_fov, paragraph
-from nerfkit.outputs.viewer.panel import MOST_CAMERAS, Panel
+from nerfkit.outputs.viewer.browser import ViewedRun, browser_fov, paragraph
+from nerfkit.outputs.viewer.panel import MAX_CAMERAS, ControlPanel
 from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rays.camera_range import CameraRange
 from nerfkit.runs.checkpoint import Checkpoint
@@ -37,15 +37,16 @@ from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
 
-_STATUS_EVERY_S, _REFRESH_AFTER_S, _LONGEST_TURN_S, _FAREWELL_S = 1.0, 2.0, 0.5, 0.3
+_STATUS_EVERY_S, _REFRESH_AFTER_S, _LONGEST_TURN_S, _FLUSH_S = 1.0, 2.0, 0.5, 0.3
 _STILL_SHARE = 0.25  # of a training run's time, for a view whose camera is at rest
-_PORTS, _PHOTO_WIDTH = 100, 160
-_GUESSED_SIZE = 0.6  # of a crop, in the cameras' distances from the subject
+_PORTS = 100
+_PHOTO_WIDTH = 160
+_GUESSED_SIZE = 0.6  # of a crop, as a share of the cameras' distance from the subject
 
 
 class _Browser(NamedTuple):
     client: Any
-    panel: Panel
+    panel: ControlPanel
     view: ProgressiveView
 
 
@@ -59,42 +60,41 @@ class Viewer:
         frames: Sequence[Frame] | None = None,
     ) -> None:
         """Start the server, and log its address. `frames` are the training frames, in a run that is training."""
-        self._renderer, self._browsers, self._frames = renderer, dict[int, _Browser](), frames
-        self._changed, self._next_status, self._next_still = threading.Event(), 0.0, 0.0
+        self._renderer = renderer
+        self._frames = frames
+        self._browsers: dict[int, _Browser] = {}
+        self._changed = threading.Event()
+        self._next_status = self._next_still = 0.0
         self._jobs = collections.deque[Callable[[Renderer], None]]()
         cameras = checkpoint.training_cameras
-        crop = read_crop(crop_path(run), checkpoint) or (
-            None if frames else _found_crop(renderer, checkpoint)
-        )
+        crop = read_crop(crop_path(run), checkpoint)
+        if not (crop or frames):
+            crop = _found_crop(renderer, checkpoint)
+        up = crop.box.rotation[:, 1] if crop else up_direction(cameras)
         if crop:
-            first, target, up = turntable(cameras, crop.box, 4)[0], crop.box.centre, crop.box.rotation[:, 1]
+            first = turntable(cameras, crop.box, 4)[0]
+            target = crop.box.centre
         else:
-            first, up = PATHS[suitable(cameras)[0]](cameras, 1)[0], up_direction(cameras)
+            first = PATHS[suitable(cameras)[0]](cameras, 1)[0]
             target = first.position + checkpoint.model.subject.distance * first.forward
             if found := subject(cameras):
-                first, target = (
-                    replace(first, pose=look_at(first.position, found[0], first.pose[:, 1])),
-                    found[0],
-                )
-            # Without the data, only the model knows how far away what the cameras see is.
-            elif checkpoint.step:
+                target = found[0]
+                first = replace(first, pose=look_at(first.position, target, first.pose[:, 1]))
+            elif checkpoint.step:  # without the data, only the model knows the scene's depth
                 depth = renderer.render(first.shrunk(first.width / 16), depth=True).depth
-                target = (
-                    first.position + np.median(depth[depth > 0]) * first.forward if depth.any() else target
-                )
+                if depth.any():
+                    target = first.position + np.median(depth[depth > 0]) * first.forward
         distance = float(np.linalg.norm(target - first.position))
         crop = crop or Crop(Box(target, np.full(3, _GUESSED_SIZE * distance), upright(cameras, target, up)))
-        self._shown = Shown(run, checkpoint, crop, distance, functools.cache(self._photos), self._later)
+        self._shown = ViewedRun(run, checkpoint, crop, distance, functools.cache(self._photos), self._defer)
 
         self._server = server = _start(*address)
         server.gui.configure_theme(show_logo=False, show_share_button=False)
         server.scene.set_up_direction(up)
         start = server.initial_camera
-        start.position, start.look_at, start.fov = (
-            first.position,
-            first.position + distance * first.forward,
-            browser_fov(first),
-        )
+        start.position = first.position
+        start.look_at = first.position + distance * first.forward
+        start.fov = browser_fov(first)
         start.near, start.far = distance / 100, distance * 1000
         # viser has no setting for the tab's title, but its Markdown puts one in the page's head.
         name = "".join(f"&#{ord(letter)};" for letter in checkpoint.settings.run.expname)
@@ -119,16 +119,18 @@ class Viewer:
 
     def show_model(self, renderer: Renderer, checkpoint: Checkpoint) -> None:
         """Render every view again, because the model has changed or been replaced."""
-        self._renderer, self._shown.checkpoint = renderer, checkpoint
+        self._renderer = renderer
+        self._shown.checkpoint = checkpoint
         for browser in list(self._browsers.values()):
-            browser.view.renderer = self._roaming()
+            browser.view.renderer = self._free_renderer()
             browser.view.refresh()
 
     def wants_to_render(self) -> bool:
-        """Tell a training run, after each step, whether to call `render_pending`. With no browser it is free."""
+        """Return whether `render_pending` has work. Training asks after each step, so this is cheap."""
         if not self._browsers:
             return False
-        now, views = time.monotonic(), [browser.view for browser in list(self._browsers.values())]
+        now = time.monotonic()
+        views = [browser.view for browser in list(self._browsers.values())]
         for view in views:
             if view.sharp_since and now > view.sharp_since + _REFRESH_AFTER_S:
                 view.refresh()
@@ -146,21 +148,20 @@ class Viewer:
         if (start := time.monotonic()) > self._next_still and self._advance(moving=False):
             self._next_still = start + (time.monotonic() - start) / _STILL_SHARE
 
-    def serve(self, goes_on: Callable[[], bool]) -> None:
-        """Serve for as long as `goes_on` says, which is asked between pieces of work."""
-        while goes_on():
+    def serve(self, keep_going: Callable[[], bool]) -> None:
+        """Serve until `keep_going` returns False. It is called between pieces of work."""
+        while keep_going():
             self._changed.clear()
             if not (self._advance(moving=True) or self._advance(moving=False)):
                 self._changed.wait(0.05 if self._browsers else 0.5)
 
     def close(self, reason: str = "The viewer has been stopped.") -> None:
-        """Stop the server, leaving a last word on the pages that are open."""
+        """Stop the server, and show the reason on the open pages."""
         if self._browsers:
-            self.show_status(
-                f"{reason} The keyframes and the crop are kept: go on with `nerfkit view {quoted(self._shown.run)}`."
-            )
+            command = f"nerfkit view {quoted(self._shown.run)}"
+            self.show_status(f"{reason} The keyframes and the crop are kept: continue with `{command}`.")
             self._server.flush()
-            time.sleep(_FAREWELL_S)
+            time.sleep(_FLUSH_S)
         for browser in list(self._browsers.values()):
             browser.panel.path.is_playing = False
         with contextlib.redirect_stdout(io.StringIO()):
@@ -178,30 +179,27 @@ class Viewer:
                 client.flush()
         return bool(due)
 
-    def _roaming(self) -> Renderer:
+    def _free_renderer(self) -> Renderer:
         """Return the renderer for cameras that may be anywhere."""
         return replace(self._renderer, camera_range=CameraRange.of(self._shown.checkpoint.cameras))
 
-    def _later(self, job: Callable[[Renderer], None]) -> None:
+    def _defer(self, job: Callable[[Renderer], None]) -> None:
         self._jobs.append(job)
         self._changed.set()
 
     def _photos(self) -> list[np.ndarray] | None:
         try:
-            frames = subsample(self._frames or scene_of(self._shown.checkpoint).splits["train"], MOST_CAMERAS)
-            return [
-                frame.shrunk(frame.camera.width / _PHOTO_WIDTH).pixels(white=True)[..., :3]
-                for frame in frames
-            ]
+            frames = subsample(self._frames or scene_of(self._shown.checkpoint).splits["train"], MAX_CAMERAS)
+            small = (frame.shrunk(frame.camera.width / _PHOTO_WIDTH) for frame in frames)
+            return [frame.pixels(white=True)[..., :3] for frame in small]
         except InputError as error:
             log.warning("The cameras have no photos: %s", str(error).partition("\n")[0])
             return None
 
     def _on_connect(self, client: Any) -> None:
         request = functools.partial(self._request, client.client_id)
-        self._browsers[client.client_id] = _Browser(
-            client, Panel(client, self._shown, request), ProgressiveView(self._roaming())
-        )
+        panel = ControlPanel(client, self._shown, request)
+        self._browsers[client.client_id] = _Browser(client, panel, ProgressiveView(self._free_renderer()))
         request()
 
     def _on_disconnect(self, client: Any) -> None:
@@ -217,9 +215,7 @@ class Viewer:
 
 def _found_crop(renderer: Renderer, checkpoint: Checkpoint) -> Crop | None:
     if renderer.model.renders_slowly or not checkpoint.step or not importlib.util.find_spec("skimage"):
-        log.info(
-            "The first view is centred on where the cameras look. `nerfkit crop` finds the subject itself."
-        )
+        log.info("The first view is centred on where the cameras look. `nerfkit crop` finds the subject.")
         return None
     log.info("Finding the subject. `nerfkit crop` stores it for next time.")
     found = find_subject(renderer, checkpoint.training_cameras)
@@ -234,13 +230,13 @@ def _start(host: str, port: int) -> Any:
             """Do nothing, because viser would open a public tunnel for any page that asked."""
 
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    # viser tries port after port for ever, whatever the fault is.
+    # viser would try ports for ever, whatever the error, so a free one is found first.
     for tried in range(port, min(port + _PORTS, 65_536)):
         try:
             socket.create_server((host, tried), family=family).close()
         except OSError as error:
-            fault = error.strerror
+            reason = error.strerror
             continue
         with contextlib.redirect_stdout(io.StringIO()):
             return Private(host, tried, "nerfkit", verbose=False)
-    raise InputError(f"the viewer cannot listen on {host} at port {port} or the next ones ({fault})")
+    raise InputError(f"the viewer cannot listen on {host} at port {port} or the next ones ({reason})")

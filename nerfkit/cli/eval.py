@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nerfkit.cli.console import show
-from nerfkit.cli.options import add_run, compute_of
+from nerfkit.cli.flags import add_run, compute_of
 from nerfkit.files import public_name
 from nerfkit.text import markdown_cell
 
@@ -20,6 +20,7 @@ _SCORES = {
     "cc_psnr": ("cc PSNR", ".2f"),
     "cc_ssim": ("cc SSIM", ".4f"),
 }
+_VIEWS = {"name": ("View", ""), **_SCORES}
 _RUNS = {name: (name.capitalize(), "") for name in ("run", "scene", "model", "split", "size")}
 _RUNS |= {"elapsed_s": ("Training s", ".0f"), **_SCORES, "worst": ("Worst view", "")}
 
@@ -28,21 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
     add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, for one table")
-    add("--split", choices=("val", "test", "train"), help="by default the first that has images")
+    add("--split", choices=("val", "test", "train"), help="by default the first that has photos")
     add("--out", type=Path, metavar="DIR", help="where the renders and scores.json go; by default in the run")
-    add("--sheets", action="store_true", help="also write render, ground truth and error side by side")
+    add("--sheets", action="store_true", help="also write render, photo and error side by side")
     add("--lpips", action="store_true", help='also score LPIPS (VGG); needs pip install ".[lpips]"')
-    add(
-        "--no_align",
-        action="store_true",
-        help="keep the held-out poses as given, though the run refined its own",
-    )
+    add("--no_align", action="store_true", help="keep the held-out poses, though the run refined its own")
     add("--datadir", dest="moved_to", metavar="FOLDER", help="the scene, if it has moved")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    compute, runs = compute_of(arguments), [arguments.run, *getattr(arguments, "others", ())]
+    compute = compute_of(arguments)
+    runs = [arguments.run, *getattr(arguments, "others", ())]
 
     from nerfkit.host.process import tune_process
     from nerfkit.host.ranks import joined
@@ -52,46 +50,30 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.runs.history import open_run
 
     tune_process()
-    folders, lpips = folders_for(runs, arguments.out), Lpips.pretrained() if arguments.lpips else None
-    results = []
+    folders = folders_for(runs, arguments.out)
+    lpips = Lpips.pretrained() if arguments.lpips else None
+    shared = {"split": arguments.split, "datadir": arguments.moved_to, "sheets": arguments.sheets}
+    documents = []
     with joined(compute.device) as world:
         for run, out in zip(runs, folders, strict=True):
-            request = EvalOptions(
-                run,
-                split=arguments.split,
-                out=out,
-                datadir=arguments.moved_to,
-                sheets=arguments.sheets,
-                align=not arguments.no_align,
-                lpips=lpips,
-            )
+            request = EvalOptions(run, out=out, align=not arguments.no_align, lpips=lpips, **shared)
             checkpoint = open_run(run, arguments.own_model)
             make_renderer = functools.partial(renderer_of, checkpoint, compute, world)
-            results.append(evaluate(request, checkpoint, make_renderer))
+            rendered, document = evaluate(request, checkpoint, make_renderer)
+            documents.append(document)
     if not world.is_main:
         return
-    documents = [document for _, document in results]
     if arguments.json:
         show(json.dumps(documents[0] if len(runs) == 1 else {"version": VERSION, "runs": documents}))
     elif len(runs) == 1:
-        (rendered, document), *_ = results
         if rendered.psnr is not None:
-            _show_table(
-                {"name": ("View", ""), **_SCORES}, [*document["per_view"], document | {"name": "mean"}]
-            )
+            _show_table(_VIEWS, [*document["per_view"], document | {"name": "mean"}])
         worst = f". The worst view is {_worst(document)}" if document["worst_view"] else ""
         show(f"{document['out']}: {rendered.summary()}{worst}")
     else:
-        rows = [
-            each
-            | {
-                "run": public_name(each["run"]),
-                "size": "{width}x{height}".format(**each),
-                "worst": _worst(each),
-            }
-            for each in documents
-        ]
-        _show_table(_RUNS, rows)
+        for row in documents:
+            row.update(run=public_name(row["run"]), size="{width}x{height}".format(**row), worst=_worst(row))
+        _show_table(_RUNS, documents)
 
 
 def _worst(document: dict[str, Any]) -> str | None:
