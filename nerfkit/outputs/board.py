@@ -72,5 +72,5 @@ class Board:
             self._has_failed = False
         except OSError as error:
             if not self._has_failed:
-                log.warning("%s. Training continues, and TensorBoard will have a gap.", error)
+                log.warning("%s. Training goes on, and TensorBoard will have a gap.", error)
             self._has_failed = True

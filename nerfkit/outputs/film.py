@@ -22,6 +22,7 @@ from nerfkit.host.extras import require
 from nerfkit.host.process_group import shared_map
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs import layers
+from nerfkit.outputs.layers import png_bytes
 from nerfkit.outputs.overwriting import move_outputs, replacing_outputs, require_replaceable
 from nerfkit.outputs.renderer import RenderedImage, Renderer
 from nerfkit.outputs.video import VIDEO_SUFFIXES, encoding
@@ -155,7 +156,7 @@ class _FrameWriter:
         for layer in options.layers:
             image = self._image(layer, rendered, self._cameras[index])
             path = options.place(layer) if options.is_still else self._frames.place(layer) / name
-            encoded.files[path] = layers.png_bytes(image)
+            encoded.files[path] = png_bytes(image)
             if options.is_video:
                 encoded.images[layer] = image if image.ndim == 3 else np.dstack([image] * 3)
             if layer == "depth":
