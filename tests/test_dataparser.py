@@ -18,7 +18,7 @@ from nerfkit.data.scene import SPLITS
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
 from nerfkit.outputs.render_cameras import choose_cameras
-from nerfkit.outputs.viewer.browser import Shown
+from nerfkit.outputs.viewer.browser import ViewedRun
 from nerfkit.outputs.viewer.path_controls import PathControls
 from nerfkit.runs.checkpoint import Checkpoint
 from tests.captures import ring, write_colmap, write_llff, write_transforms
@@ -199,7 +199,7 @@ def test_without_the_scene_the_default_is_found_from_the_run_and_a_file_needs_it
     write_path("path.json", USUAL)
     assert_follows(run)
     write_json("dataparser_transforms.json", WITH_APPLIED)
-    with pytest.raises(InputError, match=r"only with the scene's transforms\.json"):
+    with pytest.raises(InputError, match=r"needs the scene's transforms\.json"):
         assert_follows(run)
     shutil.copy("moved/transforms.json", ".")
     assert_follows(run)
@@ -231,7 +231,7 @@ def test_the_viewer_converts_the_keyframes_that_it_loads_once():
     run, client = run_of(write_transforms(Path("scene"), CAMERAS)), mock.MagicMock()
     client.gui.add_number().value = 4.0
     write_path("path.json", USUAL)
-    shown = Shown(Path("model.safetensors"), run, crop=None, distance=4.0, photos=None, later=None)
+    shown = ViewedRun(Path("model.safetensors"), run, crop=None, distance=4.0, photos=None, defer=None)
     upload = SimpleNamespace(name="path.json", content=Path("path.json").read_bytes())
     PathControls(client, shown)._load_upload(upload)
     assert "default coordinates" in client.gui.add_html().content

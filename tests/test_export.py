@@ -232,7 +232,7 @@ def test_the_tar_has_the_names_and_shapes_of_nerf_pytorch(train, nerfkit, views)
         ((), ("--out", "a.stl"), "ends in .glb"),
         ((), ("--out", "a.tar", "--points"), "no --points"),
         ((), ("--out", "a.ply", "--texture"), "for a mesh in a .glb"),
-        ((), ("--out", "a.ply", "--bounds", 0, 0, 0, 1, 1, 0), "least x"),
+        ((), ("--out", "a.ply", "--bounds", 0, 0, 0, 1, 1, 0), "lowest x"),
     ],
 )
 def test_what_cannot_be_exported(train, nerfkit, changes, arguments, words):

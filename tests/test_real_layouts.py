@@ -23,7 +23,7 @@ from nerfkit.data.images import read_rgba
 from nerfkit.data.load import load_scene
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
-from nerfkit.outputs.viewer.browser import Shown
+from nerfkit.outputs.viewer.browser import ViewedRun
 from nerfkit.outputs.viewer.path_controls import PathControls
 from nerfkit.runs.history import open_run
 from tests.captures import photo, ring, write_colmap, write_llff, write_transforms
@@ -328,7 +328,7 @@ def test_the_viewer_keeps_its_keyframes_in_surveyed_coordinates(surveyed):
     client.gui.add_number().value = 4.0
     seen = {"wxyz": np.array([1.0, 0, 0, 0]), "position": np.array([1.0, 2, 3]), "fov": 1.0}
     client.camera = SimpleNamespace(**seen, image_width=80, image_height=60)
-    shown = Shown(Path("model.safetensors"), checkpoint, crop=None, distance=4.0, photos=None, later=None)
+    shown = ViewedRun(Path("model.safetensors"), checkpoint, crop=None, distance=4.0, photos=None, defer=None)
     PathControls(client, shown)._add()
     PathControls(client, shown)  # a second browser loads them, draws them and stores them again
     (key,), _ = read_keyframes(Path("model.keyframes.json"))

@@ -71,7 +71,7 @@ def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfki
 
     monkeypatch.setattr(stages, "write_png", write_png)
     said = nerfkit("reconstruct", photos, "--out", "first", "--device", "cpu", status=130).out
-    assert "The same command goes on" in said and files_with(SECRET, Path("first")) == []
+    assert "The same command resumes" in said and files_with(SECRET, Path("first")) == []
     Path("first").rename("<b>mine")
     said = nerfkit("reconstruct", photos.rename(f"{SECRET}/moved"), "--out", "<b>mine", "--device", "cpu").out
     assert files_with(SECRET, Path("<b>mine").rename("out")) == []

@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from nerfkit.bench.hashgrid import Plan
+from nerfkit.bench.hashgrid import TimingPlan
 from nerfkit.cli import main
 from nerfkit.config.settings import TrainSettings
 from nerfkit.outputs.renderer import Renderer
@@ -344,7 +344,7 @@ def test_the_shipped_config_trains_the_built_in_ship_when_easyship_is_absent(ner
 
 @pytest.mark.slow
 def test_bench_prints_one_json_document(nerfkit, monkeypatch):
-    monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", Plan(20, 2, 0.05))
+    monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", TimingPlan(20, 2, 0.05))
     monkeypatch.setattr("nerfkit.bench.ceiling._SECONDS", 0.1)
     result = json.loads(
         nerfkit("bench", "--datadir", "builtin:tiny", "--device", "cpu", "--N_rand", 4, "--json").out

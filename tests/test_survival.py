@@ -158,7 +158,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, nerfkit, model
 
     for path in RUN.checkpoints():
         path.write_bytes(b"x")
-    assert "no sound one before it. Pass --no_reload" in train(*model, status=2) and steps() == [2, 6]
+    assert "no intact one before it. Pass --no_reload" in train(*model, status=2) and steps() == [2, 6]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
