@@ -18,7 +18,7 @@ from pathlib import Path
 from PIL import Image
 
 from nerfkit.data.formats.locating import ImageFinder
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import spaced_indices
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_BYTES = 60 << 20
@@ -46,7 +46,9 @@ def pack_split(source: Path, target: Path, split: str, most: int) -> None:
     """Copy `most` evenly spread views of one split of a Blender scene."""
     listing = source / f"transforms_{split}.json"
     document, finder = json.loads(listing.read_bytes()), ImageFinder(source)
-    frames = document["frames"] = [document["frames"][n] for n in spread(len(document["frames"]), most)]
+    frames = document["frames"] = [
+        document["frames"][n] for n in spaced_indices(len(document["frames"]), most)
+    ]
     (target / split).mkdir(parents=True)
 
     def convert(frame: dict) -> None:

@@ -14,7 +14,7 @@ import torch
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.cameras.rays import Rays, camera_rays
-from nerfkit.cameras.turntable import bearings_of, covered_arc, turntable
+from nerfkit.cameras.turntable import azimuths_of, covered_arc, turntable
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path
 from nerfkit.outputs.renderer import renderer_of
@@ -140,7 +140,7 @@ def test_a_turntable_is_a_smooth_loop_among_the_cameras_with_the_box_in_frame(de
     positions, known = (np.array([each.position for each in some]) for some in (path, cameras))
     assert np.linalg.norm(positions[:, None] - known, axis=2).min(axis=1).max() < 1
     assert np.linalg.norm(np.diff(np.vstack([positions, positions[:2]]), 2, axis=0), axis=1).max() < 0.2
-    first, last = covered_arc(bearings_of(path, box))
+    first, last = covered_arc(azimuths_of(path, box))
     assert degrees / 3.5 < math.degrees(last - first) <= degrees + 1e-6
 
 

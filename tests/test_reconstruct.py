@@ -19,7 +19,7 @@ from nerfkit.cameras.box import Box
 from nerfkit.data.prepare import PrepareOptions
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
-from nerfkit.outputs.views import View
+from nerfkit.outputs.views import ViewScores
 from nerfkit.reconstruct import plan, stages
 from nerfkit.reconstruct.advice import advice_on
 from nerfkit.reconstruct.capture import read_capture
@@ -309,7 +309,7 @@ def test_advice_names_each_weakness_of_a_capture_and_none_of_a_good_one():
         photos = [cv2.blur(sharp, (5, 5)) if index in blurred else sharp for index in range(len(cameras))]
         state = {"exposure.gains": torch.linspace(*gains, len(cameras))[:, None].expand(-1, 3)}
         crop = Crop(Box(np.zeros(3), np.full(3, size), Z_UP)) if has_crop else None
-        scores = [View("a", 30, None), View("b", 30, None), View("c", worst, None)]
+        scores = [ViewScores("a", 30, None), ViewScores("b", 30, None), ViewScores("c", worst, None)]
         checkpoint = SimpleNamespace(training_cameras=cameras, training=state)
         return advice_on(checkpoint, scene_of(cameras, photos), crop, scores, images)
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import PATHS, suitable, through
+from nerfkit.cameras.paths import PATHS, choose_path, interpolate
 from nerfkit.cameras.poses import from_quaternion, look_at, to_quaternion
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.config.settings import ComputeSettings
@@ -209,7 +209,7 @@ def test_the_default_path_suits_the_capture(degrees, rise, outward, expected):
         Camera.with_fov(look_at(place, place * 2 * outward, np.array([0.0, 0, 1])), 50, 8, 8)
         for place in places
     ]
-    assert suitable(cameras)[0] == expected
+    assert choose_path(cameras)[0] == expected
     for make in PATHS.values():
         for some in (cameras, cameras[:1], cameras[:1] * 2):
             assert np.isfinite([camera.row() for camera in make(some, 5)]).all()
@@ -224,7 +224,7 @@ def test_quaternions_and_splines():
             atol=1e-12,
         )
     keys = tiny().cameras("test")
-    path = np.array([camera.pose for camera in through([keys[0], *keys], 2000)])
+    path = np.array([camera.pose for camera in interpolate([keys[0], *keys], 2000)])
     assert all(np.abs(path - key.pose).max(axis=(1, 2)).min() < 0.01 for key in keys)
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from nerfkit.outputs.report import cost, write_explorer
-from nerfkit.outputs.report.cost import Costs, Line, Link, Setting, Shape
+from nerfkit.outputs.report.cost import Costs, Interconnect, Line, ModelShape, Setting
 from nerfkit.outputs.report.measurements import load_measurements, save_measurements
 from tests.browser import needs_browser, new_page
 from tests.promises import surface
 
-LINK = Link(1e-4, 1e9)
+LINK = Interconnect(1e-4, 1e9)
 DENSE = Costs(
     "rays",
     1000,
@@ -25,14 +25,14 @@ DENSE = Costs(
     4e6,
     0,
     Line(0, 0),
-    Shape(10**6, 8, 50, 1000, 10_000, True),
+    ModelShape(10**6, 8, 50, 1000, 10_000, True),
 )
 SPARSE = DENSE._replace(
     reductions=0,
     reduced_bytes=0,
     gathers=1,
     gathered_bytes=Line(0, 1000),
-    shape=Shape(10**7, 6, 4, 200, 800, False),
+    shape=ModelShape(10**7, 6, 4, 200, 800, False),
 )
 
 
@@ -73,14 +73,14 @@ def test_no_split_beats_its_devices_and_a_faster_link_never_hurts(split, costs):
             noise.randint(1, 6),
             10 ** noise.uniform(2, 5),
             noise.uniform(0.2, 9),
-            Link(1e-5, 10 ** noise.uniform(7, 11)),
+            Interconnect(1e-5, 10 ** noise.uniform(7, 11)),
         )
         alone, forecast = cost.alone_s(costs, setting), split(costs, setting)
         assert forecast.step_s * setting.n >= alone * (1 - 1e-9) and (
             setting.n > 1 or forecast.step_s == pytest.approx(alone)
         )
         assert (
-            split(costs, setting._replace(link=Link(1e-5, 2 * setting.link.bytes_per_s))).step_s
+            split(costs, setting._replace(link=Interconnect(1e-5, 2 * setting.link.bytes_per_s))).step_s
             <= forecast.step_s
         )
 
@@ -100,7 +100,7 @@ def test_the_report_says_how_to_get_the_explorer_and_then_has_it(train, nerfkit)
         {"models": {"nerf": {}}},
         {"models": {}},
         {"date": 3},
-        {"link": Link(1, 0)._asdict()},
+        {"link": Interconnect(1, 0)._asdict()},
     ):
         path.write_text(json.dumps(document() | damage))
         assert 'id="explorer"' not in (page := report()) and "warning: " in page and "scaling.json" in page
@@ -139,7 +139,7 @@ def test_the_sliders_in_chromium():
         assert ["not in nerfkit" in row[1] for row in rows()] == [False] * 4 + [True] * 2
         for slider, value in {"devices": "6", "batch": "4", "size": "2", "link": "5"}.items():
             page.locator(f"#{slider}").fill(value)
-        expected = 4000 / cost.data_parallel(DENSE, Setting(16, 4000, 4, Link(5e-6, 300e9))).step_s
+        expected = 4000 / cost.data_parallel(DENSE, Setting(16, 4000, 4, Interconnect(5e-6, 300e9))).step_s
         assert float(rows()[1][3].replace(",", "")) == pytest.approx(expected, rel=0.005)
         assert rows()[4][2] == "too few layers" and "5 µs (NVLink" in page.inner_text("output[for=link]")
         page.locator("#link").fill("0"), page.locator("#batch").fill("0")

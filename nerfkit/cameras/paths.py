@@ -16,7 +16,7 @@ _JUMP = 2.5  # times the median distance between consecutive cameras
 _MAX_KEYFRAMES = 24  # on a path through the cameras. More would reproduce the camera shake.
 
 
-def suitable(cameras: Sequence[Camera]) -> tuple[str, str]:
+def choose_path(cameras: Sequence[Camera]) -> tuple[str, str]:
     """Return the name of the path that stays nearest to what the cameras saw, and the reason."""
     if _is_forward_facing(cameras):
         return "spiral", "the cameras all face one way"
@@ -55,7 +55,9 @@ def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
         runs = np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops)))
         order = max(runs, key=len).tolist()
     chosen = np.linspace(0, len(order) - 1, min(len(order), _MAX_KEYFRAMES)).round().astype(int)
-    return through([replace(cameras[0].ideal(), pose=cameras[order[index]].pose) for index in chosen], frames)
+    return interpolate(
+        [replace(cameras[0].ideal(), pose=cameras[order[index]].pose) for index in chosen], frames
+    )
 
 
 PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}
@@ -114,7 +116,7 @@ def _circles(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]
     return [replace(cameras[0].ideal(), pose=pose) for pose in poses]
 
 
-def through(keys: Sequence[Camera], frames: int) -> list[Camera]:
+def interpolate(keys: Sequence[Camera], frames: int) -> list[Camera]:
     """Interpolate the keyframes at a nearly even speed. Position, rotation and zoom each follow a cubic spline."""
     rotations = np.array([to_quaternion(key.pose[:, :3]) for key in keys])
     # A quaternion and its negative are the same rotation, and the one nearer the previous key is the short way.

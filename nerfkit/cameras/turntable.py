@@ -20,7 +20,7 @@ _FILL = 0.94  # the fraction of the frame that the subject spans at its widest
 _MAX_ZOOM = 1.4  # times the capture's focal length, beyond which the image only gets softer
 
 
-def bearings_of(cameras: Sequence[Camera], box: Box) -> np.ndarray:
+def azimuths_of(cameras: Sequence[Camera], box: Box) -> np.ndarray:
     """Return each camera's azimuth: its angle round the box's y axis from its z axis, in radians."""
     x, _, z = box.to_local(np.array([camera.position for camera in cameras])).T
     return np.arctan2(x, z)
@@ -46,7 +46,7 @@ def turntable(
     It keeps the [N, 3] `points` of the subject in frame, or without them the whole box.
     """
     points = box.corners if points is None else points
-    first, last = covered_arc(azimuths := bearings_of(cameras, box))
+    first, last = covered_arc(azimuths := azimuths_of(cameras, box))
     # Probe cameras go before the frames and decide the framing, so that it is the same for any number of frames.
     phases = np.concatenate([np.linspace(0, math.tau, count, endpoint=False) for count in (_PROBES, frames)])
     if last - first >= math.tau:
@@ -75,7 +75,7 @@ def _framing(
     # A full sphere of cameras has a median elevation of 0, and things look better from a little above.
     typical = max(np.median(elevations), min(0.25, np.quantile(elevations, 0.85)))
     # Each frame takes its height and distance from the cameras on its side, and less from close-ups and top views.
-    closeness = (np.cos(angles[:, None] - bearings_of(cameras, box)) - 1) / _AZIMUTH_SIGMA**2
+    closeness = (np.cos(angles[:, None] - azimuths_of(cameras, box)) - 1) / _AZIMUTH_SIGMA**2
     weights = np.exp(closeness - ((elevations - typical) / _ELEVATION_SIGMA) ** 2 / 2) * distances**2
     weights /= weights.sum(axis=1, keepdims=True)
     pitches = (weights @ elevations + _BOB * elevations.std() * bobs).clip(-_MAX_ELEVATION, _MAX_ELEVATION)

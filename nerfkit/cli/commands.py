@@ -56,7 +56,7 @@ def run(argv: Sequence[str] | None, interrupts: Interrupts) -> int:
                 log.warning(text, free / 1e9)
             return _COMMANDS[arguments.command].run(arguments) or 0
         except Exception as error:
-            if interrupts.has_come:  # a library has turned the interrupt into this
+            if interrupts.was_interrupted:  # a library has turned the interrupt into this
                 raise KeyboardInterrupt from None
             if isinstance(error, InputError | ConfigError | WatchError):
                 log.error("%s", error)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from nerfkit.cli.flags import add_crop, add_run, compute_of, number, options_from
-from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
+from nerfkit.config.settings import LAYERS, MAX_FRAMES, MAX_SIDE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "nerfstudio's default ones; `none` for the run's own; `auto` looks for the file, else `default` [auto]"
     )
     add("--dataparser_transforms", default="auto", metavar="FILE", help=meaning)
-    add("--frames", type=number(int, 1, MOST_FRAMES), metavar="N", help="[120, or all of a split or a file]")
+    add("--frames", type=number(int, 1, MAX_FRAMES), metavar="N", help="[120, or all of a split or a file]")
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
     layers = f"any of {', '.join(LAYERS)} [colour]"
@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _size(text: str) -> tuple[int, int | None]:
     match = re.fullmatch(r"(\d{1,5})(?:\s*[xX\u00d7,]\s*(\d{1,5}))?", text.strip())
-    if not match or not all(0 < int(side) <= MOST_SIDE for side in match.groups() if side):
-        message = f"must be like 800 or 1920x1080, up to {MOST_SIDE} a side, not {text!r}"
+    if not match or not all(0 < int(side) <= MAX_SIDE for side in match.groups() if side):
+        message = f"must be like 800 or 1920x1080, up to {MAX_SIDE} a side, not {text!r}"
         raise argparse.ArgumentTypeError(message)
     return int(match[1]), int(match[2]) if match[2] else None
 

@@ -20,8 +20,8 @@ from nerfkit.config.options import (
 
 T = TypeVar("T")
 
-MOST_FRAMES = 200_000  # in a scene's file or a camera path
-MOST_SIDE = 16_384  # of a rendered image
+MAX_FRAMES = 200_000  # in a scene's file or a camera path
+MAX_SIDE = 16_384  # of a rendered image
 LAYERS = "colour", "depth", "opacity", "normals"  # that `render` can write
 
 

@@ -8,7 +8,7 @@ import torch
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rig import depth_range, subject
-from nerfkit.data.scene import Scene, spread, subsample
+from nerfkit.data.scene import Scene, spaced_indices, subsample
 
 _MAX_VIEWS, _MAX_POINTS = 100, 20_000  # that are sampled
 _MIN_VISIBLE_POINTS = 10  # for a view to count
@@ -54,7 +54,7 @@ def scene_subject(scene: Scene, near: float, far: float) -> Subject:
         centre = (positions + depth * np.array([camera.forward for camera in cameras])).mean(axis=0)
     # Cameras that look outward stand at the centre, and what they see sets the scale.
     min_distance = depth / 2 if seen or not found else 0
-    points = None if scene.points is None else scene.points[spread(len(scene.points), _MAX_POINTS)]
+    points = None if scene.points is None else scene.points[spaced_indices(len(scene.points), _MAX_POINTS)]
     distance = float(np.median(np.linalg.norm(positions - centre, axis=1)))
     return Subject(centre, max(distance, min_distance), points)
 
@@ -76,7 +76,7 @@ def _point_depths(cameras: Sequence[Camera], points: np.ndarray | None) -> list[
     """Return, for each of some of the cameras, the depths of the points in its view."""
     if points is None:
         return None
-    some = torch.tensor(points[spread(len(points), _MAX_POINTS)], dtype=torch.float64)
+    some = torch.tensor(points[spaced_indices(len(points), _MAX_POINTS)], dtype=torch.float64)
     seen = []
     for camera in subsample(cameras, _MAX_VIEWS):
         projection = camera.project(some)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nerfkit.config.settings import MOST_FRAMES
+from nerfkit.config.settings import MAX_FRAMES
 from nerfkit.errors import InputError
 from nerfkit.text import decode_text
 
@@ -17,8 +17,8 @@ _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 
 
 def check_frames(count: int, path: Path) -> None:
-    if count > MOST_FRAMES:
-        raise InputError(f"{path}: {count:,} frames are over the limit of {MOST_FRAMES:,}")
+    if count > MAX_FRAMES:
+        raise InputError(f"{path}: {count:,} frames are over the limit of {MAX_FRAMES:,}")
 
 
 def check_size(width: float, height: float, where: object) -> None:

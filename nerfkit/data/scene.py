@@ -124,7 +124,7 @@ def origin_of(normalisation: Sequence[float], data: DataSettings) -> np.ndarray:
     return np.zeros(3) if data.do_pose_normalization else np.array(normalisation[:3])
 
 
-def spread(count: int, max_count: int) -> list[int]:
+def spaced_indices(count: int, max_count: int) -> list[int]:
     """Return at most `max_count` evenly spaced indices below `count`."""
     chosen = min(count, max_count)
     return [index * count // chosen for index in range(chosen)]
@@ -132,4 +132,4 @@ def spread(count: int, max_count: int) -> list[int]:
 
 def subsample(items: Sequence[T], max_count: int) -> list[T]:
     """Return at most `max_count` evenly spaced items."""
-    return [items[index] for index in spread(len(items), max_count)]
+    return [items[index] for index in spaced_indices(len(items), max_count)]

@@ -44,7 +44,7 @@ class Interrupts(contextlib.ExitStack):
     """
 
     def __enter__(self) -> "Interrupts":
-        self.has_come = False
+        self.was_interrupted = False
         self._raised_at = -_REPEAT_S
         self._previous_hook = sys.unraisablehook
         self._caller = sys._getframe(1)
@@ -54,7 +54,7 @@ class Interrupts(contextlib.ExitStack):
         return self
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.has_come = True
+        self.was_interrupted = True
         frames = (each for each, _ in traceback.walk_stack(frame))
         stack = itertools.takewhile(lambda each: each is not self._caller, frames)
         importers = [each.f_back for each in stack if each.f_code.co_name == "_find_and_load" and each.f_back]
@@ -71,7 +71,7 @@ class Interrupts(contextlib.ExitStack):
         if unraisable.exc_type is KeyboardInterrupt:
             self._raised_at = -_REPEAT_S
             self._retry()
-        elif not self.has_come:
+        elif not self.was_interrupted:
             self._previous_hook(unraisable)
 
     def _retry(self) -> None:

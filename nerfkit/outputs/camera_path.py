@@ -16,11 +16,11 @@ import numpy as np
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.lens import Lens
-from nerfkit.cameras.paths import through
+from nerfkit.cameras.paths import interpolate
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.cameras.projection import focal_length
-from nerfkit.config.settings import MOST_SIDE
-from nerfkit.data.formats.frames import numbers
+from nerfkit.config.settings import MAX_SIDE
+from nerfkit.data.formats.frames import checked_numbers
 from nerfkit.data.limits import check_frames, read_json
 from nerfkit.errors import InputError
 
@@ -54,8 +54,8 @@ def read_camera_path(path: Path) -> CameraPath:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
-    width = math.ceil(_number(document, "render_width", path, MOST_SIDE))
-    height = math.ceil(_number(document, "render_height", path, MOST_SIDE))
+    width = math.ceil(_number(document, "render_width", path, MAX_SIDE))
+    height = math.ceil(_number(document, "render_height", path, MAX_SIDE))
     lens = Lens(fisheye=float(kind == "fisheye"))
     cameras = []
     for index, entry in enumerate(entries):
@@ -88,13 +88,13 @@ def _crop(entry: Any, where: str) -> tuple[Box, tuple[float, ...] | None]:
         raise InputError(f"{where} must be an object with crop_center and crop_scale")
     given = {"crop_rot": [0, 0, 0]} | entry
     keys = "crop_center", "crop_scale", "crop_rot"
-    centre, size, angles = (numbers(given.get(key), [(3,)], f"{where}: {key}") for key in keys)
+    centre, size, angles = (checked_numbers(given.get(key), [(3,)], f"{where}: {key}") for key in keys)
     if size.min() <= 0:
         raise InputError(f"{where}: each number of crop_scale must be above 0")
     roll, pitch, yaw = from_quaternion(np.column_stack([np.cos(angles / 2), np.diag(np.sin(angles / 2))]))
     if (colour := entry.get("crop_bg_color")) is not None:
         levels = [colour.get(key) for key in "rgb"] if isinstance(colour, dict) else colour
-        colour = tuple(numbers(levels, [(3,)], f"{where}: crop_bg_color") / 255)
+        colour = tuple(checked_numbers(levels, [(3,)], f"{where}: crop_bg_color") / 255)
     return Box(centre, size, yaw @ pitch @ roll), colour
 
 
@@ -113,7 +113,7 @@ def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
         "fps": fps,
         "seconds": (frames := max(1, round(seconds * fps))) / fps,
         "keyframes": [entry(key, "matrix") for key in keys],
-        "camera_path": [entry(camera, "camera_to_world") for camera in through(keys, frames)],
+        "camera_path": [entry(camera, "camera_to_world") for camera in interpolate(keys, frames)],
     }
     return json.dumps(document) + "\n"
 

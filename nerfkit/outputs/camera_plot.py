@@ -7,7 +7,7 @@ import torch
 from nerfkit.cameras.poses import unit
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.cameras.rig import up_direction
-from nerfkit.data.scene import SPLITS, Scene, spread, subsample
+from nerfkit.data.scene import SPLITS, Scene, spaced_indices, subsample
 
 _SIDE = 640
 _MAX_CAMERAS = 500
@@ -27,7 +27,9 @@ def draw_cameras(scene: Scene) -> np.ndarray:
         "from the front": (right, up),
         "from the side": (np.cross(up, right), up),
     }
-    points = np.zeros((0, 3)) if scene.points is None else scene.points[spread(len(scene.points), 20_000)]
+    points = (
+        np.zeros((0, 3)) if scene.points is None else scene.points[spaced_indices(len(scene.points), 20_000)]
+    )
     bulk = np.quantile(points, [0.05, 0.95], axis=0) if len(points) else points
     extremes = np.vstack([bulk, *(camera.position for split in SPLITS for camera in scene.cameras(split))])
     centre = (extremes.min(axis=0) + extremes.max(axis=0)) / 2

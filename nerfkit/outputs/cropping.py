@@ -9,7 +9,7 @@ from nerfkit.errors import RunError
 from nerfkit.host.extras import require
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
-from nerfkit.outputs.surface.subject import Subject, find_subject, has_surroundings
+from nerfkit.outputs.surface.subject import SubjectMesh, find_subject, has_surroundings
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, crop_path, crop_source, read_crop
 
@@ -19,7 +19,7 @@ _PROBE_VIEWS = 8
 _PROBE_PIXELS = 16 * 16
 
 
-def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> Subject:
+def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> SubjectMesh:
     require("finding the subject", "skimage")
     if (found := find_subject(renderer, checkpoint.training_cameras)) is None:
         cause = "the cameras face no common point, or the model has no surface there"
@@ -29,7 +29,7 @@ def required_subject(checkpoint: Checkpoint, renderer: Renderer) -> Subject:
 
 def crop_to_export(
     run: Path, checkpoint: Checkpoint, renderer: Renderer, wanted: bool | None, finds_subject: bool
-) -> tuple[Crop | None, Subject | None]:
+) -> tuple[Crop | None, SubjectMesh | None]:
     """Return the crop that `--crop` (`wanted`) selects, and the subject if it was searched for.
 
     The default is the run's crop, or else, under `finds_subject`, a box round the subject.

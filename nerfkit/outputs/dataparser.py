@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from nerfkit.cameras.poses import unit
-from nerfkit.data.formats.frames import checked_pose, numbers
+from nerfkit.data.formats.frames import checked_numbers, checked_pose
 from nerfkit.data.limits import read_json
 from nerfkit.data.load import examine_scene
 from nerfkit.data.scene import SPLITS
@@ -212,7 +212,7 @@ def _normalisation(poses: np.ndarray, is_oriented: bool) -> np.ndarray:
 
 
 def _rigid(value: Any, what: str) -> np.ndarray:
-    matrix = np.vstack([numbers(value, [(3, 4), (4, 4)], what)[:3], [0, 0, 0, 1]])
+    matrix = np.vstack([checked_numbers(value, [(3, 4), (4, 4)], what)[:3], [0, 0, 0, 1]])
     rotation = matrix[:3, :3]
     if not np.allclose(rotation.T @ rotation, np.eye(3), atol=1e-3) or np.linalg.det(rotation) < 0:
         raise InputError(f"{what} is not a rotation and a translation")
@@ -220,7 +220,7 @@ def _rigid(value: Any, what: str) -> np.ndarray:
 
 
 def _positive(value: Any, what: str) -> float:
-    if (number := numbers(value, [()], what).item()) < 1e-30:
+    if (number := checked_numbers(value, [()], what).item()) < 1e-30:
         raise InputError(f"{what} must be above 0")
     return number
 

@@ -19,9 +19,9 @@ from nerfkit.outputs import scores
 from nerfkit.outputs.overwriting import replacing_outputs, require_replaceable
 from nerfkit.outputs.perceptual import BACKBONE, Lpips
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.views import Rendered, View, mean_score, render_frames
+from nerfkit.outputs.views import Rendered, ViewScores, mean_score, render_frames
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.runs.matching import camera_difference, picture_difference, thumbnails_of
+from nerfkit.runs.matching import camera_difference, photo_difference, thumbnails_of
 from nerfkit.runs.sharing import scene_folder
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def require_own_images(checkpoint: Checkpoint, scene: Scene, split: str) -> None
     for name in dict.fromkeys(("train", split)):
         if name in checkpoint.thumbnails:
             thumbnails = thumbnails_of(scene.splits[name], checkpoint.settings.data.white_bkgd)
-            if difference := picture_difference(checkpoint, scene, name, thumbnails):
+            if difference := photo_difference(checkpoint, scene, name, thumbnails):
                 raise InputError(f"this is not the scene of this run, which had {difference}")
 
 
@@ -146,7 +146,7 @@ def _scores(
 
 
 def _all_scores(
-    frame: Frame, file: Path, view: View, checkpoint: Checkpoint, lpips: Lpips | None
+    frame: Frame, file: Path, view: ViewScores, checkpoint: Checkpoint, lpips: Lpips | None
 ) -> dict[str, Any]:
     """Return a view's name and scores, adding LPIPS and the colour-corrected ones from the saved image."""
     found = view._asdict() | {name: None for name in _SCORES if name not in view._fields}

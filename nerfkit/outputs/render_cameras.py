@@ -8,7 +8,7 @@ import numpy as np
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import PATHS, suitable, through
+from nerfkit.cameras.paths import PATHS, choose_path, interpolate
 from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import SPLITS, subsample
 from nerfkit.errors import InputError
@@ -38,7 +38,7 @@ def choose_cameras(
         raise InputError(f"--dataparser_transforms is for a camera path's file, and --path is {path}")
     training = checkpoint.training_cameras
     if path == "auto":
-        path, reason = ("turntable", "there is a crop to go round") if box else suitable(training)
+        path, reason = ("turntable", "there is a crop to go round") if box else choose_path(training)
         log.info("The path is `%s`, because %s.", path, reason)
     if path == "turntable":
         assert box is not None
@@ -59,7 +59,7 @@ def choose_cameras(
     if frames is None or frames == len(found.cameras):
         return found
     fps = found.fps and found.fps * frames / len(found.cameras)
-    return found._replace(cameras=through(found.cameras, frames), fps=fps)
+    return found._replace(cameras=interpolate(found.cameras, frames), fps=fps)
 
 
 def at_size(camera: Camera, width: int, height: int | None) -> Camera:

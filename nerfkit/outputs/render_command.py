@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nerfkit.config.settings import LAYERS, MOST_FRAMES, MOST_SIDE
+from nerfkit.config.settings import LAYERS, MAX_FRAMES, MAX_SIDE
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import CameraPath
 from nerfkit.outputs.cropping import required_subject
@@ -39,10 +39,10 @@ class RenderRequest:
     def check(self) -> None:
         if not self.layers or not set(self.layers) <= set(LAYERS):
             raise InputError(f"layers must be some of {', '.join(LAYERS)}, not {list(self.layers)}")
-        if self.frames is not None and not 0 < self.frames <= MOST_FRAMES:
-            raise InputError(f"frames must be from 1 to {MOST_FRAMES:,}, not {self.frames}")
-        if not all(side is None or 0 < side <= MOST_SIDE for side in self.size or ()):
-            raise InputError(f"size must be from 1 to {MOST_SIDE:,} pixels a side")
+        if self.frames is not None and not 0 < self.frames <= MAX_FRAMES:
+            raise InputError(f"frames must be from 1 to {MAX_FRAMES:,}, not {self.frames}")
+        if not all(side is None or 0 < side <= MAX_SIDE for side in self.size or ()):
+            raise InputError(f"size must be from 1 to {MAX_SIDE:,} pixels a side")
         if self.fps is not None and not self.fps > 0:
             raise InputError(f"fps must be above 0, not {self.fps}")
         self.film.check()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import PATHS, suitable
+from nerfkit.cameras.paths import PATHS, choose_path
 from nerfkit.data.scene import Frame
 from nerfkit.host.process_group import shared_map
 from nerfkit.host.progress import progress_bar
@@ -23,7 +23,7 @@ from nerfkit.outputs.scores import psnr, ssim
 _ORBIT_FRAMES = 40
 
 
-class View(NamedTuple):
+class ViewScores(NamedTuple):
     name: str
     psnr: float | None  # None without a photo, or if all of it is masked
     ssim: float | None
@@ -31,7 +31,7 @@ class View(NamedTuple):
 
 class Rendered(NamedTuple):
     files: list[Path]
-    views: list[View]
+    views: list[ViewScores]
 
     @property
     def psnr(self) -> float | None:
@@ -75,10 +75,10 @@ def render_frames(
             write_png(rendered.files[-1], image)
             mask = frame.scored_pixels()
             if frame.read is None or (mask is not None and not mask.any()):
-                rendered.views.append(View(frame.name, None, None))
+                rendered.views.append(ViewScores(frame.name, None, None))
                 continue
             photo = frame.pixels(white)[..., :3]
-            rendered.views.append(View(frame.name, psnr(image, photo, mask), ssim(image, photo, mask)))
+            rendered.views.append(ViewScores(frame.name, psnr(image, photo, mask), ssim(image, photo, mask)))
             if sheets:
                 sheet = np.hstack([image, photo, coloured_error(image, photo)])
                 write_png(sheets / f"{frame.name}.png", dimmed(sheet, mask))
@@ -107,7 +107,7 @@ def dimmed(images: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
 
 
 def orbit_frames(cameras: Sequence[Camera]) -> list[Frame]:
-    path = PATHS[suitable(cameras)[0]](cameras, _ORBIT_FRAMES)
+    path = PATHS[choose_path(cameras)[0]](cameras, _ORBIT_FRAMES)
     return [Frame(f"{index:03d}", camera, None) for index, camera in enumerate(path)]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import spaced_indices
 from nerfkit.host.threads import parallel_map
 from nerfkit.rays.occupancy import OccupancyGrid
 
@@ -63,7 +63,7 @@ def carve(
     the object is lost. None if the photos have no transparent or plain background. `slack` is the angle
     by which a camera may be wrong.
     """
-    chosen = spread(len(store.cameras), _MAX_VIEWS)
+    chosen = spaced_indices(len(store.cameras), _MAX_VIEWS)
     if all(store.silhouette(index).all() for index in chosen):
         return None
     views = list(parallel_map(lambda index: _view(store, index, slack), chosen))
@@ -140,9 +140,11 @@ def _surviving(centres: Tensor, side: float, views: Iterable[_View], near: float
 
 def _agreement(grid: OccupancyGrid, store: PixelStore, near: float, far: float) -> float:
     met = []
-    for index in spread(len(store.cameras), _CHECK_VIEWS):
+    for index in spaced_indices(len(store.cameras), _CHECK_VIEWS):
         solid = np.flatnonzero(store.silhouette(index, unknown=0) > 32)
-        rays = camera_rays(store.cameras[index], torch.from_numpy(solid[spread(len(solid), _CHECK_PIXELS)]))
+        rays = camera_rays(
+            store.cameras[index], torch.from_numpy(solid[spaced_indices(len(solid), _CHECK_PIXELS)])
+        )
         enter, leave = (depth.clamp(near, far)[:, None] for depth in grid.box_depths(rays))
         depths = enter + (leave - enter) * torch.linspace(0, 1, 2 * max(grid.cells.shape))
         met.append(grid.holds(rays, depths).any(dim=1))

@@ -9,12 +9,12 @@ import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.turntable import bearings_of, covered_arc
+from nerfkit.cameras.turntable import azimuths_of, covered_arc
 from nerfkit.data.prepare.photos import exif_exposure
 from nerfkit.data.prepare.video import sharpness
 from nerfkit.data.scene import Frame, Scene, subsample
 from nerfkit.host.threads import parallel_map
-from nerfkit.outputs.views import View
+from nerfkit.outputs.views import ViewScores
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
 from nerfkit.watch.findings import INFO
@@ -30,7 +30,7 @@ _MAX_BLURRED = 0.1  # of the photos
 
 
 def advice_on(
-    checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Sequence[View], images: int | None
+    checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Sequence[ViewScores], images: int | None
 ) -> list[str]:
     """Return a sentence or two for each weakness. `images` counts the photos given to COLMAP, if it ran."""
     placed = sum(frame.read is not None for frames in scene.splits.values() for frame in frames)
@@ -67,7 +67,7 @@ def advice_on(
 
 
 def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
-    first, last = covered_arc(bearings_of(cameras, box))
+    first, last = covered_arc(azimuths_of(cameras, box))
     if last - first < math.tau:
         yield (
             f"The cameras go only {math.degrees(last - first):.0f}° round the subject, so its far side is a guess. "

@@ -36,7 +36,7 @@ from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.showcase import Showcase, write_showcase
-from nerfkit.outputs.surface.subject import Subject, find_subject
+from nerfkit.outputs.surface.subject import SubjectMesh, find_subject
 from nerfkit.outputs.video import write_video
 from nerfkit.outputs.views import render_frames
 from nerfkit.reconstruct.advice import advice_on
@@ -168,7 +168,7 @@ class Results:
         self._stamp = hashlib.sha256(made_from).hexdigest()[:16]
 
     @functools.cached_property
-    def _subject(self) -> Subject | None:
+    def _subject(self) -> SubjectMesh | None:
         return find_subject(self._renderer, self._checkpoint.training_cameras)
 
     def write(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.data.formats.frames import numbers
+from nerfkit.data.formats.frames import checked_numbers
 from nerfkit.data.limits import read_json
 from nerfkit.errors import InputError
 from nerfkit.files import write_file
@@ -41,13 +41,13 @@ def crop_source(run: Path) -> Path:
 def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> Crop:
     if not isinstance(document, dict):
         raise InputError(f"{source}: not a crop, which has a `centre` and a `size`")
-    if numbers(document.get("version", VERSION), [()], f"{source}: version") > VERSION:
+    if checked_numbers(document.get("version", VERSION), [()], f"{source}: version") > VERSION:
         raise InputError(f"{source}: crop format {document['version']} needs a newer nerfkit")
     if unknown := document.keys() - {"version", "centre", "size", "up", "front", "subject_only"}:
         raise InputError(f"{source}: `{min(unknown)}` is not one of centre, size, up, front and subject_only")
     given = {"up": [0, 1, 0], "front": [0, 0, 1]} | document
     keys = "centre", "size", "up", "front"
-    centre, size, up, front = (numbers(given.get(key), [(3,)], f"{source}: {key}") for key in keys)
+    centre, size, up, front = (checked_numbers(given.get(key), [(3,)], f"{source}: {key}") for key in keys)
     right = np.cross(up, front)
     if size.min() <= 0:
         raise InputError(f"{source}: each number of size must be above 0")

@@ -64,7 +64,7 @@ def thumbnails_of(frames: Sequence[Frame], white: bool, store: PixelStore | None
     return torch.from_numpy(np.array(list(images), np.uint8).reshape(-1, 4, 4, 3))
 
 
-def picture_difference(checkpoint: Checkpoint, scene: Scene, split: str, thumbnails: Tensor) -> str | None:
+def photo_difference(checkpoint: Checkpoint, scene: Scene, split: str, thumbnails: Tensor) -> str | None:
     """Say how a split's photos differ from those that the checkpoint had for the same cameras."""
     stored = checkpoint.thumbnails.get(split, ())
     views = zip(scene.splits[split], thumbnails.int(), checkpoint.cameras[split], stored, strict=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from nerfkit.config.settings import Settings
-from nerfkit.data.scene import Frame, Scene, spread
+from nerfkit.data.scene import Frame, Scene, spaced_indices
 from nerfkit.errors import InputError
 from nerfkit.host.process import peak_memory_bytes
 from nerfkit.host.signals import Abandoned
@@ -111,7 +111,7 @@ class RunImages:
     def final(self, step: int) -> tuple[str, Path]:
         """Return a sentence with the score of a few views, and an image. It takes about 20 s whatever the speed."""
         frames = self._scene.held_out()[1]
-        frames = [frames[index] for index in spread(len(frames), _SCORED_VIEWS)]
+        frames = [frames[index] for index in spaced_indices(len(frames), _SCORED_VIEWS)]
         path = self._folder.path / "final.png"
         image, _ = self._beside_truth(shown := self._within_budget(frames[0], _FINAL_BUDGET_S, math.inf))
         with errors_as_warnings():

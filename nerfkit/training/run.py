@@ -19,7 +19,7 @@ from nerfkit.runs.checkpoint import Checkpoint, require_code
 from nerfkit.runs.choosing import Experiment, choose_folder
 from nerfkit.runs.folder import RunFolder, RunLock
 from nerfkit.runs.history import add_checkpoint, from_first_rank, open_checkpoint
-from nerfkit.runs.matching import picture_difference, thumbnails_of
+from nerfkit.runs.matching import photo_difference, thumbnails_of
 from nerfkit.training.images import RunImages
 from nerfkit.training.loop import Loop
 from nerfkit.training.losses import ExtraLoss
@@ -134,7 +134,7 @@ def _train(
     settings, train = state.settings, state.settings.train
     store = PixelStore(scene.splits["train"], settings.data.white_bkgd)
     thumbnails = thumbnails_of(scene.splits["train"], store.white, store)
-    if own and (difference := picture_difference(state, scene, "train", thumbnails)):
+    if own and (difference := photo_difference(state, scene, "train", thumbnails)):
         raise InputError(f"{own.file} was trained with {difference}{AFRESH}")
     if own:
         require_same_settings(own, settings)
@@ -150,7 +150,7 @@ def _train(
     # Decoding the held-out images shows a damaged one now, and not once the run is over.
     held_out = {split: thumbnails_of(scene.splits[split], store.white) for split in ("val", "test")}
     for split, images in held_out.items() if own else ():
-        if difference := picture_difference(state, scene, split, images):
+        if difference := photo_difference(state, scene, split, images):
             log.warning("Earlier scores of this run were on %s.", difference)
     state.thumbnails = {"train": thumbnails} | held_out
     require_one_run(world, settings, thumbnails)

@@ -17,7 +17,7 @@ from nerfkit.config.files import shipped_configs
 from nerfkit.errors import InputError, RunError
 from nerfkit.host.gpus import usable_gpus
 from nerfkit.host.threads import thread_count
-from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel
+from nerfkit.outputs.report.cost import Costs, Interconnect, Setting, data_parallel
 from nerfkit.outputs.report.measurements import VERSION
 from nerfkit.runs.resolve import resolve
 
@@ -49,7 +49,7 @@ def benchmark(flags: Mapping[str, Any], models: Sequence[str], turns: int) -> di
                 process.kill()
                 Path(messages).unlink(missing_ok=True)
         result = json.loads(Path(folder, "result.json").read_text())
-    link = Link(**result["link"])
+    link = Interconnect(**result["link"])
     for model in result["models"].values():
         costs = Costs.of(model["costs"])
         predicted = data_parallel(costs, Setting(RANKS, costs.batch, 1.0, link)).step_s

@@ -30,7 +30,7 @@ from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.hashgrid.kernels.types import ENCODED, LEVELS
 from nerfkit.models.hashgrid.settings import HASH_RATE
 from nerfkit.models.registry import new_model
-from nerfkit.outputs.report.cost import Costs, Line, Link, Shape
+from nerfkit.outputs.report.cost import Costs, Interconnect, Line, ModelShape
 from nerfkit.training.trainer import Trainer
 
 RANKS = 2
@@ -84,7 +84,7 @@ def measure(
             each.take_turn()
     result = {
         "device": backend.hardware,
-        "link": Link(*map(statistics.median, zip(*links, strict=True)))._asdict(),
+        "link": Interconnect(*map(statistics.median, zip(*links, strict=True)))._asdict(),
         "link_kind": "NCCL" if on_gpus else "gloo on the loopback interface",
         "models": {name: each.result() for name, each in cases.items()},
     }
@@ -93,7 +93,7 @@ def measure(
     dist.destroy_process_group()
 
 
-def _link(world: ProcessGroup, device: torch.device) -> Link:
+def _link(world: ProcessGroup, device: torch.device) -> Interconnect:
     """Measure the link. Between two ranks, a ring all-reduce takes two latencies and sends its bytes once."""
 
     def seconds(size: int) -> float:
@@ -112,7 +112,7 @@ def _link(world: ProcessGroup, device: torch.device) -> Link:
         return statistics.fmean(times[1:])  # the first waits for the other rank
 
     small, large = seconds(4), seconds(_LARGE)
-    return Link(small / 2, _LARGE / max(large - small, 1e-6))
+    return Interconnect(small / 2, _LARGE / max(large - small, 1e-6))
 
 
 class _Benchmark:
@@ -179,7 +179,7 @@ class _Benchmark:
         two_ranks = {"measured_step_s": statistics.median(real) if real else None}
         return {"backend": self.backend.description, "costs": costs.as_json(), "two_ranks": two_ranks}
 
-    def _shape(self, samples_each: float) -> Shape:
+    def _shape(self, samples_each: float) -> ModelShape:
         if self._is_hash:
             depth, width, units = LEVELS, ENCODED, 4 * ENCODED
         else:
@@ -189,7 +189,9 @@ class _Benchmark:
         size = DTYPES[self.backend.precision].itemsize
         count = sum(each.numel() for each in self._model.parameters())
         moment_bytes = self._moment_bytes / count
-        return Shape(count, depth, samples_each, width * size, units * size, not self._is_hash, moment_bytes)
+        return ModelShape(
+            count, depth, samples_each, width * size, units * size, not self._is_hash, moment_bytes
+        )
 
     def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
         """Time one turn of a case. A rank for which `runs` is False only joins the collectives."""

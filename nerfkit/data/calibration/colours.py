@@ -16,7 +16,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import from_axes
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.cameras.rig import crossing, subject
-from nerfkit.data.scene import Frame, spread
+from nerfkit.data.scene import Frame, spaced_indices
 from nerfkit.host.threads import parallel_map
 
 CANDIDATES = ("RUB", "LUF", "RDF", "LDB")  # the right-handed conventions that look along z
@@ -68,7 +68,7 @@ def _colour_errors(frames: Sequence[Frame]) -> dict[str, float]:
     depths = distance * torch.logspace(-0.4, 0.5, _DEPTHS).expand(_PIXELS, -1)
 
     groups = []
-    for view in spread(len(frames), _VIEWS):
+    for view in spaced_indices(len(frames), _VIEWS):
         apart = np.linalg.norm(positions - positions[view], axis=1) / distance
         apart += np.linalg.norm(forward - forward[view], axis=1)
         # The very nearest views look alike under any convention, so take those about 20 degrees off.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nerfkit.data.images import flatten
-from nerfkit.data.scene import Frame, spread
+from nerfkit.data.scene import Frame, spaced_indices
 from nerfkit.files import cache_dir, replacing
 from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
@@ -37,7 +37,7 @@ class Matches(NamedTuple):
         return Matches(self.views[which], self.places[which])
 
     def thinned(self, max_count: int) -> "Matches":
-        return self.take(np.array(spread(len(self.views), max_count)))
+        return self.take(np.array(spaced_indices(len(self.views), max_count)))
 
 
 class _Features(NamedTuple):
@@ -70,7 +70,7 @@ def _digest(frames: Sequence[Frame]) -> str:
 
 
 def _match(frames: Sequence[Frame]) -> Matches:
-    chosen = spread(len(frames), MAX_VIEWS)
+    chosen = spaced_indices(len(frames), MAX_VIEWS)
     max_pixels = min(_MAX_VIEW_PIXELS, _MAX_TOTAL_PIXELS / len(chosen))
     searching = parallel_map(lambda index: _features(frames[index], max_pixels), chosen)
     features = list(progress_bar(searching, "Checking the cameras", len(chosen)))

@@ -15,7 +15,7 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.poses import from_quaternion, inverse
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding, fault
-from nerfkit.data.formats.frames import FrameMaker, hold_out, numbers, unused_images
+from nerfkit.data.formats.frames import FrameMaker, checked_numbers, hold_out, unused_images
 from nerfkit.data.formats.locating import is_absolute, locate_images
 from nerfkit.data.images import ImageFile
 from nerfkit.data.limits import check_frames
@@ -246,13 +246,13 @@ def _path_of(view: ColmapImage, root: Path) -> str:
 
 
 def _camera(view: ColmapImage, intrinsics: Intrinsics, where: str) -> Camera:
-    quaternion = numbers(view.rotation, [(4,)], f"{where}: the rotation")
+    quaternion = checked_numbers(view.rotation, [(4,)], f"{where}: the rotation")
     terms = intrinsics.terms
     if np.linalg.norm(quaternion) < 1e-6:
         raise InputError(f"{where}: the rotation is singular")
     if any(terms.get(name) for name in ("d1", "d2", "d3")):
         raise InputError(f"{where}: FULL_OPENCV's k4 to k6 are not supported. Run `colmap image_undistorter`")
-    translation = numbers(view.translation, [(3,)], f"{where}: the translation")
+    translation = checked_numbers(view.translation, [(3,)], f"{where}: the translation")
     pose = inverse(np.column_stack([from_quaternion(quaternion), translation]))
     distortion = [terms.get(name, 0.0) for name in Lens._fields[:6]]
     lens = Lens._make([*distortion, float("FISHEYE" in intrinsics.model)])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import DataSettings
-from nerfkit.data.formats.frames import FrameMaker, checked_pose, numbers
+from nerfkit.data.formats.frames import FrameMaker, checked_numbers, checked_pose
 from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
 from nerfkit.data.scene import Frame, Scene
@@ -22,8 +22,8 @@ def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
         raise InputError(f"{folder}: there is no shape {shape!r}. Pass --shape with one of: {choices}")
     path = folder / "train" / shape / "intrinsics.txt"
     lines = [line.split() for line in _text(path).splitlines()] + [[]] * 5
-    focal, cx, cy = numbers(lines[0][:3], [(3,)], f"{path}: line 1").tolist()
-    height, width = map(round, numbers(lines[4], [(2,)], f"{path}: line 5").tolist())
+    focal, cx, cy = checked_numbers(lines[0][:3], [(3,)], f"{path}: line 1").tolist()
+    height, width = map(round, checked_numbers(lines[4], [(2,)], f"{path}: line 5").tolist())
 
     maker = FrameMaker()
     splits = dict[str, list[Frame]]()
@@ -36,7 +36,7 @@ def read_deepvoxels(folder: Path, data: DataSettings) -> Scene:
             raise InputError(f"{root}: there are {len(poses)} poses and {len(files)} images")
         splits[split] = []
         for source, file in zip(poses, files, strict=True):
-            matrix = numbers(_text(source).split(), [(16,)], f"{source}: the pose").reshape(4, 4)
+            matrix = checked_numbers(_text(source).split(), [(16,)], f"{source}: the pose").reshape(4, 4)
             camera = Camera(checked_pose(matrix, f"{source}: the pose"), focal, focal, cx, cy, width, height)
             splits[split].append(maker.frame(file.name, camera, ImageFile.at(file), str(path)))
     maker.require(splits["train"], folder / "train" / shape)

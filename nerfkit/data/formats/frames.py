@@ -101,7 +101,7 @@ def _combined_mask(kept: ImageFile | None, removed: ImageFile | None) -> np.ndar
     return masks[0] & masks[-1]
 
 
-def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
+def checked_numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
     """Return a value from a file as a finite array of one of these shapes, or raise InputError naming `what`."""
     try:
         array = np.array(value, float)
@@ -117,7 +117,7 @@ def numbers(value: Any, shapes: list[tuple[int, ...]], what: str) -> np.ndarray:
 
 def checked_pose(value: Any, what: str) -> np.ndarray:
     """Return a [3, 4] pose without scale, from a [3, 4] or [4, 4] matrix."""
-    pose = numbers(value, [(4, 4), (3, 4)], what)[:3]
+    pose = checked_numbers(value, [(4, 4), (3, 4)], what)[:3]
     scales = np.linalg.svd(pose[:, :3], compute_uv=False)
     if not scales[2] > 0.95 * scales[0]:
         raise InputError(f"{what} is singular or sheared, so it holds no rotation")

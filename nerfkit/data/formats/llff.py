@@ -7,7 +7,7 @@ import numpy as np
 from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding, fault
-from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, numbers
+from nerfkit.data.formats.frames import FrameMaker, checked_numbers, checked_pose, hold_out
 from nerfkit.data.formats.locating import other_folders, sized_folders
 from nerfkit.data.images import ImageFile, list_images
 from nerfkit.data.limits import check_frames
@@ -23,7 +23,7 @@ def read_llff(folder: Path, data: DataSettings) -> Scene:
     frames = []
     for index, (row, file) in enumerate(zip(rows, files, strict=True)):
         where = f"{path}, frame {index}"
-        matrix = numbers(row, [(17,)], f"{where}: the row")[:15].reshape(3, 5)
+        matrix = checked_numbers(row, [(17,)], f"{where}: the row")[:15].reshape(3, 5)
         height, width, focal = matrix[:, 4].tolist()
         pose = checked_pose(matrix[:, :4], f"{where}: the pose")
         camera = Camera(pose, focal, focal, width / 2, height / 2, round(width), round(height))

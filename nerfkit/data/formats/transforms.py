@@ -14,7 +14,7 @@ from nerfkit.cameras.projection import focal_length
 from nerfkit.config.settings import DataSettings
 from nerfkit.data.findings import Finding, fault
 from nerfkit.data.formats import instant_ngp
-from nerfkit.data.formats.frames import FrameMaker, checked_pose, hold_out, numbers, unused_images
+from nerfkit.data.formats.frames import FrameMaker, checked_numbers, checked_pose, hold_out, unused_images
 from nerfkit.data.formats.locating import ImageFinder, Location, locate_images
 from nerfkit.data.images import ImageFile
 from nerfkit.data.limits import check_frames, read_json
@@ -140,7 +140,9 @@ class _Reader:
         width, height = round(number("w", self._size[0], 0.5)), round(number("h", self._size[1], 0.5))
         cx, cy = number("cx", width / 2, -math.inf), number("cy", height / 2, -math.inf)
         if self._data.do_intrinsic:
-            matrix = numbers(keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], f"{where}: intrinsic_matrix")
+            matrix = checked_numbers(
+                keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], f"{where}: intrinsic_matrix"
+            )
             fx, fy, cx, cy = matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()
         elif self._data.fov_x is not None and keys.get("fl_x") is None:
             fx = fy = width  # square pixels, which the loader zooms to fov_x
@@ -156,7 +158,7 @@ class _Reader:
             raise InputError(f"{where}: camera_model {model!r} is not supported. {advice}")
         terms = [number(key, 0.0, -1e3, 1e3) for key in Lens._fields[:6]]
         if keys.get("distortion_params") is not None:  # nerfstudio's other spelling, in the same order
-            terms = numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
+            terms = checked_numbers(keys["distortion_params"], [(6,)], f"{where}: distortion_params").tolist()
         lens = Lens._make([*terms, float(model in _FISHEYE or keys.get("is_fisheye") is True)])
         camera = Camera(pose, fx, fy, cx, cy, width, height, lens)
         has_focal_length = self._data.do_intrinsic or fx in (keys.get("fl_x"), keys.get("fl_y"))
@@ -201,7 +203,7 @@ def _number(
     low: float = 0,
     high: float = math.inf,
 ) -> float:
-    value = default if keys.get(key) is None else numbers(keys[key], [()], f"{where}: {key}").item()
+    value = default if keys.get(key) is None else checked_numbers(keys[key], [()], f"{where}: {key}").item()
     if value is None or not low < value < high:
         raise InputError(f"{where}: {key} is {value}, and must lie between {low:g} and {high:g}")
     return value

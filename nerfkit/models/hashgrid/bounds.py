@@ -13,7 +13,7 @@ from torch import Tensor
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import spaced_indices
 from nerfkit.rays.hull import trusted_hull
 from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
 from nerfkit.rays.space import contract, expand
@@ -126,7 +126,7 @@ def random_background_for(store: PixelStore) -> float:
     """Return 0 for opaque photos of the plain background, which would otherwise have to be learnt as a wall."""
     if store.has_plain_background:
         return 0.0
-    is_opaque = all(store.image(index)[..., 3].all() for index in spread(len(store.cameras), 16))
+    is_opaque = all(store.image(index)[..., 3].all() for index in spaced_indices(len(store.cameras), 16))
     return _OPAQUE_RANDOMNESS if is_opaque else _TRANSPARENT_RANDOMNESS
 
 
@@ -171,7 +171,7 @@ def seen_space(
     along = depths[0] + (far - depths[0]) * along / along[-1]
     counts = torch.zeros(shape, dtype=torch.int32)
     behind = torch.zeros(shape, dtype=torch.bool)
-    for camera in (cameras[index] for index in spread(len(cameras), _MAX_VIEWS)):
+    for camera in (cameras[index] for index in spaced_indices(len(cameras), _MAX_VIEWS)):
         rays = camera_rays(camera.resized(_RAYS_ACROSS, _RAYS_ACROSS))
         points = rays._replace(origins=rays.origins - centre).at(along.expand(len(rays.origins), -1))
         x, y, z = ((contract(points, radius) - corner) / side).long().unbind(dim=2)
@@ -197,7 +197,7 @@ def likely_cells(
     places = grid.cells.nonzero()
     middles = centre + expand(grid.low + grid.side * (places + 0.5), radius)
     votes = torch.zeros(len(places), dtype=torch.int32)
-    for camera in (cameras[index] for index in spread(len(cameras), _MAX_VIEWS)):
+    for camera in (cameras[index] for index in spaced_indices(len(cameras), _MAX_VIEWS)):
         coarse = camera.shrunk(max(camera.width, camera.height) / _BLOCKS_ACROSS)
         _, parts, depths = _project(points, coarse)
         nearest = torch.zeros(coarse.pixels).scatter_reduce_(0, parts, 1 / depths, "amax")  # inverse depths

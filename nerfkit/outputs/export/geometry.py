@@ -22,7 +22,7 @@ from nerfkit.outputs.surface.depth_maps import render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.solid import closed, subject_in
-from nerfkit.outputs.surface.subject import Subject, find_subject
+from nerfkit.outputs.surface.subject import SubjectMesh, find_subject
 from nerfkit.outputs.surface.texture import Textured, simplified, textured
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
@@ -70,7 +70,7 @@ def surface_of(
     renderer: Renderer,
     options: MeshOptions,
     crop: Crop | None,
-    subject: Subject | None = None,
+    subject: SubjectMesh | None = None,
 ) -> Surface:
     """Return the model's visible surface within `crop`. Pass `subject` if it is already known."""
     count, per_voxel = _SLOW_VIEWS if renderer.model.renders_slowly else _USUAL_VIEWS

@@ -19,7 +19,7 @@ class Line(NamedTuple):
         return self.fixed + self.each * count
 
 
-class Link(NamedTuple):
+class Interconnect(NamedTuple):
     latency_s: float
     bytes_per_s: float
 
@@ -31,7 +31,7 @@ class Link(NamedTuple):
         return 2 * (n - 1) * (calls * self.latency_s + size / n / self.bytes_per_s)
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     parameters: int
     layers: int  # or levels: the most parts that a pipeline can have
     samples_each: float  # evaluated for each unit of the batch
@@ -53,16 +53,16 @@ class Costs(NamedTuple):
     reduced_bytes: float
     gathers: float
     gathered_bytes: Line  # from each rank, by B / n
-    shape: Shape
+    shape: ModelShape
 
     def as_json(self) -> dict[str, Any]:
         parts = self._asdict().items()
-        return {name: part._asdict() if isinstance(part, Line | Shape) else part for name, part in parts}
+        return {name: part._asdict() if isinstance(part, Line | ModelShape) else part for name, part in parts}
 
     @classmethod
     def of(cls, entries: dict[str, Any]) -> "Costs":
         return cls._make(
-            kind(**entries[name]) if kind in (Line, Shape) else kind(entries[name])
+            kind(**entries[name]) if kind in (Line, ModelShape) else kind(entries[name])
             for name, kind in cls.__annotations__.items()
         )
 
@@ -71,7 +71,7 @@ class Setting(NamedTuple):
     n: int
     batch: float
     size: float
-    link: Link
+    link: Interconnect
 
 
 class Forecast(NamedTuple):

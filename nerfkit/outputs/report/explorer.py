@@ -8,17 +8,17 @@ from typing import Any
 from nerfkit.models.registry import MODELS
 from nerfkit.outputs.pages import script, template
 from nerfkit.outputs.report import cost
-from nerfkit.outputs.report.cost import Costs, Link, Setting
+from nerfkit.outputs.report.cost import Costs, Interconnect, Setting
 
 _DEVICES = 1, 2, 3, 4, 6, 8, 16, 32
 _BATCHES = 0.25, 0.5, 1, 2, 4, 16, 64  # multiples of the measured batch
 _SIZES = 0.25, 1, 4, 16  # multiples of the measured model
 _LINKS = {  # an assumed latency for one message, and the nominal speed each way
-    "1 Gb Ethernet": Link(100e-6, 0.125e9),
-    "10 Gb Ethernet": Link(50e-6, 1.25e9),
-    "100 Gb InfiniBand": Link(10e-6, 12.5e9),
-    "PCIe 4 x16": Link(10e-6, 32e9),
-    "NVLink 3": Link(5e-6, 300e9),
+    "1 Gb Ethernet": Interconnect(100e-6, 0.125e9),
+    "10 Gb Ethernet": Interconnect(50e-6, 1.25e9),
+    "100 Gb InfiniBand": Interconnect(10e-6, 12.5e9),
+    "PCIe 4 x16": Interconnect(10e-6, 32e9),
+    "NVLink 3": Interconnect(5e-6, 300e9),
 }
 _NAMES = {name: entry.title for name, entry in MODELS.items()}
 
@@ -46,7 +46,7 @@ def _check(name: str, two: dict[str, Any]) -> str:
 def _table(model: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
     """Return a model's figures for every position of the sliders."""
     context = measured | model.get("measured_on", {})  # where and on what this model was measured
-    links = _LINKS | {"measured": Link(**context["link"])}
+    links = _LINKS | {"measured": Interconnect(**context["link"])}
     links = dict(sorted(links.items(), key=lambda item: item[1].bytes_per_s))
     texts = {
         name: f"{link.bytes_per_s / 1e9:.3g} GB/s, {link.latency_s * 1e6:,.0f} µs"

@@ -8,7 +8,7 @@ from typing import Any
 
 from nerfkit.errors import InputError
 from nerfkit.files import state_dir, write_file
-from nerfkit.outputs.report.cost import Costs, Link, Setting, data_parallel, pipeline_split
+from nerfkit.outputs.report.cost import Costs, Interconnect, Setting, data_parallel, pipeline_split
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,8 @@ def load_measurements() -> dict[str, Any] | None:
         if document["version"] > VERSION:
             raise InputError(f"{_path()}: scaling format {document['version']} needs a newer nerfkit")
         for model in document["models"].values():
-            link = Link(**(document | model.get("measured_on", {}))["link"])
-            setting = Setting(n=2, batch=1, size=1, link=Link(*map(float, link)))
+            link = Interconnect(**(document | model.get("measured_on", {}))["link"])
+            setting = Setting(n=2, batch=1, size=1, link=Interconnect(*map(float, link)))
             costs = Costs.of(model["costs"])
             two = model["two_ranks"]
             forecasts = (*data_parallel(costs, setting), *(pipeline_split(costs, setting) or ()))

@@ -8,7 +8,7 @@ from nerfkit.cameras.box import Box
 from nerfkit.outputs.surface.fusion import Volume, without_specks
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 from nerfkit.outputs.surface.segmentation import CutGraph, colour_log_odds
-from nerfkit.outputs.surface.subject import Subject
+from nerfkit.outputs.surface.subject import SubjectMesh
 
 _BAND_VOXELS = 2.0  # within this distance of the subject's surface, the fused distances are kept
 # The winding number's threshold. 0.5 would span a hole with a flat film, and less bulges a little.
@@ -20,7 +20,7 @@ _MIN_PART = 0.01  # as a share of the faces
 _RIM_BLUR = 60  # rounds of averaging that smooth the cut
 
 
-def subject_in(mesh: Mesh, subject: Subject) -> np.ndarray:
+def subject_in(mesh: Mesh, subject: SubjectMesh) -> np.ndarray:
     """Transfer the subject's labels to a finer mesh's [V] vertices, snapping the cut to its creases."""
     from scipy.spatial import KDTree
 

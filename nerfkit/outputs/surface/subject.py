@@ -10,7 +10,7 @@ from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import unit
 from nerfkit.cameras.rig import subject, up_direction
-from nerfkit.cameras.turntable import bearings_of, covered_arc
+from nerfkit.cameras.turntable import azimuths_of, covered_arc
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
@@ -28,7 +28,7 @@ _MAX_TILT = math.radians(40)  # of the ground, from the cameras' up
 _FLAT_SHARE = 0.8  # of the ground that must lie on one plane
 
 
-class Subject(NamedTuple):
+class SubjectMesh(NamedTuple):
     crop: Crop
     mesh: Mesh  # coarse, and with the surroundings
     chosen: np.ndarray  # [V] which of its vertices are the subject's
@@ -41,7 +41,7 @@ class Subject(NamedTuple):
         return points if len(points) >= _MIN_VERTICES else None
 
 
-def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | None:
+def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> SubjectMesh | None:
     """Return what the training cameras look at, or None if they face no common subject or it has no surface."""
     if (found := subject(cameras)) is None:
         return None
@@ -73,7 +73,7 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> Subject | Non
         # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
         if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * voxel, 0.1 * box.size[1]):
             low[1] = top
-    return Subject(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
+    return SubjectMesh(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
 
 
 def has_surroundings(views: Sequence[DepthMap]) -> bool:
@@ -89,7 +89,7 @@ def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np
         right = cameras[0].pose[:, 0]
     front = unit(np.cross(right, up))
     axes = np.column_stack([np.cross(up, front), up, front])
-    first, last = covered_arc(bearings := bearings_of(cameras, Box(centre, np.ones(3), axes)))
+    first, last = covered_arc(bearings := azimuths_of(cameras, Box(centre, np.ones(3), axes)))
     if last - first < math.tau:
         middle = first + np.median((bearings - first + 1e-9) % math.tau)
         front = axes @ (math.sin(middle), 0, math.cos(middle))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.data.scene import spread
+from nerfkit.data.scene import spaced_indices
 from nerfkit.outputs.viewer.browser import ViewedRun, add_frustum, camera_of, go_to, paragraph
 from nerfkit.outputs.viewer.crop_controls import CropControls
 from nerfkit.outputs.viewer.path_controls import PathControls
@@ -42,7 +42,7 @@ class ControlPanel:
                 self._note.content = paragraph("The scene cannot be read, so the cameras have no photos.")
             self._frustums = [
                 self._add_camera(index, cameras[index], photos[place] if photos else None)
-                for place, index in enumerate(spread(len(cameras), MAX_CAMERAS))
+                for place, index in enumerate(spaced_indices(len(cameras), MAX_CAMERAS))
             ]
         for frustum in self._frustums:
             frustum.visible = self._has_cameras.value

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import through
+from nerfkit.cameras.paths import interpolate
 from nerfkit.errors import InputError
 from nerfkit.files import write_file
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
@@ -85,7 +85,7 @@ class PathControls:
                 marker.on_click(lambda _, key=key: go_to(self._client, key, self._shown))
                 self._drawn.append(marker)
         if len(self._keys) > 1:
-            curve = np.array([camera.position for camera in through(self._keys, _CURVE_POINTS)])
+            curve = np.array([camera.position for camera in interpolate(self._keys, _CURVE_POINTS)])
             segments = np.stack([curve[:-1], curve[1:]], axis=1)
             look = {"thickness": 1.5, "thickness_units": "screen"}
             self._drawn.append(self._client.scene.add_line_segments("/path/curve", segments, _COLOUR, **look))
@@ -110,7 +110,7 @@ class PathControls:
         self._play.label = "Stop"
         for each in list(self._drawn):
             each.visible = False
-        for camera in through(self._keys, max(2, round(self._duration() * _PREVIEW_FPS))):
+        for camera in interpolate(self._keys, max(2, round(self._duration() * _PREVIEW_FPS))):
             if self.is_playing:
                 go_to(self._client, camera, self._shown)
                 time.sleep(1 / _PREVIEW_FPS)

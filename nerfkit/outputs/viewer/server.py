@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.paths import PATHS, suitable
+from nerfkit.cameras.paths import PATHS, choose_path
 from nerfkit.cameras.poses import look_at
 from nerfkit.cameras.rig import subject, up_direction
 from nerfkit.cameras.turntable import turntable
@@ -75,7 +75,7 @@ class Viewer:
             first = turntable(cameras, crop.box, 4)[0]
             target = crop.box.centre
         else:
-            first = PATHS[suitable(cameras)[0]](cameras, 1)[0]
+            first = PATHS[choose_path(cameras)[0]](cameras, 1)[0]
             target = first.position + checkpoint.model.subject.distance * first.forward
             if found := subject(cameras):
                 target = found[0]
