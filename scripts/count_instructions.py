@@ -1,6 +1,6 @@
 """Count the instructions that a GPU would run to trace rays through a trained hash model, in the PTX emulator.
 
-It traces random training pixels, as a step does, and some rows of a picture. The counts are of warps' instructions.
+It traces random training pixels, as a step does, and some rows of an image. The counts are of warps' instructions.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def main() -> None:
         ptx.COMPILED.clear()
         chosen = renderer.trace(batch)[2].chosen if is_training else renderer.choose(rows)[2]
         print(
-            f"{'A step' if is_training else 'A picture'}: {chosen.evaluated.sum() / count:.1f} samples a ray"
+            f"{'A step' if is_training else 'An image'}: {chosen.evaluated.sum() / count:.1f} samples a ray"
         )
         for name, compiled in ptx.COMPILED.values():
             counts = ptx.COUNTS[name]

@@ -107,7 +107,7 @@ def test_true_depths_give_one_outward_surface_without_the_floaters_that_some_vie
     import trimesh
 
     class Sphere:
-        def part(self, camera, indices, depth, cut_out):
+        def render(self, camera, depth, cut_out):
             from nerfkit.cameras.rays import camera_rays
 
             origins, directions = (part.numpy() for part in camera_rays(camera))

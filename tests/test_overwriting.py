@@ -132,7 +132,7 @@ def test_an_interrupted_command_loses_neither_the_earlier_results_nor_the_new(
     nerfkit, run, monkeypatch, command
 ):
     nerfkit(*command)
-    before, usual = contents("."), Renderer.picture
+    before, usual = contents("."), Renderer.render
     calls = iter(range(6 if "out/a.mp4" in command else 2))  # the depth's colours take four
 
     def interrupted(*arguments, **keywords):
@@ -141,7 +141,7 @@ def test_an_interrupted_command_loses_neither_the_earlier_results_nor_the_new(
         return usual(*arguments, **keywords)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Renderer, "picture", interrupted)
+        patch.setattr(Renderer, "render", interrupted)
         nerfkit(*command, status=130)
     after = contents(".")
     assert after | before == after and any(path.suffix == ".png" for path in after.keys() - before.keys())

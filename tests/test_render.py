@@ -298,7 +298,7 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
     run, calls = trained("hash"), []
     nerfkit("render", run, "--out", "a.mp4", "--frames", 1)
     old = Path("a.mp4").read_bytes()
-    owner, name = {"render": (Renderer, "picture"), "encode": (film, "png_bytes")}.get(
+    owner, name = {"render": (Renderer, "render"), "encode": (film, "png_bytes")}.get(
         stage, (film, "write_file")
     )
     usual = getattr(owner, name)

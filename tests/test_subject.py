@@ -11,11 +11,13 @@ import pytest
 import torch
 
 from nerfkit.cameras.poses import from_quaternion, look_at
+from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.subject import find_subject
 from nerfkit.rays.output import Sight
 from tests.captures import ring
+from tests.helpers import small_settings
 
 pytestmark = [pytest.mark.extra(name) for name in ("skimage", "trimesh")]
 
@@ -27,10 +29,10 @@ def true_colour(points):
     return 0.5 + np.sin(5 * points) * (0.3, 0.3, 0.1) + (0, 0, 0.35)
 
 
-class Exact(Renderer):
+class Exact(RayModel):
     """Renders a striped ball that has sunk a little into a brown floor, beside a brown wall."""
 
-    def render(self, rays, depth=True, span=None):
+    def _render_without_jitter(self, rays, options, span):
         origins, directions = (part.double().numpy() @ WORLD for part in rays)
         a, b = (directions**2).sum(axis=1), ((origins - CENTRE) * directions).sum(axis=1)
         square = b * b - a * (((origins - CENTRE) ** 2).sum(axis=1) - RADIUS**2)
@@ -48,7 +50,10 @@ class Exact(Renderer):
 @pytest.fixture(scope="module")
 def scene():
     cameras = [replace(camera, pose=WORLD @ camera.pose) for camera in ring(24, 64, 48)]
-    renderer = Exact(SimpleNamespace(renders_slowly=False, near=1.0, background=1.0))
+    model = Exact()
+    model.configure(small_settings(near=1.0))
+    model.prepare(model.settings.compute)
+    renderer = Renderer(model)
     checkpoint = SimpleNamespace(training_cameras=cameras, normalisation=(0, 0, 0, 1), origin=np.zeros(3))
     return checkpoint, renderer, find_subject(renderer, cameras)
 
