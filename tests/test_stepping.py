@@ -5,6 +5,7 @@ import inspect
 import math
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,6 +107,18 @@ def test_an_edit_to_the_loss_or_the_step_is_never_ignored(
     monkeypatch.setattr(owner, name, with_source(tmp_path, getattr(owner, name), old, new))
     assert relative_error(first_gradient(trainer(store, **HASH)), usual) > 0.1
     assert "has been edited" in caplog.text
+
+
+def test_the_digests_hold_none_of_torchs_code(store, monkeypatch):
+    """Otherwise another version of torch would turn the fused step off."""
+    files = []
+    monkeypatch.setattr(
+        inspect,
+        "getsource",
+        lambda code, usual=inspect.getsource: files.append(code.co_filename) or usual(code),
+    )
+    assert trainer(store, **HASH).is_fused
+    assert files and all(Path(file).is_relative_to(Path(general.__file__).parents[1]) for file in files)
 
 
 def test_a_comment_or_a_docstring_keeps_the_fused_step(store, tmp_path, monkeypatch):

@@ -55,9 +55,8 @@ def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
         runs = np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops)))
         order = max(runs, key=len).tolist()
     chosen = np.linspace(0, len(order) - 1, min(len(order), _MAX_KEYFRAMES)).round().astype(int)
-    return interpolate(
-        [replace(cameras[0].ideal(), pose=cameras[order[index]].pose) for index in chosen], frames
-    )
+    keyframes = [replace(cameras[0].ideal(), pose=cameras[order[index]].pose) for index in chosen]
+    return interpolate(keyframes, frames)
 
 
 PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}

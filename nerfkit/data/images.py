@@ -24,15 +24,8 @@ SUFFIXES = *_USUAL_SUFFIXES, *_RARE_SUFFIXES, *_HDR_SUFFIXES, *_RAW_SUFFIXES
 MASK_PREFIX = "dynamic_mask_"  # of instant-ngp's masks, which lie among the photos
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below the largest phone photos
 # What Pillow, its plug-ins and OpenCV raise for a damaged file.
-DECODING_ERRORS = (
-    OSError,
-    ValueError,
-    EOFError,
-    SyntaxError,
-    RuntimeError,
-    Image.DecompressionBombError,
-    cv2.error,
-)
+_PILLOW_ERRORS = OSError, ValueError, EOFError, SyntaxError, RuntimeError, Image.DecompressionBombError
+DECODING_ERRORS = *_PILLOW_ERRORS, cv2.error
 _JPEG_FILL = 128  # the grey that libjpeg gives to blocks for which it has no data
 
 

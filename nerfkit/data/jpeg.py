@@ -54,12 +54,9 @@ def scan_damage(paths: Sequence[Path]) -> dict[Path, str]:
     """
     if not paths:
         return {}
-    process = subprocess.run(
-        [sys.executable, "-P", "-c", _DECODE_EACH],
-        input=json.dumps([str(path) for path in paths]),
-        capture_output=True,
-        errors="replace",
-    )
+    command = [sys.executable, "-P", "-c", _DECODE_EACH]
+    names = json.dumps([str(path) for path in paths])
+    process = subprocess.run(command, input=names, capture_output=True, errors="replace")
     *reports, remainder = process.stderr.split("\0")
     if len(reports) < len(paths):
         cause = remainder.strip().rpartition("\n")[2] or f"status {process.returncode}"

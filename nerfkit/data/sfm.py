@@ -24,9 +24,8 @@ import pycolmap
 _MAX_IMAGE_SIZE = 1600
 _MAX_FEATURES = 4096
 _PEAK_THRESHOLD = 0.003  # half of COLMAP's, since plain floors and walls are common and video is soft
-_UPSAMPLED_BELOW = (
-    1000  # pixels on the longer side. Upsampling quadruples SIFT's time, and larger photos gain little.
-)
+# In pixels on the longer side. Upsampling quadruples SIFT's time, and larger photos gain little.
+_UPSAMPLED_BELOW = 1000
 _NEIGHBOURS = 5  # each photo is matched with this many that follow it,
 _WIDE_NEIGHBOURS = 12  # or with this many across a gap,
 _RETRIEVED = 16  # and then with those that look most like it,
@@ -83,11 +82,8 @@ class SfmJob:
         reader = {"camera_model": "OPENCV_FISHEYE" if self._is_fisheye else "SIMPLE_RADIAL"}
         for group in itertools.chain.from_iterable(self._lenses):
             octave = -1 if max(group["size"]) < _UPSAMPLED_BELOW else 0
-            sift = {
-                "max_num_features": _MAX_FEATURES,
-                "peak_threshold": _PEAK_THRESHOLD,
-                "first_octave": octave,
-            }
+            sift = {"max_num_features": _MAX_FEATURES, "peak_threshold": _PEAK_THRESHOLD}
+            sift["first_octave"] = octave
             options = {"max_image_size": _MAX_IMAGE_SIZE, "num_threads": self._threads, "sift": sift}
             for names in _batches(group["names"], 4 * self._threads):
                 _report("Finding features", done, len(self._names))

@@ -24,9 +24,8 @@ def usable_gpus() -> list[int]:
     if torch.version.cuda is None:  # ROCm's GPUs are `cuda` too, and their architectures follow other rules
         return list(range(len(capabilities)))
     architectures = torch.cuda.get_arch_list()
-    return [
-        index for index, gpu in enumerate(capabilities) if has_kernels(architectures, torch.version.cuda, gpu)
-    ]
+    cuda = torch.version.cuda
+    return [index for index, gpu in enumerate(capabilities) if has_kernels(architectures, cuda, gpu)]
 
 
 def why_no_gpu() -> str:

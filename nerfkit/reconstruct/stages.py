@@ -22,15 +22,7 @@ from nerfkit.data.scene import Scene, subsample
 from nerfkit.errors import RunError
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.evaluate import scene_of
-from nerfkit.outputs.export.geometry import (
-    TEXELS_A_VOXEL,
-    TEXTURED_FACES,
-    MeshOptions,
-    can_texture,
-    standing,
-    surface_of,
-    write_geometry,
-)
+from nerfkit.outputs.export import geometry
 from nerfkit.outputs.layers import write_png
 from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
@@ -162,7 +154,7 @@ class Results:
         made_from = str(self._checkpoint.step).encode() + (path.read_bytes() if self._crop else b"")
         if edits := self._checkpoint.provenance.edits:
             made_from += f"edit {edits}".encode()
-        self._has_texture = can_texture()
+        self._has_texture = geometry.can_texture()
         if not self._has_texture:
             made_from += b"untextured"
         self._stamp = hashlib.sha256(made_from).hexdigest()[:16]
@@ -196,10 +188,10 @@ class Results:
 
     def _model(self, path: Path) -> str:
         resolution = min(_MAX_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))
-        texels = TEXELS_A_VOXEL * resolution if self._has_texture else None
-        options = MeshOptions(resolution, faces=TEXTURED_FACES, texture=texels)
-        surface = surface_of(self._checkpoint, self._renderer, options, self._crop, self._subject)
-        write_geometry(path, standing(surface, self._crop and self._crop.box))
+        texels = geometry.TEXELS_A_VOXEL * resolution if self._has_texture else None
+        options = geometry.MeshOptions(resolution, faces=geometry.TEXTURED_FACES, texture=texels)
+        surface = geometry.surface_of(self._checkpoint, self._renderer, options, self._crop, self._subject)
+        geometry.write_geometry(path, geometry.standing(surface, self._crop and self._crop.box))
         return f"{len(surface.mesh.faces):,} triangles, {path.stat().st_size / 1e6:.1f} MB"
 
     def _video(self, path: Path) -> str:

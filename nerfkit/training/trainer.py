@@ -1,6 +1,7 @@
 """Taking a model's training steps: each one's plan, `train_step` or a fused kernel, and what follows it."""
 
 import copy
+import inspect
 import logging
 import time
 from collections.abc import Mapping
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPS = 25  # steps in a row that are not finite. The loss scale may have to halve 16 times.
 # The `code_digest` of the functions that a fused step stands in for. Edit them freely: it then steps aside, and yours
 # run. Change this only together with the fused kernels.
-_FUSED_CODE = "beaded6c9298edcf"
+_FUSED_CODE = "94627e9ab7597099"
 
 
 def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss | None = None) -> bool:
@@ -38,7 +39,7 @@ def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss |
 
 
 def _is_edited(model: Representation) -> bool:
-    step = general.train_step, general.loss_terms, Optimizer.backward, Optimizer.step
+    step = general.train_step, general.loss_terms, Optimizer.backward, inspect.unwrap(Optimizer.step)
     poses = Corrections.correct_poses, PoseRefiner.correct
     exposure = Corrections.correct_exposure, Exposure.correct
     return not model.matches_fused_step() or code_digest(*step, *poses, *exposure) != _FUSED_CODE

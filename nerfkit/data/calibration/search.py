@@ -16,9 +16,8 @@ from nerfkit.data.calibration.matches import Matches
 
 _ERROR_SIDE = 800  # errors are in the pixels of an image no larger than this
 _MIN_PARALLAX = math.radians(1.5)
-ALL_AXES = tuple(
-    "".join(order) for sides in itertools.product("RL", "UD", "BF") for order in itertools.permutations(sides)
-)
+_SIDES = itertools.product("RL", "UD", "BF")
+ALL_AXES = tuple("".join(order) for sides in _SIDES for order in itertools.permutations(sides))
 _ZOOMS = (0.5, 0.63, 0.8, 1.0, 1.25, 1.6, 2.0)
 _ZOOM_PRECISION = 1e-4
 _WRONG_PIXELS = 4.0  # a pair of views disagrees if its error is over this,

@@ -140,9 +140,8 @@ class _Reader:
         width, height = round(number("w", self._size[0], 0.5)), round(number("h", self._size[1], 0.5))
         cx, cy = number("cx", width / 2, -math.inf), number("cy", height / 2, -math.inf)
         if self._data.do_intrinsic:
-            matrix = checked_numbers(
-                keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], f"{where}: intrinsic_matrix"
-            )
+            name = f"{where}: intrinsic_matrix"
+            matrix = checked_numbers(keys.get("intrinsic_matrix"), [(3, 3), (4, 4)], name)
             fx, fy, cx, cy = matrix[[0, 1, 0, 1], [0, 1, 2, 2]].tolist()
         elif self._data.fov_x is not None and keys.get("fl_x") is None:
             fx = fy = width  # square pixels, which the loader zooms to fov_x

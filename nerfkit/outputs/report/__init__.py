@@ -45,11 +45,10 @@ def write_report(run: RecordedRun, out: Path) -> Path:
             scaling=_scaling(run.settings.get("model", "")),
             settings=escape("".join(f"{key} = {value}\n" for key, value in run.settings.items())),
         )
+    items = [f"<div><dt>{name}</dt><dd>{escape(text)}</dd></div>" for name, text in figures.items() if text]
     body = template(__name__, "run.html").substitute(
         name=escape(run.name),
-        figures="".join(
-            f"<div><dt>{name}</dt><dd>{escape(text)}</dd></div>" for name, text in figures.items() if text
-        ),
+        figures="".join(items),
         severity=examination.severity or "info",
         verdict=escape(verdict(examination)),
         findings="".join(map(_finding_item, examination.findings)),
@@ -64,13 +63,12 @@ def write_comparison(runs: Sequence[RecordedRun], out: Path) -> Path:
     columns = [figure_texts(run.figures) | {"Verdict": headline(run.examination)} for run in runs]
     settings = comparison.differing_settings(runs)
     reasons = [f"<p>{escape(text)}</p>" for run in runs if (text := comparison.why_slower(run, runs))]
+    table = f'<table class="runs">{_rows(runs, settings)}</table>'
     body = template(__name__, "comparison.html").substitute(
         name=escape(name := " against ".join(run.name for run in runs)),
         figures=_rows(runs, {key: [column[key] for column in columns] for key in columns[0]}),
         reasons="".join(reasons) or "<p>No run was slower by a tenth or more.</p>",
-        settings=f'<table class="runs">{_rows(runs, settings)}</table>'
-        if settings
-        else "<p>No setting differs.</p>",
+        settings=table if settings else "<p>No setting differs.</p>",
         charts=time_charts(comparison.shared_charts(runs), (), max(run.timeline.end_s for run in runs)),
     )
     return _write(out, name, body)

@@ -41,9 +41,8 @@ class Slowdown:
         if not (known := self._baseline.known()):
             return
         self.pace = pace = pace_of(self._baseline.window)
-        alone_s = (
-            sample.busy_s / work_of(sample) * pace.work
-        )  # an average step's time, at this sample's speed
+        # An average step's time, at this sample's speed.
+        alone_s = sample.busy_s / work_of(sample) * pace.work
         self.healthy = min(known, key=lambda each: seconds_allowed(each.pace, pace.work))
         allowed = seconds_allowed(self.healthy.pace, pace.work)
         self._slower.update(sample, allowed / pace.step_s, allowed / alone_s)

@@ -47,9 +47,8 @@ def examine_paths(paths: Sequence[Path]) -> Examination:
     with_gpus = [part for part in parts if part.devices]
     with_gpus.sort(key=lambda part: (_severity(part), not part.doubts))
     is_settled = any(not part.doubts for part in with_gpus)
-    doubts = [
-        doubt for part in parts for doubt in part.doubts if not (is_settled and doubt.advice == COLLECT)
-    ]
+    doubts = [doubt for part in parts for doubt in part.doubts]
+    doubts = [doubt for doubt in doubts if not (is_settled and doubt.advice == COLLECT)]
     return Examination(
         source=", ".join(dict.fromkeys(part.source for part in parts)),
         devices=with_gpus[-1].devices if with_gpus else (),

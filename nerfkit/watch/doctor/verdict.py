@@ -52,13 +52,12 @@ def verdict(examination: Examination) -> str:
 
 def as_text(examination: Examination, width: int) -> str:
     findings = _by_severity(examination.findings)
+    doubts = examination.doubts[1:] if examination.severity in (None, INFO) else []
     sections = {
         "Evidence": [evidence_text(f) + (f" {f.advice}" if f.severity == INFO else "") for f in findings],
         f"Readings ({examination.source})": readings(examination),
         "Advice": list(dict.fromkeys(found.advice for found in findings if found.severity != INFO)),
-        "Also unknown": list(map(str, examination.doubts[1:]))
-        if examination.severity in (None, INFO)
-        else [],
+        "Also unknown": list(map(str, doubts)),
     }
     lines = [_wrapped(verdict(examination), width, "", "")]
     for heading, entries in sections.items():

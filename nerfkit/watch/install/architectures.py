@@ -10,12 +10,8 @@ from collections.abc import Sequence
 Capability = tuple[int, int]  # a GPU's compute capability, as (major, minor)
 
 # The architectures in PyTorch's own builds of torch 2.11 to 2.16, by CUDA version. Every 13.x has those of 13.0.
-_ON_X86 = {
-    "12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90",
-    "12.8": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
-    "12.9": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
-    "13.0": "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120",
-}
+_ON_X86 = {"12.6": "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"}
+_ON_X86 |= dict.fromkeys(("12.8", "12.9", "13.0"), "sm_75 sm_80 sm_86 sm_90 sm_100 sm_120")
 _ON_ARM = {
     "12.6": "sm_80 sm_90",
     "12.8": "sm_80 sm_90 sm_100 sm_120",

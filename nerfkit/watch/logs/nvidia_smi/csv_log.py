@@ -6,15 +6,9 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from nerfkit.watch.logs.nvidia_smi.values import (
-    REASON,
-    as_gpu,
-    as_samples,
-    has_readings,
-    is_absent,
-    parse_time,
-)
 from nerfkit.watch.records import Gpu, Sample
+
+from .values import REASON, as_gpu, as_samples, has_readings, is_absent, parse_time
 
 _COUNTER = "clocks_event_reasons_counters."
 _COLUMNS = {

@@ -4,15 +4,9 @@ import contextlib
 import re
 from xml.etree import ElementTree
 
-from nerfkit.watch.logs.nvidia_smi.values import (
-    REASON,
-    as_gpu,
-    as_samples,
-    has_readings,
-    is_absent,
-    parse_time,
-)
 from nerfkit.watch.records import Gpu, Sample
+
+from .values import REASON, as_gpu, as_samples, has_readings, is_absent, parse_time
 
 _KEYS = {
     "product name": "name",
