@@ -1,4 +1,4 @@
-"""Large buffers that outlive a step, so that their pages are touched for the first time only once."""
+"""Large buffers that are reused from step to step, to avoid page faults."""
 
 import math
 import weakref
@@ -26,7 +26,7 @@ class BufferPool:
             raw = None
         if raw is None or len(raw) < size:
             del raw  # freed first, so that the old and the new never add up
-            raw = _allocate(size + size // 4)
+            raw = aligned((size + size // 4 + _LINE,), np.uint8)
         loan = raw[: max(size, _LINE)]  # a new array, which the tensor's storage keeps alive
         weakref.finalize(loan, self._free.append, raw)
         return torch.from_numpy(loan).view(dtype)[:count]
@@ -40,16 +40,10 @@ def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
 
 
 def huge_zeros(*shape: int) -> Tensor:
-    """Return float32 zeros on huge pages, for tables that are read all over."""
+    """Return float32 zeros on huge pages, for tables that are read at random."""
     return torch.from_numpy(aligned(shape, np.float32))
 
 
 def as_arrays(value: Any) -> Any:
     """Return the same named tuple with NumPy views in place of its tensors, as the CPU kernels take it."""
     return value._make([part.numpy() if isinstance(part, Tensor) else part for part in value])
-
-
-def _allocate(size: int) -> np.ndarray:
-    # NumPy asks the kernel for huge pages.
-    memory = np.empty(size + 2 * _LINE, np.uint8)
-    return memory[-memory.ctypes.data % _LINE :]

@@ -1,4 +1,4 @@
-"""How much may be in flight at once, and making do with less when memory runs out."""
+"""How many rays and samples are processed at once, and retrying with fewer when memory runs out."""
 
 import gc
 import logging
@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FOR_SAMPLES, _FOR_RAYS = 0.4, 0.2  # shares of the free memory
-# More gains nothing: on a CPU the cache is outgrown, and a GPU is already busy.
-_MOST_ON_CPU, _MOST_ON_GPU = (1 << 15, 1 << 16), (1 << 17, 1 << 19)
-_LEAST = 64
+# Rays and samples. More gain nothing: they outgrow a CPU's cache, and a GPU is already busy.
+_MAX_ON_CPU, _MAX_ON_GPU = (1 << 15, 1 << 16), (1 << 17, 1 << 19)
+_MIN_SIZE = 64
 _CPU_TORCH_RAYS = 4096  # past this many, plain torch's tables of samples outgrow a CPU's cache
 
 
@@ -37,12 +37,13 @@ class ChunkSizes:
     ) -> "ChunkSizes":
         """Return the sizes that `compute` asks for. Under `auto`, each is the largest power of two that fits."""
 
-        def size(given: int | str, fits: float, most: int) -> int:
-            return min(most, 1 << max(_LEAST, int(fits)).bit_length() - 1) if given == AUTO else int(given)
+        def size(given: int | str, fits: float, cap: int) -> int:
+            return min(cap, 1 << max(_MIN_SIZE, int(fits)).bit_length() - 1) if given == AUTO else int(given)
 
-        free, most = free_bytes(device), _MOST_ON_GPU if device.type == "cuda" else _MOST_ON_CPU
-        rays = size(compute.chunk, free * _FOR_RAYS / ray_bytes, most[0])
-        return cls(rays, size(compute.netchunk, free * _FOR_SAMPLES / sample_bytes, most[1]))
+        free = free_bytes(device)
+        max_rays, max_samples = _MAX_ON_GPU if device.type == "cuda" else _MAX_ON_CPU
+        rays = size(compute.chunk, free * _FOR_RAYS / ray_bytes, max_rays)
+        return cls(rays, size(compute.netchunk, free * _FOR_SAMPLES / sample_bytes, max_samples))
 
     def torch_rays(self, device: torch.device) -> int:
         """Return the most rays that plain torch should take at once."""

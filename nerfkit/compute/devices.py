@@ -17,9 +17,9 @@ _CPU_FEATURES = {
 
 
 def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
-    """Return the device, and a description that gives the reason if the choice was ours.
+    """Return the device, and a description that gives the reason if the choice was automatic.
 
-    A rank has the GPU of its number. No CUDA context is made until `open_device`.
+    Rank N gets the Nth GPU. No CUDA context is made until `open_device`.
     """
     if name == "auto" and not uses_cuda(name):
         warn_of_unused_gpu()
@@ -39,7 +39,7 @@ def choose_device(name: str, local_rank: int = 0) -> tuple[torch.device, str]:
 
 
 def _choose_gpu(asked: torch.device, local_rank: int) -> tuple[torch.device, str]:
-    """`cuda` passes over the GPUs that torch has no kernels for, and `cuda:N` means that very GPU."""
+    """`cuda` skips the GPUs that torch has no kernels for, and `cuda:N` means exactly that GPU."""
     usable = usable_gpus()
     if not torch.cuda.is_available() or (asked.index is None and not usable):
         raise InputError(". ".join([f"device {asked}: {why_no_gpu()}", *gpu_faults()]))
@@ -51,11 +51,8 @@ def _choose_gpu(asked: torch.device, local_rank: int) -> tuple[torch.device, str
     device = torch.device("cuda", candidates[local_rank])
     if device.index in unusable:
         raise InputError(" ".join([f"device {device}:", *gpu_faults(device.index)]))
-    reason = ""
-    if asked.index is None and unusable:
-        reason = (
-            f"; this build of torch has no kernels for {', '.join(f'cuda:{index}' for index in unusable)}"
-        )
+    skipped = ", ".join(f"cuda:{index}" for index in unusable if asked.index is None)
+    reason = f"; this build of torch has no kernels for {skipped}" if skipped else ""
     return device, f"{device} ({hardware_name(device)}{reason})"
 
 

@@ -1,4 +1,4 @@
-"""Keeping a GPU busy: work that is replayed as graphs, numbers that reach it without a copy, and late readings."""
+"""Keeping a GPU busy: CUDA graphs, scalars that are set without a copy, and results that are read steps later."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 LAG = 4
 """The host runs at most this many steps ahead of the GPU, and reads what happened so many steps ago."""
-_MOST_GRAPHS = 48
+_MAX_GRAPHS = 48
 _QUARTERS = 1, 2, 4, 5, 6, 7, 8  # a capacity is one of these times a quarter of a power of two
 _HEADROOM = 1.15  # over the most samples that a ray needed lately
 _DECAY = 0.998  # the rate at which that need is forgotten
@@ -25,9 +25,9 @@ _GRAIN = 256  # divides every capacity
 Job = Callable[[], None]
 
 
-def bucket(count: float, least: int) -> int:
-    """Return the smallest of a few capacities that holds `count`. `least` is a power of two, and divides them all."""
-    quarter = max(least, 1 << max(0, int(count).bit_length() - 3))
+def bucket(count: float, multiple: int) -> int:
+    """Round `count` up to one of a few capacities. All are multiples of `multiple`, a power of two."""
+    quarter = max(multiple, 1 << max(0, int(count).bit_length() - 3))
     return next(quarter * quarters for quarters in _QUARTERS if quarter * quarters >= count)
 
 
@@ -35,7 +35,8 @@ class DeviceScalars:
     """Holds numbers that change between replays. A fill's value is a kernel's argument, so nothing is copied."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, count: int) -> None:
-        self.values, self._known = torch.zeros(count, dtype=dtype, device=device), [0.0] * count
+        self.values = torch.zeros(count, dtype=dtype, device=device)
+        self._known = [0.0] * count
 
     def __getitem__(self, slot: Any) -> Tensor:
         return self.values[int(slot) : int(slot) + 1]
@@ -56,7 +57,9 @@ class GraphCache:
     """
 
     def __init__(self, device: torch.device, on_failure: Callable[[str], None]) -> None:
-        self._device, self._on_failure, self._captures = device, on_failure, device.type == "cuda"
+        self._device = device
+        self._on_failure = on_failure
+        self._captures = device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self._captures else None
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._too_large: set[Hashable] = set()  # the keys whose capture ran out of memory
@@ -74,7 +77,7 @@ class GraphCache:
         elif not self._captures or key in self._too_large:
             job()
         else:
-            if len(self._graphs) >= _MOST_GRAPHS:
+            if len(self._graphs) >= _MAX_GRAPHS:
                 self._destroy_graphs()
             self._warm_up(job)
             try:
@@ -99,7 +102,8 @@ class GraphCache:
         # Explicitly, since a traceback can keep a failed graph alive until after the next one is captured.
         for graph in self._graphs.values():
             graph.reset()
-        self._graphs, self._pool = {}, None
+        self._graphs = {}
+        self._pool = None
 
     def _warm_up(self, job: Job) -> None:
         """Run the job once on the capture's stream, which is where cuBLAS must find its workspace."""
@@ -115,12 +119,10 @@ class GraphCache:
     def _capture(self, key: Hashable, job: Job) -> None:
         graph = self._graphs[key] = torch.cuda.CUDAGraph()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
+        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
         try:
             # The outer block restores the stream if the capture fails. Other threads, such as NCCL's, may go on.
-            with (
-                torch.cuda.stream(self._stream),
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-            ):
+            with torch.cuda.stream(self._stream), capture:
                 job()
         except BaseException:
             self._destroy_graphs()
@@ -131,7 +133,7 @@ class GpuTimer:
     """Times a `with` block on the GPU, without waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * (device.type == "cuda"))]
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2) if device.type == "cuda"]
 
     def __enter__(self) -> "GpuTimer":
         for event in self._events[:1]:
@@ -154,10 +156,11 @@ class DelayedReader:
         self._on_gpu = on_gpu = like.device.type == "cuda"
         copies = [torch.zeros(like.shape, dtype=like.dtype, pin_memory=on_gpu) for _ in range(lag + 1)]
         self._slots = deque((copy, torch.cuda.Event() if on_gpu else None) for copy in copies)
-        self._sent, self._notes = 0, deque[Mapping[str, Any]](maxlen=lag + 1)
+        self._sent = 0
+        self._notes = deque[Mapping[str, Any]](maxlen=lag + 1)
 
     def exchange(self, figures: Tensor, **note: Any) -> tuple[list[Any], Mapping[str, Any], bool]:
-        """Send off this step's figures, and return an earlier step's with its note, and whether those are new.
+        """Start copying this step's figures, and return an earlier step's with its note, and whether those are new.
 
         The first step's stand in until the lag has built up. Only a host that is a whole lag ahead waits.
         """
@@ -181,31 +184,30 @@ class SampleBudget:
     """
 
     def __init__(self, device: torch.device, work: Work) -> None:
-        self.work, self.is_exact = work, True  # if so, it waits for the count, and no ray is dropped
+        self.work = work
+        self.is_exact = True  # whether it waits for the count, so that no ray is dropped
         self.allowances: dict[int, float] = {}  # samples for each ray, by level
         self._needs: dict[int, float] = {}
-        self._flops: dict[int, tuple[int, int]] = {}
+        self._flops: dict[int, int] = {}
         # For each level: the samples evaluated and kept, the rays dropped, and the need.
         self._counts = torch.zeros(2, 4, device=device)
         self._reader = DelayedReader(self._counts)
 
-    def most_rays(self, samples: int, most_each: Sequence[int]) -> int:
-        """Return how many rays fit in `samples`, if each level gives one at most `most_each`."""
-        allowed = sum(min(most, self.allowances.get(level, most)) for level, most in enumerate(most_each))
+    def most_rays(self, samples: int, max_per_ray: Sequence[int]) -> int:
+        """Return how many rays fit in `samples`, if each level gives one at most `max_per_ray`."""
+        allowed = sum(min(cap, self.allowances.get(level, cap)) for level, cap in enumerate(max_per_ray))
         return max(1, int(samples / allowed))
 
-    def capacity(self, level: int, ends: Tensor, most_each: int) -> int:
+    def capacity(self, level: int, ends: Tensor, max_per_ray: int) -> int:
         """Return the rows of a buffer, for rays whose counts of samples have the running sum `ends`."""
         if self.is_exact:
             return bucket(int(ends[-1]), _GRAIN)
         # Few rays vary more than the headroom allows for.
-        rows = min(len(ends) * most_each, len(ends) * self.allowances.get(level, most_each) + 2 * most_each)
-        return math.ceil(rows / _GRAIN) * _GRAIN
+        allowed = len(ends) * self.allowances.get(level, max_per_ray) + 2 * max_per_ray
+        return math.ceil(min(allowed, len(ends) * max_per_ray) / _GRAIN) * _GRAIN
 
-    def record(
-        self, level: int, evaluated: Tensor, kept: Tensor, fits: Tensor, flops: tuple[int, int]
-    ) -> None:
-        """Count a pass from [R] tensors. `flops` are for each sample that is evaluated, and each that is kept."""
+    def record(self, level: int, evaluated: Tensor, kept: Tensor, fits: Tensor, flops: int) -> None:
+        """Count a pass from [R] tensors. `flops` are one sample's, forward. Backward takes twice as many."""
         self._flops[level] = flops
         self._counts[level, :3] += torch.stack([evaluated, kept * fits, ~fits]).sum(dim=1)
         self._counts[level, 3:].clamp_(min=kept.float().mean())
@@ -220,8 +222,8 @@ class SampleBudget:
         self.clear()
         for level, flops in self._flops.items():
             evaluated, kept, dropped, need = counts[level]
-            self.work.forward(int(evaluated), flops[0])
-            self.work.flops += int(kept) * flops[1]
-            self.work.dropped += int(dropped) * is_new
+            self.work.forward(int(evaluated), flops)
+            self.work.backward(int(kept), flops)
+            self.work.dropped += int(dropped) if is_new else 0
             self._needs[level] = max(need, _DECAY * self._needs.get(level, 0))
             self.allowances[level] = bucket(16 * max(1, _HEADROOM * self._needs[level]), 1) / 16

@@ -9,9 +9,10 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
+import numpy as np
 from numba import types
 from numba.core import compiler, event
 from numba.core.codegen import JITCodeLibrary
@@ -25,11 +26,14 @@ from nerfkit.host.threads import thread_count
 
 log = logging.getLogger(__name__)
 
+Array: TypeAlias = np.ndarray
+Function = Callable[..., Any]
+
 # Reordering lets sums vectorise. The other fast-math flags stay off, so a NaN stays visible.
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
+def kernel(function: Function, **options: Any) -> Any:
     """Compile `function` on first use, to run without the GIL. Python and other kernels can both call the result.
 
     Numba notices edits only to the function's own file, and not to what it calls, so the cache
@@ -47,7 +51,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     return call
 
 
-def stage(function: Callable[..., Any]) -> Any:
+def stage(function: Function) -> Any:
     """Compile a kernel that allocates nothing, without the reference counting that threads would contend for."""
     return kernel(function, _nrt=False)
 
@@ -68,20 +72,18 @@ class _Unoptimised(JITCodeLibrary):
         self._finalized = True
 
 
-def _link_into_callers(
-    name: Callable[..., Any], function: Callable[..., Any], options: dict[str, Any]
-) -> None:
+def _link_into_callers(name: Function, function: Function, options: dict[str, Any]) -> None:
     """Make a kernel's call of `name` a call of `function`."""
 
     @functools.cache
     def compiled(*kinds: Any) -> Any:
-        flags, target = compiler.Flags(), cpu_target.target_context
+        flags = compiler.Flags()
+        target = cpu_target.target_context
         cpu_target.options.parse_as_flags(flags, options)
         flags.no_compile = flags.no_cpython_wrapper = True
         library = _Unoptimised(target.codegen(), function.__name__)
-        return compiler.compile_extra(
-            cpu_target.typing_context, target, function, kinds, None, flags, {}, library
-        )
+        typing = cpu_target.typing_context
+        return compiler.compile_extra(typing, target, function, kinds, None, flags, {}, library)
 
     @functools.wraps(function)
     def return_type(*kinds: Any) -> Any:
@@ -107,9 +109,8 @@ def compiling_meanwhile(warm_up: Callable[[], None]) -> Iterator[None]:
         return
     code = f"from {warm_up.__module__} import {warm_up.__name__} as warm_up; warm_up()"
     environment = os.environ | {"NERFKIT_CACHE": str(cache_dir())}
-    with subprocess.Popen(
-        [sys.executable, "-P", "-c", code], env=environment, stderr=subprocess.DEVNULL
-    ) as other:
+    command = [sys.executable, "-P", "-c", code]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as other:
         try:
             yield
         except BaseException:
@@ -117,28 +118,28 @@ def compiling_meanwhile(warm_up: Callable[[], None]) -> Iterator[None]:
             raise
 
 
-def _folder(function: Callable[..., Any]) -> Path:
+def _folder(function: Function) -> Path:
     return cache_dir() / f"numba-{package_digest(function.__module__.rpartition('.')[0])}"
 
 
 class _Listener(event.Listener):
-    """Hears when one of our functions is not in the cache, and explains the pause once.
+    """Explains, once, the pause when one of nerfkit's kernels is not in the cache.
 
-    It also holds the garbage collector back, which would take a fifth of the time.
+    It also disables the garbage collector meanwhile, which would take a fifth of the time.
     """
 
-    said = collected = False
+    has_logged = gc_was_on = False
 
     def on_start(self, started: Any) -> None:
         if _is_ours(started):
-            self.collected = gc.isenabled()
+            self.gc_was_on = gc.isenabled()
             gc.disable()
-            if not self.said:
-                self.said = True
+            if not self.has_logged:
+                self.has_logged = True
                 log.info("Compiling for this CPU. Later starts reuse the result.")
 
     def on_end(self, ended: Any) -> None:
-        if _is_ours(ended) and self.collected:
+        if _is_ours(ended) and self.gc_was_on:
             gc.enable()
 
 

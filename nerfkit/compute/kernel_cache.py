@@ -19,16 +19,18 @@ log = logging.getLogger(__name__)
 
 def kernel_cache(function: Callable[..., Any], folder: Path) -> Any:
     """Return the cache for a function's dispatcher, whose files are kept in `folder`."""
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    usual = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
-        _probe(folder)  # or Numba would turn to a folder whose name says nothing of the source
+        _probe(folder)  # or Numba would fall back to a folder that is not named after the source
         cache = FunctionCache(function)
     except (OSError, RuntimeError) as error:
         _cannot_save(getattr(error, "strerror", "no folder can be made"))
         return NullCache()
     finally:
         numba.config.CACHE_DIR = usual
-    cache._cache_file, cache._impl.locator.ensure_cache_path = _CheckedFiles(cache._cache_file), lambda: None
+    cache._cache_file = _CheckedFiles(cache._cache_file)
+    cache._impl.locator.ensure_cache_path = lambda: None
     return cache
 
 
@@ -60,7 +62,8 @@ class _CheckedFiles:
             _cannot_save(error.strerror)
 
 
-_probe, _warn_once = functools.cache(probe), functools.cache(lambda text: log.warning("%s", text))
+_probe = functools.cache(probe)
+_warn_once = functools.cache(lambda text: log.warning("%s", text))
 
 
 def _cannot_save(cause: object) -> None:

@@ -19,13 +19,15 @@ _ALIGN = 16  # floats, so that each parameter starts on a cache line
 class ParameterGroup(abc.ABC):
     """Holds some parameters' gradient and moments. If it is sharded, a rank has only its share of the moments."""
 
-    name: str  # with which its keys in a checkpoint begin
+    name: str  # the prefix of its keys in a checkpoint
     gradient: Tensor
     moments: Tensor
     is_capturable = True  # whether a CUDA graph can replay `grad_norm` and `step`
 
     def __init__(self, values: Tensor, world: ProcessGroup, is_sharded: bool) -> None:
-        self.values, self.world, self.is_sharded = values, world, is_sharded and world.size > 1
+        self.values = values
+        self.world = world
+        self.is_sharded = is_sharded and world.size > 1
         owned = world.share(len(values)) if is_sharded else range(len(values))
         self.owned = slice(owned.start, owned.stop)
 
@@ -41,7 +43,7 @@ class ParameterGroup(abc.ABC):
 
     @abc.abstractmethod
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
-        """Step down `factor` times the gradient, unless it is not finite. Each argument has one element."""
+        """Take a step with the gradient scaled by `factor`, unless it is not finite. Each argument has one element."""
 
     def all_gather(self) -> None:
         """After a sharded step, fetch the values that the other ranks updated."""
@@ -64,10 +66,12 @@ class DenseAdam(ParameterGroup):
     name = "adam"
 
     def __init__(self, parameters: Mapping[str, Tensor], world: ProcessGroup, is_sharded: bool) -> None:
-        self._parameters, first = parameters, next(iter(parameters.values()))
+        self._parameters = parameters
+        first = next(iter(parameters.values()))
         self._sizes = [each.numel() + -each.numel() % _ALIGN for each in parameters.values()]
         super().__init__(first.new_zeros(sum(self._sizes)), world, is_sharded)
-        self.gradient, self.steps = torch.zeros_like(self.values), first.new_zeros(())
+        self.gradient = torch.zeros_like(self.values)
+        self.steps = first.new_zeros(())
         self.moments = first.new_zeros(2, len(self.values[self.owned]))
         views = self._views(self.values), self._views(self.gradient)
         for parameter, value, gradient in zip(parameters.values(), *views, strict=True):

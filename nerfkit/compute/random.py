@@ -10,7 +10,8 @@ import hashlib
 import torch
 from torch import Tensor
 
-GOLDEN, MIXER, FEISTEL_ROUNDS = 0x61C88647, 0x45D9F3B, 6
+GOLDEN, MIXER = 0x61C88647, 0x45D9F3B  # the hash's multipliers
+FEISTEL_ROUNDS = 6
 _WORD = 0xFFFFFFFF
 PIXELS, ORDER, JITTER, PROBES, SWAPS, NOISE = range(6)
 """Separate streams of random numbers. A key is made from the seed, one of these, and the step."""
@@ -36,7 +37,7 @@ def uniforms(key: int | Tensor, rays: Tensor, count: int = 8) -> Tensor:
 
 
 def normals(key: int | Tensor, rays: Tensor, count: int) -> Tensor:
-    """Return [R, count] standard normal numbers for [R] indices of rays, by the method of Box and Muller."""
+    """Return [R, count] standard normal numbers for [R] indices of rays, by the Box-Muller transform."""
     radii, turns = uniforms(key, rays, 2 * count).split(count, dim=1)
     return (-2 * (1 - radii).log()).sqrt() * (2 * torch.pi * turns).cos()
 
@@ -46,12 +47,14 @@ def half_bits(size: int) -> int:
 
 
 def shuffled(positions: Tensor, size: int, key: int) -> Tensor:
-    """Return the entries at `positions` of an endless run of permutations of `range(size)`, none of them stored.
+    """Return the entries at `positions` of an infinite sequence of permutations of `range(size)`, none of them stored.
 
     Each permutation is a Feistel network on the next power of four, applied until it lands in range.
     """
-    half, values = half_bits(size), positions % size
-    keys, mask = mix(key + (positions // size & _WORD) * GOLDEN), (1 << half) - 1
+    half = half_bits(size)
+    values = positions % size
+    keys = mix(key + (positions // size & _WORD) * GOLDEN)
+    mask = (1 << half) - 1
     pending = torch.arange(len(values))
     while len(pending):
         left, right = values[pending] >> half, values[pending] & mask

@@ -1,4 +1,4 @@
-"""What all the kernels share: how they are declared, and a few small functions."""
+"""What all the Triton kernels share: how they are declared, and a few small functions."""
 
 import functools
 from collections.abc import Callable
@@ -59,7 +59,13 @@ def constants(module: ModuleType, names: str) -> list[Any]:
 
 
 def programs(count: int, block: Any) -> int:
+    """Return the programs that a launch needs for `count` items, in blocks of this size."""
     return max(1, -(-count // int(block)))
+
+
+@triton.jit
+def row_sum(values: Val) -> Val:
+    return tl.sum(values, 1, keep_dims=True)
 
 
 @triton.jit
@@ -84,6 +90,6 @@ def cell_of(x: Val, y: Val, z: Val, size_x: Val, size_y: Val, size_z: Val) -> Va
 
 @triton.jit
 def absorbed(thickness: Val) -> Val:
-    """Return the opacity 1 - exp(-thickness), in a way that keeps its digits when that is small."""
+    """Return the opacity 1 - exp(-thickness), in a way that stays precise when it is small."""
     small = tl.minimum(thickness, 0.03)
     return tl.where(thickness < 0.03, small * (1 - small * (0.5 - small * (1 / 6))), 1 - tl.exp(-thickness))

@@ -50,7 +50,8 @@ class Value:
     """A float32 or an int64, or a vector of float32, int32 or booleans. `>>` shifts zeros in."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
         self.lanes = raw.type.count if isinstance(raw.type, ir.VectorType) else 0
         self.is_float = (raw.type.element if self.lanes else raw.type) == FLOAT
 
@@ -117,10 +118,7 @@ class Value:
         if not (HAS_BFLOAT16 and self.lanes == 16):
             low, high = (a << 16, b << 16), (a & -0x10000, b & -0x10000)
             return sum((x.viewed(FLOAT) * y.viewed(FLOAT) for x, y in (low, high)), self)
-        signature = ir.FunctionType(self.raw.type, [self.raw.type, a.raw.type, b.raw.type])
-        name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.new(self.builder.call(function, [self.raw, a.raw, b.raw]))
+        return self._call("x86.avx512bf16.dpbf16ps.512", a, b)
 
     def choose(self, yes: Any, no: Any) -> "Value":
         """Return `yes` where this condition holds, else `no`. One of them may be a number."""
@@ -128,14 +126,14 @@ class Value:
         return self.new(self.builder.select(self.raw, a, b))
 
     def at_least(self, bound: Any) -> "Value":
-        """Clamp from below. A NaN stays one, here and in `at_most`, so that it is noticed."""
+        """Clamp from below. A NaN stays a NaN, here and in `at_most`, so that it is noticed."""
         return (self < bound).choose(bound, self)
 
     def at_most(self, bound: Any) -> "Value":
         return (self > bound).choose(bound, self)
 
     def floor(self) -> "Value":
-        return self._call("floor")
+        return self._call(f"floor.v{self.lanes}f32")
 
     def sum(self) -> "Value":
         """Return the sum of a vector's lanes."""
@@ -146,7 +144,8 @@ class Value:
 
     def over_root(self, square: "Value") -> "Value":
         """Return `self / sqrt(square)`, from the CPU's estimate and a Newton step where that is quicker."""
-        return self.new(self.builder.fdiv(self.raw, square._call("sqrt", "fast").raw, flags=("fast",)))
+        root = square._call(f"sqrt.v{self.lanes}f32", fastmath=("fast",))
+        return self.new(self.builder.fdiv(self.raw, root.raw, flags=("fast",)))
 
     def exp(self) -> "Value":
         """Return a vector's exponential, to about 1e-6."""
@@ -174,18 +173,21 @@ class Value:
         """Return a vector of booleans as an integer, with lane 0 lowest."""
         return self.new(self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64))
 
-    def _call(self, name: str, *flags: str) -> "Value":
-        signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        full_name = f"llvm.{name}.v{self.lanes}f32"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
-        return self.new(self.builder.call(function, [self.raw], fastmath=flags))
+    def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = ()) -> "Value":
+        """Call an LLVM intrinsic whose first argument is this value, and whose result has its type."""
+        arguments = [each.raw for each in (self, *others)]
+        signature = ir.FunctionType(self.raw.type, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
+        return self.new(self.builder.call(function, arguments, fastmath=fastmath))
 
 
 class Memory:
     """A contiguous array, indexed flat. Storing a vector writes all its lanes."""
 
     def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
-        self.builder, self.pointer, self.element = builder, pointer, element
+        self.builder = builder
+        self.pointer = pointer
+        self.element = element
 
     def __add__(self, offset: Any) -> "Memory":
         index = offset.raw if isinstance(offset, Value) else I64(offset)
@@ -197,14 +199,14 @@ class Memory:
 
     def __setitem__(self, index: Any, value: Value) -> None:
         raw = value.raw if value.lanes or value.is_float else self.builder.trunc(value.raw, self.element)
-        self.builder.store(raw, self.builder.bitcast((self + index).pointer, raw.type.as_pointer()), align=4)
+        self.builder.store(raw, (self + index).viewed(raw.type).pointer, align=4)
 
     def viewed(self, element: Any) -> "Memory":
         return Memory(self.builder, self.builder.bitcast(self.pointer, element.as_pointer()), element)
 
     def vector(self, index: Any, lanes: int) -> Value:
-        builder, kind = self.builder, ir.VectorType(self.element, lanes).as_pointer()
-        return Value(builder, builder.load(builder.bitcast((self + index).pointer, kind), align=4))
+        pointer = (self + index).viewed(ir.VectorType(self.element, lanes)).pointer
+        return Value(self.builder, self.builder.load(pointer, align=4))
 
     def gather(self, indices: Value) -> Value:
         builder = self.builder
@@ -216,7 +218,7 @@ class Memory:
 
     def prefetch(self, index: Any) -> None:
         """Start moving a cache line into the L2."""
-        pointer = self.builder.bitcast((self + index).pointer, ir.IntType(8).as_pointer())
+        pointer = (self + index).viewed(ir.IntType(8)).pointer
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
         hint = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         self.builder.call(hint, [pointer, I32(0), I32(2), I32(1)])
@@ -226,7 +228,8 @@ class Variable:
     """A value that changes inside a loop."""
 
     def __init__(self, start: Value) -> None:
-        self._builder, self._slot = start.builder, cgutils.alloca_once_value(start.builder, start.raw)
+        self._builder = start.builder
+        self._slot = cgutils.alloca_once_value(start.builder, start.raw)
 
     def get(self) -> Value:
         return Value(self._builder, self._builder.load(self._slot))
@@ -250,40 +253,38 @@ class Code:
 
     @contextlib.contextmanager
     def loop(self, stop: Any, step: int = 1) -> Iterator[Value]:
+        """Emit a loop that LLVM may not unroll, since that would spill accumulators."""
         bounds = I64(0), stop.raw if isinstance(stop, Value) else I64(stop), I64(step)
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield Value(self.builder, index)
             latch = self.builder.block
-        _keep_rolled(latch)
-
-
-def _keep_rolled(latch: Any) -> None:
-    """Forbid unrolling the loop that this block ends, which would make LLVM spill accumulators."""
-    module = latch.module
-    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-    # LLVM identifies a loop by a node that lists itself first, which llvmlite cannot make directly.
-    node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
-    node.operands = (node, hint)
-    latch.terminator.set_metadata("llvm.loop", node)
+        module = latch.module
+        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+        # LLVM identifies a loop by a node that lists itself first, which llvmlite cannot make directly.
+        node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, hint)
+        latch.terminator.set_metadata("llvm.loop", node)
 
 
 def emitted(emit: Callable[..., Any]) -> Any:
     """Make `emit(code, ...)` callable, without `code`, from a kernel.
 
-    Arrays arrive as Memory and numbers as Values. If it is annotated to return a Value, that is an int64.
+    Arrays arrive as Memory and numbers as Values, in tuples too, where a number must already be float32 or int64.
+    If it is annotated to return a Value, that is an int64.
     """
     declared = inspect.signature(emit)
     result = types.int64 if declared.return_annotation is Value else types.void
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        arguments: list[Any] = []
-        for kind, value in zip(signature.args, values, strict=True):
+        def wrap(kind: Any, value: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                return tuple(map(wrap, kind, cgutils.unpack_tuple(builder, value)))
             if isinstance(kind, types.Array):
                 data = context.make_array(kind)(context, builder, value).data
-                arguments.append(Memory(builder, data, context.get_data_type(kind.dtype)))
-            else:
-                arguments.append(Value(builder, value))
-        returned = emit(Code(builder), *arguments)
+                return Memory(builder, data, context.get_data_type(kind.dtype))
+            return Value(builder, value)
+
+        returned = emit(Code(builder), *map(wrap, signature.args, values))
         return context.get_dummy_value() if returned is None else returned.raw
 
     def typed(context: Any, *kinds: Any) -> Any:
@@ -294,7 +295,7 @@ def emitted(emit: Callable[..., Any]) -> Any:
 
 
 def _passed_as(kind: Any) -> Any:
-    if isinstance(kind, types.Array):
+    if isinstance(kind, types.Array | types.BaseTuple):
         return kind
     return types.float32 if isinstance(kind, types.Float) else types.int64
 
@@ -313,5 +314,5 @@ def fetch_add(code: Code, counter: Memory) -> Value:
 
 @emitted
 def load_acquire(code: Code, counter: Memory) -> Value:
-    """Return `counter[0]`. What a thread wrote before it took one of them can then be read."""
+    """Return `counter[0]`. What other threads wrote before their `fetch_add` is then visible."""
     return Value(code.builder, code.builder.load_atomic(counter.pointer, "acquire", 8))

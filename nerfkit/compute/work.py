@@ -12,7 +12,7 @@ class Work:
     flops: int = 0
     rays: int = 0  # trained on
     dropped: int = 0  # rays left out of the loss, because their samples did not fit a step's buffers
-    gpu_s: float = 0.0  # that a GPU spent on its own share of the steps, where the host's clock cannot tell
+    gpu_s: float = 0.0  # this rank's time on the GPU, which the host's clock cannot measure
 
     def forward(self, samples: int, flops_each: int) -> None:
         self.samples += samples

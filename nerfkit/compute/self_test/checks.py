@@ -46,7 +46,7 @@ class CheckSetup(NamedTuple):
 def agree(name: str, ours: Tensor, theirs: Tensor, tolerance: float = 1e-4, outliers: float = 0.0) -> None:
     """Raise Disagreement unless the norm of the difference is within `tolerance` of the twin's.
 
-    The worst `outliers` share of the rows is passed over, where a rounding error can tip a decision.
+    The worst `outliers` share of the rows is ignored, for where a rounding error can flip a decision.
     """
     ours, theirs = (each.detach().cpu().double() for each in (ours, theirs))
     if ours.shape != theirs.shape or not ours.isfinite().all():

@@ -36,7 +36,8 @@ GPU_TAKEN, KERNEL_FAULT, HOST_FAULT = 69, 70, 75
 _CRASHES = -signal.SIGSEGV, -signal.SIGABRT, -signal.SIGILL, -signal.SIGFPE, 0xC0000005
 _ASSEMBLERS = "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"  # which replace Triton's own ptxas
 _COMMAND = (sys.executable, "-m", "nerfkit.compute.self_test")
-_PATIENCE_S, _LONGEST_REASON = 900, 300
+_PATIENCE_S = 900
+_MAX_REASON = 300
 _PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 _COMPILER = "Install build-essential on Debian or Ubuntu, or gcc on Fedora or RHEL, or name a compiler in CC"
 
@@ -51,7 +52,8 @@ class SelfTest:
         self._path = cache_dir() / FOLDER / f"{name}.json"
         known = Verdict.read(self._path)
         if known and (known.packages, known.key) == (packages(), self._key):
-            self.warning, self.replaced = known.warning, tuple(known.replaced)
+            self.warning = known.warning
+            self.replaced = tuple(known.replaced)
         else:
             self._record(self._test(device, config))
         self.passed = not self.warning or bool(self.replaced)
@@ -65,7 +67,7 @@ class SelfTest:
         self._record(is_lasting=False)
 
     def _test(self, device: torch.device, config: SelfTestConfig) -> bool:
-        """Run the checks, and again without any kernel that can be replaced. Returns whether the verdict lasts."""
+        """Run the checks, and again without any kernel that can be replaced. Returns whether to cache the verdict."""
         problems: dict[str, str] = {}
         while True:
             problem, is_lasting = _examine(device, config._replace(replaced=tuple(problems)))
@@ -74,16 +76,19 @@ class SelfTest:
             if not (problem and failed and is_lasting) or failed[0] in problems:
                 break
             problems[failed[0]] = problem
-        self.warning, self.replaced = None, () if problem else tuple(problems)
+        self.warning = None
+        self.replaced = () if problem else tuple(problems)
         if problem:
             self.warning = f"On {self._gpu} this model runs as plain torch, because {problem}."
         elif problems:
-            twins, causes = " and ".join(problems), ", and ".join(problems.values())
+            twins = " and ".join(problems)
+            causes = ", and ".join(problems.values())
             self.warning = f"On {self._gpu} plain torch takes the place of {twins}, because {causes}."
         return is_lasting
 
     def _record(self, is_lasting: bool) -> None:
-        verdict = Verdict(self._gpu, packages(), self._key * is_lasting, self.warning, self.replaced)
+        key = self._key if is_lasting else ""
+        verdict = Verdict(self._gpu, packages(), key, self.warning, self.replaced)
         with contextlib.suppress(OSError):
             write_file(self._path, verdict.text())
 
@@ -96,19 +101,16 @@ def _examine(device: torch.device, config: SelfTestConfig) -> tuple[str | None, 
     paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH")]))
     # LANGUAGE keeps the C compiler's messages in English, for `build_problem`.
     variables = {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "utf-8", "LANGUAGE": "C"}
+    command = [*_COMMAND, str(device), json.dumps(config)]
     try:
-        done = subprocess.run(
-            [*_COMMAND, str(device), json.dumps(config)],
-            capture_output=True,
-            timeout=_PATIENCE_S,
-            env=os.environ | variables,
-        )
+        done = subprocess.run(command, capture_output=True, timeout=_PATIENCE_S, env=os.environ | variables)
     except subprocess.TimeoutExpired as late:
         doing = _last_line(late.stdout) or "the self-test"
         return f"{doing} did not end in {_PATIENCE_S} s", doing.startswith(CHECKING)
     except OSError as error:
         return f"the self-test could not be started ({error.strerror})", False
-    status, said = done.returncode, _last_line(done.stdout)
+    status = done.returncode
+    said = _last_line(done.stdout)
     if status == 0:
         return None, True
     if status == GPU_TAKEN:
@@ -149,8 +151,9 @@ def _key(device: torch.device, config: SelfTestConfig) -> str:
 
 
 def _brief(text: str) -> str:
-    text, half = " ".join(text.split()), _LONGEST_REASON // 2
-    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+    text = " ".join(text.split())
+    half = _MAX_REASON // 2
+    return text if len(text) <= _MAX_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
 def triton_is_missing() -> str:
@@ -178,9 +181,7 @@ def build_problem(output: str) -> str | None:
     if "Python.h" not in errors[0]:
         problem = f"the C compiler fails on Triton's launcher ({errors[0].strip()})"
         return f"{problem}. {_COMPILER}" if re.search(r"\.h\b", errors[0]) else problem
-    advice = (
-        "Use a full Python from python.org or conda, and not an embedded one"
-        if sys.platform == "win32"
-        else f"Install {_PYTHON}-dev on Debian or Ubuntu, or {_PYTHON}-devel on Fedora or RHEL"
-    )
+    advice = f"Install {_PYTHON}-dev on Debian or Ubuntu, or {_PYTHON}-devel on Fedora or RHEL"
+    if sys.platform == "win32":
+        advice = "Use a full Python from python.org or conda, and not an embedded one"
     return f"Triton needs Python's headers to build its launcher, and Python.h is missing. {advice}"

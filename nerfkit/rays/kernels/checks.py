@@ -12,8 +12,9 @@ from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.poses import look_at
 from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.compute.self_test.checks import CheckSetup, agree
-from nerfkit.rays.kernels import cuda, reference
-from nerfkit.rays.kernels.types import INDEX, TILE, Tiles, TrainingImages, Window
+
+from . import cuda, reference
+from .types import INDEX, TILE, Tiles, TrainingImages, Window
 
 
 def check_pixels(setup: CheckSetup) -> None:
@@ -41,7 +42,8 @@ def awkward_rays(count: int) -> Rays:
     """Return rays at the origin from 3 away, but for one from inside, one that faces away, and one along an axis."""
     origins = F.normalize(torch.randn(count, 3), dim=1) * 3
     directions = (torch.randn(count, 3) * 0.9 - origins) * 0.3
-    origins[0], directions[1] = torch.tensor([0.01, 0.02, 0.03]), -directions[1]
+    origins[0] = torch.tensor([0.01, 0.02, 0.03])
+    directions[1] *= -1
     origins[2], directions[2] = torch.tensor([0.31, 0.22, 3.0]), torch.tensor([0.0, 0, -1])
     return Rays(origins, directions)
 
@@ -55,7 +57,8 @@ def ragged_cells() -> Tensor:
 
 def random_images() -> tuple[Tensor, Tensor, Tensor]:
     """Return the pixels, starts and cameras of three images of different sizes: a pinhole, a lens and a fisheye."""
-    lenses, cameras = (Lens(), Lens(-0.2, 0.05, 0.01, 0.002, 0.01, -0.02), Lens(0.1, fisheye=1.0)), []
+    lenses = Lens(), Lens(-0.2, 0.05, 0.01, 0.002, 0.01, -0.02), Lens(0.1, fisheye=1.0)
+    cameras = []
     for index, lens in enumerate(lenses):
         position = 3 * np.array([math.cos(2 * index), math.sin(2 * index), 0.3])
         pose = look_at(position, np.zeros(3), np.array([0.0, 0, 1]))

@@ -1,4 +1,4 @@
-"""Sampling training pixels from images that are on the GPU. The twins are in `reference.pixels`."""
+"""Sampling training pixels from images that are on the GPU. The twins are in `reference`."""
 
 import torch
 import triton
@@ -8,19 +8,19 @@ from torch import Tensor
 from nerfkit.cameras import camera, lens
 from nerfkit.compute import random
 from nerfkit.compute.triton_language import Ptr, Val, constants, kernel, load3, programs
-from nerfkit.rays.kernels import types as pixel_types
-from nerfkit.rays.kernels.types import Tiles, TrainingImages, Window
 
-FX, FY, CX, CY, WIDTH, HEIGHT, LENS, FISHEYE, CAMERA_ROW = constants(
-    camera, "FX FY CX CY WIDTH HEIGHT LENS FISHEYE ROW_LENGTH"
-)
-ORIGIN, DIRECTION, JITTER, BACKGROUND, COLOUR, WEIGHT, TILE, IMAGE, PIXEL, INDEX, BATCH_ROW = constants(
-    pixel_types, "ORIGIN DIRECTION JITTER BACKGROUND COLOUR WEIGHT TILE IMAGE PIXEL INDEX BATCH_COLUMNS"
-)
+from . import types
+from .types import Tiles, TrainingImages, Window
+
+FX, FY, CX, CY, WIDTH, HEIGHT = constants(camera, "FX FY CX CY WIDTH HEIGHT")
+LENS, FISHEYE, CAMERA_ROW = constants(camera, "LENS FISHEYE ROW_LENGTH")
+ORIGIN, DIRECTION, JITTER, BACKGROUND, COLOUR = constants(types, "ORIGIN DIRECTION JITTER BACKGROUND COLOUR")
+WEIGHT, TILE, IMAGE, PIXEL, INDEX, BATCH_ROW = constants(types, "WEIGHT TILE IMAGE PIXEL INDEX BATCH_COLUMNS")
 _GOLDEN, _MIXER, _ROUNDS = constants(random, "GOLDEN MIXER FEISTEL_ROUNDS")
-_BLOCK, _NEWTON_STEPS = tl.constexpr(128), tl.constexpr(lens.NEWTON_STEPS)
-_CANDIDATES, _LEAST_CONTRAST = constants(pixel_types, "CANDIDATES LEAST_CONTRAST")
-_ACROSS, _DOWN, _TILE_BLOCK = map(tl.constexpr, (*pixel_types.CANDIDATE_STRIDES, 32))
+_BLOCK, _TILE_BLOCK = tl.constexpr(128), tl.constexpr(32)
+_NEWTON_STEPS = tl.constexpr(lens.NEWTON_STEPS)
+_CANDIDATES, _BASE_CONTRAST = constants(types, "CANDIDATES BASE_CONTRAST")
+_ACROSS, _DOWN = map(tl.constexpr, types.CANDIDATE_STRIDES)
 
 
 def window_pixels(images: TrainingImages, window: Window, count: int) -> Tensor:
@@ -44,7 +44,8 @@ def tile_pixels(
 def gather_batch(
     images: TrainingImages, pixels: Tensor, tiles: Tensor, weights: Tensor, key: int, first: int
 ) -> Tensor:
-    batch, has_masks = weights.new_empty(len(pixels), pixel_types.BATCH_COLUMNS), len(images.usable) > 0
+    batch = weights.new_empty(len(pixels), types.BATCH_COLUMNS)
+    has_masks = len(images.usable) > 0
     usable = images.usable.view(torch.uint8) if has_masks else images.rgba
     tensors = images.rgba, usable, images.starts, images.cameras, pixels, tiles, weights, batch
     numbers = images.background, images.random_background, int(has_masks), len(images.starts), key, first
@@ -80,7 +81,9 @@ def _window_pixels(
     ray = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     place = position + ray.to(tl.int64)
     keys = _mix(key.to(tl.uint32) + (place // size).to(tl.uint32) * _GOLDEN)
-    value, pending, mask = place % size, place >= 0, (1 << half.to(tl.int64)) - 1
+    value = place % size
+    pending = place >= 0
+    mask = (1 << half.to(tl.int64)) - 1
     while tl.max(pending.to(tl.int32)) > 0:
         left, right = value >> half, value & mask
         for turn in tl.static_range(_ROUNDS):
@@ -112,7 +115,8 @@ def _tile_pixels(
     total: tl.int32,
 ) -> None:
     own = tl.program_id(0) * _TILE_BLOCK + tl.arange(0, _TILE_BLOCK)[:, None]
-    ray, stratum = first + own, length.to(tl.float64) / total.to(tl.float64)
+    ray = first + own
+    stratum = length.to(tl.float64) / total.to(tl.float64)
     quantile = ((ray.to(tl.float64) + _uniform(key, ray, 0).to(tl.float64)) * stratum).to(tl.int64)
     tile = tl.load(quantiles + tl.minimum(quantile, length - 1))
     image, x, y = load3(corners + 3 * tile)
@@ -123,7 +127,7 @@ def _tile_pixels(
     row = y + _below(_uniform(key, ray, 2) + turns * _DOWN, tl.minimum(height - y, side))
     candidates = tl.load(starts + image) + row * width + column
     contrast = _contrast(rgba, candidates, 1, all_pixels) + _contrast(rgba, candidates, width, all_pixels)
-    chances = contrast * by_contrast + _LEAST_CONTRAST
+    chances = contrast * by_contrast + _BASE_CONTRAST
     sums, whole = tl.cumsum(chances, 1), tl.sum(chances, 1)[:, None]
     drawn = tl.minimum((_uniform(key + 1, ray, 0) * whole.to(tl.float32)).to(tl.int32), whole - 1)
     is_taken = (sums - chances <= drawn) & (drawn < sums)
@@ -145,7 +149,8 @@ def _contrast(rgba: Ptr, pixels: Val, apart: Val, all_pixels: Val) -> Val:
     """Sum the colours' differences from the pixels that are `apart` before and after."""
     words = rgba.to(tl.pointer_type(tl.int32))
     own, before = tl.load(words + pixels), tl.load(words + tl.maximum(pixels - apart, 0))
-    after, total = tl.load(words + tl.minimum(pixels + apart, all_pixels - 1)), 0
+    after = tl.load(words + tl.minimum(pixels + apart, all_pixels - 1))
+    total = 0
     for channel in tl.static_range(3):
         level = own >> 8 * channel & 255
         total += tl.abs((before >> 8 * channel & 255) - level) + tl.abs((after >> 8 * channel & 255) - level)
@@ -171,17 +176,17 @@ def _gather_batch(
     count: tl.int32,
 ) -> None:
     own = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
-    live, ray, rows = own < count, first + own, batch + own.to(tl.int64) * BATCH_ROW
+    live = own < count
+    ray = first + own
+    rows = batch + own.to(tl.int64) * BATCH_ROW
     pixel, tile = tl.load(pixels + own, live, 0), tl.load(tiles + own, live, 0)
     image, span = tl.zeros([_BLOCK], tl.int32), images
     while span > 1:
         later = image + span // 2
         image = tl.where(tl.load(starts + later) <= pixel, later, image)
         span -= span // 2
-    within, width = (
-        pixel - tl.load(starts + image),
-        tl.load(cameras + image * CAMERA_ROW + WIDTH).to(tl.int64),
-    )
+    within = pixel - tl.load(starts + image)
+    width = tl.load(cameras + image * CAMERA_ROW + WIDTH).to(tl.int64)
     x, y = (within % width).to(tl.float32), (within // width).to(tl.float32)
     _pixel_ray(cameras + image * CAMERA_ROW, x, y, rows, live)
 
@@ -223,7 +228,8 @@ def _pixel_ray(cameras: Ptr, column: Val, row: Val, rows: Ptr, live: Val) -> Non
 def _undistort(seen_x: Val, seen_y: Val, terms: Ptr) -> Val:
     k1, k2, k3 = load3(terms)
     k4, p1, p2 = load3(terms + 3)
-    x, y, most = seen_x, seen_y, 6 * (seen_x * seen_x + seen_y * seen_y) + 1e-12
+    x, y = seen_x, seen_y
+    max_square = 6 * (seen_x * seen_x + seen_y * seen_y) + 1e-12
     for _ in tl.static_range(_NEWTON_STEPS):
         square = x * x + y * y
         radial = 1 + square * (k1 + square * (k2 + square * (k3 + square * k4)))
@@ -233,6 +239,6 @@ def _undistort(seen_x: Val, seen_y: Val, terms: Ptr) -> Val:
         along = slope * (x * off_x + y * off_y) / tl.maximum(radial + slope * square, 0.2)
         radial = tl.maximum(radial, 0.2)
         x, y = x - (off_x - along * x) / radial, y - (off_y - along * y) / radial
-        excess = tl.sqrt(tl.maximum((x * x + y * y) / most, 1.0))
+        excess = tl.sqrt(tl.maximum((x * x + y * y) / max_square, 1.0))
         x, y = x / excess, y / excess
     return x, y

@@ -9,14 +9,8 @@ from torch import Tensor
 from nerfkit.cameras.camera import LENS, WIDTH
 from nerfkit.cameras.rays import pixel_rays
 from nerfkit.compute.random import shuffled, uniforms
-from nerfkit.rays.kernels.types import (
-    CANDIDATE_STRIDES,
-    CANDIDATES,
-    LEAST_CONTRAST,
-    Tiles,
-    TrainingImages,
-    Window,
-)
+
+from .types import BASE_CONTRAST, CANDIDATE_STRIDES, CANDIDATES, Tiles, TrainingImages, Window
 
 
 def window_pixels(images: TrainingImages, window: Window, count: int) -> Tensor:
@@ -31,22 +25,23 @@ def tile_pixels(
     """Return [R] pixels, their [R] int32 tiles and their [R] importance weights, for some of a step's `total` rays.
 
     The sampling is stratified: each ray has its own stretch of the CDF, so a batch covers the images evenly. Within
-    a tile most of the error is at edges, so a ray takes one of a few even candidates with a chance that follows its
+    a tile most of the error is at edges, so a ray draws among a few evenly spread candidates by their
     contrast. That is resampled importance sampling, whose weight is the mean of the chances over the one taken.
     """
     indices = torch.arange(rays.start, rays.stop)
     random = uniforms(key, indices)
     quantiles = ((indices + random[:, 0].double()) * (len(tiles.quantiles) / total)).long()
     chosen = tiles.quantiles[quantiles.clamp(max=len(tiles.quantiles) - 1)]
-    image, corners = tiles.corners[chosen, 0], tiles.corners[chosen, 1:].long()
+    image = tiles.corners[chosen, 0]
+    corners = tiles.corners[chosen, 1:].long()
     sizes = images.cameras[image, WIDTH:LENS].long()
-    shares = (
-        random[:, 1:3] + torch.arange(CANDIDATES)[:, None, None] * torch.tensor(CANDIDATE_STRIDES)
-    ).frac()
+    lattice = torch.arange(CANDIDATES)[:, None, None] * torch.tensor(CANDIDATE_STRIDES)
+    shares = (random[:, 1:3] + lattice).frac()
     column, row = (corners + (shares * (sizes - corners).clamp(max=tiles.side)).long()).unbind(dim=2)
     candidates = images.starts[image] + row * sizes[:, 0] + column  # [CANDIDATES, R]
     # What lies under a mask must change nothing, so with masks the chances are even.
-    chances = LEAST_CONTRAST + _contrast(images.rgba, candidates, sizes[:, 0]) * (len(images.usable) == 0)
+    contrast = _contrast(images.rgba, candidates, sizes[:, 0])
+    chances = BASE_CONTRAST + (torch.zeros_like(contrast) if len(images.usable) else contrast)
     sums = chances.cumsum(dim=0)
     taken = (sums[:-1] <= uniforms(key + 1, indices)[:, 0] * sums[-1]).sum(dim=0, keepdim=True)
     weights = tiles.weights[chosen] * sums[-1] / (CANDIDATES * chances.gather(0, taken)[0])
@@ -54,7 +49,7 @@ def tile_pixels(
 
 
 def _contrast(rgba: Tensor, pixels: Tensor, width: Tensor) -> Tensor:
-    """Sum the colours' differences from their neighbours. Those beyond a border are wrong, which costs no exactness."""
+    """Sum the colours' differences from their neighbours. Those beyond a border are wrong, which adds no bias."""
     neighbours = torch.stack([pixels - 1, pixels + 1, pixels - width, pixels + width]).clamp(0, len(rgba) - 1)
     return (rgba[neighbours, :3].int() - rgba[pixels, :3]).abs().sum(dim=(0, -1))
 
@@ -64,9 +59,12 @@ def gather_batch(
 ) -> Tensor:
     """Return the [R, BATCH_COLUMNS] table for what `tile_pixels` gives. `first` is the first ray's index."""
     indices = torch.arange(first, first + len(pixels))
-    random, image = uniforms(key, indices), torch.searchsorted(images.starts, pixels, right=True) - 1
-    cameras, within = images.cameras[image], pixels - images.starts[image]
-    rgba, width = images.rgba[pixels].float() / 255, cameras[:, WIDTH].long()
+    random = uniforms(key, indices)
+    image = torch.searchsorted(images.starts, pixels, right=True) - 1
+    cameras = images.cameras[image]
+    within = pixels - images.starts[image]
+    rgba = images.rgba[pixels].float() / 255
+    width = cameras[:, WIDTH].long()
     # Unless it was blended on white, a colour may be brighter than its alpha allows.
     alpha = rgba[:, 3:] if images.background else rgba.amax(dim=1, keepdim=True)
     shift = images.random_background * (random[:, 3:6] - images.background)

@@ -2,7 +2,7 @@
 
 A batch is a float32 table with a row for each ray, so that a CUDA graph has one input to copy.
 
-T  tiles of the training images
+T  tiles of the training photos
 """
 
 from typing import Any, NamedTuple
@@ -23,16 +23,17 @@ CLIPPED = 0.998
 """A true colour above this may have been clipped, so under a gain any brighter one matches it."""
 TILE_MOMENTUM = 0.2
 """A sampled pixel's share in its tile's error. Of several in one step, the last counts."""
-CANDIDATES, CANDIDATE_STRIDES = 8, (0.125, 0.375)
+CANDIDATES = 8
+CANDIDATE_STRIDES = 0.125, 0.375
 """A ray chooses among this many pixels of its tile. They are a lattice with these steps, as shares of the tile."""
-LEAST_CONTRAST = 48
-"""A candidate's chance follows this plus its contrast: the sum of its differences from its 4 neighbours, in levels."""
+BASE_CONTRAST = 48
+"""A candidate's chance is proportional to this plus its contrast, the sum of its differences from 4 neighbours."""
 PIXELS_CHECK = "pixel sampling"
 """The self-test's name for the Triton kernels that sample pixels."""
 
 
 class TrainingImages(NamedTuple):
-    """The pixels of all the training images, one image after another."""
+    """The pixels of all the training photos, one image after another."""
 
     rgba: Array  # [pixels, 4] uint8, over `background`
     usable: Array  # [pixels] bool, or empty if no image has a mask
@@ -43,7 +44,7 @@ class TrainingImages(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A rectangle of pixels, which are taken in the order of an endless shuffle."""
+    """A rectangle of pixels, which are taken in the order of a shuffle that never ends."""
 
     key: int
     position: int  # of the first ray, in the shuffle
@@ -54,7 +55,7 @@ class Window(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """A distribution over square tiles of the training images."""
+    """A distribution over square tiles of the training photos."""
 
     corners: Array  # [T, 3] int32: the image, and the column and row of the first pixel
     side: int

@@ -44,10 +44,8 @@ def new_renderer(backend: Backend, net: HashNet, differentiable: bool = False) -
     if backend.budget and backend.graphs and not differentiable:
         from .cuda.renderer import TritonHashRenderer
 
-        dtype = DTYPES[backend.precision]
-        return TritonHashRenderer(
-            net, dtype, backend.chunks, backend.budget, backend.graphs, backend.replaced
-        )
+        parts = backend.chunks, backend.budget, backend.graphs, backend.replaced
+        return TritonHashRenderer(net, DTYPES[backend.precision], *parts)
     if uses_numba(backend, net.shape) and not differentiable:
         return cpu.CpuHashRenderer(net, backend.work)
     return TorchHashRenderer(net, backend.work, backend.chunks)

@@ -29,18 +29,14 @@ class Muon(ParameterGroup):
         places = matrices(torch.arange(1, len(weights) + 1), shape)
         places = [each.T if len(each) > each.shape[1] else each for each in places]
         rows, columns = (max(each.shape[axis] for each in places) for axis in range(2))
-        padded = torch.stack(
-            [F.pad(each, (0, columns - each.shape[1], 0, rows - len(each))) for each in places]
-        )
+        padded = torch.stack([F.pad(p, (0, columns - p.shape[1], 0, rows - len(p))) for p in places])
         self._padding = padded.to(weights.device)
         self._unpadding = padded.flatten().argsort()[-len(weights) :].to(weights.device)
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         self.moments.copy_(self.moments.lerp(self.gradient * factor, 1 - BETA).where(is_finite, self.moments))
         # MPS has no `take` in torch 2.11 to 2.14.
-        layers = (
-            F.pad(self.moments, (1, 0)).index_select(0, self._padding.flatten()).view(self._padding.shape)
-        )
+        layers = F.pad(self.moments, (1, 0)).index_select(0, self._padding.flatten()).view_as(self._padding)
         update = orthogonalised(layers).flatten().index_select(0, self._unpadding)
         self.values.sub_(update * (rate * is_finite))
         self.zero_grad()
@@ -54,7 +50,8 @@ class Muon(ParameterGroup):
 
 def orthogonalised(wide: Tensor) -> Tensor:
     """Return [batch, rows, columns] matrices with the same singular vectors, and singular values near 1."""
-    (a, b, c), wide = NEWTON_SCHULZ, wide / (wide.norm(dim=(1, 2), keepdim=True) + EPSILON)
+    a, b, c = NEWTON_SCHULZ
+    wide = wide / (wide.norm(dim=(1, 2), keepdim=True) + EPSILON)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = wide @ wide.mT
         wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), wide, beta=a)
@@ -99,7 +96,8 @@ class SparseRmsprop(ParameterGroup):
         touched = self.touched.nonzero()[:, 0]
         if is_finite:
             rows = touched[(touched >= self.owned.start) & (touched < self.owned.stop)]
-            gradient, own = self.gradient[rows] * factor, rows - self.owned.start
+            gradient = self.gradient[rows] * factor
+            own = rows - self.owned.start
             self.moments[own] = square = self.moments[own].lerp(gradient.square().mean(dim=1), 1 - BETA)
             self.values[rows] -= rate * gradient * (square[:, None] + EPSILON**2).rsqrt()
         self.gradient[touched], self.touched[touched] = 0, 0

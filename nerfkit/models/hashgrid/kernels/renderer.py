@@ -28,7 +28,9 @@ class HashRenderer(abc.ABC):
     can_fuse = False  # whether it has `fused_step`
 
     def __init__(self, net: HashNet, work: Work) -> None:
-        self.net, self.work, self._weights = HashNet(*(part.detach() for part in net)), work, net.weights
+        self.net = HashNet(*(part.detach() for part in net))
+        self.work = work
+        self._weights = net.weights
         self.trained_levels = len(net.scales)  # the finer ones get no gradient
 
     @property
@@ -41,10 +43,9 @@ class HashRenderer(abc.ABC):
 
         Training sets `time_to_live`, a uint8 for each cell, wherever a sample has more than SURFACE_WEIGHT.
         """
-        self.cells, self.marching = cells, marching
-        if time_to_live is None:
-            time_to_live = cells.new_zeros(1, 1, 1, dtype=torch.uint8)
-        self.time_to_live = time_to_live
+        self.cells = cells
+        self.marching = marching
+        self.time_to_live = cells.new_zeros(1, 1, 1).byte() if time_to_live is None else time_to_live
 
     def set_trained_levels(self, count: int) -> None:
         self.trained_levels = count
@@ -57,9 +58,10 @@ class HashRenderer(abc.ABC):
         """
         return _RenderRays.apply(self, *rays, jitter, self._weights)
 
-    @abc.abstractmethod
     def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
         """Make and return `optimizer`. Call it once, before training."""
+        self.optimizer = SparseRmsprop(self.net.table, world, is_sharded)
+        return self.optimizer
 
     @abc.abstractmethod
     def log_density(self, points: Tensor) -> Tensor:
@@ -67,7 +69,7 @@ class HashRenderer(abc.ABC):
 
     @abc.abstractmethod
     def render(self, rays: Tensor) -> Tensor:
-        """Render any number of rays for a picture, with a fixed cut-off and with faint samples merged."""
+        """Render any number of rays for an image, with a fixed cut-off and with faint samples merged."""
 
     @abc.abstractmethod
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
@@ -101,7 +103,8 @@ class _RenderRays(torch.autograd.Function):
         ctx: Any, renderer: HashRenderer, origins: Tensor, directions: Tensor, jitter: Tensor, weights: Tensor
     ) -> tuple[Tensor, ...]:
         rendered, ctx.saved = renderer.forward(torch.cat([origins, directions, jitter], dim=1))
-        ctx.renderer, outputs = renderer, (rendered[:, :OPACITY], *rendered[:, OPACITY:].unbind(dim=1))
+        ctx.renderer = renderer
+        outputs = rendered[:, :OPACITY], *rendered[:, OPACITY:].unbind(dim=1)
         ctx.save_for_backward(origins, directions)
         ctx.mark_non_differentiable(*outputs[1 + GRADIENT_COLUMNS - OPACITY :])
         return outputs
@@ -113,7 +116,8 @@ class _RenderRays(torch.autograd.Function):
         for_weights, rigid = ctx.renderer.backward(ctx.saved, joined, any(ctx.needs_input_grad[1:3]))
         if rigid is None:
             return None, None, None, None, for_weights
-        (origins, directions), (shift, turn) = ctx.saved_tensors, rigid.split(3, dim=1)
+        origins, directions = ctx.saved_tensors
+        shift, turn = rigid.split(3, dim=1)
         arms = torch.stack([origins[:, n] - at for n, at in enumerate(ctx.renderer.marching.centre)], dim=1)
         # The turn about the ray's own origin is `directions` x their gradient, which has no part along them.
         turn = turn - torch.linalg.cross(arms, shift)

@@ -43,16 +43,19 @@ class HashShape(NamedTuple):
 
 TUNED = LEVELS, FEATURES, WIDTH = HashShape(6, 8, 64)
 """The Numba and Triton kernels are compiled for this shape. Their twins take any."""
-ENCODED, LAYERS, LAYER_STARTS = LEVELS * FEATURES, TUNED.layers, TUNED.layer_starts
-WEIGHTS, (DENSITY_FLOPS, COLOUR_FLOPS), FLOPS = LAYER_STARTS[-1], TUNED.flops, sum(TUNED.flops)
+ENCODED = LEVELS * FEATURES
+LAYERS, LAYER_STARTS = TUNED.layers, TUNED.layer_starts
+WEIGHTS = LAYER_STARTS[-1]
+FLOPS = sum(TUNED.flops)
 
 LOGIT_LIMIT = 30.0
 """A logarithm of density is clamped to this either way, so that nothing overflows."""
 BETA, EPSILON = 0.9, 1e-15  # of the running means in RMSprop and Muon, and of their divisors
-NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
-"""Muon replaces each singular value x by a x + b x^3 + c x^5, this many times. These are its authors' a, b and c."""
-SURFACE_WEIGHT, TIME_TO_LIVE = 0.02, 3
-"""A sample that gives this much of its pixel's colour keeps its cell occupied for this many updates of the grid."""
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ = 3.4445, -4.775, 2.0315
+"""Muon replaces each singular value x by a x + b x^3 + c x^5, in each such step. These are its authors' a, b, c."""
+SURFACE_WEIGHT = 0.02  # a sample that gives this much of its pixel's colour keeps its cell occupied
+TIME_TO_LIVE = 3  # for this many updates of the grid
 ROULETTE_SLOTS = 4096
 """A ray's jitter times this leaves a fraction, which is its random number for Russian roulette."""
 
@@ -60,7 +63,7 @@ NETWORK_CHECK, RMSPROP_CHECK = "the small network", "sparse RMSprop"
 """The self-test's names for the Triton kernels whose twins can run in their place."""
 
 # The columns of a rendered ray. Distances along it are counted in marching steps.
-OPACITY = 3  # it follows the colour, which is over black
+OPACITY = 3  # columns 0 to 2 are the colour, over black
 STEP_SUM = 4  # of each sample's weight times its step
 DISTORTION = 5
 GRADIENT_COLUMNS = 6
@@ -80,9 +83,8 @@ class HashNet(NamedTuple):
     @property
     def shape(self) -> HashShape:
         levels, features = len(self.scales), self.table.shape[1]
-        return HashShape(
-            levels, features, len(self.weights) // HashShape(levels, features, 1).layer_starts[-1]
-        )
+        weights_per_unit = HashShape(levels, features, 1).layer_starts[-1]
+        return HashShape(levels, features, len(self.weights) // weights_per_unit)
 
 
 class Marching(NamedTuple):
@@ -96,7 +98,7 @@ class Marching(NamedTuple):
     thickness_scale: float  # the optical thickness of a sample whose logit is 0
     min_transmittance: float  # at which a ray stops, or in training starts its roulette
     min_weight: float  # fainter samples are merged into one, or in training are kept only by chance
-    # If `radius` is not 0, the grid lies in a space that is contracted about `centre`. See `rendering.space.contract`.
+    # If `radius` is not 0, the grid lies in a space that is contracted about `centre`. See `rays.space.contract`.
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)
     radius: float = 0.0
 

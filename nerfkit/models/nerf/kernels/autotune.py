@@ -28,7 +28,7 @@ def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
     with contextlib.suppress(OSError, ValueError):
         return float(path.read_text())
     samples = _near_a_surface(network.coordinates)
-    # In turns and at their best, which leaves out compiling and the machine's other work.
+    # They alternate, and each one's best time counts, which leaves out compiling and the machine's other work.
     times = [[_seconds(kernel, network, samples) for kernel in (first, second)] for _ in range(_ROUNDS)]
     ratio = min(pair[1] for pair in times) / min(pair[0] for pair in times)
     with contextlib.suppress(OSError):
@@ -52,5 +52,6 @@ def _near_a_surface(coordinates: int) -> Samples:
     """Return short stretches of rays, as importance sampling makes them, in which every sample has a gradient."""
     starts, steps = torch.rand(2, _RAYS, 1, coordinates, generator=torch.Generator().manual_seed(0)) * 2 - 1
     points = (starts + steps * torch.linspace(0, 0.5, _SAMPLES)[:, None]).flatten(0, 1)
-    views, counts = torch.nn.functional.normalize(steps[:, 0, :3]), torch.full((_RAYS,), _SAMPLES)
+    views = torch.nn.functional.normalize(steps[:, 0, :3])
+    counts = torch.full((_RAYS,), _SAMPLES)
     return Samples(points, torch.zeros(len(points)), torch.full((len(points),), 1e3), counts, views)

@@ -21,10 +21,7 @@ from .types import Kernel, Network
 
 OPAQUE = -math.log(1e-4)
 """The tuned kernels stop a ray at this optical thickness, where its transmittance is 1e-4."""
-SELF_TEST = SelfTestConfig(
-    f"{__package__}.cuda.self_test",
-    (PIXELS_CHECK, types.LOOKUP_CHECK, types.RESAMPLING_CHECK, types.ENCODING_CHECK, types.RELU_CHECK),
-)
+SELF_TEST = SelfTestConfig(f"{__package__}.cuda.self_test", (PIXELS_CHECK, *types.REPLACEABLE))
 _CPU_BLOCK, _GPU_BLOCK = 4096, 65_536
 
 
@@ -67,18 +64,16 @@ class NerfKernels:
         if backend.budget:
             from .cuda.renderer import TritonNerfRenderer
 
-            self.for_training = TritonNerfRenderer(
-                self.for_images.kernel, backend.budget, dtype, backend.replaced
-            )
+            tuned = self.for_images.kernel
+            self.for_training = TritonNerfRenderer(tuned, backend.budget, dtype, backend.replaced)
 
     def warm_up(self, network: Network) -> None:
         """Compile or load the kernels now, so that no clock counts it. The self-test has compiled Triton's."""
         ones = torch.ones(1, network.coordinates, device=self._device)
         samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
+        network = network.map(lambda each: each.detach().requires_grad_())
         with torch.enable_grad():
-            exercise(
-                self.for_images.kernel, network.map(lambda each: each.detach().requires_grad_()), samples
-            )
+            exercise(self.for_images.kernel, network, samples)
         devices.synchronize(self._device)
 
 
@@ -87,6 +82,5 @@ def _tuned(device: torch.device, precision: str) -> tuple[str, Kernel]:
         return "Numba kernels", functools.partial(cpu.query_network, opaque=OPAQUE, dtype=DTYPES[precision])
     rows = _CPU_BLOCK if device.type == "cpu" else _GPU_BLOCK
     blocking = blocked.Blocking(DTYPES[precision], rows, emulate=not has_precision(device, precision))
-    return "blocked torch products", functools.partial(
-        blocked.query_network, opaque=OPAQUE, blocking=blocking
-    )
+    kernel = functools.partial(blocked.query_network, opaque=OPAQUE, blocking=blocking)
+    return "blocked torch products", kernel

@@ -1,6 +1,6 @@
 """The classic network as blocks of torch matrix products, for any device and precision.
 
-The forward pass moves all rays on by a few samples at a time, and drops those that have turned
+The forward pass advances all rays by a few samples at a time, and drops those that have turned
 opaque. The backward pass gathers only the samples that have a gradient. Blocks come in a few sizes,
 because oneDNN prepares a bfloat16 product anew for every shape.
 """
@@ -22,7 +22,7 @@ from .reference import encode
 from .types import Network
 
 _GRAIN = 256  # block sizes are multiples of this
-_LEAST_ADVANCE = 16  # samples a ray moves on by in one round
+_MIN_ADVANCE = 16  # samples by which a ray advances in one round
 
 _activations, _scratch = BufferPool(), BufferPool()
 
@@ -36,16 +36,17 @@ class Blocking(NamedTuple):
 def query_network(
     network: Network, samples: Samples, work: Work, opaque: float, blocking: Blocking
 ) -> FieldOutput:
-    """Return densities and colours as `reference.network.query_network` does, but evaluate few hidden samples."""
+    """Return densities and colours as `reference.query_network` does, but evaluate few hidden samples."""
     chain, flat = as_flat_chain(network)
     run = _Pass(chain, flat, blocking, work)
-    return FieldOutput(*_Query.apply(run, samples, opaque, flat.requires_grad, flat))
+    return FieldOutput(*_BlockedQuery.apply(run, samples, opaque, flat))
 
 
 class _Pass(Products):
     def __init__(self, chain: Chain, flat: Tensor, blocking: Blocking, work: Work) -> None:
         super().__init__(chain, flat, blocking.dtype, blocking.emulate)
-        self.blocking, self.work = blocking, work
+        self.blocking = blocking
+        self.work = work
 
     def lease(self, pool: BufferPool, rows: int) -> Tensor:
         return pool.lease(rows * self.row_length, self.dtype, self.device)
@@ -57,13 +58,13 @@ class _Pass(Products):
             yield slice(start, start + size), size + -size % _GRAIN
 
 
-class _Query(torch.autograd.Function):
+class _BlockedQuery(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, run: _Pass, samples: Samples, opaque: float, keep: bool, flat: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: _Pass, samples: Samples, opaque: float, flat: Tensor) -> tuple[Tensor, Tensor]:
+        keep = flat.requires_grad  # the activations, for the backward pass
         points, lengths, noise, counts, views = samples
-        total, block_rows = len(points), run.blocking.rows
+        total = len(points)
+        block_rows = run.blocking.rows
         # A block's padding lies over rows that the next block fills.
         memory = run.lease(_activations, total + _GRAIN if keep else block_rows)
         store = run.store(memory)
@@ -73,9 +74,11 @@ class _Query(torch.autograd.Function):
         views = F.pad(encode(views, run.chain.view_octaves), (1, 0))  # the noise is added in float32
 
         end = counts.cumsum(0)[counts > 0]  # of each ray that is still going
-        cursor, thickness, evaluated = end - counts[counts > 0], points.new_zeros(len(end)), 0
+        cursor = end - counts[counts > 0]
+        thickness = points.new_zeros(len(end))
+        evaluated = 0
         while len(end):
-            advance = min(max(_LEAST_ADVANCE, block_rows // len(end)), int((end - cursor).max()))
+            advance = min(max(_MIN_ADVANCE, block_rows // len(end)), int((end - cursor).max()))
             window = cursor[:, None] + torch.arange(advance, device=points.device)  # [rays, advance]
             present = window < end[:, None]
             chosen = window[present]
@@ -120,7 +123,7 @@ class _Query(torch.autograd.Function):
                 torch.index_select(source, 0, rows, out=target)
             total += run.backward(block, upstream)
         run.work.backward(len(live), run.chain.flops)
-        return None, None, None, None, total
+        return None, None, None, total
 
 
 def _fill(target: Tensor, values: Tensor) -> None:

@@ -28,7 +28,7 @@ NO_SIDE, POSITION, VIEW = range(3)
 ALIGN = 32  # of the widths. It suits tensor cores and AMX tiles.
 
 
-class Link(NamedTuple):
+class ChainLink(NamedTuple):
     """The shape of one layer. Widths include their zero padding."""
 
     hidden: int
@@ -38,10 +38,10 @@ class Link(NamedTuple):
 
 
 class Chain(NamedTuple):
-    links: tuple[Link, ...]
+    links: tuple[ChainLink, ...]
     position_octaves: int
     view_octaves: int
-    flops: int  # of the network as it was, for one sample
+    flops: int  # of the original network, for one sample
 
 
 def as_chain(network: Network, align: int) -> tuple[Chain, list[Tensor]]:
@@ -58,20 +58,20 @@ def as_flat_chain(network: Network) -> tuple[Chain, Tensor]:
     return _chain(network, links), joined.index_select(0, places)
 
 
-def _chain(network: Network, links: tuple[Link, ...]) -> Chain:
+def _chain(network: Network, links: tuple[ChainLink, ...]) -> Chain:
     view_octaves = 0 if network.view is None else network.view_octaves
     return Chain(links, network.position_octaves, view_octaves, network.flops)
 
 
 @functools.cache
 @torch.inference_mode(False)
-def _places(shapes: tuple[torch.Size, ...], device: torch.device) -> tuple[tuple[Link, ...], Tensor, Tensor]:
+def _places(
+    shapes: tuple[torch.Size, ...], device: torch.device
+) -> tuple[tuple[ChainLink, ...], Tensor, Tensor]:
     """Return the links, the numbers 0 and 1, and where each of the chain's numbers is among those two and the parts."""
     sizes = [2, *map(math.prod, shapes)]
     constants, *numbered = torch.arange(sum(sizes), dtype=torch.int32, device=device).split(sizes)
-    links, tensors = _arranged(
-        [each.view(shape) for each, shape in zip(numbered, shapes, strict=True)], ALIGN
-    )
+    links, tensors = _arranged(list(map(Tensor.view, numbered, shapes)), ALIGN)
     return links, constants.float(), torch.cat([each.flatten() for each in tensors])
 
 
@@ -80,9 +80,10 @@ def _parts(network: Network) -> list[Tensor]:
     return [*itertools.chain(*network.trunk, network.density, inner, last), direction]
 
 
-def _arranged(parts: list[Tensor], align: int) -> tuple[tuple[Link, ...], list[Tensor]]:
+def _arranged(parts: list[Tensor], align: int) -> tuple[tuple[ChainLink, ...], list[Tensor]]:
     """Return the chain's links and tensors. This only moves the parts' numbers, and adds zeros and a one."""
-    (*trunk, density, inner, last), direction = map(Linear, parts[:-1:2], parts[1::2]), parts[-1]
+    *trunk, density, inner, last = map(Linear, parts[:-1:2], parts[1::2])
+    direction = parts[-1]
     layers: list[tuple[Tensor, Tensor, Tensor, int]] = []  # hidden weight, side weight, bias, side kind
     for index, (weight, bias) in enumerate(trunk):
         side = trunk[0].weight.shape[1] if index in (0, REJOIN_LAYER) else 0
@@ -96,7 +97,7 @@ def _arranged(parts: list[Tensor], align: int) -> tuple[tuple[Link, ...], list[T
     links, tensors = [], []
     for hidden_weight, side_weight, bias, kind in layers:
         hidden_weight, side_weight = _padded(hidden_weight, align), _padded(side_weight, align)
-        links.append(Link(hidden_weight.shape[1], side_weight.shape[1], len(hidden_weight), kind))
+        links.append(ChainLink(hidden_weight.shape[1], side_weight.shape[1], len(hidden_weight), kind))
         weight = hidden_weight if kind == NO_SIDE else torch.cat([hidden_weight, side_weight], dim=1)
         tensors += [weight, _padded(bias, align)]
     return tuple(links), tensors

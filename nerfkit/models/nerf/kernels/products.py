@@ -40,7 +40,10 @@ class Products:
 
     def __init__(self, chain: Chain, flat: Tensor, dtype: torch.dtype, emulate: bool = False) -> None:
         """`flat` is from `as_flat_chain`. `emulate` multiplies in float32 and rounds, for a CPU that lacks `dtype`."""
-        self.chain, self.dtype, self.emulate, self.device = chain, dtype, emulate, flat.device
+        self.chain = chain
+        self.dtype, self.device = dtype, flat.device
+        self.emulate = emulate
+        self._fuses_relu = not emulate and flat.device.type != "mps"
         self._cast = flat.detach().to(dtype)
         self.hidden_weights, self.side_weights, self.biases = self._views(self._cast)
         hidden_weights, _, biases = self._views(flat.detach())
@@ -59,14 +62,9 @@ class Products:
         for index, (link, y) in enumerate(zip(self.chain.links, block.outputs, strict=True)):
             factors = [(block.sides[link.side_kind], self.side_weights[index].T)] if link.side else []
             factors += [(block.outputs[index - 1], self.hidden_weights[index].T)] if link.hidden else []
-            start, has_relu = self.biases[index], index < len(block.outputs) - 1
-            if (
-                has_relu
-                and len(factors) == 1
-                and _ADDMM_RELU
-                and not self.emulate
-                and self.device.type != "mps"
-            ):
+            start = self.biases[index]
+            has_relu = index < len(block.outputs) - 1
+            if has_relu and len(factors) == 1 and self._fuses_relu and _ADDMM_RELU:
                 _ADDMM_RELU(start, *factors[0], out=y)
                 continue
             for a, b in factors:
@@ -78,12 +76,14 @@ class Products:
 
     def backward(self, block: Store, upstream: Tensor, through_relu: ReluBackward = relu_backward) -> Tensor:
         """Return the float32 gradient of `flat`, for [rows, 4] `upstream`."""
-        links, gradient = self.chain.links, torch.empty_like(self._cast)
+        links = self.chain.links
+        gradient = torch.empty_like(self._cast)
         for_hidden, for_side, _ = self._views(gradient)
         dy = F.pad(upstream[:, :3], (0, links[-1].outputs - 3)).to(self.dtype)
         summands = [dy]  # of each bias's gradient, from the last
         for index in reversed(range(len(links))):
-            link, x = links[index], block.outputs[index - 1]
+            link = links[index]
+            x = block.outputs[index - 1]
             if link.side:
                 self._product(dy.T, block.sides[link.side_kind], out=for_side[index])
             if link.hidden:
@@ -100,9 +100,10 @@ class Products:
 
     def _views(self, flat: Tensor) -> tuple[list[Tensor], ...]:
         """Return the layers' hidden weights, their side weights and their biases."""
-        links, hidden, side = self.chain.links, [], []
+        links = self.chain.links
         sizes = [size for link in links for size in (link.outputs * (link.hidden + link.side), link.outputs)]
         parts = flat.split(sizes)
+        hidden, side = [], []
         for link, weight in zip(links, parts[::2], strict=True):
             hidden.append(weight.view(link.outputs, -1)[:, : link.hidden])
             side.append(weight.view(link.outputs, -1)[:, link.hidden :])

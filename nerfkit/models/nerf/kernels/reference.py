@@ -1,6 +1,6 @@
 """The positional encoding and the network of the NeRF paper, on every sample that they are given."""
 
-import math
+from math import inf
 
 import torch
 import torch.nn.functional as F
@@ -25,17 +25,13 @@ def encode(x: Tensor, octaves: int) -> Tensor:
 
 
 def query_network(
-    network: Network,
-    samples: Samples,
-    work: Work,
-    opaque: float = math.inf,
-    dtype: torch.dtype = torch.float32,
+    network: Network, samples: Samples, work: Work, opaque: float = inf, dtype: torch.dtype = torch.float32
 ) -> FieldOutput:
     """Return each sample's density and colour. One behind an optical thickness above `opaque` is hidden."""
     with torch.autocast(samples.points.device.type, dtype, enabled=dtype != torch.float32):
         raw_density, logits = _evaluate(network, samples)
     density = F.relu(raw_density.to(samples.noise.dtype) + samples.noise)
-    if opaque < math.inf:
+    if opaque < inf:
         density = density * (_thickness_before(density.detach(), samples) <= opaque)
     colour = torch.sigmoid(logits.to(density.dtype)) * (density != 0)[:, None]
 
@@ -47,8 +43,7 @@ def query_network(
 
 
 def _evaluate(network: Network, samples: Samples) -> tuple[Tensor, Tensor]:
-    position = encode(samples.points, network.position_octaves)
-    hidden = position
+    hidden = position = encode(samples.points, network.position_octaves)
     for index, layer in enumerate(network.trunk):
         if index == REJOIN_LAYER:
             hidden = torch.cat([position, hidden], dim=1)

@@ -56,9 +56,9 @@ class Network:
 
 Kernel = Callable[[Network, Samples, Work], FieldOutput]
 
-
 # The self-test's names for the Triton kernels whose twins can run in their place.
 LOOKUP_CHECK = "the occupancy lookup"
 RESAMPLING_CHECK = "resampling"
 ENCODING_CHECK = "the positional encoding"
 RELU_CHECK = "ReLU's backward pass"
+REPLACEABLE = LOOKUP_CHECK, RESAMPLING_CHECK, ENCODING_CHECK, RELU_CHECK

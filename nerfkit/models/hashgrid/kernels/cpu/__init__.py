@@ -1,1 +1,1 @@
-"""The hash model on a CPU. The kernels' plain twins are in `kernels.reference`."""
+"""The hash model on a CPU. The kernels' plain twins are in `reference`."""

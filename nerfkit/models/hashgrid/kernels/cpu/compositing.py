@@ -1,11 +1,11 @@
-"""Choosing the samples that count in a picture, and blending them.
+"""Choosing the samples that count in an image, and compositing them.
 
 The samples of a group's rays are interleaved, and each ray's are in order from near to far.
 """
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, emitted
 
 from ..types import DISTORTION, GEOMETRY, KEPT, MIDDLE, OPACITY, STEP_SUM, VALID, Marching
@@ -30,21 +30,23 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
     """Turn a block's logits into `thickness`, and move the samples that count to its front. Returns their end."""
     thickness, transmittance = scratch.thickness, scratch.transmittance
     faint, points = scratch.faint, scratch.points
-    least, opaque_at = _F(marching.min_weight), _F(marching.min_transmittance)
+    min_weight, min_transmittance = _F(marching.min_weight), _F(marching.min_transmittance)
     exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
     exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
-    end, sources = first, scratch.corners[0, 0]
+    end = first
+    sources = scratch.corners[0, 0]
     for index in range(count):  # without branches, which could not be predicted
         ray, own = scratch.owners[first + index], thickness[first + index]
         before = transmittance[ray]
         transmittance[ray] = before * scratch.passed[index]
-        is_faint = before * own < least
-        total = faint[ray] + (before * own / least if is_faint else _F(0))
+        is_faint = before * own < min_weight
+        total = faint[ray] + (before * own / min_weight if is_faint else _F(0))
         chosen = total >= 1
         faint[ray] = total - _F(chosen)
-        thickness[end], scratch.owners[end] = least / before if is_faint else own, ray
+        thickness[end] = min_weight / before if is_faint else own
+        scratch.owners[end] = ray
         sources[end - first] = first + index
-        end += (before > opaque_at) & (chosen | (not is_faint))
+        end += (before > min_transmittance) & (chosen | (not is_faint))
     for place in range(first, end):
         source = sources[place - first]
         for axis in range(3):
@@ -55,19 +57,21 @@ def thin(marching: Marching, scratch: Scratch, first: int, count: int) -> int:
 
 
 @stage
-def composite(scratch: Scratch, count: int, out: np.ndarray) -> None:
+def composite(scratch: Scratch, count: int, out: Array) -> None:
     """From the `thickness` and `colours` of `count` samples, fill in each ray's row of `out`, except for MIDDLE."""
     transmittance = scratch.transmittance
     exponentials(scratch.thickness, count, -1.0, 1.0, scratch.passed)
     for ray in range(len(out)):
         for column in range(VALID):
             out[ray, column] = 0
-        transmittance[ray], out[ray, VALID] = 1, 1
+        transmittance[ray] = 1
+        out[ray, VALID] = 1
     for sample in range(count):
         ray, step = scratch.owners[sample], scratch.steps[sample]
         behind = transmittance[ray] * scratch.passed[sample]
         weight = transmittance[ray] - behind
-        transmittance[ray], scratch.weights[sample] = behind, weight
+        transmittance[ray] = behind
+        scratch.weights[sample] = weight
         for channel in range(3):
             out[ray, channel] += weight * scratch.colours[sample, channel]
         out[ray, DISTORTION] += _F(2) * weight * (step * out[ray, OPACITY] - out[ray, STEP_SUM])
@@ -77,14 +81,15 @@ def composite(scratch: Scratch, count: int, out: np.ndarray) -> None:
 
 
 @stage
-def find_middles(scratch: Scratch, count: int, out: np.ndarray) -> None:
+def find_middles(scratch: Scratch, count: int, out: Array) -> None:
     """After `composite`, fill in the column MIDDLE."""
     sums = scratch.sums
     for ray in range(len(out)):
         sums[ray, 0] = 0
     for sample in range(count):
         ray = scratch.owners[sample]
-        before, quarter = sums[ray, 0], _F(0.25) * out[ray, OPACITY]
+        before = sums[ray, 0]
+        quarter = _F(0.25) * out[ray, OPACITY]
         sums[ray, 0] = after = before + scratch.weights[sample]
         share = max(min(after, _F(3) * quarter) - max(before, quarter), _F(0))
         out[ray, MIDDLE] += share * scratch.steps[sample]

@@ -1,33 +1,36 @@
-"""The hash encoding, forward and backward. Forward it is joined to the density network, which hides its waits."""
+"""The hash encoding. The forward pass is fused with the density MLP, so table fetches overlap its products."""
 
 import itertools
 from functools import partial
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, Variable, emitted
 
 from ..types import CORNERS, FEATURES, LEVELS, LOGIT_LIMIT, HashNet, Marching
-from . import network
 from .layout import BLOCK, GEOMETRY_AT, ROW, SAVED, STRIPE_BITS, Lists, SavedSamples, Scratch
+from .network import ROWS_AT_ONCE, forward
 
-_TOGETHER, _LIMIT = network.ROWS_AT_ONCE, np.float32(LOGIT_LIMIT)
-_FETCHED_FROM = 3, 1  # by each layer of the density network: as many levels from these on as it has time for
+_LIMIT = np.float32(LOGIT_LIMIT)
+_FETCHED_FROM = 3, 1  # the first level that each layer of the density MLP prefetches, while its product runs
 
 
-def _tetrahedron(points: Memory, apart: Value, scale: Value, hashing: Memory) -> tuple[list[Value], ...]:
+def _tetrahedron(points: tuple, first: Value, lattice: tuple) -> tuple[list[Value], ...]:
     """Return four of a level's entries for a vector of points, their weights, and the skewed fractions.
 
-    `points` holds the x, y and z of each, in three runs that are `apart`.
+    `points` are three rows, of x, y and z, and their stride. `lattice` is the level's scale and its hashing.
     """
-    x, y, z = (points.vector(apart * axis, NATIVE) * scale for axis in range(3))
+    rows, stride = points
+    scale, hashing = lattice
+    x, y, z = ((rows + first).vector(stride * axis, NATIVE) * scale for axis in range(3))
     multipliers = [hashing[axis].broadcast(NATIVE) for axis in range(3)]
     skewed = [y + z, x + z, x + y]
     whole = [value.floor() for value in skewed]
     a, b, c = (value - floor for value, floor in zip(skewed, whole, strict=True))
     i, j, k = (floor.integers() * factor for floor, factor in zip(whole, multipliers, strict=True))
-    base, (along_a, along_b, along_c) = i + j + k, multipliers
+    base = i + j + k
+    along_a, along_b, along_c = multipliers
     opposite = base + (along_a + along_b + along_c)
     upper, lower = a.at_least(b), a.at_most(b)
     high, low, middle = upper.at_least(c), lower.at_most(c), c.at_most(upper).at_least(lower)
@@ -38,19 +41,10 @@ def _tetrahedron(points: Memory, apart: Value, scale: Value, hashing: Memory) ->
 
 
 @emitted
-def _locate(
-    code: Code,
-    points: Memory,
-    apart: Value,
-    count: Value,
-    scale: Value,
-    hashing: Memory,
-    offset: Value,
-    corners: Memory,
-    shares: Memory,
-) -> None:
+def _locate(code: Code, points: tuple, count: Value, lattice: tuple, offset: Value, out: tuple) -> None:
+    corners, shares = out
     with code.loop(count, NATIVE) as first:
-        entries, weights, _ = _tetrahedron(points + first, apart, scale, hashing)
+        entries, weights, _ = _tetrahedron(points, first, lattice)
         for corner in range(CORNERS):
             place = first + corner * BLOCK
             corners[place], shares[place] = entries[corner] + offset, weights[corner]
@@ -68,35 +62,37 @@ def _blend_and_multiply(
     code: Code, table: Memory, weights: Memory, corners: Memory, shares: Memory, count: Value, rows: Memory
 ) -> None:
     """Run the density network a few rows at a time, and fetch the next few's entries during its products."""
-    with code.loop(count, _TOGETHER) as first:
-        with code.loop(_TOGETHER) as offset:
+    with code.loop(count, ROWS_AT_ONCE) as first:
+        with code.loop(ROWS_AT_ONCE) as offset:
             for level in range(LEVELS):
                 places = [first + offset + (level * CORNERS + corner) * BLOCK for corner in range(CORNERS)]
                 one, *rest = (table.vector(corners[at] * FEATURES, FEATURES) * shares[at] for at in places)
                 rows[(first + offset) * ROW + level * FEATURES] = sum(rest, one)
 
         def fetch(level: int, top: Value, height: int, index: Value) -> None:
-            following = corners + (first + _TOGETHER + top + level * CORNERS * BLOCK)
+            following = corners + (first + ROWS_AT_ONCE + top + level * CORNERS * BLOCK)
             row = index & height - 1
             table.prefetch(following[(index - row) * (BLOCK // height) + row] * FEATURES)
 
         for layer, level in enumerate(_FETCHED_FROM):
-            network.forward(code, layer, weights, rows + first * ROW, _TOGETHER, partial(fetch, level))
+            forward(code, layer, weights, rows + first * ROW, ROWS_AT_ONCE, partial(fetch, level))
 
 
 @stage
 def log_densities(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
     """From the points of at most BLOCK rows, fill in their features and geometry, and their logits in `thickness`."""
-    points, apart, padded = scratch.points[0, first:], scratch.points.shape[1], count + -count % _TOGETHER
-    # The finest levels miss the cache most, so they are asked for first.
+    points = scratch.points[0, first:], scratch.points.shape[1]
+    padded = count + -count % ROWS_AT_ONCE
+    # The finest levels miss the cache most, so they are prefetched first.
     for level in range(LEVELS - 1, -1, -1):
-        corners, shares, hashing = scratch.corners[level], scratch.shares[level], net.hashing[level]
-        _locate(points, apart, padded, net.scales[level], hashing, hashing[4], corners, shares)
+        corners, shares = scratch.corners[level], scratch.shares[level]
+        lattice = net.scales[level], net.hashing[level]
+        _locate(points, padded, lattice, net.hashing[level, 4], (corners, shares))
         if level:
-            _fetch(net.table, corners, min(count, _TOGETHER))
+            _fetch(net.table, corners, min(count, ROWS_AT_ONCE))
     _blend_and_multiply(net.table, net.weights, scratch.corners, scratch.shares, count, scratch.rows[first])
     for row in range(first, first + count):
-        logit = scratch.rows[row, GEOMETRY_AT]  # a NaN must stay one
+        logit = scratch.rows[row, GEOMETRY_AT]  # the clamp must keep a NaN
         scratch.thickness[row] = -_LIMIT if logit < -_LIMIT else _LIMIT if logit > _LIMIT else logit
 
 
@@ -109,7 +105,8 @@ def _pick(
     with code.loop(count) as sample:
         for corner in range(CORNERS):
             # Without a branch, which could not be predicted: always write, and move on only past a hit.
-            entry, end = corners[sample + corner * BLOCK], picked.get()
+            entry = corners[sample + corner * BLOCK]
+            end = picked.get()
             is_foreign = ((entry >> STRIPE_BITS) - part & parts - 1) > 0
             places[end] = sample + corner * BLOCK
             slots.prefetch(is_foreign.choose(0, entry))
@@ -119,20 +116,14 @@ def _pick(
 
 @emitted
 def _add_to_lists(
-    code: Code,
-    corners: Memory,
-    shares: Memory,
-    places: Memory,
-    count: Value,
-    upstream: Memory,
-    slots: Memory,
-    entries: Memory,
-    sums: Memory,
-    used: Value,
+    code: Code, block: tuple, count: Value, upstream: Memory, lists: tuple, used: Value
 ) -> Value:
+    corners, shares, places = block
+    slots, entries, sums = lists
     filled = Variable(used)
     with code.loop(count) as index:
-        place, end = places[index], filled.get()
+        place = places[index]
+        end = filled.get()
         entry = corners[place]
         known = slots[entry]
         slot = (known < 0).choose(end, known)
@@ -151,33 +142,27 @@ def scatter(
 
     Each level has `parts` parts, a power of two, and `index` counts them through the table.
     """
-    (slots, entries, sums), (level, part) = lists, divmod(index, parts)
-    corners, shares, places, points = scratch.corners[0], scratch.shares[0], scratch.corners[1], saved.points
-    scale, hashing = net.scales[level], net.hashing[level]
+    level, part = divmod(index, parts)
+    corners, shares = scratch.corners[0], scratch.shares[0]
+    places = scratch.corners[1]
+    lattice = net.scales[level], net.hashing[level]
     for task in range(len(saved.counts)):
         end = saved.starts[task] + saved.counts[task, SAVED]
         for first in range(saved.starts[task], end, BLOCK):
             count = min(BLOCK, end - first)
-            _locate(points[0, first:], points.shape[1], count, scale, hashing, 0, corners, shares)
-            picked, upstream = _pick(corners, count, part, parts, slots, places), saved.features[level, first]
-            used = _add_to_lists(corners, shares, places, picked, upstream, slots, entries, sums, used)
+            _locate((saved.points[0, first:], saved.points.shape[1]), count, lattice, 0, (corners, shares))
+            picked = _pick(corners, count, part, parts, lists.slots, places)
+            used = _add_to_lists((corners, shares, places), picked, saved.features[level, first], lists, used)
     return used
 
 
 @emitted
 def _add_point_grads(
-    code: Code,
-    points: Memory,
-    apart: Value,
-    count: Value,
-    scale: Value,
-    hashing: Memory,
-    table: Memory,
-    upstream: Memory,
-    out: Memory,
+    code: Code, points: tuple, count: Value, lattice: tuple, table: Memory, upstream: Memory, out: Memory
 ) -> None:
+    scale = lattice[0]
     with code.loop(count, NATIVE) as first:
-        entries, _, (a, b, c) = _tetrahedron(points + first, apart, scale, hashing)
+        entries, _, (a, b, c) = _tetrahedron(points, first, lattice)
         rows = (code.floats(list(range(NATIVE))).integers() + first) * ROW
         # The loss's gradient for each weight.
         heights = [Variable(code.floats([0] * NATIVE)) for _ in entries]
@@ -197,29 +182,25 @@ def _add_point_grads(
 
 
 @stage
-def _point_gradients(net: HashNet, scratch: Scratch, first: int, count: int) -> None:
-    """Turn the features' `gradients` for at most BLOCK rows into their points', in `point_grads`."""
-    points, apart, out = scratch.points[0, first:], scratch.points.shape[1], scratch.point_grads
+def add_ray_gradients(
+    net: HashNet, marching: Marching, scratch: Scratch, first: int, count: int, rigid: Array
+) -> None:
+    """From a block's feature `gradients`, add to each ray's [6] gradient for translation and rotation."""
+    points, grads = scratch.points, scratch.point_grads
+    low = marching.low
     for axis in range(3):
         for sample in range(BLOCK):
-            out[axis, sample] = 0
+            grads[axis, sample] = 0
+    block = points[0, first:], points.shape[1]
     for level in range(LEVELS):
         table, upstream = net.table[net.hashing[level, 4]], scratch.gradients[0, level * FEATURES :]
-        _add_point_grads(points, apart, count, net.scales[level], net.hashing[level], table, upstream, out)
-
-
-@stage
-def add_ray_gradients(
-    net: HashNet, marching: Marching, scratch: Scratch, first: int, count: int, rigid: np.ndarray
-) -> None:
-    """From a block's feature `gradients`, add to each ray's [6] for shifting it and turning it."""
-    _point_gradients(net, scratch, first, count)
-    points, grads, low = scratch.points, scratch.point_grads, marching.low
+        _add_point_grads(block, count, (net.scales[level], net.hashing[level]), table, upstream, grads)
     for sample in range(count):
-        place, total = first + sample, rigid[scratch.owners[first + sample]]
+        place = first + sample
+        total = rigid[scratch.owners[first + sample]]
         x, y, z = points[0, place] + low[0], points[1, place] + low[1], points[2, place] + low[2]
         a, b, c = np.float64(grads[0, sample]), np.float64(grads[1, sample]), np.float64(grads[2, sample])
-        total[3] += y * c - z * b  # the contraction commutes with turning
+        total[3] += y * c - z * b  # the contraction commutes with rotation
         total[4] += z * a - x * c
         total[5] += x * b - y * a
         if marching.radius:

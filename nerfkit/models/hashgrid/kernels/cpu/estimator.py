@@ -1,26 +1,16 @@
-"""Tracing training rays, with unbiased estimates of their pixels and derivatives. The twin explains the method.
+"""Tracing training rays, with unbiased estimates of their pixels and derivatives. `reference` has the method.
 
 The samples of a group's rays are interleaved, and each ray's are in order from near to far.
 """
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, emitted
 from nerfkit.rays.kernels.types import JITTER
 
-from ..types import (
-    DISTORTION,
-    GRADIENT_COLUMNS,
-    KEPT,
-    OPACITY,
-    ROULETTE_SLOTS,
-    STEP_SUM,
-    VALID,
-    WIDTH,
-    HashNet,
-    Marching,
-)
+from .. import types
+from ..types import DISTORTION, GRADIENT_COLUMNS, OPACITY, STEP_SUM, VALID, WIDTH, HashNet, Marching
 from . import network
 from .compositing import exponentials
 from .encoding import log_densities
@@ -39,10 +29,11 @@ def _move_sample(code: Code, rows: Memory, colours: Memory, source: Value, place
 
 @stage
 def trace(
-    net: HashNet, grids: Grids, marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch
+    net: HashNet, grids: Grids, marching: Marching, rays: Array, out: Array, scratch: Scratch
 ) -> tuple[int, int]:
     """Estimate a group of rays in `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live, kept, evaluated = launch(rays, grids, marching, scratch), 0, 0
+    live = launch(rays, grids, marching, scratch)
+    kept = evaluated = 0
     network.view_terms(net.weights, scratch, len(rays))
     begin(marching, rays, out, scratch)
     while live:
@@ -58,47 +49,42 @@ def trace(
 
 
 @stage
-def begin(marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> None:
+def begin(marching: Marching, rays: Array, out: Array, scratch: Scratch) -> None:
     """Draw each ray's two roulette thresholds, and clear its sums."""
     for ray in range(len(rays)):
         for which in range(2):
-            slot = rays[ray, JITTER + which] * _F(ROULETTE_SLOTS)
-            uniform = slot - np.floor(slot) + _F(0.5 / ROULETTE_SLOTS)
+            slot = rays[ray, JITTER + which] * _F(types.ROULETTE_SLOTS)
+            uniform = slot - np.floor(slot) + _F(0.5 / types.ROULETTE_SLOTS)
             scratch.thresholds[ray, which] = uniform * _F(marching.min_transmittance)
         scratch.stops[ray] = min(scratch.thresholds[ray, 0], scratch.thresholds[ray, 1])
         for column in range(VALID):
-            out[ray, column], scratch.sums[ray, column] = 0, 0
+            out[ray, column] = scratch.sums[ray, column] = 0
         out[ray, VALID] = 1
 
 
 @stage
-def _surviving(transmittance: np.float32, threshold: np.float32, least: np.float32) -> np.float32:
-    return max(transmittance, least) * _F(transmittance > threshold)
+def _surviving(transmittance: np.float32, threshold: np.float32, floor: np.float32) -> np.float32:
+    return max(transmittance, floor) * _F(transmittance > threshold)
 
 
 @stage
-def add_block(marching: Marching, scratch: Scratch, first: int, count: int, out: np.ndarray) -> int:
+def add_block(marching: Marching, scratch: Scratch, first: int, count: int, out: Array) -> int:
     """Add a block's logits and colours to `out`, and move the samples that are kept to its front. Returns their end."""
-    thickness, colours, sums, derivatives = (
-        scratch.thickness,
-        scratch.colours,
-        scratch.sums,
-        scratch.derivatives,
-    )
-    least, per_weight = _F(marching.min_transmittance), _F(1 / marching.min_weight)
+    thickness, colours = scratch.thickness, scratch.colours
+    sums, derivatives = scratch.sums, scratch.derivatives
+    floor = _F(marching.min_transmittance)
+    per_weight = _F(1 / marching.min_weight)
     exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
     exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
-    end, sources = first, scratch.corners[0, 0]
+    end = first
+    sources = scratch.corners[0, 0]
     for sample in range(first, first + count):  # without branches, which could not be predicted
         ray, step, passed = scratch.owners[sample], scratch.steps[sample], scratch.passed[sample - first]
-        before, for_pixel, for_gradient = (
-            scratch.transmittance[ray],
-            scratch.thresholds[ray, 0],
-            scratch.thresholds[ray, 1],
-        )
+        before = scratch.transmittance[ray]
+        for_pixel, for_gradient = scratch.thresholds[ray, 0], scratch.thresholds[ray, 1]
         scratch.transmittance[ray] = after = before * passed
-        seen = _surviving(before, for_pixel, least) - _surviving(after, for_pixel, least)
-        front, behind = _surviving(before, for_gradient, least), _surviving(after, for_gradient, least)
+        seen = _surviving(before, for_pixel, floor) - _surviving(after, for_pixel, floor)
+        front, behind = _surviving(before, for_gradient, floor), _surviving(after, for_gradient, floor)
         distance = _F(2) * (step * out[ray, OPACITY] - out[ray, STEP_SUM])
         values = colours[sample, 0], colours[sample, 1], colours[sample, 2], _F(1), step, distance
         for column in range(DISTORTION):
@@ -108,7 +94,8 @@ def add_block(marching: Marching, scratch: Scratch, first: int, count: int, out:
             derivatives[end, column] = behind * values[column] + sums[ray, column]
 
         chance = min(max(front * (_F(1) - passed), front - behind) * per_weight, _F(1))
-        total, inverse = scratch.faint[ray] + chance, _F(1) / max(chance, _F(1e-12))
+        total = scratch.faint[ray] + chance
+        inverse = _F(1) / max(chance, _F(1e-12))
         scratch.faint[ray] = total - _F(total >= 1)
         derivatives[end, COLOUR_WEIGHT] = (front - behind) * inverse
         thickness[end] = thickness[sample] * _F(behind > 0) * inverse
@@ -123,7 +110,7 @@ def add_block(marching: Marching, scratch: Scratch, first: int, count: int, out:
 
 
 @stage
-def finish(scratch: Scratch, count: int, out: np.ndarray) -> None:
+def finish(scratch: Scratch, count: int, out: Array) -> None:
     """Complete the `derivatives` of the kept samples, now that all that lies behind them is known."""
     derivatives = scratch.derivatives
     for ray in range(len(out)):
@@ -133,12 +120,10 @@ def finish(scratch: Scratch, count: int, out: np.ndarray) -> None:
         for column in range(GRADIENT_COLUMNS):
             own_less_hidden = derivatives[sample, column] - scratch.sums[ray, column]
             derivatives[sample, column] = scratch.thickness[sample] * own_less_hidden
-        to_all = (
-            out[ray, STEP_SUM] * derivatives[sample, OPACITY]
-            - out[ray, OPACITY] * derivatives[sample, STEP_SUM]
-        )
+        for_opacity, for_step_sum = derivatives[sample, OPACITY], derivatives[sample, STEP_SUM]
+        to_all = out[ray, STEP_SUM] * for_opacity - out[ray, OPACITY] * for_step_sum
         derivatives[sample, DISTORTION] = _F(2) * (derivatives[sample, DISTORTION] + to_all)
-        out[ray, KEPT] += 1
+        out[ray, types.KEPT] += 1
 
 
 @stage
@@ -146,10 +131,12 @@ def backward(scratch: Scratch, count: int) -> None:
     """From `upstream`, find the gradients for the logits of density and colour, in `thickness` and `colours`."""
     upstream, colours, derivatives = scratch.upstream, scratch.colours, scratch.derivatives
     for sample in range(count):
-        ray, total = scratch.owners[sample], _F(0)
+        ray = scratch.owners[sample]
+        total = _F(0)
         for column in range(GRADIENT_COLUMNS):
             total += upstream[ray, column] * derivatives[sample, column]
         for channel in range(3):
             slope = colours[sample, channel] * (_F(1) - colours[sample, channel])
             colours[sample, channel] = upstream[ray, channel] * derivatives[sample, COLOUR_WEIGHT] * slope
-        scratch.thickness[sample], colours[sample, 3] = total, 0
+        scratch.thickness[sample] = total
+        colours[sample, 3] = 0

@@ -1,6 +1,6 @@
 """The hash model's default training step as one call from every thread.
 
-It only accelerates `training.step`, and a test holds it to that. A step takes milliseconds, so it pays to keep the
+It only accelerates `training.step.train_step`, as a test checks. A step takes milliseconds, so it pays to keep the
 activations in the cache, and to run no Python between the passes while the other cores wait.
 """
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import fetch_add
 from nerfkit.rays.kernels import types as column
 from nerfkit.rays.kernels.cpu import sample_rows
@@ -18,7 +18,7 @@ from ..types import DISTORTION, LEVELS, MIDDLE, OPACITY, STEP_SUM, WEIGHTS
 from . import muon, network, rmsprop, training
 from .encoding import scatter
 from .layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
-from .training import FINISHED, STARTED, UPDATING, Job
+from .training import FINISHED, STARTED, UPDATING, StepJob
 
 _F = np.float32
 _NETWORKS, _RAYS, OTHER_UPDATES = range(3)  # these tasks come first, and then one for each part of the table
@@ -32,19 +32,19 @@ class Update(NamedTuple):
     tiles: Tiles
     key: int
     levels: int  # of the table that are trained
-    rigid: np.ndarray  # [rays, 6] for each ray's gradient, or empty if the poses are fixed
-    sampled: tuple[np.ndarray, ...]  # receives each ray's pixel, tile, importance weight and row of the batch
-    table_moments: np.ndarray
-    network_moments: np.ndarray
-    tile_errors: np.ndarray
-    pose_gradient: np.ndarray
-    gains: np.ndarray
-    gain_gradient: np.ndarray
-    means: np.ndarray  # [2] the colour loss and the distortion loss
+    rigid: Array  # [rays, 6] for each ray's gradient, or empty if the poses are fixed
+    sampled: tuple[Array, ...]  # receives each ray's pixel, tile, importance weight and row of the batch
+    table_moments: Array
+    network_moments: Array
+    tile_errors: Array
+    pose_gradient: Array
+    gains: Array
+    gain_gradient: Array
+    means: Array  # [2] the colour loss and the distortion loss
 
 
 @stage
-def step(job: Job, update: Update, out: np.ndarray, numbers: tuple, scratch: Scratch, lists: Lists) -> bool:
+def step(job: StepJob, update: Update, out: Array, numbers: tuple, scratch: Scratch, lists: Lists) -> bool:
     """Do this thread's share of a step. Returns False if another thread is late, and it must be called again.
 
     `numbers` are the two learning rates and the distortion loss's weight. Nothing is updated if a task's samples did
@@ -72,7 +72,7 @@ def step(job: Job, update: Update, out: np.ndarray, numbers: tuple, scratch: Scr
 
 @stage
 def _update(
-    job: Job, task: int, update: Update, out: np.ndarray, numbers: tuple, scratch: Scratch, lists: Lists
+    job: StepJob, task: int, update: Update, out: Array, numbers: tuple, scratch: Scratch, lists: Lists
 ) -> None:
     if task == _NETWORKS:
         _update_networks(job, update.network_moments, numbers[1], scratch)
@@ -85,17 +85,17 @@ def _update(
             return
         count = scatter(job.net, index, parts, job.saved, scratch, lists, 0)
         first = job.net.hashing[index // parts, 4]
+        table, moments = job.net.table[first:], update.table_moments[first:]
         rmsprop.set_slots(lists, count, False)
-        rmsprop.step_entries(
-            job.net.table[first:], update.table_moments[first:], lists, count, numbers[0], 1.0
-        )
+        rmsprop.step_entries(table, moments, lists, count, numbers[0], 1.0)
 
 
 @stage
 def _forward_and_backward(
-    job: Job, task: int, update: Update, out: np.ndarray, distortion_weight: float, scratch: Scratch
+    job: StepJob, task: int, update: Update, out: Array, distortion_weight: float, scratch: Scratch
 ) -> None:
-    batch, total = update.sampled[3], _F(0)
+    batch = update.sampled[3]
+    total = _F(0)
     start, stop = training.begin_task(job, task, len(batch))
     sample_rows(update.images, update.tiles, update.key, start, stop, update.sampled)
     for first in range(start, stop, GROUP):
@@ -106,20 +106,22 @@ def _forward_and_backward(
         if kept < 0:
             return
         for ray in range(len(rays)):
-            row, upstream, error = rays[ray], scratch.upstream[ray], _F(0)
+            row, upstream = rays[ray], scratch.upstream[ray]
+            error = _F(0)
             share = row[column.WEIGHT] / _F(len(batch))
-            upstream[OPACITY], upstream[STEP_SUM], upstream[DISTORTION] = 0, 0, share * distortion_weight
+            upstream[OPACITY] = upstream[STEP_SUM] = 0
+            upstream[DISTORTION] = share * distortion_weight
             for channel in range(3):
                 behind, truth = row[column.BACKGROUND + channel], row[column.COLOUR + channel]
                 gain = update.gains[int(row[column.IMAGE]), channel] if len(update.gains) else _F(1)
-                miss = gain * rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
+                residual = gain * rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
                 if len(update.gains) and truth > column.CLIPPED:
-                    miss = min(miss, _F(0))
-                slope = share * _F(2 / 3) * miss
+                    residual = min(residual, _F(0))
+                slope = share * _F(2 / 3) * residual
                 upstream[channel] = slope * gain
                 upstream[OPACITY] -= slope * behind
                 rendered[ray, channel] *= slope  # now the gradient for the gain
-                error += miss * miss
+                error += residual * residual
             rendered[ray, _ERROR] = error * _F(1 / 3) * _F(row[column.WEIGHT] > 0)
             total += error
         training.backward_group(job, task, place, kept, rigid, scratch)
@@ -129,7 +131,7 @@ def _forward_and_backward(
 
 
 @stage
-def _update_networks(job: Job, moments: np.ndarray, rate: float, scratch: Scratch) -> None:
+def _update_networks(job: StepJob, moments: Array, rate: float, scratch: Scratch) -> None:
     sums = job.saved.network
     total, gradient = sums[0], sums[1]
     for task in range(1, len(sums)):
@@ -143,10 +145,11 @@ def _update_networks(job: Job, moments: np.ndarray, rate: float, scratch: Scratc
 
 
 @stage
-def _record_rays(update: Update, batch: np.ndarray, out: np.ndarray, distortion_weight: float) -> None:
+def _record_rays(update: Update, batch: Array, out: Array, distortion_weight: float) -> None:
     colour = distortion = 0.0
     for ray in range(len(batch)):
-        row, tile, error = batch[ray], int(batch[ray, column.TILE]), out[ray, _ERROR]
+        row = batch[ray]
+        tile, error = int(row[column.TILE]), out[ray, _ERROR]
         colour += row[column.WEIGHT] * error
         distortion += row[column.WEIGHT] * out[ray, DISTORTION] * distortion_weight
         for axis in range(6 if len(update.rigid) else 0):

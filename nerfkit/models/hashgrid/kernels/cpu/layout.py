@@ -12,19 +12,18 @@ import numpy as np
 
 from nerfkit.compute.buffers import aligned
 
-from .. import types as hash_types
-from ..types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WEIGHTS, WIDTH
+from ..types import CORNERS, ENCODED, FEATURES, GEOMETRY, GRADIENT_COLUMNS, LEVELS, VIEW, WEIGHTS, WIDTH
 
 GROUP, BLOCK = 64, 64
 AHEAD = 24
-"""RMSprop fetches an entry this many turns before its own."""
+"""RMSprop prefetches this many entries ahead."""
 STRIPE_BITS = 4
-"""A level is dealt to its parts in stripes of 2^this entries, so that no two threads write to one cache line."""
+"""A level is divided among its parts in stripes of 2^this entries, so that no two threads write to one cache line."""
 
 HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
 # An odd count of cache lines, so that rows use every cache set.
 ROW = 16 * (math.ceil((COLOUR_AT + WIDTH) / 16) | 1)
-COLOUR_WEIGHT, DERIVATIVES = hash_types.GRADIENT_COLUMNS, 8
+COLOUR_WEIGHT, DERIVATIVES = GRADIENT_COLUMNS, 8
 """A kept sample has its row of the estimator's `jacobian`, then its weight, and then padding."""
 
 
@@ -35,7 +34,7 @@ class Scratch(NamedTuple):
     transmittance: np.ndarray  # [GROUP] its transmittance so far
     stops: np.ndarray  # [GROUP] the transmittance at which it stops
     thresholds: np.ndarray  # [GROUP, 2] of its roulettes
-    faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of the least weight
+    faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of `min_weight`
     views: np.ndarray  # [GROUP, VIEW]
     view_terms: np.ndarray  # [GROUP, WIDTH] their product with the colour network's first layer
     live: np.ndarray  # [GROUP] the rays that are still marching
@@ -95,13 +94,15 @@ def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
     tasks = len(shares) - 1
     starts = ((shares * capacity / BLOCK).astype(np.int64) + 4 * np.arange(tasks + 1)) * BLOCK
     size = int(starts[-1]) + 16  # keeps the axes and the levels out of each other's cache sets
-    points, derivatives, features = (
-        _floats(3, size),
-        _floats(size, DERIVATIVES),
-        _floats(LEVELS, size, FEATURES),
+    return SavedSamples(
+        counts=aligned((tasks, 8), np.int64),
+        starts=starts,
+        points=_floats(3, size),
+        derivatives=_floats(size, DERIVATIVES),
+        owners=_integers(size),
+        features=_floats(LEVELS, size, FEATURES),
+        network=_floats(tasks, WEIGHTS),
     )
-    counts, network = aligned((tasks, 8), np.int64), _floats(tasks, WEIGHTS)
-    return SavedSamples(counts, starts, points, derivatives, _integers(size), features, network)
 
 
 def new_scratch(capacity: int) -> Scratch:
@@ -115,7 +116,7 @@ def new_scratch(capacity: int) -> Scratch:
         views=_floats(GROUP, VIEW),
         view_terms=_floats(GROUP, WIDTH),
         live=_integers(GROUP),
-        upstream=_floats(GROUP, hash_types.GRADIENT_COLUMNS),
+        upstream=_floats(GROUP, GRADIENT_COLUMNS),
         sums=_floats(GROUP, 8),
         corners=_integers(LEVELS + 1, CORNERS, BLOCK),
         shares=_floats(LEVELS, CORNERS, BLOCK),

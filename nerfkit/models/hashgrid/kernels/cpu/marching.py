@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nerfkit.compute.buffers import aligned
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import Code, Memory, Value, emitted, lowest_bit
 from nerfkit.rays.kernels.types import DIRECTION, JITTER
 
@@ -22,8 +22,8 @@ from .layout import BLOCK, Scratch
 from .network import encode_view
 
 _SPAN = 16
-_MOST_STEPS = 1 << 20
-_MOST_AT_ONCE = 8  # samples of one ray in a block. Those behind the place where it stops are wasted.
+_MAX_STEPS = 1 << 20
+_MAX_AT_ONCE = 8  # samples of one ray in a block. Those behind the place where it stops are wasted.
 _F = np.float32
 _A, _B, _C, _E, _U0, _DU, _STEPS = 0, 3, 6, 9, 10, 11, 12
 
@@ -31,8 +31,8 @@ _A, _B, _C, _E, _U0, _DU, _STEPS = 0, 3, 6, 9, 10, 11, 12
 class Bits(NamedTuple):
     """A grid of booleans in bricks of 8 x 8 x 8, each of which is one cache line."""
 
-    words: np.ndarray  # int32
-    shape: np.ndarray  # [5] int32: the last cell on each axis, and the bricks along y and z
+    words: Array  # int32
+    shape: Array  # [5] int32: the last cell on each axis, and the bricks along y and z
     scale: float  # cells in a unit of length
 
 
@@ -41,7 +41,7 @@ class Grids(NamedTuple):
     coarse: Bits
 
 
-def pack_grids(cells: np.ndarray, marching: Marching) -> Grids:
+def pack_grids(cells: Array, marching: Marching) -> Grids:
     # A span reaches one coarse cell each way.
     factor = math.ceil(_SPAN / 2 * marching.spacing / marching.side)
     pooled = np.zeros([math.ceil(size / factor) + 2 for size in cells.shape], bool)
@@ -61,11 +61,12 @@ def _empty(shape: list[int] | tuple[int, ...], side: float) -> Bits:
 
 
 @stage
-def _pack(cells: np.ndarray, bits: Bits, factor: int, pooled: np.ndarray) -> None:
+def _pack(cells: Array, bits: Bits, factor: int, pooled: Array) -> None:
     """Set `bits`, and the cells of a grid `factor` times coarser that has a border."""
     for x in range(cells.shape[0]):
         for y in range(cells.shape[1]):
-            line, coarse = cells[x, y], pooled[x // factor + 1, y // factor + 1]
+            line = cells[x, y]
+            coarse = pooled[x // factor + 1, y // factor + 1]
             first = ((x >> 3) * bits.shape[3] + (y >> 3)) * bits.shape[4] * 16 + (x & 7) * 2 + (y >> 2 & 1)
             for z in range(cells.shape[2]):
                 if line[z]:
@@ -89,7 +90,7 @@ def _probe(
 
 @stage
 def _straight(
-    origin: np.ndarray, direction: np.ndarray, step: float, grid: Bits, marching: Marching, line: np.ndarray
+    origin: Array, direction: Array, step: float, grid: Bits, marching: Marching, line: Array
 ) -> float:
     """Fill in `line`, and return the ray's length in steps. `step` is a depth."""
     enter, leave = marching.near, marching.far
@@ -106,14 +107,14 @@ def _straight(
 
 
 @stage
-def _curved(
-    origin: np.ndarray, direction: np.ndarray, shrink: float, marching: Marching, line: np.ndarray
-) -> float:
-    """Do as `_straight` in a contracted space. `shrink` gives `direction` length 1. The twin explains the terms."""
-    radius, closest, square = marching.radius, 0.0, 0.0
+def _curved(origin: Array, direction: Array, shrink: float, marching: Marching, line: Array) -> float:
+    """As `_straight`, in a contracted space. `shrink` normalises `direction`. `reference` explains the terms."""
+    radius = marching.radius
+    closest = square = 0.0
     for axis in range(3):
         start = (origin[axis] - marching.centre[axis]) / radius
-        closest, square = closest - start * direction[axis] * shrink, square + start * start
+        closest = closest - start * direction[axis] * shrink
+        square = square + start * start
     height = math.sqrt(1 + max(square - closest * closest, 0.0))
     bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
     for axis in range(3):
@@ -129,11 +130,12 @@ def _curved(
 
 
 @stage
-def launch(rays: np.ndarray, grids: Grids, marching: Marching, scratch: Scratch) -> int:
+def launch(rays: Array, grids: Grids, marching: Marching, scratch: Scratch) -> int:
     """Start a group of rays. Returns how many are `live`: those that cross the grid's box."""
     live = 0
     for ray in range(len(rays)):
-        origin, direction, line = rays[ray, :DIRECTION], rays[ray, DIRECTION:JITTER], scratch.lines[ray]
+        origin, direction = rays[ray, :DIRECTION], rays[ray, DIRECTION:JITTER]
+        line = scratch.lines[ray]
         shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
         if marching.radius:
             steps = _curved(origin, direction, shrink, marching, line)
@@ -143,12 +145,13 @@ def launch(rays: np.ndarray, grids: Grids, marching: Marching, scratch: Scratch)
         if not steps > 0:
             continue
         line[_U0] += rays[ray, JITTER] * line[_DU]
-        line[_STEPS] = min(np.ceil(steps), _MOST_STEPS)
+        line[_STEPS] = min(np.ceil(steps), _MAX_STEPS)
         encode_view(direction[0] * shrink, direction[1] * shrink, direction[2] * shrink, scratch.views[ray])
         cursor = scratch.cursors[ray]
         cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
         scratch.transmittance[ray], scratch.faint[ray] = 1, rays[ray, JITTER + 1]
-        scratch.stops[ray], scratch.live[live] = marching.min_transmittance, ray
+        scratch.stops[ray] = marching.min_transmittance
+        scratch.live[live] = ray
         live += 1
     return live
 
@@ -164,20 +167,24 @@ def advance(grids: Grids, scratch: Scratch, live: int, first: int) -> tuple[int,
 
     Returns the count of rays that may have more, and of samples, which is at most BLOCK.
     """
-    fine, coarse, points = grids.fine, grids.coarse, scratch.points
+    fine, coarse = grids.fine, grids.coarse
+    points = scratch.points
     going = 0
     for index in range(live):
         ray = scratch.live[index]
         scratch.live[going] = ray
         going += scratch.transmittance[ray] > scratch.stops[ray]
-    each, end, live = min(BLOCK // max(going, 1), _MOST_AT_ONCE), first, 0
+    each = min(BLOCK // max(going, 1), _MAX_AT_ONCE)
+    end = first
+    live = 0
     for index in range(going):
         ray = scratch.live[index]
         line, cursor = scratch.lines[ray], scratch.cursors[ray]
-        # The first step of the 16 spans in hand and those still to try; likewise for the 16 steps in hand.
+        # The first step of the current 16 spans, and a bit for each that is left; likewise for the current 16 steps.
         stretch, spans = np.int64(cursor[0]), np.int64(cursor[1])
         span, steps = np.int64(cursor[2]), np.int64(cursor[3])
-        total, full = np.int64(line[_STEPS]), end + each
+        total = np.int64(line[_STEPS])
+        full = end + each
         while end < full:
             if steps:
                 scratch.steps[end] = span + lowest_bit(steps)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import Code, Memory, Value, emitted
 
 from ..types import BETA, EPSILON, LAYER_STARTS, LAYERS, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, WEIGHTS
@@ -15,7 +15,8 @@ _TALL = transposing([layer for layer, (inputs, outputs) in enumerate(LAYERS) if 
 
 def _iterate(code: Code, height: int, width: int, tall: Memory, out: Memory, gram: Memory) -> None:
     """Emit `out = a X + X (b G + c G G)`, where X is `tall` and G is its Gram matrix."""
-    (a, b, c), factors = NEWTON_SCHULZ, gram + width * width
+    a, b, c = NEWTON_SCHULZ
+    factors = gram + width * width
 
     def product(left: Matrix, right: Memory, sizes: tuple[int, int], to: Memory, *terms: tuple) -> None:
         def finish(row: Value, column: Value, total: Value) -> None:
@@ -24,7 +25,7 @@ def _iterate(code: Code, height: int, width: int, tall: Memory, out: Memory, gra
                 total = total * own + added.vector(place, total.lanes) * other
             to[place] = total
 
-        multiply(code, left, Matrix(right, width), *sizes, width, finish)
+        multiply(code, left, Matrix(right, width), (*sizes, width), finish)
 
     product(Matrix(tall, width).transposed, tall, (width, height), gram)
     product(Matrix(gram, width), gram, (width, width), factors, (c, b, gram))
@@ -38,9 +39,7 @@ def _newton_schulz(code: Code, tall: Memory, out: Memory, gram: Memory) -> None:
 
 
 @stage
-def step(
-    weights: np.ndarray, moments: np.ndarray, gradient: np.ndarray, rate: float, work: np.ndarray
-) -> None:
+def step(weights: Array, moments: Array, gradient: Array, rate: float, work: Array) -> None:
     """Update the weights and their momentum. `work` is [3, WEIGHTS]."""
     tall, other = work[0], work[1]
     for index in range(WEIGHTS):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, Variable, emitted
 
 from ..types import DENSITY_DEPTH, GEOMETRY, LAYER_STARTS, LAYERS, VIEW, WIDTH
@@ -32,19 +32,13 @@ class Matrix(NamedTuple):
 
 
 def multiply(
-    code: Code,
-    a: Matrix,
-    b: Matrix,
-    rows: Any,
-    inner: Any,
-    columns: int,
-    finish: Callable,
-    meanwhile: Any = None,
+    code: Code, a: Matrix, b: Matrix, sizes: tuple[Any, Any, int], finish: Callable, meanwhile: Any = None
 ) -> None:
     """Call `finish(row, column, vector)` for each piece of `a @ b`. The rows of `b` must be contiguous.
 
     `meanwhile(first row, rows, inner index)` is emitted in the innermost loop, for the first strip of columns.
     """
+    rows, inner, columns = sizes
     lanes = min(NATIVE, columns)
     across = max(count for count in range(1, _ACROSS + 1) if columns % (count * lanes) == 0)
     height = ROWS_AT_ONCE if across * ROWS_AT_ONCE <= _TILE else ROWS_AT_ONCE // 2
@@ -88,14 +82,15 @@ def forward(code: Code, layer: int, weights: Memory, rows: Memory, count: Any, m
 
     inputs, outputs = LAYERS[layer]
     matrix = Matrix(weights + LAYER_STARTS[layer], outputs)
-    multiply(code, Matrix(rows + _INPUT_AT[layer], ROW), matrix, count, inputs, outputs, finish, meanwhile)
+    multiply(code, Matrix(rows + _INPUT_AT[layer], ROW), matrix, (count, inputs, outputs), finish, meanwhile)
 
 
 def _weight_gradient(
     code: Code, layer: int, rows: Memory, upstream: Matrix, count: Value, sums: Memory
 ) -> None:
     """Add a layer's gradient to `sums`. The last one's is transposed, since 4 outputs would not fill a register."""
-    (height, width), a, b = LAYERS[layer], Matrix(rows + _INPUT_AT[layer], ROW), upstream
+    height, width = LAYERS[layer]
+    a, b = Matrix(rows + _INPUT_AT[layer], ROW), upstream
     if layer == _LAST:
         height, width, a, b = width, height, b, a
 
@@ -103,26 +98,22 @@ def _weight_gradient(
         place = row * width + column + LAYER_STARTS[layer]
         sums[place] = sums.vector(place, total.lanes) + total
 
-    multiply(code, a.transposed, b, height, count, width, finish)
+    multiply(code, a.transposed, b, (height, count, width), finish)
 
 
 def _input_gradient(
-    code: Code,
-    layer: int,
-    transposed: Memory,
-    rows: Memory,
-    upstream: Matrix,
-    count: Value,
-    gradients: Memory,
+    code: Code, layer: int, weights: Memory, rows: Memory, upstream: Matrix, count: Value, out: Memory
 ) -> None:
+    """Write the gradient of a layer's input to `out`. The `weights` are transposed."""
+
     def finish(row: Value, column: Any, total: Value) -> None:
         place = row * ROW + column + _INPUT_AT[layer]
         gated = layer > 0 and _HAS_RELU[layer - 1]
-        gradients[place] = (rows.vector(place, total.lanes) > 0).choose(total, 0) if gated else total
+        out[place] = (rows.vector(place, total.lanes) > 0).choose(total, 0) if gated else total
 
     inputs, outputs = LAYERS[layer]
     wanted = GEOMETRY if layer == 2 else inputs  # the view needs none
-    multiply(code, upstream, Matrix(transposed + LAYER_STARTS[layer], inputs), count, outputs, wanted, finish)
+    multiply(code, upstream, Matrix(weights + LAYER_STARTS[layer], inputs), (count, outputs, wanted), finish)
 
 
 @emitted
@@ -137,7 +128,7 @@ def _view_terms(code: Code, weights: Memory, views: Memory, count: Value, out: M
         out[ray * WIDTH + column] = total
 
     for_views = Matrix(weights + (LAYER_STARTS[DENSITY_DEPTH] + GEOMETRY * WIDTH), WIDTH)
-    multiply(code, Matrix(views, VIEW), for_views, count, VIEW, WIDTH, finish)
+    multiply(code, Matrix(views, VIEW), for_views, (count, VIEW, WIDTH), finish)
 
 
 @emitted
@@ -152,8 +143,8 @@ def _colour(
         colours[row * 4 + column] = total
 
     first, last = (weights + start for start in LAYER_STARTS[DENSITY_DEPTH:-1])
-    multiply(code, Matrix(rows + GEOMETRY_AT, ROW), Matrix(first, WIDTH), count, GEOMETRY, WIDTH, hidden)
-    multiply(code, Matrix(rows + COLOUR_AT, ROW), Matrix(last, 4), count, WIDTH, 4, logits)
+    multiply(code, Matrix(rows + GEOMETRY_AT, ROW), Matrix(first, WIDTH), (count, GEOMETRY, WIDTH), hidden)
+    multiply(code, Matrix(rows + COLOUR_AT, ROW), Matrix(last, 4), (count, WIDTH, 4), logits)
     with code.loop(count * 4, NATIVE) as place:
         colours[place] = 1 / (1 + (0 - colours.vector(place, NATIVE)).exp())
 
@@ -184,27 +175,28 @@ def _backward(
 
 
 @stage
-def density(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
+def density(weights: Array, scratch: Scratch, first: int, count: int) -> None:
     """Turn the features of at most BLOCK rows into their geometry."""
     _density(weights, scratch.rows[first], count)
 
 
 @stage
-def view_terms(weights: np.ndarray, scratch: Scratch, rays: int) -> None:
+def view_terms(weights: Array, scratch: Scratch, rays: int) -> None:
     """Find what the rays' `views` add to the colour network's hidden layer, which is the same for all their samples."""
     _view_terms(weights, scratch.views, rays, scratch.view_terms)
 
 
 @stage
-def colour(weights: np.ndarray, scratch: Scratch, first: int, count: int) -> None:
+def colour(weights: Array, scratch: Scratch, first: int, count: int) -> None:
     """Turn the geometry of some rows and their rays' `view_terms` into their `colours`."""
     for row in range(first, first + count, BLOCK):
-        some, owners = min(BLOCK, first + count - row), scratch.owners[row:]
+        some = min(BLOCK, first + count - row)
+        owners = scratch.owners[row:]
         _colour(weights, scratch.rows[row], some, scratch.view_terms, owners, scratch.colours[row])
 
 
 @stage
-def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, sums: np.ndarray) -> None:
+def backward(transposed: Array, scratch: Scratch, first: int, count: int, sums: Array) -> None:
     """Turn the gradients in `colours` and `thickness` for at most BLOCK rows into the features', in `gradients`.
 
     Adds the weights' gradient to `sums`.
@@ -214,7 +206,7 @@ def backward(transposed: np.ndarray, scratch: Scratch, first: int, count: int, s
     _backward(transposed, rows, count, colours, logits, views, owners, scratch.gradients, sums)
 
 
-def transposing(layers: Iterable[int]) -> np.ndarray:
+def transposing(layers: Iterable[int]) -> Array:
     """Return the order of the weights in which these layers are transposed."""
     order = np.arange(LAYER_STARTS[-1], dtype=np.int32)
     for layer in layers:
@@ -230,7 +222,7 @@ SUM_OF = np.argsort(transposing(range(_LAST, _LAST + 1))).astype(np.int32)
 
 
 @stage
-def encode_view(x: float, y: float, z: float, out: np.ndarray) -> None:
+def encode_view(x: float, y: float, z: float, out: Array) -> None:
     """Fill [VIEW] `out` with real spherical harmonics of degrees 0 to 3, each scaled to a largest value of about 1."""
     xx, yy, zz = x * x, y * y, z * z
     out[0], out[1], out[2], out[3] = 1, x, y, z

@@ -18,21 +18,23 @@ from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.rays.kernels.cpu import one_pixel
 from nerfkit.rays.kernels.types import BATCH_COLUMNS, RAY_COLUMNS
 
-from .. import types as hash_types
+from .. import types
 from ..optimizers import SparseRmsprop
 from ..renderer import HashRenderer
 from ..types import FLOPS, LEVELS, RENDERED_COLUMNS, WEIGHTS, FusedInputs, HashNet, Marching, count_work
 from . import fused, layout, network, tracing, training
 from .marching import pack_grids
 from .rmsprop import CpuSparseRmsprop
+from .training import StepJob
 
 T = TypeVar("T")
 
 _FIRST_ROWS = 16 * layout.BLOCK  # they double whenever samples do not fit, and the work is done again
 _SAVED_PER_ROW = 32
-# Of each thread's tasks. They shrink so that the threads finish together. Each task has a gradient of the
+# Relative sizes of each thread's tasks. They shrink so that threads finish together. Each has a gradient of the
 # networks to be added up, so many threads get fewer.
-_TASK_SIZES, _FEWER_SIZES, _MANY_THREADS = (8, 4, 2, 1), (3, 1), 8
+_TASK_SIZES, _FEWER_SIZES = (8, 4, 2, 1), (3, 1)
+_MANY_THREADS = 8
 _NAP_S = 1e-4
 
 
@@ -41,9 +43,10 @@ class CpuHashRenderer(HashRenderer):
 
     def __init__(self, net: HashNet, work: Work) -> None:
         super().__init__(net, work)
-        self._arrays, self._threads = as_arrays(self.net), thread_count()
+        self._arrays = as_arrays(self.net)
+        self._threads = thread_count()
         self._scratch = [layout.new_scratch(_FIRST_ROWS) for _ in range(self._threads)]
-        self._job: training.Job | None = None
+        self._job: StepJob | None = None
         self._views: tuple[Any, ...] = (None,)
 
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
@@ -57,7 +60,8 @@ class CpuHashRenderer(HashRenderer):
         return self.optimizer
 
     def log_density(self, points: Tensor) -> Tensor:
-        where, out = _floats(points), np.empty(len(points), np.float32)
+        where = _floats(points)
+        out = np.empty(len(points), np.float32)
         self._run(lambda scratch, counter: tracing.find_logits(self._arrays, where, out, scratch, counter))
         count_work(self.work, len(points), 0)
         return torch.from_numpy(out)
@@ -72,15 +76,17 @@ class CpuHashRenderer(HashRenderer):
         return torch.from_numpy(out)
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
-        table, out = _floats(rays), np.empty((len(rays), RENDERED_COLUMNS), np.float32)
+        table = _floats(rays)
+        out = np.empty((len(rays), RENDERED_COLUMNS), np.float32)
         kept = self._trace(lambda job, thread: training.forward(job, table, out, self._scratch[thread]))
         return torch.from_numpy(out), (table, out, kept)
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
-        (rays, rendered, kept), job = saved, self._job
+        rays, rendered, kept = saved
+        job = self._job
         assert job is not None
         job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
-        rigid = np.zeros((len(rays) * for_rays, 6), np.float32)
+        rigid = np.zeros((len(rays) if for_rays else 0, 6), np.float32)
         arguments = rays, rendered, _floats(upstream), rigid, self.trained_levels
         scratch, slots = self._scratch, self.optimizer.slots
         self._on_threads(job, lambda job, n: training.backward(job, *arguments, scratch[n], slots[n]))
@@ -95,23 +101,22 @@ class CpuHashRenderer(HashRenderer):
         if self._views[0] is not batch.tiles:
             changed = self.optimizer.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
             self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
-        count, lists, means = batch.rays, self._lists, np.full(2, math.nan)
+        count = batch.rays
+        lists = self._lists
+        means = np.full(2, math.nan)
         table = np.empty((count, BATCH_COLUMNS), np.float32)
         sampled = np.empty(count, np.int64), np.empty(count, np.int32), np.empty(count, np.float32), table
-        rigid = np.empty((count * bool(len(batch.pose_gradient)), 6), np.float32)
+        rigid = np.empty((count if len(batch.pose_gradient) else 0, 6), np.float32)
         given = *self._views[1], batch.key, self.trained_levels, rigid, sampled
         corrections = batch.pose_gradient.numpy(), batch.gains.numpy(), batch.gain_gradient.numpy()
         update = fused.Update._make([*given, *self._views[2], *corrections, means])
         out = np.empty((count, RENDERED_COLUMNS), np.float32)
 
-        def share(job: training.Job, thread: int) -> bool:
-            return fused.step(job, update, out, numbers, self._scratch[thread], lists[thread])
-
-        kept = self._trace(share)
+        kept = self._trace(lambda job, n: fused.step(job, update, out, numbers, self._scratch[n], lists[n]))
         self.work.backward(kept, FLOPS)
         return means.tolist(), kept
 
-    def _trace(self, share: Callable[[training.Job, int], bool | None]) -> int:
+    def _trace(self, share: Callable[[StepJob, int], bool | None]) -> int:
         """Run a pass that marches, again with larger buffers if need be, and return the count of samples kept."""
         while True:
             self._job = job = self._job or self._new_job(None)
@@ -122,29 +127,30 @@ class CpuHashRenderer(HashRenderer):
                 return sum(kept)
             self._grow()
 
-    def _on_threads(self, job: training.Job, share: Callable[[training.Job, int], bool | None]) -> None:
+    def _on_threads(self, job: StepJob, share: Callable[[StepJob, int], bool | None]) -> None:
         def run(thread: int) -> None:
             while share(job, thread) is False:
-                time.sleep(_NAP_S)  # gives this core to whichever thread was kept from one
+                time.sleep(_NAP_S)  # yields this core to a thread that is waiting for one
 
         job.counters.fill(0)
         on_every_thread(run, self._threads)
 
-    def _new_job(self, saved: layout.SavedSamples | None) -> training.Job:
+    def _new_job(self, saved: layout.SavedSamples | None) -> StepJob:
         sizes = np.repeat(_TASK_SIZES if self._threads < _MANY_THREADS else _FEWER_SIZES, self._threads)
-        shares, transposed = np.cumsum([0, *sizes]) / sizes.sum(), aligned((WEIGHTS,), np.float32)
+        shares = np.cumsum([0, *sizes]) / sizes.sum()
+        transposed = aligned((WEIGHTS,), np.float32)
         transposed[:] = self._arrays.weights[network.TRANSPOSING]
         saved = saved or layout.new_saved_samples(shares, _SAVED_PER_ROW * len(self._scratch[0].rows))
         grid = self._grids, self.marching, self.time_to_live.numpy()
         gradient = self.optimizer.entries, self.optimizer.sums, self.optimizer.counts
         counters = aligned((3, 8), np.int64)
-        return training.Job(self._arrays, transposed, *grid, shares, saved, *gradient, counters)
+        return StepJob(self._arrays, transposed, *grid, shares, saved, *gradient, counters)
 
     @functools.cached_property
     def _lists(self) -> list[layout.Lists]:
         """Return each thread's own lists, which the fused step uses for one part of the table after another."""
-        like, slots = (self.optimizer.entries[0], self.optimizer.sums[0]), self.optimizer.slots
-        return [layout.Lists(own, *(aligned(each.shape, each.dtype) for each in like)) for own in slots]
+        like = self.optimizer.entries[0], self.optimizer.sums[0]
+        return [layout.Lists(own, *(aligned(x.shape, x.dtype) for x in like)) for own in self.optimizer.slots]
 
     def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
         counter = np.zeros(1, np.int64)
@@ -159,13 +165,14 @@ def warm_up(training: bool, fused: bool) -> None:
     """Compile or load the kernels that will be used, by running them on a model of one cell."""
     if training:
         with compiling_meanwhile(_warm_up_queries):
-            renderer, one = _one_cell(), torch.ones(1)
+            renderer = _one_cell()
+            one = torch.ones(1)
             optimizer = renderer.table_optimizer(ProcessGroup(), is_sharded=False)
             if fused:
-                unsampled = FusedInputs(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
-                renderer.fused_step(unsampled, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
+                inputs = FusedInputs(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
+                renderer.fused_step(inputs, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
             else:
-                upstream = torch.ones(1, hash_types.GRADIENT_COLUMNS)
+                upstream = torch.ones(1, types.GRADIENT_COLUMNS)
                 renderer.backward(renderer.forward(torch.ones(1, RAY_COLUMNS))[1], upstream, for_rays=False)
                 optimizer.all_reduce()
                 optimizer.step(one, optimizer.grad_norm(), one > 0)
@@ -180,7 +187,7 @@ def _warm_up_queries() -> None:
 
 def _one_cell() -> CpuHashRenderer:
     hashing = torch.full((LEVELS, 5), 31, dtype=torch.int32)
-    net = HashNet(torch.ones(33, hash_types.FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
+    net = HashNet(torch.ones(33, types.FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
     renderer = CpuHashRenderer(net, Work())
     marching = Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1)
     renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)

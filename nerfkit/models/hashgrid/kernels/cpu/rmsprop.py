@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.compute.buffers import aligned
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import Code, Memory, Value, emitted, fetch_add
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
@@ -14,11 +14,11 @@ from ..optimizers import SparseRmsprop
 from ..types import BETA, EPSILON, FEATURES
 from .layout import AHEAD, STRIPE_BITS, Lists
 
-_MOST_PARTS = 8
+_MAX_PARTS = 8
 
 
 @emitted
-def _listed(
+def _step_listed(
     code: Code,
     table: Memory,
     moments: Memory,
@@ -41,11 +41,9 @@ def _listed(
 
 
 @stage
-def step_entries(
-    table: np.ndarray, moments: np.ndarray, lists: Lists, count: int, rate: float, factor: float
-) -> None:
+def step_entries(table: Array, moments: Array, lists: Lists, count: int, rate: float, factor: float) -> None:
     """Apply what `scatter` listed for a part of a level, and leave its sums at zero."""
-    _listed(table, moments, lists.entries, lists.sums, count, rate, factor)
+    _step_listed(table, moments, lists.entries, lists.sums, count, rate, factor)
 
 
 @stage
@@ -56,7 +54,7 @@ def set_slots(lists: Lists, count: int, is_open: bool) -> None:
 
 
 @stage
-def _add_rows(lists: Lists, count: int, entries: np.ndarray, rows: np.ndarray) -> int:
+def _add_rows(lists: Lists, count: int, entries: Array, rows: Array) -> int:
     set_slots(lists, count, True)
     for index in range(len(entries)):
         if lists.slots[entries[index]] < 0:
@@ -69,7 +67,7 @@ def _add_rows(lists: Lists, count: int, entries: np.ndarray, rows: np.ndarray) -
 
 
 @stage
-def sum_of_squares(values: np.ndarray) -> float:
+def sum_of_squares(values: Array) -> float:
     total = np.float32(0)
     for index in range(len(values)):
         total += values[index] * values[index]
@@ -77,7 +75,7 @@ def sum_of_squares(values: np.ndarray) -> float:
 
 
 @stage
-def _step_lists(arrays: tuple, listed: tuple, rate: float, factor: float, counter: np.ndarray) -> None:
+def _step_lists(arrays: tuple, listed: tuple, rate: float, factor: float, counter: Array) -> None:
     table, moments, starts = arrays
     entries, sums, counts = listed
     while True:
@@ -85,23 +83,25 @@ def _step_lists(arrays: tuple, listed: tuple, rate: float, factor: float, counte
         if index < 0:
             break
         first = starts[index]
-        _listed(table[first:], moments[first:], entries[index], sums[index], counts[index], rate, factor)
+        _step_listed(table[first:], moments[first:], entries[index], sums[index], counts[index], rate, factor)
 
 
 class CpuSparseRmsprop(SparseRmsprop):
     """Keeps the gradient as a list for each part of a level. Lists stay in the cache, and ranks exchange only them."""
 
-    def __init__(self, table: Tensor, hashing: np.ndarray, world: ProcessGroup, is_sharded: bool) -> None:
-        # A part is one thread's task. Each has to locate every sample again, so there are no more than it takes.
-        self._parts = world.all_gather_json(min(1 << max(thread_count().bit_length() - 2, 0), _MOST_PARTS))[0]
+    def __init__(self, table: Tensor, hashing: Array, world: ProcessGroup, is_sharded: bool) -> None:
+        # A part is one thread's task. Each has to locate every sample again, so they are as few as possible.
+        self._parts = world.all_gather_json(min(1 << max(thread_count().bit_length() - 2, 0), _MAX_PARTS))[0]
         self._starts = hashing[:, 4].astype(np.int64).repeat(self._parts)
         self._size = 1 << 32 - int(hashing[:, 3].min())  # of the largest level
         super().__init__(table, world, is_sharded)
 
     def _allocate_gradient(self) -> None:
-        lists, size = len(self._starts), max(self._size // self._parts, 1 << STRIPE_BITS)
+        lists = len(self._starts)
+        size = max(self._size // self._parts, 1 << STRIPE_BITS)
         self.entries = aligned((lists, size + 2 * AHEAD), np.int32)  # within their level
-        self.sums, self.counts = aligned((lists, size, FEATURES), np.float32), np.zeros(lists, np.int64)
+        self.sums = aligned((lists, size, FEATURES), np.float32)
+        self.counts = np.zeros(lists, np.int64)
         self.slots = aligned((thread_count(), self._size), np.int32)  # each thread's own
         self.slots.fill(-1)
 
@@ -139,7 +139,7 @@ class CpuSparseRmsprop(SparseRmsprop):
         for entries, values in self.world.gather([self._updated, self.values[self._updated]]):
             self.values.index_copy_(0, entries, values)
 
-    def _lists(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _lists(self) -> list[tuple[Array, Array]]:
         return [(self.entries[index, :n], self.sums[index, :n]) for index, n in enumerate(self.counts)]
 
     def _keep_owned(self) -> None:
@@ -147,7 +147,8 @@ class CpuSparseRmsprop(SparseRmsprop):
         for index, (entries, rows) in enumerate(self._lists()):
             places = entries + (self._starts[index] - self.owned.start)
             mine = np.flatnonzero((places >= 0) & (places < len(self.moments)))
-            entries[: len(mine)], rows[: len(mine)], self.counts[index] = places[mine], rows[mine], len(mine)
+            entries[: len(mine)], rows[: len(mine)] = places[mine], rows[mine]
+            self.counts[index] = len(mine)
             rows[len(mine) :] = 0
         updated = np.concatenate([entries for entries, _ in self._lists()])
         self._updated = torch.from_numpy(updated).long() + self.owned.start

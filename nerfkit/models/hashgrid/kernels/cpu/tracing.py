@@ -1,8 +1,6 @@
-"""A picture's rays to colours, and points to densities. Threads take tasks from a shared counter until none is left."""
+"""Rendering an image's rays, and querying densities. Threads take tasks from a shared counter until none is left."""
 
-import numpy as np
-
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import fetch_add
 
 from ..types import HashNet, Marching
@@ -12,15 +10,16 @@ from .encoding import log_densities
 from .layout import BLOCK, GROUP, Scratch
 from .marching import Grids, advance, launch
 
-_POINTS_A_TASK = 16 * BLOCK
+_TASK_POINTS = 16 * BLOCK
 
 
 @stage
 def trace(
-    net: HashNet, grids: Grids, marching: Marching, rays: np.ndarray, out: np.ndarray, scratch: Scratch
+    net: HashNet, grids: Grids, marching: Marching, rays: Array, out: Array, scratch: Scratch
 ) -> tuple[int, int]:
     """Render a group of rays to `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live, kept, evaluated = launch(rays, grids, marching, scratch), 0, 0
+    live = launch(rays, grids, marching, scratch)
+    kept = evaluated = 0
     while live:
         if kept + 2 * BLOCK > len(scratch.rows):
             return -1, 0
@@ -35,14 +34,12 @@ def trace(
 
 
 @stage
-def find_logits(
-    net: HashNet, points: np.ndarray, out: np.ndarray, scratch: Scratch, counter: np.ndarray
-) -> None:
+def find_logits(net: HashNet, points: Array, out: Array, scratch: Scratch, counter: Array) -> None:
     while True:
-        task = fetch_add(counter) * _POINTS_A_TASK
+        task = fetch_add(counter) * _TASK_POINTS
         if task >= len(points):
             return
-        for first in range(task, min(task + _POINTS_A_TASK, len(points)), BLOCK):
+        for first in range(task, min(task + _TASK_POINTS, len(points)), BLOCK):
             count = min(BLOCK, len(points) - first)
             for index in range(count):
                 for axis in range(3):
@@ -54,13 +51,7 @@ def find_logits(
 
 @stage
 def render(
-    net: HashNet,
-    grids: Grids,
-    marching: Marching,
-    rays: np.ndarray,
-    out: np.ndarray,
-    scratch: Scratch,
-    counter: np.ndarray,
+    net: HashNet, grids: Grids, marching: Marching, rays: Array, out: Array, scratch: Scratch, counter: Array
 ) -> tuple[int, int]:
     """Render groups of rays until none is left, and return this thread's totals of what `trace` counts."""
     all_kept = all_evaluated = 0

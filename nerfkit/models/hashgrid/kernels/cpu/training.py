@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import Code, Memory, Value, emitted, fetch_add, load_acquire
 
-from .. import types as hash_types
+from .. import types
 from ..types import FEATURES, LEVELS, SURFACE_WEIGHT, WEIGHTS, HashNet, Marching
 from . import estimator, layout, network, rmsprop
 from .encoding import add_ray_gradients, scatter
@@ -19,27 +19,27 @@ from .layout import BLOCK, EVALUATED, GROUP, SAVED, Lists, SavedSamples, Scratch
 from .marching import Grids, launch
 
 STARTED, FINISHED, UPDATING = range(3)  # rows of the counters
-_MOST_SPINS = 2_000_000  # about a millisecond
+_MAX_SPINS = 2_000_000  # about a millisecond
 
 
-class Job(NamedTuple):
+class StepJob(NamedTuple):
     """What all the threads share, and what lasts from step to step."""
 
     net: HashNet
-    transposed: np.ndarray  # `net.weights[network.TRANSPOSING]`
+    transposed: Array  # `net.weights[network.TRANSPOSING]`
     grids: Grids
     marching: Marching
-    time_to_live: np.ndarray
-    shares: np.ndarray  # [tasks + 1] how far through the batch each task begins
+    time_to_live: Array
+    shares: Array  # [tasks + 1] how far through the batch each task begins
     saved: SavedSamples
-    entries: np.ndarray  # the table's gradient, as `CpuSparseRmsprop` lists it
-    sums: np.ndarray
-    counts: np.ndarray
-    counters: np.ndarray  # [3, 8] int64, 0 at the start of a pass
+    entries: Array  # the table's gradient, as `CpuSparseRmsprop` lists it
+    sums: Array
+    counts: Array
+    counters: Array  # [3, 8] int64, 0 at the start of a pass
 
 
 @stage
-def forward(job: Job, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> None:
+def forward(job: StepJob, rays: Array, out: Array, scratch: Scratch) -> None:
     """Render rays to `out`, and save the kept samples with their features."""
     saved = job.saved
     while True:
@@ -61,14 +61,14 @@ def forward(job: Job, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> No
 
 @stage
 def backward(
-    job: Job,
-    rays: np.ndarray,
-    rendered: np.ndarray,
-    upstream: np.ndarray,
-    rigid: np.ndarray,
+    job: StepJob,
+    rays: Array,
+    rendered: Array,
+    upstream: Array,
+    rigid: Array,
     levels: int,
     scratch: Scratch,
-    slots: np.ndarray,
+    slots: Array,
 ) -> bool:
     """Add to the table's gradient, and find each task's for the networks, and the rays' unless `rigid` is empty.
 
@@ -82,10 +82,11 @@ def backward(
         start, stop = int(job.shares[task] * len(rays)), int(job.shares[task + 1] * len(rays))
         place = saved.starts[task]
         for first in range(start, stop, GROUP):
-            end, kept = min(first + GROUP, stop), 0
+            end = min(first + GROUP, stop)
+            kept = 0
             for ray in range(first, end):
-                kept += int(rendered[ray, hash_types.KEPT])
-                for column in range(hash_types.GRADIENT_COLUMNS):
+                kept += int(rendered[ray, types.KEPT])
+                for column in range(types.GRADIENT_COLUMNS):
                     scratch.upstream[ray - first, column] = upstream[ray, column]
             _recompute(job, place, kept, rays[first:end], scratch)
             backward_group(job, task, place, kept, rigid[first:end], scratch)
@@ -106,18 +107,19 @@ def backward(
 
 
 @stage
-def begin_task(job: Job, task: int, rays: int) -> tuple[int, int]:
+def begin_task(job: StepJob, task: int, rays: int) -> tuple[int, int]:
     """Clear a task's totals, and return the first of its rays and their end."""
-    job.saved.counts[task, SAVED], job.saved.counts[task, EVALUATED] = 0, 0
+    job.saved.counts[task, SAVED] = job.saved.counts[task, EVALUATED] = 0
     for index in range(WEIGHTS):
         job.saved.network[task, index] = 0
     return int(job.shares[task] * rays), int(job.shares[task + 1] * rays)
 
 
 @stage
-def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch: Scratch) -> tuple[int, int]:
+def trace_group(job: StepJob, task: int, rays: Array, out: Array, scratch: Scratch) -> tuple[int, int]:
     """Render a group, save its points and renew their cells. Returns their first place, and their count or -1."""
-    saved, ttl, scale = job.saved, job.time_to_live, np.float32(1 / job.marching.side)
+    saved, ttl = job.saved, job.time_to_live
+    scale = np.float32(1 / job.marching.side)
     place = saved.starts[task] + saved.counts[task, SAVED]
     kept, evaluated = estimator.trace(job.net, job.grids, job.marching, rays, out, scratch)
     if kept < 0 or place + kept + BLOCK > saved.starts[task + 1]:
@@ -133,13 +135,13 @@ def trace_group(job: Job, task: int, rays: np.ndarray, out: np.ndarray, scratch:
             x = min(max(int(scratch.points[0, sample] * scale), 0), ttl.shape[0] - 1)
             y = min(max(int(scratch.points[1, sample] * scale), 0), ttl.shape[1] - 1)
             z = min(max(int(scratch.points[2, sample] * scale), 0), ttl.shape[2] - 1)
-            if ttl[x, y, z] != hash_types.TIME_TO_LIVE:  # a write would take the cache line from other cores
-                ttl[x, y, z] = hash_types.TIME_TO_LIVE
+            if ttl[x, y, z] != types.TIME_TO_LIVE:  # a write would take the cache line from other cores
+                ttl[x, y, z] = types.TIME_TO_LIVE
     return place, kept
 
 
 @stage
-def backward_group(job: Job, task: int, place: int, kept: int, rigid: np.ndarray, scratch: Scratch) -> None:
+def backward_group(job: StepJob, task: int, place: int, kept: int, rigid: Array, scratch: Scratch) -> None:
     """From `scratch.upstream` and a group's activations, find the networks' gradient and save the features'."""
     estimator.backward(scratch, kept)
     for block in range(0, kept, BLOCK):
@@ -151,16 +153,16 @@ def backward_group(job: Job, task: int, place: int, kept: int, rigid: np.ndarray
 
 
 @stage
-def all_finished(job: Job) -> bool:
+def all_finished(job: StepJob) -> bool:
     """Wait a short while for the other threads to finish their parts of the batch."""
     spins = 0
-    while load_acquire(job.counters[FINISHED]) < len(job.saved.counts) and spins < _MOST_SPINS:
+    while load_acquire(job.counters[FINISHED]) < len(job.saved.counts) and spins < _MAX_SPINS:
         spins += 1
-    return spins < _MOST_SPINS
+    return spins < _MAX_SPINS
 
 
 @stage
-def _recompute(job: Job, place: int, kept: int, rays: np.ndarray, scratch: Scratch) -> None:
+def _recompute(job: StepJob, place: int, kept: int, rays: Array, scratch: Scratch) -> None:
     """Run the networks again on a group's saved features. Their activations would not have stayed in the cache."""
     saved = job.saved
     launch(rays, job.grids, job.marching, scratch)  # for the encoded directions

@@ -1,1 +1,1 @@
-"""The hash model on a GPU. Each kernel has a twin in `reference.hashgrid`."""
+"""The hash model on a GPU. Each kernel has a twin in `reference`."""

@@ -14,11 +14,10 @@ from nerfkit.rays.kernels.types import DIRECTION, JITTER
 from ..reference import network as plain
 from ..reference.estimator import estimate
 from ..reference.marching import march, plan
-from ..reference.network import blend, locate
 from ..reference.renderer import render_columns, thin
 from ..types import ENCODED, FEATURES, LEVELS, SURFACE_WEIGHT, VIEW, WEIGHTS, HashNet, Marching, matrices
 from . import choosing, compositing, encoding, estimator, marching
-from .renderer import TritonHashRenderer, as_points, network_for
+from .renderer import TritonHashRenderer, as_samples, network_for
 
 STRAIGHT = Marching((-1.2, -1.0, -1.4), 0.2, 0.5, 5.5, 0.027, 0.05, 0.02, 0.07)
 CURVED = STRAIGHT._replace(far=900.0, centre=(0.1, -0.2, 0.3), radius=0.55)
@@ -33,13 +32,11 @@ def rough_net() -> HashNet:
     return HashNet(table, weights, 1.6 ** torch.arange(LEVELS), hashing)
 
 
-def _renderer(
-    setup: CheckSetup, net: HashNet, cells: Tensor, path: Marching
-) -> tuple[TritonHashRenderer, Tensor]:
-    """Return a renderer on the device, and [_RAYS, RAY_COLUMNS] on the CPU."""
+def _random_case(setup: CheckSetup, net: HashNet, path: Marching) -> tuple[TritonHashRenderer, Tensor]:
+    """Return a renderer on the device with a random grid, and [_RAYS, RAY_COLUMNS] rays on the CPU."""
     parts = ChunkSizes(999, 9999), SampleBudget(setup.device, Work()), GraphCache(setup.device, print)
     renderer = TritonHashRenderer(setup.to_device(net), setup.dtype, *parts)
-    renderer.set_grid(setup.to_device(cells), path)
+    renderer.set_grid(setup.to_device(ragged_cells()), path)
     return renderer, torch.cat([*awkward_rays(_RAYS), torch.rand(_RAYS, 2)], dim=1)
 
 
@@ -52,38 +49,38 @@ def _at_steps(steps: Tensor, values: Tensor, counts: Tensor, width: int) -> Tens
 
 def check_marching(setup: CheckSetup) -> None:
     for path in (STRAIGHT, CURVED):
-        renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
-        padded = setup.to_device(F.pad(rays, (0, 0, 0, _ROWS - _RAYS)))
-        paths, views = marching.plan(padded, _RAYS, *renderer.numbers)
-        steps, counts, _ = marching.march(paths, renderer.cells, *renderer.numbers, renderer.slots[0])
-        expected, theirs = march(rays, cells, path), torch.zeros(_RAYS, renderer.slots[0])
+        renderer, rays = _random_case(setup, rough_net(), path)
+        width = renderer.slots[0]
+        ours = marching.march(setup.to_device(rays), renderer.cells, *renderer.numbers, width)
+        expected = march(rays, renderer.cells.cpu(), path)
+        theirs = torch.zeros(_RAYS, width)
         theirs[expected.rays, expected.steps.long()] = 1 + expected.ranks.float()
-        ranks = torch.arange(1, renderer.slots[0] + 1).expand(_ROWS, -1)
-        agree("the steps", _at_steps(steps, ranks, counts, renderer.slots[0]), theirs, 0, outliers=0.05)
-        agree("the views", views[:_RAYS], plain.encode_view(rays[:, DIRECTION:JITTER]))
+        ranks = torch.arange(1, width + 1).expand(_ROWS, -1)
+        agree("the steps", _at_steps(ours.steps, ranks, ours.counts, width), theirs, 0, outliers=0.05)
+        agree("the views", ours.views[:_RAYS], plain.encode_view(rays[:, DIRECTION:JITTER]))
 
 
 def check_encoding(setup: CheckSetup) -> None:
-    net, points, upstream = rough_net(), torch.rand(150, 3) * 2, torch.randn(150, ENCODED)
+    net = rough_net()
+    points, upstream = torch.rand(150, 3) * 2, torch.randn(150, ENCODED)
     points[:3] = torch.tensor([[0.0, 0, 0], [0.3, 0.3, 0.3], [0.7, 0.7, 0.1]])  # ties between the axes
-    renderer = _renderer(setup, net, ragged_cells(), STRAIGHT)[0]
-    padded, total = setup.to_device(as_points(points))
-    corners, shares = locate(net, points.requires_grad_())
-    expected = blend(net.table.requires_grad_(), corners, shares)
+    renderer = _random_case(setup, net, STRAIGHT)[0]
+    samples = setup.to_device(as_samples(points, torch.zeros(1, VIEW)))
+    corners, shares = plain.locate(net, points.requires_grad_())
+    expected = plain.blend(net.table.requires_grad_(), corners, shares)
     for_table, for_points = torch.autograd.grad(expected, (net.table, points), upstream)
-    features = encoding.encode(renderer.net, padded, total, setup.dtype)
-    agree("the features", features[:150], expected, setup.rounding)
+    agree("the features", encoding.encode(renderer.net, samples, setup.dtype)[:150], expected, setup.rounding)
 
-    upstream = setup.to_device(F.pad(upstream, (0, 0, 0, len(padded) - 150), value=1))
-    gradient, grads = torch.zeros_like(renderer.net.table), padded.new_zeros(len(padded), 3)
+    upstream = setup.to_device(F.pad(upstream, (0, 0, 0, len(samples.points) - 150), value=1))
+    gradient = torch.zeros_like(renderer.net.table)
     touched = gradient.new_zeros(len(gradient), dtype=torch.uint8)
     renderer.set_trained_levels(LEVELS - 1)
-    encoding.scatter(renderer.net, padded, total, upstream, renderer.numbers[0], gradient, touched)
+    encoding.scatter(renderer.net, samples, upstream, renderer.numbers[0], (gradient, touched))
     for_table[-256:] = 0
     agree("the table's gradient", gradient, for_table)
     marks = F.pad(corners[:, :-1].flatten().bincount(minlength=1280) > 0, (0, 256))
     agree("the marks", touched, marks, 0, outliers=0.01)
-    encoding.point_gradients(renderer.net, padded, total, upstream, grads)
+    grads = encoding.point_gradients(renderer.net, samples, upstream)
     agree("the points' gradient", grads[3:150], for_points[3:], outliers=0.02)
 
 
@@ -97,10 +94,11 @@ def check_network(setup: CheckSetup) -> None:
     raw = torch.column_stack([colours.logit(), logits])
     for_weights, for_inputs = torch.autograd.grad(raw, (weights, inputs), upstream[:150])
 
-    points, total = as_points(F.pad(owners[:, None].float(), (3, 0)))
+    samples = as_samples(F.pad(owners[:, None].float(), (3, 0)), views)
     network = network_for(setup.device)
-    arguments = setup.to_device((weights, features, points[:192], views, total))
-    outputs, gradient = network.forward(*arguments)[:150], torch.zeros(WEIGHTS, device=setup.device)
+    arguments = setup.to_device((weights, features, samples._replace(points=samples.points[:192])))
+    outputs = network.forward(*arguments)[:150]
+    gradient = torch.zeros(WEIGHTS, device=setup.device)
     agree("the colours", outputs[:, :3], colours, setup.rounding)
     agree("the densities", outputs[:, 3], logits, setup.rounding)
     # A ReLU that rounds to the other side of 0 changes a gradient by far more than the rounding itself.
@@ -112,10 +110,12 @@ def check_network(setup: CheckSetup) -> None:
 
 def _samples(setup: CheckSetup, renderer: TritonHashRenderer, rays: Tensor) -> tuple[Tensor, Tensor]:
     """Return the optical thickness and the colour at each step of each ray, with zeros in empty space."""
-    net, path = HashNet(*(part.cpu() for part in renderer.net)), renderer.marching
-    marched, (first, second) = march(rays, renderer.cells.cpu(), path), matrices(net.weights)[:2]
+    net = HashNet(*(part.cpu() for part in renderer.net))
+    path = renderer.marching
+    marched = march(rays, renderer.cells.cpu(), path)
+    first, second = matrices(net.weights)[:2]
     # The twin rounds the same two factors, since the choice of samples turns on their last digits.
-    features = blend(net.table, *locate(net, marched.points))
+    features = plain.blend(net.table, *plain.locate(net, marched.points))
     geometry = (features.to(setup.dtype).float() @ first.to(setup.dtype).float()).relu() @ second
     thickness = (geometry[:, 0].exp() * path.thickness_scale).clamp(max=float(choosing.OPAQUE.value))
     colours = plain.colour(net.weights, geometry, plain.encode_view(rays[marched.rays, DIRECTION:JITTER]))
@@ -126,68 +126,63 @@ def _samples(setup: CheckSetup, renderer: TritonHashRenderer, rays: Tensor) -> t
 
 def check_choosing(setup: CheckSetup) -> None:
     path = CURVED if setup.seed % 2 else STRAIGHT
-    renderer, rays = _renderer(setup, rough_net(), cells := ragged_cells(), path)
-    (paths, _, chosen), width = renderer.choose(setup.to_device(rays)), renderer.slots[0]
+    renderer, rays = _random_case(setup, rough_net(), path)
+    marched, chosen = renderer.choose(setup.to_device(rays))
     expected = thin(_samples(setup, renderer, rays)[0], rays[:, JITTER + 1], path)
-    agree("the thicknesses", _at_steps(*chosen[:3], width), expected, 2e-3, outliers=0.1)
+    agree("the thicknesses", _at_steps(*chosen[:3], renderer.slots[0]), expected, 2e-3, outliers=0.1)
 
-    counts, capacity = chosen.counts.cpu(), 64 * (int(chosen.ends[-1]) // 100)  # too small for the last rays
-    points, total, fits = choosing.pack(paths, chosen, capacity)
+    counts = chosen.counts.cpu()
+    capacity = 64 * (int(chosen.ends[-1]) // 100)  # too small for the last rays
+    (points, _, total), fits = choosing.pack(marched, chosen, capacity)
     stays = (counts.cumsum(0) <= capacity) | (counts == 0)
     used = (torch.arange(chosen.steps.shape[1]) < counts[:, None]) & stays[:, None]
     owners = used.nonzero()[:, 0]
     agree("the rays that fit", fits, stays, 0)
-    packed = torch.column_stack([plan(rays, cells, path).at(owners, chosen.steps.cpu()[used]), owners / 100])
-    agree("the points", points[: int(total)] / points.new_tensor([1, 1, 1, 100]), packed)
+    theirs = plan(rays, renderer.cells.cpu(), path).at(owners, chosen.steps.cpu()[used])
+    ours = points[: int(total)] / points.new_tensor([1, 1, 1, 100])
+    agree("the points", ours, torch.column_stack([theirs, owners / 100]))
 
 
 def check_compositing(setup: CheckSetup) -> None:
     counts = (torch.randint(65, (_ROWS,)) * (torch.rand(_ROWS) > 0.2)).int()
-    used, steps = torch.arange(64) < counts[:, None], torch.randint(1, 9, (_ROWS, 64)).cumsum(1).float()
+    used = torch.arange(64) < counts[:, None]
+    steps = torch.randint(1, 9, (_ROWS, 64)).cumsum(1).float()
     thickness, colours = (torch.randn(_ROWS, 64) * 1.5 - 3).exp(), torch.randn(_ROWS, 64, 3).sigmoid()
     columns = render_columns(thickness * used, colours, steps)
     chosen = setup.to_device(choosing.Chosen(steps, thickness, counts, counts.cumsum(0).int(), counts))
-    for index, column in enumerate(
-        compositing.forward(chosen, setup.to_device(F.pad(colours[used], (0, 1)))).T
-    ):
+    rendered = compositing.forward(chosen, setup.to_device(F.pad(colours[used], (0, 1))))
+    for index, column in enumerate(rendered.T):
         agree(f"column {index} of the rendered rays", column, columns[:, index], 1e-4 if index < 4 else 1e-3)
 
 
 def check_estimator(setup: CheckSetup) -> None:
     # Much is left to the roulette, and a ray may keep more than one block of samples.
     path = (STRAIGHT if setup.seed % 2 else CURVED)._replace(min_transmittance=0.2, min_weight=0.025)
-    renderer, rays = _renderer(setup, rough_net(), ragged_cells(), path)
-    (paths, _, traced), width = renderer.trace(setup.to_device(rays)), renderer.slots[0]
+    renderer, rays = _random_case(setup, rough_net(), path)
+    marched, traced = renderer.trace(setup.to_device(rays))
+    width = renderer.slots[0]
     thickness, colours = _samples(setup, renderer, rays)
-    expected = estimate(
-        thickness, colours, torch.arange(width).float().expand(_RAYS, -1), rays[:, JITTER:], path
-    )
+    jitter = rays[:, JITTER:]
+    expected = estimate(thickness, colours, torch.arange(width).float().expand(_RAYS, -1), jitter, path)
     for name, columns in (("colours", slice(4)), ("depths", slice(4, 6)), ("counts", slice(6, None))):
-        agree(
-            f"the {name}",
-            traced.rendered[:_RAYS, columns],
-            expected.rendered[:, columns],
-            setup.rounding,
-            outliers=0.1,
-        )
+        ours = traced.rendered[:_RAYS, columns]
+        agree(f"the {name}", ours, expected.rendered[:, columns], setup.rounding, outliers=0.1)
 
-    upstream, chosen = torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01]), traced.chosen
-    points, total, _ = choosing.pack(paths, chosen, 64 * (int(chosen.ends[-1]) // 64 + 1))
+    upstream = torch.randn(_ROWS, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
+    chosen = traced.chosen
+    (points, _, total), _ = choosing.pack(marched, chosen, 64 * (int(chosen.ends[-1]) // 64 + 1))
     time_to_live = torch.zeros_like(renderer.cells, dtype=torch.uint8)
     grads = estimator.backward(traced, setup.to_device(upstream), points, renderer.numbers, time_to_live)
     by_slot = torch.zeros(*chosen.steps.shape, 4)
     by_slot[torch.arange(by_slot.shape[1]) < chosen.counts.cpu()[:, None]] = grads[: int(total)].cpu()
-    ours = torch.dstack(
-        [_at_steps(chosen.steps, each, chosen.counts, width) for each in by_slot.unbind(dim=2)]
-    )
-    given, weights = upstream[:_RAYS, None], expected.weights * expected.is_kept
+    ours = torch.dstack([_at_steps(chosen.steps, each, chosen.counts, width) for each in by_slot.unbind(2)])
+    given = upstream[:_RAYS, None]
+    weights = expected.weights * expected.is_kept
     for_colours = given[..., :3] * weights[..., None] * colours * (1 - colours)
     agree("the colours' gradient", ours[..., :3], for_colours, 1e-3 + 2 * setup.rounding, outliers=0.1)
     for_densities = (given * expected.jacobian).sum(dim=2) * expected.is_kept
     agree("the densities' gradient", ours[..., 3], for_densities, 1e-3 + 2 * setup.rounding, outliers=0.1)
     owners, steps = (weights > SURFACE_WEIGHT).nonzero().unbind(dim=1)
-    cells = (
-        (plan(rays, renderer.cells.cpu(), path).at(owners, steps.float()) / path.side).long().unbind(dim=1)
-    )
+    cells = (plan(rays, renderer.cells.cpu(), path).at(owners, steps.float()) / path.side).long().unbind(1)
     renewed = torch.zeros(time_to_live.shape).index_put(cells, torch.ones(1))
     agree("the cells renewed", time_to_live.flatten() > 0, renewed.flatten(), 0, outliers=0.01)

@@ -1,4 +1,4 @@
-"""Finding the samples that count in a picture, and packing samples.
+"""Finding the samples that count in an image, and packing samples.
 
 One kernel encodes, finds densities and thins, a few samples from each of a few rays at a time. So a ray stops when its
 transmittance is spent, and the many samples that are evaluated and dropped never reach memory.
@@ -15,28 +15,20 @@ import triton.language as tl
 from torch import Tensor
 
 from nerfkit.compute import triton_language as language
-from nerfkit.compute.triton_language import Ptr, Val, dot_kernel, kernel, programs, store3
+from nerfkit.compute.triton_language import Ptr, Val, dot_kernel, kernel, programs, row_sum, store3
 
-from .. import types as hash_types
+from .. import types
 from ..types import HashNet, Marching
-from .encoding import features_at
-from .layout import (
-    FEATURES,
-    GEOMETRY,
-    KEPT_BLOCK,
-    LEVELS,
-    MIN_TRANSMITTANCE,
-    MIN_WEIGHT,
-    THICKNESS_SCALE,
-    WIDTH,
-)
-from .marching import JITTER, RAY_ROW, ROW, Marched, load_path, point_at
+from .encoding import PackedSamples, features_at
+from .layout import FEATURES, GEOMETRY, KEPT_BLOCK, LEVELS, MIN_TRANSMITTANCE, MIN_WEIGHT, THICKNESS, WIDTH
+from .marching import JITTER, RAY_ROW, ROW, MarchedRays, load_path, point_at
 from .network import FIRST, SECOND, matrix, product, relu
 
-ALONG, _PACKED_RAYS = tl.constexpr(8), tl.constexpr(16)
-_LOGIT_LIMIT = tl.constexpr(hash_types.LOGIT_LIMIT)
+ALONG = tl.constexpr(8)  # samples of each ray that are evaluated at a time
+_PACKED_RAYS = tl.constexpr(16)
+_LOGIT_LIMIT = tl.constexpr(types.LOGIT_LIMIT)
 OPAQUE = tl.constexpr(30.0)
-"""A greater optical thickness shows no differently, and would swallow the running sum that it is added to."""
+"""A greater optical thickness looks the same, and would swamp the running sum that it is added to."""
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -48,18 +40,15 @@ class Chosen(NamedTuple):
     evaluated: Tensor  # [R] int32
 
 
-def most_kept(marching: Marching, most_steps: int) -> int:
+def max_kept(marching: Marching, max_steps: int) -> int:
     """Return a bound on the samples that one ray keeps, in whole blocks.
 
     A sample of thickness up to 1 counts for at most 1.6 times its weight over `min_weight`. A thicker one takes a
     factor of e from the transmittance. Training's roulette adds at most ten times `min_transmittance` to the weights.
     """
-    bound = (
-        (1.6 + 10 * marching.min_transmittance) / marching.min_weight
-        - math.log(marching.min_transmittance)
-        + 2
-    )
-    return programs(math.ceil(min(bound, most_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
+    cutoff = marching.min_transmittance
+    bound = (1.6 + 10 * cutoff) / marching.min_weight - math.log(cutoff) + 2
+    return programs(math.ceil(min(bound, max_steps)), KEPT_BLOCK) * int(KEPT_BLOCK)
 
 
 def block_for(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
@@ -70,33 +59,24 @@ def block_for(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
     return (16, 4) if language.has_tensor_cores(device) and dtype != torch.float32 else (8, 8)
 
 
-def choose(
-    net: HashNet,
-    rays: Tensor,
-    paths: Tensor,
-    marched: Marched,
-    floats: Tensor,
-    slots: int,
-    dtype: torch.dtype,
-) -> Chosen:
-    steps, thickness = (paths.new_empty(len(paths), slots) for _ in range(2))
+def choose(net: HashNet, marched: MarchedRays, floats: Tensor, slots: int, dtype: torch.dtype) -> Chosen:
+    steps, thickness = (floats.new_empty(len(marched.rays), slots) for _ in range(2))
     counts, evaluated = (torch.empty_like(marched.counts) for _ in range(2))
-    block, warps = block_for(paths.device, dtype)
-    _choose[(programs(len(paths), block),)](
-        *(rays, paths, *marched, *net, floats, steps, thickness, counts, evaluated),
-        *(marched.steps.shape[1], slots, TYPES[dtype], block),
-        num_warps=warps,
-    )
+    block, warps = block_for(floats.device, dtype)
+    tensors = marched.rays, marched.paths, *marched[3:], *net, floats, steps, thickness, counts, evaluated
+    sizes = marched.steps.shape[1], slots
+    _choose[(programs(len(steps), block),)](*tensors, *sizes, TYPES[dtype], block, num_warps=warps)
     return Chosen(steps, thickness, counts, counts.cumsum(0, dtype=torch.int32), evaluated)
 
 
-def pack(paths: Tensor, chosen: Chosen, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the [N, 4] points of the rays that fit, their [1] total, and [R] bool: whether each ray does."""
-    points, fits = paths.new_zeros(capacity, 4), (chosen.ends <= capacity) | (chosen.counts == 0)
-    _pack[(programs(len(paths), _PACKED_RAYS),)](
-        paths, chosen.steps, chosen.counts, chosen.ends, points, chosen.steps.shape[1], capacity, num_warps=8
-    )
-    return points, (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32), fits
+def pack(marched: MarchedRays, chosen: Chosen, capacity: int) -> tuple[PackedSamples, Tensor]:
+    """Return the samples of the rays that fit in `capacity`, and [R] bool: whether each ray does."""
+    points = marched.paths.new_zeros(capacity, 4)
+    fits = (chosen.ends <= capacity) | (chosen.counts == 0)
+    tensors = marched.paths, chosen.steps, chosen.counts, chosen.ends, points
+    _pack[(programs(len(fits), _PACKED_RAYS),)](*tensors, chosen.steps.shape[1], capacity, num_warps=8)
+    total = (chosen.counts * fits).sum(0, keepdim=True, dtype=torch.int32)
+    return PackedSamples(points, marched.views, total), fits
 
 
 @triton.jit
@@ -107,7 +87,7 @@ def density_at(paths: Ptr, step: Val, live: Val, net: Val, floats: Ptr, TYPE: tl
     x, y, z = point_at(load_path(paths), step)
     points = tl.reshape(x, [TRACED]), tl.reshape(y, [TRACED]), tl.reshape(z, [TRACED])
     hidden = tl.zeros([TRACED, WIDTH], tl.float32)
-    # Two levels are the least that a product takes. More would need padding, and more registers.
+    # A product needs at least two levels. More would need padding, and more registers.
     for level in tl.static_range(0, LEVELS, 2):
         features = features_at(points, tl.reshape(live, [TRACED]), table, scales, hashing, level, 2)
         part, _ = matrix(weights + FIRST + level * FEATURES * WIDTH, 2 * FEATURES, WIDTH, 2 * FEATURES, WIDTH)
@@ -115,7 +95,7 @@ def density_at(paths: Ptr, step: Val, live: Val, net: Val, floats: Ptr, TYPE: tl
     hidden = relu(hidden)
     logit = tl.sum(hidden * tl.load(weights + SECOND + GEOMETRY * tl.arange(0, WIDTH))[None, :], 1)
     logit = tl.minimum(tl.maximum(tl.reshape(logit, step.shape), -_LOGIT_LIMIT), _LOGIT_LIMIT)
-    return tl.where(live, tl.minimum(tl.exp(logit) * tl.load(floats + THICKNESS_SCALE), OPAQUE), 0.0), hidden
+    return tl.where(live, tl.minimum(tl.exp(logit) * tl.load(floats + THICKNESS), OPAQUE), 0.0), hidden
 
 
 @dot_kernel
@@ -140,9 +120,11 @@ def _choose(
     RAYS: tl.constexpr,
 ) -> None:
     ray = tl.load(order + tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None]).to(tl.int32)
-    length, faint = tl.load(lengths + ray), tl.load(rays + ray * RAY_ROW + JITTER + 1)
+    length = tl.load(lengths + ray)
+    faint = tl.load(rays + ray * RAY_ROW + JITTER + 1)
     min_transmittance, min_weight = tl.load(floats + MIN_TRANSMITTANCE), tl.load(floats + MIN_WEIGHT)
-    kept, passed, start = tl.zeros([RAYS, 1], tl.int32), tl.zeros([RAYS, 1], tl.float32), 0
+    kept, passed = tl.zeros([RAYS, 1], tl.int32), tl.zeros([RAYS, 1], tl.float32)
+    start = 0
     while start < tl.max(length):
         rank = start + tl.arange(0, ALONG)[None, :]
         live = rank < length
@@ -154,19 +136,16 @@ def _choose(
         is_faint = units < 1
         units = tl.where(is_faint, units, 0.0)
         reached = faint + tl.cumsum(units, 1)
-        keeps = (
-            live
-            & (transmittance > min_transmittance)
-            & (~is_faint | (tl.floor(reached) > tl.floor(reached - units)))
-        )
+        is_visible = live & (transmittance > min_transmittance)
+        keeps = is_visible & (~is_faint | (tl.floor(reached) > tl.floor(reached - units)))
         place = kept + tl.cumsum(keeps.to(tl.int32), 1) - 1
         own_or_merged = tl.where(is_faint, min_weight / tl.maximum(transmittance, min_transmittance), own)
         tl.store(steps + ray * slots + place, step.to(tl.float32), keeps & (place < slots))
         tl.store(thickness + ray * slots + place, own_or_merged, keeps & (place < slots))
 
-        kept += tl.sum(keeps.to(tl.int32), 1, keep_dims=True)
-        passed += tl.sum(own, 1, keep_dims=True)
-        faint += tl.sum(units, 1, keep_dims=True)
+        kept += row_sum(keeps.to(tl.int32))
+        passed += row_sum(own)
+        faint += row_sum(units)
         faint -= tl.floor(faint)
         start += ALONG
         length = tl.where(tl.exp(-passed) > min_transmittance, length, tl.minimum(length, start))
@@ -179,11 +158,14 @@ def _pack(
     paths: Ptr, steps: Ptr, counts: Ptr, ends: Ptr, points: Ptr, slots: tl.int32, capacity: tl.int32
 ) -> None:
     ray = tl.program_id(0) * _PACKED_RAYS + tl.arange(0, _PACKED_RAYS)[:, None]
-    path, end, count = load_path(paths + ray * ROW), tl.load(ends + ray), tl.load(counts + ray)
-    count, start = tl.where(end <= capacity, count, 0), 0
+    path = load_path(paths + ray * ROW)
+    end, count = tl.load(ends + ray), tl.load(counts + ray)
+    count = tl.where(end <= capacity, count, 0)
+    start = 0
     while start < tl.max(count):
         rank = start + tl.arange(0, KEPT_BLOCK)[None, :]
-        live, rows = rank < count, points + 4 * (end - count + rank)
+        live = rank < count
+        rows = points + 4 * (end - count + rank)
         x, y, z = point_at(path, tl.load(steps + ray * slots + rank, live, 0.0))
         store3(rows, x, y, z, live)
         tl.store(rows + 3, ray.to(tl.float32), live)

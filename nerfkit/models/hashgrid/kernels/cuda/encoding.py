@@ -1,45 +1,49 @@
 """The hash encoding, forward and backward.
 
-N  packed samples, of which the first `total` are real. A row of `points` is x, y, z and the sample's ray.
+R  rays      N  packed samples
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nerfkit.compute.triton_language import Ptr, Val, kernel, load3, programs
+from nerfkit.compute.triton_language import Ptr, Val, kernel, load3, programs, row_sum
 
 from ..types import HashNet
 from .layout import ENCODED, FEATURES, LEVELS, PADDED, PADDED_LEVELS, SAMPLE_BLOCK, TRAINED_LEVELS
 
 
-def encode(net: HashNet, points: Tensor, total: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the [N, ENCODED] features of [N, 4] points."""
-    features = points.new_empty(len(points), int(ENCODED), dtype=dtype)
-    grid = (programs(len(points), SAMPLE_BLOCK),)
-    _encode[grid](points, total, net.table, net.scales, net.hashing, features, num_warps=8)
+class PackedSamples(NamedTuple):
+    points: Tensor  # [N, 4] x, y, z and the sample's ray
+    views: Tensor  # [R, VIEW] the rays' encoded directions
+    total: Tensor  # [1] int32: the count of real samples, which come first
+
+
+def encode(net: HashNet, samples: PackedSamples, dtype: torch.dtype) -> Tensor:
+    """Return the [N, ENCODED] features."""
+    features = samples.points.new_empty(len(samples.points), int(ENCODED), dtype=dtype)
+    _launch(_encode, samples, net.table, net.scales, net.hashing, features)
     return features
 
 
-def scatter(
-    net: HashNet,
-    points: Tensor,
-    total: Tensor,
-    upstream: Tensor,
-    integers: Tensor,
-    gradient: Tensor,
-    touched: Tensor,
-) -> None:
-    """Add [N, ENCODED] `upstream` to the table's `gradient`, and mark the entries."""
-    grid = (programs(len(points), SAMPLE_BLOCK),)
-    _scatter[grid](points, total, upstream, net.scales, net.hashing, integers, gradient, touched, num_warps=8)
+def scatter(net: HashNet, samples: PackedSamples, upstream: Tensor, integers: Tensor, out: tuple) -> None:
+    """Add [N, ENCODED] `upstream` to `out`, which is the table's gradient and its marks on the entries touched."""
+    _launch(_scatter, samples, upstream, net.scales, net.hashing, integers, *out)
 
 
-def point_gradients(net: HashNet, points: Tensor, total: Tensor, upstream: Tensor, out: Tensor) -> None:
-    """Write the points' gradients to [N, 3] `out`."""
-    grid = (programs(len(points), SAMPLE_BLOCK),)
-    _point_grads[grid](points, total, upstream, net.table, net.scales, net.hashing, out, num_warps=8)
+def point_gradients(net: HashNet, samples: PackedSamples, upstream: Tensor) -> Tensor:
+    """Return the [N, 3] gradients of the points."""
+    out = samples.points.new_zeros(len(samples.points), 3)
+    _launch(_point_grads, samples, upstream, net.table, net.scales, net.hashing, out)
+    return out
+
+
+def _launch(function: kernel, samples: PackedSamples, *rest: Tensor) -> None:
+    points, _, total = samples
+    function[(programs(len(points), SAMPLE_BLOCK),)](points, total, *rest, num_warps=8)
 
 
 @triton.jit
@@ -50,7 +54,8 @@ def features_at(
     x, y, z = points
     level = FIRST + tl.arange(0, COUNT)[None, :, None]
     entries, shares, _ = _locate(x[:, None, None], y[:, None, None], z[:, None, None], level, scales, hashing)
-    mask, columns = live[:, None, None] & (level < LEVELS), tl.arange(0, FEATURES)[None, None, :]
+    mask = live[:, None, None] & (level < LEVELS)
+    columns = tl.arange(0, FEATURES)[None, None, :]
     blend = tl.zeros([live.shape[0], COUNT, FEATURES], tl.float32)
     for corner in tl.static_range(4):
         blend += shares[corner] * tl.load(table + entries[corner] * FEATURES + columns, mask, 0.0)
@@ -61,7 +66,8 @@ def features_at(
 def _locate(x: Val, y: Val, z: Val, level: Val, scales: Ptr, hashing: Ptr) -> Val:
     """Turn [N, 1, 1] points and [1, L, 1] levels into four [N, L, 1] entries, their weights, and the axes' order."""
     level = tl.minimum(level, LEVELS - 1)
-    scale, row = tl.load(scales + level), hashing + 5 * level
+    scale = tl.load(scales + level)
+    row = hashing + 5 * level
     for_a, for_b, for_c = load3(row)
     x, y, z = x * scale, y * scale, z * scale
     a, b, c = y + z, x + z, x + y
@@ -97,14 +103,7 @@ def _encode(points: Ptr, total: Ptr, table: Ptr, scales: Ptr, hashing: Ptr, feat
 
 @kernel
 def _scatter(
-    points: Ptr,
-    total: Ptr,
-    upstream: Ptr,
-    scales: Ptr,
-    hashing: Ptr,
-    integers: Ptr,
-    gradient: Ptr,
-    touched: Ptr,
+    points: Ptr, total: Ptr, upstream: Ptr, scales: Ptr, hashing: Ptr, integers: Ptr, out: Ptr, touched: Ptr
 ) -> None:
     start, count = tl.program_id(0) * SAMPLE_BLOCK, tl.load(total)
     if start < count:
@@ -115,9 +114,7 @@ def _scatter(
         entries, shares, _ = _locate(x, y, z, level, scales, hashing)
         grad = tl.load(upstream + rows * ENCODED + level * FEATURES + columns, live, 0.0)
         for corner in tl.static_range(4):
-            tl.atomic_add(
-                gradient + entries[corner] * FEATURES + columns, shares[corner] * grad, live, "relaxed"
-            )
+            tl.atomic_add(out + entries[corner] * FEATURES + columns, shares[corner] * grad, live, "relaxed")
             tl.store(touched + entries[corner], 1, live)
 
 
@@ -140,9 +137,9 @@ def _point_grads(
         for_a = tl.where(a_first, first, tl.where(b_last | c_last, middle, last))
         for_b = tl.where(b_first, first, tl.where(b_last, last, middle))
         for_c = far - near - for_a - for_b
-        tl.store(out + 3 * rows, tl.sum(for_b + for_c, 1, keep_dims=True))
-        tl.store(out + 3 * rows + 1, tl.sum(for_a + for_c, 1, keep_dims=True))
-        tl.store(out + 3 * rows + 2, tl.sum(for_a + for_b, 1, keep_dims=True))
+        tl.store(out + 3 * rows, row_sum(for_b + for_c))
+        tl.store(out + 3 * rows + 1, row_sum(for_a + for_c))
+        tl.store(out + 3 * rows + 2, row_sum(for_a + for_b))
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """Each ray's path, and the steps along it that fall in occupied cells.
 
-A row of `rays` has RAY_COLUMNS, and a row of `paths` is a ray's `reference.hashgrid.marching.Paths`.
+A row of `rays` has RAY_COLUMNS, and a row of `paths` is a ray's `reference.marching.Paths`.
 
 R  rays      S  slots for each ray's steps
 """
@@ -9,48 +9,50 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nerfkit.compute.graphs import bucket
 from nerfkit.compute.triton_language import Ptr, Val, cell_of, constants, kernel, load3, programs, store3
-from nerfkit.rays.kernels import types as pixel_types
+from nerfkit.rays.kernels import types
 
 from ..types import Marching
 from .layout import CENTRE, FAR, LOW, NEAR, RADIUS, SIDE, SIZES, SPACING, VIEW
 
-ORIGIN, DIRECTION, JITTER, RAY_ROW = constants(pixel_types, "ORIGIN DIRECTION JITTER RAY_COLUMNS")
+ORIGIN, DIRECTION, JITTER, RAY_ROW = constants(types, "ORIGIN DIRECTION JITTER RAY_COLUMNS")
 A, B, C, E, U0, DU, STEPS, ROW = map(tl.constexpr, (0, 3, 6, 9, 10, 11, 12, 16))  # of a path
 RAY_BLOCK = tl.constexpr(128)
 """Tables of rays hold a multiple of this many."""
 _RAYS, _STEPS = tl.constexpr(4), tl.constexpr(32)  # for one warp, whose sums need no shared memory
 
 
-def most_steps(shape: torch.Size, marching: Marching) -> int:
+def max_steps(shape: torch.Size, marching: Marching) -> int:
     """Return the most steps that a ray can take. A contracted one has at most 4 radii of speed, over a range of 2."""
     length = 8 * marching.radius or math.hypot(*shape) * marching.side
     return math.ceil(length / marching.spacing) + 1
 
 
-def plan(rays: Tensor, count: int, integers: Tensor, floats: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the [R, ROW] paths and the [R, VIEW] encoded directions. The rays after `count` are padding."""
-    paths, views = rays.new_empty(len(rays), int(ROW)), rays.new_empty(len(rays), int(VIEW))
-    _plan[(programs(len(rays), RAY_BLOCK),)](rays, integers, floats, paths, views, count)
-    return paths, views
-
-
-class Marched(NamedTuple):
+class MarchedRays(NamedTuple):
+    rays: Tensor  # [R, RAY_COLUMNS], padded to whole blocks with rays that take no steps
+    paths: Tensor  # [R, ROW]
+    views: Tensor  # [R, VIEW] the encoded directions
     steps: Tensor  # [R, S] int32: those that fall in occupied cells, near to far
     counts: Tensor  # [R] int32
     order: Tensor  # [R] the rays with the most steps first, so that those of a block finish together
 
 
-def march(paths: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int) -> Marched:
-    steps, counts = (paths.new_empty(len(paths), *shape, dtype=torch.int32) for shape in ((slots,), ()))
-    grid = (programs(len(paths), _RAYS),)
+def march(rays: Tensor, cells: Tensor, integers: Tensor, floats: Tensor, slots: int) -> MarchedRays:
+    rows = bucket(len(rays), int(RAY_BLOCK))
+    padded = F.pad(rays, (0, 0, 0, rows - len(rays))).contiguous()
+    paths, views = rays.new_empty(rows, int(ROW)), rays.new_empty(rows, int(VIEW))
+    _plan[(programs(rows, RAY_BLOCK),)](padded, integers, floats, paths, views, len(rays))
+    steps, counts = rays.new_empty(rows, slots, dtype=torch.int32), rays.new_empty(rows, dtype=torch.int32)
+    grid = (programs(rows, _RAYS),)
     _march[grid](paths, cells.view(torch.uint8), integers, floats, steps, counts, slots, num_warps=1)
-    # A radix sort takes a pass for each byte.
-    return Marched(steps, counts, counts.clamp(max=255).byte().argsort(descending=True, stable=True))
+    order = counts.clamp(max=255).byte().argsort(descending=True, stable=True)  # a radix sort of one pass
+    return MarchedRays(padded, paths, views, steps, counts, order)
 
 
 @triton.jit
@@ -63,11 +65,10 @@ def point_at(path: Val, step: Val) -> Val:
     a, b, c, rest = path
     u = rest[1] + rest[2] * step.to(tl.float32)
     shrink = 1 / (1 + rest[0] * u * u)
-    return (
-        ((c[0] * u + b[0]) * u + a[0]) * shrink,
-        ((c[1] * u + b[1]) * u + a[1]) * shrink,
-        ((c[2] * u + b[2]) * u + a[2]) * shrink,
-    )
+    x = ((c[0] * u + b[0]) * u + a[0]) * shrink
+    y = ((c[1] * u + b[1]) * u + a[1]) * shrink
+    z = ((c[2] * u + b[2]) * u + a[2]) * shrink
+    return x, y, z
 
 
 @kernel
@@ -126,7 +127,8 @@ def _curved(row: Ptr, floats: Ptr, length: Val, rows: Ptr) -> Val:
     height = tl.sqrt(1 + nearest[0] * nearest[0] + nearest[1] * nearest[1] + nearest[2] * nearest[2])
     bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
     for axis in tl.static_range(3):
-        apex, low = 2 * radius * nearest[axis] / (height + 1), tl.load(floats + LOW + axis)
+        apex = 2 * radius * nearest[axis] / (height + 1)
+        low = tl.load(floats + LOW + axis)
         tl.store(rows + A + axis, apex - low)
         tl.store(rows + B + axis, speed * heading[axis])
         tl.store(rows + C + axis, -apex - bend * low)
@@ -142,7 +144,8 @@ def _curved(row: Ptr, floats: Ptr, length: Val, rows: Ptr) -> Val:
 
 @triton.jit
 def _encode_view(x: Val, y: Val, z: Val, rows: Ptr) -> None:
-    xx, yy, zz, every = x * x, y * y, z * z, x == x
+    xx, yy, zz = x * x, y * y, z * z
+    every = x == x  # the mask that `store3` needs
     tl.store(rows, 1.0)
     store3(rows + 1, x, y, z, every)
     store3(rows + 4, 2 * x * y, 2 * y * z, 2 * x * z, every)
@@ -156,10 +159,14 @@ def _march(
     paths: Ptr, cells: Ptr, integers: Ptr, floats: Ptr, steps: Ptr, counts: Ptr, slots: tl.int32
 ) -> None:
     ray = tl.program_id(0) * _RAYS + tl.arange(0, _RAYS)[:, None]
-    path, length = load_path(paths + ray * ROW), tl.load(paths + ray * ROW + STEPS).to(tl.int32)
-    sizes, scale = load3(integers + SIZES), 1 / tl.load(floats + SIDE)
+    path = load_path(paths + ray * ROW)
+    length = tl.load(paths + ray * ROW + STEPS).to(tl.int32)
+    sizes = load3(integers + SIZES)
+    scale = 1 / tl.load(floats + SIDE)
     size_x, size_y, size_z = sizes[0].to(tl.int32), sizes[1].to(tl.int32), sizes[2].to(tl.int32)
-    found, longest, start = tl.zeros([_RAYS, 1], tl.int32), tl.max(length), 0
+    found = tl.zeros([_RAYS, 1], tl.int32)
+    longest = tl.max(length)
+    start = 0
     while start < longest:
         step = start + tl.arange(0, _STEPS)[None, :]
         x, y, z = point_at(path, step)

@@ -2,7 +2,7 @@
 
 Products take the features' type, and add in float32.
 
-N  packed samples, of which the first `total` are real
+N  packed samples
 """
 
 import torch
@@ -12,38 +12,31 @@ from torch import Tensor
 
 from nerfkit.compute.triton_language import Ptr, Val, dot_kernel, load3, programs
 
-from .. import types as hash_types
+from .. import types
+from .encoding import PackedSamples
 from .layout import ENCODED, GEOMETRY, PADDED, SAMPLE_BLOCK, VIEW, WIDTH
 
-FIRST, SECOND, _THIRD, _LAST = map(tl.constexpr, hash_types.LAYER_STARTS[:4])
-_FOR_VIEW = tl.constexpr(hash_types.LAYER_STARTS[2] + hash_types.GEOMETRY * hash_types.WIDTH)
+FIRST, SECOND, _THIRD, _LAST = map(tl.constexpr, types.LAYER_STARTS[:4])
+_FOR_VIEW = tl.constexpr(types.LAYER_STARTS[2] + types.GEOMETRY * types.WIDTH)
 _OUTPUTS, _PADDED_OUTPUTS = tl.constexpr(4), tl.constexpr(16)  # a product's sides are at least 16
 _BACKWARD_BLOCK = tl.constexpr(32)  # with more, Ampere runs out of registers
-_MOST_PROGRAMS = 512  # each adds its own sums to the weights' gradient
+_MAX_PROGRAMS = 512  # each adds its own sums to the weights' gradient
 
 
-def forward(weights: Tensor, features: Tensor, points: Tensor, views: Tensor, total: Tensor) -> Tensor:
+def forward(weights: Tensor, features: Tensor, samples: PackedSamples) -> Tensor:
     """Return [N, 4]: each sample's colour, and the logarithm of the density before its clamp."""
     outputs = weights.new_empty(len(features), 4)
-    grid = (programs(len(features), SAMPLE_BLOCK),)
-    _forward[grid](weights, features, points, views, total, outputs, num_warps=8)
+    _forward[(programs(len(features), SAMPLE_BLOCK),)](weights, features, *samples, outputs, num_warps=8)
     return outputs
 
 
 def backward(
-    weights: Tensor,
-    features: Tensor,
-    points: Tensor,
-    views: Tensor,
-    total: Tensor,
-    upstream: Tensor,
-    gradient: Tensor,
+    weights: Tensor, features: Tensor, samples: PackedSamples, upstream: Tensor, out: Tensor
 ) -> Tensor:
-    """From [N, 4] for the logits, add to the weights' `gradient`, and return the features' [N, ENCODED]."""
+    """From [N, 4] for the logits, add the weights' gradient to `out`, and return the features' [N, ENCODED]."""
     grads = torch.empty_like(features, dtype=torch.float32)
-    _backward[(min(_MOST_PROGRAMS, programs(len(features), _BACKWARD_BLOCK)),)](
-        weights, features, points, views, total, upstream, gradient, grads, num_warps=8, maxnreg=255
-    )
+    grid = (min(_MAX_PROGRAMS, programs(len(features), _BACKWARD_BLOCK)),)
+    _backward[grid](weights, features, *samples, upstream, out, grads, num_warps=8, maxnreg=255)
     return grads
 
 
@@ -134,9 +127,8 @@ def _backward(
         for_third, for_view = tl.zeros([GEOMETRY, WIDTH], tl.float32), tl.zeros([VIEW, WIDTH], tl.float32)
         for_last = tl.zeros([WIDTH, _PADDED_OUTPUTS], tl.float32)
         layers = _layers(weights)
-        for first in tl.range(
-            start, count, tl.num_programs(0) * _BACKWARD_BLOCK, num_stages=1, disable_licm=True
-        ):
+        stride = tl.num_programs(0) * _BACKWARD_BLOCK
+        for first in tl.range(start, count, stride, num_stages=1, disable_licm=True):
             rows = first + tl.arange(0, _BACKWARD_BLOCK)[:, None]
             columns = tl.arange(0, _PADDED_OUTPUTS)[None, :]
             live = rows < count
@@ -149,16 +141,13 @@ def _backward(
             d_logit = tl.load(upstream + 4 * rows + 3 + columns, live & (columns == 0), 0.0)
             d_geometry = (product(d_inner, tl.trans(_load(layers[2])), TYPE) + d_logit).to(TYPE)
             for_second += product(tl.trans(hidden), d_geometry, TYPE)
-            d_hidden = tl.where(hidden > 0, product(d_geometry, tl.trans(_load(layers[1])), TYPE), 0.0).to(
-                TYPE
-            )
+            is_on = hidden > 0
+            d_hidden = tl.where(is_on, product(d_geometry, tl.trans(_load(layers[1])), TYPE), 0.0).to(TYPE)
             for_first += product(tl.trans(inputs), d_hidden, TYPE)
             wide = tl.arange(0, PADDED)[None, :]
-            tl.store(
-                grads + rows * ENCODED + wide,
-                product(d_hidden, tl.trans(_load(layers[0])), TYPE),
-                wide < ENCODED,
-            )
-        targets, sums = _layers(gradient), (for_first, for_second, for_third, for_view, for_last)
+            places = grads + rows * ENCODED + wide
+            tl.store(places, product(d_hidden, tl.trans(_load(layers[0])), TYPE), wide < ENCODED)
+        targets = _layers(gradient)
+        sums = for_first, for_second, for_third, for_view, for_last
         for layer in tl.static_range(5):
             tl.atomic_add(targets[layer][0], sums[layer], targets[layer][1], "relaxed")

@@ -1,4 +1,4 @@
-"""Sparse RMSprop for a hash table, decided wholly on the GPU."""
+"""Sparse RMSprop for a hash table, which never waits for the GPU."""
 
 import torch
 import triton.language as tl
@@ -6,11 +6,12 @@ from torch import Tensor
 
 from nerfkit.compute.triton_language import Ptr, kernel, programs
 
-from .. import types as hash_types
+from .. import types
 from ..optimizers import SparseRmsprop
 
-_ROW, _BLOCK = tl.constexpr(hash_types.FEATURES), tl.constexpr(128)
-_BETA, _EPSILON_SQUARED = tl.constexpr(hash_types.BETA), tl.constexpr(hash_types.EPSILON**2)
+_ROW = tl.constexpr(types.FEATURES)
+_BLOCK = tl.constexpr(128)
+_BETA, _EPSILON_SQUARED = tl.constexpr(types.BETA), tl.constexpr(types.EPSILON**2)
 
 
 class TritonSparseRmsprop(SparseRmsprop):
@@ -23,7 +24,8 @@ class TritonSparseRmsprop(SparseRmsprop):
         return sums.sum().sqrt()
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
-        terms, count = torch.cat([rate, factor, is_finite.float()]), len(self.values)
+        terms = torch.cat([rate, factor, is_finite.float()])
+        count = len(self.values)
         tensors = self.values, self.gradient, self.touched, self.moments, terms
         _update[(programs(count, _BLOCK),)](*tensors, count, self.owned.start, self.owned.stop)
 

@@ -26,11 +26,13 @@ _RAYS = 32
 
 def check_rmsprop(setup: CheckSetup) -> None:
     """Compare three steps. The second is not finite, and must only clear the gradient."""
-    table, world = torch.randn(300, 8), ProcessGroup()
+    table = torch.randn(300, 8)
+    world = ProcessGroup()
     both = TritonSparseRmsprop(setup.to_device(table), world, False), SparseRmsprop(table, world, False)
     for step in range(3):
         touched = torch.rand(300) < 0.4
-        gradient, norms = torch.randn(300, 8) * touched[:, None], []
+        gradient = torch.randn(300, 8) * touched[:, None]
+        norms = []
         for each in both:
             each.gradient.add_(gradient.to(each.values.device))
             each.touched.add_(touched.to(each.values.device))
@@ -59,7 +61,8 @@ def check_whole_pass(setup: CheckSetup) -> None:
         if is_ours:
             renderer = TritonHashRenderer(own, setup.dtype, chunks, budget, graphs, setup.replaced)
         renderer.set_grid(side.to_device(cells), marching, side.to_device(cells.byte()))
-        optimizer, rays = renderer.table_optimizer(ProcessGroup(), False), side.to_device(given_rays)
+        optimizer = renderer.table_optimizer(ProcessGroup(), False)
+        rays = side.to_device(given_rays)
         jitter, upstream = side.to_device(batches[0])
         sums = [torch.zeros_like(each) for each in (own.weights, *rays)]
 
@@ -81,9 +84,8 @@ def check_whole_pass(setup: CheckSetup) -> None:
     names = "the image", "the densities", *(f"the gradient of the {each}" for each in inputs)
     both = results(setup, True), results(setup._replace(device=torch.device("cpu")), False)
     for index, (name, ours, theirs) in enumerate(zip(names, *both, strict=True)):
-        agree(
-            name, ours, theirs, 2 * setup.rounding if index < 2 else 0.03 + 8 * setup.rounding, outliers=0.04
-        )
+        tolerance = 2 * setup.rounding if index < 2 else 0.03 + 8 * setup.rounding
+        agree(name, ours, theirs, tolerance, outliers=0.04)
 
 
 CHECKS = {

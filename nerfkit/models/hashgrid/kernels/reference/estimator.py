@@ -39,10 +39,8 @@ def estimate(
 ) -> Estimate:
     """Composite [R, S] optical thicknesses, [R, S, 3] colours and [R, S] steps, and choose the samples to keep."""
     exact = torch.exp(-F.pad(thickness.cumsum(dim=1), (1, 0)))  # in front of each sample, and behind the last
-    for_pixel, for_gradient = (
-        exact.clamp(min=marching.min_transmittance) * (exact > threshold[:, None])
-        for threshold in roulette_thresholds(jitter, marching).unbind(dim=1)
-    )
+    stops = roulette_thresholds(jitter, marching).T[..., None]  # [2, R, 1]
+    for_pixel, for_gradient = exact.clamp(min=marching.min_transmittance) * (exact > stops)
     seen, weights = -for_pixel.diff(dim=1), -for_gradient.diff(dim=1)
     front, behind = for_gradient[:, :-1], for_gradient[:, 1:]
 
@@ -59,9 +57,8 @@ def estimate(
 
     # A denser sample shows more of its own values, and less of those behind it.
     hidden = passed[:, -1:] - passed
-    jacobian = torch.where(behind > 0, thickness * inverse, 0)[..., None] * (
-        behind[..., None] * values - hidden
-    )
+    scale = torch.where(behind > 0, thickness * inverse, 0)
+    jacobian = scale[..., None] * (behind[..., None] * values - hidden)
     # The distortion has a sample's distance to those behind it too.
     opacity, step_sum = rendered[:, OPACITY, None], rendered[:, STEP_SUM, None]
     jacobian[..., DISTORTION] += step_sum * jacobian[..., OPACITY] - opacity * jacobian[..., STEP_SUM]

@@ -48,12 +48,15 @@ def plan(rays: Tensor, cells: Tensor, marching: Marching) -> Paths:
 
 def depths_at(rays: Tensor, cells: Tensor, marching: Marching, steps: Tensor) -> Tensor:
     """Return the [R] depths of [R] steps, which need not be whole."""
-    paths, origins, directions = plan(rays, cells, marching), rays[:, :DIRECTION], rays[:, DIRECTION:JITTER]
+    paths = plan(rays, cells, marching)
+    origins = rays[:, :DIRECTION]
+    directions = rays[:, DIRECTION:JITTER]
     u = torch.addcmul(paths.u0, paths.du, steps[:, None])
     if not marching.radius:
         offsets = paths.a + paths.b * u + origins.new_tensor(marching.low) - origins
         return (offsets * directions).sum(dim=1) / directions.square().sum(dim=1)
-    lengths, height = directions.norm(dim=1), ((1 + paths.e) / (1 - paths.e))[:, 0]
+    lengths = directions.norm(dim=1)
+    height = ((1 + paths.e) / (1 - paths.e))[:, 0]
     closest = ((origins.new_tensor(marching.centre) - origins) * directions).sum(dim=1) / lengths
     beyond = marching.radius * height * 2 * u[:, 0] / (1 - u[:, 0] ** 2).clamp(min=1e-6)  # u is 1 at infinity
     return (closest + beyond) / lengths
@@ -78,12 +81,14 @@ def march(rays: Tensor, cells: Tensor, marching: Marching) -> Marched:
 
 
 def _straight(rays: Rays, cells: Tensor, marching: Marching) -> Paths:
-    starts, directions = rays.origins - rays.origins.new_tensor(marching.low), rays.directions
+    directions = rays.directions
+    starts = rays.origins - rays.origins.new_tensor(marching.low)
     inverse = 1 / torch.where(directions == 0, 1e-20, directions)  # avoids 0 / 0 on a face
     one, other = -starts * inverse, (starts.new_tensor(cells.shape) * marching.side - starts) * inverse
     enter = torch.minimum(one, other).amax(dim=1, keepdim=True).clamp(min=marching.near)
     leave = torch.maximum(one, other).amin(dim=1, keepdim=True).clamp(max=marching.far)
-    step, zeros = marching.spacing / directions.norm(dim=1, keepdim=True), torch.zeros_like(enter)
+    step = marching.spacing / directions.norm(dim=1, keepdim=True)
+    zeros = torch.zeros_like(enter)
     a, b = starts + enter * directions, step * directions
     return Paths(a, b, 0 * starts, zeros, zeros, zeros + 1, (leave - enter) / step)
 
@@ -94,7 +99,8 @@ def _curved(rays: Rays, marching: Marching) -> Paths:
     A line, lifted to (x / radius, 1), is a great circle of the unit sphere, and the contraction is that sphere's
     stereographic projection. u is the tangent of half the angle from the point that is closest to the centre.
     """
-    radius, low = marching.radius, rays.origins.new_tensor(marching.low)
+    radius = marching.radius
+    low = rays.origins.new_tensor(marching.low)
     starts = (rays.origins - low.new_tensor(marching.centre)) / radius
     lengths = rays.directions.norm(dim=1, keepdim=True)
     headings = rays.directions / lengths

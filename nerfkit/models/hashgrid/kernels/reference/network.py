@@ -29,10 +29,9 @@ def locate(net: HashNet, points: Tensor) -> tuple[Tensor, Tensor]:
 
 def blend(table: Tensor, corners: Tensor, shares: Tensor) -> Tensor:
     """Return the [N, L x features] features, level after level, from what `locate` gives."""
-    bags = corners.reshape(-1, CORNERS), shares.reshape(-1, CORNERS)
-    return F.embedding_bag(bags[0], table, per_sample_weights=bags[1], mode="sum").view(
-        len(corners), corners.shape[1] * table.shape[1]
-    )
+    bags, weights = corners.reshape(-1, CORNERS), shares.reshape(-1, CORNERS)
+    blended = F.embedding_bag(bags, table, per_sample_weights=weights, mode="sum")
+    return blended.view(len(corners), corners.shape[1] * table.shape[1])
 
 
 def density(weights: Tensor, features: Tensor, shape: HashShape = TUNED) -> tuple[Tensor, Tensor]:

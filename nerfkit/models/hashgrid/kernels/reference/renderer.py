@@ -10,11 +10,9 @@ from torch import Tensor
 
 from nerfkit.compute.chunks import ChunkSizes
 from nerfkit.compute.work import Work
-from nerfkit.host.process_group import ProcessGroup
 from nerfkit.rays.compositing import composite, distortion, middle, sample_weights, transmittance
 from nerfkit.rays.kernels.types import DIRECTION, JITTER
 
-from ..optimizers import SparseRmsprop
 from ..renderer import HashRenderer
 from ..types import OPACITY, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, Marching, count_work
 from . import network
@@ -26,7 +24,7 @@ _FIRST_ROUND = 6  # samples of each ray that are evaluated before asking which r
 
 
 class Kept(NamedTuple):
-    """The samples of a picture that are left after thinning."""
+    """The samples of an image that are left after thinning."""
 
     rays: Tensor  # [N]
     points: Tensor  # [N, 3]
@@ -37,25 +35,23 @@ class Kept(NamedTuple):
 class TorchHashRenderer(HashRenderer):
     def __init__(self, net: HashNet, work: Work, chunks: ChunkSizes) -> None:
         super().__init__(net, work)
-        self._parameters, self._chunks = net, chunks
+        self._parameters = net
+        self._chunks = chunks
 
     @property
     def most_rays(self) -> int:
         return self._chunks.torch_rays(self.net.table.device)
 
-    def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
-        self.optimizer = SparseRmsprop(self.net.table, world, is_sharded)
-        return self.optimizer
-
     def log_density(self, points: Tensor) -> Tensor:
-        net, parts = self.net, points.split(self._chunks.samples)
+        net = self.net
         count_work(self.work, len(points), 0, net.shape)
-        features = (blend(net.table, *locate(net, part)) for part in parts)
+        features = (blend(net.table, *locate(net, part)) for part in points.split(self._chunks.samples))
         return torch.cat([network.density(net.weights, each, net.shape)[0] for each in features])
 
     def render(self, rays: Tensor) -> Tensor:
         """Render rays. Unlike the tuned kernels, this gives the parameters and the rays dense gradients."""
-        net, rendered = self._parameters, []
+        net = self._parameters
+        rendered = []
         for part in rays.split(self.most_rays):
             kept = self.choose(part.detach())
             points = kept.points
@@ -65,20 +61,24 @@ class TorchHashRenderer(HashRenderer):
         return torch.cat(rendered)
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
-        marching, ttl, jitter = self.marching, self.time_to_live, rays[:, JITTER : JITTER + 2]
-        marched, views = march(rays, self.cells, marching), network.encode_view(rays[:, DIRECTION:JITTER])
+        marching, ttl = self.marching, self.time_to_live
+        jitter = rays[:, JITTER : JITTER + 2]
+        marched = march(rays, self.cells, marching)
+        views = network.encode_view(rays[:, DIRECTION:JITTER])
         thickness, colours = self._evaluate(marched, roulette_thresholds(jitter, marching).amin(dim=1), views)
         places = marched.rays, marched.ranks
         steps = torch.zeros_like(thickness).index_put(places, marched.steps)
         found = estimate(thickness, colours, steps, jitter, marching)
         kept = found.is_kept[places].nonzero()[:, 0]
-        owners, points, places = marched.rays[kept], marched.points[kept], (places[0][kept], places[1][kept])
+        owners, ranks, points, _ = (part[kept] for part in marched)
+        places = owners, ranks
         cells = (points[found.weights[places] > SURFACE_WEIGHT] * (1 / marching.side)).long()
         ttl[tuple(cells[:, axis].clamp(0, size - 1) for axis, size in enumerate(ttl.shape))] = TIME_TO_LIVE
         return found.rendered, (owners, points, views[owners], found.weights[places], found.jacobian[places])
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
-        net, (owners, points, views, colour_weights, jacobian) = self.net, saved
+        net = self.net
+        owners, points, views, colour_weights, jacobian = saved
         with torch.enable_grad():
             corners, shares = locate(net, points.requires_grad_(for_rays))
             entries, places = corners.unique(return_inverse=True)
@@ -86,9 +86,8 @@ class TorchHashRenderer(HashRenderer):
             logits, geometry = network.density(weights, blend(rows, places, shares), net.shape)
             outputs = logits, network.colour(weights, geometry, views, net.shape)
         given = (jacobian * upstream[owners]).sum(dim=1), colour_weights[:, None] * upstream[owners, :OPACITY]
-        for_rows, for_weights, *for_points = torch.autograd.grad(
-            outputs, (rows, weights, points)[: 2 + for_rays], given
-        )
+        inputs = (rows, weights, points) if for_rays else (rows, weights)
+        for_rows, for_weights, *for_points = torch.autograd.grad(outputs, inputs, given)
         self.work.backward(len(owners), sum(net.shape.flops))
         if self.trained_levels < net.shape.levels:
             coarse = entries < net.hashing[self.trained_levels, 4]
@@ -103,7 +102,7 @@ class TorchHashRenderer(HashRenderer):
 
     @torch.no_grad()
     def choose(self, rays: Tensor) -> Kept:
-        """March the rays of a picture, find their densities, and thin their samples."""
+        """March the rays of an image, find their densities, and thin their samples."""
         owners, ranks, points, steps = marched = march(rays, self.cells, self.marching)
         thickness, _ = self._evaluate(marched, torch.full_like(rays[:, 0], self.marching.min_transmittance))
         thinned = thin(thickness, rays[:, JITTER + 1], self.marching)[owners, ranks]
@@ -111,23 +110,23 @@ class TorchHashRenderer(HashRenderer):
         count_work(self.work, 0, len(kept), self.net.shape)
         return Kept(owners[kept], points[kept], thinned[kept], steps[kept])
 
-    def _evaluate(
-        self, marched: Marched, stops: Tensor, views: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _evaluate(self, marched: Marched, stops: Tensor, views: Tensor | None = None) -> tuple[Tensor, ...]:
         """Return [R, S] optical thicknesses, and given [R, VIEW] encoded directions, [R, S, 3] colours.
 
         They are found in ever longer rounds, for the rays whose transmittance is still above their [R] `stops`.
         """
-        (owners, ranks, points, _), net = marched, self.net
-        thickness, start = points.new_zeros(len(stops), int(ranks.max()) + 1 if len(ranks) else 1), 0
+        owners, ranks, points, _ = marched
+        net = self.net
+        thickness = points.new_zeros(len(stops), int(ranks.max()) + 1 if len(ranks) else 1)
+        start = 0
         colours = points.new_zeros(*thickness.shape, 0 if views is None else 3)
         while start < thickness.shape[1]:
             end = 2 * start + _FIRST_ROUND
             going = torch.exp(-thickness[:, :start].sum(dim=1)) > stops
-            for turn in (
-                ((ranks >= start) & (ranks < end) & going[owners]).nonzero()[:, 0].split(self._chunks.samples)
-            ):
-                features, places = blend(net.table, *locate(net, points[turn])), (owners[turn], ranks[turn])
+            pending = ((ranks >= start) & (ranks < end) & going[owners]).nonzero()[:, 0]
+            for turn in pending.split(self._chunks.samples):
+                features = blend(net.table, *locate(net, points[turn]))
+                places = owners[turn], ranks[turn]
                 logits, geometry = network.density(net.weights, features, net.shape)
                 thickness[places] = logits.exp() * self.marching.thickness_scale
                 if views is not None:
@@ -163,12 +162,10 @@ def _render_kept(net: HashNet, points: Tensor, kept: Kept, rays: Tensor) -> Tens
     logits, colours = query_hash_field(net, points, rays[kept.rays, DIRECTION:JITTER])
     thickness = kept.thickness * (logits - logits.detach()).exp()  # equal to it, and with its gradient
     ranks = torch.arange(len(logits), device=logits.device) - torch.searchsorted(kept.rays, kept.rays)
-    shape, places = (len(rays), int(ranks.max()) + 1 if len(ranks) else 1), (kept.rays, ranks)
-    thickness, colours, steps = (
-        each.new_zeros(*shape, *each.shape[1:]).index_put(places, each)
-        for each in (thickness, colours, kept.steps)
-    )
-    return render_columns(thickness, colours, steps)
+    shape = len(rays), int(ranks.max()) + 1 if len(ranks) else 1
+    places = kept.rays, ranks
+    packed = thickness, colours, kept.steps
+    return render_columns(*(x.new_zeros(*shape, *x.shape[1:]).index_put(places, x) for x in packed))
 
 
 def render_columns(thickness: Tensor, colours: Tensor, steps: Tensor) -> Tensor:
@@ -176,5 +173,4 @@ def render_columns(thickness: Tensor, colours: Tensor, steps: Tensor) -> Tensor:
     weights = sample_weights(thickness, torch.ones_like(thickness))
     opacity, counts = weights.sum(dim=1), (thickness != 0).sum(dim=1)
     along = (weights * steps).sum(dim=1), distortion(weights, steps), middle(weights, steps)
-    columns = composite(weights, colours), opacity, *along, counts, torch.ones_like(opacity)
-    return torch.column_stack(columns)
+    return torch.column_stack([composite(weights, colours), opacity, *along, counts, torch.ones_like(counts)])

@@ -18,19 +18,16 @@ from nerfkit.compute.buffers import aligned
 from ..chain import Chain
 from .tiles import PANEL, ROWS, SLOTS
 
-# The columns of `Layout.table`. The first four are those of a `Link`, and the last counts numbers.
+# The columns of `ChainPlan.table`. The first four are those of a `ChainLink`, and the last counts numbers.
 HIDDEN, SIDE, OUTPUTS, SIDE_KIND, WEIGHT_AT = range(5)
-START, HIDDEN_COUNT, COUNT = range(
-    3
-)  # of a list: its first element, and its entries without and with the side's
 
 HELD, BLOCK = 24, 48
-"""The forward pass has this many rays in hand, and takes this many of their tiles through each layer in turn."""
+"""The forward pass works on this many rays at once, and takes this many of their tiles through each layer in turn."""
 BACKWARD_BLOCK, GROUP = 96, 8
 """The backward pass takes this many tiles through each layer, and this many through each panel of its gradient."""
 
 
-class Layout(NamedTuple):
+class ChainPlan(NamedTuple):
     table: np.ndarray  # [layers, 5]
     size: int  # numbers in the packed weights
     packing: int  # numbers in an element of the weights and the lists: 1 in float32, and 2 in bfloat16
@@ -38,14 +35,14 @@ class Layout(NamedTuple):
     slab: int  # elements in a slab, which holds the lists of any BLOCK tiles
 
 
-class Scratch(NamedTuple):
+class Buffers(NamedTuple):
     """A thread's working memory."""
 
     dense: np.ndarray  # [ROWS, stride] float32: one tile's outputs
     pairs: np.ndarray  # [longest]
     sides: np.ndarray  # [BLOCK, 2, ROWS, stride of the sides] float32: the encoded positions and views
     results: np.ndarray  # [BLOCK, ROWS, 4] float32: the logits and the density
-    rays: np.ndarray  # [HELD, 2] int64: each ray in hand, and its next sample
+    rays: np.ndarray  # [HELD, 2] int64: each active ray, and its next sample
     thickness: np.ndarray  # [HELD] optical, so far
     tiles: np.ndarray  # [BLOCK, 3] int64: each tile's number, its ray's place in `rays`, and its first sample
     gradients: np.ndarray  # [BACKWARD_BLOCK, longest] lists
@@ -53,26 +50,27 @@ class Scratch(NamedTuple):
     expanded: np.ndarray  # [GROUP, ROWS, stride]
 
 
-def plan(chain: Chain, dtype: torch.dtype) -> Layout:
-    table, size, packing = [], 0, 4 // dtype.itemsize
+def new_plan(chain: Chain, dtype: torch.dtype) -> ChainPlan:
+    table, size = [], 0
+    packing = 4 // dtype.itemsize
     for link in chain.links:
         table.append((*link, size))
         size += (link.hidden + link.side + 1) * link.outputs
     lengths = [(link.hidden + link.side + 2) * SLOTS // packing for link in chain.links]
-    return Layout(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths))
+    return ChainPlan(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths))
 
 
-def own_scratch(layout: Layout) -> Scratch:
+def own_scratch(plan: ChainPlan) -> Buffers:
     """Return the calling thread's working memory, which it keeps for the next pass."""
-    widest = layout.table.max(axis=0).tolist()
-    return _scratch(threading.get_ident(), widest[OUTPUTS], widest[SIDE], layout.longest, layout.packing)
+    widest = plan.table.max(axis=0).tolist()
+    return _scratch(threading.get_ident(), widest[OUTPUTS], widest[SIDE], plan.longest, plan.packing)
 
 
 @functools.lru_cache(maxsize=512)
-def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: int) -> Scratch:
+def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: int) -> Buffers:
     stride = widest | 16  # an odd count of cache lines uses every cache set
     kind = np.float32 if packing == 1 else np.int32
-    return Scratch(
+    return Buffers(
         dense=aligned((ROWS, stride), np.float32),
         pairs=aligned((longest,), kind),
         sides=aligned((BLOCK, 2, ROWS, widest_side), np.float32),
@@ -86,27 +84,27 @@ def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: 
     )
 
 
-def unpacked(packed: Tensor, layout: Layout) -> list[Tensor]:
+def unpacked(packed: Tensor, plan: ChainPlan) -> list[Tensor]:
     """Return views of each layer's weight, as [outputs / PANEL, PANEL, inputs], and of its bias likewise."""
     views = []
-    for hidden, side, outputs, _, at in layout.table.tolist():
+    for hidden, side, outputs, _, at in plan.table.tolist():
         panels = packed[at : at + (hidden + side + 1) * outputs].view(outputs // PANEL, -1, PANEL)
         views += [panels[:, :-1].transpose(1, 2), panels[:, -1]]
     return views
 
 
-def pack(tensors: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> np.ndarray:
+def pack(tensors: Sequence[Tensor], plan: ChainPlan, dtype: torch.dtype) -> np.ndarray:
     """Return the weights and biases, packed for the forward pass."""
-    packed = torch.empty(layout.size, dtype=dtype)
-    for view, tensor in zip(unpacked(packed, layout), tensors, strict=True):
+    packed = torch.empty(plan.size, dtype=dtype)
+    for view, tensor in zip(unpacked(packed, plan), tensors, strict=True):
         view.copy_(tensor.reshape(view.shape))
     return as_elements(packed)
 
 
-def pack_transposed(tensors: Sequence[Tensor], layout: Layout, dtype: torch.dtype) -> np.ndarray:
+def pack_transposed(tensors: Sequence[Tensor], plan: ChainPlan, dtype: torch.dtype) -> np.ndarray:
     """Return the weights, packed for the backward pass as panels of PANEL hidden inputs, at the same offsets."""
-    packed = torch.empty(layout.size, dtype=dtype)
-    for weight, (hidden, _, outputs, _, at) in zip(tensors[::2], layout.table.tolist(), strict=True):
+    packed = torch.empty(plan.size, dtype=dtype)
+    for weight, (hidden, _, outputs, _, at) in zip(tensors[::2], plan.table.tolist(), strict=True):
         panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(0, 1)
         packed[at : at + hidden * outputs].view(panels.shape).copy_(panels)
     return as_elements(packed)

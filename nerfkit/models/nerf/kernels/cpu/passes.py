@@ -1,6 +1,6 @@
 """One thread's share of the forward and the backward pass.
 
-The thread keeps up to HELD rays in hand and moves each forward by a few tiles. That block of tiles goes
+The thread works on up to HELD rays, and advances each by a few tiles. That block of tiles goes
 through one layer after another, while the layer's weights are in the cache. A ray that has ended or turned
 opaque is replaced by the next one.
 """
@@ -10,30 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import fetch_add, lowest_bit
 
 from ..chain import NO_SIDE, POSITION
+from . import layout
 from . import tiles as tile_ops
-from .layout import (
-    BACKWARD_BLOCK,
-    BLOCK,
-    COUNT,
-    GROUP,
-    HELD,
-    HIDDEN,
-    HIDDEN_COUNT,
-    OUTPUTS,
-    SIDE,
-    SIDE_KIND,
-    START,
-    WEIGHT_AT,
-    Layout,
-    Scratch,
-)
+from .layout import BLOCK, HELD, HIDDEN, OUTPUTS, SIDE, SIDE_KIND, WEIGHT_AT, Buffers, ChainPlan
 from .tiles import PANEL, ROWS, SLOTS, fetch
 
-Array = np.ndarray
+# The columns of `Activations.places`: a list's first element, and its entries without and with the side input's.
+START, HIDDEN_COUNT, COUNT = range(3)
 
 
 class Query(NamedTuple):
@@ -57,24 +44,27 @@ class Activations(NamedTuple):
     """Each layer's input for each tile. Unless they are `kept`, a thread's next block replaces its last."""
 
     lists: Array  # the slabs, of which each thread starts with the one of its number
-    places: Array  # [tiles, layers, 3] int64, with the columns START, HIDDEN_COUNT and COUNT
+    places: Array  # [tiles, layers, 3] int64
     kept: bool
 
 
 @stage
 def forward(
-    layout: Layout, weights: Array, query: Query, saved: Activations, thread: int, scratch: Scratch
+    plan: ChainPlan, weights: Array, query: Query, saved: Activations, thread: int, scratch: Buffers
 ) -> int:
     """Shade rays until none is left, and return the number of samples evaluated."""
-    first_sample, held, thickness, tiles = query.first_sample, scratch.rays, scratch.thickness, scratch.tiles
-    holding, evaluated, free = 0, 0, thread * layout.slab
+    first_sample = query.first_sample
+    held, thickness, tiles = scratch.rays, scratch.thickness, scratch.tiles
+    holding = evaluated = 0
+    free = thread * plan.slab
     while True:
         while holding < HELD:
             ray = fetch_add(query.counters[0])
             if ray >= len(query.views):
                 break
             if first_sample[ray + 1] > first_sample[ray]:
-                held[holding, 0], held[holding, 1], thickness[holding] = ray, first_sample[ray], 0.0
+                held[holding, 0], held[holding, 1] = ray, first_sample[ray]
+                thickness[holding] = 0.0
                 holding += 1
         if holding == 0:
             return evaluated
@@ -89,11 +79,12 @@ def forward(
                 _encode_tile(query, ray, first, end, scratch.sides[used])
                 own = query.first_tile[ray] + (first - first_sample[ray]) // ROWS
                 tiles[used, 0] = own if saved.kept else thread * BLOCK + used
-                tiles[used, 1], tiles[used, 2], held[slot, 1] = slot, first, end
+                tiles[used, 1], tiles[used, 2] = slot, first
+                held[slot, 1] = end
                 used += 1
                 evaluated += end - first
 
-        end = _run_chain(layout, weights, saved, used, free, query.counters[1], scratch)
+        end = _run_chain(plan, weights, saved, used, free, query.counters[1], scratch)
         free = end if saved.kept else free
 
         for index in range(used):
@@ -109,54 +100,51 @@ def forward(
         going = 0
         for slot in range(holding):
             if held[slot, 1] < first_sample[held[slot, 0] + 1] and not thickness[slot] > query.opaque:
-                held[going, 0], held[going, 1], thickness[going] = (
-                    held[slot, 0],
-                    held[slot, 1],
-                    thickness[slot],
-                )
+                held[going, 0], held[going, 1] = held[slot, 0], held[slot, 1]
+                thickness[going] = thickness[slot]
                 going += 1
         holding = going
 
 
 @stage
 def _run_chain(
-    layout: Layout, weights: Array, saved: Activations, used: int, free: int, slabs: Array, scratch: Scratch
+    plan: ChainPlan, weights: Array, saved: Activations, used: int, free: int, slabs: Array, scratch: Buffers
 ) -> int:
     """Fill in the `results` of a block's tiles. Their lists go from `free` on, and their end is returned."""
-    table, dense, last = layout.table, scratch.dense, len(layout.table) - 1
+    table = plan.table
+    last = len(table) - 1
+    dense, stride = scratch.dense, scratch.dense.shape[1]
     # A layer's product gives the next one's list, and the first list needs none.
     for index in range(-1, last + 1):
         for tile in range(used):
             places = saved.places[scratch.tiles[tile, 0]]
             if index >= 0:
-                layer, entries = table[index], saved.lists[places[index, START] :]
-                panels, least = (
-                    weights[layer[WEIGHT_AT] // layout.packing :],
-                    0.0 if index < last else -math.inf,
-                )
+                layer = table[index]
+                entries, count = saved.lists[places[index, START] :], places[index, COUNT]
+                panels = weights[layer[WEIGHT_AT] // plan.packing :]
+                floor = 0.0 if index < last else -math.inf
                 sizes = layer[HIDDEN] + layer[SIDE] + 1, layer[OUTPUTS]
-                tile_ops.multiply(
-                    entries, places[index, COUNT], panels, *sizes, least, dense, dense.shape[1], scratch.pairs
-                )
+                tile_ops.multiply(entries, count, panels, *sizes, floor, dense, stride, scratch.pairs)
             for row in range(ROWS):
                 if index == last - 1:  # the density is unit 0 of the head
                     scratch.results[tile, row, 3] = dense[row, 0]
-                for channel in range(3 * (index == last)):
+                for channel in range(3 if index == last else 0):
                     scratch.results[tile, row, channel] = dense[row, channel]
             if index == last:
                 continue
             layer = table[index + 1]
-            _fetch_share(weights, layer, layout.packing, tile, used)
-            if free % layout.slab + layout.longest >= layout.slab:
-                free = fetch_add(slabs) * layout.slab
-            entries, place = saved.lists[free:], places[index + 1]
+            _fetch_share(weights, layer, plan.packing, tile, used)
+            if free % plan.slab + plan.longest >= plan.slab:
+                free = fetch_add(slabs) * plan.slab
+            entries = saved.lists[free:]
+            place = places[index + 1]
             count = place[HIDDEN_COUNT] = _list_units(dense, layer[HIDDEN], 0, entries, 0)
             if layer[SIDE_KIND] != NO_SIDE:
                 side = scratch.sides[tile, int(layer[SIDE_KIND] != POSITION)]
                 count = _list_units(side, layer[SIDE], layer[HIDDEN], entries, count)
             tile_ops.set_bias_entry(entries, count, layer[HIDDEN] + layer[SIDE])
             place[START], place[COUNT] = free, count + 1
-            free += (count + 1) * SLOTS // layout.packing
+            free += (count + 1) * SLOTS // plan.packing
     return free
 
 
@@ -168,7 +156,8 @@ def _list_units(dense: Array, width: int, first_unit: int, entries: Array, count
         while bits:
             column = left + lowest_bit(bits)
             tile_ops.set_entry(entries, count, dense, dense.shape[1], column, first_unit + column)
-            bits, count = bits & bits - 1, count + 1
+            bits = bits & bits - 1
+            count = count + 1
     return count
 
 
@@ -206,13 +195,13 @@ def _encode(x: Array, octaves: int, out: Array) -> None:
 
 @stage
 def backward(
-    layout: Layout,
+    plan: ChainPlan,
     transposed: Array,
     saved: Activations,
     tiles: Array,
     upstream: Array,
     grads: Array,
-    scratch: Scratch,
+    scratch: Buffers,
 ) -> None:
     """Write the gradient of the packed weights, summed over `tiles`, to `grads`.
 
@@ -220,54 +209,55 @@ def backward(
     """
     for index in range(len(grads)):
         grads[index] = 0
-    table, dense, stride = layout.table, scratch.dense, scratch.dense.shape[1]
+    table = plan.table
+    dense, stride = scratch.dense, scratch.dense.shape[1]
     gradients, counts = scratch.gradients, scratch.counts
-    for first in range(0, len(tiles), BACKWARD_BLOCK):
-        block, given = tiles[first : first + BACKWARD_BLOCK], upstream[first : first + BACKWARD_BLOCK]
+    for first in range(0, len(tiles), layout.BACKWARD_BLOCK):
+        end = first + layout.BACKWARD_BLOCK
+        block, given = tiles[first:end], upstream[first:end]
         for tile in range(len(block)):
             counts[tile] = 3
             for channel in range(3):
                 tile_ops.set_entry(gradients[tile], channel, given[tile], 4, channel, channel)
         for index in range(len(table) - 1, -1, -1):
             layer = table[index]
-            _add_weight_gradients(layout, index, transposed, saved, block, grads, scratch)
-            panels, sizes = transposed[layer[WEIGHT_AT] // layout.packing :], (layer[OUTPUTS], layer[HIDDEN])
+            _add_weight_gradients(plan, index, transposed, saved, block, grads, scratch)
+            panels = transposed[layer[WEIGHT_AT] // plan.packing :]
+            sizes = layer[OUTPUTS], layer[HIDDEN]
             for tile in range(len(block) if index else 0):
                 place, before = saved.places[block[tile], index], saved.places[block[tile], index - 1]
-                fetch(saved.lists, before[START], before[COUNT] * SLOTS // layout.packing)
-                tile_ops.multiply(
-                    gradients[tile], counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs
-                )
+                fetch(saved.lists, before[START], before[COUNT] * SLOTS // plan.packing)
+                dy = gradients[tile]
+                tile_ops.multiply(dy, counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs)
                 _fetch_share(grads, table[index - 1], 1, tile, len(block))
-                for row in range(ROWS * (index == len(table) - 1)):
+                for row in range(ROWS if index == len(table) - 1 else 0):
                     dense[row, 0] = given[tile, row, 3]
                 counts[tile] = place[HIDDEN_COUNT]
-                tile_ops.relu_backward(
-                    saved.lists[place[START] :], counts[tile], dense, stride, gradients[tile]
-                )
+                tile_ops.relu_backward(saved.lists[place[START] :], counts[tile], dense, stride, dy)
 
 
 @stage
 def _add_weight_gradients(
-    layout: Layout,
+    plan: ChainPlan,
     index: int,
     transposed: Array,
     saved: Activations,
     block: Array,
     grads: Array,
-    scratch: Scratch,
+    scratch: Buffers,
 ) -> None:
     """Add a block's gradient for one layer. Successive tiles are on one ray, so they share rows of a panel."""
-    layer, expanded, stride = layout.table[index], scratch.expanded, scratch.expanded.shape[2]
-    for first in range(0, len(block), GROUP):
-        group = range(first, min(first + GROUP, len(block)))
+    layer = plan.table[index]
+    expanded, stride = scratch.expanded, scratch.expanded.shape[2]
+    for first in range(0, len(block), layout.GROUP):
+        group = range(first, min(first + layout.GROUP, len(block)))
         for tile in group:
-            tile_ops.expand(
-                scratch.gradients[tile], scratch.counts[tile], layer[OUTPUTS], expanded[tile - first], stride
-            )
-            _fetch_share(transposed, layer, layout.packing, tile, len(block))
+            entries, count = scratch.gradients[tile], scratch.counts[tile]
+            tile_ops.expand(entries, count, layer[OUTPUTS], expanded[tile - first], stride)
+            _fetch_share(transposed, layer, plan.packing, tile, len(block))
         for left in range(0, layer[OUTPUTS], PANEL):
             panel = grads[layer[WEIGHT_AT] + left * (layer[HIDDEN] + layer[SIDE] + 1) :]
             for tile in group:
-                place, dy = saved.places[block[tile], index], expanded[tile - first, 0, left:]
+                place = saved.places[block[tile], index]
+                dy = expanded[tile - first, 0, left:]
                 tile_ops.add_weight_gradient(saved.lists[place[START] :], place[COUNT], dy, stride, panel)

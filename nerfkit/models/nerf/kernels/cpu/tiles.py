@@ -1,6 +1,6 @@
 """The register tiles of the network's matrix products.
 
-A tile is ROWS neighbouring samples of one ray. Neighbours switch on much the same ReLUs, about a quarter of them,
+A tile is ROWS neighbouring samples of one ray. Neighbours activate mostly the same ReLUs, about a quarter of them,
 so a tile's activations are stored sparse, as a list of the units that are not zero in every row. The products walk
 that list and skip the rest, which is exact.
 
@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from nerfkit.compute.buffers import aligned
-from nerfkit.compute.jit import stage
+from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import FLOAT, I16, I32, NATIVE, Code, Memory, Value, Variable, emitted
 from nerfkit.host.threads import on_every_thread, thread_count
 
@@ -24,15 +24,8 @@ PANEL = 64 if NATIVE == 16 else 16
 _PARTS = range(0, PANEL, NATIVE)
 _UNITS, _REPEATS = 64, 80_000
 # x86 interleaves two vectors of bfloat16 within each 16 bytes: the first four of each, or the last four.
-_INTERLEAVED = [
-    [
-        start + lane + 2 * NATIVE * which
-        for start in range(half, 2 * NATIVE, 8)
-        for lane in range(4)
-        for which in (0, 1)
-    ]
-    for half in (0, 4)
-]
+_FIRST_FOURS = [start + lane for start in range(0, 2 * NATIVE, 8) for lane in range(4)]
+_INTERLEAVED = [[half + lane + side for lane in _FIRST_FOURS for side in (0, 2 * NATIVE)] for half in (0, 4)]
 _IN_ORDER = np.argsort([order[::2] for order in _INTERLEAVED], axis=None).reshape(2, NATIVE).tolist()
 
 
@@ -91,7 +84,8 @@ def relu_backward(
     """List `dense` for the same units as `entries`, with zeros where their values are not positive."""
     with code.loop(count) as index:
         entry = _entry(entries, index)
-        stored, unit = entry.vector(0, SLOTS // _packing(entry)), _unit(entry)
+        stored = entry.vector(0, SLOTS // _packing(entry))
+        unit = _unit(entry)
         is_on = (stored if stored.is_float else stored.from_bfloat16()) > 0
         _store(_entry(gradients, index), is_on.choose(_column(code, dense + unit, stride), 0), unit)
 
@@ -104,12 +98,12 @@ def multiply(
     panels: Memory,
     height: Value,
     width: Value,
-    least: Value,
+    floor: Value,
     dense: Memory,
     stride: Value,
     pairs: Memory,
 ) -> None:
-    """Write a list's product with a [height, width] matrix to [ROWS, stride] `dense`, clamped from below to `least`.
+    """Write a list's product with a [height, width] matrix to [ROWS, stride] `dense`, clamped from below to `floor`.
 
     `pairs` is scratch memory for a list.
     """
@@ -129,13 +123,10 @@ def multiply(
         for row, parts in enumerate(totals):
             sums = [total.get() for total in parts]
             if packing == 2:
-                sums = [
-                    a.shuffled(order, b)
-                    for a, b in zip(sums[::2], sums[1::2], strict=True)
-                    for order in _IN_ORDER
-                ]
+                halves = zip(sums[::2], sums[1::2], strict=True)
+                sums = [a.shuffled(order, b) for a, b in halves for order in _IN_ORDER]
             for part, vector in zip(_PARTS, sums, strict=True):
-                dense[stride * row + left + part] = vector.at_least(least)
+                dense[stride * row + left + part] = vector.at_least(floor)
 
 
 def _pair_up(code: Code, entries: Memory, count: Value, pairs: Memory) -> Value:
@@ -152,7 +143,8 @@ def _weights(panel: Memory, term: Memory) -> list[Value]:
     """Return the weights of an entry, or those of a pair of entries interleaved."""
     if _packing(panel) == 1:
         return [panel.vector(_unit(term) * PANEL + part, NATIVE) for part in _PARTS]
-    rows, found = [panel + term[ROWS + which] * (PANEL // 2) for which in (0, 1)], []
+    rows = [panel + term[ROWS + which] * (PANEL // 2) for which in (0, 1)]
+    found = []
     for part in range(0, PANEL // 2, NATIVE):
         one, other = (row.vector(part, NATIVE).viewed(I16) for row in rows)
         found += [one.shuffled(order, other).viewed(I32) for order in _INTERLEAVED]
@@ -211,6 +203,6 @@ def tile_product() -> int:
 
 
 @stage
-def _repeat(entries: np.ndarray, panel: np.ndarray, dense: np.ndarray) -> None:
+def _repeat(entries: Array, panel: Array, dense: Array) -> None:
     for _ in range(_REPEATS):
         multiply(entries, _UNITS, panel, _UNITS, PANEL, -math.inf, dense, PANEL, entries)

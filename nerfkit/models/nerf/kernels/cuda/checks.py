@@ -89,7 +89,8 @@ def check_compositing(setup: CheckSetup) -> None:
         logits = stored[:, :3].float().requires_grad_()
         noise = torch.randn(kept.shape)
         upstream = torch.randn(_RAYS, 3), torch.randn(kept.shape)
-        depths, directions = _depths(count), awkward_rays(_RAYS).directions
+        depths = _depths(count)
+        directions = awkward_rays(_RAYS).directions
         inputs = compositing.RawSamples(rows, depths, directions, noise, raw, stored)
         density = (raw[rows] + noise).relu() * kept
         weights = sample_weights(density, interval_lengths(depths, directions))

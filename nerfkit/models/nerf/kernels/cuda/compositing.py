@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nerfkit.compute.triton_language import Ptr, Val, absorbed, kernel, load3
+from nerfkit.compute.triton_language import Ptr, Val, absorbed, kernel, load3, row_sum
 from nerfkit.rays import sampling
 
-from .sampling import tile
+from .sampling import tile, tile_indices
 
-_ENDLESS = tl.constexpr(sampling.ENDLESS)
+_UNBOUNDED = tl.constexpr(sampling.ENDLESS)
 
 
 class RawSamples(NamedTuple):
@@ -31,16 +31,17 @@ class RawSamples(NamedTuple):
 
 def forward(inputs: RawSamples) -> tuple[Tensor, Tensor, Tensor]:
     """Return the [R, 3] colours over black, and the [R, S] weights and densities."""
-    colours, shape = torch.empty_like(inputs.directions), inputs.depths.shape
+    colours = torch.empty_like(inputs.directions)
     weights, density = torch.empty_like(inputs.depths), torch.empty_like(inputs.depths)
-    launch, *block = tile(*shape)
-    _forward[launch](*inputs, colours, weights, density, inputs.logits.stride(0), *shape, *block)
+    launch, *block = tile(*weights.shape)
+    _forward[launch](*inputs, colours, weights, density, inputs.logits.stride(0), *weights.shape, *block)
     return colours, weights, density
 
 
 def backward(inputs: RawSamples, upstream: Tensor, for_weights: Tensor) -> Tensor:
     """Turn the gradients of the colours and the weights into [N, 4], for the logits and the raw density."""
-    grads, shape = upstream.new_zeros(len(inputs.raw), 4), inputs.depths.shape
+    grads = upstream.new_zeros(len(inputs.raw), 4)
+    shape = inputs.depths.shape
     launch, *block = tile(*shape)
     _backward[launch](*inputs, upstream, for_weights, grads, inputs.logits.stride(0), *shape, *block)
     return grads
@@ -56,14 +57,14 @@ def _sample(tables: Val, ray: Val, sample: Val, samples: Val, live: Val) -> Val:
     density = tl.load(raw + row, row >= 0, 0.0) + tl.load(noise + places, row >= 0, 0.0)
     followed = live & (sample < samples - 1)
     gap = tl.load(depths + places + 1, followed, 0.0) - tl.load(depths + places, followed, 0.0)
-    length = tl.where(followed, gap, _ENDLESS) * tl.sqrt(x * x + y * y + z * z)
+    length = tl.where(followed, gap, _UNBOUNDED) * tl.sqrt(x * x + y * y + z * z)
     return row, tl.where(density < 0, 0.0, density), length
 
 
 @triton.jit
 def _weigh(tables: Val, ray: Val, sample: Val, samples: Val, live: Val) -> Val:
     row, density, length = _sample(tables, ray, sample, samples, live)
-    # The sum is of the samples before, and not the whole less this one: an endless interval would swallow it.
+    # The sum is of the samples before, and not the whole less this one: an unbounded interval would swamp it.
     _, density_before, length_before = _sample(tables, ray, sample - 1, samples, live & (sample > 0))
     transmittance = tl.exp(-tl.cumsum(density_before * length_before, 1))
     return row, density, length, transmittance, transmittance * absorbed(density * length)
@@ -80,21 +81,19 @@ def _forward(
     colours: Ptr,
     weights: Ptr,
     densities: Ptr,
-    apart: tl.int32,
+    stride: tl.int32,
     rays: tl.int32,
     samples: tl.int32,
     RAYS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
-    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
+    ray, sample, live, is_real = tile_indices(rays, samples, RAYS, SAMPLES)
     row, density, _, _, weight = _weigh((rows, depths, directions, noise, raw), ray, sample, samples, live)
     tl.store(weights + ray * samples + sample, weight, live)
     tl.store(densities + ray * samples + sample, density, live)
     for channel in tl.static_range(3):
-        colour = tl.sigmoid(tl.load(logits + row * apart + channel, density != 0, 0.0).to(tl.float32))
-        total = tl.sum(weight * colour, 1, keep_dims=True)
-        tl.store(colours + 3 * ray + channel, total, own < rays)
+        colour = tl.sigmoid(tl.load(logits + row * stride + channel, density != 0, 0.0).to(tl.float32))
+        tl.store(colours + 3 * ray + channel, row_sum(weight * colour), is_real)
 
 
 @kernel
@@ -108,27 +107,22 @@ def _backward(
     upstream: Ptr,
     for_weights: Ptr,
     grads: Ptr,
-    apart: tl.int32,
+    stride: tl.int32,
     rays: tl.int32,
     samples: tl.int32,
     RAYS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
-    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
-    row, density, length, transmittance, weight = _weigh(
-        (rows, depths, directions, noise, raw), ray, sample, samples, live
-    )
+    ray, sample, live, _ = tile_indices(rays, samples, RAYS, SAMPLES)
+    tables = rows, depths, directions, noise, raw
+    row, density, length, transmittance, weight = _weigh(tables, ray, sample, samples, live)
     along = tl.load(for_weights + ray * samples + sample, live, 0.0)  # the loss's gradient for each weight
     for channel in tl.static_range(3):
-        colour = tl.sigmoid(tl.load(logits + row * apart + channel, density != 0, 0.0).to(tl.float32))
+        colour = tl.sigmoid(tl.load(logits + row * stride + channel, density != 0, 0.0).to(tl.float32))
         grad = tl.load(upstream + 3 * ray + channel)
         along += grad * colour
         tl.store(grads + 4 * row + channel, grad * weight * colour * (1 - colour), density != 0)
-    # Nothing is behind the last sample, and its endless interval would magnify a rounding error that said otherwise.
+    # Nothing is behind the last sample, and its unbounded interval would magnify a rounding error that said otherwise.
     hidden = tl.where(sample < samples - 1, tl.cumsum(weight * along, 1, reverse=True) - weight * along, 0.0)
-    tl.store(
-        grads + 4 * row + 3,
-        (transmittance * tl.exp(-density * length) * along - hidden) * length,
-        density != 0,
-    )
+    for_density = (transmittance * tl.exp(-density * length) * along - hidden) * length
+    tl.store(grads + 4 * row + 3, for_density, density != 0)

@@ -15,9 +15,8 @@ def backward(gradient: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
     """Do as `products.relu_backward` does, in place. Both are contiguous, with a multiple of ALIGN columns."""
     rows, width = gradient.shape
     sums = gradient.new_empty(programs(rows, _ROWS), width, dtype=torch.float32)
-    _relu_backward[(len(sums) * programs(width, _COLUMNS),)](
-        gradient, outputs, sums, rows, programs(width, _COLUMNS), num_warps=8
-    )
+    strips = programs(width, _COLUMNS)
+    _relu_backward[(len(sums) * strips,)](gradient, outputs, sums, rows, strips, num_warps=8)
     return gradient, sums
 
 
@@ -26,7 +25,8 @@ def _relu_backward(gradient: Ptr, outputs: Ptr, sums: Ptr, count: tl.int32, stri
     # Neighbouring programs take neighbouring strips of the same rows, which share cache lines.
     block, strip = tl.program_id(0) // strips, tl.program_id(0) % strips
     rows, columns = block * _ROWS + tl.arange(0, _ROWS)[:, None], tl.arange(0, _COLUMNS)[None, :]
-    places, live = (rows.to(tl.int64) * strips + strip) * _COLUMNS + columns, rows < count
+    places = (rows.to(tl.int64) * strips + strip) * _COLUMNS + columns
+    live = rows < count
     grad = tl.where(tl.load(outputs + places, live, 0.0) > 0, tl.load(gradient + places, live, 0.0), 0.0)
     tl.store(gradient + places, grad, live)
     tl.store(sums + tl.program_id(0) * _COLUMNS + columns, tl.sum(grad.to(tl.float32), 0, keep_dims=True))

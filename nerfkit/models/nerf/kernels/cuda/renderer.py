@@ -27,7 +27,8 @@ class TritonNerfRenderer(NerfRenderer):
         self, kernel: Kernel, budget: SampleBudget, dtype: torch.dtype, replaced: Collection[str]
     ) -> None:
         super().__init__(kernel, budget.work)
-        self._budget, self._dtype = budget, dtype
+        self._budget = budget
+        self._dtype = dtype
         self._encode_into = _plain_encode_into if types.ENCODING_CHECK in replaced else encoding.encode_into
         self._relu_backward = relu_backward if types.RELU_CHECK in replaced else relu.backward
         if types.LOOKUP_CHECK not in replaced:
@@ -43,7 +44,7 @@ class TritonNerfRenderer(NerfRenderer):
         capacity = self._budget.capacity(level, ends, depths.shape[1])
         packed = sampling.pack(rays, views, depths, kept, ends, capacity)
         fits = (ends <= capacity) | (counts == 0)
-        self._budget.record(level, counts * fits, counts, fits, (network.flops, 2 * network.flops))
+        self._budget.record(level, counts * fits, counts, fits, network.flops)
 
         chain, flat = as_flat_chain(network)
         products = Products(chain, flat, self._dtype)
@@ -63,7 +64,8 @@ class _Render(torch.autograd.Function):
         ctx: Any, products: Products, block: Any, tables: tuple, through_relu: ReluBackward, flat: Tensor
     ) -> tuple[Tensor, ...]:
         inputs = compositing.RawSamples._make([*tables, products.forward(block), block.outputs[-1]])
-        ctx.state, outputs = (products, block, through_relu), compositing.forward(inputs)
+        ctx.state = products, block, through_relu
+        outputs = compositing.forward(inputs)
         ctx.save_for_backward(*inputs)
         ctx.mark_non_differentiable(outputs[2])
         return outputs
@@ -71,11 +73,12 @@ class _Render(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, for_colours: Tensor, for_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        (products, block, through_relu), inputs = ctx.state, compositing.RawSamples(*ctx.saved_tensors)
+        products, block, through_relu = ctx.state
+        inputs = compositing.RawSamples(*ctx.saved_tensors)
         upstream = compositing.backward(inputs, for_colours.contiguous(), for_weights.contiguous())
         return None, None, None, None, products.backward(block, upstream, through_relu)
 
 
-def _plain_encode_into(out: Tensor, values: Tensor, octaves: int, offset: int = 0) -> Tensor:
+def _plain_encode_into(out: Tensor, values: Tensor, octaves: int, offset: int = 0) -> None:
     encoded = encode(values, octaves)
-    return out.copy_(F.pad(encoded, (offset, out.shape[1] - offset - encoded.shape[1])))
+    out.copy_(F.pad(encoded, (offset, out.shape[1] - offset - encoded.shape[1])))

@@ -6,14 +6,16 @@ R  rays      S  samples on each      K  added samples      P  probes of each sam
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from nerfkit.cameras.rays import Rays
-from nerfkit.compute.triton_language import Ptr, cell_of, kernel, load3, programs
+from nerfkit.compute.triton_language import Ptr, Val, cell_of, kernel, load3, programs, row_sum
 from nerfkit.rays import sampling
 
-_FLOOR, _TILE = tl.constexpr(sampling.FLOOR), 512
+_FLOOR = tl.constexpr(sampling.FLOOR)
+_TILE = 512  # samples in one program
 
 
 class Packed(NamedTuple):
@@ -30,9 +32,10 @@ def tile(rays: int, samples: int) -> tuple[tuple[int], int, int]:
 
 
 def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor) -> Tensor:
-    """Return [R, S] bool, as `reference.sampling.occupied` does. Each ray's [P, S] probes must be contiguous."""
+    """Return [R, S] bool, as `rays.sampling.occupied` does. Each ray's [P, S] probes must be contiguous."""
     count, each, samples = probes.shape
-    kept, (launch, *block) = cells.new_empty(count, samples), tile(count, samples)
+    kept = cells.new_empty(count, samples)
+    launch, *block = tile(count, samples)
     origins, directions = (part.contiguous() for part in rays)
     tensors = origins, directions, probes, cells.view(torch.uint8), low, kept.view(torch.uint8)
     _occupied[launch](*tensors, 1 / side, *cells.shape, probes.stride(0), each, count, samples, *block)
@@ -41,7 +44,8 @@ def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor
 
 def pack(rays: Rays, views: Tensor, depths: Tensor, kept: Tensor, ends: Tensor, capacity: int) -> Packed:
     """Pack the kept samples. `ends` is the running sum of their counts. A ray that ends past `capacity` is left out."""
-    rows, kept = torch.empty_like(depths, dtype=torch.int32), kept.view(torch.uint8)
+    rows = torch.empty_like(depths, dtype=torch.int32)
+    kept = kept.view(torch.uint8)
     packed = Packed(rows, depths.new_zeros(capacity, 4), depths.new_zeros(capacity, 3))
     launch, *block = tile(*depths.shape)
     _pack[launch](*rays, views, depths, kept, ends, *packed, capacity, *depths.shape, *block)
@@ -49,13 +53,21 @@ def pack(rays: Rays, views: Tensor, depths: Tensor, kept: Tensor, ends: Tensor, 
 
 
 def resample(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
-    """Turn [R, K] uniform numbers into [R, K] depths, as `reference.sampling.importance_depths` does."""
-    (count, samples), added = depths.shape, uniform.shape[1]
+    """Turn [R, K] uniform numbers into [R, K] depths, as `rays.sampling.importance_depths` does."""
+    count, samples = depths.shape
+    added = uniform.shape[1]
     out, cdf = depths.new_empty(count, added), depths.new_empty(count, samples)
     launch, *block = tile(count, max(samples, added))
     inputs = (part.contiguous() for part in (depths, weights, uniform))
     _resample[launch](*inputs, cdf, out, count, samples, added, *block)
     return out
+
+
+@triton.jit
+def tile_indices(rays: Val, samples: Val, RAYS: tl.constexpr, SAMPLES: tl.constexpr) -> Val:
+    """Return a program's rays and samples, and masks of the samples and of the rays that are not padding."""
+    ray, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
+    return tl.minimum(ray, rays - 1), sample, (ray < rays) & (sample < samples), ray < rays
 
 
 @kernel
@@ -70,19 +82,19 @@ def _occupied(
     size_x: tl.int32,
     size_y: tl.int32,
     size_z: tl.int32,
-    apart: tl.int32,
+    stride: tl.int32,
     each: tl.int32,
     rays: tl.int32,
     samples: tl.int32,
     RAYS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
-    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
+    ray, sample, live, _ = tile_indices(rays, samples, RAYS, SAMPLES)
     origin, heading, corner = load3(origins + 3 * ray), load3(directions + 3 * ray), load3(low)
-    held, probe = live & (sample < 0), 0
+    held = live & (sample < 0)
+    probe = 0
     while probe < each:
-        depth = tl.load(probes + ray * apart + probe * samples + sample, live, 0.0)
+        depth = tl.load(probes + ray * stride + probe * samples + sample, live, 0.0)
         x = (origin[0] - corner[0] + heading[0] * depth) * scale
         y = (origin[1] - corner[1] + heading[1] * depth) * scale
         z = (origin[2] - corner[2] + heading[2] * depth) * scale
@@ -108,11 +120,12 @@ def _pack(
     RAYS: tl.constexpr,
     SAMPLES: tl.constexpr,
 ) -> None:
-    own, sample = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, SAMPLES)[None, :]
-    ray, live = tl.minimum(own, rays - 1), (own < rays) & (sample < samples)
-    places, end = ray * samples + sample, tl.load(ends + ray)
+    ray, sample, live, _ = tile_indices(rays, samples, RAYS, SAMPLES)
+    places = ray * samples + sample
+    end = tl.load(ends + ray)
     held, depth = tl.load(kept + places, live, 0).to(tl.int32), tl.load(depths + places, live, 0.0)
-    row, stays = end - tl.cumsum(held, 1, reverse=True), (held != 0) & (end <= capacity)
+    row = end - tl.cumsum(held, 1, reverse=True)
+    stays = (held != 0) & (end <= capacity)
     tl.store(rows + places, tl.where(stays, row, -1), live)
     for axis in tl.static_range(3):
         point = tl.load(origins + 3 * ray + axis) + tl.load(directions + 3 * ray + axis) * depth
@@ -135,9 +148,10 @@ def _resample(
     COLUMNS: tl.constexpr,
 ) -> None:
     ray, column = tl.program_id(0) * RAYS + tl.arange(0, RAYS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    start, inner = ray * samples, (ray < rays) & (column > 0) & (column < samples - 1)
+    start = ray * samples
+    inner = (ray < rays) & (column > 0) & (column < samples - 1)
     mass = tl.where(inner, tl.load(weights + start + column, inner, 0.0) + _FLOOR, 0.0)
-    mass /= tl.maximum(tl.sum(mass, 1, keep_dims=True), _FLOOR)
+    mass /= tl.maximum(row_sum(mass), _FLOOR)
     tl.store(cdf + start + column, tl.cumsum(mass, 1), (ray < rays) & (column < samples - 1))
     tl.debug_barrier()  # the search reads what other threads wrote
 
@@ -154,8 +168,5 @@ def _resample(
     mass = tl.load(cdf + above, live, 0.0) - passed
     low = 0.5 * (tl.load(depths + below, live, 0.0) + tl.load(depths + below + 1, live, 0.0))
     high = 0.5 * (tl.load(depths + above, live, 0.0) + tl.load(depths + above + 1, live, 0.0))
-    tl.store(
-        out + ray * added + column,
-        low + (u - passed) / tl.where(mass < _FLOOR, 1.0, mass) * (high - low),
-        live,
-    )
+    depth = low + (u - passed) / tl.where(mass < _FLOOR, 1.0, mass) * (high - low)
+    tl.store(out + ray * added + column, depth, live)

@@ -34,7 +34,8 @@ def check_whole_pass(setup: CheckSetup) -> None:
     trunk = layer(15, 40), *(layer(40, 40) for _ in range(4)), layer(55, 40)
     density = Linear(0.2 * layer(40, 1).weight, torch.ones(1))
     network = Network(trunk, density, layer(40, 40), layer(49, 20), layer(20, 3), 2, 1)
-    shape, given_rays = (_RAYS, sum(setup.sizes)), awkward_rays(_RAYS)
+    shape = _RAYS, sum(setup.sizes)
+    given_rays = awkward_rays(_RAYS)
     tables = (torch.rand(shape) * 2 + 2).sort().values, torch.rand(shape) < 0.7, torch.randn(shape) * 0.1
     inputs = RaySamples(given_rays, F.normalize(given_rays.directions, dim=1), *tables)
     upstreams = [torch.rand(_RAYS, 4) for _ in range(3)]
