@@ -49,7 +49,7 @@ def main() -> None:
         renderer.set_grid(model.occupancy.cells, model.marching(is_training))
         ptx.COUNTS.clear()
         ptx.COMPILED.clear()
-        chosen = renderer.trace(batch)[2].chosen if is_training else renderer.choose(rows)[2]
+        chosen = renderer.trace(batch)[1].chosen if is_training else renderer.choose(rows)[1]
         print(
             f"{'A step' if is_training else 'An image'}: {chosen.evaluated.sum() / count:.1f} samples a ray"
         )

@@ -84,7 +84,7 @@ class RaySampler:
         if backend.budget and kernels.has_fixed_shapes:
             if grid:
                 self._probes_in(grid)  # they are copied to the GPU, which a graph may not do
-            most = min(backend.chunks.rays, backend.budget.most_rays(max_samples, self.counts))
+            most = min(backend.chunks.rays, backend.budget.max_rays(max_samples, self.counts))
             return split_evenly(range(count), -(-count // most))
         parts = []
         rays = self.space.rays(batch.rays)

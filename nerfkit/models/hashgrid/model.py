@@ -60,5 +60,5 @@ class HashModel(HashVolume):
         return schedule
 
     def split_batch(self, batch: RayBatch) -> list[RayBatch]:
-        parts = split_evenly(range(len(batch)), -(-len(batch) // self._renderer.most_rays))
+        parts = split_evenly(range(len(batch)), -(-len(batch) // self._renderer.max_rays))
         return [batch.part(rays) for rays in parts]
