@@ -1,4 +1,4 @@
-"""The public functions and classes. `nerfkit` itself exports them."""
+"""The public functions and classes. `nerfkit` itself exports them, and lists them in its `__all__`."""
 
 from nerfkit.api.camera import Camera
 from nerfkit.api.fields import composite, importance_depths, render_field, stratified_depths
@@ -8,22 +8,3 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.models.field_model import Model
 from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.output import RayOutput, Sight
-
-__all__ = [
-    "Camera",
-    "InputError",
-    "Model",
-    "RayBatch",
-    "RayOutput",
-    "Run",
-    "RunError",
-    "Scene",
-    "Sight",
-    "composite",
-    "fit",
-    "importance_depths",
-    "load_run",
-    "load_scene",
-    "render_field",
-    "stratified_depths",
-]

@@ -32,6 +32,7 @@ def _names_axes(text: str) -> bool:
 
 _AXES = Rule(_names_axes, "auto, or one letter from each of R/L, U/D and F/B, such as RUB")
 _ANGLE = Rule(lambda degrees: 0 < degrees <= 360, "between 0 and 180 degrees, or up to 360 for a fisheye")
+_SHARED_GROUPS = "run", "data", "sampling", "train", "compute"
 _SHARE = positive_up_to(1)
 _HUGE = 1e30  # with room left in float32 for a few products
 
@@ -70,9 +71,7 @@ class DataSettings:
     skip_frames: str | None = option(None, "training frames to leave out, as name/name; a lone / is none")
     do_intrinsic: bool = option(False, "read the JSON's intrinsic_matrix; the axes are then RDF")
     do_pose_normalization: bool = option(False, "centre the cameras and scale them to target_radius")
-    target_radius: float = option(
-        1.0, "distance of the farthest camera after normalisation", between(1e-9, 10**9)
-    )
+    target_radius: float = option(1.0, "the farthest camera's normalised distance", between(1e-9, 10**9))
 
 
 @dataclass(frozen=True)
@@ -81,12 +80,8 @@ class SamplingSettings:
 
     N_samples: int = option(64, "stratified samples, for the coarse network", between(3, 4096))
     N_importance: int = option(0, "further samples for a fine network; 0 means none", between(0, 4096))
-    near: float | None = option(
-        None, "depth of the first sample; from the cameras if left out", between(0, _HUGE)
-    )
-    far: float | None = option(
-        None, "depth of the last sample; from the cameras if left out", positive_up_to(_HUGE)
-    )
+    near: float | None = option(None, "depth of the first sample; found if left out", between(0, _HUGE))
+    far: float | None = option(None, "depth of the last sample; found if left out", positive_up_to(_HUGE))
     lindisp: bool = option(False, "space the samples evenly in inverse depth")
     no_ndc: bool = option(False, "sample a forward-facing capture in depth, not in NDC")
     spherify: bool = option(False, "the capture goes all the way round, which implies no_ndc")
@@ -215,12 +210,9 @@ class Settings:
         """Return a copy with other values for these config keys."""
 
         def updated(group: Any) -> Any:
-            return dataclasses.replace(
-                group, **{key: values.pop(key) for key in vars(group) if key in values}
-            )
+            own = {key: values.pop(key) for key in vars(group) if key in values}
+            return dataclasses.replace(group, **own)
 
-        shared = {
-            name: updated(getattr(self, name)) for name in ("run", "data", "sampling", "train", "compute")
-        }
-        model_groups = tuple(map(updated, self.model_groups))
-        return Settings(values.pop("model", self.model), model_groups, **shared, **values)  # none may be left
+        groups = {name: updated(getattr(self, name)) for name in _SHARED_GROUPS}
+        groups["model_groups"] = tuple(map(updated, self.model_groups))
+        return Settings(values.pop("model", self.model), **groups, **values)  # no key may be left

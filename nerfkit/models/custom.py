@@ -40,9 +40,7 @@ class Custom(NamedTuple):
         model = module if isinstance(module, Representation) else FieldModel(module)
         is_new = not isinstance(getattr(model, "settings", None), Settings)
         if is_new and (taken := [name for name in _RESERVED if hasattr(model, name)]):
-            raise InputError(
-                f"{self.name}: nerfkit sets a Model's `{taken[0]}` itself. Give yours another name"
-            )
+            raise InputError(f"{self.name}: nerfkit sets a Model's `{taken[0]}` itself. Rename yours")
         model.configure(settings)
         return model
 
@@ -62,9 +60,7 @@ def custom_model(model: Any) -> Custom | None:
     if isinstance(model, str):
         return _imported(model)
     if not callable(model):
-        raise InputError(
-            f"a model must be a name, a torch.nn.Module or its class, not a {type(model).__name__}"
-        )
+        raise InputError(f"a model must be a name, an nn.Module or its class, not a {type(model).__name__}")
     named = model if hasattr(model, "__name__") else type(model)
     name = f"{named.__module__.rpartition('.')[2]}.py:{named.__name__.strip('<>')}"
     return Custom(name, (lambda: model) if isinstance(model, nn.Module) else model)

@@ -47,7 +47,8 @@ class FieldSchedule(RaySchedule):
 
     def after_step(self, plan: StepPlan, result: StepResult) -> None:
         super().after_step(plan, result)
-        updater, grid = self._sampler.updater, self._model.occupancy
+        updater = self._sampler.updater
+        grid = self._model.occupancy
         if updater and grid and not plan.cropped and self.age % max(1, _RAYS_PER_UPDATE // plan.rays) == 0:
             updater.update(self._model.backend.world)
             cells = updater.grid(margin=True).cells

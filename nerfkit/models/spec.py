@@ -19,10 +19,9 @@ class ModelSpec(NamedTuple):
     summary: str = ""  # in the help for --model
     source: str = ""  # its class, which is made from the Settings
     settings: Any = None  # the dataclass of its own settings
-    shape: tuple[
-        str, ...
-    ] = ()  # the settings under which its weights would not fit, or would mean something else
-    switches: tuple[str, ...] = ()  # and those for which only a change to or from 0 does that
+    # The settings under which its weights would not fit, or would mean something else.
+    shape: tuple[str, ...] = ()
+    switches: tuple[str, ...] = ()  # those for which only a change to or from 0 does that
     is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
     quicker: str = ""  # advice for a run that is long
     tables: tuple[str, ...] = ()  # the tensors that a compact checkpoint stores in 8 bits

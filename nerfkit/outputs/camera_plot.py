@@ -27,9 +27,8 @@ def draw_cameras(scene: Scene) -> np.ndarray:
         "from the front": (right, up),
         "from the side": (np.cross(up, right), up),
     }
-    points = (
-        np.zeros((0, 3)) if scene.points is None else scene.points[spaced_indices(len(scene.points), 20_000)]
-    )
+    points = np.zeros((0, 3)) if scene.points is None else scene.points
+    points = points[spaced_indices(len(points), 20_000)]
     bulk = np.quantile(points, [0.05, 0.95], axis=0) if len(points) else points
     extremes = np.vstack([bulk, *(camera.position for split in SPLITS for camera in scene.cameras(split))])
     centre = (extremes.min(axis=0) + extremes.max(axis=0)) / 2

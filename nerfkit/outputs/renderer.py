@@ -67,9 +67,8 @@ class Renderer:
         for top in range(0, camera.height, height):
             rows = slice(top, min(top + height, camera.height))
             strip = strip_of(camera, rows)
-            sight = kind.render(
-                self.model, strip, options._replace(mask=None if mask is None else mask[rows])
-            )
+            own_mask = None if mask is None else mask[rows]
+            sight = kind.render(self.model, strip, options._replace(mask=own_mask))
             colour, opacity, depths = (part.cpu() for part in checked_image(sight, strip))
             if not colour.sum().isfinite():
                 raise RunError("the model renders colours that are not finite, so its weights have diverged")

@@ -30,9 +30,7 @@ class CameraRange(NamedTuple):
         """Return None if the cameras, which are given by split, have no common subject."""
         if (found := subject(cameras["train"])) is None:
             return None
-        distances = [
-            np.linalg.norm(camera.position - found[0]) for split in cameras.values() for camera in split
-        ]
+        distances = [np.linalg.norm(each.position - found[0]) for split in cameras.values() for each in split]
         return cls(found[0], float(min(distances)) / _SLACK, float(max(distances)) * _SLACK)
 
     def shifts(self, origins: Tensor, near: float) -> Tensor:

@@ -142,9 +142,8 @@ def _agreement(grid: OccupancyGrid, store: PixelStore, near: float, far: float) 
     met = []
     for index in spaced_indices(len(store.cameras), _CHECK_VIEWS):
         solid = np.flatnonzero(store.silhouette(index, unknown=0) > 32)
-        rays = camera_rays(
-            store.cameras[index], torch.from_numpy(solid[spaced_indices(len(solid), _CHECK_PIXELS)])
-        )
+        pixels = torch.from_numpy(solid[spaced_indices(len(solid), _CHECK_PIXELS)])
+        rays = camera_rays(store.cameras[index], pixels)
         enter, leave = (depth.clamp(near, far)[:, None] for depth in grid.box_depths(rays))
         depths = enter + (leave - enter) * torch.linspace(0, 1, 2 * max(grid.cells.shape))
         met.append(grid.holds(rays, depths).any(dim=1))

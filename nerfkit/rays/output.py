@@ -71,7 +71,5 @@ def checked_image(sight: object, camera: Camera) -> Sight:
     """Return what a model's `render` gave, if it is a Sight of the camera's size."""
     size = camera.height, camera.width
     if not isinstance(sight, Sight) or [part.shape for part in sight] != [(*size, 3), size, size]:
-        raise InputError(
-            f"render must give a Sight of {[*size, 3]} colours, and {list(size)} opacities and depths"
-        )
+        raise InputError(f"render must give a Sight of {[*size, 3]} colours, with opacities and depths")
     return sight

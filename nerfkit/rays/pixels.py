@@ -82,9 +82,7 @@ class PixelSampler:
         if needs_host:
             log.info("With masks or valid_ratio, each batch is sampled on the host, which is slower.")
         elif size > _MAX_IMAGE_SHARE * (free := free_bytes(device)):
-            words = (
-                "The photos need %.3g GB and the GPU has %.3g GB free, so batches are sampled on the host."
-            )
+            words = "The images need %.3g GB of the GPU's free %.3g, so batches are sampled on the host."
             log.info(words, size / 1e9, free / 1e9)
         else:
             from nerfkit.rays.kernels import cuda

@@ -11,7 +11,8 @@ from nerfkit.compute.optimizers import ParameterGroup
 
 # Gradients of a mean over a batch underflow float16 unless the loss is scaled up. The rule is torch's GradScaler's,
 # which cannot be used itself because it does not know of the hash table's sparse gradient.
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
+_FIRST_SCALE = 2.0**16
+_GROWTH_INTERVAL = 2000
 
 
 class Optimizer:

@@ -1,4 +1,4 @@
-"""What the trainer tells the watchdog, and the one thing it does on the watchdog's word: cool down."""
+"""Starting the watchdog for a training run, and pausing the run while its GPU is too hot."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ _POLL_S = 0.2
 
 
 def cost_differences(settings: Settings) -> tuple[str, ...]:
-    """Name the settings that make a step cost other than one of the Easyship workload."""
+    """Name the settings that make a step's cost differ from the Easyship workload's."""
     ours, theirs = settings.values(), _easyship().values()
     keys = "refine_poses", "accumulate", "N_rand", "N_samples", "N_importance", *spec_of(settings.model).shape
     if ours["model"] != theirs["model"]:
@@ -55,28 +55,29 @@ def baseline_key(model: Representation) -> str:
 def start_monitor(trainer: Trainer, step: int, elapsed_s: float, telemetry: Path | None) -> Monitor:
     settings = trainer.model.settings
     backend = trainer.backend
-    differences, saved, train = cost_differences(settings), None, settings.train
-    differences += (f"world_size = {backend.world.size} (not 1)",) * (backend.world.size > 1)
-    differences += ("an extra loss",) * bool(trainer.extra_loss)
-    if differences:
-        if is_like_easyship(settings):
-            log.info("%s", not_comparable(differences))
-    else:
+    train = settings.train
+    differences = cost_differences(settings)
+    if backend.world.size > 1:
+        differences += (f"world_size = {backend.world.size} (not 1)",)
+    if trainer.extra_loss:
+        differences += ("an extra loss",)
+    saved = None
+    if not differences:
         try:
             saved = saved_pace(baseline_key(trainer.model))
         except WatchError as error:
             log.warning("%s.", error)
+    elif is_like_easyship(settings):
+        log.info("%s", not_comparable(differences))
     on_gpu = backend.device.type == "cuda"
-    sensors = (
-        Sensors(cuda.gpu_uuid(torch, backend.device), cuda.allocator_reader(torch, backend.device))
-        if on_gpu
-        else Sensors()
-    )
+    if on_gpu:
+        sensors = Sensors(cuda.gpu_uuid(torch, backend.device), cuda.allocator_reader(torch, backend.device))
+    else:
+        sensors = Sensors()
     allowed = train.max_time and train.max_time - elapsed_s
     session = Session(0.0, train.N_iters, allowed, on_gpu, differences, saved, trainer.schedule.grows)
-    session = replace(
-        session, device=backend.hardware, fallback=backend.self_test.warning if backend.self_test else None
-    )
+    fallback = backend.self_test.warning if backend.self_test else None
+    session = replace(session, device=backend.hardware, fallback=fallback)
     return Monitor(session, sensors, step, telemetry, lambda level, text: log.log(level, "%s", text))
 
 
@@ -84,25 +85,25 @@ class Thermostat:
     """Carries out `--pause_above`. It only waits, and changes no setting of the GPU."""
 
     def __init__(self, monitor: Monitor, limit_c: float | None) -> None:
-        self._monitor, self._limit, self._warned = monitor, limit_c, False
+        self._monitor = monitor
+        self._limit = limit_c
+        self._warned = False
 
     def too_hot(self) -> bool:
         if self._limit is None:
             return False
-        temperature, latest = self._temperature(), self._monitor.latest
+        temperature = self._temperature()
+        latest = self._monitor.latest
         if temperature is None and latest and self._monitor.sensors.driver and not self._warned:
             self._warned = True
-            log.warning(
-                "No temperature can be read for this run's device, so pause_above does not protect it."
-            )
+            log.warning("This device's temperature cannot be read, so pause_above does not protect it.")
         return temperature is not None and temperature > self._limit
 
     def wait(self, give_up: Callable[[], bool]) -> None:
         assert self._limit is not None
-        target, start = self._limit - _COOL_BY_C, time.monotonic()
-        log.warning(
-            "The GPU is over %g °C. The run is saved, and waits until it is at %g.", self._limit, target
-        )
+        target = self._limit - _COOL_BY_C
+        start = time.monotonic()
+        log.warning("The GPU is over %g °C. The run is saved, and waits for %g.", self._limit, target)
         while (temperature := self._temperature()) is not None and temperature > target and not give_up():
             time.sleep(_POLL_S)
         reading = "cannot be read" if temperature is None else f"is {temperature:g} °C"

@@ -189,9 +189,8 @@ class _Benchmark:
         size = DTYPES[self.backend.precision].itemsize
         count = sum(each.numel() for each in self._model.parameters())
         moment_bytes = self._moment_bytes / count
-        return ModelShape(
-            count, depth, samples_each, width * size, units * size, not self._is_hash, moment_bytes
-        )
+        is_dense = not self._is_hash
+        return ModelShape(count, depth, samples_each, width * size, units * size, is_dense, moment_bytes)
 
     def _time(self, case: str, size: float, world: ProcessGroup, runs: bool) -> None:
         """Time one turn of a case. A rank for which `runs` is False only joins the collectives."""

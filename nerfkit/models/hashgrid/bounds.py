@@ -42,7 +42,7 @@ _HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
 # opaque photo it keeps a bright window from becoming a hole.
 _TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 _BASELINE_PIXELS = 50_000
-_MAX_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96
+_MAX_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96  # the samples by which the space that cameras see is found
 _RADIUS = 0.5  # of the contraction, as a share of the cameras' distance
 _FARTHEST = 80  # radii. All that lies beyond is in the outermost cells.
 _MIN_SHARE = 0.2  # of the views that see the best-seen cell
@@ -100,10 +100,9 @@ def _step_stretch(cameras: Sequence[Camera], centre: np.ndarray) -> float:
 
 def _describe(field: HashField, max_bits: int) -> None:
     bits = (32 - field.hashing[:, 3]).tolist()
-    size = (
-        f"{len(field.table):,} entries of {field.shape.features} features, {field.table.nbytes / 1e6:.3g} MB"
-    )
-    text = f"The hash table has {size}, in levels of {', '.join(map(str, bits))} bits."
+    levels = ", ".join(map(str, bits))
+    size = f"{len(field.table):,} entries of {field.shape.features} features"
+    text = f"The hash table has {size}, {field.table.nbytes / 1e6:.3g} MB, in levels of {levels} bits."
     if max(bits) < max_bits:
         text += f" No level needs more than {max(bits)} bits, so a larger hash_bits changes nothing."
     log.info("%s", text)

@@ -51,9 +51,11 @@ _MIN_RAYS = 16
 _MIN_SAMPLES_PER_RAY = 0.25  # so that rays that all miss do not swell the batch
 
 # The spacing of samples, and the occupancy grid
-_FIRST_STEPS_ACROSS, _MIN_SPACING_PIXELS = 75, 1.0
+_FIRST_STEPS_ACROSS = 75
+_MIN_SPACING_PIXELS = 1.0
 _HULL_SPACING_STEPS, _OPEN_SPACING_STEPS = 120, 60  # in which the spacing first falls by a root of 2
-_SPACINGS_PER_CELL, _MAX_CELLS = 1.8, 1 << 24
+_SPACINGS_PER_CELL = 1.8
+_MAX_CELLS = 1 << 24
 _MIN_INTERVAL, _MAX_INTERVAL = 16, 512  # steps between updates of the grid, the spacing and the error map
 _FAINT = 0.03  # a sample's optical thickness that does not count as density
 # An unbounded scene's grid does not grow for these steps, or this share of the run if that is less. Otherwise floaters
@@ -221,9 +223,7 @@ class HashSchedule(RaySchedule):
         self._scale = Scale(*state["scale"].tolist())
         self.updater = OccupancyUpdater(bounds, TIME_TO_LIVE, time_to_live)
         if not model.occupancy.cells.any():
-            log.warning(
-                "The checkpoint's occupancy grid is empty, so it is refilled from the scene's bounds."
-            )
+            log.warning("The checkpoint's occupancy grid is empty, so it is filled again from its bounds.")
             self.updater = OccupancyUpdater(bounds, TIME_TO_LIVE)
             model.occupancy = self.updater.grid()
 
@@ -261,9 +261,8 @@ class HashSchedule(RaySchedule):
         self.renderer.set_grid(model.occupancy.cells, marching, self.updater.time_to_live)
         # By the next update and not by the age, so that resuming changes nothing.
         weight = _DISTORTION_WEIGHT * min(1.0, self._next_update / _DISTORTION_STEPS)
-        self._distortion_weight = (
-            weight * marching.spacing / self._scale.distance if self._is_unbounded else 0.0
-        )
+        weight = weight * marching.spacing / self._scale.distance
+        self._distortion_weight = weight if self._is_unbounded else 0.0
         if self.distortion_weight is not None:
             self.distortion_weight.fill_(self._distortion_weight)
         return model.occupancy

@@ -140,9 +140,7 @@ class HashVolume(RayModel):
             a is not b for a, b in zip(self._image_renderer[0], made_from, strict=True)
         ):
             if self.occupancy is None or not self.occupancy.cells.any():
-                raise RunError(
-                    "the model's occupancy grid is empty, so it shows nothing. Training refills it"
-                )
+                raise RunError("the model's occupancy grid is empty. Training refills it")
             marching = self.marching(training=False)
             if exact:  # no faint samples are merged
                 marching = marching._replace(min_transmittance=1e-4, min_weight=1e-6)

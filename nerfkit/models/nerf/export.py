@@ -36,7 +36,8 @@ from .settings import SPEC, NerfSettings
 
 log = logging.getLogger(__name__)
 _RAYS, _PROBED_RAYS, _PROBES = 128, 512, 12  # in a step; the last are on each probed ray, for each network
-_FIRST_RATE, _LAST_RATE, _WARM_UP = 5e-4, 2e-5, 20
+_FIRST_RATE, _LAST_RATE = 5e-4, 2e-5
+_WARM_UP = 20  # steps
 _MARGIN = 0.02  # an optical thickness over one coarse step, by which the density is to stay below zero
 _WEIGHT = 0.02  # of the probes' loss, against the colour loss
 

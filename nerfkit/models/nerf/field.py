@@ -96,9 +96,8 @@ def initialise_trunk(trunk: list[nn.Linear], coordinates: int, generator: torch.
         layer.weight.normal_(generator=generator)
         layer.bias.fill_(-shift if index == 0 else 0)
         if side:
-            layer.weight[:, :side] *= _position_scales(encoded, coordinates) * (
-                0.5 * _GAIN**index if index else 1
-            )
+            gain = 0.5 * _GAIN**index if index else 1
+            layer.weight[:, :side] *= _position_scales(encoded, coordinates) * gain
         if index:
             # The shift comes from the weights' mean, not from a bias, so it holds at any scale of input.
             hidden = layer.weight[:, side:]

@@ -47,10 +47,8 @@ class NerfModel(Model):
         if settings.sampling.N_importance:
             sizes.append((own.netdepth_fine, own.netwidth_fine))
         if torch.get_default_device().type != "meta":  # as it is while a checkpoint is read
-            weights = sum(depth * width**2 for depth, width in sizes)
-            require_memory(
-                _BYTES_PER_WEIGHT * weights, "a network of this size", "Lower netwidth or netdepth"
-            )
+            needed = _BYTES_PER_WEIGHT * sum(depth * width**2 for depth, width in sizes)
+            require_memory(needed, "a network of this size", "Lower netwidth or netdepth")
         generator = torch.Generator().manual_seed(settings.train.seed)
         self.fields = [
             NerfField(FieldShape(*size, *octaves, own.use_viewdirs, 3 + own.embed_depth), generator)
@@ -70,9 +68,8 @@ class NerfModel(Model):
         fourth = along if space.is_ndc else along + space.scale * (self.near + self.far) / 2
         inputs = torch.cat([scaled.at(along)[:, 0], fourth], dim=1)
         zeros = torch.zeros_like(stretch)
-        samples = Samples(
-            inputs[:, : field.shape.coordinates], zeros, zeros, zeros.long() + 1, space.views(rays)
-        )
+        inputs = inputs[:, : field.shape.coordinates]
+        samples = Samples(inputs, zeros, zeros, zeros.long() + 1, space.views(rays))
         density, colour = query_network(field.network(), samples, Work())
         return (density * stretch * space.density_scale).view(shape), colour.view(*shape, 3)
 
@@ -96,9 +93,8 @@ class NerfModel(Model):
     def render_network(self, kernels: NerfRenderer, samples: RaySamples, level: int) -> Composited:
         """Render samples with the coarse network, whose `level` is 0, or the fine one."""
         rays, depths = self.ray_sampler.space.scaled(samples.rays, samples.depths)
-        result = kernels.render(
-            self.fields[level].network(), samples._replace(rays=rays, depths=depths), level
-        )
+        scaled = samples._replace(rays=rays, depths=depths)
+        result = kernels.render(self.fields[level].network(), scaled, level)
         return result._replace(density=result.density * self.space.density_scale)
 
     def get_extra_state(self) -> Tensor:

@@ -30,11 +30,10 @@ class NerfSchedule(FieldSchedule):
         self._fields = fields
         self._dead_for = state["dead_for"].tolist() if "dead_for" in state else [0] * len(fields)
         if model.occupancy and not had_grid and not model.ray_sampler.updater:
+            side = model.occupancy.volume ** (1 / 3)
             for field in fields:
                 if field.is_uniform:  # most of a hull is the object, and density is slow to grow from nothing
-                    field.reset_density(
-                        _HULL_THICKNESS / model.occupancy.volume ** (1 / 3) / model.space.scale
-                    )
+                    field.reset_density(_HULL_THICKNESS / side / model.space.scale)
 
     def after_step(self, plan: StepPlan, result: StepResult) -> None:
         for level, field in enumerate(self._fields):
