@@ -303,7 +303,7 @@ def test_limits_are_refused_at_once(monkeypatch):
     image.write_bytes(original)
     edit(lambda document: document.update(note='"' + "[" * 100))
     load()
-    monkeypatch.setattr(limits, "MOST_FRAMES", 2)
+    monkeypatch.setattr(limits, "MAX_FRAMES", 2)
     with pytest.raises(InputError, match="3 frames are over the limit"):
         load()
     (SCENE / "transforms.json").write_text("[" * 10**6)

@@ -255,7 +255,7 @@ def test_a_crash_gives_its_cause_and_keeps_the_work(nerfkit, monkeypatch, said, 
     write_photos(Path("in"), ring(3))
     crash_colmap(monkeypatch, said, ending)
     error = nerfkit("data", "prepare", "in", "--out", "made", status=1).err
-    assert cause in error and "0x" not in error and "the same command goes on" in error
+    assert cause in error and "0x" not in error and "the same command resumes it" in error
     assert Path(".partial-made/database.db").exists()
 
 

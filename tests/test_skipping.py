@@ -10,7 +10,7 @@ import torch
 from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.data.builtin import builtin_scene
 from nerfkit.data.pixels import PixelStore
-from nerfkit.models import schedule
+from nerfkit.models import field_schedule
 from nerfkit.rays.hull import carve
 from nerfkit.rays.occupancy import OccupancyGrid
 from nerfkit.runs.checkpoint import load_checkpoint
@@ -107,7 +107,7 @@ def test_without_outlines_empty_space_is_learned(train, scene_folder, nerfkit, m
     for split, frames in tiny().splits.items():
         for frame in frames:
             iio.imwrite(scene_folder / split / f"{frame.name}.png", frame.pixels(True)[..., :3])
-    monkeypatch.setattr(schedule, "_RAYS_PER_UPDATE", 8192)
+    monkeypatch.setattr(field_schedule, "_RAYS_PER_UPDATE", 8192)
     arguments = ("--datadir", scene_folder, "--camera_axes", "RUB", "--i_print", 50)
     assert "the outlines leave" in train(*arguments, "--N_iters", 1, "--expname", "plain")
     monkeypatch.setattr("nerfkit.data.pixels.is_on_plain_background", lambda *_: False)

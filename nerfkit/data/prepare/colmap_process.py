@@ -46,7 +46,7 @@ def run_colmap(source: Path, work: Path) -> None:
         cause = _cause(messages, process.returncode)
         _require_disk_space(work, cause)
         raise RunError(
-            f"{source}: COLMAP failed ({cause}). Its work is kept in {work}, and the same command goes on from there"
+            f"{source}: COLMAP failed ({cause}). Its work is kept in {work}, and the same command resumes it"
         )
 
 
