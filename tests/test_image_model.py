@@ -17,7 +17,8 @@ from nerfkit.outputs.scores import psnr
 from nerfkit.rays.output import Sight
 from nerfkit.runs.history import open_run
 from tests.browser import needs_browser, new_page
-from tests.helpers import metrics, same_weights, tiny, until
+from tests.helpers import flat_weights, metrics, relative_error, same_weights, tiny, until
+from tests.ranks import on_ranks
 from tests.test_viewer import served, uncovered
 
 
@@ -151,3 +152,12 @@ def test_what_needs_rays_is_refused(run):
         run.render_rays(torch.zeros(1, 3), torch.ones(1, 3))
     with pytest.raises(api.InputError, match="texture is baked from rays"):
         run.export("a.glb", texture=256, bounds=[-1, -1, -1, 1, 1, 1])
+
+
+@pytest.mark.slow
+def test_two_ranks_each_take_one_of_a_steps_photos(nerfkit):
+    flags = "train", "--datadir", "builtin:tiny", *MODEL, "--device", "cpu", "--N_iters", 5
+    on_ranks([(*flags, "--expname", "two")])
+    nerfkit(*flags, "--expname", "one", "--accumulate", 2)
+    one, two = (flat_weights(open_run(Path("logs", name), Blobs).model) for name in ("one", "two"))
+    assert relative_error(two, one) < 1e-5
