@@ -90,6 +90,10 @@ class Camera:
             return self
         return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
 
+    def window(self, left: int, top: int, right: int, bottom: int) -> "Camera":
+        """Return the camera that sees only this rectangle of the image, whose edges are in pixels."""
+        return replace(self, cx=self.cx - left, cy=self.cy - top, width=right - left, height=bottom - top)
+
     def undistorted(self) -> "Camera":
         """Return the camera without radial and tangential distortion. A fisheye stays one."""
         return replace(self, lens=Lens(fisheye=self.lens.fisheye))

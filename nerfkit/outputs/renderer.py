@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +66,7 @@ class Renderer:
         height = max(1, self.model.strip_pixels // camera.width)
         for top in range(0, camera.height, height):
             rows = slice(top, min(top + height, camera.height))
-            strip = strip_of(camera, rows)
+            strip = camera.window(0, rows.start, camera.width, rows.stop)
             own_mask = None if mask is None else mask[rows]
             sight = kind.render(self.model, strip, options._replace(mask=own_mask))
             colour, opacity, depths = (part.cpu() for part in checked_image(sight, strip))
@@ -89,11 +89,6 @@ def renderer_of(
     backend = checkpoint.model.prepare(compute, False, world)
     log.info("Rendering step %d on %s.", checkpoint.step, backend.description)
     return Renderer(checkpoint.model, camera_range=CameraRange.of(checkpoint.cameras))
-
-
-def strip_of(camera: Camera, rows: slice) -> Camera:
-    """Return the camera that sees only these rows of another's image."""
-    return replace(camera, cy=camera.cy - rows.start, height=rows.stop - rows.start)
 
 
 def without_background(colour: Tensor, opacity: Tensor, background: float) -> Tensor:

@@ -77,7 +77,7 @@ class RayBatch:
         """Return the mean squared error of [R, 3] colours, with each ray counted by its `weight`."""
         return weighted_mse(colour, self)
 
-    def columns(self, first: int = 0, count: int = 1) -> Tensor:
+    def columns(self, first: int, count: int = 1) -> Tensor:
         if self.table is None:
             raise AttributeError("an image's rays have no training pixels. Check `is_training`")
         return self.table[:, first : first + count]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -62,4 +61,4 @@ def _window(camera: Camera, box: Box) -> Camera:
     size = camera.width, camera.height
     left, top = np.floor(coords.min(axis=0)).clip(0, size).astype(int).tolist()
     right, bottom = np.ceil(coords.max(axis=0)).clip(0, size).astype(int).tolist()
-    return replace(camera, cx=camera.cx - left, cy=camera.cy - top, width=right - left, height=bottom - top)
+    return camera.window(left, top, right, bottom)

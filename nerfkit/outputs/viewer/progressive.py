@@ -11,7 +11,7 @@ import numpy as np
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.outputs import layers
-from nerfkit.outputs.renderer import Renderer, strip_of
+from nerfkit.outputs.renderer import Renderer
 
 _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take the rest of a tenth of a second.
 _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
@@ -92,7 +92,8 @@ class ProgressiveView:
     def _render(self, request: ViewRequest, rows: int, is_first: bool = False) -> np.ndarray:
         """Render the next rows as RGB. A view's first render sets the depth's colour scale."""
         start = time.perf_counter()
-        strip = strip_of(self._camera, slice(self._row, min(self._row + rows, self._camera.height)))
+        bottom = min(self._row + rows, self._camera.height)
+        strip = self._camera.window(0, self._row, self._camera.width, bottom)
         self._row += strip.height
         _, layer, crop = request
         rgba, depth = replace(self.renderer, crop=crop).render(strip, depth=layer in ("depth", "normals"))
