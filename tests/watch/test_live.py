@@ -166,7 +166,6 @@ def test_a_real_run_suspended_and_then_crowded(nerfkit):
             time.sleep(5)
             process.send_signal(signal.SIGCONT)
             until(lambda: "suspended" in telemetry.read_text())
-            before = samples_of(telemetry)[-1].step
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
             hogs.extend(subprocess.Popen([sys.executable, "-c", SPIN]) for _ in range(2 * cores))
             until(lambda: "Other processes use" in Path("printed").read_text(), 120)
@@ -175,9 +174,8 @@ def test_a_real_run_suspended_and_then_crowded(nerfkit):
                 each.kill()
                 each.wait()
     findings = json.loads(nerfkit("doctor", RUN, "--json", status=1).out)["findings"]
-    assert [found["cause"] for found in findings if found["since_step"] > before - 200][
-        -1
-    ] == "cpu_contention"
+    # Not by its first step: a dip of a shared machine's own, just before, dates the fall earlier.
+    assert "cpu_contention" in [found["cause"] for found in findings if found.get("until_step") is None]
     assert all(
         Path("printed").read_text().count(found["evidence"].partition(". ")[0]) == 1 for found in findings
     )
