@@ -29,8 +29,9 @@ def test_a_models_name_chooses_it_only_where_models_are_chosen():
         "reconstruct/",
         "runs/migrations.py",
         "models/hashgrid/settings.py",
+        "models/splats/settings.py",
     )
-    # The last has its name as its title in messages.
+    # The last two have their names as their titles in messages.
     assert "models/registry.py" in naming and not {name for name in naming if not name.startswith(allowed)}
 
 

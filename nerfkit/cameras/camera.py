@@ -38,6 +38,7 @@ class Camera:
     width: int
     height: int
     lens: Lens = NO_LENS
+    whole: "Camera | None" = None  # the camera of which this is a `window`
 
     @classmethod
     def with_fov(cls, pose: np.ndarray, fov_x: float, width: int, height: int) -> "Camera":
@@ -92,7 +93,8 @@ class Camera:
 
     def window(self, left: int, top: int, right: int, bottom: int) -> "Camera":
         """Return the camera that sees only this rectangle of the image, whose edges are in pixels."""
-        return replace(self, cx=self.cx - left, cy=self.cy - top, width=right - left, height=bottom - top)
+        moved = replace(self, cx=self.cx - left, cy=self.cy - top, whole=self.whole or self)
+        return replace(moved, width=right - left, height=bottom - top)
 
     def undistorted(self) -> "Camera":
         """Return the camera without radial and tangential distortion. A fisheye stays one."""

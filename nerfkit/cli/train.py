@@ -46,6 +46,7 @@ def _defaults() -> dict[str, str]:
     """Return each key's defaults in words, as `resolve` gives them for each way to start a run."""
     ways = {
         "": ("hash", None),
+        "splat: ": ("splat", None),
         "nerf: ": ("nerf", None),
         "--config: ": ("nerf", with_classic_sizes({})),
         "own: ": ("own.py:Model", None),

@@ -6,8 +6,9 @@ become registers. The vectors are generic: LLVM lowers them to AVX-512, AVX2 or 
 
 import contextlib
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -22,6 +23,7 @@ NATIVE = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 
 FLOAT, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_ROUNDER = 1.5 * 2**23
 
 
 def _bits_in(element: Any) -> int:
@@ -62,6 +64,9 @@ class Value:
     __and__, __or__ = _operator("", "and_"), _operator("", "or_")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __gt__ = _comparison("<"), _comparison(">")
+
+    def __neg__(self) -> "Value":
+        return self.new(self.builder.fneg(self.raw))
 
     def new(self, raw: Any) -> "Value":
         return Value(self.builder, raw)
@@ -135,6 +140,9 @@ class Value:
     def floor(self) -> "Value":
         return self._call(f"floor.v{self.lanes}f32")
 
+    def sqrt(self) -> "Value":
+        return self._call(f"sqrt.v{self.lanes}f32")
+
     def sum(self) -> "Value":
         """Return the sum of a vector's lanes."""
         total = self
@@ -157,6 +165,23 @@ class Value:
             series = series * rest + coefficient
         return series * ((whole.integers() + 127) << 23).viewed(FLOAT)
 
+    def quick_exp2(self) -> "Value":
+        """Return 2 to the power of a vector, to 1e-4. Outside -126 to 126 the result means nothing."""
+        # Adding this rounds to an integer, which is left in the lowest bits.
+        rounded = self + _ROUNDER
+        rest = self - (rounded - _ROUNDER)
+        series = ((rest * 0.0550090 + 0.2422110) * rest + 0.6932829) * rest + 1
+        return (series.viewed(I32) + (rounded.viewed(I32) << 23)).viewed(FLOAT)
+
+    def log(self) -> "Value":
+        """Return the logarithm of a vector of positive numbers, to about 1e-6."""
+        octaves = ((self * math.sqrt(2)).viewed(I32) >> 23) - 127
+        mantissa = (self.viewed(I32) - (octaves << 23)).viewed(FLOAT)
+        ratio = (mantissa - 1) / (mantissa + 1)
+        square = ratio * ratio
+        series = ((square * (2 / 7) + 2 / 5) * square + 2 / 3) * square + 2
+        return series * ratio + octaves.floats() * math.log(2)
+
     def integers(self) -> "Value":
         """Round a vector towards zero. What does not fit becomes some integer, and is never undefined."""
         kind = ir.VectorType(I32, self.lanes)
@@ -173,12 +198,39 @@ class Value:
         """Return a vector of booleans as an integer, with lane 0 lowest."""
         return self.new(self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64))
 
+    def low_bytes(self) -> "Value":
+        """Return the low bytes of eight int32 as one integer, with lane 0 lowest."""
+        return self.new(
+            self.builder.bitcast(self.builder.trunc(self.raw, ir.VectorType(ir.IntType(8), 8)), I64)
+        )
+
     def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = ()) -> "Value":
         """Call an LLVM intrinsic whose first argument is this value, and whose result has its type."""
         arguments = [each.raw for each in (self, *others)]
         signature = ir.FunctionType(self.raw.type, [each.type for each in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.new(self.builder.call(function, arguments, fastmath=fastmath))
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose as many vectors as each has lanes."""
+    lanes = len(vectors)
+    half = lanes // 2
+    zipped = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.shuffled((lane + start for lane in zipped), b) for a, b in pairs for start in (0, half)]
+    return list(vectors)
+
+
+def lane_sums(vectors: Sequence[Value]) -> Value:
+    """Return a vector whose lane i is the sum of `vectors[i]`. Any lanes that are left over repeat some of those."""
+    lanes = vectors[0].lanes
+    evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+        vectors = [a.shuffled(evens, b) + a.shuffled(odds, b) for a, b in pairs]
+    return vectors[0]
 
 
 class Memory:
@@ -264,6 +316,24 @@ class Code:
         node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
         node.operands = (node, hint)
         latch.terminator.set_metadata("llvm.loop", node)
+
+    @contextlib.contextmanager
+    def each_bit(self, bits: Value) -> Iterator[Value]:
+        """Emit a loop over the indices of the bits that are set, of which there must be at least one."""
+        builder = self.builder
+        left = Variable(bits)
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        bits = left.get()
+        yield bits.new(builder.cttz(bits.raw, ir.IntType(1)(1)))
+        left.set(bits := bits & (bits - 1))
+        builder.cbranch(builder.icmp_signed("!=", bits.raw, I64(0)), body, after)
+        builder.position_at_end(after)
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[object]:
+        """Emit a block that runs only if a scalar condition holds."""
+        return self.builder.if_then(condition.raw)
 
 
 def emitted(emit: Callable[..., Any]) -> Any:

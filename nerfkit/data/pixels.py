@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from nerfkit.data.scene import Frame, subsample
+from nerfkit.data.scene import Frame, spaced_indices, subsample
 from nerfkit.errors import InputError
 from nerfkit.files import cache_dir, writing
 from nerfkit.host.limits import free_address_space, free_memory_bytes
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 _MAX_MEMORY_SHARE = 0.6  # of what is free
 _PLAIN_LEVELS = 3  # out of 255, by which a background pixel may differ from pure white or black
 _PLAIN_SHARE = 0.75  # of the photos' borders must be such pixels, for a plain background
+# How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air. In an
+# opaque photo it keeps a bright window from becoming a hole.
+_TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 
 
 class PixelStore:
@@ -81,6 +84,14 @@ def is_on_plain_background(frames: Sequence[Frame], white: bool) -> bool:
     images = (frame.shrunk(4).pixels(white) for frame in subsample(frames, 5))
     borders = [side for image in images for side in (image[0], image[-1], image[:, 0], image[:, -1])]
     return bool(_is_plain(np.concatenate(borders), white).mean() > _PLAIN_SHARE)
+
+
+def random_background_for(store: PixelStore) -> float:
+    """Return 0 for opaque photos of the plain background, which would otherwise have to be learnt as a wall."""
+    if store.has_plain_background:
+        return 0.0
+    is_opaque = all(store.image(index)[..., 3].all() for index in spaced_indices(len(store.cameras), 16))
+    return _OPAQUE_RANDOMNESS if is_opaque else _TRANSPARENT_RANDOMNESS
 
 
 def _is_plain(rgba: np.ndarray, white: bool) -> np.ndarray:

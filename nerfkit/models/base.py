@@ -35,6 +35,14 @@ class RenderOptions(NamedTuple):
     check_interrupt: Callable[[], None] = lambda: None  # to call between chunks. It may raise.
 
 
+class TrainedNerf(NamedTuple):
+    """A ray model that has been prepared, and what it learnt of each training photo."""
+
+    model: "Representation"
+    cameras: Sequence[Camera]  # refined, if they were
+    gains: Tensor  # [photos, 3] of the exposure
+
+
 class Representation(nn.Module):
     """A scene that can be rendered from a camera, and trained."""
 
@@ -43,6 +51,7 @@ class Representation(nn.Module):
     background: float
     backend: Backend
     strip_pixels = 1 << 22  # a larger image is rendered in strips
+    renders_whole_images = False  # whether a small image or a strip takes much of a whole one's time
 
     def render(self, camera: Camera, options: RenderOptions) -> Sight:
         """Render [height, width] pixels over `background`, on the model's device. A strip is a camera too."""
@@ -80,6 +89,10 @@ class Representation(nn.Module):
 
     def fit_to_scene(self, scene: Scene, imports_weights: bool) -> None:
         """Settle what a fresh model takes from the scene's cameras and points."""
+
+    def start_from(self, nerf: TrainedNerf, store: PixelStore) -> None:
+        """Fill a fresh model whose spec `starts_from_nerf`, once it has been prepared. Every rank must call it."""
+        raise NotImplementedError
 
     def import_weights(self, path: Path) -> tuple[int, float]:
         """Load another program's weights. Returns their step, and the shift of its rays in pixels."""

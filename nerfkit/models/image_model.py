@@ -35,7 +35,7 @@ class ImageModel(Representation):
 
 
 class ImageSchedule(Schedule):
-    """Adam on `accumulate` photos for each rank in a step. Each photo comes once in an epoch, in a shuffled order."""
+    """Adam on `accumulate` photos for each rank in a step."""
 
     def __init__(self, model: Representation, store: PixelStore) -> None:
         self._model = model
@@ -68,5 +68,9 @@ class ImageSchedule(Schedule):
         """Return the indices of a step's photos, for all the ranks."""
         train = self._model.settings.train
         count = train.accumulate * self._model.backend.world.size
-        positions = step * count + torch.arange(count)
-        return shuffled(positions, len(self._cameras), key_of(train.seed, ORDER)).tolist()
+        return photos_of_step(step, count, len(self._cameras), train.seed)
+
+
+def photos_of_step(step: int, per_step: int, photos: int, seed: int) -> list[int]:
+    """Return the indices of a step's photos. Each of them comes once in an epoch, in a shuffled order."""
+    return shuffled(step * per_step + torch.arange(per_step), photos, key_of(seed, ORDER)).tolist()

@@ -13,13 +13,14 @@ from nerfkit.config.settings import FITTED_CHUNKS, Settings
 from nerfkit.models.hashgrid import settings as hashgrid
 from nerfkit.models.nerf import settings as nerf
 from nerfkit.models.spec import RAY_BATCH_KEYS, ModelSpec, Values
+from nerfkit.models.splats import settings as splats
 
 if TYPE_CHECKING:
     from nerfkit.models.base import Representation
 
 log = logging.getLogger(__name__)
 
-MODELS = {"nerf": nerf.SPEC, "hash": hashgrid.SPEC}
+MODELS = {"nerf": nerf.SPEC, "hash": hashgrid.SPEC, "splat": splats.SPEC}
 _DEFAULT_MODEL = "hash"
 _CLASSIC_MODEL = "nerf"  # the model of a config that names none, as nerf-pytorch's and jrender's do not
 _SUMMARIES = ", ".join(f"{name} is {spec.summary}" for name, spec in MODELS.items())
@@ -73,15 +74,22 @@ def new_model(settings: Settings) -> "Representation":
     return pkgutil.resolve_name(MODELS[settings.model].source)(settings)
 
 
+def quick_nerf_settings(settings: Settings) -> Settings:
+    """Return a run's settings for the NeRF that its model starts from, without those that only suit that model."""
+    return settings.changed(model=_DEFAULT_MODEL, lrate=hashgrid.HASH_RATE, grad_clip=0.0, accumulate=1)
+
+
 def default_model(flags: Mapping[str, Any], model_of_weights: str | None) -> str:
     """Choose the model of a command without a config. `model_of_weights` is that of `ft_path`, if it is nerfkit's."""
+    for name, spec in MODELS.items():
+        is_candidate = spec.starts_from_nerf if flags.get("ft_path") else name != _DEFAULT_MODEL
+        if is_candidate and (own := [key for key in spec.keys if flags.get(key) is not None]):
+            if name != model_of_weights:
+                log.info("This uses the %s model, since %s is a setting of its own.", spec.title, own[0])
+            return name
     if flags.get("ft_path"):
         # Any other file is taken for nerf-pytorch's. Loading says what is wrong with one that is not.
         return model_of_weights if model_of_weights in MODELS else _CLASSIC_MODEL
-    for name, spec in MODELS.items():
-        if name != _DEFAULT_MODEL and (own := [key for key in spec.keys if flags.get(key) is not None]):
-            log.info("This uses the %s model, since %s is a setting of its own.", spec.title, own[0])
-            return name
     return _DEFAULT_MODEL
 
 
@@ -97,8 +105,9 @@ def default_values(config: Values | None, flags: Mapping[str, Any]) -> Values:
 def _adapted(config: Values, name: str) -> Values:
     """Return what another model's config says of the scene and the run, under a new name for the run."""
     if aside := [key for key in config if key in (*idle_keys(name), "lrate", *FITTED_CHUNKS)]:
-        words = "The %s model sets aside the config's keys for the classic model: %s."
-        log.info(words, MODELS[name].title, ", ".join(aside))
+        words = "The %s model sets aside the config's keys for the %s model: %s."
+        own = spec_of(config.get("model", _CLASSIC_MODEL))
+        log.info(words, MODELS[name].title, own.title, ", ".join(aside))
     values = {key: value for key, value in config.items() if key not in aside}
     if "expname" in values:
         values["expname"] += f"-{name}"

@@ -47,6 +47,8 @@ class Schedule:
     poses_after, poses_every = 200, 1  # steps. Refining the poses needs a rough scene to compare them with.
     pivot = np.zeros(3)  # the point about which a checkpoint's pose gradients turn
     grows = False  # whether its steps get heavier by design
+    refines_poses = True  # whether its batches give the poses a gradient
+    is_capturable = True  # whether CUDA graphs can replay its steps, where it has Triton kernels
     can_fuse = False  # whether it has a `fused_step` on this backend
 
     def set_poses(self, poses: np.ndarray) -> None:

@@ -23,8 +23,20 @@ class ModelSpec(NamedTuple):
     shape: tuple[str, ...] = ()
     switches: tuple[str, ...] = ()  # those for which only a change to or from 0 does that
     is_unbounded: bool = False  # whether its rays go on for ever in a scene with a background
+    starts_from_nerf: bool = False  # whether a fresh one needs a trained ray model, for `start_from`
     quicker: str = ""  # advice for a run that is long
     tables: tuple[str, ...] = ()  # the tensors that a compact checkpoint stores in 8 bits
     # How the keys of the large parts of its training state begin. A compact checkpoint leaves them out.
     optimizer_state: tuple[str, ...] = ("adam.",)
     exports: Mapping[str, str] = {}  # by a file's suffix, the module that writes it for another program
+
+
+def with_time_limit(
+    seconds: float, config: Values | None, flags: Mapping[str, Any], is_foreign: bool
+) -> Values:
+    """Return the config's values, or a white background without one, and `max_time` unless steps are asked for."""
+    values: Values = {"white_bkgd": True} if config is None else config
+    # A time limit suits every device. Another model's count of steps says nothing about this one, and is only a limit.
+    if flags.get("N_iters") is None and (is_foreign or "N_iters" not in values):
+        return {"max_time": seconds} | values
+    return values

@@ -77,7 +77,8 @@ class Meter:
 
 def log_line(step: int, figures: Mapping[str, Any]) -> str:
     def rates(prefix: str) -> str:
-        return "  ".join(f"{figure(figures[prefix + name])} {unit}" for name, unit in _RATES.items())
+        counted = {name: unit for name, unit in _RATES.items() if figures[name] or name == "rays_per_s"}
+        return "  ".join(f"{figure(figures[prefix + name])} {unit}" for name, unit in counted.items())
 
     line = f"step {step:>6}  loss {figures['loss']:.4g}  PSNR {figures['psnr']:.2f} dB  "
     line += f"{figure(figures['iters_per_s'])} it/s  {rates('')}"

@@ -100,5 +100,6 @@ def require_one_run(world: ProcessGroup, settings: Settings, thumbnails: torch.T
 
 def broadcast_weights(world: ProcessGroup, model: nn.Module) -> None:
     """Give every rank the first one's weights, since another processor may round the first weights differently."""
-    for parameter in model.parameters():
-        world.broadcast_(parameter.detach(), 0)
+    for parameter in model.parameters() if world.size > 1 else ():
+        # A collective takes only contiguous memory.
+        parameter.detach().copy_(world.broadcast_(parameter.detach().contiguous(), 0))

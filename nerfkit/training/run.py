@@ -27,6 +27,7 @@ from nerfkit.training.ranks import require_one_run
 from nerfkit.training.resuming import Resumed, require_same_settings, require_same_terms
 from nerfkit.training.start import AFRESH, starting_point
 from nerfkit.training.trainer import may_fuse
+from nerfkit.training.warm_start import needs_nerf, open_nerf, warm_start
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def train(
     with lock if world.is_main and not (run.render_only and has_own) else contextlib.nullcontext():
         afresh = bool(run.ft_path) if run.render_only else run.no_reload and not lock.is_restart()
         own = _own_checkpoint(folder, world, afresh, custom, set_aside=not run.render_only)
-        if run.render_only and not (own or run.ft_path):
+        if run.render_only and not (own or (run.ft_path and not needs_nerf(settings))):
             raise InputError(f"{folder.path}: there is no checkpoint to render. Train, or pass --ft_path")
         resumed = None
         if own:
@@ -153,6 +154,8 @@ def _train(
         if difference := photo_difference(state, scene, split, images):
             log.warning("Earlier scores of this run were on %s.", difference)
     state.thumbnails = {"train": thumbnails} | held_out
+    is_empty = not own and needs_nerf(settings)
+    nerf = open_nerf(settings, scene) if is_empty else None
     require_one_run(world, settings, thumbnails)
     backend = state.model.prepare(settings.compute, True, world, may_fuse(state.model, world, extra_loss))
     ranks = f", as each of {world.size} ranks" if world.size > 1 else ""
@@ -161,6 +164,10 @@ def _train(
         log.info("N_iters is %d and the model is at step %d, so no step is taken.", train.N_iters, state.step)
     if world.is_main:
         lock.create()
+    if is_empty:
+        warm_start(state, store, nerf)
+        del nerf
+    if world.is_main:
         if own:
             log.info("Resuming.")
             folder.rewind_metrics(state.step)

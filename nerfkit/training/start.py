@@ -18,6 +18,7 @@ from nerfkit.models.registry import spec_of
 from nerfkit.runs.checkpoint import Checkpoint, is_safetensors
 from nerfkit.runs.history import open_checkpoint
 from nerfkit.runs.matching import camera_difference, model_difference
+from nerfkit.training.warm_start import needs_nerf
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def starting_point(
 ) -> tuple[Checkpoint, Scene]:
     """Return the model and the scene, with every setting resolved. `own` is the run's checkpoint, to resume from."""
     earlier, source = own or (None, None)
-    if own is None and settings.run.ft_path:
+    if own is None and settings.run.ft_path and not needs_nerf(settings):
         source = Path(settings.run.ft_path)
         if not source.is_file() or is_safetensors(source):
             earlier, source = open_checkpoint(source, custom)

@@ -68,7 +68,7 @@ class Trainer:
                 raise
             raise InputError(f"the checkpoint's training state is damaged ({error})") from None
         # A graph runs no Python, and a user's loss may do anything.
-        use_graphs = not extra_loss
+        use_graphs = self.schedule.is_capturable and not extra_loss
         self.runner = StepRunner(model, self.schedule, self.corrections, self.optimizer, use_graphs)
         self.is_fused = self.schedule.can_fuse and may_fuse(model, backend.world, extra_loss)
         if self.schedule.can_fuse and not self.is_fused and _is_edited(model):

@@ -38,9 +38,6 @@ _FEW_PIXELS = 3e6
 _FULL_PARALLAX, _MAX_STRETCH = 0.5, 3.0
 # Optical thicknesses across the scene, at the start. Most of a hull is the object, and most other space is air.
 _HULL_THICKNESS, _OPEN_THICKNESS = 20.0, 3.0
-# How far backgrounds move towards a random colour. That makes the alpha channel count, and so empties the air. In an
-# opaque photo it keeps a bright window from becoming a hole.
-_TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 _BASELINE_PIXELS = 50_000
 _MAX_VIEWS, _RAYS_ACROSS, _DEPTHS = 60, 32, 96  # the samples by which the space that cameras see is found
 _RADIUS = 0.5  # of the contraction, as a share of the cameras' distance
@@ -119,14 +116,6 @@ def _contract(model: HashVolume, store: PixelStore) -> tuple[OccupancyGrid, torc
     if points is None:
         return bounds, bounds.cells
     return bounds, likely_cells(bounds, store.cameras, torch.from_numpy(points).float(), centre, radius)
-
-
-def random_background_for(store: PixelStore) -> float:
-    """Return 0 for opaque photos of the plain background, which would otherwise have to be learnt as a wall."""
-    if store.has_plain_background:
-        return 0.0
-    is_opaque = all(store.image(index)[..., 3].all() for index in spaced_indices(len(store.cameras), 16))
-    return _OPAQUE_RANDOMNESS if is_opaque else _TRANSPARENT_RANDOMNESS
 
 
 class BaselineErrors(NamedTuple):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nerfkit.compute.graphs import bucket
 from nerfkit.compute.random import PROBES, key_of
-from nerfkit.data.pixels import PixelStore
+from nerfkit.data.pixels import PixelStore, random_background_for
 from nerfkit.errors import RunError
 from nerfkit.host.threads import thread_count
 from nerfkit.models.ray_model import RaySchedule
@@ -25,7 +25,7 @@ from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
 from nerfkit.rays.output import RayOutput
 from nerfkit.rays.pixels import PixelSampler
 
-from .bounds import BaselineErrors, Scale, lay_out, random_background_for
+from .bounds import BaselineErrors, Scale, lay_out
 from .kernels.backend import is_tuned, new_renderer
 from .kernels.optimizers import Muon
 from .kernels.types import TIME_TO_LIVE, FusedInputs

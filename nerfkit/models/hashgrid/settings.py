@@ -6,7 +6,7 @@ from typing import Any
 
 from nerfkit.config.options import between, option, options_of
 from nerfkit.config.settings import FITTED_CHUNKS
-from nerfkit.models.spec import ModelSpec, Values
+from nerfkit.models.spec import ModelSpec, Values, with_time_limit
 
 HASH_RATE = 0.03
 _SECONDS = 120.0
@@ -28,11 +28,7 @@ class HashSettings:
 
 
 def _defaults(config: Values | None, flags: Mapping[str, Any], is_foreign: bool) -> Values:
-    values: Values = {"white_bkgd": True} if config is None else config
-    # A time limit suits every device. Another model's count of steps says nothing about this one, and is only a limit.
-    if flags.get("N_iters") is None and (is_foreign or "N_iters" not in values):
-        values = {"max_time": _SECONDS} | values
-    return _DEFAULTS | FITTED_CHUNKS | values
+    return _DEFAULTS | FITTED_CHUNKS | with_time_limit(_SECONDS, config, flags, is_foreign)
 
 
 SPEC = ModelSpec(

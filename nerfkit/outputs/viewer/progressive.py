@@ -17,6 +17,7 @@ _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take th
 _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
 _NORMALS_ROWS = 4  # a strip's minimum, since normals come from the neighbouring rows
 _FIRST_PIXELS, _MIN_PIXELS, _MAX_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
+_MIN_WHOLE_PIXELS = 480 * 360  # for a model that renders whole images, and gains little from smaller ones
 
 
 class ViewRequest(NamedTuple):
@@ -72,6 +73,8 @@ class ProgressiveView:
             self._image = cv2.resize(self._image, (self._camera.width, self._camera.height))
         first = self._row
         rows = int(self._pixels_per_s * _STRIP_S / self._camera.width)
+        if self.renderer.model.renders_whole_images:
+            rows = self._camera.height
         strip = self._render(request, max(rows, _NORMALS_ROWS if request.layer == "normals" else 1))
         self._image[first : self._row] = strip
         now = time.monotonic()
@@ -84,7 +87,8 @@ class ProgressiveView:
 
     def _resize(self, whole: Camera, pixels: float) -> None:
         limit = min(whole.pixels, _MAX_PIXELS)
-        pixels = min(max(pixels, _MIN_PIXELS), limit)
+        least = _MIN_WHOLE_PIXELS if self.renderer.model.renders_whole_images else _MIN_PIXELS
+        pixels = min(max(pixels, least), limit)
         self._camera = whole.shrunk(math.sqrt(whole.pixels / pixels))
         self._row = 0
         self._is_largest = pixels == limit

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.errors import InputError
 from nerfkit.models.base import Representation
 from nerfkit.models.schedule import Schedule, StepPlan
 from nerfkit.rays.batch import Batch, RayBatch
@@ -32,6 +33,11 @@ class Corrections:
         self._cameras = cameras
         self._train = model.settings.train
         self._has_poses = self._train.refine_poses or "poses.refined" in state
+        if self._train.refine_poses and not schedule.refines_poses and "poses.refined" not in state:
+            raise InputError(
+                "this model takes its poses from the NeRF that it starts from, so refine_poses needs one that "
+                "refined them. Start afresh, without --ft_path"
+            )
         self.start(state)
 
     def start(self, state: Mapping[str, Tensor]) -> None:
@@ -41,7 +47,7 @@ class Corrections:
         if self._has_poses:
             self.poses = PoseRefiner(self._cameras, distance, self._schedule.pivot, backend, state)
             self._schedule.set_poses(self.poses.poses)
-        self._refiner = self.poses if self._train.refine_poses else None
+        self._refiner = self.poses if self._train.refine_poses and self._schedule.refines_poses else None
         self.exposure = Exposure(self._cameras, distance, backend, state) if self._train.exposure else None
         self._parts = [part for part in (self.poses, self.exposure) if part]
         if backend.graphs and self._parts:

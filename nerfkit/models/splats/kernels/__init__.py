@@ -1,0 +1,1 @@
+"""Projecting, rasterising and updating Gaussians. `reference` defines what the others compute."""

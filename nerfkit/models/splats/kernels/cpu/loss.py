@@ -1,0 +1,105 @@
+"""The default loss of one tile and its gradient, for the fused step. It is a compiled copy of `splats/losses.py`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.compute.jit import Array, stage
+from nerfkit.compute.vectors import Code, Memory, Value, Variable, emitted
+
+from ..types import CHARBONNIER, SSIM_C1, SSIM_C2, SSIM_WEIGHT
+from . import layout as at
+from .layout import BLOCK, PLANE, TILE, TILE_SIDE, Frame, Scratch
+
+TOTALS = 6  # the squared error, the loss's two terms, and the gains' gradient
+
+
+class Target(NamedTuple):
+    rgba: Array  # [height, width] int32
+    usable: Array  # [height, width] bool, or empty
+    # The three gains; the value above which the photo is clipped; the run's own background; 1 over the count of values.
+    numbers: Array
+    totals: Array  # [tiles, TOTALS]
+
+
+@stage
+def tile_loss(frame: Frame, tile: int, target: Target, scratch: Scratch) -> None:
+    """Replace the colours in a tile's planes with their gradient."""
+    left, top = tile % frame.across * TILE_SIDE, tile // frame.across * TILE_SIDE
+    pixels, photo = scratch.pixels, scratch.photo
+    rows, columns = min(TILE_SIDE, frame.height - top), min(TILE_SIDE, frame.width - left)
+    if rows * columns == TILE and not len(target.usable):
+        pixels[at.USABLE : at.USABLE + TILE] = 1
+        _copy_tile(target.rgba, top * frame.width + left, frame.width, photo)
+    else:
+        pixels[at.USABLE : at.USABLE + TILE] = 0
+        for y in range(rows):
+            for x in range(columns):
+                place = at.place_in_tile(x, y)
+                photo[place] = target.rgba[top + y, left + x]
+                pixels[at.USABLE + place] = np.float32(
+                    not len(target.usable) or target.usable[top + y, left + x]
+                )
+    _loss(pixels, photo, frame.background, target.numbers, target.totals[tile])
+
+
+@emitted
+def _copy_tile(code: Code, image: Memory, first: Value, width: Value, tile: Memory) -> None:
+    with code.loop(TILE_SIDE) as y:
+        for x in range(0, TILE_SIDE, at.BLOCK_SIDE):
+            place = (y >> 2) * (at.TILE_BLOCKS * BLOCK) + (y & 3) * at.BLOCK_SIDE + x * at.BLOCK_SIDE
+            tile[place] = image.vector(first + y * width + x, at.BLOCK_SIDE)
+
+
+@emitted
+def _loss(
+    code: Code, pixels: Memory, photo: Memory, background: Memory, numbers: Memory, totals: Memory
+) -> None:
+    sums = [Variable(code.floats([0] * BLOCK)) for _ in range(TOTALS)]
+    clipped, own_background, share = numbers[3], numbers[4], numbers[5]
+
+    def add(index: int, term: Value) -> None:
+        sums[index].set(sums[index].get() + term)
+
+    def mean(values: Value) -> Value:
+        return (values.sum() * (1 / BLOCK)).broadcast(BLOCK)
+
+    with code.loop(TILE, BLOCK) as first:
+        here = pixels + first
+        rgba = [((photo.vector(first, BLOCK) >> 8 * c) & 255).floats() * (1 / 255) for c in range(4)]
+        brightest = rgba[3].at_least(rgba[0]).at_least(rgba[1]).at_least(rgba[2])
+        clear = 1 - (own_background.broadcast(BLOCK) > 0).choose(rgba[3], brightest)
+        usable, transmittance = here.vector(at.USABLE, BLOCK), here.vector(at.TRANSMITTANCE, BLOCK)
+        to_come = errors = code.floats([0] * BLOCK)
+        for channel in range(3):
+            blended = here.vector(at.COLOUR + channel * PLANE, BLOCK)
+            exposed = blended * numbers[channel] + transmittance * background[channel]
+            truth = (rgba[channel] + clear * (background[channel] - own_background)) * usable
+            counts = ((truth > clipped) & (exposed > truth)).choose(0, usable)
+            error = (exposed - truth) * counts
+            robust = (error * error + CHARBONNIER * CHARBONNIER).sqrt()
+
+            mean_error, mean_truth = mean(error), mean(truth)
+            mean_image = mean_error + mean_truth
+            wrong, varying = error - mean_error, truth - mean_truth
+            image = wrong + varying
+            brightness = 1 / (mean_image * mean_image + mean_truth * mean_truth + SSIM_C1)
+            contrast = 1 / (mean(image * image + varying * varying) + SSIM_C2)
+            luminance = 1 - mean_error * mean_error * brightness
+            structure = 1 - mean(wrong * wrong) * contrast
+            d_luminance = brightness * (mean_error - mean_image * (1 - luminance))
+            d_structure = contrast * (wrong - image * (1 - structure))
+            d_ssim = (structure * d_luminance + luminance * d_structure) * (SSIM_WEIGHT * 2)
+            gradient = (error / robust + d_ssim) * counts * share
+
+            here[at.COLOUR + channel * PLANE] = gradient * numbers[channel]
+            to_come += gradient * exposed
+            errors += error * error
+            add(0, error * error)
+            add(1, robust - CHARBONNIER)
+            add(2, (1 - luminance * structure) * SSIM_WEIGHT)
+            add(3 + channel, gradient * blended)
+        here[at.TO_COME] = to_come
+        here[at.PIXEL_ERROR] = errors
+    for index, total in enumerate(sums):
+        totals[index] = total.get().sum() * share if index < 3 else total.get().sum()

@@ -1,0 +1,1 @@
+"""The splat model on a GPU, in Triton."""

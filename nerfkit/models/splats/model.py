@@ -1,0 +1,108 @@
+"""The splat model: how it is rendered, what it outputs in training, and its losses."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.compute.backend import Backend, Requirements
+from nerfkit.compute.sources import code_digest
+from nerfkit.config.settings import Settings
+from nerfkit.data.pixels import PixelStore
+from nerfkit.models.base import RenderOptions, Representation, TrainedNerf
+from nerfkit.rays.batch import ImageBatch
+from nerfkit.rays.output import RayOutput, Sight
+
+from . import losses
+from .gaussians import Gaussians
+from .kernels.backend import new_rasteriser, requirements, warm_up
+from .kernels.rasteriser import GradientSink
+from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, View, view_numbers
+from .placement import place_gaussians
+from .schedule import SplatSchedule
+from .settings import SplatSettings
+
+# The `code_digest` of the outputs and losses that kernels/cpu/loss.py computes. Edit them freely: the fused step then
+# steps aside, and yours runs. Change this only together with that kernel.
+_FUSED_CODE = "a6c251a3350fc6ff"
+_IMAGE_TRANSMITTANCE = 1 / 512  # what is left below this cannot change an 8-bit image by a level
+_NEAR = 0.1  # of the scene's `near`. Other viewers draw what is nearer than that too, so it must be trained.
+
+
+class SplatModel(Representation):
+    _bound_to_backend = "backend", "rasteriser", "_schedule"
+    renders_whole_images = True
+
+    def __init__(self, settings: Settings) -> None:
+        """The model is empty until `start_from` or a checkpoint fills it."""
+        super().__init__()
+        self.configure(settings)
+        self.gaussians = Gaussians(settings.group(SplatSettings).sh_degree)
+
+    def render(self, camera: Camera, options: RenderOptions) -> Sight:
+        """The depth is the median, or under `options.exact` the mean, which has a gradient."""
+        options.check_interrupt()
+        view = View(
+            view_numbers(camera, self.near_plane, options.crop),
+            camera.width,
+            camera.height,
+            background=(self.background,) * 3,
+            has_rest=self.gaussians.has_rest,
+            min_transmittance=MIN_TRANSMITTANCE if options.exact else _IMAGE_TRANSMITTANCE,
+            median_depth=not options.exact,
+        )
+        colour, opacity, depth = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
+        return Sight(colour, opacity, depth if view.median_depth else _mean_depth(depth, opacity))
+
+    def get_outputs(self, batch: ImageBatch) -> RayOutput:
+        def errors() -> Tensor:
+            """The exposure has corrected the output by now. A strong reference to it would keep the graph alive."""
+            return (own.colour.detach() - batch.colour).square().sum(dim=1) * batch.weight
+
+        sink = GradientSink(self._schedule.gradients(), errors)
+        inputs = self.gaussians.packed(), self.gaussians.tensors(), self._schedule.view_of(batch.camera), sink
+        colour, opacity, depth = (part.flatten(0, 1) for part in self.rasteriser(*inputs))
+        output = RayOutput(colour.T.contiguous().T, opacity, lambda: _mean_depth(depth, opacity))
+        own = weakref.proxy(output)
+        return output
+
+    def get_loss_dict(self, output: RayOutput, batch: ImageBatch) -> dict[str, Tensor]:
+        return {
+            "rgb": losses.charbonnier(output.colour, batch),
+            "dssim": SSIM_WEIGHT * losses.block_dssim(output.colour, batch),
+        }
+
+    def matches_fused_step(self) -> bool:
+        functions = self.get_outputs, self.get_loss_dict, losses.charbonnier, losses.block_dssim
+        return True or code_digest(*functions) == _FUSED_CODE
+
+    def new_schedule(self, store: PixelStore, state: Mapping[str, Tensor]) -> SplatSchedule:
+        self._schedule = SplatSchedule(self, self.gaussians, self.rasteriser, self.near_plane, store, state)
+        return self._schedule
+
+    def start_from(self, nerf: TrainedNerf, store: PixelStore) -> None:
+        self.gaussians.adopt(*place_gaussians(self, nerf, store))
+
+    @property
+    def near_plane(self) -> float:
+        return _NEAR * max(self.near, 1e-9)
+
+    @property
+    def field_module(self) -> Gaussians:
+        return self.gaussians
+
+    def requirements(self, training: bool) -> Requirements:
+        return requirements()
+
+    def use_backend(self, backend: Backend) -> Backend:
+        self.rasteriser = new_rasteriser(backend)
+        return super().use_backend(backend)
+
+    def _warm_up(self, fused: bool) -> None:
+        warm_up(self.backend, fused)
+
+
+def _mean_depth(depth_sum: Tensor, opacity: Tensor) -> Tensor:
+    return torch.where(opacity > 0, depth_sum / opacity.clamp(min=1e-6), 0)

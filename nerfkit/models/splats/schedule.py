@@ -1,0 +1,203 @@
+"""What changes as the splat model trains: the photos' resolution, the learning rates, and the count of Gaussians.
+
+All of it follows the run's progress, from 0 when the Gaussians are placed to 1 at `--max_time` or `--N_iters`.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nerfkit.cameras.camera import Camera
+from nerfkit.compute.random import NOISE, key_of
+from nerfkit.data.pixels import PixelStore, random_background_for
+from nerfkit.data.scene import subsample
+from nerfkit.models.base import Representation
+from nerfkit.models.image_model import photos_of_step
+from nerfkit.models.schedule import Schedule, StepPlan, StepResult
+from nerfkit.rays.batch import ImageBatch
+
+from .budget import Budget
+from .densification import densify
+from .dome import is_in_dome, trained_space
+from .gaussians import Gaussians
+from .kernels import types as t
+from .kernels.rasteriser import Rasteriser
+from .kernels.types import Packed, View, view_numbers
+from .photos import batch_of, photo_for
+
+# The learning rates are several times the paper's, since a Gaussian gets hundreds of updates and not thousands.
+_MEAN_RATES = 0.4, 0.025  # in pixels, at first and at last
+_SCALE_RATE, _ROTATION_RATE, _OPACITY_RATE, _DC_RATE, _REST_RATE = 0.04, 0.02, 0.1, 0.015, 0.004
+_HOLD, _LAST_RATE = (
+    0.45,
+    0.03,
+)  # the progress up to which those five hold, and the share of them that is left at the end
+
+_HALF_UNTIL = 0.25  # the progress up to which photos have half their width and height
+_MIN_SIDE = 64  # pixels, below which they are not halved
+_GROWN_AT, _LAST_ROUND = 0.5, 0.65  # the progress at which the budget is reached, and densification ends
+_MAX_ROUNDS = 24
+_CUT = 0.02  # Training stops a pixel at this transmittance, which saves a third of the blending.
+_PIXEL_VIEWS = 24
+
+
+@dataclass
+class _Course:
+    """The numbers that carry over from step to step. A checkpoint holds them under "splats." and these names."""
+
+    first_count: float
+    started_s: float = math.inf  # on the run's clock
+    samples: float = 0.0  # of this rank since then
+    reached: float = 0.0  # the greatest progress so far. A run that is made longer goes back from it.
+    round_progress: float = 0.0  # at the last densification
+    photos: float = 0.0  # that have been trained on since then
+    pixels: float = 0.0  # of those
+
+
+class SplatSchedule(Schedule):
+    """Sparse Adam on `accumulate` photos for each rank in a step."""
+
+    grows = True
+    refines_poses = False
+    is_capturable = False
+
+    def __init__(
+        self,
+        model: Representation,
+        gaussians: Gaussians,
+        rasteriser: Rasteriser,
+        near: float,
+        store: PixelStore,
+        state: Mapping[str, Tensor],
+    ) -> None:
+        self._model = model
+        self._train = model.settings.train
+        self._world = model.backend.world
+        self._gaussians = gaussians
+        self._rasteriser = rasteriser
+        self._near = near
+        self._store = store
+        self._cameras = store.cameras
+        self._space = trained_space(model.subject)
+        self._randomness = random_background_for(store)
+        self._budget = Budget(model.settings, store, model.backend, len(gaussians))
+        self._per_step = self._train.accumulate * self._world.size
+        self._course = _Course(len(gaussians))
+        if "splats.reached" in state:
+            self._course = _Course(**{name: float(state[f"splats.{name}"]) for name in asdict(self._course)})
+        self.can_fuse = rasteriser.can_fuse
+        self._adam = rasteriser.new_optimizer(gaussians.packed(), self._world)
+        self.optimizers = [self._adam]
+        if "sparse_adam.moments" not in state:
+            self._course.photos = self._course.pixels = 0.0
+            sizes = _pixel_sizes(gaussians.means.detach(), store.cameras)
+            self._adam.moments[: len(gaussians), t.ROW + t.PIXEL] = self._world.broadcast_(sizes, 0)
+
+    def set_poses(self, poses: np.ndarray) -> None:
+        self._cameras = [replace(each, pose=pose) for each, pose in zip(self._cameras, poses, strict=True)]
+
+    def plan(self, step: int, elapsed: float) -> StepPlan:
+        train, course = self._train, self._course
+        course.started_s = min(course.started_s, elapsed)
+        by_time = 0.0
+        if train.max_time and train.max_time > course.started_s:
+            by_time = (elapsed - course.started_s) / (train.max_time - course.started_s)
+        self._progress = min(1.0, max(step / max(1, train.N_iters), by_time))
+        self._set_rates()
+        self._samples_before = self._model.backend.work.samples
+
+        # A random background makes the alpha channel count, and keeps a wall from becoming a hole.
+        key, own = key_of(train.seed, NOISE, step), self._model.background
+        red, green, blue = (own + self._randomness * ((key >> 8 * c & 255) / 255 - own) for c in range(3))
+        self._background = red, green, blue
+        is_early = max(course.reached, self._progress) < _HALF_UNTIL
+        self._photos = []
+        for index in photos_of_step(step, self._per_step, len(self._cameras), train.seed):
+            camera = self._cameras[index]
+            is_halved = is_early and min(camera.width, camera.height) >= _MIN_SIDE
+            self._photos.append((index, camera.shrunk(2) if is_halved else camera))
+        return StepPlan(step, elapsed, sum(camera.pixels for _, camera in self._photos), [train.lrate])
+
+    def view_of(self, camera: Camera) -> View:
+        """Return how a camera of the step under way is rendered."""
+        numbers = view_numbers(camera, self._near, self._space)
+        return View(numbers, camera.width, camera.height, self._background, self._gaussians.has_rest, _CUT)
+
+    def gradients(self) -> Packed:
+        """Return the optimiser's gradient. The parameters' own are its views, so a loss on them adds to it."""
+        for name, view in self._gaussians.views_of(self._adam.gradients).items():
+            getattr(self._gaussians, name).grad = view
+        return self._adam.gradients
+
+    def fused_step(
+        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
+    ) -> StepResult:
+        ((index, camera),) = self._photos
+        inputs = self.view_of(camera), photo_for(self._store, index, camera), gains[index : index + 1]
+        mse, rgb, dssim, *for_gains = self._rasteriser.fused_step(*inputs, self._adam, plan.rates[0])
+        gain_gradient[index : index + 1] += torch.tensor(for_gains)
+        return StepResult(mse, {"rgb": rgb, "dssim": dssim}, (), plan.rays)
+
+    def batches(self, plan: StepPlan) -> Iterator[ImageBatch]:
+        background = torch.tensor(self._background).to(self._model.backend.device)
+        for index, camera in self._photos[self._world.rank :: self._world.size]:
+            yield batch_of(photo_for(self._store, index, camera), index, camera, background)
+
+    def after_step(self, plan: StepPlan, result: StepResult) -> None:
+        course, progress = self._course, self._progress
+        self.age = plan.step + 1
+        course.samples += self._model.backend.work.samples - self._samples_before
+        course.photos += self._per_step
+        course.pixels += plan.rays
+        course.reached = max(course.reached, progress)
+        course.round_progress = min(course.round_progress, progress)
+        # A round follows whole epochs, so that every Gaussian has had its chance to be seen.
+        ends_an_epoch = self.age * self._per_step % len(self._cameras) < self._per_step
+        is_due = course.round_progress + _LAST_ROUND / _MAX_ROUNDS <= progress <= _LAST_ROUND
+        if ends_an_epoch and is_due and course.photos >= len(self._cameras):
+            self._densify(plan.elapsed)
+
+    def state(self) -> dict[str, Tensor]:
+        numbers = asdict(self._course).items()
+        return {f"splats.{name}": torch.tensor(value, dtype=torch.float64) for name, value in numbers}
+
+    def _set_rates(self) -> None:
+        first, last = _MEAN_RATES
+        share = min(1.0, _LAST_RATE + (1 - self._progress) / (1 - _HOLD))
+        rates = self._adam.rates.numpy()
+        rates[t.MEAN : t.LOG_SCALE] = first * (last / first) ** self._progress
+        rates[t.LOG_SCALE : t.QUATERNION] = share * _SCALE_RATE
+        rates[t.QUATERNION : t.LOGIT] = share * _ROTATION_RATE
+        rates[t.LOGIT] = share * _OPACITY_RATE
+        rates[t.DC : t.PARAMETERS] = share * _DC_RATE
+        rates[t.ROW : t.ROW + 3 * self._gaussians.sh_rest.shape[1]] = share * _REST_RATE
+
+    def _densify(self, elapsed: float) -> None:
+        course, gaussians = self._course, self._gaussians
+        means = gaussians.means.detach()
+        speed = course.samples / (elapsed - course.started_s) if elapsed > course.started_s else None
+        budget = self._budget.count(means, speed)
+        goal = course.first_count + (budget - course.first_count) * min(1.0, self._progress / _GROWN_AT)
+        # Only a limit makes it give up Gaussians that it has a use for.
+        goal = min(max(int(goal), len(gaussians)), self._budget.limit)
+        is_kept = is_in_dome(means, self._model.subject)
+        epochs = course.pixels / len(self._store.rgba)
+        gaussians.adopt(*densify(self._adam, len(gaussians), goal, is_kept, epochs))
+        course.round_progress = self._progress
+        course.pixels = course.photos = 0.0
+
+
+def _pixel_sizes(means: Tensor, cameras: Sequence[Camera]) -> Tensor:
+    """Return the size of a pixel at each of [N, 3] means, in the nearest of some of the cameras that see it."""
+    sizes = torch.full_like(means[:, 0], math.inf)
+    for camera in subsample(cameras, _PIXEL_VIEWS):
+        projection = camera.project(means)
+        sizes = sizes.minimum(
+            torch.where(camera.in_frame(projection), projection.depths / camera.fx, math.inf)
+        )
+    unseen = (means - means.new_tensor(cameras[0].position)).norm(dim=1) / cameras[0].fx
+    return torch.where(sizes.isfinite(), sizes, unseen)
