@@ -1,6 +1,6 @@
 """Compile every Triton kernel for some GPUs, without one, and print the registers and memory that each needs.
 
-Both models make a pass on tensors that have no memory, and each launch is compiled in its place. So what is compiled
+Each model makes a pass on tensors that have no memory, and each launch is compiled in its place. So what is compiled
 is what a GPU would be given. The exit status is 1 if a kernel fails to compile, needs more memory than its GPU has,
 or is launched by no pass.
 """
@@ -30,6 +30,9 @@ from nerfkit.models.hashgrid.kernels.cuda import renderer
 from nerfkit.models.hashgrid.kernels.cuda import self_test as hash_test
 from nerfkit.models.nerf.kernels.cuda import checks as nerf
 from nerfkit.models.nerf.kernels.cuda import self_test as nerf_test
+from nerfkit.models.splats.kernels import checks as splats
+from nerfkit.models.splats.kernels.cuda import self_test as splat_test
+from nerfkit.models.splats.kernels.cuda.rasteriser import TritonRasteriser
 from nerfkit.rays.kernels import checks as rays
 
 # The most shared memory that one block may have, in KiB, by compute capability.
@@ -47,10 +50,12 @@ def launch_kernels(dtype: torch.dtype) -> None:
         mock.patch.object(hash_test, "agree"),
         mock.patch.object(nerf_test, "agree"),
         mock.patch.object(nerf, "agree"),
+        mock.patch.object(splats, "agree"),
         mock.patch.object(nerf_test.DenseAdam, "step"),
-        mock.patch.object(renderer.TritonHashRenderer, "_count", return_value=64),  # it reads from the GPU
+        mock.patch.object(TritonRasteriser, "_counts", return_value=[64, 64]),  # these two read from the GPU
+        mock.patch.object(renderer.TritonHashRenderer, "_count", return_value=64),
     ):
-        for check in checks + whole_passes:
+        for check in (*checks, *whole_passes, *splat_test.CHECKS.values()):
             run_check(check, setup)
 
 

@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from nerfkit.bench.hashgrid import TimingPlan
+from nerfkit.bench.fast_models import TimingPlan
 from nerfkit.cli import main
 from nerfkit.config.settings import TrainSettings
 from nerfkit.outputs.renderer import Renderer
@@ -344,7 +344,7 @@ def test_the_shipped_config_trains_the_built_in_ship_when_easyship_is_absent(ner
 
 @pytest.mark.slow
 def test_bench_prints_one_json_document(nerfkit, monkeypatch):
-    monkeypatch.setattr("nerfkit.bench.hashgrid.QUICK", TimingPlan(20, 2, 0.05))
+    monkeypatch.setattr("nerfkit.bench.fast_models.QUICK", TimingPlan(20, 10, 2, 0.05))
     monkeypatch.setattr("nerfkit.bench.ceiling._SECONDS", 0.1)
     result = json.loads(
         nerfkit("bench", "--datadir", "builtin:tiny", "--device", "cpu", "--N_rand", 4, "--json").out
@@ -361,5 +361,11 @@ def test_bench_prints_one_json_document(nerfkit, monkeypatch):
         hashed["default"]["speedup"]
         == hashed["default"]["samples_per_s"] / hashed["reference"]["samples_per_s"]
     )
+    splats = result["splat"]["runs"]
+    assert (
+        splats["default"]["speedup"] == splats["default"]["iters_per_s"] / splats["reference"]["iters_per_s"]
+    )
+    table = nerfkit("bench", "--datadir", "builtin:tiny", "--model", "splat").out
+    assert f"{result['splat']['gaussians']} Gaussians" in table and "Hash" not in table
     table = nerfkit("bench", "--datadir", "builtin:tiny", "--model", "hash").out
     assert "A view of 16x16" in table and "Classic" not in table

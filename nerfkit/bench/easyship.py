@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nerfkit import __version__
 from nerfkit.bench.ceiling import ceilings
-from nerfkit.bench.hashgrid import TimingPlan, time_hash
+from nerfkit.bench.fast_models import TimingPlan, time_hash, time_splats
 from nerfkit.compute.devices import choose_device
 from nerfkit.compute.work import Work
 from nerfkit.config.files import shipped_configs
@@ -79,11 +79,15 @@ class Workload:
         return trainer, (timed_step(trainer, step, 0) for step in range(settings.train.N_iters))
 
 
-def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: TimingPlan | None) -> dict[str, Any]:
-    """Return what `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the hash model."""
+def benchmark(
+    flags: Mapping[str, Any], models: Collection[str], cases: tuple[Case, ...], plan: TimingPlan
+) -> dict[str, Any]:
+    """Return what `nerfkit bench --json` prints. `cases` time the classic model, and `plan` the others."""
     workload = Workload(flags)
-    runs = {case.name: _time(workload, case) for case in cases}
-    hash_result = plan and time_hash(workload.settings, workload.store, workload.subject, plan)
+    runs = {case.name: _time(workload, case) for case in cases if "nerf" in models}
+    inputs = workload.settings, workload.store, workload.subject, plan
+    hash_result = time_hash(*inputs) if "hash" in models else None
+    splat_result = time_splats(*inputs) if "splat" in models else None
     for run in runs.values():
         run["speedup"] = runs["reference"]["step_s"] / run["step_s"]
     return {
@@ -96,6 +100,7 @@ def benchmark(flags: Mapping[str, Any], cases: tuple[Case, ...], plan: TimingPla
         "ceiling_gflops": ceilings(choose_device(workload.settings.compute.device)[0]),
         "runs": runs,
         "hash": hash_result,
+        "splat": splat_result,
         "peak_memory_mib": peak_memory_bytes() / 2**20,
     }
 

@@ -1,4 +1,4 @@
-"""Time both models on the Easyship workload, on this machine."""
+"""Time the models on the Easyship workload, on this machine."""
 
 import argparse
 import json
@@ -9,15 +9,18 @@ from typing import Any
 from nerfkit.cli.console import show
 from nerfkit.cli.flags import add_flags, flag_values
 from nerfkit.errors import InputError
+from nerfkit.models.registry import MODELS
 from nerfkit.watch.diagnosis.published import Comparison
 
 log = logging.getLogger(__name__)
+
+_VIEW = "A view of {width}x{height} takes {seconds:.2g} s."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--full", action="store_true", help="time later steps, for longer")
-    add("--model", dest="only", choices=("nerf", "hash"), help="time only this one")
+    add("--model", dest="only", choices=MODELS, help="time only this one")
     add("--save", action="store_true", help="keep the result, as a baseline for later runs")
     add("--scaling", action="store_true", help="time two ranks and their link, for the report's explorer")
     add("--out", type=Path, metavar="FILE", help="with --scaling, also write the explorer as a page")
@@ -27,22 +30,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     flags = flag_values(arguments)
-    if arguments.save and (arguments.full or "N_rand" in flags or arguments.only == "hash"):
+    if arguments.save and (arguments.full or "N_rand" in flags or arguments.only not in (None, "nerf")):
         reason = "--save keeps the classic model's first steps on the unchanged workload"
-        raise InputError(f"{reason}, so it takes no --full, --N_rand or --model hash")
+        raise InputError(f"{reason}, so it takes no --full, --N_rand or other --model")
     if (arguments.out and not arguments.scaling) or (arguments.save and arguments.scaling):
         raise InputError("--out is only for --scaling, which always keeps its result and takes no --save")
+    if arguments.scaling and arguments.only == "splat":
+        raise InputError(
+            "--scaling predicts the cost of splitting rays, so it is for the nerf and hash models"
+        )
     if arguments.scaling:
         _run_scaling(arguments, flags)
         return
 
-    from nerfkit.bench import easyship, hashgrid
+    from nerfkit.bench import easyship, fast_models
     from nerfkit.host.process import tune_process
 
     tune_process()
-    cases, plan = (easyship.FULL, hashgrid.FULL) if arguments.full else (easyship.QUICK, hashgrid.QUICK)
-    only = arguments.only
-    result = easyship.benchmark(flags, () if only == "hash" else cases, None if only == "nerf" else plan)
+    cases, plan = (easyship.FULL, fast_models.FULL) if arguments.full else (easyship.QUICK, fast_models.QUICK)
+    result = easyship.benchmark(flags, [arguments.only] if arguments.only else MODELS, cases, plan)
     show(json.dumps(result) if arguments.json else _table(result))
     if arguments.save:
         log.info("Saved as this machine's baseline: %s", easyship.save(result))
@@ -87,7 +93,10 @@ def _table(result: dict[str, Any]) -> str:
             lines.append(str(Comparison(runs["default"]["iters_per_s"], runs["default"]["tflops"])))
     if hashed := result["hash"]:
         lines += _rows("Hash model, whose speed-up is in samples/s", hashed["runs"])
-        lines.append("A view of {width}x{height} takes {seconds:.2g} s.".format(**hashed["render"]))
+        lines.append(_VIEW.format(**hashed["render"]))
+    if splats := result["splat"]:
+        lines += _rows(f"Splat model, {splats['gaussians']:,} Gaussians", splats["runs"])
+        lines.append(_VIEW.format(**splats["render"]))
     ceilings = (f"{name.replace('_', ' ')} {rate:,.0f}" for name, rate in result["ceiling_gflops"].items())
     return "\n".join([*lines, "", f"Matrix-product ceiling, GFLOP/s: {', '.join(ceilings)}"])
 
@@ -97,8 +106,9 @@ def _rows(title: str, runs: dict[str, Any]) -> list[str]:
     lines = ["", f"{title}: {runs['default']['backend']}", heading]
     for name, run in runs.items():
         steps = f"{run['first_step']}-{run['last_step']}"
+        tflops = f"{run['tflops']:.3g}" if run["tflops"] else "-"
         lines.append(
             f"{name.replace('_', ' '):14}{steps:>12}{run['step_s']:9.3g}{run['iters_per_s']:8.3g}"
-            f"{run['samples_per_s']:12,.0f}{run['tflops']:9.3g}{run['speedup']:9.1f}x"
+            f"{run['samples_per_s']:12,.0f}{tflops:>9}{run['speedup']:9.1f}x"
         )
     return lines

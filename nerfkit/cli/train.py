@@ -11,12 +11,13 @@ examples:
   nerfkit train --datadir builtin:ship                two minutes, with nothing to download
   nerfkit train --datadir my/scene                    your own capture, in any format
   nerfkit train --datadir my/scene --max_time 600     extend that run to ten minutes
+  nerfkit train --datadir my/scene --model splat      Gaussian splats, which render in real time
   nerfkit train --config configs/easyship.txt         a config of nerf-pytorch or jrender
   nerfkit train --config logs/scene-hash              resume a run
 
 Ctrl-C saves, and the same command resumes. Other settings start a new, numbered run.
 Every setting is also a key of a config. In [brackets] is the default with --datadir alone, which trains
-the hash model, and then where it differs: for --model nerf, for a classic --config, or for your own model."""
+the hash model, and then where it differs: for --model splat or nerf, for a classic --config, or for your own model."""
 _COMMON_KEYS = (
     "datadir",
     "model",

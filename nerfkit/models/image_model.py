@@ -62,6 +62,7 @@ class ImageSchedule(Schedule):
                 background=colour.new_tensor(self._model.background).expand_as(colour),
                 weight=colour.new_ones(len(colour)) if mask is None else colour.new_tensor(mask.ravel()),
                 image=torch.tensor(index, device=device).expand(len(colour)),
+                photo_size=(self._cameras[index].width, self._cameras[index].height),
             )
 
     def _photos(self, step: int) -> list[int]:

@@ -102,6 +102,7 @@ class ImageBatch:
     background: Tensor
     weight: Tensor
     image: Tensor
+    photo_size: tuple[int, int]  # its width and height in the scene, of which `camera` may have fewer
 
     is_training = True
 
@@ -122,8 +123,12 @@ class ImageBatch:
 
     @property
     def pixel(self) -> Tensor:
+        """The [R, 2] column and row at the centre of each pixel, in the photo at its size in the scene."""
+        width, height = self.camera.width, self.camera.height
         indices = torch.arange(len(self), device=self.colour.device)
-        return torch.column_stack([indices % self.camera.width, indices // self.camera.width])
+        columns = (2 * (indices % width) + 1) * self.photo_size[0] // (2 * width)
+        rows = (2 * (indices // width) + 1) * self.photo_size[1] // (2 * height)
+        return torch.column_stack([columns, rows])
 
     def mse(self, colour: Tensor) -> Tensor:
         return weighted_mse(colour, self)

@@ -125,7 +125,7 @@ def load_checkpoint(path: Path, custom: Custom | None = None) -> Checkpoint:
             group, _, name = key.partition(".")
             groups.setdefault(group, {})[name] = tensor
         for name, scales in groups.get("row_scales", {}).items():
-            groups["model"][name] = groups["model"][name] * scales.float()[:, None]
+            groups["model"][name] = _by_rows(scales.float(), groups["model"][name]) * groups["model"][name]
         header["settings"] = migrated_settings(header)
         migrate_tensors(header, groups)
         return _assemble(header, groups, path, custom, "compact" in metadata)
@@ -145,10 +145,15 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 def _quantised(table: Tensor) -> tuple[Tensor, Tensor]:
-    """Return [rows, columns] int8 and [rows] bfloat16, whose product is nearest to `table`."""
+    """Return [rows, ...] int8 and [rows] bfloat16, whose product is nearest to `table`."""
+    largest = table.flatten(1).abs().amax(dim=1) if table.numel() else table.new_zeros(len(table))
     # Rounding can make a scale 0.4% too small, for which 126 leaves room.
-    scales = (table.abs().amax(dim=1) / 126).clamp(min=1e-30).bfloat16()
-    return (table / scales[:, None]).round_().to(torch.int8), scales
+    scales = (largest / 126).clamp(min=1e-30).bfloat16()
+    return (table / _by_rows(scales, table)).round_().to(torch.int8), scales
+
+
+def _by_rows(scales: Tensor, table: Tensor) -> Tensor:
+    return scales.view(-1, *[1] * (table.dim() - 1))
 
 
 def _assemble(

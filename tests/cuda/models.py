@@ -6,8 +6,13 @@ from nerfkit.models.hashgrid.kernels import backend as hashgrid
 from nerfkit.models.hashgrid.kernels.types import TUNED
 from nerfkit.models.nerf.field import FieldShape, NerfField
 from nerfkit.models.nerf.kernels import backend as nerf
+from nerfkit.models.splats.kernels import backend as splats
 
-SELF_TESTS = {"hash": hashgrid.SELF_TEST, "nerf": nerf.SELF_TEST._replace(sizes=(8, 4))}
+SELF_TESTS = {
+    "hash": hashgrid.SELF_TEST,
+    "nerf": nerf.SELF_TEST._replace(sizes=(8, 4)),
+    "splat": splats.SELF_TEST,
+}
 _NETWORK = NerfField(FieldShape(2, 32)).network()
 
 
@@ -20,6 +25,8 @@ def use_checks(monkeypatch, model, checks):
 
 
 def requirements_of(model):
+    if model == "splat":
+        return splats.requirements()
     if model == "hash":
         return hashgrid.requirements(TUNED)
     return nerf.requirements(_NETWORK, (8, 4), training=True, refines_poses=False)

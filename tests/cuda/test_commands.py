@@ -109,3 +109,30 @@ def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypa
     assert (metrics()[-1]["step"], metrics()[-1]["skipped_steps"]) == (steps, 0)
     assert model == "nerf" or last_checkpoint("logs/run")[1]["training.course.next_round"] > steps
     assert there.std() > 0.01 and there == pytest.approx(colours(device="cpu", precision="fp32"), abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.extra("triton")
+@pytest.mark.parametrize(
+    ("kind", "kernels"), [("cuda", "Triton kernels"), ("cuda", "plain"), ("mps", "plain")]
+)
+def test_splats_train_densify_and_resume_as_on_the_cpu(
+    interpreter, monkeypatch, nerfkit, trained, kind, kernels
+):
+    """The NeRF renders on the CPU here, since the interpreter would take minutes."""
+    scene = "train", "--datadir", "builtin:tiny", "--model", "splat", "--exposure", "--blender_factor", 2
+    monkeypatch.setattr(devices, "runs_triton", runs_triton)
+    nerfkit(*scene, "--ft_path", trained("hash"), "--max_splats", 40, "--N_iters", 0, "--expname", "start")
+    flags = *scene, "--ft_path", "logs/start", "--max_splats", 40, "--accumulate", 12
+    monkeypatch.setattr("nerfkit.models.splats.schedule._LAST_ROUND", 1.0)
+    for steps in 2, 3:
+        nerfkit(*flags, "--N_iters", steps, "--expname", "here", "--device", "cpu")
+        with (
+            monkeypatch.context() as patch,
+            pretend_gpu(patch, kind, problem="no Triton" * (kernels == "plain") or None),
+        ):
+            assert kernels in nerfkit(*flags, "--N_iters", steps, "--expname", "there", "--device", kind).out
+    start, here, there = (load_run(f"logs/{name}", device="cpu") for name in ("start", "here", "there"))
+    assert len(start.field) < len(here.field) == len(there.field)
+    camera = here.cameras("val")[0]
+    assert there.render(camera).colour == pytest.approx(here.render(camera).colour, abs=0.02)

@@ -46,8 +46,9 @@ def gpu_check(monkeypatch):
             "-c": json.dumps(["A GPU", "bf16", "torch 2"]),
             "nerfkit.train": f"Running on cuda:0, {backend}, bf16.\n",
             "eval": json.dumps({"psnr": 36.0}),
-            "nerf": json.dumps({"runs": timed, "hash": None}),
-            "hash": json.dumps({"runs": {}, "hash": {"runs": timed}}),
+            "nerf": json.dumps({"runs": timed, "hash": None, "splat": None}),
+            "hash": json.dumps({"runs": {}, "hash": {"runs": timed}, "splat": None}),
+            "splat": json.dumps({"runs": {}, "hash": None, "splat": {"runs": timed}}),
         }
 
         def stage(command, text=False, **options):
@@ -69,12 +70,12 @@ def hang_in_doctor(command, options):
 
 @pytest.mark.parametrize(
     ("changes", "misses"),
-    [({}, 0), ({"speedup": 9.0}, 1), ({"during": hang_in_doctor}, 1), ({"backend": "plain torch"}, 2)],
+    [({}, 0), ({"speedup": 9.0}, 1), ({"during": hang_in_doctor}, 1), ({"backend": "plain torch"}, 3)],
 )
 def test_the_report_has_every_stage_and_marks_what_fell_short(gpu_check, changes, misses):
     assert gpu_check(**changes) == bool(misses)
     report = Path("gpu_check.md").read_text()
-    assert report.count("**no**") == misses and report.count("\n## ") == 9 and "1.05 GB" in report
+    assert report.count("**no**") == misses and report.count("\n## ") == 12 and "1.05 GB" in report
 
 
 def test_a_check_that_is_cut_short_has_reported_what_tells_most(gpu_check):
@@ -85,7 +86,7 @@ def test_a_check_that_is_cut_short_has_reported_what_tells_most(gpu_check):
     with pytest.raises(KeyboardInterrupt):
         gpu_check(killed)
     report = Path("gpu_check.md").read_text()
-    assert re.findall(r"(?m)^## (.+?) of", report) == ["Self-test", "Self-test", "20 s", "20 s", "Score"]
+    assert re.findall(r"(?m)^## (.+?) of", report) == [*["Self-test"] * 3, *["20 s"] * 3, "Score"]
     assert "36.00 dB" in report and "| Benchmark of nerf | started, and not finished |" in report
 
 

@@ -35,6 +35,7 @@ NAMES = [
     for model, names in (("hash", HASH), ("nerf", CLASSIC))
     for name in ("pixel sampling", *names, "compositing", "a whole pass")
 ]
+NAMES += [("splat", "rasterising"), ("splat", "sparse Adam")]
 
 
 def check(model, name, device, dtype, seed, *counts):

@@ -17,17 +17,18 @@ from nerfkit.host.threads import thread_count
 
 from .settings import SplatSettings
 
-# A view should have this many Gaussians for each pixel that is not background, if this many photos are trained on.
-# More Gaussians could show more, and would each get fewer updates.
-_DENSITY, _AT_PHOTOS, _POWER = 0.9, 8000, 0.4
-_MAX_DENSITY = 2.0
+# A view of this many pixels that are not background should have this many Gaussians, if this many photos are trained on.
+# More Gaussians could show more, and would each get fewer updates. A larger photo has less detail in each pixel.
+_AT_PIXELS, _IN_VIEW, _AT_PHOTOS = 100_000, 90_000, 8000
+_PIXELS_POWER, _PHOTOS_POWER = 0.8, 0.3
+_MAX_PER_PIXEL = 2.0
 _MIN_PIXELS = 20  # of all the photos, for each Gaussian. With fewer, it would learn one photo's noise.
 _MIN_COUNT = 256
 _BYTES, _MEMORY_SHARE = (
     1300,
     0.7,
 )  # for each Gaussian at the peak, and the share of the free memory that they may take
-_SAMPLES_PER_PIXEL = 130  # in a typical step
+_SAMPLES_PER_PIXEL = 160  # in a typical step
 # Samples in a second. These only set the first count: the later ones follow the speed that was measured.
 _THREAD_SPEED, _GPU_SPEED = 6e8, 3e10
 _VIEWS, _POINTS = 16, 4000  # that are sampled
@@ -51,8 +52,9 @@ class Budget:
 
     def count(self, means: Tensor, samples_per_s: float | None = None) -> int:
         """Return the count to grow to, for Gaussians that are spread like these. Every rank must call it."""
-        density = min(_MAX_DENSITY, _DENSITY * (self._photos(samples_per_s) / _AT_PHOTOS) ** _POWER)
-        wanted = density * self.pixels / _share_in_view(means, self._cameras)
+        in_view = _IN_VIEW * (self.pixels / _AT_PIXELS) ** _PIXELS_POWER
+        in_view *= (self._photos(samples_per_s) / _AT_PHOTOS) ** _PHOTOS_POWER
+        wanted = min(in_view, _MAX_PER_PIXEL * self.pixels) / _share_in_view(means, self._cameras)
         wanted = max(_MIN_COUNT, min(wanted, self.pixels * len(self._cameras) / _MIN_PIXELS))
         return self._max_splats or min(self.limit, *self._backend.world.all_gather_json(int(wanted)))
 

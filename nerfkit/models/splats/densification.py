@@ -46,8 +46,9 @@ def densify(
     copies = is_alive.long() + is_split
     sources = torch.repeat_interleave(copies)
     seconds = (copies.cumsum(dim=0) - 1)[is_split]
+    # One at a time, so that the old moments are freed before the Gaussians are copied.
+    optimizer.bind(optimizer.gaussians, moments := taken(moments, sources))
     gaussians = with_padding(Packed._make(taken(part, sources) for part in optimizer.gaussians), len(sources))
-    moments = taken(moments, sources)
     moments[:, t.WEIGHT : t.ROW] = 0
     for places, half in zip((seconds - 1, seconds), _halves(gaussians.rows[seconds]), strict=True):
         gaussians.rows[places] = half

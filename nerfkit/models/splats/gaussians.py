@@ -1,6 +1,6 @@
 """A set of 3D Gaussians, as a module."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,9 @@ class Gaussians(nn.Module):
         self._packed: Packed | None = None
         for name, view in parameter_views(blank(0, torch.device("cpu")), 0, self._harmonics).items():
             setattr(self, name, nn.Parameter(view))
+
+    def forward(self, *inputs: Any, **named: Any) -> NoReturn:
+        raise InputError("Gaussians have no density to query. Use their parameters, or `render(camera)`")
 
     def __len__(self) -> int:
         return len(self.means)
@@ -83,7 +86,7 @@ class Gaussians(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Take on the count of Gaussians that is being loaded."""
-        count = len(state[f"{prefix}means"]) if f"{prefix}means" in state else len(self)
+        count = state.get(f"{prefix}means", self.means).numel() // 3
         if count != len(self):
             self.adopt(blank(count, self.means.device), count)
         super()._load_from_state_dict(state, prefix, *rest)

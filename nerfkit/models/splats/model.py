@@ -26,7 +26,7 @@ from .settings import SplatSettings
 
 # The `code_digest` of the outputs and losses that kernels/cpu/loss.py computes. Edit them freely: the fused step then
 # steps aside, and yours runs. Change this only together with that kernel.
-_FUSED_CODE = "a6c251a3350fc6ff"
+_FUSED_CODE = "61ec5ef11d54b82b"
 _IMAGE_TRANSMITTANCE = 1 / 512  # what is left below this cannot change an 8-bit image by a level
 _NEAR = 0.1  # of the scene's `near`. Other viewers draw what is nearer than that too, so it must be trained.
 
@@ -64,7 +64,8 @@ class SplatModel(Representation):
         sink = GradientSink(self._schedule.gradients(), errors)
         inputs = self.gaussians.packed(), self.gaussians.tensors(), self._schedule.view_of(batch.camera), sink
         colour, opacity, depth = (part.flatten(0, 1) for part in self.rasteriser(*inputs))
-        output = RayOutput(colour.T.contiguous().T, opacity, lambda: _mean_depth(depth, opacity))
+        parameters = dict(self.gaussians.named_parameters())  # for an extra loss
+        output = RayOutput(colour.T.contiguous().T, opacity, lambda: _mean_depth(depth, opacity), parameters)
         own = weakref.proxy(output)
         return output
 
@@ -76,7 +77,7 @@ class SplatModel(Representation):
 
     def matches_fused_step(self) -> bool:
         functions = self.get_outputs, self.get_loss_dict, losses.charbonnier, losses.block_dssim
-        return True or code_digest(*functions) == _FUSED_CODE
+        return code_digest(*functions) == _FUSED_CODE
 
     def new_schedule(self, store: PixelStore, state: Mapping[str, Tensor]) -> SplatSchedule:
         self._schedule = SplatSchedule(self, self.gaussians, self.rasteriser, self.near_plane, store, state)
@@ -93,12 +94,19 @@ class SplatModel(Representation):
     def field_module(self) -> Gaussians:
         return self.gaussians
 
+    def checkpoint_tensors(self) -> dict[str, dict[str, Tensor]]:
+        """A file's tensors may not share memory, as the views of the packed rows do."""
+        tensors = self.gaussians.state_dict().items()
+        return {"model": {name: part.clone(memory_format=torch.contiguous_format) for name, part in tensors}}
+
     def requirements(self, training: bool) -> Requirements:
         return requirements()
 
     def use_backend(self, backend: Backend) -> Backend:
         self.rasteriser = new_rasteriser(backend)
-        return super().use_backend(backend)
+        super().use_backend(backend)
+        self.gaussians.packed()
+        return backend
 
     def _warm_up(self, fused: bool) -> None:
         warm_up(self.backend, fused)

@@ -145,7 +145,7 @@ class SplatSchedule(Schedule):
     def batches(self, plan: StepPlan) -> Iterator[ImageBatch]:
         background = torch.tensor(self._background).to(self._model.backend.device)
         for index, camera in self._photos[self._world.rank :: self._world.size]:
-            yield batch_of(photo_for(self._store, index, camera), index, camera, background)
+            yield batch_of(self._store, index, camera, background)
 
     def after_step(self, plan: StepPlan, result: StepResult) -> None:
         course, progress = self._course, self._progress

@@ -9,8 +9,9 @@ import numpy as np
 from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, fetch_add, lowest_bit
 
+from ..types import REST, ROW
 from .layout import BOTTOM, DEPTH_BITS, LEFT, RIGHT, TOP, Frame, Scratch
-from .projection import project_lanes
+from .projection import prefetch_ahead, project_lanes
 
 
 @stage
@@ -28,6 +29,9 @@ def project(gaussians: tuple, numbers: Array, has_rest: int, frame: Frame, count
             drawn = project_lanes(
                 gaussians, first, boxes.shape[1], numbers, has_rest, size, frame.projected, boxes
             )
+            prefetch_ahead(gaussians[0], first, ROW)
+            if drawn and has_rest:
+                prefetch_ahead(gaussians[1], first, REST)
             while drawn:
                 index = np.uint64(first + lowest_bit(drawn))
                 drawn &= drawn - 1

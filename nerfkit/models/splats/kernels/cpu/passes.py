@@ -5,14 +5,14 @@ import numpy as np
 from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, emitted, fetch_add, lowest_bit
 
-from ..types import ROW
+from ..types import REST, ROW
 from . import layout as at
 from .adam import update_row
 from .binning import slots_of
 from .blending import blend_tile, blend_tile_backward
 from .layout import PLANE, TILE, TILE_SIDE, Frame, Scratch, place_in_tile
 from .loss import Target, tile_loss
-from .projection import project_lanes_backward
+from .projection import prefetch_ahead, project_lanes_backward
 
 _F = np.float32
 
@@ -131,6 +131,10 @@ def project_backward(
                     slot += 1
             if not has_sums:
                 continue
+            prefetch_ahead(gaussians[0], first, ROW)
+            prefetch_ahead(gaussians[1], first, REST * has_rest)
+            prefetch_ahead(frame.projected, first, ROW)
+            prefetch_ahead(moments, first, moments.shape[1] if len(moments) else 0)
             gradient, rest = (into[0][first:], into[1][first:]) if len(into[0]) else own
             seen = project_lanes_backward(
                 gaussians, first, numbers, has_rest, frame.projected, scratch.sums, gradient, rest

@@ -10,6 +10,7 @@ from ..types import DC, MIN_ALPHA, REST, ROW, SH_DC
 from . import layout
 from .layout import RED, TILE_SIDE
 
+_AHEAD = 32  # Gaussians
 _TO_LOG2 = math.log2(math.e)
 
 
@@ -103,6 +104,13 @@ def project_lanes_backward(
     columns += [*(d * SH_DC for d in d_colour), total[layout.SUM_WEIGHT], total[layout.SUM_ERROR]]
     _add_columns(code, gradient, [is_seen.choose(each, 0) for each in columns], ROW)
     return is_seen.bits()
+
+
+@emitted
+def prefetch_ahead(code: Code, rows: Memory, first: Value, width: Value) -> None:
+    """Start fetching the rows of some later lanes, which are likely to be needed if these were."""
+    with code.loop(width * NATIVE, ROW) as place:
+        rows.prefetch((first + _AHEAD) * width + place)
 
 
 def _view(numbers: Memory) -> Callable[[int], Value]:

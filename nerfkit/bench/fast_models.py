@@ -1,4 +1,4 @@
-"""The hash model on Easyship: the default path against the reference backend, and against one thread."""
+"""The hash and splat models on Easyship: the default path against the reference backend, and against one thread."""
 
 import logging
 import time
@@ -11,11 +11,14 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.config.settings import Settings
 from nerfkit.data.extent import Subject
 from nerfkit.data.pixels import PixelStore
-from nerfkit.models.hashgrid.model import HashModel
+from nerfkit.models.base import Representation
 from nerfkit.models.hashgrid.settings import HASH_RATE
+from nerfkit.models.registry import new_model
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.training.meter import Meter
 from nerfkit.training.trainer import Trainer, timed_step
+from nerfkit.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +28,46 @@ _GPU_WARM_UP = 20
 
 @dataclass(frozen=True)
 class TimingPlan:
-    after: int  # steps on the default path before the timing begins
+    after: int  # steps of the hash model on the default path before the timing begins
+    splat_steps: int  # the same for the splat model. They are a whole run, so the Gaussians have grown.
     turns: int  # for each case. They alternate, so that drift in the machine's speed affects them alike.
     seconds: float  # of a turn
 
 
-QUICK, FULL = TimingPlan(1000, 2, 1.0), TimingPlan(8000, 5, 3.0)
+QUICK, FULL = TimingPlan(1000, 400, 2, 1.0), TimingPlan(8000, 3000, 5, 3.0)
 
 
 def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: TimingPlan) -> dict[str, Any]:
-    """Time the hash model, given the classic workload's settings. The cases take turns at training one model."""
+    """Time the hash model, given the classic workload's settings."""
     log.info("Timing the hash model.")
-    settings = settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9)
-    all_threads = torch.get_num_threads()
-    model = HashModel(settings)
+    model = _prepared(settings.changed(model="hash", lrate=HASH_RATE, N_iters=10**9), subject)
+    return _time(Trainer(model, store, {}), store, plan.after, plan, "samples_per_s")
+
+
+def time_splats(settings: Settings, store: PixelStore, subject: Subject, plan: TimingPlan) -> dict[str, Any]:
+    log.info("Timing the splat model.")
+    settings = settings.changed(model="splat", lrate=1.0, N_iters=plan.splat_steps)
+    start = Checkpoint(settings, _prepared(settings, subject), {})
+    warm_start(start, store, None)
+    result = _time(Trainer(start.model, store, start.training), store, plan.splat_steps, plan, "iters_per_s")
+    return result | {"gaussians": len(start.model.get_parameter("gaussians.means"))}
+
+
+def _prepared(settings: Settings, subject: Subject) -> Representation:
+    model = new_model(settings)
     model.subject = subject
-    default = model.prepare(settings.compute, training=True, fused=True)
-    trainer = Trainer(model, store, {})
-    for step in range(plan.after):
+    model.prepare(settings.compute, training=True, fused=True)
+    return model
+
+
+def _time(trainer: Trainer, store: PixelStore, after: int, plan: TimingPlan, rate: str) -> dict[str, Any]:
+    """Take `after` steps, and then let the cases take turns at training the model. Speed-ups are in this `rate`."""
+    model, default = trainer.model, trainer.backend
+    settings = model.settings
+    all_threads = torch.get_num_threads()
+    for step in range(after):
         trainer.step(step, 0)
-    step = plan.after
+    step = after
 
     cases = {"reference": ("reference", all_threads), "default": ("auto", all_threads)}
     if default.device.type == "cpu" and all_threads > 1:
@@ -69,8 +92,8 @@ def time_hash(settings: Settings, store: PixelStore, subject: Subject, plan: Tim
         torch.set_num_threads(all_threads)
     figures = {name: meter.take() for name, meter in meters.items()}
     for name, rates in figures.items():
-        speedup = rates["samples_per_s"] / figures["reference"]["samples_per_s"]
-        runs[name] |= {"first_step": plan.after + 1, "last_step": step, "step_s": 1 / rates["iters_per_s"]}
+        speedup = rates[rate] / figures["reference"][rate]
+        runs[name] |= {"first_step": after + 1, "last_step": step, "step_s": 1 / rates["iters_per_s"]}
         runs[name] |= {**rates, "speedup": speedup}
     model.use_backend(default)
     return {"runs": runs, "render": _time_render(Renderer(model), store.cameras[0])}
