@@ -87,7 +87,7 @@ def test_a_small_gaussian_is_projected_as_the_cameras_own_lens_projects_its_poin
         spread = 1e3 * (places[1:] - places[0])
         assert relative_error(projected.centres[index], places[0]) < 1e-5
         assert relative_error(projected.covariances[index], spread.T @ spread + 0.3 * torch.eye(2)) < 1e-3
-    assert relative_error(projected.features[:, 3], depths) < 1e-5
+    assert relative_error(projected.features[:, 3], 1 / depths) < 1e-5
 
 
 def test_the_harmonics_are_orthonormal_with_inrias_signs():
@@ -107,9 +107,9 @@ def test_gaussians_are_drawn_as_other_viewers_draw_them(kind):
     alpha = 0.6 * torch.exp(-0.5 * torch.arange(17.0) ** 2 / (2**2 + 0.3))
     torch.testing.assert_close(colour[12, 16:, 0], alpha * (alpha > 1 / 255), atol=1e-4, rtol=0)
     assert colour[12, 16].tolist() == pytest.approx([0.6, 0, 0.4 * 0.99], abs=1e-4)
-    assert [opacity[12, 16], depth[12, 16]] == pytest.approx([0.996, 0.6 * 2 + 0.396 * 4], abs=3e-4)
-    medians = kind(Work()).forward(gaussians, view_of(AHEAD, median_depth=True))[0].depth
-    assert medians[12, 16:19].tolist() == [2, 2, 4]
+    assert [opacity[12, 16], depth[12, 16]] == pytest.approx([0.996, 0.6 / 2 + 0.396 / 4], abs=3e-4)
+    medians = kind(Work()).forward(gaussians, view_of(AHEAD, median_depth=True))[0].inverse_depth
+    assert medians[12, 16:19].tolist() == [1 / 2, 1 / 2, 1 / 4]
 
 
 @pytest.mark.parametrize("size", [(70, 45), (1, 1), (32, 64)], ids=str)

@@ -93,10 +93,9 @@ def test_a_room_has_no_haze_and_no_holes():
         with torch.no_grad():
             colour, opacity, depth = model.render(camera, RenderOptions(exact=True))
         ratios = depth.flatten() / truth  # of the mean depth, which faint haze and a faint hole both move
-        shares = [float(each.float().mean()) for each in (ratios < 0.7, ratios > 1.5, opacity < 0.95)]
+        shares = [float(each.float().mean()) for each in (ratios < 0.7, ratios > 1.3, opacity < 0.95)]
         score = psnr((255 * colour.clamp(0, 1)).round().byte().numpy(), frame.pixels(True)[..., :3])
-        print(shares, score)
-        assert shares[0] < 0.03 and shares[1] < 0.03 and shares[2] < 0.005 and score > 22
+        assert shares[0] < 0.03 and shares[1] < 0.03 and shares[2] < 0.005 and score > 26
     upward = Camera.with_fov(look_at(np.array([0, 0, 3.0]), np.array([0, 0.1, 9]), np.eye(3)[0]), 90, 32, 32)
     assert Renderer(model).render(upward).rgba[..., 3].min() > 245  # no photo looks there
 
@@ -310,7 +309,7 @@ def test_it_renders_with_depth_in_strips_and_in_a_crop(run, nerfkit, monkeypatch
     )
     camera = tiny().cameras("val")[0]
     truth = ((true_surface("tiny", camera) - camera.position) @ camera.forward).reshape(32, 32)
-    assert np.nanmedian(np.abs(np.load("whole_depth.npy") - truth)) < 0.1
+    assert np.nanmedian(np.abs(np.load("whole_depth.npy") - truth)) < 0.15  # a pixel is 0.09 wide there
 
     monkeypatch.setattr(SplatModel, "strip_pixels", 5 * 32)
     nerfkit(*flags, "--out", "strips.png")

@@ -122,7 +122,9 @@ def with_classic_sizes(config: Values) -> Values:
 
 def idle_keys(name: str) -> set[str]:
     """Return the keys that only other models use."""
-    return {key for each in MODELS.values() for key in each.keys} - set(spec_of(name).keys)
+    spec = spec_of(name)
+    used = *spec.keys, *(MODELS[_DEFAULT_MODEL].keys if spec.starts_from_nerf else ())
+    return {key for each in MODELS.values() for key in each.keys} - set(used)
 
 
 def note_idle_keys(values: Mapping[str, Any]) -> None:

@@ -17,11 +17,13 @@ from nerfkit.host.threads import thread_count
 
 from .settings import SplatSettings
 
-# A view of this many pixels that are not background should have this many Gaussians, if this many photos are trained on.
+# A view with this many pixels that are not background should have this many Gaussians, in a run of this many photos.
 # More Gaussians could show more, and would each get fewer updates. A larger photo has less detail in each pixel.
-_AT_PIXELS, _IN_VIEW, _AT_PHOTOS = 100_000, 90_000, 8000
+_AT_PIXELS, _IN_VIEW, _AT_PHOTOS = 100_000, 115_000, 8000
 _PIXELS_POWER, _PHOTOS_POWER = 0.8, 0.3
 _MAX_PER_PIXEL = 2.0
+# That is for foliage, whose neighbouring pixels differ by this many levels. Plainer photos need fewer.
+_AT_CONTRAST, _CONTRAST_POWER, _CONTRAST_FACTORS = 14.0, 0.6, (0.5, 1.25)
 _MIN_PIXELS = 20  # of all the photos, for each Gaussian. With fewer, it would learn one photo's noise.
 _MIN_COUNT = 256
 _BYTES, _MEMORY_SHARE = (
@@ -42,8 +44,12 @@ class Budget:
         self._cameras = store.cameras
         self._photos_per_step = settings.train.accumulate * backend.world.size
         self._backend = backend
-        shown = [store.silhouette(index, unknown=0) for index in spaced_indices(len(store.cameras), _VIEWS)]
-        self.pixels = max(1.0, float(np.mean([np.count_nonzero(each) for each in shown])))
+        indices = spaced_indices(len(store.cameras), _VIEWS)
+        pixels, differences = np.mean([_shown(store, index) for index in indices], axis=0)
+        self.pixels = max(1.0, float(pixels))
+        self._detail = np.clip(
+            (differences / self.pixels / _AT_CONTRAST) ** _CONTRAST_POWER, *_CONTRAST_FACTORS
+        )
         fitting = held + int(_MEMORY_SHARE * free_bytes(backend.device) / _BYTES / backend.world.local_size)
         if self._max_splats and self._max_splats > fitting:
             needs = f"max_splats = {self._max_splats:,} needs about {self._max_splats * _BYTES / 1e9:.2g} GB"
@@ -52,7 +58,7 @@ class Budget:
 
     def count(self, means: Tensor, samples_per_s: float | None = None) -> int:
         """Return the count to grow to, for Gaussians that are spread like these. Every rank must call it."""
-        in_view = _IN_VIEW * (self.pixels / _AT_PIXELS) ** _PIXELS_POWER
+        in_view = _IN_VIEW * self._detail * (self.pixels / _AT_PIXELS) ** _PIXELS_POWER
         in_view *= (self._photos(samples_per_s) / _AT_PHOTOS) ** _PHOTOS_POWER
         wanted = min(in_view, _MAX_PER_PIXEL * self.pixels) / _share_in_view(means, self._cameras)
         wanted = max(_MIN_COUNT, min(wanted, self.pixels * len(self._cameras) / _MIN_PIXELS))
@@ -68,6 +74,14 @@ class Budget:
             samples_per_s = _THREAD_SPEED * thread_count() if is_cpu else _GPU_SPEED
         samples = samples_per_s * self._train.max_time * self._backend.world.size
         return min(by_steps, samples / (_SAMPLES_PER_PIXEL * self.pixels))
+
+
+def _shown(store: PixelStore, index: int) -> tuple[int, int]:
+    """Return the count of a photo's pixels that are not background, and the sum of their steps to a neighbour."""
+    is_shown = store.silhouette(index, unknown=0) > 0
+    green = store.image(index)[..., 1].astype(np.int16)
+    steps = np.abs(green[1:, 1:] - green[:-1, :-1]) * (is_shown[1:, 1:] & is_shown[:-1, :-1])
+    return int(is_shown.sum()), int(steps.sum())
 
 
 def _share_in_view(means: Tensor, cameras: Sequence[Camera]) -> float:

@@ -15,12 +15,12 @@ from .kernels.packing import taken, with_padding
 from .kernels.reference import rotation_matrices
 from .kernels.types import Packed
 
-_MIN_WEIGHT = 0.5  # pixels, over all the photos
+_MIN_WEIGHT = 2.0  # pixels, over all the photos
 _MIN_LOGIT = -4.0
 _MAX_GROWTH = 0.6  # of the count, at one time
 # Two halves, this many deviations from the middle of the longest axis, look much like the whole.
-_SHIFT, _SHRINK, _FADE = 0.7, 0.65, 0.8
-_LARGE = 4.0  # pixels
+_SHIFT, _SHRINK, _FADE = 0.6, 0.75, 0.75
+_LARGE = 2.0  # pixels
 _YOUNG = 3.0  # updates that the halves are taken to have had, so that their mean squares adapt quickly
 
 

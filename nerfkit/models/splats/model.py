@@ -26,7 +26,7 @@ from .settings import SplatSettings
 
 # The `code_digest` of the outputs and losses that kernels/cpu/loss.py computes. Edit them freely: the fused step then
 # steps aside, and yours runs. Change this only together with that kernel.
-_FUSED_CODE = "61ec5ef11d54b82b"
+_FUSED_CODE = "68a7291175e0a19c"
 _IMAGE_TRANSMITTANCE = 1 / 512  # what is left below this cannot change an 8-bit image by a level
 _NEAR = 0.1  # of the scene's `near`. Other viewers draw what is nearer than that too, so it must be trained.
 
@@ -42,7 +42,7 @@ class SplatModel(Representation):
         self.gaussians = Gaussians(settings.group(SplatSettings).sh_degree)
 
     def render(self, camera: Camera, options: RenderOptions) -> Sight:
-        """The depth is the median, or under `options.exact` the mean, which has a gradient."""
+        """The depth is the median, or under `options.exact` the harmonic mean, which has a gradient."""
         options.check_interrupt()
         view = View(
             view_numbers(camera, self.near_plane, options.crop),
@@ -53,8 +53,8 @@ class SplatModel(Representation):
             min_transmittance=MIN_TRANSMITTANCE if options.exact else _IMAGE_TRANSMITTANCE,
             median_depth=not options.exact,
         )
-        colour, opacity, depth = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
-        return Sight(colour, opacity, depth if view.median_depth else _mean_depth(depth, opacity))
+        colour, opacity, inverse = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
+        return Sight(colour, opacity, _depth(inverse, 1.0 if view.median_depth else opacity))
 
     def get_outputs(self, batch: ImageBatch) -> RayOutput:
         def errors() -> Tensor:
@@ -63,9 +63,9 @@ class SplatModel(Representation):
 
         sink = GradientSink(self._schedule.gradients(), errors)
         inputs = self.gaussians.packed(), self.gaussians.tensors(), self._schedule.view_of(batch.camera), sink
-        colour, opacity, depth = (part.flatten(0, 1) for part in self.rasteriser(*inputs))
+        colour, opacity, inverse = (part.flatten(0, 1) for part in self.rasteriser(*inputs))
         parameters = dict(self.gaussians.named_parameters())  # for an extra loss
-        output = RayOutput(colour.T.contiguous().T, opacity, lambda: _mean_depth(depth, opacity), parameters)
+        output = RayOutput(colour.T.contiguous().T, opacity, lambda: _depth(inverse, opacity), parameters)
         own = weakref.proxy(output)
         return output
 
@@ -112,5 +112,7 @@ class SplatModel(Representation):
         warm_up(self.backend, fused)
 
 
-def _mean_depth(depth_sum: Tensor, opacity: Tensor) -> Tensor:
-    return torch.where(opacity > 0, depth_sum / opacity.clamp(min=1e-6), 0)
+def _depth(inverse_depth: Tensor, weight: Tensor | float) -> Tensor:
+    """Inverse depths are blended, or the little light that reaches a sky would carry a wall's depth far away."""
+    is_hit = inverse_depth > 0
+    return is_hit * weight / torch.where(is_hit, inverse_depth, 1)

@@ -22,7 +22,7 @@ def morton_order(points: Tensor, shift: float = 0.0) -> Tensor:
 
 
 def neighbour_distances(points: Tensor, rank: int) -> Tensor:
-    """Return about the [M] distances to each point's `rank`-th nearest neighbour, and never less. It may be infinite."""
+    """Return close upper bounds on the [M] distances to each point's `rank`-th nearest neighbour."""
     best = torch.full((len(points),), torch.inf)
     for shift in 0.0, 0.3:  # The curve jumps between cells, and two curves seldom both do.
         order = morton_order(points, shift)

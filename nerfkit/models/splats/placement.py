@@ -4,18 +4,14 @@ M  points
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.rays import Rays, camera_rays
+from nerfkit.cameras.rays import camera_rays
 from nerfkit.data.pixels import PixelStore, random_background_for
-from nerfkit.data.scene import subsample
 from nerfkit.errors import RunError
 from nerfkit.models.base import RenderOptions, Representation, TrainedNerf
 from nerfkit.models.ray_model import RayModel
@@ -27,8 +23,8 @@ from .kernels.packing import blank, parameter_views
 from .kernels.types import Packed
 from .neighbours import morton_order, neighbour_distances
 
-_FIRST_SHARE = 0.6  # of the budget
-_CANDIDATES = 3  # points that are rendered, for each that is kept
+_FIRST_SHARE = 0.85  # of the budget. A Gaussian that is placed gains more than one that comes of a split.
+_CANDIDATES = 2  # points that are rendered, for each that is kept
 _TRIES = 3  # pixels that are looked at, for each that is rendered
 _SOLID = 0.5  # the least opacity that is a surface
 _SIZE = 0.5  # of the distance to the third neighbour
@@ -117,7 +113,7 @@ def _surface_points(
 
 
 def _chosen_pixels(store: PixelStore, index: int, count: int, random: np.random.Generator) -> Tensor:
-    """Return about `count` of a photo's pixels that are not background or masked. Half of them are drawn by contrast."""
+    """Return about `count` of a photo's pixels that are not background or masked, half of them by their contrast."""
     image = store.image(index)
     height, width, _ = image.shape
     if store.has_plain_background or store.mask(index) is not None or not image[::8, ::8, 3].all():
@@ -126,7 +122,9 @@ def _chosen_pixels(store: PixelStore, index: int, count: int, random: np.random.
     else:
         pixels = random.integers(height * width, size=_TRIES * count)
     flat = image.reshape(-1, 4)[:, 1]
-    around = [flat[np.clip(pixels + step, 0, len(flat) - 1)] for step in (0, -2, 2, -2 * width, 2 * width)]
-    contrast = np.ptp(around, axis=0).astype(np.float32)
+    around = np.clip(pixels + np.array([0, -2, 2, -2 * width, 2 * width])[:, None], 0, len(flat) - 1)
+    if (mask := store.mask(index)) is not None:
+        around = np.where(mask.ravel()[around], around, pixels)
+    contrast = np.ptp(flat[around], axis=0).astype(np.float32)
     chances = (contrast + contrast.sum() / max(1, len(pixels)) + 1e-3) / random.exponential(size=len(pixels))
     return torch.from_numpy(np.unique(pixels[np.argsort(-chances)[:count]]))

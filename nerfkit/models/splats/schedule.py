@@ -19,6 +19,7 @@ from nerfkit.models.base import Representation
 from nerfkit.models.image_model import photos_of_step
 from nerfkit.models.schedule import Schedule, StepPlan, StepResult
 from nerfkit.rays.batch import ImageBatch
+from nerfkit.rays.output import RayOutput
 
 from .budget import Budget
 from .densification import densify
@@ -30,7 +31,7 @@ from .kernels.types import Packed, View, view_numbers
 from .photos import batch_of, photo_for
 
 # The learning rates are several times the paper's, since a Gaussian gets hundreds of updates and not thousands.
-_MEAN_RATES = 0.4, 0.025  # in pixels, at first and at last
+_MEAN_RATES = 0.35, 0.015  # in pixels, at first and at last
 _SCALE_RATE, _ROTATION_RATE, _OPACITY_RATE, _DC_RATE, _REST_RATE = 0.04, 0.02, 0.1, 0.015, 0.004
 _HOLD, _LAST_RATE = (
     0.45,
@@ -41,7 +42,9 @@ _HALF_UNTIL = 0.25  # the progress up to which photos have half their width and 
 _MIN_SIDE = 64  # pixels, below which they are not halved
 _GROWN_AT, _LAST_ROUND = 0.5, 0.65  # the progress at which the budget is reached, and densification ends
 _MAX_ROUNDS = 24
-_CUT = 0.02  # Training stops a pixel at this transmittance, which saves a third of the blending.
+# The transmittance at which training stops a pixel, at first and at last. Stopping early saves a third of the blending,
+# and lets that much of the background through.
+_CUTS = 0.03, 0.002
 _PIXEL_VIEWS = 24
 
 
@@ -125,12 +128,11 @@ class SplatSchedule(Schedule):
     def view_of(self, camera: Camera) -> View:
         """Return how a camera of the step under way is rendered."""
         numbers = view_numbers(camera, self._near, self._space)
-        return View(numbers, camera.width, camera.height, self._background, self._gaussians.has_rest, _CUT)
+        cut = _CUTS[0] * (_CUTS[1] / _CUTS[0]) ** self._progress**2
+        return View(numbers, camera.width, camera.height, self._background, self._gaussians.has_rest, cut)
 
     def gradients(self) -> Packed:
-        """Return the optimiser's gradient. The parameters' own are its views, so a loss on them adds to it."""
-        for name, view in self._gaussians.views_of(self._adam.gradients).items():
-            getattr(self._gaussians, name).grad = view
+        """Return the optimiser's gradient."""
         return self._adam.gradients
 
     def fused_step(
@@ -147,6 +149,16 @@ class SplatSchedule(Schedule):
         for index, camera in self._photos[self._world.rank :: self._world.size]:
             yield batch_of(self._store, index, camera, background)
 
+    def record(self, batch: ImageBatch, output: RayOutput, errors: Tensor) -> None:
+        """Hand the optimiser the gradient of any loss on the parameters themselves, which autograd has kept."""
+        for name, view in self._gaussians.views_of(self._adam.gradients).items():
+            if (parameter := getattr(self._gaussians, name)).grad is not None:
+                view.add_(parameter.grad)
+                parameter.grad = None
+
+    def discard_step(self) -> None:
+        self._gaussians.zero_grad()
+
     def after_step(self, plan: StepPlan, result: StepResult) -> None:
         course, progress = self._course, self._progress
         self.age = plan.step + 1
@@ -162,6 +174,7 @@ class SplatSchedule(Schedule):
             self._densify(plan.elapsed)
 
     def state(self) -> dict[str, Tensor]:
+        self._rasteriser.release()  # a checkpoint is about to be written
         numbers = asdict(self._course).items()
         return {f"splats.{name}": torch.tensor(value, dtype=torch.float64) for name, value in numbers}
 
@@ -185,6 +198,7 @@ class SplatSchedule(Schedule):
         # Only a limit makes it give up Gaussians that it has a use for.
         goal = min(max(int(goal), len(gaussians)), self._budget.limit)
         is_kept = is_in_dome(means, self._model.subject)
+        self._rasteriser.release()
         epochs = course.pixels / len(self._store.rgba)
         gaussians.adopt(*densify(self._adam, len(gaussians), goal, is_kept, epochs))
         course.round_progress = self._progress

@@ -64,7 +64,7 @@ def _results(
     rasteriser: Rasteriser, gaussians: Packed, view: View, upstream: Images, errors: Tensor
 ) -> dict[str, Tensor]:
     images, saved = rasteriser.forward(gaussians, view)
-    medians = rasteriser.forward(gaussians, view._replace(median_depth=True))[0].depth
+    medians = rasteriser.forward(gaussians, view._replace(median_depth=True))[0].inverse_depth
     gradient = zeros_like(gaussians)
     rasteriser.backward(gaussians, view, saved, upstream, errors, gradient)
     results = {f"the {name}": image.flatten(0, 1) for name, image in images._asdict().items()}

@@ -6,8 +6,21 @@ versions of the first five functions, so it has no loops and no branches. `refer
 
 from typing import Any
 
-from .types import BLUR, CENTRE, CROP, EYE, FISHEYE, FOCAL, LENS, LIMITS, MAX_ANGLE, MAX_RADIUS, MAX_SQUARE
-from .types import NEAR, ROTATION
+from .types import (
+    BLUR,
+    CENTRE,
+    CROP,
+    EYE,
+    FISHEYE,
+    FOCAL,
+    LENS,
+    LIMITS,
+    MAX_ANGLE,
+    MAX_RADIUS,
+    MAX_SQUARE,
+    NEAR,
+    ROTATION,
+)
 
 V = Any  # a vector, or a tuple of them
 
@@ -165,7 +178,7 @@ def ideal_lens_backward(point: V, view: V, ideal: V, d_place: V, d_rows: V, d_de
 
 
 def distortion(place: V, view: V) -> V:
-    """Return the distorted place, and its derivatives of the first (uu, uv, vv) and second order, which are symmetric."""
+    """Return the distorted place, its first derivatives (uu, uv, vv) and its second. Both are symmetric."""
     u, v = place
     k1, k2, k3 = triple(view, LENS)
     k4, p1, p2 = triple(view, LENS + 3)
@@ -208,7 +221,7 @@ def footprint(row: V, view: V) -> V:
     return centre, (xx, xy, yy), scaled(inverse, (yy, -xy, xx)), ideal, (point, lens, shape, unit_x, unit_y)
 
 
-def footprint_backward(view: V, found: V, first: V, second: V, d_depth: V) -> V:
+def footprint_backward(view: V, found: V, first: V, second: V, d_inverse_depth: V) -> V:
     """Return the gradients of the mean, the log scales and the quaternion. `found` is from `footprint`.
 
     With d as a pixel's gradient for the logarithm of alpha, and x and y from the centre to that pixel, `first` holds
@@ -242,6 +255,7 @@ def footprint_backward(view: V, found: V, first: V, second: V, d_depth: V) -> V:
     d_slopes = dot(d_row_u, row_u), dot(d_row_u, row_v) + dot(d_row_v, row_u), dot(d_row_v, row_v)
     d_place = d_u * uu + d_v * uv + dot(d_slopes, lens[2][0]), d_u * uv + d_v * vv + dot(d_slopes, lens[2][1])
     d_rows = mixed(uu, d_row_u, uv, d_row_v), mixed(uv, d_row_u, vv, d_row_v)
+    d_depth = -d_inverse_depth / (ideal[2] * ideal[2])
     d_point = ideal_lens_backward(point, view, ideal, d_place, d_rows, d_depth)
     return combined(rotation, d_point), d_log_scales, d_quaternion
 

@@ -46,6 +46,9 @@ class Rasteriser:
         """Add the Gaussians' gradient to `into`, with their WEIGHT, and their ERROR from [height, width] `errors`."""
         raise NotImplementedError
 
+    def release(self) -> None:
+        """Free the buffers that are kept from view to view, to make room for a copy of the Gaussians."""
+
     def new_optimizer(self, gaussians: Packed, world: ProcessGroup) -> SparseAdam:
         return SparseAdam(gaussians, world)
 
@@ -75,7 +78,7 @@ class _Rasterise(torch.autograd.Function):
         context.inputs = rasteriser, gaussians, view, saved, sink
         context.save_for_backward(*parameters)  # so that changing one in place is an error
         if view.median_depth:
-            context.mark_non_differentiable(images.depth)
+            context.mark_non_differentiable(images.inverse_depth)
         return tuple(images)
 
     @staticmethod
@@ -84,7 +87,9 @@ class _Rasterise(torch.autograd.Function):
         rasteriser, gaussians, view, saved, sink = context.inputs
         count, harmonics, _ = context.saved_tensors[-1].shape
         images = Images._make(part.contiguous() for part in upstream)
-        errors = sink.errors().view_as(images.depth) if sink else torch.zeros_like(images.depth)
+        errors = (
+            sink.errors().view_as(images.inverse_depth) if sink else torch.zeros_like(images.inverse_depth)
+        )
         gradient = sink.gradient if sink else zeros_like(gaussians)
         rasteriser.backward(gaussians, view._replace(median_depth=False), saved, images, errors, gradient)
         views = parameter_views(gradient, count, harmonics)

@@ -24,7 +24,7 @@ class Projected(NamedTuple):
     centres: Tensor  # [N, 2] in pixels
     covariances: Tensor  # [N, 2, 2]
     opacities: Tensor  # [N]
-    features: Tensor  # [N, 6] to be blended: the colour, the depth, and the two spare columns
+    features: Tensor  # [N, 6] to be blended: the colour, the inverse depth, and the two spare columns
 
 
 def rotation_matrices(quaternions: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def project(gaussians: Packed, view: View) -> Projected:
     if view.has_rest:
         basis = torch.stack(harmonics(F.normalize(offsets, dim=1).unbind(dim=1)), dim=1)
         colours = colours + (basis[..., None] * gaussians.rest[order, :45].view(-1, 15, 3)).sum(dim=1)
-    features = torch.column_stack([colours.clamp(min=0), depths, rows[:, t.PARAMETERS :]])
+    features = torch.column_stack([colours.clamp(min=0), 1 / depths, rows[:, t.PARAMETERS :]])
     centres = places * focal + numbers[t.CENTRE : t.LIMITS]
     return Projected(centres, covariances, rows[:, t.LOGIT].sigmoid(), features)
 
@@ -74,8 +74,9 @@ def rasterise(projected: Projected, pixels: Tensor, view: View) -> Tensor:
     weights = alpha * transmittance * (transmittance > view.min_transmittance)
     blended = torch.column_stack([weights @ features, weights.sum(dim=1)])
     if view.median_depth:  # that of the last Gaussian that more than half the light reaches
-        depths = features[:, 3] * ((weights > 0) & (transmittance > 0.5))
-        blended[:, 3] = F.pad(depths, (1, 0)).amax(dim=1)
+        depths = ((weights > 0) & (transmittance > 0.5)) / features[:, 3]
+        farthest = F.pad(depths, (1, 0)).amax(dim=1)
+        blended[:, 3] = torch.where(farthest > 0, 1 / farthest, 0)
     return blended
 
 
@@ -101,9 +102,9 @@ class TorchRasteriser(Rasteriser):
         projected = project(leaves, view)
         sums = [torch.zeros_like(part) for part in projected]
         # The spare columns are 0, and are blended like colours. Their gradients are then WEIGHT and ERROR.
-        spare = torch.ones_like(upstream.depth), errors
+        spare = torch.ones_like(upstream.inverse_depth), errors
         for_opacity = upstream.opacity - upstream.colour @ upstream.colour.new_tensor(view.background)
-        gradient = torch.dstack([upstream.colour, upstream.depth, *spare, for_opacity])
+        gradient = torch.dstack([upstream.colour, upstream.inverse_depth, *spare, for_opacity])
         for window, pixels, chosen in _tiles(projected, view):
             own = Projected._make(part.detach()[chosen].requires_grad_() for part in projected)
             parts = torch.autograd.grad(rasterise(own, pixels, view), own, gradient[window].flatten(0, 1))

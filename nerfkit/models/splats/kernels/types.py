@@ -35,11 +35,11 @@ WEIGHT, ERROR = 14, 15
 # The spare columns of Adam's first moments add those up. Those of its second moments hold the count of a Gaussian's
 # updates, and the size of a pixel where it stands.
 AGE, PIXEL = 14, 15
-BETA_1, BETA_2 = 0.6, 0.99
+BETA_1, BETA_2 = 0.75, 0.99
 # These are added to the normalised gradients of the log scales and the logit, so a Gaussian shrinks and fades unless
 # the photos agree that it should not. That keeps out haze, and leaves fewer Gaussians to blend at each pixel.
 SCALE_DECAY, OPACITY_DECAY = 0.08, 0.04
-REST_DECAY = 0.7  # AdamW's weight decay, for the higher harmonics, which would otherwise learn single photos
+REST_DECAY = 0.3  # AdamW's weight decay, for the higher harmonics, which would otherwise learn single photos
 EPSILON = 1e-15
 MAX_REST_STEP = 30.0  # learning rates. Only a loss on the higher harmonics themselves comes near it.
 MAX_LOGIT = 4.59  # just under MAX_ALPHA, above which there would be no gradient
@@ -57,7 +57,9 @@ class Images(NamedTuple):
 
     colour: Tensor  # [height, width, 3] over the background
     opacity: Tensor  # [height, width]
-    depth: Tensor  # [height, width]: the sum of the depths by their weights, or else their median
+    inverse_depth: (
+        Tensor  # [height, width]: the sum by the weights, or else the median. It is 0 where nothing is.
+    )
 
 
 # Places in `View.numbers`
@@ -105,8 +107,8 @@ def view_numbers(camera: Camera, near: float, crop: Box | None = None) -> Tensor
 
 
 # The default loss
-CHARBONNIER = 0.2  # the error at which the colour loss turns from quadratic to linear
-SSIM_WEIGHT = 0.12
+CHARBONNIER = 0.4  # the error at which the colour loss turns from quadratic to linear
+SSIM_WEIGHT = 0.04
 SSIM_BLOCK = 4  # pixels along the side of a window
 SSIM_C1, SSIM_C2 = 0.01**2, 0.03**2
 

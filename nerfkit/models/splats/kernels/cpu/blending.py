@@ -1,8 +1,8 @@
 """Blending a tile's Gaussians front to back, and the backward pass of that, which goes front to back too.
 
 The unit of work is a pair of a Gaussian and a block of pixels that it reaches. One loop finds some Gaussians'
-blocks, the next lists their pairs, a third blends those, and the backward pass reads their alphas again. In one loop, the chain from a pixel's place to its colour
-would be too long for a CPU to overlap many.
+blocks, the next lists their pairs, a third blends those, and the backward pass reads their alphas again.
+In one loop, the chain from a pixel's place to its colour would be too long for a CPU to overlap many.
 
 The backward pass keeps two numbers for a pixel: its transmittance, and what is still to come of its colour, dotted
 with its gradient.

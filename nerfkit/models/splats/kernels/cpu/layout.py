@@ -20,6 +20,7 @@ TILE = TILE_SIDE**2
 BATCH = 32  # entries that go through each loop of the blending together
 
 # A projected Gaussian's row. Its alpha is 2 to the power of LOG_OPACITY + XX x x + XY x y + YY y y.
+# DEPTH holds the inverse of its depth, which is blended like a colour.
 X, Y, XX, XY, YY, LOG_OPACITY, RED, DEPTH = 0, 1, 2, 3, 4, 5, 6, 9
 # The ellipse within which that is above MIN_ALPHA. At a height y it runs from SLANT y, to either side, for the root of
 # WIDTH - TAPER y y. It reaches farthest to the right at the height TIP.

@@ -19,7 +19,7 @@ _F = np.float32
 
 @stage
 def render(frame: Frame, images: tuple, median_depth: bool, scratch: Scratch, counter: Array) -> int:
-    """Write tiles of the images. Each of these three passes returns its count of pairs, or -1 if a tile's did not fit."""
+    """Write tiles of the images. Each pass over tiles returns its count of pairs, or -1 if some did not fit."""
     colour, opacity, depth = images
     pixels = scratch.pixels
     plane = at.MEDIAN if median_depth else at.DEPTH_SUM

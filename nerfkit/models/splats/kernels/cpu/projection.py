@@ -30,9 +30,10 @@ def project_lanes(
     view = _view(numbers)
     row = _load_columns(gaussians[0] + first * ROW, ROW)
     centre, covariance, conic, ideal, _ = formulas.footprint(row, view)
-    log_opacity = formulas.opacity_of(row).at_least(1e-9).log()
+    opacity = formulas.opacity_of(row)
+    log_opacity = opacity.at_least(1e-9).log()
     reach = 2 * (log_opacity - math.log(MIN_ALPHA))  # in squared standard deviations
-    is_drawn = ideal[3] & formulas.is_in_crop(row, view) & (reach > 0) & (conic[0] > 0)
+    is_drawn = ideal[3] & formulas.is_in_crop(row, view) & (opacity > MIN_ALPHA) & (conic[0] > 0)
     box = []
     for middle, variance, pixels in zip(centre, covariance[::2], size, strict=True):
         radius = (reach * variance).sqrt()
@@ -55,7 +56,7 @@ def project_lanes(
         powers = conic[0] * (-_TO_LOG2 / 2), conic[1] * -_TO_LOG2, conic[2] * (-_TO_LOG2 / 2)
         columns = [*centre, *powers, log_opacity * _TO_LOG2, *(each.get().at_least(0) for each in colour)]
         xx, xy, yy = covariance
-        columns += [ideal[2], xy / yy, reach / conic[0], 1 / (conic[0] * yy), xy * (reach / xx).sqrt()]
+        columns += [1 / ideal[2], xy / yy, reach / conic[0], 1 / (conic[0] * yy), xy * (reach / xx).sqrt()]
         for place, values in _as_rows(code, columns, ROW):
             projected[first * ROW + place] = values
     return is_drawn.bits()

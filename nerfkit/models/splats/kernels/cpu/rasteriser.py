@@ -49,6 +49,10 @@ class CpuRasteriser(Rasteriser):
         self._scratch = [layout.new_scratch() for _ in range(thread_count())]
         self._latest: Frame | None = None  # which the buffers hold
 
+    def release(self) -> None:
+        self._buffers.clear()
+        self._latest = None
+
     def new_optimizer(self, gaussians: Packed, world: ProcessGroup) -> SparseAdam:
         return CpuSparseAdam(gaussians, world)
 
@@ -169,7 +173,7 @@ def warm_up(training: bool, fused: bool) -> None:
             rasteriser.fused_step(view, photo, torch.ones(0, 3), optimizer, 1.0)
         else:
             images, saved = rasteriser.forward(gaussians, view)
-            rasteriser.backward(gaussians, view, saved, images, images.depth, optimizer.gradients)
+            rasteriser.backward(gaussians, view, saved, images, images.inverse_depth, optimizer.gradients)
             optimizer.step(*torch.ones(3, 1))
     _warm_up_images()
 

@@ -12,6 +12,7 @@ from .. import types as t
 from .projection import DEPTH, OPACITY, RED, ROW, SUM_ERROR, SUM_RED, SUM_WEIGHT, TILE, XX, XY, YY, X, Y
 
 CHUNK = tl.constexpr(8)
+_NONE = tl.constexpr(1e30)  # more than any inverse depth
 MIN_ALPHA, MAX_ALPHA = constants(t, "MIN_ALPHA MAX_ALPHA")
 PLANES = tl.constexpr(
     6
@@ -43,7 +44,8 @@ def blend(
         green += tl.sum(weight * tl.load(row + RED + 1), 0)
         blue += tl.sum(weight * tl.load(row + RED + 2), 0)
         depth += tl.sum(weight * depths, 0)
-        median = tl.maximum(median, tl.max(tl.where((alpha > 0) & (before > 0.5), depths, 0.0), 0))
+        last = tl.min(tl.where((alpha > 0) & (before > 0.5), depths, _NONE), 0)
+        median = tl.where(last < _NONE, last, median)
         light -= tl.sum(weight, 0)
         first += CHUNK
     results = (red, green, blue, depth, light, median)

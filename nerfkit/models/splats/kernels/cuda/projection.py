@@ -13,7 +13,7 @@ from .. import types as t
 BLOCK = tl.constexpr(128)
 TILE = tl.constexpr(16)  # pixels along a side
 ROW, REST, DC, WEIGHT, ERROR, SH_DC, MIN_ALPHA = constants(t, "ROW REST DC WEIGHT ERROR SH_DC MIN_ALPHA")
-# A projected Gaussian's row: its centre, the inverse of its covariance, and what is blended.
+# A projected Gaussian's row: its centre, the inverse of its covariance, its opacity, colour and inverse depth.
 X, Y, XX, XY, YY, OPACITY, RED, DEPTH = map(tl.constexpr, (0, 1, 2, 3, 4, 5, 6, 9))
 # Its row of sums over pixels. The first six are moments of the gradient for the logarithm of alpha.
 SUM, SUM_X, SUM_XX, SUM_RED, SUM_DEPTH, SUM_WEIGHT, SUM_ERROR = map(tl.constexpr, (0, 1, 3, 6, 9, 10, 11))
@@ -83,7 +83,7 @@ def project(
     shape = (centre[0], centre[1], conic[0], conic[1], conic[2], opacity)
     for k in tl.static_range(6):
         tl.store(out + k, shape[k], is_drawn)
-    tl.store(out + DEPTH, ideal[2], is_drawn)
+    tl.store(out + DEPTH, 1.0 / ideal[2], is_drawn)
     basis = harmonics(direction_of(row, view)[0])
     for channel in tl.static_range(3):
         colour = 0.5 + SH_DC * tl.load(rows + index * ROW + DC + channel)

@@ -50,7 +50,7 @@ class TritonRasteriser(Rasteriser):
         self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
     ) -> None:
         numbers, projected, entries, starts, planes = saved
-        given = [*upstream.colour.unbind(dim=2), upstream.depth]
+        given = [*upstream.colour.unbind(dim=2), upstream.inverse_depth]
         for_light = sum(plane * behind for plane, behind in zip(given, view.background, strict=False))
         given.append(for_light - upstream.opacity)
         to_come = (torch.stack(given) * planes[:5]).sum(dim=0)
@@ -65,10 +65,10 @@ class TritonRasteriser(Rasteriser):
             *gaussians, numbers, projected, sums, *into, len(sums), int(view.has_rest)
         )
 
-    def _binned(self, boxes: Tensor, depths: Tensor, view: View) -> tuple[Tensor, Tensor]:
+    def _binned(self, boxes: Tensor, inverse_depths: Tensor, view: View) -> tuple[Tensor, Tensor]:
         """Return the Gaussians of each tile in turn, from the front to the back, and where each tile's start."""
         across, down = -(-view.width // _TILE), -(-view.height // _TILE)
-        order = depths.argsort(stable=True)
+        order = inverse_depths.argsort(descending=True, stable=True)
         counts = boxes[order, 3].long()
         ends = counts.cumsum(dim=0)
         total, drawn = self._counts(ends, counts)
