@@ -112,6 +112,20 @@ def test_gaussians_are_drawn_as_other_viewers_draw_them(kind):
     assert medians[12, 16:19].tolist() == [1 / 2, 1 / 2, 1 / 4]
 
 
+@BOTH
+def test_no_lens_folds_what_is_far_to_the_side_into_the_frame(kind):
+    """These are as large as the dome's, which once came back as haze."""
+    angles, turns = torch.linspace(1.25, 2.5, 3000).tolist(), (7 * torch.rand(3000)).tolist()
+    places = [
+        (math.sin(a) * math.cos(b), math.sin(a) * math.sin(b), -math.cos(a))
+        for a, b in zip(angles, turns, strict=True)
+    ]
+    gaussians = round_gaussians(*((100 * np.array(place), 9.0, 0.98, (1, 1, 1)) for place in places))
+    for terms in np.random.default_rng(0).uniform(-1, 1, (40, 6)) * [0.2, 0.1, 0.1, 0.02, 0.03, 0.03]:
+        camera = Camera(np.eye(3, 4), 20, 20, 8, 8, 16, 16, Lens(*terms))
+        assert not kind(Work()).forward(gaussians, view_of(camera))[0].opacity.any(), terms
+
+
 @pytest.mark.parametrize("size", [(70, 45), (1, 1), (32, 64)], ids=str)
 def test_the_cpu_rasterises_as_the_twin_does(size):
     checks.check_rasterising(cpu.CpuRasteriser, SETUP, *size)

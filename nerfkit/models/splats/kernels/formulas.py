@@ -15,7 +15,6 @@ from .types import (
     FOCAL,
     LENS,
     LIMITS,
-    MAX_ANGLE,
     MAX_RADIUS,
     MAX_SQUARE,
     NEAR,
@@ -143,7 +142,7 @@ def ideal_lens(point: V, view: V) -> V:
     shear_v = where(is_fisheye, y / square, clamp(v, -limit_v, limit_v) * scale)
     rows = (scale + x * x * bend, x * y * bend, -shear_u), (x * y * bend, scale + y * y * bend, -shear_v)
     depth = where(is_fisheye, distance, z)
-    room = where(is_fisheye, MAX_ANGLE - angle, MAX_RADIUS * z - off_axis)
+    room = number(view, MAX_RADIUS) - off_axis * scale
     return (u, v), rows, depth, (depth > number(view, NEAR)) & (room > 0.0), (scale, bend, square, off_square)
 
 

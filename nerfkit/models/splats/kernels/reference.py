@@ -137,7 +137,7 @@ def _drawn(rows: Tensor, numbers: Tensor) -> Tensor:
     places, _, depths = _ideal_lens(points, numbers)
     to_box = numbers[t.CROP :].view(3, 4)
     is_drawn = ((means @ to_box[:, :3].T + to_box[:, 3]).abs() < 1).all(dim=1) & (depths > numbers[t.NEAR])
-    is_drawn &= places.norm(dim=1) < (t.MAX_ANGLE if numbers[t.FISHEYE] else t.MAX_RADIUS)
+    is_drawn &= places.norm(dim=1) < numbers[t.MAX_RADIUS]
     indices = (is_drawn & (rows[:, t.LOGIT].sigmoid() > t.MIN_ALPHA)).nonzero()[:, 0]
     return indices[depths[indices].argsort(stable=True)]
 

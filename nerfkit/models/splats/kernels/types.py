@@ -22,8 +22,10 @@ MIN_TRANSMITTANCE = 1e-4
 _JACOBIAN_LIMIT = 1.3  # times the tangent of half the field of view
 SH_DC = 0.28209479  # the harmonic of degree 0
 
-MAX_RADIUS = 20.0  # focal lengths from a perspective lens's axis. What lies farther out is not drawn.
-MAX_ANGLE = 0.95 * math.pi  # the same for a fisheye
+_MAX_TANGENT, _MAX_ANGLE = (
+    20.0,
+    0.95 * math.pi,
+)  # from the axis of a perspective lens and of a fisheye, to be drawn
 
 # A Gaussian is one cache line, and three more for its higher harmonics.
 ROW, REST = 16, 48
@@ -63,18 +65,8 @@ class Images(NamedTuple):
 
 
 # Places in `View.numbers`
-ROTATION, EYE, FOCAL, CENTRE, LIMITS, LENS, FISHEYE, MAX_SQUARE, NEAR, CROP = (
-    0,
-    9,
-    12,
-    14,
-    16,
-    18,
-    24,
-    25,
-    26,
-    27,
-)
+ROTATION, EYE, FOCAL, CENTRE, LIMITS, LENS, FISHEYE = 0, 9, 12, 14, 16, 18, 24
+MAX_SQUARE, MAX_RADIUS, NEAR, CROP = 25, 26, 27, 28
 
 
 class View(NamedTuple):
@@ -98,11 +90,23 @@ def view_numbers(camera: Camera, near: float, crop: Box | None = None) -> Tensor
     y = max(frame.cy, frame.height - frame.cy) / frame.fy
     # The distortion was fitted within the frame. Beyond that its radial factor is held, or it might fold back.
     radius = min(1.05 * math.hypot(*undistort(x, y, lens)), valid_radius(lens))
+    # The tangential terms would fold back too, far out. This is where they have halved the slope.
+    half_slope = 1 / (12 * math.hypot(lens.p1, lens.p2) + 1e-9)
+    max_radius = min(max(half_slope, radius), _MAX_ANGLE if lens.fisheye else _MAX_TANGENT)
     to_box = np.zeros((3, 4))  # takes the crop to the cube from -1 to 1
     if crop:
         to_box = np.column_stack([crop.rotation.T, -crop.centre @ crop.rotation]) * 2 / crop.size[:, None]
     intrinsics = camera.fx, camera.fy, camera.cx, camera.cy, _JACOBIAN_LIMIT * x, _JACOBIAN_LIMIT * y
-    numbers = *rotation.ravel(), *camera.position, *intrinsics, *lens, radius**2, near, *to_box.ravel()
+    numbers = (
+        *rotation.ravel(),
+        *camera.position,
+        *intrinsics,
+        *lens,
+        radius**2,
+        max_radius,
+        near,
+        *to_box.ravel(),
+    )
     return torch.from_numpy(np.array(numbers, np.float32))
 
 

@@ -25,17 +25,32 @@ def _number(view: Val, place: Val) -> Val:
 
 
 @triton.jit
+def _where(condition: Val, yes: Val, no: Val) -> Val:
+    return tl.where(condition, yes, no)
+
+
+@triton.jit
+def _sqrt(value: Val) -> Val:
+    return tl.sqrt(value)
+
+
+@triton.jit
+def _exp(value: Val) -> Val:
+    return tl.exp(value)
+
+
+@triton.jit
 def _clamp(value: Val, low: Val, high: Val) -> Val:
     return tl.minimum(tl.maximum(value, low), high)
 
 
 def _compiled_formulas() -> dict[str, Val]:
     """Return the functions of `formulas` as Triton's, in a namespace where they call each other and Triton's own."""
-    own = {"tl": tl, "number": _number, "clamp": _clamp, "where": tl.where, "sqrt": tl.sqrt, "exp": tl.exp}
+    own = {"tl": tl, "number": _number, "clamp": _clamp, "where": _where, "sqrt": _sqrt, "exp": _exp}
     names = {
         name: tl.constexpr(value) for name, value in vars(formulas).items() if isinstance(value, int | float)
     }
-    names |= own | {"__name__": formulas.__name__, "V": formulas.V}
+    names |= own | {"__name__": formulas.__name__, "V": Val}
     for name, function in vars(formulas).items():
         if isinstance(function, types.FunctionType) and name not in own:
             names[name] = triton.jit(types.FunctionType(function.__code__, names, name))
@@ -85,12 +100,11 @@ def project(
         tl.store(out + k, shape[k], is_drawn)
     tl.store(out + DEPTH, 1.0 / ideal[2], is_drawn)
     basis = harmonics(direction_of(row, view)[0])
+    uses_rest = tl.where(is_drawn, has_rest, 0) > 0
     for channel in tl.static_range(3):
         colour = 0.5 + SH_DC * tl.load(rows + index * ROW + DC + channel)
         for k in tl.static_range(15):
-            colour += basis[k] * tl.load(
-                rest + index * REST + 3 * k + channel, is_drawn & (has_rest > 0), 0.0
-            )
+            colour += basis[k] * tl.load(rest + index * REST + 3 * k + channel, uses_rest, 0.0)
         tl.store(out + RED + channel, tl.maximum(colour, 0.0), is_drawn)
 
 
@@ -127,13 +141,14 @@ def project_backward(
         d_colour += (tl.where(is_lit, tl.load(total + SUM_RED + channel), 0.0),)
     direction, inverse_distance = direction_of(row, view)
     basis = harmonics(direction)
+    uses_rest = tl.where(is_seen, has_rest, 0) > 0
     d_basis = ()
     for k in tl.static_range(15):
         d_harmonic = tl.zeros_like(weight)
         for channel in tl.static_range(3):
             place = index * REST + 3 * k + channel
-            d_harmonic += d_colour[channel] * tl.load(rest + place, is_seen & (has_rest > 0), 0.0)
-            _add(rest_gradient + place, basis[k] * d_colour[channel], is_seen & (has_rest > 0))
+            d_harmonic += d_colour[channel] * tl.load(rest + place, uses_rest, 0.0)
+            _add(rest_gradient + place, basis[k] * d_colour[channel], uses_rest)
         d_basis += (d_harmonic,)
     d_direction = harmonics_backward(direction, inverse_distance, d_basis)
 
