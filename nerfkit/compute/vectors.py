@@ -296,7 +296,7 @@ class Code:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
-    def floats(self, values: list[float]) -> Value:
+    def floats(self, values: Sequence[float]) -> Value:
         return Value(self.builder, ir.VectorType(FLOAT, len(values))([float(value) for value in values]))
 
     def keep_order(self) -> None:

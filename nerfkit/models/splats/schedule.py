@@ -40,12 +40,12 @@ _HOLD, _LAST_RATE = (
 
 _HALF_UNTIL = 0.25  # the progress up to which photos have half their width and height
 _MIN_SIDE = 64  # pixels, below which they are not halved
-_GROWN_AT, _LAST_ROUND = 0.5, 0.65  # the progress at which the budget is reached, and densification ends
+_GROWN_AT, _LAST_ROUND = 0.5, 0.72  # the progress at which the budget is reached, and densification ends
 _MAX_ROUNDS = 24
 # The transmittance at which training stops a pixel, at first and at last. Stopping early saves a third of the blending,
 # and lets that much of the background through.
 _CUTS = 0.03, 0.002
-_PIXEL_VIEWS = 24
+_PIXEL_VIEWS, _MAX_EYES = 24, 400  # cameras that are sampled for the pixels' sizes, and to find haze
 
 
 @dataclass
@@ -200,7 +200,8 @@ class SplatSchedule(Schedule):
         is_kept = is_in_dome(means, self._model.subject)
         self._rasteriser.release()
         epochs = course.pixels / len(self._store.rgba)
-        gaussians.adopt(*densify(self._adam, len(gaussians), goal, is_kept, epochs))
+        eyes = means.new_tensor(np.array([camera.position for camera in subsample(self._cameras, _MAX_EYES)]))
+        gaussians.adopt(*densify(self._adam, len(gaussians), goal, is_kept, epochs, eyes))
         course.round_progress = self._progress
         course.pixels = course.photos = 0.0
 

@@ -18,7 +18,7 @@ def zero_rows(count: int, columns: int, device: torch.device) -> Tensor:
 
 
 def zeros_like(gaussians: Packed) -> Packed:
-    return Packed._make(zero_rows(*part.shape, part.device) for part in gaussians)
+    return Packed._make(zero_rows(len(part), part.shape[1], part.device) for part in gaussians)
 
 
 def blank(count: int, device: torch.device) -> Packed:

@@ -82,7 +82,7 @@ def blend_tile_backward(frame: Frame, tile: int, count: int, has_depth: bool, sc
     start = 0
     for place in range(count):
         _prefetch(frame.sums, entries[_U(hits[_U(min(place + _AHEAD, count - 1)), 0]), 2])
-        entry, stop = _U(hits[_U(place), 0]), np.int64(hits[_U(place), 1])
+        entry, stop = _U(hits[_U(place), 0]), hits[_U(place), 1]
         index, slot = entries[entry, 1], entries[entry, 2]
         frame.has_sums[_U(slot)] = True
         if has_depth:

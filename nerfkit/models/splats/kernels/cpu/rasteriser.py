@@ -66,7 +66,8 @@ class CpuRasteriser(Rasteriser):
     def backward(
         self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
     ) -> None:
-        frame = self._with_sums(saved if saved is self._latest else self._bin(gaussians, view))
+        is_intact = saved is self._latest  # No other view has used the buffers since.
+        frame = self._with_sums(saved if is_intact else self._bin(gaussians, view))
         given = _arrays((*upstream, errors))
         self._over_tiles(lambda *own: passes.render_backward(frame, given, *own))
         self._project_backward(gaussians, view, frame, _arrays(into), (_NO_ROWS, _NO_ROWS.ravel()))

@@ -71,7 +71,7 @@ def blend_backward(
     """
     x, y, is_inside = _pixels(width, height)
     light = tl.where(is_inside, 1.0, 0.0)
-    given = ()
+    given: Val = ()
     for plane in tl.static_range(PLANES):
         given += (tl.load(upstream + (plane * height + y) * width + x, is_inside, 0.0),)
     to_come = given[4]

@@ -135,14 +135,14 @@ def project_backward(
         view, found, first, second, tl.load(total + SUM_DEPTH)
     )
 
-    d_colour = ()
+    d_colour: Val = ()
     for channel in tl.static_range(3):
         is_lit = tl.load(projected + index * ROW + RED + channel, is_seen, 0.0) > 0
         d_colour += (tl.where(is_lit, tl.load(total + SUM_RED + channel), 0.0),)
     direction, inverse_distance = direction_of(row, view)
     basis = harmonics(direction)
     uses_rest = tl.where(is_seen, has_rest, 0) > 0
-    d_basis = ()
+    d_basis: Val = ()
     for k in tl.static_range(15):
         d_harmonic = tl.zeros_like(weight)
         for channel in tl.static_range(3):
@@ -167,7 +167,7 @@ def project_backward(
 @triton.jit
 def _load_row(row: Ptr) -> Val:
     """Return a Gaussian's mean, log scales, quaternion and logit, as one tuple."""
-    values = ()
+    values: Val = ()
     for column in tl.static_range(DC):
         values += (tl.load(row + column),)
     return values
