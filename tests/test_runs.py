@@ -216,7 +216,7 @@ def test_the_help_begins_with_examples_and_gives_the_defaults_that_apply(capsys)
     )
     for words in (
         "step [1024; --config: 4096]",
-        "[0.03; nerf: 0.0005; --config: 0.0005; own: 0.005]",
+        "[0.03; splat: 1; nerf: 0.0005; --config: 0.0005; own: 0.005]",
         "black [on; --config: off]",
     ):
         assert words in text

@@ -20,7 +20,7 @@ from nerfkit.models.splats.kernels import types as t
 from nerfkit.models.splats.kernels.cpu import rasteriser as cpu
 from nerfkit.models.splats.kernels.packing import blank, parameter_views, zeros_like
 from nerfkit.models.splats.kernels.reference import Projected, TorchRasteriser, project, rasterise
-from nerfkit.models.splats.kernels.types import Images, Packed, View
+from nerfkit.models.splats.kernels.types import GaussianRows, Images, View
 from nerfkit.models.splats.neighbours import neighbour_distances
 from tests.helpers import relative_error
 
@@ -54,9 +54,9 @@ def view_of(camera, **changes):
 def test_the_projections_gradient_is_its_finite_difference(lens):
     rows, rest = (part[:12].double().requires_grad_() for part in checks.random_gaussians(12))
     view = checks.random_view(lens, 20, 15)
-    assert len(project(Packed(rows, rest), view).centres) > 6
+    assert len(project(GaussianRows(rows, rest), view).centres) > 6
     assert torch.autograd.gradcheck(
-        lambda *parts: project(Packed(*parts), view), (rows, rest), fast_mode=True
+        lambda *parts: project(GaussianRows(*parts), view), (rows, rest), fast_mode=True
     )
 
 
@@ -114,7 +114,7 @@ def test_gaussians_are_drawn_as_other_viewers_draw_them(kind):
 
 @BOTH
 def test_no_lens_folds_what_is_far_to_the_side_into_the_frame(kind):
-    """These are as large as the dome's, which once came back as haze."""
+    """Large ones, like the dome's, would come back as haze."""
     angles, turns = torch.linspace(1.25, 2.5, 3000).tolist(), (7 * torch.rand(3000)).tolist()
     places = [
         (math.sin(a) * math.cos(b), math.sin(a) * math.sin(b), -math.cos(a))

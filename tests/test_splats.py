@@ -374,6 +374,17 @@ def test_a_compact_checkpoint_scores_the_same_and_trains_on(from_nerf, nerfkit, 
     assert api.load_run("logs/on").evaluate()["psnr"] > whole
 
 
+def test_a_run_whose_gaussians_were_replaced_resumes(from_nerf):
+    from_nerf("--N_iters", 30)
+    edited = api.load_run("logs/tiny-splat")
+    for parameter in edited.field.parameters():
+        parameter.data = parameter[:100].clone()
+    edited.save()
+    resumed = api.fit(config=edited.path, N_iters=34)
+    assert resumed.path.samefile(edited.path) and resumed.step == 34 and len(resumed.field) == 100
+    assert not torch.equal(resumed.field.means, edited.field.means)
+
+
 def test_a_checkpoint_whose_tensors_disagree_is_damaged(run, nerfkit):
     file = checkpoint_of(run.path)
     with safetensors.safe_open(file, "pt") as opened:

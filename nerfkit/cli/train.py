@@ -1,4 +1,4 @@
-"""Train a NeRF, or resume training it."""
+"""Train a NeRF or Gaussian splats, or resume training."""
 
 import argparse
 

@@ -33,6 +33,7 @@ class Requirements(NamedTuple):
     self_test: SelfTestConfig | None = None  # if it has Triton kernels for this work
     # Measures how many times as fast as bfloat16 it is in float32 on this CPU. None if it needs Triton for 16 bits.
     fp32_speedup: Callable[[], float] | None = None
+    is_float32: bool = False  # whether it has no other precision, even on Triton
 
 
 @dataclass
@@ -82,7 +83,7 @@ def choose_backend(
         replaced = frozenset(name for _, names in verdicts for name in names)
         if test.passed and not uses_triton:
             log.info("Another rank cannot use the Triton kernels, so none does.")
-    if not (uses_triton or needs.fp32_speedup):
+    if needs.is_float32 or not (uses_triton or needs.fp32_speedup):
         precision = "fp32"
         is_granted = compute.precision in ("auto", "fp32")
         note = "" if is_granted else f" (here this model has no {compute.precision} path)"

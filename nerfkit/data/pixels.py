@@ -90,8 +90,13 @@ def random_background_for(store: PixelStore) -> float:
     """Return 0 for opaque photos of the plain background, which would otherwise have to be learnt as a wall."""
     if store.has_plain_background:
         return 0.0
-    is_opaque = all(store.image(index)[..., 3].all() for index in spaced_indices(len(store.cameras), 16))
-    return _OPAQUE_RANDOMNESS if is_opaque else _TRANSPARENT_RANDOMNESS
+    return _OPAQUE_RANDOMNESS if fills_the_frame(store) else _TRANSPARENT_RANDOMNESS
+
+
+def fills_the_frame(store: PixelStore) -> bool:
+    """Tell from some of the photos whether they show something at every pixel, and no object on a background."""
+    some = spaced_indices(len(store.cameras), 16)
+    return not store.has_plain_background and all(store.image(index)[..., 3].all() for index in some)
 
 
 def _is_plain(rgba: np.ndarray, white: bool) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -77,10 +78,16 @@ class Renderer:
             elif self.background:
                 change = torch.tensor(self.background) - self.model.background
                 colour = colour + (1 - opacity[..., None]) * change
-            image.rgba[rows] = torch.dstack([colour, opacity]).clamp_(0, 1).mul_(255).round_().byte().numpy()
+            image.rgba[rows] = cv2.merge([_eight_bits(colour), _eight_bits(opacity)])
             if depth:
                 image.depth[rows] = (depths * (opacity >= _SOLID)).numpy()
         return image
+
+
+def _eight_bits(values: Tensor) -> np.ndarray:
+    """Scale, round and clamp in one pass. In torch that would be a sixth of the time that splats take."""
+    array = values.float().contiguous().numpy()
+    return cv2.addWeighted(array, 255, array, 0, 0, dtype=cv2.CV_8U)
 
 
 def renderer_of(

@@ -26,10 +26,8 @@ _MAX_PER_PIXEL = 2.0
 _AT_CONTRAST, _CONTRAST_POWER, _CONTRAST_FACTORS = 14.0, 0.6, (0.5, 1.25)
 _MIN_PIXELS = 20  # of all the photos, for each Gaussian. With fewer, it would learn one photo's noise.
 _MIN_COUNT = 256
-_BYTES, _MEMORY_SHARE = (
-    1300,
-    0.7,
-)  # for each Gaussian at the peak, and the share of the free memory that they may take
+_BYTES = 1300  # for each Gaussian, at the peak
+_MEMORY_SHARE = 0.7  # of what is free
 _SAMPLES_PER_PIXEL = 160  # in a typical step
 # Samples in a second. These only set the first count: the later ones follow the speed that was measured.
 _THREAD_SPEED, _GPU_SPEED = 6e8, 3e10
@@ -47,14 +45,14 @@ class Budget:
         indices = spaced_indices(len(store.cameras), _VIEWS)
         pixels, differences = np.mean([_shown(store, index) for index in indices], axis=0)
         self.pixels = max(1.0, float(pixels))
-        self._detail = np.clip(
-            (differences / self.pixels / _AT_CONTRAST) ** _CONTRAST_POWER, *_CONTRAST_FACTORS
-        )
-        fitting = held + int(_MEMORY_SHARE * free_bytes(backend.device) / _BYTES / backend.world.local_size)
+        contrast = differences / self.pixels
+        self._detail = np.clip((contrast / _AT_CONTRAST) ** _CONTRAST_POWER, *_CONTRAST_FACTORS)
+        room = _MEMORY_SHARE * free_bytes(backend.device) / _BYTES / backend.world.local_size
+        fitting = held + min(backend.world.all_gather_json(int(room)))
         if self._max_splats and self._max_splats > fitting:
             needs = f"max_splats = {self._max_splats:,} needs about {self._max_splats * _BYTES / 1e9:.2g} GB"
             raise InputError(f"{needs}, and the free memory has room for {fitting:,}")
-        self.limit = self._max_splats or max(_MIN_COUNT, min(backend.world.all_gather_json(fitting)))
+        self.limit = self._max_splats or max(_MIN_COUNT, fitting)
 
     def count(self, means: Tensor, samples_per_s: float | None = None) -> int:
         """Return the count to grow to, for Gaussians that are spread like these. Every rank must call it."""

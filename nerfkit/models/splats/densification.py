@@ -13,13 +13,13 @@ from .kernels import types as t
 from .kernels.optimizer import SparseAdam
 from .kernels.packing import taken, with_padding
 from .kernels.reference import rotation_matrices
-from .kernels.types import Packed
+from .kernels.types import GaussianRows
 
 _MIN_WEIGHT = 2.0  # pixels, over all the photos
 _MIN_OPACITY = 0.02
 # Haze is faint Gaussians that are large beside their distance from a camera. One goes if its opacity is less than this
 # times its longest deviation over that distance.
-_HAZE = 1.2
+_HAZE = 2.5
 _AT_ONCE = 4096  # Gaussians, whose distances from the cameras fit in the cache
 _MAX_GROWTH = 0.6  # of the count, at one time
 # Two halves, this many deviations from the middle of the longest axis, look much like the whole.
@@ -30,7 +30,7 @@ _YOUNG = 3.0  # updates that the halves are taken to have had, so that their mea
 
 def densify(
     optimizer: SparseAdam, count: int, goal: int, is_kept: Tensor, epochs: float, eyes: Tensor
-) -> tuple[Packed, int]:
+) -> tuple[GaussianRows, int]:
     """Return new Gaussians, as near to `goal` as one round gets, and their count. The optimiser is bound to them.
 
     It goes by the sums that the optimiser has gathered over `epochs`, and by the cameras' [C, 3] positions.
@@ -55,7 +55,9 @@ def densify(
     seconds = (copies.cumsum(dim=0) - 1)[is_split]
     # One at a time, so that the old moments are freed before the Gaussians are copied.
     optimizer.bind(optimizer.gaussians, moments := taken(moments, sources))
-    gaussians = with_padding(Packed._make(taken(part, sources) for part in optimizer.gaussians), len(sources))
+    gaussians = with_padding(
+        GaussianRows._make(taken(part, sources) for part in optimizer.gaussians), len(sources)
+    )
     moments[:, t.WEIGHT : t.ROW] = 0
     for places, half in zip((seconds - 1, seconds), _halves(gaussians.rows[seconds]), strict=True):
         gaussians.rows[places] = half

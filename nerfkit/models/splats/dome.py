@@ -13,11 +13,12 @@ from torch import Tensor
 from nerfkit.cameras.box import Box
 from nerfkit.data.extent import Subject
 
-FARTHEST = 30.0  # from a camera to a Gaussian that is trained, as a multiple of the cameras' distance from the subject
-_TRAINED, _RADIUS = (
-    1.6 * FARTHEST,
-    3 * FARTHEST,
-)  # from the subject: the faces of a cube, and the dome outside it
+# These three are multiples of the cameras' distance from the subject.
+FARTHEST = 30.0  # from a camera to a Gaussian that is placed on the scene
+_TRAINED = 1.6 * FARTHEST  # from the subject to the faces of the cube that is trained
+_RADIUS = 3 * FARTHEST  # of the dome, which lies outside that cube
+# With fewer, each would be so large that from beside a wide camera it reached into the frame.
+DOME_COUNT = 2400
 _SIZE = 0.6  # of the distance between neighbours
 _LOGIT = 4.0
 _POINTS, _NEAREST = 8000, 24  # among which, and from which, a colour is taken
@@ -32,21 +33,19 @@ def is_in_dome(means: Tensor, subject: Subject) -> Tensor:
     return (means - means.new_tensor(subject.centre)).norm(dim=1) > 0.95 * _RADIUS * subject.distance
 
 
-def dome(
-    places: Tensor, colours: Tensor, subject: Subject, count: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def dome(places: Tensor, colours: Tensor, subject: Subject) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the places, colours, sizes and logits of Gaussians on a Fibonacci sphere.
 
     Each takes the colour of those of the scene's [M, 3] places that lie most nearly in its direction.
     """
-    heights = 1 - (2 * torch.arange(count) + 1) / count
-    turns = torch.arange(count) * math.pi * (3 - math.sqrt(5))
+    heights = 1 - (2 * torch.arange(DOME_COUNT) + 1) / DOME_COUNT
+    turns = torch.arange(DOME_COUNT) * math.pi * (3 - math.sqrt(5))
     across = (1 - heights**2).sqrt()
     directions = torch.column_stack([across * turns.cos(), across * turns.sin(), heights])
     centre, radius = places.new_tensor(subject.centre), _RADIUS * subject.distance
     some = torch.arange(_POINTS) * len(places) // _POINTS
     nearest = (directions @ F.normalize(places[some] - centre, dim=1).T).topk(_NEAREST).indices
-    sizes = torch.full((count,), _SIZE * radius * math.sqrt(4 * math.pi / count))
+    sizes = torch.full((DOME_COUNT,), _SIZE * radius * math.sqrt(4 * math.pi / DOME_COUNT))
     return (
         centre + radius * directions,
         colours[some[nearest]].mean(dim=1),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nerfkit.errors import InputError
 
 from .kernels.packing import blank, parameter_views
-from .kernels.types import Packed
+from .kernels.types import GaussianRows
 
 
 class Gaussians(nn.Module):
@@ -33,7 +33,7 @@ class Gaussians(nn.Module):
     def __init__(self, degree: int) -> None:
         super().__init__()
         self._harmonics = (degree + 1) ** 2 - 1
-        self._packed: Packed | None = None
+        self._packed: GaussianRows | None = None
         for name, view in parameter_views(blank(0, torch.device("cpu")), 0, self._harmonics).items():
             setattr(self, name, nn.Parameter(view))
 
@@ -51,11 +51,11 @@ class Gaussians(nn.Module):
         """Return the parameters, in the order of `parameter_views`."""
         return [self.means, self.log_scales, self.quaternions, self.opacity_logits, self.sh_dc, self.sh_rest]
 
-    def views_of(self, packed: Packed) -> dict[str, Tensor]:
+    def views_of(self, packed: GaussianRows) -> dict[str, Tensor]:
         """Return the parts of these Gaussians' packed rows, or of their gradient, by the parameters' names."""
         return parameter_views(packed, len(self), self._harmonics)
 
-    def packed(self) -> Packed:
+    def packed(self) -> GaussianRows:
         """Return the rows. They are packed again if a parameter has been replaced or moved."""
         if self._packed is None or not self._is_view_of(self._packed):
             packed = blank(len(self), self.means.device)
@@ -67,7 +67,7 @@ class Gaussians(nn.Module):
         assert self._packed is not None
         return self._packed
 
-    def adopt(self, packed: Packed, count: int) -> None:
+    def adopt(self, packed: GaussianRows, count: int) -> None:
         """Become the first `count` of these Gaussians. The parameters stay the same objects."""
         self._packed = packed
         self._count = count
@@ -77,7 +77,7 @@ class Gaussians(nn.Module):
                 parameter.grad = None
             parameter.data = view
 
-    def _is_view_of(self, packed: Packed) -> bool:
+    def _is_view_of(self, packed: GaussianRows) -> bool:
         def place(tensor: Tensor) -> tuple[Any, ...]:
             return tensor.data_ptr(), tensor.shape, tensor.stride()
 

@@ -51,10 +51,12 @@ class SplatModel(Representation):
             background=(self.background,) * 3,
             has_rest=self.gaussians.has_rest,
             min_transmittance=MIN_TRANSMITTANCE if options.exact else _IMAGE_TRANSMITTANCE,
+            has_depth=options.depth,
             median_depth=not options.exact,
         )
         colour, opacity, inverse = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
-        return Sight(colour, opacity, _depth(inverse, 1.0 if view.median_depth else opacity))
+        depth = _depth(inverse, 1.0 if view.median_depth else opacity) if options.depth else 0 * opacity
+        return Sight(colour, opacity, depth)
 
     def get_outputs(self, batch: ImageBatch) -> RayOutput:
         def errors() -> Tensor:

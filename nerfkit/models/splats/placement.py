@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from nerfkit.cameras.rays import camera_rays
-from nerfkit.data.pixels import PixelStore, random_background_for
+from nerfkit.data.pixels import PixelStore, fills_the_frame
 from nerfkit.errors import RunError
 from nerfkit.models.base import RenderOptions, Representation, TrainedNerf
 from nerfkit.models.ray_model import RayModel
 
 from .budget import Budget
-from .dome import FARTHEST, dome
+from .dome import DOME_COUNT, FARTHEST, dome
 from .kernels import types as t
-from .kernels.packing import blank, parameter_views
-from .kernels.types import Packed
+from .kernels.packing import blank
+from .kernels.types import GaussianRows
 from .neighbours import morton_order, neighbour_distances
 
 _FIRST_SHARE = 0.85  # of the budget. A Gaussian that is placed gains more than one that comes of a split.
@@ -28,11 +28,9 @@ _CANDIDATES = 2  # points that are rendered, for each that is kept
 _TRIES = 3  # pixels that are looked at, for each that is rendered
 _SOLID = 0.5  # the least opacity that is a surface
 _SIZE = 0.5  # of the distance to the third neighbour
-_MAX_SIZE = (
-    0.4  # of the spacing of one photo's points. A lone point would otherwise be huge, and hide the rest.
-)
+# Limits on that, in pixels and in spacings of one photo's points. A lone point would be huge, and hide the rest.
+_MIN_SIZE, _MAX_SIZE = 0.3, 0.4
 _LOGIT = -0.5
-_DOME_COUNT = 600
 
 
 class Points(NamedTuple):
@@ -44,7 +42,7 @@ class Points(NamedTuple):
         return Points._make(part[indices] for part in self)
 
 
-def place_gaussians(model: Representation, nerf: TrainedNerf, store: PixelStore) -> tuple[Packed, int]:
+def place_gaussians(model: Representation, nerf: TrainedNerf, store: PixelStore) -> tuple[GaussianRows, int]:
     """Return the first Gaussians, and their count. They are denser at edges, and as dense where many photos overlap."""
     backend = model.backend
     random = np.random.default_rng(model.settings.train.seed)
@@ -52,35 +50,35 @@ def place_gaussians(model: Representation, nerf: TrainedNerf, store: PixelStore)
     farthest = FARTHEST * model.subject.distance
     few = _surface_points(nerf, store, 32 * len(store.cameras) + 2000, farthest, random)
     count = int(_FIRST_SHARE * budget.count(few.places))
-    dome_count = min(_DOME_COUNT, count // 8) if random_background_for(store) == 1 else 0
+    has_dome = fills_the_frame(store) and budget.limit >= 4 * DOME_COUNT
+    count = min(count, budget.limit - DOME_COUNT * has_dome)
     points = _surface_points(nerf, store, _CANDIDATES * count, farthest, random)
 
     # Weighted sampling without replacement, by how few others are near as a photo sees them.
     room = neighbour_distances(points.places, 5) / points.pixels
     room = room.clamp(min=1e-3, max=float(np.quantile(room, 0.98)) + 1e-3)
     chances = room / torch.from_numpy(random.exponential(size=len(room)))
-    points = points.take(chances.topk(min(count - dome_count, len(room)), sorted=False).indices)
+    points = points.take(chances.topk(min(count, len(room)), sorted=False).indices)
     spacing = math.sqrt(budget.pixels * len(store.cameras) / (_CANDIDATES * count))
-    sizes = (_SIZE * neighbour_distances(points.places, 3)).clamp(
-        0.3 * points.pixels, _MAX_SIZE * spacing * points.pixels
-    )
+    sizes = _SIZE * neighbour_distances(points.places, 3)
+    sizes = sizes.clamp(_MIN_SIZE * points.pixels, _MAX_SIZE * spacing * points.pixels)
     logits = torch.full_like(sizes, _LOGIT)
     parts = [(points.places, points.colours, sizes, logits)]
-    if dome_count:
-        parts.append(dome(points.places, points.colours, model.subject, dome_count))
+    if has_dome:
+        parts.append(dome(points.places, points.colours, model.subject))
     places, colours, sizes, logits = (torch.cat(each) for each in zip(*parts, strict=True))
 
     order = morton_order(places)
-    rows = torch.column_stack([places, sizes.log()[:, None].expand(-1, 3), logits, (colours - 0.5) / t.SH_DC])
-    # Another rank's processor may have rounded differently.
-    ((rows,), *_) = backend.world.gather([rows[order]])
+    rows = torch.zeros(len(places), t.ROW)
+    rows[:, t.MEAN : t.LOG_SCALE] = places
+    rows[:, t.LOG_SCALE : t.QUATERNION] = sizes.log()[:, None]
+    rows[:, t.QUATERNION] = 1
+    rows[:, t.LOGIT] = logits
+    rows[:, t.DC : t.PARAMETERS] = (colours - 0.5) / t.SH_DC
+    # Every rank takes the first one's, since another processor may have rounded differently.
+    rows = backend.world.gather([rows[order]])[0][0]
     packed = blank(len(rows), backend.device)
-    views = parameter_views(packed, len(rows), 0)
-    for name, values in zip(
-        ("means", "log_scales", "opacity_logits", "sh_dc"), rows.split([3, 3, 1, 3], 1), strict=True
-    ):
-        views[name].copy_(values.view_as(views[name]))
-    views["quaternions"][:, 0] = 1
+    packed.rows[: len(rows)].copy_(rows)
     return packed, len(rows)
 
 
@@ -90,7 +88,7 @@ def _surface_points(
 ) -> Points:
     """Return up to `count` points where the NeRF has a surface behind a photo's pixel, with that pixel's colour."""
     assert isinstance(nerf.model, RayModel)
-    is_opaque = random_background_for(store) == 1
+    is_opaque = fills_the_frame(store)
     parts = []
     for index, camera in enumerate(nerf.cameras):
         pixels = _chosen_pixels(store, index, -(-count // len(nerf.cameras)), random)
@@ -98,12 +96,10 @@ def _surface_points(
         sight = RayModel.render_rays(nerf.model, rays.to(nerf.model.backend.device), RenderOptions())
         is_solid = sight.opacity.cpu() > _SOLID
         # An opaque photo shows something everywhere. Where the NeRF has nothing, that is the sky.
-        depths = torch.where(is_solid, sight.depth.cpu(), math.inf).minimum(
-            farthest / rays.directions.norm(dim=1)
-        )
-        colours = (
-            torch.from_numpy(store.image(index).reshape(-1, 4)[pixels.numpy(), :3]) / 255 / nerf.gains[index]
-        )
+        depths = torch.where(is_solid, sight.depth.cpu(), math.inf)
+        depths = depths.minimum(farthest / rays.directions.norm(dim=1))
+        photo = torch.from_numpy(store.image(index).reshape(-1, 4)[pixels.numpy(), :3])
+        colours = photo / 255 / nerf.gains[index]
         points = Points(rays.at(depths[:, None])[:, 0], colours, depths / camera.fx)
         parts.append(points.take(((is_solid | is_opaque) & (depths > 0)).nonzero()[:, 0]))
     points = Points._make(torch.cat(each) for each in zip(*parts, strict=True))

@@ -27,16 +27,14 @@ from .dome import is_in_dome, trained_space
 from .gaussians import Gaussians
 from .kernels import types as t
 from .kernels.rasteriser import Rasteriser
-from .kernels.types import Packed, View, view_numbers
+from .kernels.types import GaussianRows, View, view_numbers
 from .photos import batch_of, photo_for
 
 # The learning rates are several times the paper's, since a Gaussian gets hundreds of updates and not thousands.
 _MEAN_RATES = 0.35, 0.015  # in pixels, at first and at last
 _SCALE_RATE, _ROTATION_RATE, _OPACITY_RATE, _DC_RATE, _REST_RATE = 0.04, 0.02, 0.1, 0.015, 0.004
-_HOLD, _LAST_RATE = (
-    0.45,
-    0.03,
-)  # the progress up to which those five hold, and the share of them that is left at the end
+_HOLD = 0.45  # the progress up to which those five hold
+_LAST_RATE = 0.03  # the share of them that is left at the end
 
 _HALF_UNTIL = 0.25  # the progress up to which photos have half their width and height
 _MIN_SIDE = 64  # pixels, below which they are not halved
@@ -95,7 +93,7 @@ class SplatSchedule(Schedule):
         self.can_fuse = rasteriser.can_fuse
         self._adam = rasteriser.new_optimizer(gaussians.packed(), self._world)
         self.optimizers = [self._adam]
-        if "sparse_adam.moments" not in state:
+        if not self._adam.suits(state):
             self._course.photos = self._course.pixels = 0.0
             sizes = _pixel_sizes(gaussians.means.detach(), store.cameras)
             self._adam.moments[: len(gaussians), t.ROW + t.PIXEL] = self._world.broadcast_(sizes, 0)
@@ -131,7 +129,7 @@ class SplatSchedule(Schedule):
         cut = _CUTS[0] * (_CUTS[1] / _CUTS[0]) ** self._progress**2
         return View(numbers, camera.width, camera.height, self._background, self._gaussians.has_rest, cut)
 
-    def gradients(self) -> Packed:
+    def gradients(self) -> GaussianRows:
         """Return the optimiser's gradient."""
         return self._adam.gradients
 
@@ -170,6 +168,7 @@ class SplatSchedule(Schedule):
         # A round follows whole epochs, so that every Gaussian has had its chance to be seen.
         ends_an_epoch = self.age * self._per_step % len(self._cameras) < self._per_step
         is_due = course.round_progress + _LAST_ROUND / _MAX_ROUNDS <= progress <= _LAST_ROUND
+        is_due |= len(self._gaussians) > self._budget.limit
         if ends_an_epoch and is_due and course.photos >= len(self._cameras):
             self._densify(plan.elapsed)
 
@@ -211,8 +210,7 @@ def _pixel_sizes(means: Tensor, cameras: Sequence[Camera]) -> Tensor:
     sizes = torch.full_like(means[:, 0], math.inf)
     for camera in subsample(cameras, _PIXEL_VIEWS):
         projection = camera.project(means)
-        sizes = sizes.minimum(
-            torch.where(camera.in_frame(projection), projection.depths / camera.fx, math.inf)
-        )
+        own = torch.where(camera.in_frame(projection), projection.depths / camera.fx, math.inf)
+        sizes = sizes.minimum(own)
     unseen = (means - means.new_tensor(cameras[0].position)).norm(dim=1) / cameras[0].fx
     return torch.where(sizes.isfinite(), sizes, unseen)

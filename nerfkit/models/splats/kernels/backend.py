@@ -18,7 +18,7 @@ def requirements() -> Requirements:
             return "Triton kernels"
         return "Numba kernels" if device.type == "cpu" else "plain torch (far slower than the CPU's kernels)"
 
-    return Requirements(kernel_name=kernel_name, self_test=SELF_TEST)
+    return Requirements(kernel_name=kernel_name, self_test=SELF_TEST, is_float32=True)
 
 
 def new_rasteriser(backend: Backend) -> Rasteriser:

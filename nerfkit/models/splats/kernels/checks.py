@@ -18,13 +18,13 @@ from . import types as t
 from .packing import blank, parameter_views, zeros_like
 from .rasteriser import Rasteriser
 from .reference import TorchRasteriser
-from .types import Images, Packed, View
+from .types import GaussianRows, Images, View
 
 LENSES = Lens(), Lens(0.1, -0.05, 0.01, 0.002, 0.01, -0.02), Lens(0.05, -0.01, fisheye=1)
 _COUNT = 90
 
 
-def random_gaussians(count: int) -> Packed:
+def random_gaussians(count: int) -> GaussianRows:
     """Return Gaussians round the origin: needles and discs, faint and opaque, some with colours below 0."""
     gaussians = blank(count, torch.device("cpu"))
     parameters = parameter_views(gaussians, count, 15)
@@ -61,7 +61,7 @@ def check_rasterising(kind: Callable[[Work], Rasteriser], setup: CheckSetup, wid
 
 
 def _results(
-    rasteriser: Rasteriser, gaussians: Packed, view: View, upstream: Images, errors: Tensor
+    rasteriser: Rasteriser, gaussians: GaussianRows, view: View, upstream: Images, errors: Tensor
 ) -> dict[str, Tensor]:
     images, saved = rasteriser.forward(gaussians, view)
     medians = rasteriser.forward(gaussians, view._replace(median_depth=True))[0].inverse_depth
@@ -81,7 +81,7 @@ def check_adam(kind: Callable[[Work], Rasteriser], setup: CheckSetup) -> None:
     start = random_gaussians(_COUNT)
     ours = kind(Work()).new_optimizer(setup.to_device(start), ProcessGroup())
     theirs = TorchRasteriser(Work()).new_optimizer(
-        Packed._make(part.clone() for part in start), ProcessGroup()
+        GaussianRows._make(part.clone() for part in start), ProcessGroup()
     )
     rates, pixels = torch.rand(t.ROW + t.REST), torch.rand(len(start.rows))
     for step in range(4):
@@ -94,6 +94,6 @@ def check_adam(kind: Callable[[Work], Rasteriser], setup: CheckSetup) -> None:
                 total.add_(gradient.to(total.device))
             rate, factor, is_finite = each.values.new_tensor([[0.1], [0.5], [step != 1]])
             each.step(rate, factor, is_finite > 0)
-    for name, a, b, before in zip(Packed._fields, ours.gaussians, theirs.gaussians, start, strict=True):
+    for name, a, b, before in zip(GaussianRows._fields, ours.gaussians, theirs.gaussians, start, strict=True):
         agree(f"the change in the {name}", a - before.to(a.device), b - before, 1e-4)
     agree("the moments", ours.moments, theirs.moments, 1e-5)

@@ -11,7 +11,7 @@ from nerfkit.host.process_group import ProcessGroup
 
 from . import types as t
 from .packing import zero_rows, zeros_like
-from .types import Packed
+from .types import GaussianRows
 
 
 class SparseAdam(ParameterGroup):
@@ -24,13 +24,13 @@ class SparseAdam(ParameterGroup):
     name = "sparse_adam"
     is_capturable = False
 
-    def __init__(self, gaussians: Packed, world: ProcessGroup) -> None:
+    def __init__(self, gaussians: GaussianRows, world: ProcessGroup) -> None:
         super().__init__(gaussians.rows, world, is_sharded=False)
         self.rates = torch.zeros(t.ROW + t.REST)  # for each column, on the CPU. `step` multiplies them.
         rows = gaussians.rows
         self.bind(gaussians, zero_rows(len(rows), 2 * t.ROW, rows.device))
 
-    def bind(self, gaussians: Packed, moments: Tensor) -> None:
+    def bind(self, gaussians: GaussianRows, moments: Tensor) -> None:
         """Optimise other Gaussians from now on. `moments` is [N, 2 ROW], with the first moments first."""
         self.gaussians = gaussians
         self.values = gaussians.rows
@@ -38,7 +38,7 @@ class SparseAdam(ParameterGroup):
         vars(self).pop("gradients", None)
 
     @functools.cached_property
-    def gradients(self) -> Packed:
+    def gradients(self) -> GaussianRows:
         """The gradient. A fused step never needs it."""
         return zeros_like(self.gaussians)
 
@@ -86,5 +86,10 @@ class SparseAdam(ParameterGroup):
     def state(self) -> dict[str, Tensor]:
         return {"sparse_adam.moments": self.moments}
 
+    def suits(self, state: Mapping[str, Tensor]) -> bool:
+        """Tell whether a state has moments for these Gaussians. A user may have changed their count since."""
+        return len(state.get("sparse_adam.moments", ())) == len(self.moments)
+
     def load_state(self, state: Mapping[str, Tensor]) -> None:
-        self.moments.copy_(state["sparse_adam.moments"].view(self.moments.shape))
+        if self.suits(state):
+            self.moments.copy_(state["sparse_adam.moments"])

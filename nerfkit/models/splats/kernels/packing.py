@@ -6,7 +6,7 @@ from torch import Tensor
 from nerfkit.compute.buffers import huge_zeros
 
 from . import types as t
-from .types import Packed
+from .types import GaussianRows
 
 _INVISIBLE = -80.0  # a logit
 
@@ -17,16 +17,18 @@ def zero_rows(count: int, columns: int, device: torch.device) -> Tensor:
     return huge_zeros(*shape) if device.type == "cpu" else torch.zeros(shape, device=device)
 
 
-def zeros_like(gaussians: Packed) -> Packed:
-    return Packed._make(zero_rows(len(part), part.shape[1], part.device) for part in gaussians)
+def zeros_like(gaussians: GaussianRows) -> GaussianRows:
+    return GaussianRows._make(zero_rows(len(part), part.shape[1], part.device) for part in gaussians)
 
 
-def blank(count: int, device: torch.device) -> Packed:
+def blank(count: int, device: torch.device) -> GaussianRows:
     """Return room for `count` Gaussians."""
-    return with_padding(Packed(zero_rows(count, t.ROW, device), zero_rows(count, t.REST, device)), count)
+    return with_padding(
+        GaussianRows(zero_rows(count, t.ROW, device), zero_rows(count, t.REST, device)), count
+    )
 
 
-def with_padding(gaussians: Packed, count: int) -> Packed:
+def with_padding(gaussians: GaussianRows, count: int) -> GaussianRows:
     """Make the rows from `count` on invisible."""
     gaussians.rows[count:, t.QUATERNION] = 1
     gaussians.rows[count:, t.LOGIT] = _INVISIBLE
@@ -40,7 +42,7 @@ def taken(rows: Tensor, indices: Tensor) -> Tensor:
     return result
 
 
-def parameter_views(gaussians: Packed, count: int, harmonics: int) -> dict[str, Tensor]:
+def parameter_views(gaussians: GaussianRows, count: int, harmonics: int) -> dict[str, Tensor]:
     """Return the first `count` Gaussians' parameters, under their names in a checkpoint."""
     rows = gaussians.rows[:count]
     return {

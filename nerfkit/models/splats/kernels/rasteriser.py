@@ -12,7 +12,7 @@ from nerfkit.host.process_group import ProcessGroup
 
 from .optimizer import SparseAdam
 from .packing import parameter_views, zeros_like
-from .types import Images, Packed, View
+from .types import GaussianRows, Images, View
 
 
 class Photo(NamedTuple):
@@ -26,7 +26,7 @@ class Photo(NamedTuple):
 class GradientSink(NamedTuple):
     """Where a training step's gradient goes, in place of autograd's own tensors."""
 
-    gradient: Packed
+    gradient: GaussianRows
     errors: Callable[[], Tensor]  # gives each pixel's squared error, once the loss is known
 
 
@@ -36,12 +36,18 @@ class Rasteriser:
     def __init__(self, work: Work) -> None:
         self.work = work
 
-    def forward(self, gaussians: Packed, view: View) -> tuple[Images, Any]:
+    def forward(self, gaussians: GaussianRows, view: View) -> tuple[Images, Any]:
         """Return the images, and what `backward` needs."""
         raise NotImplementedError
 
     def backward(
-        self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
+        self,
+        gaussians: GaussianRows,
+        view: View,
+        saved: Any,
+        upstream: Images,
+        errors: Tensor,
+        into: GaussianRows,
     ) -> None:
         """Add the Gaussians' gradient to `into`, with their WEIGHT, and their ERROR from [height, width] `errors`."""
         raise NotImplementedError
@@ -49,7 +55,7 @@ class Rasteriser:
     def release(self) -> None:
         """Free the buffers that are kept from view to view, to make room for a copy of the Gaussians."""
 
-    def new_optimizer(self, gaussians: Packed, world: ProcessGroup) -> SparseAdam:
+    def new_optimizer(self, gaussians: GaussianRows, world: ProcessGroup) -> SparseAdam:
         return SparseAdam(gaussians, world)
 
     def fused_step(
@@ -63,7 +69,11 @@ class Rasteriser:
         raise NotImplementedError
 
     def __call__(
-        self, gaussians: Packed, parameters: Sequence[Tensor], view: View, sink: GradientSink | None = None
+        self,
+        gaussians: GaussianRows,
+        parameters: Sequence[Tensor],
+        view: View,
+        sink: GradientSink | None = None,
     ) -> Images:
         """Render differentiably in `parameters`, which are views of `gaussians`."""
         return Images(*_Rasterise.apply(self, gaussians, view, sink, *parameters))
@@ -72,7 +82,12 @@ class Rasteriser:
 class _Rasterise(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, rasteriser: Rasteriser, gaussians: Packed, view: View, sink: Any, *parameters: Tensor
+        context: Any,
+        rasteriser: Rasteriser,
+        gaussians: GaussianRows,
+        view: View,
+        sink: Any,
+        *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         images, saved = rasteriser.forward(gaussians, view)
         context.inputs = rasteriser, gaussians, view, saved, sink

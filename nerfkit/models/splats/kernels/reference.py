@@ -13,7 +13,7 @@ from torch import Tensor
 from . import types as t
 from .formulas import harmonics
 from .rasteriser import Rasteriser
-from .types import Images, Packed, View
+from .types import GaussianRows, Images, View
 
 _TILE = 32  # pixels along a side
 
@@ -38,7 +38,7 @@ def rotation_matrices(quaternions: Tensor) -> Tensor:
     return torch.stack([torch.stack(row, dim=1) for row in rows], dim=1)
 
 
-def project(gaussians: Packed, view: View) -> Projected:
+def project(gaussians: GaussianRows, view: View) -> Projected:
     """Project by EWA splatting: each Gaussian goes through the lens as that is linearised at its centre."""
     numbers = view.numbers.to(gaussians.rows)
     rotation = numbers[t.ROTATION : t.EYE].view(3, 3)
@@ -83,7 +83,7 @@ def rasterise(projected: Projected, pixels: Tensor, view: View) -> Tensor:
 class TorchRasteriser(Rasteriser):
     """Runs the two tile by tile, in the backward pass too, so that the memory is that of one tile."""
 
-    def forward(self, gaussians: Packed, view: View) -> tuple[Images, Any]:
+    def forward(self, gaussians: GaussianRows, view: View) -> tuple[Images, Any]:
         projected = project(gaussians, view)
         image = gaussians.rows.new_empty(view.height, view.width, 7)
         for window, pixels, chosen in _tiles(projected, view):
@@ -96,9 +96,15 @@ class TorchRasteriser(Rasteriser):
 
     @torch.enable_grad()
     def backward(
-        self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
+        self,
+        gaussians: GaussianRows,
+        view: View,
+        saved: Any,
+        upstream: Images,
+        errors: Tensor,
+        into: GaussianRows,
     ) -> None:
-        leaves = Packed._make(part.detach().requires_grad_() for part in gaussians)
+        leaves = GaussianRows._make(part.detach().requires_grad_() for part in gaussians)
         projected = project(leaves, view)
         sums = [torch.zeros_like(part) for part in projected]
         # The spare columns are 0, and are blended like colours. Their gradients are then WEIGHT and ERROR.

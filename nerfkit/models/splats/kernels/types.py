@@ -22,10 +22,8 @@ MIN_TRANSMITTANCE = 1e-4
 _JACOBIAN_LIMIT = 1.3  # times the tangent of half the field of view
 SH_DC = 0.28209479  # the harmonic of degree 0
 
-_MAX_TANGENT, _MAX_ANGLE = (
-    20.0,
-    0.95 * math.pi,
-)  # from the axis of a perspective lens and of a fisheye, to be drawn
+# What lies farther from the axis of a perspective lens, or of a fisheye, is not drawn.
+_MAX_TANGENT, _MAX_ANGLE = 20.0, 0.95 * math.pi
 
 # A Gaussian is one cache line, and three more for its higher harmonics.
 ROW, REST = 16, 48
@@ -47,7 +45,7 @@ MAX_REST_STEP = 30.0  # learning rates. Only a loss on the higher harmonics them
 MAX_LOGIT = 4.59  # just under MAX_ALPHA, above which there would be no gradient
 
 
-class Packed(NamedTuple):
+class GaussianRows(NamedTuple):
     """Gaussians, or their gradient."""
 
     rows: Tensor  # [N, ROW]
@@ -78,6 +76,7 @@ class View(NamedTuple):
     background: tuple[float, float, float]
     has_rest: bool = True  # False if the higher harmonics are all zero, and are to stay so
     min_transmittance: float = MIN_TRANSMITTANCE
+    has_depth: bool = True  # if False, the inverse depth may be anything
     median_depth: bool = False  # which has no gradient
 
 

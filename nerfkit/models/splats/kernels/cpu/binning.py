@@ -10,12 +10,12 @@ from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.vectors import NATIVE, fetch_add, lowest_bit
 
 from ..types import REST, ROW
-from .layout import BOTTOM, DEPTH_BITS, LEFT, RIGHT, TOP, Frame, Scratch
+from .layout import BOTTOM, DEPTH_BITS, LEFT, RIGHT, TOP, TiledView, TileScratch
 from .projection import prefetch_ahead, project_lanes
 
 
 @stage
-def project(gaussians: tuple, numbers: Array, has_rest: int, frame: Frame, counter: Array) -> int:
+def project(gaussians: tuple, numbers: Array, has_rest: int, frame: TiledView, counter: Array) -> int:
     """Project parts of the Gaussians, and count each part's entries in each tile. Returns how many are drawn."""
     boxes = frame.boxes
     size = frame.width, frame.height
@@ -46,7 +46,7 @@ def project(gaussians: tuple, numbers: Array, has_rest: int, frame: Frame, count
 
 
 @stage
-def fill(frame: Frame, counter: Array) -> None:
+def fill(frame: TiledView, counter: Array) -> None:
     """Write the entries of parts of the Gaussians."""
     boxes, entries = frame.boxes, frame.entries
     while True:
@@ -72,7 +72,7 @@ def fill(frame: Frame, counter: Array) -> None:
 
 
 @stage
-def slots_of(frame: Frame, index: int) -> int:
+def slots_of(frame: TiledView, index: int) -> int:
     """Return the count of a Gaussian's entries."""
     boxes = frame.boxes
     if boxes[RIGHT, index] < 0:
@@ -82,7 +82,7 @@ def slots_of(frame: Frame, index: int) -> int:
 
 
 @stage
-def sort_by_depth(entries: Array, scratch: Scratch) -> int:
+def sort_by_depth(entries: Array, scratch: TileScratch) -> int:
     """Radix sort a tile's entries. Returns the row of `scratch.keys` that holds the result."""
     count = np.uint64(len(entries))
     histograms = scratch.histograms

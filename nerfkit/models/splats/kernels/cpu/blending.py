@@ -22,7 +22,7 @@ from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, Variable, emitt
 from ..types import MAX_ALPHA, MIN_ALPHA, ROW
 from . import layout as at
 from .binning import sort_by_depth
-from .layout import BATCH, BLOCK, BLOCK_SIDE, PLANE, TILE, TILE_BLOCKS, TILE_SIDE, Frame, Scratch
+from .layout import BATCH, BLOCK, BLOCK_SIDE, PLANE, TILE, TILE_BLOCKS, TILE_SIDE, TiledView, TileScratch
 
 _AHEAD = 8  # entries, whose rows are prefetched
 _PLACE = 0xFFFFFFFF
@@ -32,7 +32,7 @@ _U = np.uint64  # an index of this type needs no check for being negative
 
 @stage
 def blend_tile(
-    frame: Frame, tile: int, has_depth: bool, for_backward: bool, scratch: Scratch
+    frame: TiledView, tile: int, has_depth: bool, for_backward: bool, scratch: TileScratch
 ) -> tuple[int, int]:
     """Fill the tile's planes. Returns the counts of its `hits` and of their pairs, or -1 if those do not fit."""
     pixels, projected, hits = scratch.pixels, frame.projected, scratch.hits
@@ -72,7 +72,9 @@ def blend_tile(
 
 
 @stage
-def blend_tile_backward(frame: Frame, tile: int, count: int, has_depth: bool, scratch: Scratch) -> None:
+def blend_tile_backward(
+    frame: TiledView, tile: int, count: int, has_depth: bool, scratch: TileScratch
+) -> None:
     """Write the sums of the tile's `count` hits, from the gradients in its planes."""
     pixels, projected, hits = scratch.pixels, frame.projected, scratch.hits
     entries = frame.entries[frame.starts[tile] : frame.starts[tile + 1]]

@@ -25,7 +25,7 @@ X, Y, XX, XY, YY, LOG_OPACITY, RED, DEPTH = 0, 1, 2, 3, 4, 5, 6, 9
 # The ellipse within which that is above MIN_ALPHA. At a height y it runs from SLANT y, to either side, for the root of
 # WIDTH - TAPER y y. It reaches farthest to the right at the height TIP.
 SLANT, WIDTH, TAPER, TIP = 10, 11, 12, 13
-# The rows of `Frame.boxes`: a Gaussian's first and last tiles, and its depth.
+# The rows of `TiledView.boxes`: a Gaussian's first and last tiles, and its depth.
 LEFT, RIGHT, TOP, BOTTOM, DEPTH_BITS = range(5)
 
 # An entry's row of sums over pixels. The first six are moments of the gradient for the logarithm of alpha.
@@ -33,16 +33,13 @@ SUM, SUM_X, SUM_XX, SUM_RED, SUM_WEIGHT, SUM_ERROR, SUM_DEPTH = 0, 1, 3, 6, 9, 1
 
 # A tile's planes of pixels, block after block. The backward pass has their gradients in the colours' and depth's place.
 PLANE = TILE + BLOCK  # the padding keeps the planes from competing for the same sets of the cache
-TRANSMITTANCE, COLOUR, DEPTH_SUM, MEDIAN, TO_COME, PIXEL_ERROR, USABLE = (
-    PLANE * n for n in (0, 1, 4, 5, 6, 7, 8)
-)
-COLUMNS, ROWS = (
-    9 * PLANE,
-    9 * PLANE + TILE_BLOCKS * BLOCK,
-)  # a block's pixel centres, by its column and by its row
+TRANSMITTANCE, COLOUR = 0, PLANE
+DEPTH_SUM, MEDIAN, TO_COME, PIXEL_ERROR, USABLE = (PLANE * n for n in range(4, 9))
+COLUMNS = 9 * PLANE  # x of a block's pixel centres, for each column of blocks
+ROWS = COLUMNS + TILE_BLOCKS * BLOCK  # and y, for each row
 
 
-class Frame(NamedTuple):
+class TiledView(NamedTuple):
     """One view's projected Gaussians, and their lists by tile. Threads take parts of the Gaussians, or tiles."""
 
     width: int
@@ -61,7 +58,7 @@ class Frame(NamedTuple):
     has_sums: Array  # [E] bool, by slot
 
 
-class Scratch(NamedTuple):
+class TileScratch(NamedTuple):
     """A thread's own memory."""
 
     pixels: Array
@@ -77,7 +74,7 @@ class Scratch(NamedTuple):
     rest_gradient: Array
 
 
-def new_scratch(entries: int = 0, pairs: int = 8 * BATCH * TILE_BLOCKS**2) -> Scratch:
+def new_scratch(entries: int = 0, pairs: int = 8 * BATCH * TILE_BLOCKS**2) -> TileScratch:
     pixels = aligned((ROWS + TILE_BLOCKS * BLOCK,), np.float32)
     starts = BLOCK_SIDE * np.arange(TILE_BLOCKS)[:, None] + 0.5
     pixels[COLUMNS:ROWS] = (starts + np.arange(BLOCK) % BLOCK_SIDE).ravel()
@@ -85,7 +82,7 @@ def new_scratch(entries: int = 0, pairs: int = 8 * BATCH * TILE_BLOCKS**2) -> Sc
     sorting = np.zeros((2, entries), np.int64), np.zeros((4, 256), np.int32), np.zeros((entries, 2), np.int32)
     blending = np.zeros(BATCH, np.int64), aligned((pairs, BLOCK), np.float32), np.zeros(pairs, np.int64)
     lanes = (aligned((NATIVE, columns), np.float32) for columns in (ROW, ROW, REST))
-    return Scratch(pixels, aligned((TILE,), np.int32), *sorting, *blending, *lanes)
+    return TileScratch(pixels, aligned((TILE,), np.int32), *sorting, *blending, *lanes)
 
 
 @stage

@@ -9,7 +9,7 @@ from nerfkit.compute.vectors import Code, Memory, Value, Variable, emitted
 
 from ..types import CHARBONNIER, SSIM_C1, SSIM_C2, SSIM_WEIGHT
 from . import layout as at
-from .layout import BLOCK, PLANE, TILE, TILE_SIDE, Frame, Scratch
+from .layout import BLOCK, PLANE, TILE, TILE_SIDE, TiledView, TileScratch
 
 TOTALS = 6  # the squared error, the loss's two terms, and the gains' gradient
 
@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
 
 @stage
-def tile_loss(frame: Frame, tile: int, target: Target, scratch: Scratch) -> None:
+def tile_loss(frame: TiledView, tile: int, target: Target, scratch: TileScratch) -> None:
     """Replace the colours in a tile's planes with their gradient."""
     left, top = tile % frame.across * TILE_SIDE, tile // frame.across * TILE_SIDE
     pixels, photo = scratch.pixels, scratch.photo

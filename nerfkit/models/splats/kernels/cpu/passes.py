@@ -10,7 +10,7 @@ from . import layout as at
 from .adam import update_row
 from .binning import slots_of
 from .blending import blend_tile, blend_tile_backward
-from .layout import PLANE, TILE, TILE_SIDE, Frame, Scratch, place_in_tile
+from .layout import PLANE, TILE, TILE_SIDE, TiledView, TileScratch, place_in_tile
 from .loss import Target, tile_loss
 from .projection import prefetch_ahead, project_lanes_backward
 
@@ -18,17 +18,19 @@ _F = np.float32
 
 
 @stage
-def render(frame: Frame, images: tuple, median_depth: bool, scratch: Scratch, counter: Array) -> int:
+def render(
+    frame: TiledView, images: tuple, has_depth: bool, is_median: bool, scratch: TileScratch, counter: Array
+) -> int:
     """Write tiles of the images. Each pass over tiles returns its count of pairs, or -1 if some did not fit."""
     colour, opacity, depth = images
     pixels = scratch.pixels
-    plane = at.MEDIAN if median_depth else at.DEPTH_SUM
+    plane = at.MEDIAN if is_median else at.DEPTH_SUM
     pairs = 0
     while True:
         tile = fetch_add(counter)
         if tile >= len(frame.starts) - 1:
             break
-        pairs += blend_tile(frame, tile, True, False, scratch)[1]
+        pairs += blend_tile(frame, tile, has_depth, False, scratch)[1]
         left, top = tile % frame.across * TILE_SIDE, tile // frame.across * TILE_SIDE
         for y in range(min(TILE_SIDE, frame.height - top)):
             for x in range(min(TILE_SIDE, frame.width - left)):
@@ -44,7 +46,7 @@ def render(frame: Frame, images: tuple, median_depth: bool, scratch: Scratch, co
 
 
 @stage
-def render_backward(frame: Frame, upstream: tuple, scratch: Scratch, counter: Array) -> int:
+def render_backward(frame: TiledView, upstream: tuple, scratch: TileScratch, counter: Array) -> int:
     """Write the sums of tiles, for the images' gradient. Blending again is quicker than keeping what it found."""
     colour, opacity, depth, errors = upstream
     pixels = scratch.pixels
@@ -84,7 +86,7 @@ def render_backward(frame: Frame, upstream: tuple, scratch: Scratch, counter: Ar
 
 
 @stage
-def fit_tiles(frame: Frame, target: Target, scratch: Scratch, counter: Array) -> int:
+def fit_tiles(frame: TiledView, target: Target, scratch: TileScratch, counter: Array) -> int:
     """Blend tiles, take their loss, and write their sums, while their Gaussians are in the cache."""
     pairs = 0
     while True:
@@ -105,10 +107,10 @@ def project_backward(
     gaussians: tuple,
     numbers: Array,
     has_rest: int,
-    frame: Frame,
+    frame: TiledView,
     into: tuple,
     adam: tuple,
-    scratch: Scratch,
+    scratch: TileScratch,
     counter: Array,
 ) -> None:
     """Add the gradient of parts of the Gaussians to `into`. If that is empty, update them with `adam` at once."""

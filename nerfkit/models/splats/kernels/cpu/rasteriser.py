@@ -21,9 +21,9 @@ from .. import types as t
 from ..optimizer import SparseAdam
 from ..packing import blank
 from ..rasteriser import Photo, Rasteriser
-from ..types import Images, Packed, View
+from ..types import GaussianRows, Images, View
 from . import adam, binning, layout, loss, passes
-from .layout import TILE_SIDE, Frame, Scratch
+from .layout import TILE_SIDE, TiledView, TileScratch
 
 _PARTS_PER_THREAD = 8
 _SPARE = 1.25  # a buffer that must grow takes this much more than it needs
@@ -47,24 +47,30 @@ class CpuRasteriser(Rasteriser):
         super().__init__(work)
         self._buffers: dict[str, np.ndarray] = {}
         self._scratch = [layout.new_scratch() for _ in range(thread_count())]
-        self._latest: Frame | None = None  # which the buffers hold
+        self._latest: TiledView | None = None  # which the buffers hold
 
     def release(self) -> None:
         self._buffers.clear()
         self._latest = None
 
-    def new_optimizer(self, gaussians: Packed, world: ProcessGroup) -> SparseAdam:
+    def new_optimizer(self, gaussians: GaussianRows, world: ProcessGroup) -> SparseAdam:
         return CpuSparseAdam(gaussians, world)
 
-    def forward(self, gaussians: Packed, view: View) -> tuple[Images, Any]:
+    def forward(self, gaussians: GaussianRows, view: View) -> tuple[Images, Any]:
         frame = self._bin(gaussians, view)
         size = view.height, view.width
         images = tuple(np.empty(shape, np.float32) for shape in ((*size, 3), size, size))
-        self._over_tiles(lambda *own: passes.render(frame, images, view.median_depth, *own))
+        self._over_tiles(lambda *own: passes.render(frame, images, view.has_depth, view.median_depth, *own))
         return Images._make(map(torch.from_numpy, images)), frame
 
     def backward(
-        self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
+        self,
+        gaussians: GaussianRows,
+        view: View,
+        saved: Any,
+        upstream: Images,
+        errors: Tensor,
+        into: GaussianRows,
     ) -> None:
         is_intact = saved is self._latest  # No other view has used the buffers since.
         frame = self._with_sums(saved if is_intact else self._bin(gaussians, view))
@@ -88,13 +94,13 @@ class CpuRasteriser(Rasteriser):
         self._project_backward(optimizer.gaussians, view, frame, (_NO_ROWS, _NO_ROWS), update)
         return sums.tolist()
 
-    def _bin(self, gaussians: Packed, view: View) -> Frame:
+    def _bin(self, gaussians: GaussianRows, view: View) -> TiledView:
         """Project the Gaussians, and list them by tile."""
         count = len(gaussians.rows)
         across, down = -(-view.width // TILE_SIDE), -(-view.height // TILE_SIDE)
         parts = _PARTS_PER_THREAD * len(self._scratch)
         self._latest = None
-        frame = Frame(
+        frame = TiledView(
             view.width,
             view.height,
             across,
@@ -128,12 +134,12 @@ class CpuRasteriser(Rasteriser):
         self._latest = frame
         return frame
 
-    def _with_sums(self, frame: Frame) -> Frame:
+    def _with_sums(self, frame: TiledView) -> TiledView:
         count = len(frame.entries)
         return frame._replace(sums=self._buffer("sums", count, t.ROW), has_sums=np.zeros(count, bool))
 
     def _project_backward(
-        self, gaussians: Packed, view: View, frame: Frame, into: tuple, update: tuple
+        self, gaussians: GaussianRows, view: View, frame: TiledView, into: tuple, update: tuple
     ) -> None:
         inputs = _arrays(gaussians), view.numbers.numpy(), int(view.has_rest)
         self._run(lambda *own: passes.project_backward(*inputs, frame, into, update, *own))
@@ -145,7 +151,7 @@ class CpuRasteriser(Rasteriser):
             self._buffers[name] = aligned((int(_SPARE * size),), np.float32)
         return self._buffers[name][:size].reshape(rows, columns)
 
-    def _over_tiles(self, work: Callable[[Scratch, np.ndarray], int]) -> None:
+    def _over_tiles(self, work: Callable[[TileScratch, np.ndarray], int]) -> None:
         """Run a pass, and again with more room if a tile's pairs did not fit."""
         while min(pairs := self._run(work)) < 0:
             self._scratch = [
@@ -153,7 +159,7 @@ class CpuRasteriser(Rasteriser):
             ]
         self.work.samples += layout.BLOCK * sum(pairs)
 
-    def _run(self, work: Callable[[Scratch, np.ndarray], Any]) -> list[Any]:
+    def _run(self, work: Callable[[TileScratch, np.ndarray], Any]) -> list[Any]:
         counter = np.zeros(1, np.int64)
         return on_every_thread(lambda thread: work(self._scratch[thread], counter), len(self._scratch))
 
@@ -184,6 +190,6 @@ def _warm_up_images() -> None:
     rasteriser.forward(gaussians, view)
 
 
-def _one_pixel() -> tuple[CpuRasteriser, Packed, View]:
+def _one_pixel() -> tuple[CpuRasteriser, GaussianRows, View]:
     numbers = t.view_numbers(Camera.with_fov(np.eye(3, 4), 90, 1, 1), near=1.0)
     return CpuRasteriser(Work()), blank(0, torch.device("cpu")), View(numbers, 1, 1, (0.0, 0.0, 0.0))

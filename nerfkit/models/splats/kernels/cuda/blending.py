@@ -16,7 +16,7 @@ _NONE = tl.constexpr(1e30)  # more than any inverse depth
 MIN_ALPHA, MAX_ALPHA = constants(t, "MIN_ALPHA MAX_ALPHA")
 PLANES = tl.constexpr(
     6
-)  # for each pixel: the sums of the colour and the depth, the transmittance, the median depth
+)  # for each pixel: the sums of the colour and inverse depth, the transmittance, the median
 
 
 @kernel
@@ -36,7 +36,8 @@ def blend(
     depth, median = tl.zeros_like(light), tl.zeros_like(light)
     first, stop = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
     while (first < stop) & (tl.max(light) > limit):
-        row, is_listed = _chunk(projected, entries, first, stop)
+        offsets, is_listed = _chunk(entries, first, stop)
+        row = projected + offsets
         _, _, alpha, before = _alphas(row, is_listed, x, y, light, limit)
         weight = alpha * before
         depths = tl.load(row + DEPTH)
@@ -77,7 +78,8 @@ def blend_backward(
     to_come = given[4]
     first, stop = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
     while (first < stop) & (tl.max(light) > limit):
-        row, is_listed = _chunk(projected, entries, first, stop)
+        offsets, is_listed = _chunk(entries, first, stop)
+        row = projected + offsets
         dx, dy, alpha, before = _alphas(row, is_listed, x, y, light, limit)
         weight = alpha * before
         own = tl.zeros_like(alpha)
@@ -88,10 +90,7 @@ def blend_backward(
 
         weights = tl.sum(weight, 1, keep_dims=True)
         is_seen = is_listed & (weights > 0)
-        out = (
-            sums
-            + tl.load(entries + tl.minimum(first + tl.arange(0, CHUNK), stop - 1))[:, None].to(tl.int64) * ROW
-        )
+        out = sums + offsets
         moments = (d, d * dx, d * dy, d * dx * dx, d * dx * dy, d * dy * dy)
         for k in tl.static_range(6):
             _add_sums(out + k, moments[k], is_seen)
@@ -115,10 +114,10 @@ def _pixels(width: Val, height: Val) -> Val:
 
 
 @triton.jit
-def _chunk(projected: Ptr, entries: Ptr, first: Val, stop: Val) -> Val:
-    """Return [CHUNK, 1] pointers to the next Gaussians' rows, and which of them are not past the end."""
+def _chunk(entries: Ptr, first: Val, stop: Val) -> Val:
+    """Return the [CHUNK, 1] offsets of the next Gaussians' rows, and which of them are not past the end."""
     places = first + tl.arange(0, CHUNK)[:, None]
-    return projected + tl.load(entries + tl.minimum(places, stop - 1)).to(tl.int64) * ROW, places < stop
+    return tl.load(entries + tl.minimum(places, stop - 1)).to(tl.int64) * ROW, places < stop
 
 
 @triton.jit

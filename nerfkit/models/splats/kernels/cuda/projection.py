@@ -60,11 +60,8 @@ def _compiled_formulas() -> dict[str, Val]:
 _FORMULAS = _compiled_formulas()
 footprint, footprint_backward = _FORMULAS["footprint"], _FORMULAS["footprint_backward"]
 harmonics, harmonics_backward = _FORMULAS["harmonics"], _FORMULAS["harmonics_backward"]
-direction_of, opacity_of, is_in_crop = (
-    _FORMULAS["direction_of"],
-    _FORMULAS["opacity_of"],
-    _FORMULAS["is_in_crop"],
-)
+direction_of, opacity_of = _FORMULAS["direction_of"], _FORMULAS["opacity_of"]
+is_in_crop = _FORMULAS["is_in_crop"]
 
 
 @kernel

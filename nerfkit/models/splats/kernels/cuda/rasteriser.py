@@ -11,7 +11,7 @@ from nerfkit.host.process_group import ProcessGroup
 from .. import types as t
 from ..optimizer import SparseAdam
 from ..rasteriser import Rasteriser
-from ..types import Images, Packed, View
+from ..types import GaussianRows, Images, View
 from . import blending, projection
 from .adam import TritonSparseAdam
 
@@ -27,10 +27,10 @@ class _Saved(NamedTuple):
 
 
 class TritonRasteriser(Rasteriser):
-    def new_optimizer(self, gaussians: Packed, world: ProcessGroup) -> SparseAdam:
+    def new_optimizer(self, gaussians: GaussianRows, world: ProcessGroup) -> SparseAdam:
         return TritonSparseAdam(gaussians, world)
 
-    def forward(self, gaussians: Packed, view: View) -> tuple[Images, Any]:
+    def forward(self, gaussians: GaussianRows, view: View) -> tuple[Images, Any]:
         rows = gaussians.rows
         numbers = view.numbers.to(rows.device)
         projected = torch.zeros_like(rows)
@@ -47,7 +47,13 @@ class TritonRasteriser(Rasteriser):
         return images, _Saved(numbers, projected, entries, starts, planes)
 
     def backward(
-        self, gaussians: Packed, view: View, saved: Any, upstream: Images, errors: Tensor, into: Packed
+        self,
+        gaussians: GaussianRows,
+        view: View,
+        saved: Any,
+        upstream: Images,
+        errors: Tensor,
+        into: GaussianRows,
     ) -> None:
         numbers, projected, entries, starts, planes = saved
         given = [*upstream.colour.unbind(dim=2), upstream.inverse_depth]
