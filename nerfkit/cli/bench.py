@@ -36,9 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     if (arguments.out and not arguments.scaling) or (arguments.save and arguments.scaling):
         raise InputError("--out is only for --scaling, which always keeps its result and takes no --save")
     if arguments.scaling and arguments.only == "splat":
-        raise InputError(
-            "--scaling predicts the cost of splitting rays, so it is for the nerf and hash models"
-        )
+        raise InputError("--scaling predicts the cost of splitting rays, and splats have none")
     if arguments.scaling:
         _run_scaling(arguments, flags)
         return

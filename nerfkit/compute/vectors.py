@@ -200,9 +200,8 @@ class Value:
 
     def low_bytes(self) -> "Value":
         """Return the low bytes of eight int32 as one integer, with lane 0 lowest."""
-        return self.new(
-            self.builder.bitcast(self.builder.trunc(self.raw, ir.VectorType(ir.IntType(8), 8)), I64)
-        )
+        narrowed = self.builder.trunc(self.raw, ir.VectorType(ir.IntType(8), 8))
+        return self.new(self.builder.bitcast(narrowed, I64))
 
     def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = ()) -> "Value":
         """Call an LLVM intrinsic whose first argument is this value, and whose result has its type."""

@@ -32,6 +32,12 @@ def tune_process() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
+def trim_heap() -> None:
+    """Hand back the freed memory that `tune_process` has glibc keep. Buffers of over 32 MB could not use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"(?m)^model name[^:\n]*:(.*)", info.read_text()) if info.exists() else None

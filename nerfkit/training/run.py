@@ -1,6 +1,7 @@
 """One training command, from its settings to its last image."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Collection
 from pathlib import Path
@@ -167,6 +168,7 @@ def _train(
     if is_empty:
         warm_start(state, store, nerf)
         del nerf
+        gc.collect()  # The NeRF's model and trainer refer to each other.
     if world.is_main:
         if own:
             log.info("Resuming.")

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.host.process import trim_heap
+
 from .kernels import types as t
 from .kernels.optimizer import SparseAdam
 from .kernels.packing import taken, with_padding
@@ -53,11 +55,11 @@ def densify(
     copies = is_alive.long() + is_split
     sources = torch.repeat_interleave(copies)
     seconds = (copies.cumsum(dim=0) - 1)[is_split]
+    trim_heap()
     # One at a time, so that the old moments are freed before the Gaussians are copied.
     optimizer.bind(optimizer.gaussians, moments := taken(moments, sources))
-    gaussians = with_padding(
-        GaussianRows._make(taken(part, sources) for part in optimizer.gaussians), len(sources)
-    )
+    gaussians = GaussianRows._make(taken(part, sources) for part in optimizer.gaussians)
+    with_padding(gaussians, len(sources))
     moments[:, t.WEIGHT : t.ROW] = 0
     for places, half in zip((seconds - 1, seconds), _halves(gaussians.rows[seconds]), strict=True):
         gaussians.rows[places] = half

@@ -31,6 +31,7 @@ def neighbour_distances(points: Tensor, rank: int) -> Tensor:
         for step in range(1, min(_WINDOW + 1, len(points))):
             apart = (axes[:, step:] - axes[:, :-step]).square_().sum(dim=0)
             squares[2 * step - 2, step:] = squares[2 * step - 1, :-step] = apart
-        found = torch.from_numpy(np.sort(squares.T.contiguous().numpy(), axis=1)[:, rank - 1])
-        best[order] = best[order].minimum(found)
+        squares = squares.T.contiguous()
+        squares.numpy().sort(axis=1)
+        best[order] = best[order].minimum(squares[:, rank - 1])
     return best.sqrt()

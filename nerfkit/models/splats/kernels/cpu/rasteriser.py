@@ -13,6 +13,7 @@ from nerfkit.compute.buffers import aligned
 from nerfkit.compute.jit import compiling_meanwhile
 from nerfkit.compute.work import Work
 from nerfkit.errors import RunError
+from nerfkit.host.process import trim_heap
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.rays.kernels.types import CLIPPED
@@ -52,6 +53,7 @@ class CpuRasteriser(Rasteriser):
     def release(self) -> None:
         self._buffers.clear()
         self._latest = None
+        trim_heap()
 
     def new_optimizer(self, gaussians: GaussianRows, world: ProcessGroup) -> SparseAdam:
         return CpuSparseAdam(gaussians, world)
