@@ -1,6 +1,7 @@
 """A camera's pose, intrinsics and lens."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -165,6 +166,11 @@ class Camera:
         angles = torch.hypot((centres.columns - self.cx) / self.fx, (centres.rows - self.cy) / self.fy)
         outermost = (angles + radius / nearest).clamp_(max=min(corner, _MAX_ANGLE))
         return focal * radius / nearest * outermost / outermost.sin()
+
+
+def with_poses(cameras: Sequence[Camera], poses: np.ndarray) -> list[Camera]:
+    """Return the cameras at these [cameras, 3, 4] poses."""
+    return [replace(camera, pose=pose) for camera, pose in zip(cameras, poses, strict=True)]
 
 
 def _transformed(points: Tensor, matrix: np.ndarray) -> Tensor:

@@ -37,11 +37,11 @@ class Frame:
         return flatten(self.read(*size), size, white)
 
     def usable_pixels(self) -> np.ndarray:
-        """Return the mask as [height, width] bool, at the camera's size. A partly masked pixel is masked."""
+        """Return the mask as [height, width] bool, at the camera's size."""
         size = self.camera.width, self.camera.height
         if self.usable is None:
             return np.ones(size[::-1], bool)
-        return cv2.resize((~self.usable()).astype(np.float32), size, interpolation=cv2.INTER_AREA) == 0
+        return resized_mask(self.usable(), size)
 
     def scored_pixels(self) -> np.ndarray | None:
         """Return the mask at the camera's size, or None if every pixel counts."""
@@ -114,6 +114,11 @@ class Scene:
         with_photos = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
         split = next(split for split in ("val", "test", "train") if with_photos[split])
         return split, with_photos[split][:: max(1, skip)]
+
+
+def resized_mask(usable: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Return a mask at this width and height. A partly masked pixel is masked."""
+    return cv2.resize((~usable).astype(np.float32), size, interpolation=cv2.INTER_AREA) == 0
 
 
 def origin_of(normalisation: Sequence[float], data: DataSettings) -> np.ndarray:

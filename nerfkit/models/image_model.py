@@ -1,12 +1,12 @@
 """Models that render whole images, as a rasteriser does, and are trained on whole photos."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.camera import with_poses
 from nerfkit.compute.random import ORDER, key_of, shuffled
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
@@ -45,7 +45,7 @@ class ImageSchedule(Schedule):
         self.optimizers = self._adam.optimizers
 
     def set_poses(self, poses: np.ndarray) -> None:
-        self._cameras = [replace(each, pose=pose) for each, pose in zip(self._cameras, poses, strict=True)]
+        self._cameras = with_poses(self._cameras, poses)
 
     def plan(self, step: int, elapsed: float) -> StepPlan:
         pixels = sum(self._cameras[index].pixels for index in self._photos(step))

@@ -5,17 +5,16 @@ import logging
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.camera import with_poses
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
 from nerfkit.data.scene import Scene
 from nerfkit.errors import InputError
-from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.signals import Abandoned, StopRequest
 from nerfkit.models.base import Representation, TrainedNerf
 from nerfkit.models.registry import MODELS, new_model, quick_nerf_settings, spec_of
@@ -38,10 +37,10 @@ _FOR_POSES = 2.5  # times as long, if it is to refine them
 
 def needs_nerf(settings: Settings) -> bool:
     """Tell whether a run without a checkpoint of its own starts from a NeRF, and not from weights of its own kind."""
+    if not spec_of(settings.model).starts_from_nerf:
+        return False
     header = newest_header(Path(settings.run.ft_path)) if settings.run.ft_path else None
-    return spec_of(settings.model).starts_from_nerf and not (
-        header and header.settings.model == settings.model
-    )
+    return header is None or header.settings.model != settings.model
 
 
 def open_nerf(settings: Settings, scene: Scene) -> Checkpoint | None:
@@ -74,11 +73,10 @@ def warm_start(state: Checkpoint, store: PixelStore, nerf: Checkpoint | None) ->
     state.training = _corrections(training, bool(settings.train.exposure))
     cameras = store.cameras
     if "poses.refined" in training:
-        poses = training["poses.refined"].numpy()
-        cameras = [replace(camera, pose=pose) for camera, pose in zip(cameras, poses, strict=True)]
+        cameras = with_poses(cameras, training["poses.refined"].numpy())
     gains = state.training.get("exposure.gains", torch.ones(len(cameras), 3))
     state.model.start_from(TrainedNerf(model, cameras, gains.cpu()), store)
-    state.elapsed_s = _clock(world, started_at)
+    state.elapsed_s = max(world.all_gather_json(time.perf_counter() - started_at))
 
 
 def _nerf_settings(settings: Settings) -> Settings:
@@ -127,7 +125,3 @@ def _corrections(training: Mapping[str, Tensor], has_exposure: bool) -> dict[str
         }
         state["exposure.gains"] = training["exposure.gains"]
     return state
-
-
-def _clock(world: ProcessGroup, started_at: float) -> float:
-    return max(world.all_gather_json(time.perf_counter() - started_at))

@@ -7,19 +7,20 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.pixels import PixelStore
+from nerfkit.data.scene import resized_mask
 from nerfkit.rays.batch import ImageBatch
 
 from .kernels.rasteriser import Photo
 
 
 def photo_for(store: PixelStore, index: int, camera: Camera) -> Photo:
-    """Return a photo at the camera's size. A pixel that is partly masked is masked."""
+    """Return a photo at the camera's size."""
     rgba, usable = store.image(index), store.mask(index)
     size = camera.width, camera.height
     if size != rgba.shape[1::-1]:
         rgba = cv2.resize(rgba, size, interpolation=cv2.INTER_AREA)
         if usable is not None:
-            usable = cv2.resize((~usable).astype(np.float32), size, interpolation=cv2.INTER_AREA) == 0
+            usable = resized_mask(usable, size)
     usable = np.zeros((0, 0), bool) if usable is None else usable
     return Photo(torch.from_numpy(rgba), torch.from_numpy(usable), store.white)
 

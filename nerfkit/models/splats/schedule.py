@@ -5,13 +5,13 @@ All of it follows the run's progress, from 0 when the Gaussians are placed to 1 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.camera import Camera, with_poses
 from nerfkit.compute.random import NOISE, key_of
 from nerfkit.data.pixels import PixelStore, random_background_for
 from nerfkit.data.scene import subsample
@@ -99,7 +99,7 @@ class SplatSchedule(Schedule):
             self._adam.moments[: len(gaussians), t.ROW + t.PIXEL] = self._world.broadcast_(sizes, 0)
 
     def set_poses(self, poses: np.ndarray) -> None:
-        self._cameras = [replace(each, pose=pose) for each, pose in zip(self._cameras, poses, strict=True)]
+        self._cameras = with_poses(self._cameras, poses)
 
     def plan(self, step: int, elapsed: float) -> StepPlan:
         train, course = self._train, self._course

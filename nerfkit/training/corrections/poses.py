@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.camera import Camera, with_poses
 from nerfkit.cameras.poses import from_quaternion, similarity
 from nerfkit.compute.backend import Backend
 from nerfkit.rays.batch import RayBatch
@@ -74,8 +74,7 @@ class PoseRefiner(Correction):
         return gradient
 
     def cameras(self) -> list[Camera]:
-        pairs = zip(self._cameras, self.poses, strict=True)
-        return [replace(camera, pose=pose.copy()) for camera, pose in pairs]
+        return with_poses(self._cameras, self.poses.copy())
 
     def step(self, twists: np.ndarray, progress: float) -> None:
         """Take a step of Adam, for a gradient from `take_gradient`."""
