@@ -167,3 +167,11 @@ class Representation(nn.Module):
         """A copy has no backend, whose kernels are bound to this model's memory."""
         state = super().__getstate__()
         return {name: state[name] for name in state if name not in self._bound_to_backend}
+
+
+class GaussianModel(Representation):
+    """A model whose `field_module` has the six parameters of 3D Gaussians, which other programs can draw."""
+
+    def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
+        """Return a score for each Gaussian. Those with the `count` highest best keep the look of these views."""
+        raise NotImplementedError

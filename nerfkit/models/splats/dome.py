@@ -13,6 +13,8 @@ from torch import Tensor
 from nerfkit.cameras.box import Box
 from nerfkit.data.extent import Subject
 
+from .gaussians import Gaussians
+
 # These three are multiples of the cameras' distance from the subject.
 FARTHEST = 30.0  # from a camera to a Gaussian that is placed on the scene
 _TRAINED = 1.6 * FARTHEST  # from the subject to the faces of the cube that is trained
@@ -31,6 +33,12 @@ def trained_space(subject: Subject) -> Box:
 
 def is_in_dome(means: Tensor, subject: Subject) -> Tensor:
     return (means - means.new_tensor(subject.centre)).norm(dim=1) > 0.95 * _RADIUS * subject.distance
+
+
+def is_untrained_dome(gaussians: Gaussians) -> Tensor:
+    """Mark the dome in a checkpoint, which has no subject. Its Gaussians alone are still as they were made."""
+    is_round = (gaussians.log_scales == gaussians.log_scales[:, :1]).all(dim=1)
+    return is_round & (gaussians.opacity_logits == _LOGIT)
 
 
 def dome(places: Tensor, colours: Tensor, subject: Subject) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -1,25 +1,29 @@
 """The splat model: how it is rendered, what it outputs in training, and its losses."""
 
+import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.compute.backend import Backend, Requirements
 from nerfkit.compute.sources import code_digest
 from nerfkit.config.settings import Settings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.models.base import RenderOptions, Representation, TrainedNerf
+from nerfkit.models.base import GaussianModel, RenderOptions, TrainedNerf
 from nerfkit.rays.batch import ImageBatch
 from nerfkit.rays.output import RayOutput, Sight
 
 from . import losses
+from .dome import DOME_COUNT, is_untrained_dome
 from .gaussians import Gaussians
 from .kernels.backend import new_rasteriser, requirements, warm_up
+from .kernels.packing import zeros_like
 from .kernels.rasteriser import GradientSink
-from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, View, view_numbers
+from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, WEIGHT, Images, View, view_numbers
 from .placement import place_gaussians
 from .schedule import SplatSchedule
 from .settings import SplatSettings
@@ -31,7 +35,7 @@ _IMAGE_TRANSMITTANCE = 1 / 512  # what is left below this cannot change an 8-bit
 _NEAR = 0.1  # of the scene's `near`. Other viewers draw what is nearer than that too, so it must be trained.
 
 
-class SplatModel(Representation):
+class SplatModel(GaussianModel):
     _bound_to_backend = "backend", "rasteriser", "_schedule"
     renders_whole_images = True
 
@@ -44,7 +48,13 @@ class SplatModel(Representation):
     def render(self, camera: Camera, options: RenderOptions) -> Sight:
         """The depth is the median, or under `options.exact` the harmonic mean, which has a gradient."""
         options.check_interrupt()
-        view = View(
+        view = self._view(camera, options)
+        colour, opacity, inverse = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
+        depth = _depth(inverse, 1.0 if view.median_depth else opacity) if options.depth else 0 * opacity
+        return Sight(colour, opacity, depth)
+
+    def _view(self, camera: Camera, options: RenderOptions) -> View:
+        return View(
             view_numbers(camera, self.near_plane, options.crop),
             camera.width,
             camera.height,
@@ -54,9 +64,22 @@ class SplatModel(Representation):
             has_depth=options.depth,
             median_depth=not options.exact,
         )
-        colour, opacity, inverse = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
-        depth = _depth(inverse, 1.0 if view.median_depth else opacity) if options.depth else 0 * opacity
-        return Sight(colour, opacity, depth)
+
+    @torch.no_grad()
+    def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
+        """The score is a Gaussian's blending weight, summed over all the pixels. The backward pass gathers that."""
+        gaussians = self.gaussians.packed()
+        sums = zeros_like(gaussians)
+        for camera in cameras:
+            view = self._view(camera, RenderOptions(crop, depth=False))._replace(median_depth=False)
+            images, saved = self.rasteriser.forward(gaussians, view)
+            zeros = Images._make(map(torch.zeros_like, images))
+            self.rasteriser.backward(gaussians, view, saved, zeros, zeros.opacity, sums)
+        weights = sums.rows[: len(self.gaussians), WEIGHT]
+        if count < 4 * DOME_COUNT:
+            return weights
+        # The dome is for the directions that no photo shows.
+        return weights.masked_fill(is_untrained_dome(self.gaussians), math.inf)
 
     def get_outputs(self, batch: ImageBatch) -> RayOutput:
         def errors() -> Tensor:
