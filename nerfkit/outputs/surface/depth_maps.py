@@ -22,6 +22,7 @@ class DepthMap(NamedTuple):
     camera: Camera  # undistorted, which is quicker to project through
     colours: Tensor  # [pixels, 3] uint8
     depths: Tensor  # [pixels], and 0 where there is no surface
+    photo: Camera  # the same view, with pixels as large as its photo's
 
     def points(self) -> Tensor:
         hit = self.depths.nonzero()[:, 0]
@@ -43,12 +44,16 @@ def render_depth_maps(
     maps = []
     for camera in progress_bar(map(Camera.undistorted, cameras), "Rendering depth", len(cameras)):
         if box is None or (camera := _window(camera, box)).pixels:
-            scale = math.sqrt(pixels / camera.pixels)
-            camera = camera.resized(*(max(1, round(n * scale)) for n in (camera.width, camera.height)))
-            rgba, depths = renderer.render(camera, depth=True, cut_out=True)
+            small = scaled(camera, math.sqrt(pixels / camera.pixels))
+            rgba, depths = renderer.render(small, depth=True, cut_out=True)
             colours = torch.from_numpy(rgba.reshape(-1, 4)[:, :3])
-            maps.append(DepthMap(camera, colours, torch.from_numpy(depths.ravel())))
+            maps.append(DepthMap(small, colours, torch.from_numpy(depths.ravel()), camera))
     return maps
+
+
+def scaled(camera: Camera, scale: float) -> Camera:
+    """Return the same view with `scale` times as many pixels on each side."""
+    return camera.resized(*(max(1, round(side * scale)) for side in (camera.width, camera.height)))
 
 
 def _window(camera: Camera, box: Box) -> Camera:

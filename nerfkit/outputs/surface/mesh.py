@@ -37,6 +37,10 @@ class Mesh(NamedTuple):
 
         return connected_components(self.adjacency(), directed=False)[1]
 
+    def area(self) -> float:
+        a, b, c = self.vertices[self.faces.T]
+        return float(np.linalg.norm(np.cross(b - a, c - a), axis=1).sum() / 2)
+
     def normals(self) -> np.ndarray:
         """Return [V, 3] area-weighted unit normals."""
         a, b, c = self.vertices[self.faces.T]

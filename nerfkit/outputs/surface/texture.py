@@ -1,25 +1,30 @@
 """Simplifying a mesh, unwrapping it, and baking the model's colours into a texture."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from nerfkit.cameras.rays import Rays
+from nerfkit.cameras.camera import Camera, Projection
 from nerfkit.host.progress import progress_bar
-from nerfkit.models.base import RenderOptions
-from nerfkit.models.ray_model import RayModel
-from nerfkit.outputs.renderer import Renderer, without_background
-from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap, scaled
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
 _GUTTER = 3  # texels round each chart, which filtering reads
-_ABOVE_VOXELS, _BELOW_VOXELS = 4.0, 24.0
-_MEAN_SHIFT = 2, 12, 24  # the concentration of each round's kernel on the sphere
-_CHUNK = 1 << 17
+_PIECE_FACES = 2500
+_MAX_VIEWS = 24
+_MIN_GAIN = 0.002  # in the vertices' mean score, for which another view is rendered
+_WORST = 0.7  # the score, as a share of a vertex's best, below which a view has no weight there
+_BLUR = 4  # rounds of averaging the scores over neighbouring vertices
+_SUPERSAMPLING = 1.5  # pixels for each of a photo's, beyond which a view shows nothing more
+_PLAIN_WEIGHT = 0.01  # of the vertex colours, where the best view's is 1
+_CHUNK = 1 << 16
 
 
 class Textured(NamedTuple):
@@ -52,64 +57,92 @@ def simplified(mesh: Mesh, faces: int) -> Mesh:
 def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], voxel: float, size: int) -> Textured:
     """Bake a `size` x `size` texture for a mesh that was fused from `views`, with voxels of size `voxel`.
 
-    Each texel is a short ray from the mean direction of the cameras that saw it. That direction changes smoothly,
-    so there are no seams between views. What no camera saw keeps its vertex colours.
+    Some of the views are rendered again in detail, and each texel blends the few that see it best. Their weights
+    change smoothly over the surface, so there are no seams. What no view sees keeps its vertex colours.
     """
     normals = mesh.normals()
-    directions, seen = _view_directions(mesh, normals, views, voxel)
-    values = np.column_stack([mesh.vertices, directions, mesh.colours, seen]).astype(np.float32)
     sources, faces, uv = _unwrapped(mesh, size)
     coords, owners = _rasterised(uv[faces] * size, size)
-    image = np.zeros((size, size, 3), np.uint8)
+    texels = _Texels(mesh._replace(faces=sources[faces]), uv[faces] * size, coords, owners)
+    texel = math.sqrt(mesh.area() / len(owners))
+    total = torch.zeros(len(owners), 4)  # weighted colours, and their weight
+    for view, weights in progress_bar(_best_views(mesh, normals, views, voxel), "Baking the texture"):
+        indices = texels.near(weights > 0)
+        points, weight = texels.blend(np.column_stack([mesh.vertices, weights]), indices).split([3, 1], dim=1)
+        colours, misses = _rendered_at(points, renderer, view.photo, texel)
+        weight = weight.clamp(min=0) / (1 + (misses[:, None] / (VISIBLE_VOXELS * voxel)) ** 4)
+        total.index_add_(0, indices, torch.cat([colours * weight, weight], dim=1))
+    plain = texels.blend(mesh.colours, torch.arange(len(owners)))
+    colours = (total[:, :3] + _PLAIN_WEIGHT * plain) / (total[:, 3:] + _PLAIN_WEIGHT)
+    image = np.empty((size, size, 3), np.uint8)
     image[:] = mesh.colours.mean(axis=0)
-    for start in progress_bar(range(0, len(owners), _CHUNK), "Baking the texture"):
-        pixels = coords[start : start + _CHUNK]
-        corners = faces[owners[start : start + _CHUNK]]
-        weights = _barycentric(uv[corners] * size, pixels + 0.5).astype(np.float32)
-        blended = np.einsum("nc,ncv->nv", weights, values[sources[corners]])
-        points, towards, plain, weight = torch.from_numpy(blended).split([3, 3, 3, 1], dim=1)
-        towards = torch.nn.functional.normalize(towards, dim=1)
-        colour, opacity = _render_shell(renderer, points, towards, voxel)
-        colour = torch.lerp(plain, 255 * colour, weight.clamp(0, 1) * (2 * opacity[:, None]).clamp(max=1))
-        image[pixels[:, 1], pixels[:, 0]] = colour.clamp(0, 255).round().byte().numpy()
+    image[coords[:, 1], coords[:, 0]] = colours.clamp(0, 255).round().byte().numpy()
     return Textured(Mesh(mesh.vertices[sources], faces, mesh.colours[sources]), normals[sources], uv, image)
 
 
-@torch.no_grad()
-def _render_shell(renderer: Renderer, points: Tensor, dirs: Tensor, voxel: float) -> tuple[Tensor, Tensor]:
-    """Return the colour and the opacity of a thin shell around [N, 3] points, seen from these unit directions."""
-    model = renderer.model
-    device = renderer.backend.device
-    assert isinstance(model, RayModel)
-    # Rays start far enough back for the shell to lie beyond the model's near plane.
-    ahead = model.near + _ABOVE_VOXELS * voxel
-    span = torch.tensor([ahead - _ABOVE_VOXELS * voxel, ahead + _BELOW_VOXELS * voxel], device=device)
-    rays = Rays(points + ahead * dirs, -dirs).to(device)
-    options = RenderOptions(depth=False, camera_range=renderer.camera_range)
-    colour, opacity, _ = RayModel.render_rays(model, rays, options, span.expand(len(points), 2))
-    return without_background(colour, opacity, model.background).cpu(), opacity.cpu()
-
-
-def _view_directions(
+def _best_views(
     mesh: Mesh, normals: np.ndarray, views: Sequence[DepthMap], voxel: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the [V, 3] mean directions to the cameras that see each vertex best, and [V, 1] how surely any does."""
+) -> list[tuple[DepthMap, np.ndarray]]:
+    """Choose views that together see the mesh well, and return each with its [V] weights."""
     points = torch.from_numpy(mesh.vertices).float()
     smooth = unit_rows(mesh.blurred(normals, 2))
-    sees = [(view.look_up(points, voxel)[1].abs() < VISIBLE_VOXELS).numpy()[:, None] for view in views]
-    directions = smooth
-    # The mean of a ring of cameras is a direction that none had, so mean shift then moves it to the nearest of them.
-    for sharpness in _MEAN_SHIFT:
-        total = 1e-30 * smooth
-        count = np.zeros((len(points), 1))
-        for view, is_seen in zip(views, sees, strict=True):
-            towards = unit_rows(view.camera.position - mesh.vertices)
-            facing = (towards * smooth).sum(axis=1, keepdims=True).clip(0) * is_seen
-            nearness = np.exp(sharpness * ((towards * directions).sum(axis=1, keepdims=True) - 1))
-            total = total + facing**2 * nearness * towards
-            count += facing
-        directions = unit_rows(mesh.blurred(unit_rows(total) * (count.clip(0, 1) + 1e-3), 6))
-    return directions, mesh.blurred(count.clip(0, 1), 1)
+    scores = np.empty((len(points), len(views)), np.float32)
+    for index, view in enumerate(views):
+        offsets = view.camera.position - mesh.vertices
+        distances = np.linalg.norm(offsets, axis=1)
+        facing = (np.einsum("vi,vi->v", offsets, smooth) / distances).clip(0)
+        is_seen = (view.look_up(points, voxel)[1].abs() < VISIBLE_VOXELS).numpy()
+        scores[:, index] = is_seen * facing * np.sqrt(view.photo.fy / distances)
+    scores = mesh.blurred(scores, _BLUR)
+    scores /= scores.max(axis=1, keepdims=True).clip(1e-30)
+    chosen = []
+    best = np.zeros((len(points), 1))
+    while len(chosen) < _MAX_VIEWS and (gains := (scores - best).clip(0).mean(axis=0)).max() > _MIN_GAIN:
+        chosen.append(gains.argmax())
+        best = np.maximum(best, scores[:, chosen[-1:]])
+    weights = ((scores[:, chosen] / best.clip(1e-30) - _WORST) / (1 - _WORST)).clip(0) ** 2
+    return [(views[index], each) for index, each in zip(chosen, weights.T, strict=True)]
+
+
+def _rendered_at(points: Tensor, renderer: Renderer, photo: Camera, texel: float) -> tuple[Tensor, Tensor]:
+    """Return the [N, 3] colours that a view shows at [N, 3] points, and how far its [N] depths are from theirs."""
+    x, y, depths = photo.project(points)
+    camera = scaled(photo, min(_SUPERSAMPLING, float(depths.median()) / photo.fy / texel))
+    where = torch.column_stack([x / photo.width, y / photo.height]).clamp_(0, 1)
+    columns, rows = (where * where.new_tensor([camera.width - 1, camera.height - 1])).round().long().T
+    needed = np.zeros((camera.height, camera.width), np.uint8)
+    needed[rows, columns] = 1
+    mask = torch.from_numpy(cv2.dilate(needed, np.ones((3, 3), np.uint8)) > 0)
+    rgba, seen = renderer.render(camera, depth=True, cut_out=True, mask=mask)
+    planes = torch.from_numpy(np.dstack([rgba[..., :3], seen])).permute(2, 0, 1)
+    found = F.grid_sample(planes[None], 2 * where[None, None] - 1, padding_mode="border", align_corners=False)
+    colours, seen_depths = found[0, :3, 0].T, found[0, 3, 0]
+    return colours, torch.where(photo.in_frame(Projection(x, y, depths)), seen_depths - depths, torch.inf)
+
+
+class _Texels:
+    """The texels in use, each as a point of a triangle."""
+
+    def __init__(self, mesh: Mesh, triangles: np.ndarray, coords: np.ndarray, owners: np.ndarray) -> None:
+        """`triangles` are the mesh's faces in the image, and `owners` are the faces of the texels at `coords`."""
+        self._faces = torch.from_numpy(mesh.faces)
+        self._owners = torch.from_numpy(owners).long()
+        flat, centres = torch.from_numpy(triangles).float(), torch.from_numpy(coords) + 0.5
+        chunks = zip(self._owners.split(_CHUNK), centres.split(_CHUNK), strict=True)
+        self._weights = torch.cat([_barycentric(flat[some], points) for some, points in chunks])
+
+    def near(self, vertices: np.ndarray) -> Tensor:
+        """Return the indices of the texels whose face has one of the [V] marked vertices."""
+        return torch.from_numpy(vertices)[self._faces].any(dim=1)[self._owners].nonzero()[:, 0]
+
+    def blend(self, values: np.ndarray, indices: Tensor) -> Tensor:
+        """Interpolate [V, C] values of the vertices at some of the texels."""
+        corners = torch.from_numpy(values).float()[self._faces]
+        parts = [
+            (corners.index_select(0, self._owners[some]) * self._weights[some, :, None]).sum(dim=1)
+            for some in indices.split(_CHUNK)
+        ]
+        return torch.cat(parts)
 
 
 def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -119,13 +152,31 @@ def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     atlas = xatlas.Atlas()
     # xatlas takes a face for degenerate by its absolute area.
     points = (mesh.vertices - mesh.vertices.mean(axis=0)) * (100 / np.ptp(mesh.vertices, axis=0).max())
-    atlas.add_mesh(points.astype(np.float32), mesh.faces.astype(np.uint32))
+    used = []
+    for piece in _pieces(mesh.faces, points[mesh.faces].mean(axis=1)):
+        indices, faces = np.unique(piece, return_inverse=True)
+        atlas.add_mesh(points[indices].astype(np.float32), faces.reshape(-1, 3).astype(np.uint32))
+        used.append(indices)
     packing = xatlas.PackOptions()
     packing.resolution = texels
     packing.padding = _GUTTER - 1
     atlas.generate(pack_options=packing)
-    sources, faces, uv = atlas[0]
-    return sources.astype(int), faces.astype(int), uv.astype(float)
+    parts = []
+    count = 0
+    for index, indices in enumerate(used):
+        sources, faces, uv = atlas[index]
+        parts.append((indices[sources], faces.astype(int) + count, uv.astype(float)))
+        count += len(sources)
+    sources, faces, uv = map(np.concatenate, zip(*parts, strict=True))
+    return sources, faces, uv
+
+
+def _pieces(faces: np.ndarray, centres: np.ndarray) -> list[np.ndarray]:
+    """Halve [F, 3] faces across their longest side until each piece is small. xatlas's time is quadratic in that."""
+    if len(faces) <= _PIECE_FACES:
+        return [faces]
+    halves = np.array_split(centres[:, np.ptp(centres, axis=0).argmax()].argsort(), 2)
+    return [piece for half in halves for piece in _pieces(faces[half], centres[half])]
 
 
 def _rasterised(triangles: np.ndarray, texels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -137,16 +188,14 @@ def _rasterised(triangles: np.ndarray, texels: int) -> tuple[np.ndarray, np.ndar
         cv2.fillConvexPoly(owners, corners, (index,), shift=4)
     distances, nearest = distance_transform_edt(owners < 0, return_indices=True)
     rows, columns = np.nonzero(distances <= _GUTTER)
-    owners = owners[tuple(nearest[:, rows, columns])]
-    order = owners.argsort(kind="stable")  # rays that are near each other read the same parts of the model
-    return np.column_stack([columns, rows])[order], owners[order]
+    return np.column_stack([columns, rows]), owners[tuple(nearest[:, rows, columns])]
 
 
-def _barycentric(triangles: np.ndarray, points: np.ndarray) -> np.ndarray:
+def _barycentric(triangles: Tensor, points: Tensor) -> Tensor:
     """Return [N, 3] barycentric weights of [N, 2] points in, or a little outside, [N, 3, 2] triangles."""
     offsets = triangles - points[:, None]
-    first, second = np.roll(offsets, -1, axis=1), np.roll(offsets, -2, axis=1)
+    first, second = offsets.roll(-1, dims=1), offsets.roll(-2, dims=1)
     areas = first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]
-    areas *= np.where(areas.sum(axis=1, keepdims=True) < 0, -1, 1)
-    areas = np.maximum(areas, -0.2 * areas.sum(axis=1, keepdims=True)) + 1e-9
-    return areas / areas.sum(axis=1, keepdims=True)
+    areas *= torch.where(areas.sum(dim=1, keepdim=True) < 0, -1, 1)
+    areas = torch.maximum(areas, -0.2 * areas.sum(dim=1, keepdim=True)) + 1e-9
+    return areas / areas.sum(dim=1, keepdim=True)
