@@ -6,8 +6,12 @@ from importlib import resources
 from string import Template
 
 
+def source(package: str, name: str) -> str:
+    return resources.files(package).joinpath(name).read_text("utf-8")
+
+
 def template(package: str, name: str) -> Template:
-    return Template(resources.files(package).joinpath(name).read_text("utf-8"))
+    return Template(source(package, name))
 
 
 def data_url(media_type: str, content: bytes) -> str:
@@ -15,6 +19,11 @@ def data_url(media_type: str, content: bytes) -> str:
 
 
 def script(package: str, name: str) -> tuple[str, str]:
-    """Return a script, and the hash by which a page's content security policy allows it and no other."""
-    text = resources.files(package).joinpath(name).read_text("utf-8")
-    return text, "'sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode() + "'"
+    """Return a script, and its `permission`."""
+    text = source(package, name)
+    return text, permission(text)
+
+
+def permission(code: str) -> str:
+    """Return the hash by which a page's content security policy allows a script, and no other."""
+    return "'sha256-" + base64.b64encode(hashlib.sha256(code.encode()).digest()).decode() + "'"
