@@ -17,6 +17,7 @@ from nerfkit.api.camera import Camera, unwrapped, wrapped
 from nerfkit.api.fields import flat_rays
 from nerfkit.api.scene import Scene, checked, split_named
 from nerfkit.cameras.rays import Rays
+from nerfkit.config.files import run_in
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.errors import InputError
@@ -235,7 +236,7 @@ def load_run(path: str | os.PathLike[str], *, model: OwnModel | None = None, **s
     A run of your own model needs `model` again, as `fit` takes it. The weights are loaded into a copy.
     """
     given = {key: value for key, value in checked(settings, ComputeSettings).items() if value is not None}
-    return Run(Path(path), ComputeSettings(**FITTED_CHUNKS | given), model)
+    return Run(run_in(path), ComputeSettings(**FITTED_CHUNKS | given), model)
 
 
 def fit(

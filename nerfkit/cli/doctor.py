@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from nerfkit.cli.console import show
+from nerfkit.config.files import run_in
 from nerfkit.errors import InputError
 from nerfkit.files import cache_dir
 from nerfkit.watch.doctor import verdict
@@ -31,9 +32,9 @@ _NO_OUTPUT = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     meaning = "a run, telemetry, nvidia-smi's output, a trainer's log, or - for stdin; else this machine"
-    add("path", nargs="?", type=Path, help=meaning)
+    add("path", nargs="?", type=run_in, help=meaning)
     meaning = "more, to judge together"
-    add("others", nargs="*", type=Path, metavar="PATH", default=argparse.SUPPRESS, help=meaning)
+    add("others", nargs="*", type=run_in, metavar="PATH", default=argparse.SUPPRESS, help=meaning)
     add("--pid", type=int, metavar="N", help="with --watch, follow this process until it ends")
     add("--load", type=float, metavar="SECONDS", help="run the Easyship workload meanwhile")
     add("--watch", action="store_true", help="keep reporting, until Ctrl-C")

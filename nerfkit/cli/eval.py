@@ -9,6 +9,7 @@ from typing import Any
 
 from nerfkit.cli.console import show
 from nerfkit.cli.flags import add_run, compute_of
+from nerfkit.config.files import run_in
 from nerfkit.files import public_name
 from nerfkit.text import markdown_cell
 
@@ -28,7 +29,9 @@ _RUNS |= {"elapsed_s": ("Training s", ".0f"), **_SCORES, "worst": ("Worst view",
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
     add = parser.add_argument
-    add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, for one table")
+    add(
+        "others", nargs="*", type=run_in, metavar="RUN", default=argparse.SUPPRESS, help="more, for one table"
+    )
     add("--split", choices=("val", "test", "train"), help="by default the first that has photos")
     add("--out", type=Path, metavar="DIR", help="where the renders and scores.json go; by default in the run")
     add("--sheets", action="store_true", help="also write render, photo and error side by side")

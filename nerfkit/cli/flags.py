@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
+from nerfkit.config.files import run_in
 from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.models.registry import ALIASES, OPTIONS
 
@@ -46,7 +46,8 @@ def flag_values(parsed: argparse.Namespace) -> dict[str, Any]:
 
 def add_run(parser: argparse.ArgumentParser) -> None:
     """Add the arguments for a trained run, and for the hardware to render it on."""
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or one checkpoint")
+    meaning = "a run folder, the folder of `reconstruct`, or one checkpoint"
+    parser.add_argument("run", type=run_in, metavar="RUN", help=meaning)
     meaning = "the code of your own model, if the run has one"
     parser.add_argument("--model", dest="own_model", metavar="FILE.py:CLASS", help=meaning)
     add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"), FITTED_CHUNKS)

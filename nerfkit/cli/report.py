@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 
 from nerfkit.cli.console import show
+from nerfkit.config.files import run_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a run folder, live or finished, or a telemetry file")
-    add("others", nargs="*", type=Path, metavar="RUN", default=argparse.SUPPRESS, help="more, to compare")
+    meaning = "a run folder, live or finished, the folder of `reconstruct`, or a telemetry file"
+    add("run", type=run_in, metavar="RUN", help=meaning)
+    add("others", nargs="*", type=run_in, metavar="RUN", default=argparse.SUPPRESS, help="more, to compare")
     meaning = "default: RUN/report.html; FILE.html for a telemetry file; comparison.html for several"
     add("--out", type=Path, metavar="FILE", help=meaning)
     add("--json", action="store_true", help="print the table as JSON, and write a page only to --out")

@@ -19,7 +19,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def find_config(name: str) -> Path:
     """Return the file at `name`, a run folder's settings, or a shipped config such as `easyship`."""
-    path = Path(name).expanduser()
+    path = run_in(Path(name).expanduser())
     if path.exists() and not path.is_dir():
         return path
     if (path / "args.txt").is_file() and str(path).lower() not in shipped_configs():
@@ -28,6 +28,11 @@ def find_config(name: str) -> Path:
     if path.parent in (Path(), Path("configs")) and path.suffix in ("", ".txt") and stem in shipped:
         return shipped[stem]
     raise ConfigError(f"{name}: no such config file. The shipped configs are: {', '.join(shipped)}")
+
+
+def run_in(path: str | Path) -> Path:
+    """Return the run in a folder that `nerfkit reconstruct` wrote, and any other path as it is."""
+    return Path(path, "run") if Path(path, "reconstruct.json").is_file() else Path(path)
 
 
 def absolute(path: str) -> str:

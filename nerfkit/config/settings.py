@@ -56,6 +56,9 @@ class DataSettings:
         None, "shrink a real capture's images by this; to 1,600 pixels a side if left out", at_least(0)
     )
     llffhold: int = option(8, "hold out every n-th image of a real capture; 0 is none", at_least(0))
+    max_held_out: int | None = option(
+        None, "hold out only this many of those, evenly spread, and train on the rest", POSITIVE
+    )
     shape: str | None = option(None, "the DeepVoxels object; greek, or the only one, if left out")
     colmap_model: int | None = option(
         None, "read sparse/N of several COLMAP models; the largest if left out", at_least(0)

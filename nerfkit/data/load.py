@@ -113,7 +113,10 @@ def _took_fov_as_pinholes(trained: Sequence[Camera], fov_x: float | None) -> boo
 
 
 def _read(data: DataSettings, is_pinhole_fov: bool) -> Scene:
-    scene = read_scene(data).with_unique_names()
+    scene = read_scene(data)
+    if data.max_held_out and scene.is_capture:
+        scene = scene.holding_out(data.max_held_out)
+    scene = scene.with_unique_names()
     if (fov_x := data.fov_x) is None:
         return scene
 

@@ -1,7 +1,7 @@
 """The Scene that every reader returns: frames, each of which is a camera and its photo."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -114,6 +114,25 @@ class Scene:
         with_photos = {split: [frame for frame in self.splits[split] if frame.read] for split in SPLITS}
         split = next(split for split in ("val", "test", "train") if with_photos[split])
         return split, with_photos[split][:: max(1, skip)]
+
+    def holding_out(self, count: int) -> "Scene":
+        """Return a capture with at most `count` of its held-out photos, and the others among its training frames."""
+        held = {frame.source: frame for split in ("val", "test") for frame in self.splits[split]}
+        if len(held) <= count:
+            return self
+        # The middle one of each equal run, so not a path's first photo, which has neighbours on one side only.
+        sources = [frame.source for frame in in_order(held.values())]
+        kept = {sources[(2 * index + 1) * len(sources) // (2 * count)] for index in range(count)}
+        splits = {
+            name: [each for each in self.splits[name] if each.source in kept] for name in ("val", "test")
+        }
+        returned = [frame for source, frame in held.items() if source not in kept]
+        return replace(self, splits={"train": in_order([*self.splits["train"], *returned]), **splits})
+
+
+def in_order(frames: Iterable[Frame]) -> list[Frame]:
+    """Sort frames by the paths of their photos."""
+    return sorted(frames, key=lambda frame: frame.source.parts if frame.source else ())
 
 
 def resized_mask(usable: np.ndarray, size: tuple[int, int]) -> np.ndarray:

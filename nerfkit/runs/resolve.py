@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nerfkit.config.files import BUILTIN_PREFIX, EASYSHIP_FOLDER, absolute, find_config, shipped_configs
+from nerfkit.config.files import (
+    BUILTIN_PREFIX,
+    EASYSHIP_FOLDER,
+    absolute,
+    find_config,
+    run_in,
+    shipped_configs,
+)
 from nerfkit.config.options import ConfigError
 from nerfkit.config.settings import Settings
 from nerfkit.models import registry
@@ -29,8 +36,10 @@ def resolve(config: str | None, flags: Mapping[str, Any]) -> Settings:
         values |= {"datadir": f"{BUILTIN_PREFIX}ship", "expname": name, "half_res": False}
         text = "Easyship is not in %s, so this uses the built-in ship instead, which is a different scene."
         log.warning(f"{text} To get the real one, run `nerfkit data get easyship`.", EASYSHIP_FOLDER)
+    if flags.get("ft_path"):
+        flags = {**flags, "ft_path": str(run_in(absolute(flags["ft_path"])))}
     if path is None and not flags.get("model"):
-        header = newest_header(Path(absolute(flags["ft_path"]))) if flags.get("ft_path") else None
+        header = newest_header(Path(flags["ft_path"])) if flags.get("ft_path") else None
         flags = {**flags, "model": registry.default_model(flags, header.settings.model if header else None)}
     values = registry.default_values(values, flags)
     given = {key: value for key, value in (values | dict(flags)).items() if value is not None}

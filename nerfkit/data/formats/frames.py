@@ -13,7 +13,7 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.data.findings import fault
 from nerfkit.data.images import MASK_PREFIX, ImageFile, image_stem, list_images
 from nerfkit.data.limits import check_size
-from nerfkit.data.scene import Frame
+from nerfkit.data.scene import Frame, in_order
 from nerfkit.errors import InputError
 from nerfkit.watch.findings import INFO, WARNING, Finding
 
@@ -72,7 +72,7 @@ class FrameMaker:
 
 def hold_out(frames: Sequence[Frame], every: int) -> dict[str, list[Frame]]:
     """Split a real capture, so that every n-th image by name is a test view."""
-    ordered = sorted(frames, key=lambda frame: frame.source.parts if frame.source else ())
+    ordered = in_order(frames)
     held = range(0, len(ordered), every) if every > 1 and len(ordered) > 1 else range(0)
     train = [frame for index, frame in enumerate(ordered) if index not in held]
     return {"train": train, "val": [], "test": [ordered[index] for index in held]}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nerfkit.config.files import run_in
 from nerfkit.errors import InputError
 from nerfkit.files import public_name
 from nerfkit.models.registry import short_name
@@ -33,7 +34,8 @@ class RecordedRun:
         if path.is_dir() and not folder.telemetry.is_file():
             raise InputError(f"{path}: there is no {FILE_NAME}, so this is not a run that has taken a step")
         self.path = path
-        self.name = path.resolve().name
+        whole = path.resolve().parent  # `reconstruct` gives every run the same name
+        self.name = whole.name if run_in(whole) == path.resolve() else path.resolve().name
         records = list(map(_without_home, read_telemetry(path if path.is_file() else folder.telemetry)))
         self.examination = replay(public_name(path), records)
         self.timeline = Timeline(records, folder.read_metrics())
