@@ -1,34 +1,32 @@
 """One command from a capture to a video, a model and a page."""
 
 import json
-import math
+import re
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
-import cv2
 import imageio.v3 as iio
 import imageio_ffmpeg
 import numpy as np
 import pytest
-import torch
 
-from nerfkit.cameras.box import Box
+from nerfkit import load_run
+from nerfkit.cli.commands import make_parser
+from nerfkit.config.settings import DataSettings
+from nerfkit.data.load import load_scene
 from nerfkit.data.prepare import PrepareOptions
-from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
-from nerfkit.outputs.views import ViewScores
-from nerfkit.reconstruct import plan, stages
-from nerfkit.reconstruct.advice import advice_on
+from nerfkit.outputs.splat_files.spz import decode_spz
+from nerfkit.reconstruct import plan, results, stages, video
 from nerfkit.reconstruct.capture import read_capture
 from nerfkit.reconstruct.folder import opened
-from nerfkit.runs.crop import Crop
+from nerfkit.runs.resolve import resolve
 from tests.browser import needs_browser, new_page
-from tests.captures import photo, ring, sharp_capture, write_transforms
+from tests.captures import ring, sharp_capture, write_transforms
 from tests.promises.observing import RELEASED
-from tests.test_crop import Z_UP
+from tests.test_advice import scene_of
 from tests.test_photo_files import SECRET, files_with, save_private
 from tests.test_prepare import crash_colmap, private_photos
 
@@ -45,15 +43,18 @@ def with_extras(test):
 def quickly(monkeypatch):
     """Keep the work of each stage small, and that of training the same on any machine."""
     usual = stages.resolve
-    short = {"N_iters": 250, "hash_bits": 14, "batch_samples": 4096}
+    short = {"N_iters": 150, "hash_bits": 14, "batch_samples": 4096}
     monkeypatch.setattr(stages, "resolve", lambda config, flags: usual(config, flags | short))
-    for name, value in {"_FRAMES": 6, "_MAX_RESOLUTION": 32, "_SCORED_VIEWS": 2}.items():
-        monkeypatch.setattr(stages, name, value)
+    monkeypatch.setattr(video, "FRAMES", 6)
+    monkeypatch.setattr(results, "_MAX_RESOLUTION", 32)
     monkeypatch.setattr("nerfkit.outputs.surface.subject._USUAL", (16, 64, 64))
 
 
+OUTPUTS = "model.glb", "scene.spz", "video.mp4", "index.html", "report.html"
+
+
 def stamps():
-    return [Path("out", name).stat().st_mtime_ns for name in ("model.glb", "video.mp4", "index.html")]
+    return [Path("out", name).stat().st_mtime_ns for name in OUTPUTS]
 
 
 @with_extras
@@ -61,26 +62,19 @@ def stamps():
 @pytest.mark.extra("pycolmap")
 @pytest.mark.slow
 def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfkit, quickly, monkeypatch):
-    photos, written = private_photos(Path(SECRET, SECRET)), []
-
-    def write_png(path, image, usual=stages.write_png):
-        written.append(path.name)
-        if len(written) == 3:
-            raise KeyboardInterrupt
-        usual(path, image)
-
-    monkeypatch.setattr(stages, "write_png", write_png)
-    said = nerfkit("reconstruct", photos, "--out", "first", "--device", "cpu", status=130).out
+    photos = private_photos(Path(SECRET, SECRET))
+    with monkeypatch.context() as patch:
+        patch.setattr(video, "render_video", Mock(side_effect=KeyboardInterrupt))
+        said = nerfkit("reconstruct", photos, "--out", "first", "--device", "cpu", status=130).out
     assert "The same command resumes" in said and files_with(SECRET, Path("first")) == []
+    assert set(re.findall(r"--\w+", said)) == {"--max_time"}
     Path("first").rename("<b>mine")
     said = nerfkit("reconstruct", photos.rename(f"{SECRET}/moved"), "--out", "<b>mine", "--device", "cpu").out
     assert files_with(SECRET, Path("<b>mine").rename("out")) == []
     assert all(words in said for words in ("found already", "already finished", "model.glb is up to date"))
-    assert len(written) == 7 and imageio_ffmpeg.count_frames_and_secs("out/video.mp4")[0] == 6
-    assert {path.name for path in Path("out").glob("[!.]*")} == {
-        *("index.html", "model.glb", "video.mp4", "scene", "run", "reconstruct.json")
-    }
-    assert not list(Path("out").glob(".frames*"))
+    assert imageio_ffmpeg.count_frames_and_secs("out/video.mp4")[0] == 6
+    assert {path.name for path in Path("out").glob("[!.]*")} == {*OUTPUTS, "scene", "run", "reconstruct.json"}
+    assert len(decode_spz(Path("out/scene.spz").read_bytes())) == len(load_run("out").field)
     shutil.copytree("out/scene", "moved", ignore=shutil.ignore_patterns("sparse"))
     assert json.loads(nerfkit("check", "moved", "--json", "--calibrate", "off").out)["frames"]["train"] == 12
 
@@ -91,18 +85,25 @@ def test_photos_become_a_page_that_works_offline_and_ctrl_c_loses_nothing(nerfki
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.emulate_media(reduced_motion="reduce")
         page.goto(Path("alone.html").resolve().as_uri())
-        page.get_by_text("Drag to turn it").wait_for()
-        before = iio.imread(page.locator("canvas").screenshot())[..., :3]
-        page.mouse.move(150, 250), page.mouse.down(), page.mouse.move(300, 250), page.mouse.up()
-        after = iio.imread(page.locator("canvas").screenshot())[..., :3]
-        assert (before.min(axis=2) < 150).mean() > 0.1 and np.abs(before.astype(int) - after).mean() > 3
-        assert page.evaluate("document.querySelector('video').videoWidth") == 180
-        assert page.locator("h1").inner_text() == "<b>mine" and page.locator("img").count() == 4
-        assert (
-            page.get_by_text("round the subject").count() == 1 and page.get_by_text("held-out").count() == 1
-        )
+        tops = [page.locator(part).bounding_box()["y"] for part in ("canvas", "video", "nav")]
+        assert tops[0] == 0 and tops == sorted(tops)
+        page.wait_for_function("() => document.querySelector('video').videoWidth")
+        size = page.locator("video").evaluate("video => [video.videoHeight, video.videoWidth, 3]")
+        assert tuple(size) == iio.improps(next(Path("out/scene/images").iterdir())).shape
+        for name in ("scene.spz", "model.glb"):
+            with page.expect_download() as download:
+                page.get_by_text(name).click()
+            assert Path(download.value.path()).read_bytes()[:4] == Path("out", name).read_bytes()[:4]
+        assert page.locator("h1").inner_text() == "<b>mine"
+        assert page.locator("img").count() == 1  # the scene's still
+        assert not re.search("PSNR|dB|Advice", page.locator("body").inner_text())
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert [url for url in asked if not url.startswith(("data:", "blob:"))] == [page.url] and not faults
+
+        page.goto(Path("out/report.html").resolve().as_uri())
+        assert page.locator("h1").inner_text() == "<b>mine" and page.locator("img").count() == 2
+        assert page.get_by_text("round the subject").count() == page.get_by_text("2 held-out").count() == 1
+        assert page.evaluate("document.documentElement.scrollWidth") == 390 and not faults
 
 
 @with_extras
@@ -115,7 +116,7 @@ def test_a_scene_keeps_its_cameras_and_only_a_changed_crop_remakes_the_results(n
     first, height = stamps(), trimesh.load_scene("out/model.glb").extents[1]
     nerfkit(*command)
     assert stamps() == first
-    assert "already" in nerfkit("crop", "out/run").out
+    assert "already" in nerfkit("crop", "out").out
     crop = json.loads(Path("out/run/crop.json").read_text())
     Path("out/run/crop.json").write_text(
         json.dumps(crop | {"size": np.multiply(crop["size"], (1, 0.5, 1)).tolist()})
@@ -279,22 +280,15 @@ def test_version_1_of_a_scene_goes_on_only_if_its_run_was_trained_on_that_scene(
     assert go_on(scene)["version"] == 2 and files_with(SECRET, Path("out")) == []
 
 
-def scene_of(cameras, images=None):
-    def frame(index, camera):
-        return Frame(f"{index}", camera, lambda *size: cv2.cvtColor(images[index], cv2.COLOR_RGB2RGBA))
-
-    return Scene("colmap", {"train": [frame(*each) for each in enumerate(cameras)], "val": [], "test": []})
-
-
 @pytest.mark.parametrize(
     ("count", "size", "threads", "expected"),
     [
-        (87, (720, 1280), 2, (1, 210)),
-        (87, (1920, 1080), 2, (2, 210)),
-        (87, (1920, 1080), 16, (1, 210)),
+        (87, (720, 1280), 2, (1, 150)),
+        (87, (1920, 1080), 2, (2, 150)),
+        (87, (1920, 1080), 16, (1, 150)),
         (30, (3200, 2400), 2, (3, 150)),
         (30, (800, 600), 8, (1, 40)),
-        (3000, (800, 600), 2, (2, 210)),
+        (3000, (800, 600), 2, (2, 150)),
         (10, (64, 48), 2, (1, 30)),
     ],
 )
@@ -303,53 +297,76 @@ def test_the_size_and_the_time_follow_the_scene_and_the_machine(monkeypatch, cou
     assert plan.plan_for(scene_of(ring(1, *size) * count), "cpu") == expected
 
 
-def test_advice_names_each_weakness_of_a_capture_and_none_of_a_good_one():
-    def advice(cameras, size=2.0, images=None, blurred=(), gains=(1, 1), worst=29, has_crop=True):
-        sharp = photo(cameras[0], grain=3)
-        photos = [cv2.blur(sharp, (5, 5)) if index in blurred else sharp for index in range(len(cameras))]
-        state = {"exposure.gains": torch.linspace(*gains, len(cameras))[:, None].expand(-1, 3)}
-        crop = Crop(Box(np.zeros(3), np.full(3, size), Z_UP)) if has_crop else None
-        scores = [ViewScores("a", 30, None), ViewScores("b", 30, None), ViewScores("c", worst, None)]
-        checkpoint = SimpleNamespace(training_cameras=cameras, training=state)
-        return advice_on(checkpoint, scene_of(cameras, photos), crop, scores, images)
-
-    def at_two_heights(cameras):
-        low = np.column_stack([np.zeros((3, 3)), (0, 0, -2)])
-        return [replace(each, pose=each.pose + index % 2 * low) for index, each in enumerate(cameras)]
-
-    good = at_two_heights(ring(50))
-    assert advice(good) == []
-    cases = {
-        "Only 50 of 80": advice(good, images=80),
-        "only 20 images": advice(at_two_heights(ring(20))),
-        "round the subject": advice(at_two_heights(ring(50, turn=math.pi))),
-        "another height": advice(ring(50)),
-        "Move closer": advice(good, size=0.5),
-        "less sharp": advice(good, blurred=range(2, 50, 5)),
-        "exposure varies": advice(good, gains=(0.7, 1.4)),
-        "view c scores 10 dB less": advice(good, worst=20),
-        "no one subject": advice(good, has_crop=False),
-    }
-    for words, (line,) in cases.items():
-        assert words in line
+@pytest.mark.parametrize(
+    ("photos", "expected"), [((720, 1280), (720, 1280)), ((101, 75), (100, 74)), ((3840, 2160), (1920, 1080))]
+)
+def test_the_video_has_the_photos_size_and_shows_all_that_its_path_framed(photos, expected):
+    (squeezed,) = ring(1, 64, 48)
+    squeezed = squeezed.resized(48, 48)
+    camera = video.framed_like(ring(1, *photos)[0], squeezed)
+    assert (camera.width, camera.height) == expected and camera.fx == camera.fy
+    shown = camera.width / camera.fx * squeezed.fx / 48, camera.height / camera.fy * squeezed.fy / 48
+    assert min(shown) == pytest.approx(1)
 
 
 @with_extras
 @pytest.mark.slow
-@needs_browser
-def test_a_scene_needs_neither_pycolmap_nor_xatlas_and_its_page_shows_the_model(
+def test_a_scene_needs_neither_pycolmap_nor_xatlas_and_a_damaged_run_gets_advice_that_works(
     nerfkit, quickly, monkeypatch
 ):
     for name in ("pycolmap", "xatlas"):
         monkeypatch.setitem(sys.modules, name, None)
-    assert "a texture needs xatlas" in nerfkit("reconstruct", "builtin:tiny", "--out", "out").err
+    command = "reconstruct", "builtin:tiny", "--out", "out"
+    assert "a texture needs xatlas" in nerfkit(*command).err
     assert b"COLOR_0" in Path("out/model.glb").read_bytes()
-    with new_page(390, 700) as page:
-        page.goto(Path("out/index.html").resolve().as_uri())
-        page.get_by_text("Drag to turn it").wait_for()
-        shown = iio.imread(page.locator("canvas").screenshot())[..., :3].astype(int)
-    assert (np.ptp(shown, axis=2) > 60).mean() > 0.03  # coloured, and not black or grey
-
     first = stamps()
-    assert "already finished" in nerfkit("reconstruct", "builtin:tiny", "--out", "out", "--max_time", 0.1).out
+    assert "already finished" in nerfkit(*command, "--max_time", 0.01).out
     assert stamps() == first and not Path("out/run-2").exists()
+    for path in Path("out/run/checkpoints").glob("step_*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert nerfkit(*command, status=2).err.endswith(f". To train afresh, move {Path('out/run')} away\n")
+
+
+@with_extras
+@pytest.mark.slow
+def test_a_released_folder_keeps_its_hash_run_and_gains_splats(nerfkit, quickly, trained):
+    shutil.copytree(trained("hash"), "out/run")
+    write_version_1(max_time=0.01)
+    Path("out/index.html").write_text('<!doctype html><meta name="generator" content="nerfkit">A photo')
+    before = contents(Path("out/run"))
+    command = "reconstruct", "builtin:tiny", "--out", "out"
+    nerfkit(*command)
+    assert before.items() <= contents(Path("out/run")).items()
+    assert len(decode_spz(Path("out/scene.spz").read_bytes())) > 100
+    assert "A photo" not in Path("out/index.html").read_text("utf-8")
+    first = stamps()
+    assert "Finished" not in nerfkit(*command).out and stamps() == first
+
+
+def test_commands_take_the_folder_for_its_run(nerfkit, train):
+    train("--N_iters", 2, "--basedir", "out")
+    write_version_1()
+    Path("out/report.html").write_text("the owner's")
+    assert nerfkit("report", "out").out.strip() == str(Path("out/run/report.html"))
+    assert Path("out/report.html").read_text() == "the owner's"
+    assert "<h1>out</h1>" in Path("out/run/report.html").read_text("utf-8")
+    assert load_run("out").step == 2
+    assert resolve("out", {"ft_path": "out"}).run.ft_path == str(Path("out/run").absolute())
+    for command in ("view", "crop", "eval", "render --out a.png", "export --out a.glb"):
+        assert make_parser().parse_args([*command.split(), "out"]).run == Path("out/run")
+    assert make_parser().parse_args(["doctor", "out"]).path == Path("out/run")
+
+
+@pytest.mark.parametrize("has_lists", [False, True])
+def test_only_a_few_photos_are_held_out_and_they_are_among_the_usual_ones(has_lists):
+    folder = write_transforms(Path("in"), ring(100, 8, 6))
+    if has_lists:  # nerfstudio's tools often give val and test the same photos
+        document = json.loads((folder / "transforms.json").read_text())
+        listed = sorted(frame["file_path"] for frame in document["frames"])[::8]
+        document |= {"val_filenames": listed, "test_filenames": listed}
+        (folder / "transforms.json").write_text(json.dumps(document))
+    scene, _ = load_scene(DataSettings("in", calibrate="off", max_held_out=4))
+    held = sorted(int(frame.name) for frame in scene.held_out()[1])
+    assert held == [8, 32, 64, 88]
+    assert [int(frame.name) for frame in scene.splits["train"]] == sorted({*range(100)} - {*held})
+    assert len(load_scene(DataSettings("in", calibrate="off", max_held_out=20))[0].held_out()[1]) == 13

@@ -60,7 +60,7 @@ class ChunkSizes:
                     raise
             else:
                 if (self.rays, self.samples) != before:
-                    words = "Memory ran out, so the batch was done again with --chunk %d and --netchunk %d."
+                    words = "Memory ran out, so the batch was split. It was done with --chunk %d and --netchunk %d."
                     log.warning(words, self.rays, self.samples)
                 return result
             # Outside the handler, whose traceback holds the failed attempt's tensors.

@@ -25,12 +25,18 @@ _FORMATS = {
     # One palette for each frame, since a global one would keep every frame in memory.
     ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=bayer -f gif",
 }
+_COMPACT = "-crf 20 -maxrate 2M -bufsize 4M -preset faster"
 VIDEO_SUFFIXES = tuple(_FORMATS)
 
 
 @contextlib.contextmanager
-def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only once complete."""
+def encoding(
+    path: Path, width: int, height: int, fps: float, compact: bool = False
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only once complete.
+
+    A `compact` MP4 is small enough to go into a page.
+    """
     require("writing a video", "imageio_ffmpeg")
     import imageio_ffmpeg
 
@@ -55,6 +61,7 @@ def encoding(path: Path, width: int, height: int, fps: float) -> Iterator[Callab
         source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
         try:
             command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), *_FORMATS[suffix].split()]
+            command += _COMPACT.split() if compact else []
             process = Popen([*command, f"file:{partial}"], stdin=PIPE, stdout=DEVNULL, stderr=messages)
         except (OSError, RuntimeError) as error:
             raise RunError(f"could not encode {path.name} ({error})") from None

@@ -1,1 +1,1 @@
-"""`nerfkit reconstruct`: from photos or a video to a trained run, a mesh, a turntable video and a web page."""
+"""`nerfkit reconstruct`: from photos or a video to trained splats, a page to walk through, a video and a mesh."""

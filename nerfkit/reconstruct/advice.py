@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import cv2
 import numpy as np
 import torch
 
@@ -11,10 +10,10 @@ from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.turntable import azimuths_of, covered_arc
 from nerfkit.data.prepare.photos import exif_exposure
-from nerfkit.data.prepare.video import sharpness
-from nerfkit.data.scene import Frame, Scene, subsample
-from nerfkit.host.threads import parallel_map
-from nerfkit.outputs.views import ViewScores
+from nerfkit.data.scene import Frame, Scene
+from nerfkit.outputs.views import Rendered
+from nerfkit.reconstruct.labels import Labels, clock
+from nerfkit.reconstruct.review import PhotoFit, Review
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
 from nerfkit.watch.findings import INFO
@@ -24,46 +23,86 @@ _MIN_PLACED = 0.9  # the fraction of the photos for which COLMAP should find a p
 _MIN_ELEVATION_RANGE = 20  # degrees
 _MIN_FILL = 0.4  # of the frame's width or height
 _MAX_EXPOSURE_RATIO = 1.3
-_MAX_PSNR_DROP = 5  # dB, from the median view to the worst
+_GOOD_PSNR, _GOOD_SSIM = 25, 0.75
+_MAX_PSNR_DROP = 5  # dB, from the median view to another
+_MAX_HELD_OUT_DROP = 3  # dB, from the training photos to those held out
 _BLURRED = 0.5  # of the median sharpness of a photo's neighbours
 _MAX_BLURRED = 0.1  # of the photos
+_SMEARED = 0.5  # of the sharpness that nine in ten renders of the training views reach
 
 
 def advice_on(
-    checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Sequence[ViewScores], images: int | None
+    checkpoint: Checkpoint, scene: Scene, crop: Crop | None, scores: Rendered, review: Review, labels: Labels
 ) -> list[str]:
-    """Return a sentence or two for each weakness. `images` counts the photos given to COLMAP, if it ran."""
-    placed = sum(frame.read is not None for frames in scene.splits.values() for frame in frames)
-    lines = []
-    # Only the causes are listed, since a finding's text may name files and the page is meant to be shared.
+    """Return a sentence or two for each weakness: first those of the result, and then those of the capture."""
+    lines = [*_on_scores(scores, review), *_on_worst_views(review, labels), *_on_video(review)]
+    # Only the causes are listed, since a finding's text may hold paths.
     if faults := [found.cause.replace("_", " ") for found in scene.findings if found.severity != INFO]:
         listed = ", ".join(dict.fromkeys(faults))
         lines.append(f"The scene has faults ({listed}), which `nerfkit check` explains.")
-    if images and placed < _MIN_PLACED * images:
-        lines.append(
-            f"Only {placed} of {images} images could be placed. Move more slowly, so that each overlaps the last, "
-            "and keep something with a pattern in view."
-        )
-    elif placed < _MIN_PHOTOS:
-        lines.append(f"There are only {placed} images. 60 to 150 give a fuller model.")
+    lines += _on_count(scene, labels)
     if crop:
         lines += _on_framing(checkpoint.training_cameras, crop.box)
     else:
         lines.append(
-            "The cameras face no one subject. For a model of one thing, walk round it with it in the middle."
+            "The cameras face no one subject. That suits a place. For a model of one thing, walk round it."
         )
     if scene.is_capture:
-        lines += _on_blur(scene.splits["train"])
-        lines += _on_exposure(checkpoint, scene.splits["train"])
-    psnrs = {view.name: view.psnr for view in scores if view.psnr is not None}
-    worst = min(psnrs, key=psnrs.__getitem__)
-    median = np.median(list(psnrs.values()))
-    if psnrs[worst] < median - _MAX_PSNR_DROP:
-        lines.append(
-            f"The view {worst} scores {median - psnrs[worst]:.0f} dB less than most. "
-            "Take more photos from near there, and see that nothing moves."
-        )
+        lines += _on_blur(review.trained, labels)
+        lines += _on_exposure(checkpoint, scene.splits["train"], labels)
     return lines
+
+
+def _on_scores(scores: Rendered, review: Review) -> Iterator[str]:
+    if scores.psnr is None:
+        yield "The masks leave no pixel to score, so look at the result yourself."
+        return
+    if scores.psnr < _GOOD_PSNR:
+        fact = f"The views are poor: their PSNR is {scores.psnr:.1f} dB, and a good capture has over {_GOOD_PSNR}."
+    elif scores.ssim is not None and scores.ssim < _GOOD_SSIM:
+        fact = f"The views lack detail: their SSIM is {scores.ssim:.2f}, and a good capture has over {_GOOD_SSIM}."
+    else:
+        return
+    if review.held_out and _median_psnr(review.held_out) < _median_psnr(review.trained) - _MAX_HELD_OUT_DROP:
+        yield f"{fact} The photos that were trained on fit much better, so take more, closer together."
+    else:
+        yield f"{fact} Train for longer, with a larger --max_time, and see that nothing moves and the light is steady."
+
+
+def _on_worst_views(review: Review, labels: Labels) -> Iterator[str]:
+    fits = review.trained + review.held_out
+    limit = _median_psnr(fits) - _MAX_PSNR_DROP
+    if poor := [fit.name for fit in fits if fit.psnr < limit]:
+        yield (
+            f"The views {labels.where(poor)} score over {_MAX_PSNR_DROP} dB less than most. "
+            "Cover that part more closely, and see that nothing moves."
+        )
+
+
+def _median_psnr(fits: Sequence[PhotoFit]) -> float:
+    return float(np.median([fit.psnr for fit in fits] or [math.nan]))
+
+
+def _on_video(review: Review) -> Iterator[str]:
+    limit = _SMEARED * np.quantile([fit.render_sharpness for fit in review.trained] or [0.0], 0.1)
+    if smeared := [second for second, sharpness in review.video_sharpness.items() if sharpness < limit]:
+        share = len(smeared) / len(review.video_sharpness)
+        yield (
+            f"{share:.0%} of video.mp4 is much less sharp than the photos' own views, first at {clock(smeared[0])}. "
+            "Film from there too, or change the crop that it goes round."
+        )
+
+
+def _on_count(scene: Scene, labels: Labels) -> Iterator[str]:
+    placed = [frame.name for frames in scene.splits.values() for frame in frames if frame.read]
+    if len(placed) < _MIN_PLACED * len(labels.names):
+        missing = labels.where({*labels.names} - {*placed})
+        yield (
+            f"Only {len(placed)} of {len(labels.names)} images could be placed, and not those {missing}. "
+            "Move more slowly, so that each overlaps the last, and keep something with a pattern in view."
+        )
+    elif len(placed) < _MIN_PHOTOS:
+        yield f"There are only {len(placed)} images. 60 to 150 give a fuller model."
 
 
 def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
@@ -92,23 +131,31 @@ def _frame_share(camera: Camera, box: Box) -> float:
     return max(float(columns[0] - columns[2]) / camera.width, float(rows[3] - rows[1]) / camera.height)
 
 
-def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame]) -> Iterator[str]:
+def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame], labels: Labels) -> Iterator[str]:
     """Yield advice if the exposure varies, by the photos' EXIF data or else by the gains that training found."""
-    levels = [level for frame in frames if frame.source and (level := exif_exposure(frame.source))]
+    levels = {
+        frame.name: level for frame in frames if frame.source and (level := exif_exposure(frame.source))
+    }
     if not levels and "exposure.gains" in checkpoint.training:
-        levels = checkpoint.training["exposure.gains"].mean(dim=1).tolist()
-    low, high = np.quantile(levels or [1.0], [0.05, 0.95])
+        gains = checkpoint.training["exposure.gains"].mean(dim=1).tolist()
+        levels = {frame.name: gain for frame, gain in zip(frames, gains, strict=True)}
+    low, high = np.quantile([*levels.values()] or [1.0], [0.05, 0.95])
     if high > _MAX_EXPOSURE_RATIO * low:
-        yield f"The exposure varies {high / low:.1f} times between images. Lock it before you start."
+        least, *_, most = sorted(levels, key=levels.__getitem__)
+        yield (
+            f"The exposure varies {high / low:.1f} times, and most between {labels.of(least)} and {labels.of(most)}. "
+            "Lock it before you start."
+        )
 
 
-def _on_blur(frames: Sequence[Frame]) -> Iterator[str]:
-    def measure(frame: Frame) -> float:
-        small = frame.shrunk(max(frame.camera.width, frame.camera.height) / 640)
-        return sharpness(cv2.cvtColor(small.pixels(white=True), cv2.COLOR_RGBA2RGB))
-
-    scores = np.array(list(parallel_map(measure, subsample(frames, 100))))
+def _on_blur(fits: Sequence[PhotoFit], labels: Labels) -> Iterator[str]:
+    scores = np.array([fit.photo_sharpness for fit in fits] or [0.0])
     # Sharpness depends on what is in view, so each photo is compared with a window of 7 around it.
     around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, 3, "edge"), 7)
-    if (share := np.mean(scores < _BLURRED * np.median(around, axis=1))) > _MAX_BLURRED:
-        yield f"{share:.0%} of the images are much less sharp than their neighbours. Move more slowly, or add light."
+    is_blurred = scores < _BLURRED * np.median(around, axis=1)
+    if (share := is_blurred.mean()) > _MAX_BLURRED:
+        where = labels.where([fits[index].name for index in np.flatnonzero(is_blurred)])
+        yield (
+            f"{share:.0%} of the images are much less sharp than their neighbours, {where}. "
+            "Move more slowly, or add light."
+        )

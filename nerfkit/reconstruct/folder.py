@@ -18,7 +18,7 @@ from nerfkit.reconstruct.migration import from_version_1
 VERSION = 2
 _RECORD = "reconstruct.json"
 _FORMAT = "nerfkit-reconstruction"
-_OUTPUTS = "scene", "run", "model.glb", "video.mp4", "index.html"
+_OUTPUTS = "scene", "run", "model.glb", "scene.spz", "video.mp4", "index.html", "report.html"
 
 
 class OutputFolder:

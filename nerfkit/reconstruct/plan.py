@@ -7,10 +7,11 @@ from nerfkit.data.scene import Scene
 from nerfkit.host.gpus import uses_cuda
 from nerfkit.host.threads import thread_count
 
+HELD_OUT = 4  # photos of a capture, for the report's score
 _PHOTO_PIXELS = 0.7e6  # as many as training on two CPU threads can make use of
 _SECONDS_PER_MEGAPIXEL = 6.0  # of all the training photos, on two CPU threads
 _MAX_PHOTO_PIXELS, _MAX_TOTAL_PIXELS = 2e6, 500e6
-_MIN_SECONDS, _MAX_SECONDS = 30, 210
+_MIN_SECONDS, _MAX_SECONDS = 30, 150
 _GPU_THREADS = 32  # what a GPU counts as. This is a choice, and not a measurement.
 
 

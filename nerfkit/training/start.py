@@ -133,7 +133,7 @@ def _learns_exposure(settings: Settings, scene: Scene, resumed: Settings | None)
         if given and given.train.exposure is not None:
             return given.train.exposure
     if is_wanted := scene.is_capture and not _is_cut_out(settings, scene):
-        log.info("Each photo's exposure and white balance are learnt too, unless `--exposure off` is given.")
+        log.info("Each photo's exposure and white balance are learnt too. `--exposure off` turns that off.")
     return is_wanted
 
 
@@ -143,7 +143,7 @@ def _with_batching(settings: Settings, scene: Scene, resumed: Settings | None) -
         return settings
     if resumed.train.no_batching if resumed else not scene.is_capture or _is_cut_out(settings, scene):
         return settings.changed(no_batching=True)
-    log.info("In a real capture, each step's rays come from all the photos, unless --no_batching is given.")
+    log.info("In a real capture, each step's rays come from all the photos. --no_batching draws from one.")
     return settings.changed(no_batching=False, precrop_iters=0)
 
 

@@ -192,7 +192,7 @@ def test_running_out_of_memory_does_the_same_batch_in_smaller_parts(
 
     monkeypatch.setattr(StepTotals, "add", fail_once)
     assert relative_error(means(made), expected) < 1e-3
-    assert made.backend.chunks.rays == 16 and "done again with --chunk 16" in caplog.text
+    assert made.backend.chunks.rays == 16 and "done with --chunk 16" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def read_scene(data: DataSettings) -> Scene:
     if asked not in (None, chosen):
         log.warning("dataset_type is %s, but %s holds a %s scene, so that is read.", asked, folder, chosen)
     elif asked is None and len(found) > 1:
-        log.info("The folder holds %s. Reading %s; --dataset_type chooses.", " and ".join(found), chosen)
+        log.info("The folder holds %s. Reading %s. --dataset_type chooses.", " and ".join(found), chosen)
     return _READERS[chosen](folder, data)
 
 

@@ -20,6 +20,7 @@ _SHARPNESS_SIDE = 640
 _SHRINK = (
     f"scale='min(iw,{_SHARPNESS_SIDE})':'min(ih,{_SHARPNESS_SIDE})':force_original_aspect_ratio=decrease"
 )
+_DISCARDED = 4  # ffmpeg's flag for a packet that trimming has hidden
 _HDR_CURVES = {"arib-std-b67": "HLG", "smpte2084": "PQ"}
 # Diffuse white is at 203 cd/m^2 (ITU-R BT.2408). Light is kept linear up to 70% of that, and the rest is compressed.
 _TONE_MAP = (
@@ -38,7 +39,7 @@ def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
         scores = [sharpness(frame) for frame in _frames(name, _SHRINK, "Reading the video")]
         if not scores:
             raise OSError("it has no frames")
-        runs = np.array_split(np.arange(len(scores)), min(count, len(scores)))
+        runs = _equal_runs(np.arange(len(scores)), count)
         filters = f"select='{_any_of([max(run, key=scores.__getitem__) for run in runs])}'"
         command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", name]
         header = subprocess.run(command, input="", capture_output=True, errors="replace").stderr
@@ -49,6 +50,29 @@ def sharpest_frames(path: Path, count: int) -> Iterator[np.ndarray]:
     except (OSError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1]
         raise InputError(f"{path}: cannot be read as a video ({reason})") from None
+
+
+def frame_times(path: Path, count: int) -> list[float]:
+    """Return the second of the video at which each of `sharpest_frames` is shown, to within half of its run.
+
+    Only the packets' time stamps are read, so this is quick, and right for a variable frame rate.
+    """
+    import imageio_ffmpeg
+
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", str(path.resolve())]
+    command += ["-an", "-sn", "-dn", "-c", "copy", "-f", "framecrc", "-"]
+    listing = subprocess.run(command, input="", capture_output=True, errors="replace").stdout
+    if not (time_base := re.search(r"^#tb 0: (\d+)/(\d+)", listing, re.MULTILINE)):
+        raise InputError(f"{path}: its frames have no time stamps")
+    # A line is a packet: its stream, its decoding time, which even a raw stream has, and later any unusual flags.
+    packets = re.findall(r"^0, *(-?\d+),(?:.*F=0x(\w+))?", listing, re.MULTILINE)
+    stamps = np.array([int(stamp) for stamp, flags in packets if not int(flags or "0", 16) & _DISCARDED])
+    seconds = (stamps - stamps[0]) * int(time_base[1]) / int(time_base[2])
+    return [float(np.median(run)) for run in _equal_runs(seconds, count)]
+
+
+def _equal_runs(frames: np.ndarray, count: int) -> list[np.ndarray]:
+    return np.array_split(frames, min(count, len(frames)))
 
 
 def _frames(name: str, filters: str, title: str, count: int | None = None) -> Iterator[np.ndarray]:

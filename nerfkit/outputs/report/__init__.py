@@ -56,7 +56,7 @@ def write_report(run: RecordedRun, out: Path) -> Path:
         charts=time_charts(run.timeline.charts(), examination.findings, run.timeline.end_s),
         run_sections=run_sections,
     )
-    return _write(out, run.name, body)
+    return write_page(out, run.name, body)
 
 
 def write_comparison(runs: Sequence[RecordedRun], out: Path) -> Path:
@@ -71,7 +71,7 @@ def write_comparison(runs: Sequence[RecordedRun], out: Path) -> Path:
         settings=table if settings else "<p>No setting differs.</p>",
         charts=time_charts(comparison.shared_charts(runs), (), max(run.timeline.end_s for run in runs)),
     )
-    return _write(out, name, body)
+    return write_page(out, name, body)
 
 
 def _rows(runs: Sequence[RecordedRun], table: Mapping[str, Sequence[str | None]]) -> str:
@@ -86,10 +86,10 @@ def _rows(runs: Sequence[RecordedRun], table: Mapping[str, Sequence[str | None]]
 
 
 def write_explorer(measured: dict[str, Any], out: Path) -> Path:
-    return _write(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
+    return write_page(out, "Scaling", f"<h1>Is another device worth it?</h1>\n{explorer(measured)}")
 
 
-def _write(out: Path, name: str, body: str) -> Path:
+def write_page(out: Path, name: str, body: str) -> Path:
     require_replaceable([out], kind=".html")
     _, digest = script(__name__, "explorer.js")
     write_file(out, template(__name__, "page.html").substitute(name=escape(name), script=digest, body=body))
