@@ -5,8 +5,6 @@ import math
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import imageio.v3 as iio
 import numpy as np
@@ -18,11 +16,10 @@ from nerfkit.data.scene import SPLITS
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
 from nerfkit.outputs.render_cameras import choose_cameras
-from nerfkit.outputs.viewer.browser import ViewedRun
-from nerfkit.outputs.viewer.path_controls import PathControls
 from nerfkit.runs.checkpoint import Checkpoint
 from tests.captures import ring, write_colmap, write_llff, write_transforms
 from tests.helpers import small_settings, tiny
+from tests.mock_browser import Tab
 
 TILT = from_quaternion(np.array([0.3, -0.5, 0.7, 0.4]))
 CAMERAS = [replace(camera, pose=TILT @ camera.pose).moved(np.array([3.0, -7, 2])) for camera in ring(12)]
@@ -228,15 +225,12 @@ def test_the_crop_moves_with_the_cameras():
 
 
 def test_the_viewer_converts_the_keyframes_that_it_loads_once():
-    run, client = run_of(write_transforms(Path("scene"), CAMERAS)), mock.MagicMock()
-    client.gui.add_number().value = 4.0
+    run = run_of(write_transforms(Path("scene"), CAMERAS))
     write_path("path.json", USUAL)
-    shown = ViewedRun(Path("model.safetensors"), run, crop=None, distance=4.0, photos=None, defer=None)
-    upload = SimpleNamespace(name="path.json", content=Path("path.json").read_bytes())
-    PathControls(client, shown)._load_upload(upload)
-    assert "default coordinates" in client.gui.add_html().content
-    PathControls(client, shown)  # a second browser loads what the first has kept, and stores it again
-    keys, _ = read_keyframes(Path("model.keyframes.json"))
+    (tab := Tab("model.safetensors", run)).upload("path.json")
+    assert "default coordinates" in tab.text
+    Tab("model.safetensors", run).set("Seconds", 2.0)  # a second browser reads them, and stores them again
+    keys = read_keyframes(Path("model.keyframes.json")).cameras
     np.testing.assert_allclose([key.pose for key in keys], [each.pose for each in CAMERAS[:2]], atol=1e-4)
 
 

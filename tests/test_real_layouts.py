@@ -5,8 +5,6 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
-from unittest import mock
 
 import imageio.v3 as iio
 import numpy as np
@@ -23,11 +21,10 @@ from nerfkit.data.images import read_rgba
 from nerfkit.data.load import load_scene
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import camera_path_text, read_keyframes
-from nerfkit.outputs.viewer.browser import ViewedRun
-from nerfkit.outputs.viewer.path_controls import PathControls
 from nerfkit.runs.history import open_run
 from tests.captures import photo, ring, write_colmap, write_llff, write_transforms
 from tests.helpers import checkpoint_of, edit_json, tiny, write_scene
+from tests.mock_browser import Tab
 
 SCENE, CAMERAS = Path("scene"), ring(9, 32, 24)
 UTM = np.array([585_000.0, 4_511_000, 40])
@@ -324,17 +321,16 @@ def test_a_camera_path_in_surveyed_coordinates_is_followed(surveyed, nerfkit):
 
 @pytest.mark.slow
 def test_the_viewer_keeps_its_keyframes_in_surveyed_coordinates(surveyed):
-    checkpoint, client = open_run(surveyed[1].path), mock.MagicMock()
-    client.gui.add_number().value = 4.0
-    seen = {"wxyz": np.array([1.0, 0, 0, 0]), "position": np.array([1.0, 2, 3]), "fov": 1.0}
-    client.camera = SimpleNamespace(**seen, image_width=80, image_height=60)
-    shown = ViewedRun(Path("model.safetensors"), checkpoint, crop=None, distance=4.0, photos=None, defer=None)
-    PathControls(client, shown)._add()
-    PathControls(client, shown)  # a second browser loads them, draws them and stores them again
-    (key,), _ = read_keyframes(Path("model.keyframes.json"))
-    np.testing.assert_allclose(key.position - UTM, seen["position"], atol=1e-6)
-    drawn = [call.kwargs["position"] for call in client.scene.add_camera_frustum.call_args_list]
-    np.testing.assert_allclose(drawn, [seen["position"]] * 2, atol=1e-6)
+    checkpoint = open_run(surveyed[1].path)
+    first = Tab("model.safetensors", checkpoint)
+    first.move_to([1, 2, 3]), first.press("Add keyframe")
+    second = Tab("model.safetensors", checkpoint)
+    second.set("Seconds", 2.0)  # it reads them, draws them and stores them again
+    (key,) = read_keyframes(Path("model.keyframes.json")).cameras
+    np.testing.assert_allclose(key.position - UTM, [1, 2, 3], atol=1e-6)
+    drawn = [marker.position for tab in (first, second) for marker in tab.markers("/keyframes")]
+    np.testing.assert_allclose(drawn, [[1, 2, 3]] * 2, atol=1e-6)
+    assert not list(Path().glob("camera_path*"))  # rounding is not taken for a hand edit
 
 
 @pytest.mark.extra("skimage")

@@ -1,11 +1,13 @@
 """The splat model, from the command that trains it to its images."""
 
 import copy
+import itertools
 import json
 import os
 import signal
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import imageio.v3 as iio
 import numpy as np
@@ -27,6 +29,7 @@ from nerfkit.models.splats.kernels.checks import random_gaussians
 from nerfkit.models.splats.model import SplatModel
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.viewer import progressive
 from nerfkit.outputs.viewer.progressive import ProgressiveView, ViewRequest
 from nerfkit.runs.history import open_run
 from nerfkit.training import warm_start
@@ -402,13 +405,20 @@ def test_a_checkpoint_whose_tensors_disagree_is_damaged(run, nerfkit):
     assert "bad.safetensors: the checkpoint is damaged" in nerfkit("eval", "bad.safetensors", status=2).err
 
 
-def test_the_viewer_draws_whole_frames(run):
+@pytest.mark.parametrize(("seconds", "size"), [(0.3, (600, 800)), (2.0, (360, 480))])
+def test_the_viewer_keeps_its_size_in_motion_unless_frames_are_very_slow(run, monkeypatch, seconds, size):
     model = open_run(run.path).model
     model.prepare(model.settings.compute)
-    view = ProgressiveView(Renderer(model))
-    view.request = ViewRequest(tiny().cameras("val")[0].resized(800, 600))
-    assert view.advance().shape == (360, 480, 3)
-    assert view.advance().shape == (600, 800, 3) and view.sharp_since
+    clock = itertools.count(step=seconds)
+    monkeypatch.setattr(
+        progressive, "time", SimpleNamespace(monotonic=lambda: 0, perf_counter=clock.__next__)
+    )
+    view, sizes = ProgressiveView(Renderer(model)), []
+    for camera in tiny().cameras("train")[:3]:
+        view.request = ViewRequest(camera.resized(800, 600))
+        sizes.append(view.advance().shape[:2])
+    assert sizes == [(600, 800), size, size]
+    assert view.advance().shape == (600, 800, 3) and view.sharp_since == 0
 
 
 @needs_browser

@@ -12,6 +12,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import cv2
 import imageio.v3 as iio
@@ -27,8 +28,9 @@ from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import read_keyframes
 from nerfkit.outputs.renderer import Renderer, renderer_of
 from nerfkit.outputs.scores import psnr
-from nerfkit.outputs.viewer import Viewer, progressive
-from nerfkit.outputs.viewer.crop_controls import with_face_at
+from nerfkit.outputs.viewer import Viewer, progressive, server
+from nerfkit.outputs.viewer.box_handles import with_face_at
+from nerfkit.outputs.viewer.first_view import first_view
 from nerfkit.runs import following
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
@@ -90,6 +92,39 @@ def test_findings_are_shown_as_text(trained):
         viewer.render_pending("<img src=x>", [finding("thermal", WARNING, 0, "GPU <0> is hot.")])
         assert "&lt;img src=x&gt;" in viewer._status.content
         assert "GPU &lt;0&gt; is hot. Check" in viewer._status.content
+
+
+@pytest.mark.extra("viser")
+def test_after_training_it_serves_through_a_reload_and_ends_once_the_page_is_closed(train, monkeypatch):
+    clock = [0.0]  # the page is reloading as the run ends, is back after 20 s, and is closed after 100
+
+    def serve(self, keep_going):
+        for second in range(1000):
+            clock[0] = second
+            if second == 20:
+                self._browsers[0] = mock.MagicMock()
+            if second == 100:
+                self._on_disconnect(SimpleNamespace(client_id=0))
+            if not keep_going():
+                return
+
+    monkeypatch.setattr(server, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True))
+    monkeypatch.setattr(Viewer, "wants_to_render", lambda self: self._on_disconnect(mock.Mock()))
+    monkeypatch.setattr(Viewer, "serve", serve)
+    train("--viewer", "--viewer_port", 18_450)
+    assert clock[0] == 100 + server.RELOAD_S
+
+
+def test_turning_the_crop_does_not_tilt_the_first_view(trained):
+    checkpoint = open_run(trained("hash"))
+    renderer = renderer_of(checkpoint, ComputeSettings())
+    for up, front in [*np.random.default_rng(0).normal(size=(4, 2, 3)).tolist(), ([1, 0, 0], [0, 0, 1])]:
+        crop = {"centre": [0, 0, 0], "size": [2, 2, 2], "up": up, "front": front}
+        Path("model.crop.json").write_text(json.dumps(crop))
+        first = first_view(renderer, checkpoint, Path("model.safetensors"), is_training=False)
+        assert first.up == pytest.approx([0, 0, 1], abs=1e-6)
+        assert first.camera.pose[2, 0] == pytest.approx(0, abs=1e-6) and first.camera.pose[2, 1] > 0.5
 
 
 @pytest.mark.parametrize("layer", ["normals", "opacity"])
@@ -187,9 +222,10 @@ def click_marker(page, camera, point):
 @pytest.mark.extra("viser")
 @pytest.mark.slow
 def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
+    """What only a real browser shows: that clicks arrive. test_viewer_controls.py has what they do."""
     shutil.copy(checkpoint_of(trained("hash")), "model.safetensors")
     crop = {"centre": [0, 0, 0], "size": [2.6, 1.6, 2.6], "up": [0, 0, 1], "front": [1, 0, 0]}
-    Path("model.crop.json").write_text(json.dumps(crop))
+    (crop_file := Path("model.crop.json")).write_text(json.dumps(crop))
     nerfkit("render", "model.safetensors", "--out", "first.png", "--size", "800x480")
     first = uncovered(iio.imread("first.png"))
     with (
@@ -210,54 +246,51 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
 
             def attempt():
                 press("Add keyframe", "3 keyframes")
-                camera = read_keyframes(Path("model.keyframes.json"))[0][-1]
+                camera = read_keyframes(Path("model.keyframes.json")).cameras[-1]
                 press("Remove the last", "2 keyframes")
                 return test(camera) and camera.resized(800, 480)
 
             return eventually(attempt)
 
-        def back_away(key):
-            page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
-            return camera_once(lambda camera: np.linalg.norm(camera.position - key.position) > 2)
-
         page.goto(address)
         wait_for(page, lambda shown: psnr(shown, first) > 32)
         assert page.title() == "hash"
-        cameras, _, editing, _ = page.get_by_role("checkbox").all()
+        cameras, applied, editing, _ = page.get_by_role("checkbox").all()
 
+        press("Add keyframe", "1 keyframe")  # whose marker must not take the handle's clicks
         editing.click()
         x, y = eventually(lambda: pixel_of(page, (255, 45, 105), np.s_[0:170, 395:405]))  # the top's arrow
         page.mouse.move(x, y), page.mouse.down(), page.mouse.move(x, y + 40, steps=2), page.mouse.up()
-        page.get_by_text("Saved model.crop.json").wait_for()
-        saved = json.loads(Path("model.crop.json").read_text())
+        eventually(lambda: json.loads(crop_file.read_text()) != crop)
+        saved = json.loads(crop_file.read_text())
         assert saved["size"][1] < 1.4 and saved["centre"][2] - saved["size"][1] / 2 == pytest.approx(-0.8)
         editing.click()
+        applied.click()
+        page.get_by_text("The crop is off").wait_for()
+        crop_file.write_text(json.dumps(crop))
+        page.get_by_text("render and export apply it").wait_for()
+        page.mouse.move(200, 300)
+        wait_for(page, lambda shown: psnr(shown, first) > 32)
 
-        press("Add keyframe", "1 keyframe")
         page.mouse.move(100, 300), page.mouse.down(), page.mouse.move(230, 290, steps=2), page.mouse.up()
         wait_for(page, lambda shown: psnr(shown, first) < 22)
         press("Add keyframe", "2 keyframes")
         press("Save path", "Saved camera_path.json")
         press("Remove the last", "1 keyframe")
         choose("(choose)", "camera_path.json")
-        page.get_by_text("2 keyframes from camera_path.json").wait_for()
-        choose("colour", "depth")
+        page.get_by_text("Loaded camera_path.json").wait_for()
+        choose("colour", "opacity")  # which has no orange of its own
         wait_for(page, lambda shown: np.median(shown) < 10 and shown.max() > 150)
 
         other = page.context.browser.new_page(viewport={"width": 500, "height": 300})
         other.goto(address)
-        other.get_by_text("2 keyframes from last time").wait_for()
+        other.get_by_text("2 keyframes").wait_for()
         assert other.locator("input[value=colour]").count()
         other.close()
 
-        keys, _ = read_keyframes(Path("camera_path.json"))
-        afar = back_away(keys[1])
-        click_marker(page, afar, keys[1].position + 0.04 * keys[1].pose[:, 1])  # on the ball, off the lines
-        camera_once(lambda camera: np.allclose(camera.position, keys[1].position, atol=1e-3))
-
-        choose("depth", "opacity")  # which has no orange of its own
         cameras.click()
-        afar = back_away(keys[1])
+        page.mouse.move(100, 300), page.mouse.wheel(0, 1500)
+        afar = camera_once(lambda camera: np.linalg.norm(camera.position) > 8)
         eventually(lambda: pixel_of(page, (230, 120, 20), np.s_[176:480, 0:448]))  # the cameras are drawn
         free = replace(afar, cy=afar.cy - 200, width=420, height=260)  # of viser's panel and notice
         seen = [camera for camera in tiny().cameras("train") if free.sees(camera.position[None])]
@@ -265,24 +298,14 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
         click_marker(page, afar, wanted.position + 0.15 * wanted.forward)  # between the frustum's lines
         camera_once(lambda camera: np.allclose(camera.position, wanted.position, atol=1e-3))
 
-        page.get_by_label("Seconds").fill("100")  # or the preview might end before it is stopped
+        page.get_by_label("Seconds").fill("60")  # or the preview might end before it is stopped
+        eventually(lambda: read_keyframes(Path("model.keyframes.json")).seconds == 60)
         press("Preview", "Stop")
         press("Stop", "Preview")
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 0
-    Path("model.crop.json").write_text(json.dumps(crop))
-    nerfkit(
-        "render",
-        "model.safetensors",
-        "--out",
-        "path",
-        "--path",
-        "camera_path.json",
-        "--frames",
-        2,
-        "--size",
-        "800x480",
-    )
+    flags = "--path", "camera_path.json", "--frames", 2, "--size", "800x480"
+    nerfkit("render", "model.safetensors", "--out", "path", *flags)
     start, end = (psnr(iio.imread(f"path/00{index}.png"), iio.imread("first.png")) for index in range(2))
     assert start > 35 > end
 
@@ -307,4 +330,4 @@ def test_a_run_is_shown_as_it_trains_by_its_own_viewer_and_by_view_and_its_end_l
         process.send_signal(signal.SIGTERM)
         assert process.wait(30) == 130 and checkpoint_of().exists()
         assert page.get_by_text("The run has ended").count() == 1
-    assert len(read_keyframes(Path("logs/run/keyframes.json"))[0]) == 1
+    assert len(read_keyframes(Path("logs/run/keyframes.json")).cameras) == 1

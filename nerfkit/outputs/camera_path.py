@@ -6,8 +6,7 @@ the fisheye sees more than `fov` says.
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +25,17 @@ from nerfkit.errors import InputError
 
 VERSION = 1
 _KEYFRAMES = 12
+_MAX_FPS = 1000
+_WRITTEN_FIELDS = (
+    "nerfkit_version",
+    "camera_type",
+    "render_width",
+    "render_height",
+    "fps",
+    "seconds",
+    "keyframes",
+    "camera_path",
+)
 
 
 class CameraPath(NamedTuple):
@@ -44,14 +54,66 @@ class CameraPath(NamedTuple):
         return self._replace(cameras=[camera.transformed(matrix) for camera in self.cameras], crop=crop)
 
 
+class Keyframes(NamedTuple):
+    """A camera path as the viewer edits it."""
+
+    cameras: Sequence[Camera] = ()
+    seconds: float = 4.0
+    fps: float = 30
+    other_fields: Mapping[str, Any] | None = None  # those that a user has added to one of nerfkit's files
+
+
 def read_camera_path(path: Path) -> CameraPath:
-    document = read_json(path)
+    return _parsed(read_json(path), path)
+
+
+def _parsed(document: Any, path: Path) -> CameraPath:
     entries = document.get("camera_path") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise InputError(f"{path}: not a camera path, which has a list of cameras under `camera_path`")
-    check_frames(len(entries), path)
+    _check_version(document, path)
+    cameras = _cameras(document, entries, "camera_to_world", path, "camera")
+    crop, background = _crop(document["crop"], f"{path}: crop") if document.get("crop") else (None, None)
+    if document.get("seconds"):  # nerfstudio itself uses this, and not `fps`
+        return CameraPath(cameras, len(cameras) / _number(document, "seconds", path), crop, background)
+    fps = _number(document, "fps", path, _MAX_FPS) if document.get("fps") else None
+    return CameraPath(cameras, fps, crop, background)
+
+
+def read_keyframes(path: Path) -> Keyframes:
+    """Return a path's keyframes, or else some of its cameras. One of nerfkit's own files may have none."""
+    document = read_json(path)
+    usual = Keyframes()
+    if isinstance(document, dict) and "nerfkit_version" in document and "keyframes" in document:
+        _check_version(document, path)
+        if not isinstance(entries := document["keyframes"], list):
+            raise InputError(f"{path}: `keyframes` must be a list")
+        return Keyframes(
+            _cameras(document, entries, "matrix", path, "keyframe") if entries else [],
+            _number(document, "seconds", path, default=usual.seconds),
+            _number(document, "fps", path, _MAX_FPS, default=usual.fps),
+            {key: value for key, value in document.items() if key not in _WRITTEN_FIELDS},
+        )
+    cameras, fps, *_ = _parsed(document, path)
+    entries = document["keyframes"] if isinstance(document.get("keyframes"), list) else []
+    # nerfstudio's older viewer stores keyframes as text, in other axes. Those are skipped.
+    entries = [
+        entry for entry in entries if isinstance(entry, dict) and isinstance(entry.get("matrix"), list)
+    ]
+    keys = _cameras(document, entries, "matrix", path, "keyframe")
+    some = np.unique(np.linspace(0, len(cameras) - 1, _KEYFRAMES).round().astype(int))
+    fps = fps or usual.fps
+    return Keyframes(keys or [cameras[index] for index in some], len(cameras) / fps, min(fps, _MAX_FPS))
+
+
+def _check_version(document: dict[str, Any], path: Path) -> None:
     if _number(document, "nerfkit_version", path, default=VERSION) > VERSION:
         raise InputError(f"{path}: camera path format {document['nerfkit_version']} needs a newer nerfkit")
+
+
+def _cameras(document: dict[str, Any], entries: list[Any], key: str, path: Path, noun: str) -> list[Camera]:
+    """Read entries that have their poses under `key`. An error calls one of them by `noun`."""
+    check_frames(len(entries), path)
     if (kind := str(document.get("camera_type", "perspective")).lower()) not in ("perspective", "fisheye"):
         raise InputError(f"{path}: camera_type is {kind!r}, and only perspective and fisheye can be rendered")
     width = math.ceil(_number(document, "render_width", path, MAX_SIDE))
@@ -59,27 +121,9 @@ def read_camera_path(path: Path) -> CameraPath:
     lens = Lens(fisheye=float(kind == "fisheye"))
     cameras = []
     for index, entry in enumerate(entries):
-        pose, focal = _pose_and_focal(entry, "camera_to_world", f"{path}, camera {index}", height)
+        pose, focal = _pose_and_focal(entry, key, f"{path}, {noun} {index}", height)
         cameras.append(Camera(pose, focal, focal, width / 2, height / 2, width, height, lens))
-    crop, background = _crop(document["crop"], f"{path}: crop") if document.get("crop") else (None, None)
-    if document.get("seconds"):  # nerfstudio itself uses this, and not `fps`
-        return CameraPath(cameras, len(cameras) / _number(document, "seconds", path), crop, background)
-    fps = _number(document, "fps", path, 1000) if document.get("fps") else None
-    return CameraPath(cameras, fps, crop, background)
-
-
-def read_keyframes(path: Path) -> tuple[list[Camera], float]:
-    """Return a path's keyframes, or else some of its cameras, and its duration in seconds."""
-    cameras, fps, *_ = read_camera_path(path)
-    entries = read_json(path).get("keyframes")
-    keys = []
-    # nerfstudio's older viewer stores keyframes as text, in other axes. Those are skipped.
-    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
-        if isinstance(entry, dict) and isinstance(entry.get("matrix"), list):
-            pose, focal = _pose_and_focal(entry, "matrix", f"{path}, keyframe {index}", cameras[0].height)
-            keys.append(replace(cameras[0], pose=pose, fx=focal, fy=focal))
-    some = np.unique(np.linspace(0, len(cameras) - 1, _KEYFRAMES).round().astype(int))
-    return keys or [cameras[index] for index in some], len(cameras) / (fps or 30)
+    return cameras
 
 
 def _crop(entry: Any, where: str) -> tuple[Box, tuple[float, ...] | None]:
@@ -98,24 +142,32 @@ def _crop(entry: Any, where: str) -> tuple[Box, tuple[float, ...] | None]:
     return Box(centre, size, yaw @ pitch @ roll), colour
 
 
-def camera_path_text(keys: Sequence[Camera], seconds: float, fps: int) -> str:
-    """Return the JSON of a smooth path through keyframes, which are pinhole cameras."""
+def camera_path_text(
+    keys: Sequence[Camera], seconds: float, fps: float, other_fields: Mapping[str, Any] | None = None
+) -> str:
+    """Return the JSON of a smooth path through keyframes, which are pinhole cameras. Each camera has a line."""
 
-    def entry(camera: Camera, name: str) -> dict[str, Any]:
-        matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
-        return {name: matrix, "fov": camera.pinhole().fov_y, "aspect": camera.width / camera.height}
+    def listed(cameras: Sequence[Camera], name: str) -> str:
+        lines = []
+        for camera in cameras:
+            matrix = [*camera.pose.ravel().tolist(), 0, 0, 0, 1]
+            entry = {name: matrix, "fov": camera.pinhole().fov_y, "aspect": camera.width / camera.height}
+            lines.append(f"\n  {json.dumps(entry)}")
+        return "[" + ",".join(lines) + "\n ]"
 
-    document = {
+    frames = max(1, round(seconds * fps))
+    size = {"render_width": keys[0].width, "render_height": keys[0].height} if keys else {}
+    head = {
         "nerfkit_version": VERSION,
         "camera_type": "perspective",
-        "render_width": keys[0].width,
-        "render_height": keys[0].height,
+        **size,
         "fps": fps,
-        "seconds": (frames := max(1, round(seconds * fps))) / fps,
-        "keyframes": [entry(key, "matrix") for key in keys],
-        "camera_path": [entry(camera, "camera_to_world") for camera in interpolate(keys, frames)],
+        "seconds": frames / fps,
     }
-    return json.dumps(document) + "\n"
+    fields = {key: json.dumps(value) for key, value in {**head, **(other_fields or {})}.items()}
+    fields["keyframes"] = listed(keys, "matrix")
+    fields["camera_path"] = listed(interpolate(keys, frames) if keys else [], "camera_to_world")
+    return "{\n" + ",\n".join(f" {json.dumps(key)}: {text}" for key, text in fields.items()) + "\n}\n"
 
 
 def _number(entry: Any, key: str, where: object, limit: float = 1e9, default: float | None = None) -> float:

@@ -15,6 +15,7 @@ from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import companion
 
 VERSION = 1
+_DEFAULTS: dict[str, Any] = {"up": [0, 1, 0], "front": [0, 0, 1], "subject_only": False, "apply": True}
 
 
 class Crop(NamedTuple):
@@ -22,11 +23,25 @@ class Crop(NamedTuple):
     subject_only: bool = False  # whether a mesh leaves out the ground and the walls within the box
 
 
+class StoredCrop(NamedTuple):
+    """What `crop.json` holds."""
+
+    crop: Crop
+    is_applied: bool  # otherwise the run has no crop, and the box is only kept for later
+    document: dict[str, Any]  # the fields as they were written
+
+
 def crop_path(run: Path) -> Path:
     return companion(run, "crop.json")
 
 
 def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:
+    """Return the run's crop, as `read_stored_crop` finds it, unless that is switched off."""
+    stored = read_stored_crop(path, checkpoint)
+    return stored.crop if stored and stored.is_applied else None
+
+
+def read_stored_crop(path: Path, checkpoint: Checkpoint) -> StoredCrop | None:
     """Return the crop in the file at `path`, or else the checkpoint's own, in the run's coordinates."""
     if path.exists():
         return _parsed(read_json(path), str(path), checkpoint)
@@ -38,14 +53,15 @@ def crop_source(run: Path) -> Path:
     return path if (path := crop_path(run)).exists() else run
 
 
-def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> Crop:
+def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> StoredCrop:
     if not isinstance(document, dict):
         raise InputError(f"{source}: not a crop, which has a `centre` and a `size`")
     if checked_numbers(document.get("version", VERSION), [()], f"{source}: version") > VERSION:
         raise InputError(f"{source}: crop format {document['version']} needs a newer nerfkit")
-    if unknown := document.keys() - {"version", "centre", "size", "up", "front", "subject_only"}:
-        raise InputError(f"{source}: `{min(unknown)}` is not one of centre, size, up, front and subject_only")
-    given = {"up": [0, 1, 0], "front": [0, 0, 1]} | document
+    if unknown := document.keys() - {"version", "centre", "size", "up", "front", "subject_only", "apply"}:
+        known = "centre, size, up, front, subject_only and apply"
+        raise InputError(f"{source}: `{min(unknown)}` is not one of {known}")
+    given = _DEFAULTS | document
     keys = "centre", "size", "up", "front"
     centre, size, up, front = (checked_numbers(given.get(key), [(3,)], f"{source}: {key}") for key in keys)
     right = np.cross(up, front)
@@ -53,16 +69,21 @@ def _parsed(document: Any, source: str, checkpoint: Checkpoint) -> Crop:
         raise InputError(f"{source}: each number of size must be above 0")
     if np.linalg.norm(right) <= 1e-6 * np.linalg.norm(up) * np.linalg.norm(front):
         raise InputError(f"{source}: up and front must be two different directions")
-    if not isinstance(subject_only := document.get("subject_only", False), bool):
-        raise InputError(f"{source}: subject_only must be true or false")
+    for key in "subject_only", "apply":
+        if not isinstance(given[key], bool):
+            raise InputError(f"{source}: {key} must be true or false")
     rotation = np.column_stack([right, up, np.cross(right, up)])
     box = Box(centre, size, rotation / np.linalg.norm(rotation, axis=0))
-    return Crop(box_in_run(box, checkpoint), subject_only)
+    return StoredCrop(Crop(box_in_run(box, checkpoint), given["subject_only"]), given["apply"], document)
 
 
 def write_crop(path: Path, crop: Crop, checkpoint: Checkpoint) -> None:
-    lines = [f' "{key}": {json.dumps(value)}' for key, value in crop_document(crop, checkpoint).items()]
-    write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    write_file(path, crop_text(crop_document(crop, checkpoint)))
+
+
+def crop_text(document: dict[str, Any]) -> str:
+    lines = [f' "{key}": {json.dumps(value)}' for key, value in document.items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def crop_document(crop: Crop, checkpoint: Checkpoint) -> dict[str, Any]:

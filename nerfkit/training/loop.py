@@ -14,7 +14,7 @@ from nerfkit.data.scene import Scene
 from nerfkit.host.signals import Abandoned, StopRequest
 from nerfkit.outputs.board import Board
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.viewer import Viewer
+from nerfkit.outputs.viewer import RELOAD_S, Viewer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.following import SnapshotWriter
@@ -157,12 +157,12 @@ class Loop:
 
     def _keep_serving(self, viewer: Viewer, renderer: Renderer) -> None:
         """Go on serving a page that is open, but only from a terminal, so that a script is never held up."""
-        if viewer.has_browsers and sys.stdin.isatty():
-            log.info("The viewer stays until its page is closed, or until Ctrl-C.")
+        if viewer.is_in_use and sys.stdin.isatty():
+            log.info("The viewer stays until its page has been closed for %d s, or until Ctrl-C.", RELOAD_S)
             viewer.show_status(f"The run has ended, at step {self._state.step}. This is its final model.")
             viewer.show_model(renderer, self._state)
             with contextlib.suppress(Abandoned):
-                viewer.serve(lambda: viewer.has_browsers and not self._stop.requested)
+                viewer.serve(lambda: viewer.is_in_use and not self._stop.requested)
         log.info("To go on looking, run `nerfkit view %s`.", quoted(self._folder.path))
 
     def _clock(self) -> float:

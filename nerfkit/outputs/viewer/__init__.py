@@ -1,5 +1,5 @@
 """A model in the browser, on viser."""
 
-from nerfkit.outputs.viewer.server import Viewer
+from nerfkit.outputs.viewer.server import RELOAD_S, Viewer
 
-__all__ = ["Viewer"]
+__all__ = ["RELOAD_S", "Viewer"]

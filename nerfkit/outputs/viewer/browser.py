@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.poses import from_axes, from_quaternion, to_quaternion
+from nerfkit.cameras.poses import from_axes, from_quaternion
 from nerfkit.cameras.projection import focal_length
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop
+
+RED = "#c22f2f"
 
 
 @dataclass
@@ -23,14 +25,11 @@ class ViewedRun:
 
     run: Path  # its folder, or one checkpoint
     checkpoint: Checkpoint
-    crop: Crop  # the stored one, or else a first guess
+    first_crop: Crop  # the box that a page offers while the run has none
+    up: np.ndarray  # [3]
     distance: float  # the cameras' typical distance from the subject
     photos: Callable[[], Sequence[np.ndarray] | None]  # loads small training photos, if the data is there
     defer: Callable[[Callable[[Renderer], None]], None]  # queues a job for the thread that owns the model
-
-    @property
-    def marker_size(self) -> float:
-        return 0.05 * self.distance
 
 
 def camera_of(client: Any) -> Camera | None:
@@ -50,19 +49,13 @@ def browser_fov(camera: Camera) -> float:
     return math.radians(camera.pinhole().fov_y)
 
 
-def go_to(client: Any, camera: Camera, shown: ViewedRun) -> None:
-    """Move a browser to a camera. It stays level, so that dragging still turns it round the vertical."""
+def go_to(client: Any, camera: Camera, shown: ViewedRun, rolls: bool = False) -> None:
+    """Move a browser to a camera. Unless it `rolls` it stays level, so that dragging turns it round the vertical."""
     with client.atomic():
         client.camera.position = camera.position
         client.camera.look_at = camera.position + shown.distance * camera.forward
+        client.camera.up_direction = camera.pose[:, 1] if rolls else shown.up
         client.camera.fov = browser_fov(camera)
-
-
-def add_frustum(client: Any, name: str, camera: Camera, size: float, **look: Any) -> Any:
-    rotation = to_quaternion(from_axes(camera.pose, "RDF")[:, :3])
-    look |= {"scale": size, "wxyz": rotation, "position": camera.position}
-    look |= {"thickness": 1.5, "thickness_units": "screen", "cast_shadow": False, "receive_shadow": False}
-    return client.scene.add_camera_frustum(name, browser_fov(camera), camera.width / camera.height, **look)
 
 
 def paragraph(text: str, colour: str = "inherit") -> str:

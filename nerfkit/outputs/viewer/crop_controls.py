@@ -1,130 +1,147 @@
-"""The viewer's crop box, whose handles move its faces or the whole of it. Each change is saved."""
+"""The viewer's controls for `crop.json`. The page applies the crop exactly when `render` would."""
 
-import functools
-import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nerfkit.cameras.box import Box
-from nerfkit.cameras.poses import from_quaternion, to_quaternion
 from nerfkit.errors import InputError, RunError
 from nerfkit.outputs.cropping import required_subject
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.viewer.browser import ViewedRun, paragraph
-from nerfkit.runs.crop import Crop, crop_path, write_crop
+from nerfkit.outputs.viewer.box_handles import BoxHandles
+from nerfkit.outputs.viewer.browser import RED, ViewedRun
+from nerfkit.outputs.viewer.file_controls import FileControls, save_numbered
+from nerfkit.runs.crop import Crop, StoredCrop, crop_document, crop_path, crop_text, read_stored_crop
 
-_FACES = list(itertools.product(range(3), (-1, 1)))  # an axis, and a side of it
-_EDGES = np.array([(a, b) for a, b in itertools.combinations(range(8), 2) if (a ^ b).bit_count() == 1])
-_HANDLE_PIXELS = 45
-_MIN_SIZE = 0.01  # as a share of the cameras' distance
-_NO_LIMITS = ((-1e30, 1e30),) * 3
-_GREEN = 20, 160, 90
-
-
-def with_face_at(box: Box, axis: int, side: int, point: np.ndarray, min_size: float) -> Box:
-    """Return the box with one face moved as far as `point`, and the opposite one where it was."""
-    size = box.size.copy()
-    size[axis] = max(side * box.to_local(point)[axis] + size[axis] / 2, min_size)
-    return Box(box.centre + side * box.rotation @ (size - box.size) / 2, size, box.rotation)
+# These two are shares of the cameras' distance from the subject.
+_MIN_SIZE = 0.01
+_MIN_DRAG = 1e-5
 
 
-class CropControls:
+class _Drag(NamedTuple):
+    box: Box  # as it has been dragged so far
+    start: bytes | None  # the file's content when the handle was taken
+
+
+class CropControls(FileControls):
     def __init__(self, client: Any, shown: ViewedRun, changed: Callable[[], None]) -> None:
-        self._client = client
+        super().__init__(crop_path(shown.run))
         self._shown = shown
         self._changed = changed
-        self._box = shown.crop.box
-        self._handles: dict[tuple[int, int] | None, Any] = {}  # by face, and None for the whole box
+        self._stored: StoredCrop | None = None
+        self._crop = shown.first_crop  # the stored one, or else the last that this page had
+        self._drag: _Drag | None = None
+        self._handles = BoxHandles(client, self._crop.box, _MIN_SIZE * shown.distance, self._on_drag)
         gui = client.gui
         with gui.add_folder("Crop"):
-            has_crop = crop_path(shown.run).exists() or shown.checkpoint.crop is not None
-            self._is_applied = gui.add_checkbox("Apply", has_crop)
+            self._is_applied = gui.add_checkbox("Apply", False, hint="Here, and in render and export")
             self._is_edited = gui.add_checkbox("Edit the box", False)
             hint = "Whether an exported mesh leaves out the ground and the walls that are within the box"
-            self._subject_only = gui.add_checkbox("Subject only", shown.crop.subject_only, hint=hint)
+            self._subject_only = gui.add_checkbox("Subject only", False, hint=hint)
             gui.add_button("Find the subject").on_click(lambda _: self._ask_for_subject())
-            self._note = gui.add_html("")
-        self._is_applied.on_update(lambda _: changed())
+            self._remove_button = gui.add_button("Remove the crop")
+            self._finish_adding(gui)
+        self._is_applied.on_update(lambda event: self._on_checkbox(event, "apply"))
+        self._subject_only.on_update(lambda event: self._on_checkbox(event, "subject_only"))
         self._is_edited.on_update(lambda _: self._draw())
-        self._subject_only.on_update(lambda _: self._save())
-        self._outline = client.scene.add_line_segments(
-            "/crop", self._box.corners[_EDGES], _GREEN, thickness=2, thickness_units="screen", visible=False
-        )
+        self._remove_button.on_click(lambda _: self._act(self._remove, removes=True))
 
     @property
     def applied(self) -> Box | None:
-        return self._box if self._is_applied.value else None
+        """The box that the view is cropped to. Dragging it gives a run that has none a crop."""
+        stored, drag = self._stored, self._drag
+        if drag and (not stored or stored.is_applied):
+            return drag.box
+        return stored.crop.box if stored and stored.is_applied else None
 
-    def _draw(self, dragged: Any = None) -> None:
-        box = self._box
-        if self._is_edited.value and not self._handles:
-            self._handles = {face: self._add_handle(face) for face in (None, *_FACES)}
-        self._outline.points = box.corners[_EDGES].astype(np.float32)
-        self._outline.visible = self._is_edited.value
-        for face, handle in self._handles.items():
-            handle.visible = self._is_edited.value
-            if handle is dragged:
-                continue
-            if face:  # its one arrow, along x, points out of the face
-                axis, side = face
-                outward, along = side * box.rotation[:, axis], box.rotation[:, axis - 1]
-                handle.position = box.centre + outward * box.size[axis] / 2
-                handle.wxyz = to_quaternion(np.column_stack([outward, along, np.cross(outward, along)]))
-            else:
-                handle.position = box.centre
-                handle.wxyz = to_quaternion(box.rotation)
+    def _read(self) -> None:
+        self._stored = read_stored_crop(self._path, self._shown.checkpoint)
+        if self._stored:
+            self._crop = self._stored.crop
 
-    def _add_handle(self, face: tuple[int, int] | None) -> Any:
-        handle = self._client.scene.add_transform_controls(
-            f"/handle {face}",
-            _HANDLE_PIXELS,
-            line_width=5 if face else 2.5,
-            fixed=True,
-            active_axes=(True, not face, not face),
-            disable_sliders=True,
-            disable_rotations=bool(face),
-            translation_limits=_NO_LIMITS,
-            depth_test=False,
-        )
-        handle.on_update(functools.partial(self._drag, face))
-        return handle
+    def _show(self) -> str:
+        is_applied = bool(self._stored and self._stored.is_applied)
+        self._is_applied.value = is_applied
+        self._subject_only.value = self._crop.subject_only
+        self._subject_only.disabled = not is_applied
+        self._remove_button.disabled = not self._stored
+        self._draw()
+        if not self._stored:
+            return f"There is no crop. Apply, or a drag of the box, saves one as {self._path.name}."
+        source = "the checkpoint" if self._content is None else self._path.name
+        if is_applied:
+            return f"The crop is in {source}, and render and export apply it."
+        return f"The crop is off, here and in render and export. Its box is kept in {source}."
 
-    async def _drag(self, face: tuple[int, int] | None, event: Any) -> None:
-        """Follow a dragged handle. This is a coroutine so that viser delivers the events in order."""
-        handle = event.target
-        if not np.isfinite([*handle.position, *handle.wxyz]).all():
-            return
-        if face:
-            self._box = with_face_at(self._box, *face, handle.position, _MIN_SIZE * self._shown.distance)
-        else:
-            self._box = Box(handle.position.copy(), self._box.size, from_quaternion(handle.wxyz))
-        self._draw(None if event.phase == "end" else handle)
+    def _draw(self) -> None:
+        with self._lock:
+            self._handles.draw(self._drag.box if self._drag else self._crop.box, self._is_edited.value)
         self._changed()
-        if event.phase == "end":
-            self._save()
+
+    def _change(self, fields: dict[str, Any]) -> None:
+        """Store these fields, and leave the others as they were written."""
+        stored = self._stored.document if self._stored else self._document(self._crop)
+        document = stored | fields
+        if document.get("apply"):  # which is the default
+            del document["apply"]
+        self._write(crop_text(document).encode())
+
+    def _document(self, crop: Crop) -> dict[str, Any]:
+        return crop_document(crop, self._shown.checkpoint)
+
+    def _on_checkbox(self, event: Any, field: str) -> None:
+        if event.client is None:  # `_show` has set it
+            return
+        with self._lock:
+            value = event.target.value
+
+            def store() -> None:
+                if self._stored or (field == "apply" and value):
+                    self._change({field: value})
+
+            self._act(store)
+
+    def _on_drag(self, box: Box, is_over: bool) -> None:
+        with self._lock:
+            drag = _Drag(box, self._drag.start if self._drag else self._content)
+            self._drag = None if is_over else drag
+            if is_over:
+                self._act(lambda: self._store_drag(drag))
+            else:
+                self._draw()
+
+    def _store_drag(self, drag: _Drag) -> None:
+        if drag.start != self._content:
+            raise self._changed_elsewhere()
+        if np.abs(drag.box.corners - self._crop.box.corners).max() > _MIN_DRAG * self._shown.distance:
+            self._change(self._document(self._crop._replace(box=drag.box)))
 
     def _ask_for_subject(self) -> None:
-        self._note.content = paragraph("Looking for the subject.")
+        with self._lock:
+            self._tell("Looking for the subject.")
         self._shown.defer(self._find_subject)
 
     def _find_subject(self, renderer: Renderer) -> None:
         try:
-            self._box = required_subject(self._shown.checkpoint, renderer).crop.box
+            found = required_subject(self._shown.checkpoint, renderer).crop
         except (InputError, RunError) as error:
-            self._note.content = paragraph(f"The box is unchanged: {error}.")
+            with self._lock:
+                self._tell(f"The box is unchanged: {error}.", RED)
             return
-        self._is_applied.value = self._subject_only.value = True
-        self._draw()
-        self._changed()
-        self._save()
+        self._act(lambda: self._start_afresh(crop_text(self._document(found)).encode()))
 
-    def _save(self) -> None:
-        path = crop_path(self._shown.run)
-        self._shown.crop = Crop(self._box, self._subject_only.value)
-        try:
-            write_crop(path, self._shown.crop, self._shown.checkpoint)
-            self._note.content = paragraph(f"Saved {path}, which render and export apply.")
-        except OSError as error:
-            self._note.content = paragraph(f"{error}.")
+    def _remove(self) -> str:
+        if (own := self._shown.checkpoint.crop) is None:
+            return self._start_afresh(None)
+        # Without a file, the checkpoint's own crop would apply.
+        return self._start_afresh(crop_text({**own, "apply": False}).encode())
+
+    def _start_afresh(self, content: bytes | None) -> str:
+        """Replace the whole file, and keep a copy of it, since a box may have taken long to place."""
+        if self._content in (None, content):
+            self._write(content)
+            return ""
+        copy = save_numbered(self._content, self._path.with_stem(f"{self._path.stem}_earlier"))
+        self._write(content)
+        return f"The earlier one is kept as {copy.name}."

@@ -1,4 +1,7 @@
-"""Progressive rendering for one browser: low resolution while its camera moves, and refined once it rests."""
+"""Progressive rendering for one browser: low resolution while its camera moves, and refined once it rests.
+
+Splats gain little from a smaller image, so they keep the window's size while the camera moves.
+"""
 
 import math
 import time
@@ -17,7 +20,9 @@ _FRAME_S = 0.055  # for rendering a moving frame. Sending and showing it take th
 _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
 _NORMALS_ROWS = 4  # a strip's minimum, since normals come from the neighbouring rows
 _FIRST_PIXELS, _MIN_PIXELS, _MAX_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
-_MIN_WHOLE_PIXELS = 480 * 360  # for a model that renders whole images, and gains little from smaller ones
+# For a model that renders whole images, a moving frame shrinks only if it would take longer than this.
+_WHOLE_FRAME_S = 0.5
+_MIN_WHOLE_PIXELS = 480 * 360
 
 
 class ViewRequest(NamedTuple):
@@ -34,7 +39,10 @@ class ViewRequest(NamedTuple):
 class ProgressiveView:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
-        self._pixels_per_s = _FIRST_PIXELS / _FRAME_S
+        is_whole = renderer.model.renders_whole_images
+        self._frame_s = _WHOLE_FRAME_S if is_whole else _FRAME_S
+        is_quick = is_whole and not renderer.backend.is_reference
+        self._pixels_per_s = math.inf if is_quick else _FIRST_PIXELS / self._frame_s
         self.request: ViewRequest | None = None  # set from the server's thread
         self._current: ViewRequest | None = None
         self._moved_at = self._shown_at = -math.inf
@@ -63,7 +71,7 @@ class ProgressiveView:
         request = self._current
         assert request is not None
         if has_moved:
-            self._resize(request.camera, self._pixels_per_s * _FRAME_S)
+            self._resize(request.camera, self._pixels_per_s * self._frame_s)
             self._image = self._render(request, self._camera.height, is_first=True)
             self._moved_at = time.monotonic()
             self.sharp_since = None
@@ -72,9 +80,9 @@ class ProgressiveView:
             self._resize(request.camera, 6 * self._camera.pixels)
             self._image = cv2.resize(self._image, (self._camera.width, self._camera.height))
         first = self._row
-        rows = int(self._pixels_per_s * _STRIP_S / self._camera.width)
-        if self.renderer.model.renders_whole_images:
-            rows = self._camera.height
+        rows = self._camera.height
+        if not self.renderer.model.renders_whole_images:
+            rows = int(self._pixels_per_s * _STRIP_S / self._camera.width)
         strip = self._render(request, max(rows, _NORMALS_ROWS if request.layer == "normals" else 1))
         self._image[first : self._row] = strip
         now = time.monotonic()

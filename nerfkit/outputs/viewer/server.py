@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import functools
-import importlib.util
 import io
 import logging
+import math
 import socket
 import threading
 import time
@@ -16,32 +16,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nerfkit.cameras.box import Box
-from nerfkit.cameras.paths import PATHS, choose_path
-from nerfkit.cameras.poses import look_at
-from nerfkit.cameras.rig import subject, up_direction
-from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import Frame, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.surface.subject import find_subject, upright
-from nerfkit.outputs.viewer.browser import ViewedRun, browser_fov, paragraph
+from nerfkit.outputs.viewer.browser import RED, ViewedRun, browser_fov, paragraph
+from nerfkit.outputs.viewer.first_view import first_view
 from nerfkit.outputs.viewer.panel import MAX_CAMERAS, ControlPanel
 from nerfkit.outputs.viewer.progressive import ProgressiveView
 from nerfkit.rays.camera_range import CameraRange
 from nerfkit.runs.checkpoint import Checkpoint
-from nerfkit.runs.crop import Crop, crop_path, read_crop
 from nerfkit.text import quoted
 from nerfkit.watch.findings import INFO, Finding
 
 log = logging.getLogger(__name__)
 
 _STATUS_EVERY_S, _REFRESH_AFTER_S, _LONGEST_TURN_S, _FLUSH_S = 1.0, 2.0, 0.5, 0.3
+RELOAD_S = 30  # for which a page that has gone may be on its way back
+_FILES_EVERY_S = 0.5
 _STILL_SHARE = 0.25  # of a training run's time, for a view whose camera is at rest
 _PORTS = 100
 _PHOTO_WIDTH = 160
-_GUESSED_SIZE = 0.6  # of a crop, as a share of the cameras' distance from the subject
 
 
 class _Browser(NamedTuple):
@@ -64,29 +59,12 @@ class Viewer:
         self._frames = frames
         self._browsers: dict[int, _Browser] = {}
         self._changed = threading.Event()
-        self._next_status = self._next_still = 0.0
+        self._next_status = self._next_still = self._next_files = 0.0
+        self._left_at = -math.inf  # when a browser last went
         self._jobs = collections.deque[Callable[[Renderer], None]]()
-        cameras = checkpoint.training_cameras
-        crop = read_crop(crop_path(run), checkpoint)
-        if not (crop or frames):
-            crop = _found_crop(renderer, checkpoint)
-        up = crop.box.rotation[:, 1] if crop else up_direction(cameras)
-        if crop:
-            first = turntable(cameras, crop.box, 4)[0]
-            target = crop.box.centre
-        else:
-            first = PATHS[choose_path(cameras)[0]](cameras, 1)[0]
-            target = first.position + checkpoint.model.subject.distance * first.forward
-            if found := subject(cameras):
-                target = found[0]
-                first = replace(first, pose=look_at(first.position, target, first.pose[:, 1]))
-            elif checkpoint.step:  # without the data, only the model knows the scene's depth
-                depth = renderer.render(first.shrunk(first.width / 16), depth=True).depth
-                if depth.any():
-                    target = first.position + np.median(depth[depth > 0]) * first.forward
-        distance = float(np.linalg.norm(target - first.position))
-        crop = crop or Crop(Box(target, np.full(3, _GUESSED_SIZE * distance), upright(cameras, target, up)))
-        self._shown = ViewedRun(run, checkpoint, crop, distance, functools.cache(self._photos), self._defer)
+        first, up, distance, crop = first_view(renderer, checkpoint, run, is_training=bool(frames))
+        photos = functools.cache(self._photos)
+        self._shown = ViewedRun(run, checkpoint, crop, up, distance, photos, self._defer)
 
         self._server = server = _start(*address)
         server.gui.configure_theme(show_logo=False, show_share_button=False)
@@ -109,11 +87,14 @@ class Viewer:
     def has_browsers(self) -> bool:
         return bool(self._browsers)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a page is open, or went so lately that it may be reloading."""
+        return self.has_browsers or time.monotonic() < self._left_at + RELOAD_S
+
     def show_status(self, status: str, findings: Sequence[Finding] = ()) -> None:
         lasting = [found for found in findings if found.until_s is None]
-        lines = [
-            paragraph(str(found), "inherit" if found.severity == INFO else "#c22f2f") for found in lasting
-        ]
+        lines = [paragraph(str(found), "inherit" if found.severity == INFO else RED) for found in lasting]
         if (content := paragraph(status) + "".join(lines)) != self._status.content:
             self._status.content = content
 
@@ -163,7 +144,7 @@ class Viewer:
             self._server.flush()
             time.sleep(_FLUSH_S)
         for browser in list(self._browsers.values()):
-            browser.panel.path.is_playing = False
+            browser.panel.path.stop_preview()
         with contextlib.redirect_stdout(io.StringIO()):
             self._server.stop()
 
@@ -172,6 +153,10 @@ class Viewer:
         while self._jobs:
             self._jobs.popleft()(self._renderer)
         browsers = list(self._browsers.values())
+        if time.monotonic() > self._next_files:
+            self._next_files = time.monotonic() + _FILES_EVERY_S
+            for browser in browsers:
+                browser.panel.follow_files()
         due = [each for each in browsers if (each.view.has_moved if moving else each.view.can_refine)]
         for client, _, view in due:
             if (image := view.advance()) is not None:
@@ -201,25 +186,19 @@ class Viewer:
         panel = ControlPanel(client, self._shown, request)
         self._browsers[client.client_id] = _Browser(client, panel, ProgressiveView(self._free_renderer()))
         request()
+        if client.client_id not in self._server.get_clients():  # it went while its controls were being added
+            self._on_disconnect(client)
 
     def _on_disconnect(self, client: Any) -> None:
+        self._left_at = time.monotonic()
         if browser := self._browsers.pop(client.client_id, None):
-            browser.panel.path.is_playing = False
+            browser.panel.path.stop_preview()
 
     def _request(self, client_id: int) -> None:
         browser = self._browsers.get(client_id)
         if browser and (wanted := browser.panel.request()) and not wanted.is_like(browser.view.request):
             browser.view.request = wanted
             self._changed.set()
-
-
-def _found_crop(renderer: Renderer, checkpoint: Checkpoint) -> Crop | None:
-    if renderer.model.renders_slowly or not checkpoint.step or not importlib.util.find_spec("skimage"):
-        log.info("The first view is centred on where the cameras look. `nerfkit crop` finds the subject.")
-        return None
-    log.info("Finding the subject. `nerfkit crop` stores it for next time.")
-    found = find_subject(renderer, checkpoint.training_cameras)
-    return found and found.crop
 
 
 def _start(host: str, port: int) -> Any:

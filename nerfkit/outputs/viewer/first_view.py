@@ -1,0 +1,85 @@
+"""Where a page starts: its camera, its up direction, and the box that it offers as a crop."""
+
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nerfkit.cameras.box import Box
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import PATHS, choose_path
+from nerfkit.cameras.poses import look_at, unit
+from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.turntable import turntable
+from nerfkit.errors import InputError
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.surface.subject import find_subject, upright
+from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.crop import Crop, crop_path, read_stored_crop
+
+log = logging.getLogger(__name__)
+
+_GUESSED_SIZE = 0.6  # of a crop, as a share of the cameras' distance from the subject
+
+
+class FirstView(NamedTuple):
+    camera: Camera
+    up: np.ndarray  # [3]
+    distance: float  # from the camera to what it looks at
+    crop: Crop
+
+
+def first_view(renderer: Renderer, checkpoint: Checkpoint, run: Path, is_training: bool) -> FirstView:
+    """Return a view of the subject. Up comes from the cameras alone, since a user may turn the crop any way."""
+    cameras = checkpoint.training_cameras
+    up = up_direction(cameras)
+    stored = None
+    with contextlib.suppress(InputError):  # the page says what is wrong with it
+        stored = read_stored_crop(crop_path(run), checkpoint)
+    crop = stored.crop if stored else None
+    if not (crop or is_training):
+        crop = _found_crop(renderer, checkpoint)
+    if crop:
+        camera = turntable(cameras, _levelled(crop.box, up), 4, crop.box.corners)[0]
+        target = crop.box.centre
+    else:
+        camera, target = _view_without_a_box(renderer, checkpoint, cameras)
+    distance = float(np.linalg.norm(target - camera.position))
+    crop = crop or Crop(Box(target, np.full(3, _GUESSED_SIZE * distance), upright(cameras, target, up)))
+    return FirstView(camera, up, distance, crop)
+
+
+def _levelled(box: Box, up: np.ndarray) -> Box:
+    """Return the box stood upright, with its front kept as nearly as can be."""
+    _, box_up, front = box.rotation.T
+    right = unit(np.cross(up, front if abs(front @ up) < 0.9 else box_up))
+    return replace(box, rotation=np.column_stack([right, up, np.cross(right, up)]))
+
+
+def _view_without_a_box(
+    renderer: Renderer, checkpoint: Checkpoint, cameras: Sequence[Camera]
+) -> tuple[Camera, np.ndarray]:
+    """Return a camera, and the point that it looks at."""
+    camera = PATHS[choose_path(cameras)[0]](cameras, 1)[0]
+    if found := subject(cameras):
+        return replace(camera, pose=look_at(camera.position, found[0], camera.pose[:, 1])), found[0]
+    distance = checkpoint.model.subject.distance
+    if checkpoint.step:  # without the data, only the model knows the scene's depth
+        depth = renderer.render(camera.shrunk(camera.width / 16), depth=True).depth
+        if depth.any():
+            distance = float(np.median(depth[depth > 0]))
+    return camera, camera.position + distance * camera.forward
+
+
+def _found_crop(renderer: Renderer, checkpoint: Checkpoint) -> Crop | None:
+    if renderer.model.renders_slowly or not checkpoint.step or not importlib.util.find_spec("skimage"):
+        log.info("The first view is centred on where the cameras look. `nerfkit crop` finds the subject.")
+        return None
+    log.info("Finding the subject. `nerfkit crop` stores it for next time.")
+    found = find_subject(renderer, checkpoint.training_cameras)
+    return found and found.crop
