@@ -52,6 +52,7 @@ class Tab:
 
     def __init__(self, run, checkpoint, renderer=None):
         self.controls, self.nodes, self._notes, self._folder = {}, {}, [], ""
+        self.refusals = []
         self.gui = self.scene = self
         self.atomic = contextlib.nullcontext
         self.camera = Element(fov=1.0, image_width=80, image_height=60)
@@ -123,6 +124,9 @@ class Tab:
     def add_html(self, content):
         self._notes.append(Element(content=content))
         return self._notes[-1]
+
+    def add_notification(self, title, body, **_):
+        self.refusals.append(body)
 
     def add_camera_frustum(self, name, *_, **properties):
         self.nodes[name] = Element(**properties)

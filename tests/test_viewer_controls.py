@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from nerfkit.outputs.camera_path import camera_path_text, read_camera_path, read
 from nerfkit.outputs.viewer import crop_controls, path_controls
 from nerfkit.runs.crop import Crop, read_crop
 from nerfkit.runs.history import open_run
-from tests.helpers import contents, names, tiny
+from tests.helpers import checkpoint_of, contents, names, tiny
 from tests.mock_browser import FIRST_BOX, UP, Tab
 
 CROP, KEYS = Path("model.crop.json"), Path("model.keyframes.json")
@@ -102,6 +103,15 @@ def test_apply_is_saved_and_switching_it_off_keeps_the_box(new_tab, checkpoint):
     assert read_crop(CROP, checkpoint).box.size == pytest.approx([1, 3, 3]) and "apply" not in read(CROP)
 
 
+def test_the_crop_command_keeps_a_box_that_is_switched_off(trained, nerfkit):
+    shutil.copy(checkpoint_of(trained("hash")), "model.safetensors")
+    edit(CROP, **BY_HAND, apply=False)
+    assert "switched off" in nerfkit("crop", "model.safetensors").out
+    assert read(CROP) == BY_HAND | {"apply": False}
+    edit(CROP, apply="false")
+    assert "apply must be true or false" in nerfkit("crop", "model.safetensors", status=2).err
+
+
 @pytest.mark.parametrize("own", [None, BY_HAND])
 def test_a_crop_can_be_removed_and_a_copy_stays(new_tab, checkpoint, own):
     edit(CROP, **BY_HAND | {"size": [4, 4, 4]})
@@ -143,7 +153,8 @@ def test_a_stale_tab_keeps_a_hand_edit_of_the_crop(new_tab):
         edit(CROP, size=[size] * 3)
         written = CROP.read_bytes()
         act()
-        assert CROP.read_bytes() == written and "changed elsewhere" in tab.text and tab.crop.size[0] == size
+        assert CROP.read_bytes() == written and tab.crop.size[0] == size
+        assert "changed elsewhere" in tab.refusals.pop()
     tab.drag(TOP, 1, meanwhile=edit_and_follow)
     assert read(CROP)["size"] == [7, 7, 7]
     tab.drag(TOP, 1)
@@ -180,7 +191,9 @@ def test_a_change_that_cannot_be_saved_is_not_shown(new_tab, full_disk):
         tab.set("Apply", True), tab.add_keyframes(2)
     assert tab.crop is None and not tab.controls["Apply"].value and not CROP.exists()
     assert (
-        angles() == [1] and len(tab.markers("/keyframes")) == 1 and tab.text.count("cannot be written") == 2
+        angles() == [1]
+        and len(tab.markers("/keyframes")) == 1
+        and "".join(tab.refusals).count("cannot be written") == 2
     )
 
 
@@ -188,7 +201,7 @@ def test_two_tabs_build_one_path(new_tab):
     first, second, empty = new_tab(), new_tab(), new_tab()
     first.add_keyframes(1), second.add_keyframes(2), first.add_keyframes(3)
     empty.press("Remove the last")
-    assert angles() == [1, 2, 3] and "3 keyframes" in empty.text and "changed elsewhere" in empty.text
+    assert angles() == [1, 2, 3] and "3 keyframes" in empty.text and "changed elsewhere" in empty.refusals[0]
     second.press("Camera path/Undo")
     assert angles() == [1, 2, 3]
     for _ in range(4):
@@ -244,7 +257,7 @@ def test_load_saves_the_keyframes_that_it_replaces_once(new_tab):
     assert angles() == [1, 2, 3] and names(".") == ["camera_path.json", "camera_path_2.json", KEYS.name]
     Path("bad.json").write_text("{")
     other.upload("bad.json")
-    assert angles() == [1, 2, 3] and "Nothing was changed. bad.json: not valid JSON" in other.text
+    assert angles() == [1, 2, 3] and other.refusals[0].startswith("bad.json: not valid JSON")
 
 
 def test_the_preview_rolls_as_the_render_will_and_then_levels_the_camera(new_tab, monkeypatch):

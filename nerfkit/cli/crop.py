@@ -19,14 +19,16 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.cropping import required_subject
     from nerfkit.outputs.renderer import renderer_of
-    from nerfkit.runs.crop import box_in_data, crop_path, crop_source, read_crop, write_crop
+    from nerfkit.runs.crop import box_in_data, crop_path, crop_source, read_stored_crop, write_crop
     from nerfkit.runs.history import open_run
 
     tune_process()
     checkpoint = open_run(arguments.run, arguments.own_model)
     path = crop_path(arguments.run)
-    if not arguments.replace and (crop := read_crop(path, checkpoint)):
-        show("The run has a crop already, which is kept. --replace finds a new one.")
+    if not arguments.replace and (stored := read_stored_crop(path, checkpoint)):
+        crop = stored.crop
+        state = "" if stored.is_applied else ', though `"apply": false` has it switched off'
+        show(f"The run has a crop already, which is kept{state}. --replace finds a new one.")
     else:
         require_writable(path)
         crop = required_subject(checkpoint, renderer_of(checkpoint, compute)).crop

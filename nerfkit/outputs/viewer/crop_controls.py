@@ -10,7 +10,7 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.outputs.cropping import required_subject
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.viewer.box_handles import BoxHandles
-from nerfkit.outputs.viewer.browser import RED, ViewedRun
+from nerfkit.outputs.viewer.browser import ViewedRun
 from nerfkit.outputs.viewer.file_controls import FileControls, save_numbered
 from nerfkit.runs.crop import Crop, StoredCrop, crop_document, crop_path, crop_text, read_stored_crop
 
@@ -26,7 +26,7 @@ class _Drag(NamedTuple):
 
 class CropControls(FileControls):
     def __init__(self, client: Any, shown: ViewedRun, changed: Callable[[], None]) -> None:
-        super().__init__(crop_path(shown.run))
+        super().__init__(client, crop_path(shown.run))
         self._shown = shown
         self._changed = changed
         self._stored: StoredCrop | None = None
@@ -41,7 +41,7 @@ class CropControls(FileControls):
             self._subject_only = gui.add_checkbox("Subject only", False, hint=hint)
             gui.add_button("Find the subject").on_click(lambda _: self._ask_for_subject())
             self._remove_button = gui.add_button("Remove the crop")
-            self._finish_adding(gui)
+            self._finish_adding()
         self._is_applied.on_update(lambda event: self._on_checkbox(event, "apply"))
         self._subject_only.on_update(lambda event: self._on_checkbox(event, "subject_only"))
         self._is_edited.on_update(lambda _: self._draw())
@@ -127,7 +127,7 @@ class CropControls(FileControls):
             found = required_subject(self._shown.checkpoint, renderer).crop
         except (InputError, RunError) as error:
             with self._lock:
-                self._tell(f"The box is unchanged: {error}.", RED)
+                self._refuse(error)
             return
         self._act(lambda: self._start_afresh(crop_text(self._document(found)).encode()))
 

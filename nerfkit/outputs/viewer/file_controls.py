@@ -17,6 +17,7 @@ from nerfkit.files import cache_dir, write_file, writing
 from nerfkit.outputs.viewer.browser import RED, paragraph
 
 _LOCK_WAIT_S = 30
+_NOTICE_S = 15
 _DECIMALS = 6  # to which two files' numbers must agree, for one to count as a copy of the other
 
 Action = Callable[[], str | None]  # it may return a remark for the user
@@ -25,7 +26,8 @@ Action = Callable[[], str | None]  # it may return a remark for the user
 class FileControls(abc.ABC):
     """One browser's controls for a file. Each action reads the file first, and can be undone."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, client: Any, path: Path) -> None:
+        self._client = client
         self._path = path
         self._content: bytes | None = None  # what the page shows. None stands for no file.
         self._is_read = False
@@ -43,8 +45,9 @@ class FileControls(abc.ABC):
     def _show(self) -> str:
         """Bring the page up to date with the state, and return a sentence that describes it."""
 
-    def _finish_adding(self, gui: Any) -> None:
+    def _finish_adding(self) -> None:
         """Add the controls that come last, and show the file."""
+        gui = self._client.gui
         self._undo_button = gui.add_button("Undo", color="gray")
         self._undo_button.on_click(lambda _: self._act(self._undo))
         self._note = gui.add_html("")
@@ -63,13 +66,12 @@ class FileControls(abc.ABC):
                 with _folder_lock(self._path.parent):
                     was_stale = self._catch_up()
                     if self._problem:
-                        self._tell()
-                        return
+                        raise InputError(self._problem)
                     if was_stale and removes:
                         raise self._changed_elsewhere()
                     remark = action()
             except (InputError, OSError) as error:
-                self._tell(f"Nothing was changed. {error}.", RED)
+                self._refuse(error)
             else:
                 self._tell(remark or "")
 
@@ -123,12 +125,19 @@ class FileControls(abc.ABC):
             f"{self._path.name} had been changed elsewhere. The page now shows it, so try again"
         )
 
-    def _tell(self, remark: str = "", colour: str = "inherit") -> None:
+    def _refuse(self, error: Exception) -> None:
+        """Say why an action has failed, in a notification, since the note may be scrolled out of sight."""
+        self._tell()
+        self._client.add_notification(
+            "Nothing was changed", f"{error}.", color="red", auto_close_seconds=_NOTICE_S
+        )
+
+    def _tell(self, remark: str = "") -> None:
         note = paragraph(self._show())
         if self._problem:
             note = paragraph(f"{self._problem}. The file is left as it is: fix it, or delete it.", RED)
         if remark:
-            note += paragraph(remark, colour)
+            note += paragraph(remark)
         self._note.content = note
         self._undo_button.disabled = not self._is_own
 

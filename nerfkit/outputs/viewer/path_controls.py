@@ -30,8 +30,7 @@ _TOO_FEW = "A path needs at least two keyframes."
 
 class PathControls(FileControls):
     def __init__(self, client: Any, shown: ViewedRun) -> None:
-        super().__init__(companion(shown.run, "keyframes.json"))
-        self._client = client
+        super().__init__(client, companion(shown.run, "keyframes.json"))
         self._shown = shown
         self._folder = self._path.parent
         self._keyframes = Keyframes()  # in the run's coordinates
@@ -49,7 +48,7 @@ class PathControls(FileControls):
             gui.add_button("Save path").on_click(lambda _: self._act(self._save))
             self._files = gui.add_dropdown("Load", self._saved_names())
             upload = gui.add_upload_button("Load another file", mime_type=".json")
-            self._finish_adding(gui)
+            self._finish_adding()
         remove.on_click(lambda _: self._act(self._remove_last, removes=True))
         self._seconds.on_update(self._on_seconds)
         self._play.on_click(lambda _: self._preview())
