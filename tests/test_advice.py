@@ -16,15 +16,19 @@ import torch
 
 import nerfkit
 from nerfkit.cameras.box import Box
+from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.poses import look_at
+from nerfkit.cameras.rays import camera_rays
 from nerfkit.cli.console import messages_to
 from nerfkit.cli.own_flags import advising_only, without_other_flags
 from nerfkit.data.prepare.video import frame_times
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.errors import InputError
+from nerfkit.outputs.surface.depth_maps import DepthMap
 from nerfkit.outputs.views import Rendered, ViewScores
 from nerfkit.reconstruct.advice import advice_on
 from nerfkit.reconstruct.labels import Labels
-from nerfkit.reconstruct.review import review
+from nerfkit.reconstruct.review import Review, coverage, photo_fits
 from nerfkit.runs.crop import Crop
 from tests.captures import photo, ring
 from tests.test_crop import Z_UP
@@ -47,12 +51,11 @@ SHARP = photo(GOOD[0], grain=3)
 SOFT = cv2.blur(SHARP, (5, 5))
 
 
-def advice(cameras=GOOD, size=2.0, images=0, blurred=(), wrong=(), smeared=0, gains=(1, 1), scores=(30, 0.9)):
+def advice(cameras=GOOD, size=2.0, images=0, blurred=(), wrong=(), unseen=0, gains=(1, 1), scores=(30, 0.9)):
     """Review a video with two frames a second, whose model shows each photo but for a little noise."""
     photos = [SOFT if index in blurred else SHARP for index in range(len(cameras))]
-    path = ring(8)
     noise = np.random.default_rng(0).integers(-4, 5, SHARP.shape)
-    shown = {id(camera): SOFT if index >= 8 - smeared else SHARP for index, camera in enumerate(path)}
+    shown = {}
     for index, camera in enumerate(cameras):
         shown[id(camera)] = (
             (photos[index] + noise * (4 if index in wrong else 1)).clip(0, 255).astype(np.uint8)
@@ -60,6 +63,7 @@ def advice(cameras=GOOD, size=2.0, images=0, blurred=(), wrong=(), smeared=0, ga
     renderer = SimpleNamespace(
         render=lambda camera: SimpleNamespace(rgb=shown[id(camera)]), model=SimpleNamespace(background=0.0)
     )
+    coverages = {second: 0.0 if second < unseen else 0.5 for second in range(8)}
     scene = scene_of(cameras, photos)
     state = {"exposure.gains": torch.linspace(*gains, len(cameras))[:, None].expand(-1, 3)}
     count = max(images, len(cameras))
@@ -68,7 +72,7 @@ def advice(cameras=GOOD, size=2.0, images=0, blurred=(), wrong=(), smeared=0, ga
         scene,
         size and Crop(Box(np.zeros(3), np.full(3, size), Z_UP)),
         Rendered([], [ViewScores("0", *scores)]),
-        review(renderer, scene.splits["train"], [], path),
+        Review(photo_fits(renderer, scene.splits["train"]), [], coverages),
         Labels(list(map(str, range(count))), [index / 2 for index in range(count)]),
     )
 
@@ -92,12 +96,28 @@ def test_a_good_capture_gets_no_advice():
         ("The views are poor", {"scores": (20, 0.9)}),
         ("The views lack detail", {"scores": (27, 0.5)}),
         ("no pixel to score", {"scores": (None, None)}),
-        ("50% of video.mp4", {"smeared": 4}),
+        ("50% of video.mp4", {"unseen": 4}),
     ],
 )
 def test_advice_names_each_weakness(words, weakness):
     (line,) = advice(**weakness)
     assert words in line
+
+
+def depths_of_a_wall(position):
+    """The plane z = 0, from a camera that faces the origin."""
+    camera = Camera(
+        look_at(np.array(position, float), np.zeros(3), np.array([0, 1.0, 0])), 200, 200, 32, 32, 64, 64
+    )
+    rays = camera_rays(camera, torch.arange(camera.pixels))
+    return DepthMap(camera, None, -rays.origins[:, 2] / rays.directions[:, 2], camera)
+
+
+def test_a_view_is_covered_only_by_photos_from_its_side_that_nothing_hid():
+    view = depths_of_a_wall((0, 0, 3))
+    near, slanted, behind = map(depths_of_a_wall, [(1, 0, 5), (5, 0, 4), (0, 0, -5)])
+    assert coverage(view, [behind, near]) == 1
+    assert coverage(view, [slanted, behind, near._replace(depths=near.depths / 2)]) == 0
 
 
 def test_photos_go_by_their_names():

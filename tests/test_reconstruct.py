@@ -309,6 +309,14 @@ def test_the_video_has_the_photos_size_and_shows_all_that_its_path_framed(photos
     assert min(shown) == pytest.approx(1)
 
 
+def test_a_path_that_turns_more_gets_a_longer_video():
+    lengths = [
+        video.frames_for(ring(12, turn=1)),
+        *(video.frames_for(ring(12) * loops) for loops in (1, 2, 9)),
+    ]
+    assert lengths == [192, 192, 384, 576]
+
+
 @with_extras
 @pytest.mark.slow
 def test_a_scene_needs_neither_pycolmap_nor_xatlas_and_a_damaged_run_gets_advice_that_works(

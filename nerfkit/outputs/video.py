@@ -25,17 +25,16 @@ _FORMATS = {
     # One palette for each frame, since a global one would keep every frame in memory.
     ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=bayer -f gif",
 }
-_COMPACT = "-crf 20 -maxrate 2M -bufsize 4M -preset faster"
 VIDEO_SUFFIXES = tuple(_FORMATS)
 
 
 @contextlib.contextmanager
 def encoding(
-    path: Path, width: int, height: int, fps: float, compact: bool = False
+    path: Path, width: int, height: int, fps: float, bit_rate: int | None = None
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that takes [height, width, 3] frames, or smaller. The file appears only once complete.
 
-    A `compact` MP4 is small enough to go into a page.
+    `bit_rate` makes an MP4 small enough to go into a page, and limits its bits in a second.
     """
     require("writing a video", "imageio_ffmpeg")
     import imageio_ffmpeg
@@ -61,7 +60,8 @@ def encoding(
         source = f"-y -loglevel error -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
         try:
             command = [imageio_ffmpeg.get_ffmpeg_exe(), *source.split(), *_FORMATS[suffix].split()]
-            command += _COMPACT.split() if compact else []
+            if bit_rate:
+                command += f"-crf 20 -preset faster -maxrate {bit_rate} -bufsize {2 * bit_rate}".split()
             process = Popen([*command, f"file:{partial}"], stdin=PIPE, stdout=DEVNULL, stderr=messages)
         except (OSError, RuntimeError) as error:
             raise RunError(f"could not encode {path.name} ({error})") from None

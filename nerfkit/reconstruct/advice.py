@@ -28,7 +28,7 @@ _MAX_PSNR_DROP = 5  # dB, from the median view to another
 _MAX_HELD_OUT_DROP = 3  # dB, from the training photos to those held out
 _BLURRED = 0.5  # of the median sharpness of a photo's neighbours
 _MAX_BLURRED = 0.1  # of the photos
-_SMEARED = 0.5  # of the sharpness that nine in ten renders of the training views reach
+_MIN_COVERAGE = 0.15  # of a frame of the video
 
 
 def advice_on(
@@ -84,12 +84,11 @@ def _median_psnr(fits: Sequence[PhotoFit]) -> float:
 
 
 def _on_video(review: Review) -> Iterator[str]:
-    limit = _SMEARED * np.quantile([fit.render_sharpness for fit in review.trained] or [0.0], 0.1)
-    if smeared := [second for second, sharpness in review.video_sharpness.items() if sharpness < limit]:
-        share = len(smeared) / len(review.video_sharpness)
+    if poor := [second for second, share in review.video_coverage.items() if share < _MIN_COVERAGE]:
+        share = len(poor) / len(review.video_coverage)
         yield (
-            f"{share:.0%} of video.mp4 is much less sharp than the photos' own views, first at {clock(smeared[0])}. "
-            "Film from there too, or change the crop that it goes round."
+            f"{share:.0%} of video.mp4 looks from where no photo was taken, first at {clock(poor[0])}, "
+            "and is probably smeared. Film from there too, or change the crop that it goes round."
         )
 
 
@@ -149,7 +148,7 @@ def _on_exposure(checkpoint: Checkpoint, frames: Sequence[Frame], labels: Labels
 
 
 def _on_blur(fits: Sequence[PhotoFit], labels: Labels) -> Iterator[str]:
-    scores = np.array([fit.photo_sharpness for fit in fits] or [0.0])
+    scores = np.array([fit.sharpness for fit in fits] or [0.0])
     # Sharpness depends on what is in view, so each photo is compared with a window of 7 around it.
     around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, 3, "edge"), 7)
     is_blurred = scores < _BLURRED * np.median(around, axis=1)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import interpolate
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import subsample
 from nerfkit.files import write_file
@@ -107,7 +108,10 @@ class Results:
 
     @functools.cached_property
     def _video_cameras(self) -> list[Camera]:
-        return [video.framed_like(self._photo, camera) for camera in self._path]
+        path = self._path
+        if (frames := video.frames_for(path)) != len(path):
+            path = interpolate(path, frames)
+        return [video.framed_like(self._photo, camera) for camera in path]
 
     def _mesh(self, path: Path) -> str:
         resolution = min(_MAX_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))

@@ -1,10 +1,12 @@
-"""Measuring a finished reconstruction: how well it fits each photo, and whether its video stays sharp."""
+"""Measuring a finished reconstruction: how well it fits each photo, and whether the photos cover its video."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+import torch
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.data.prepare.video import sharpness
@@ -13,37 +15,55 @@ from nerfkit.host.progress import progress_bar
 from nerfkit.host.threads import parallel_map
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
 from nerfkit.reconstruct.video import FPS
 
 _SIDE = 480  # the longer one, at which images are measured
 _MAX_PHOTOS, _MAX_VIDEO_FRAMES = 100, 24
+_PHOTO_DEPTHS, _VIDEO_DEPTHS = 100**2, 32**2  # pixels of a depth map
+_SAME_DEPTH = 0.05  # of the distance
+_SAME_SIDE = math.cos(math.radians(30))
 
 
 class PhotoFit(NamedTuple):
     name: str
     psnr: float  # of the render, once it has the photo's exposure
-    photo_sharpness: float
-    render_sharpness: float
+    sharpness: float  # of the photo
 
 
 class Review(NamedTuple):
     trained: list[PhotoFit]
     held_out: list[PhotoFit]
-    video_sharpness: dict[float, float]  # by the second
+    video_coverage: dict[
+        float, float
+    ]  # by the second, the share of the frame that a photo saw from that side
 
 
 def review(
     renderer: Renderer, trained: Sequence[Frame], held_out: Sequence[Frame], path: Sequence[Camera]
 ) -> Review:
     """`path` has the cameras of the video."""
-    video = {
-        index / FPS: sharpness(renderer.render(path[index].shrunk(_factor(path[index]))).rgb)
-        for index in spaced_indices(len(path), _MAX_VIDEO_FRAMES)
-    }
-    return Review(_fits(renderer, subsample(trained, _MAX_PHOTOS)), _fits(renderer, held_out), video)
+    trained = subsample(trained, _MAX_PHOTOS)
+    indices = spaced_indices(len(path), _MAX_VIDEO_FRAMES)
+    photos = render_depth_maps(renderer, [frame.camera for frame in trained], _PHOTO_DEPTHS)
+    frames = render_depth_maps(renderer, [path[index] for index in indices], _VIDEO_DEPTHS)
+    video = {index / FPS: coverage(frame, photos) for index, frame in zip(indices, frames, strict=True)}
+    return Review(photo_fits(renderer, trained), photo_fits(renderer, held_out), video)
 
 
-def _fits(renderer: Renderer, frames: Sequence[Frame]) -> list[PhotoFit]:
+def coverage(view: DepthMap, photos: Sequence[DepthMap]) -> float:
+    """Return the share of a view's surfaces that some photo saw, unhidden and from about the same direction."""
+    points = view.points()
+    offsets = points.new_tensor(view.camera.position) - points
+    is_seen = torch.zeros(len(points), dtype=torch.bool)
+    for photo in photos:
+        others = points.new_tensor(photo.camera.position) - points
+        is_on_surface = photo.look_up(points, 1.0)[1].abs() < _SAME_DEPTH * others.norm(dim=1)
+        is_seen |= is_on_surface & (torch.cosine_similarity(offsets, others) > _SAME_SIDE)
+    return float(is_seen.float().mean().nan_to_num(0))
+
+
+def photo_fits(renderer: Renderer, frames: Sequence[Frame]) -> list[PhotoFit]:
     small = [frame.shrunk(_factor(frame.camera)) for frame in frames]
     white = bool(renderer.model.background)
     photos = list(parallel_map(lambda frame: np.ascontiguousarray(frame.pixels(white)[..., :3]), small))
@@ -52,7 +72,7 @@ def _fits(renderer: Renderer, frames: Sequence[Frame]) -> list[PhotoFit]:
         if (mask := frame.scored_pixels()) is None or mask.any():
             image = renderer.render(frame.camera).rgb
             score = psnr(_exposed_like(photo, image, mask), photo, mask)
-            fits.append(PhotoFit(frame.name, score, sharpness(photo), sharpness(image)))
+            fits.append(PhotoFit(frame.name, score, sharpness(photo)))
     return fits
 
 
