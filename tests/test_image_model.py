@@ -150,8 +150,6 @@ def test_what_needs_rays_is_refused(run):
     assert not any(Path("logs").rglob("*.txt"))
     with pytest.raises(api.InputError, match="renders whole images"):
         run.render_rays(torch.zeros(1, 3), torch.ones(1, 3))
-    with pytest.raises(api.InputError, match="texture is baked from rays"):
-        run.export("a.glb", texture=256, bounds=[-1, -1, -1, 1, 1, 1])
 
 
 @pytest.mark.slow

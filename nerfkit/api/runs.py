@@ -30,10 +30,10 @@ from nerfkit.outputs.export.command import export
 from nerfkit.outputs.export.options import ExportOptions
 from nerfkit.outputs.perceptual import Lpips
 from nerfkit.outputs.render_command import RenderRequest, render_path
-from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.renderer import Renderer, renderer_of
 from nerfkit.rays.camera_range import CameraRange
 from nerfkit.rays.output import Sight
-from nerfkit.runs.checkpoint import weights_checksum
+from nerfkit.runs.checkpoint import Checkpoint, weights_checksum
 from nerfkit.runs.editing import save_edited
 from nerfkit.runs.folder import RunFolder
 from nerfkit.runs.header import newest_header
@@ -42,6 +42,7 @@ from nerfkit.runs.resolve import names_its_run, resolve
 from nerfkit.runs.sharing import save_to_share, without_optimiser_state
 from nerfkit.training.losses import ExtraLoss
 from nerfkit.training.run import train
+from nerfkit.training.splats_for_export import fit_splats
 
 _RAYS_AT_ONCE = 1 << 18
 
@@ -68,6 +69,7 @@ class Run:
         self._checkpoint = checkpoint
         self._saved_weights = weights_checksum(checkpoint.model)
         self._has_saved = False
+        self._compute = compute
         self.path = path
         self.step = checkpoint.step
         folder = RunFolder.holding(path)
@@ -150,13 +152,20 @@ class Run:
     def export(self, path: str | os.PathLike[str], **options: Any) -> Path:
         """Write `field` as `nerfkit export` does, in the format that `path` ends in, and return the path.
 
-        `options` are its flags: crop, bounds, texture, faces, points, resolution, views and steps.
+        `options` are its flags: splats, max_splats, coordinates, max_time, datadir, crop, bounds, texture, faces,
+        points, resolution, views and steps.
         """
         if unknown := options.keys() - {each.name for each in fields(ExportOptions)[1:]}:
             raise InputError(f"export has no option {min(unknown)!r}")
         request = ExportOptions(Path(path), **options)
         request.check()
-        export(self.path, self._checkpoint, self._renderer, request)
+
+        def renderer_for(checkpoint: Checkpoint) -> Renderer:
+            is_own = checkpoint.model is self._checkpoint.model
+            return self._renderer() if is_own else renderer_of(checkpoint, self._compute)
+
+        fit = functools.partial(fit_splats, self.path, self._checkpoint, request, self._compute)
+        export(self.path, self._checkpoint, renderer_for, fit, request)
         return request.out
 
     def video(
@@ -236,7 +245,7 @@ def load_run(path: str | os.PathLike[str], *, model: OwnModel | None = None, **s
     A run of your own model needs `model` again, as `fit` takes it. The weights are loaded into a copy.
     """
     given = {key: value for key, value in checked(settings, ComputeSettings).items() if value is not None}
-    return Run(run_in(path), ComputeSettings(**FITTED_CHUNKS | given), model)
+    return Run(run_in(Path(path)), ComputeSettings(**FITTED_CHUNKS | given), model)
 
 
 def fit(

@@ -1,20 +1,32 @@
-"""Write a run as a mesh, a point cloud, a compact checkpoint, or weights that nerf-pytorch loads."""
+"""Write a run as splats, a web page, a mesh, points, a compact checkpoint, or nerf-pytorch's weights."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
 from nerfkit.cli.console import show
-from nerfkit.cli.flags import add_crop, add_run, compute_of, number, options_from
-from nerfkit.outputs.export.options import LIMITS, TEXELS, ExportOptions
+from nerfkit.cli.flags import add_crop, add_run_or_file, compute_of, number, options_from
+from nerfkit.outputs.export.options import COORDINATES, LIMITS, TEXELS, ExportOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_or_file(parser)
     add = parser.add_argument
     count = {name: number(int, *limits) for name, limits in LIMITS.items()}
-    meaning = "a .glb, .ply or .obj; a compact .safetensors; or a .tar for nerf-pytorch"
+    meaning = "a .spz, .ply, .glb or .obj; a page in .html; a compact .safetensors; a .tar for nerf-pytorch"
     add("--out", type=Path, required=True, metavar="FILE", help=meaning)
+    meaning = (
+        "write Gaussian splats, which a NeRF is first fitted with [on for .spz, .html and a splat run's .ply]"
+    )
+    add("--splats", choices=("on", "off"), nargs="?", const="on", help=meaning)
+    meaning = "keep only this many Gaussians, those that show most in the photos"
+    add("--max_splats", type=count["max_splats"], metavar="N", help=meaning)
+    meaning = "of splats: upright and centred for other viewers, or the data's own [upright]"
+    add("--coordinates", choices=COORDINATES, help=meaning)
+    meaning = "seconds to fit splats to a NeRF [as long as it trained, from 10 to 300]"
+    add("--max_time", type=number(float, 0.1), metavar="X", help=meaning)
+    add("--datadir", metavar="FOLDER", help="the NeRF's scene, if it has moved")
     meaning = "write a point cloud, not a mesh [500000]"
     add("--points", type=count["points"], nargs="?", const=500_000, metavar="N", help=meaning)
     meaning = "voxels on the longest side [%(default)s]"
@@ -41,11 +53,16 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.export.command import export
     from nerfkit.outputs.renderer import renderer_of
-    from nerfkit.runs.history import open_run
+    from nerfkit.outputs.splat_files.opening import open_run_or_file
+    from nerfkit.runs.sharing import without_optimiser_state
+    from nerfkit.training.splats_for_export import fit_splats
 
     tune_process()
-    checkpoint = open_run(arguments.run, arguments.own_model, for_training=options.kind == ".safetensors")
-    result = export(arguments.run, checkpoint, lambda: renderer_of(checkpoint, compute), options)
+    # A compact checkpoint and fitted splats both take the refined poses and the exposure from the training state.
+    checkpoint = open_run_or_file(arguments.run, arguments.own_model, arguments.up, for_training=True)
+    checkpoint = without_optimiser_state(checkpoint)
+    fit = functools.partial(fit_splats, arguments.run, checkpoint, options, compute)
+    result = export(arguments.run, checkpoint, functools.partial(renderer_of, compute=compute), fit, options)
     document = {"out": str(options.out), **result.figures}
     show(json.dumps(document) if arguments.json else f"{options.out}: {result.description}")
 

@@ -12,6 +12,7 @@ from nerfkit.config.settings import FITTED_CHUNKS, ComputeSettings
 from nerfkit.models.registry import ALIASES, OPTIONS
 
 _METAVARS = {bool: "on|off", int: "N", float: "X", str: "TEXT"}
+_RUN = "a run folder, the folder of `reconstruct`, or one checkpoint"
 
 
 def add_flags(
@@ -44,13 +45,18 @@ def flag_values(parsed: argparse.Namespace) -> dict[str, Any]:
     return {key: OPTIONS[key].parse(text, f"--{key}") for key, text in texts.items() if text is not None}
 
 
-def add_run(parser: argparse.ArgumentParser) -> None:
+def add_run(parser: argparse.ArgumentParser, meaning: str = _RUN) -> None:
     """Add the arguments for a trained run, and for the hardware to render it on."""
-    meaning = "a run folder, the folder of `reconstruct`, or one checkpoint"
     parser.add_argument("run", type=run_in, metavar="RUN", help=meaning)
     meaning = "the code of your own model, if the run has one"
     parser.add_argument("--model", dest="own_model", metavar="FILE.py:CLASS", help=meaning)
     add_flags(parser, ("device", "backend", "precision", "chunk", "netchunk"), FITTED_CHUNKS)
+
+
+def add_run_or_file(parser: argparse.ArgumentParser) -> None:
+    add_run(parser, f"{_RUN}; or any program's splats as .ply or .spz")
+    meaning = "the axis that points up in a .ply or .spz, as in --up z or --up=-y [from the file]"
+    parser.add_argument("--up", choices=("x", "y", "z", "-x", "-y", "-z"), help=meaning)
 
 
 def add_crop(parser: argparse.ArgumentParser, default: str) -> None:
@@ -59,9 +65,10 @@ def add_crop(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def options_from(kind: Any, arguments: argparse.Namespace) -> Any:
-    """Fill a dataclass from the arguments of the same names, among which is `--crop`."""
+    """Fill a dataclass from the arguments of the same names, with `--crop` and `--splats` as booleans."""
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
-    return kind(**given | {"crop": None if arguments.crop is None else arguments.crop == "on"})
+    switches = {name: given[name] == "on" for name in ("crop", "splats") if given.get(name)}
+    return kind(**given | switches)
 
 
 def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -70,7 +77,9 @@ def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def compute_of(arguments: argparse.Namespace) -> ComputeSettings:
-    return ComputeSettings(**FITTED_CHUNKS | given_flags(arguments))
+    keys = (field.name for field in dataclasses.fields(ComputeSettings))
+    own = argparse.Namespace(**{key: getattr(arguments, key, None) for key in keys})
+    return ComputeSettings(**FITTED_CHUNKS | given_flags(own))
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:

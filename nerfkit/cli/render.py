@@ -4,12 +4,12 @@ import argparse
 import re
 from pathlib import Path
 
-from nerfkit.cli.flags import add_crop, add_run, compute_of, number, options_from
+from nerfkit.cli.flags import add_crop, add_run_or_file, compute_of, number, options_from
 from nerfkit.config.settings import LAYERS, MAX_FRAMES, MAX_SIDE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_or_file(parser)
     add = parser.add_argument
     outputs = "a .mp4, a .gif, one .png, or a folder for PNG frames"
     add("--out", type=Path, required=True, metavar="FILE_OR_DIR", help=outputs)
@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.ranks import joined
     from nerfkit.outputs.render_command import RenderRequest, render_path
     from nerfkit.outputs.renderer import renderer_of
-    from nerfkit.runs.history import open_run
+    from nerfkit.outputs.splat_files.opening import open_run_or_file
 
     tune_process()
     request = options_from(RenderRequest, arguments)
     request.check()
-    checkpoint = open_run(arguments.run, arguments.own_model)
+    checkpoint = open_run_or_file(arguments.run, arguments.own_model, arguments.up)
     with joined(compute.device) as world:
         render_path(arguments.run, checkpoint, renderer_of(checkpoint, compute, world), request)
 

@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 
-from nerfkit.cli.flags import add_run, compute_of, number
+from nerfkit.cli.flags import add_run_or_file, compute_of, number
 from nerfkit.config.settings import RunSettings
 from nerfkit.host.extras import require
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_or_file(parser)
     port = RunSettings.viewer_port
     host = RunSettings.viewer_host
     add = parser.add_argument
@@ -26,4 +26,4 @@ def run(arguments: argparse.Namespace) -> None:
 
     tune_process()
     with contextlib.suppress(KeyboardInterrupt):
-        view_run(arguments.run, arguments.own_model, compute, (arguments.host, arguments.port))
+        view_run(arguments.run, arguments.own_model, compute, (arguments.host, arguments.port), arguments.up)

@@ -172,6 +172,8 @@ class Representation(nn.Module):
 class GaussianModel(Representation):
     """A model whose `field_module` has the six parameters of 3D Gaussians, which other programs can draw."""
 
+    is_antialiased = False  # which only another program's file may be
+
     def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
         """Return a score for each Gaussian. Those with the `count` highest best keep the look of these views."""
         raise NotImplementedError

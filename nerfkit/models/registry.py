@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MODELS = {"nerf": nerf.SPEC, "hash": hashgrid.SPEC, "splat": splats.SPEC}
+SPLAT_MODEL = "splat"  # which draws other programs' files, and is fitted to a NeRF for an export
 _DEFAULT_MODEL = "hash"
 _CLASSIC_MODEL = "nerf"  # the model of a config that names none, as nerf-pytorch's and jrender's do not
 _SUMMARIES = ", ".join(f"{name} is {spec.summary}" for name, spec in MODELS.items())

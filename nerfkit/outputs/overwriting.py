@@ -30,6 +30,7 @@ _SIGNATURES = {
     ".json": rb'\{\s*"version": \d+,\s*"run": .*"per_view"',
     ".glb": rb'glTF.*?"generator":"nerfkit"',
     ".ply": rb"ply\n[^\n]*\ncomment nerfkit\n",
+    ".spz": rb"\x1f\x8b\x08\x08.{6}nerfkit\0",
     ".obj": rb"# nerfkit\n",
     ".tar": rb"PK.{,400}written_by.{,16}nerfkit",
     ".safetensors": rb'.{8}\{"__metadata__":\{.*?"compact":"true"',

@@ -18,12 +18,13 @@ from nerfkit.rays.batch import ImageBatch
 from nerfkit.rays.output import RayOutput, Sight
 
 from . import losses
+from .antialiasing import compensated
 from .dome import DOME_COUNT, is_untrained_dome
 from .gaussians import Gaussians
 from .kernels.backend import new_rasteriser, requirements, warm_up
 from .kernels.packing import zeros_like
 from .kernels.rasteriser import GradientSink
-from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, WEIGHT, Images, View, view_numbers
+from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, WEIGHT, GaussianRows, Images, View, view_numbers
 from .placement import place_gaussians
 from .schedule import SplatSchedule
 from .settings import SplatSettings
@@ -49,9 +50,14 @@ class SplatModel(GaussianModel):
         """The depth is the median, or under `options.exact` the harmonic mean, which has a gradient."""
         options.check_interrupt()
         view = self._view(camera, options)
-        colour, opacity, inverse = self.rasteriser(self.gaussians.packed(), self.gaussians.tensors(), view)
+        colour, opacity, inverse = self.rasteriser(self._rows_for(camera), self.gaussians.tensors(), view)
         depth = _depth(inverse, 1.0 if view.median_depth else opacity) if options.depth else 0 * opacity
         return Sight(colour, opacity, depth)
+
+    def _rows_for(self, camera: Camera) -> GaussianRows:
+        return (
+            compensated(self.gaussians.packed(), camera) if self.is_antialiased else self.gaussians.packed()
+        )
 
     def _view(self, camera: Camera, options: RenderOptions) -> View:
         return View(
@@ -68,9 +74,9 @@ class SplatModel(GaussianModel):
     @torch.no_grad()
     def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
         """The score is a Gaussian's blending weight, summed over all the pixels. The backward pass gathers that."""
-        gaussians = self.gaussians.packed()
-        sums = zeros_like(gaussians)
+        sums = zeros_like(self.gaussians.packed())
         for camera in cameras:
+            gaussians = self._rows_for(camera)
             view = self._view(camera, RenderOptions(crop, depth=False))._replace(median_depth=False)
             images, saved = self.rasteriser.forward(gaussians, view)
             zeros = Images._make(map(torch.zeros_like, images))

@@ -21,6 +21,7 @@ from nerfkit.runs.checkpoint import Checkpoint
 HALF_TURN = np.diag([1.0, -1, -1, 1])
 # The data's unit is kept if the scene's radius is within these. Viewers' near and far planes suit such a scene.
 _RADII = 0.5, 20.0
+_LEVEL = math.cos(math.radians(40))
 _VIEWS, _VIEW_PIXELS = 100, 400_000  # at most, in which the Gaussians are weighed
 
 
@@ -60,11 +61,16 @@ def chosen_splats(
 
 
 def upright_transform(checkpoint: Checkpoint, crop: Box | None) -> np.ndarray:
-    """Return the [4, 4] similarity from the run's coordinates to a file's. A crop gives the centre and the axes."""
+    """Return the [4, 4] similarity from the run's coordinates to a file's.
+
+    A crop gives the centre. It gives the axes too if it stands upright, which a box along the data's axes may not.
+    """
     cameras = checkpoint.training_cameras
     means = _all_splats(checkpoint).means
     centre = crop.centre if crop else _centre(cameras, means)
-    axes = crop.rotation if crop else _axes(cameras)
+    axes = _axes(cameras)
+    if crop and crop.rotation[:, 1] @ axes[:, 1] > _LEVEL:
+        axes = crop.rotation
     positions = np.array([camera.position for camera in cameras])
     radius = max(np.median(np.linalg.norm(points - centre, axis=1)) for points in (positions, means))
     scale = 1 / checkpoint.normalisation[3]
@@ -76,8 +82,10 @@ def upright_transform(checkpoint: Checkpoint, crop: Box | None) -> np.ndarray:
 
 
 def _all_splats(checkpoint: Checkpoint) -> Splats:
+    assert isinstance(checkpoint.model, GaussianModel)
     parameters = checkpoint.model.field_module.named_parameters()
-    return Splats(**{name: part.detach().cpu().numpy() for name, part in parameters}, is_antialiased=False)
+    arrays = {name: part.detach().cpu().numpy() for name, part in parameters}
+    return Splats(**arrays, is_antialiased=checkpoint.model.is_antialiased)
 
 
 def _centre(cameras: Sequence[Camera], means: np.ndarray) -> np.ndarray:

@@ -7,16 +7,21 @@ import numpy as np
 from numpy.polynomial import Legendre
 
 from nerfkit.cameras.poses import to_quaternion
+from nerfkit.errors import InputError
+from nerfkit.host.limits import require_memory
 
 PARAMETERS = "means", "log_scales", "quaternions", "opacity_logits", "sh_dc", "sh_rest"
 MAX_DEGREE = 3
+SH_DC = 0.5 / math.sqrt(math.pi)  # the harmonic of degree 0
+MAX_COUNT = 1 << 25  # in a file that is read
+_BYTES = 1000  # for each Gaussian, at the peak of opening a file
 
 
 @dataclass(frozen=True, eq=False)
 class Splats:
     """N Gaussians in float32, under the names of the splat model's parameters."""
 
-    means: np.ndarray  # [N, 3]
+    means: np.ndarray  # [N, 3], and float64 only in surveyed coordinates
     log_scales: np.ndarray  # [N, 3] natural logarithms of the standard deviations
     quaternions: np.ndarray  # [N, 4] as w, x, y, z, of any length
     opacity_logits: np.ndarray  # [N]
@@ -65,6 +70,15 @@ class Splats:
             quaternions=self.quaternions @ product.T,
             sh_rest=turn @ self.sh_rest,
         )
+
+
+def require_room(count: int) -> None:
+    """Refuse the count in a file's header, before anything is allocated, if it is 0 or too large."""
+    if not count:
+        raise InputError("it holds no Gaussians")
+    if count > MAX_COUNT:
+        raise InputError(f"its {count:,} Gaussians are over the limit of {MAX_COUNT:,}")
+    require_memory(count * _BYTES, f"opening its {count:,} Gaussians", "Use a smaller file")
 
 
 def harmonics_count(degree: int) -> int:

@@ -1,78 +1,104 @@
-"""Niantic's SPZ: Gaussians in bytes and fixed point, compressed. Version 3 is written.
+"""Niantic's SPZ: Gaussians in bytes and fixed point, compressed. Versions 2 to 4 are read, and 3 is written.
 
-A gzip stream holds a header, and then all the positions, opacities, colours, scales, rotations and higher harmonics.
+After a header come all the positions, then the opacities, colours, scales, rotations and higher harmonics. Up to
+version 3, all that is one gzip stream. In version 4 the header is plain, and each part is a Zstandard stream.
 """
 
 import gzip
 import io
 import math
 import struct
+import zlib
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from nerfkit.errors import InputError
-from nerfkit.outputs.splat_files.splats import Splats, harmonics_count
+from nerfkit.host.extras import require
+from nerfkit.outputs.splat_files.splats import Splats, harmonics_count, require_room
 
-_HEADER = struct.Struct("<4sIIBBBx")  # magic, version, count, degree, fractional bits, flags
+GZIP_HEADER = b"\x1f\x8b\x08\x08\0\0\0\0\0\xffnerfkit\0"  # its field for a file's name says who wrote it
+_HEADER = struct.Struct("<4sIIBBBx")
 _MAGIC = b"NGSP"
-_ANTIALIASED = 1
+_ANTIALIASED, _HAS_EXTENSIONS = 1, 2
+_MAX_EXTENSIONS = 1 << 20  # bytes
 _COLOUR_SCALE = 0.15
-_USUAL_FRACTIONAL_BITS = 12
+_LOG_SCALES = -10.0, 255 / 16 - 10  # that a byte holds
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])  # than a quaternion's largest component
 _SHIFTS = np.array([20, 10, 0], np.uint32)  # of those three
 
+_POSITION_STEPS = 12, 1  # in the size of a small Gaussian: enough, and the fewest that are accepted
+_SH_STEPS = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16  # to choose from, in 128ths
+_SHARE = 0.098  # of the bytes that the same Gaussians take in float32
+_SAMPLE_RUNS, _SAMPLE_RUN = 16, 1000  # of neighbouring Gaussians, from which the size is forecast
 
-def encode_spz(splats: Splats, sh_bits: tuple[int, int] = (5, 4)) -> bytes:
-    """Return an SPZ file. `sh_bits` are kept of the harmonics of degree 1, and of those above.
 
-    Fewer bits compress better. For a lower degree, pass `splats.up_to_degree(degree)`.
+class SpzHeader(NamedTuple):
+    magic: bytes
+    version: int
+    size: int  # the count of Gaussians
+    degree: int
+    fractional_bits: int
+    flags: int
+
+    @property
+    def part_bytes(self) -> list[int]:
+        widths = 9, 1, 3, 3, 3 if self.version == 2 else 4, 3 * harmonics_count(self.degree)
+        return [self.size * width for width in widths]
+
+
+def encode_spz(splats: Splats, sh_step: int | None = None) -> bytes:
+    """Return an SPZ file, whose higher harmonics are rounded to `sh_step` 128ths, since that compresses better.
+
+    By default it is the finest step with which harmonics of degree 3 leave the file a tenth of a PLY.
     """
-    bits = min(
-        _USUAL_FRACTIONAL_BITS, math.floor(math.log2((2**23 - 1) / max(1, np.abs(splats.means).max())))
-    )
+    bits = _fractional_bits(splats)
+    sh_step = sh_step or _affordable_step(splats, bits)
+    flags = _ANTIALIASED if splats.is_antialiased else 0
+    header = _HEADER.pack(_MAGIC, 3, len(splats), splats.degree, bits, flags)
+    return _gzipped([header, *_geometry_and_colours(splats, bits), _harmonics(splats, sh_step)])
+
+
+def _fractional_bits(splats: Splats) -> int:
+    """Choose the positions' fixed point: fine beside the Gaussians' sizes, if that leaves range for the farthest."""
+    small, large = np.quantile(splats.log_scales.max(axis=1), (0.1, 0.999))
+    enough, fewest = (math.ceil(math.log2(steps) - small / math.log(2)) for steps in _POSITION_STEPS)
+    reach = float(np.abs(splats.means).max())
+    most = math.floor(math.log2((2**23 - 1) / max(1.0, reach)))
+    if most < max(0, fewest) or small < _LOG_SCALES[0] or large > _LOG_SCALES[1]:
+        sizes = (
+            f"sizes from {math.exp(small):.2g} to {math.exp(large):.2g}, at up to {reach:.2g} from the origin"
+        )
+        raise InputError(f"SPZ cannot hold these Gaussians, which have {sizes}. Write a .ply")
+    return min(max(enough, 12), most)
+
+
+def _affordable_step(splats: Splats, bits: int) -> int:
+    runs = np.array_split(np.arange(len(splats)), _SAMPLE_RUNS)
+    sample = splats.take(np.concatenate([run[:_SAMPLE_RUN] for run in runs]))
+    room = _SHARE * 4 * (14 + 3 * harmonics_count(3)) * len(sample)
+    room -= len(_gzipped(_geometry_and_colours(sample, bits)))
+    fitting = (step for step in _SH_STEPS if len(_gzipped([_harmonics(sample, step)])) <= room)
+    return next(fitting, _SH_STEPS[-1])
+
+
+def _geometry_and_colours(splats: Splats, bits: int) -> list[bytes]:
     fixed = np.rint(splats.means * 2.0**bits).astype("<i4", order="C")
-    steps = np.where(np.arange(splats.sh_rest.shape[1]) < 3, 256 >> sh_bits[0], 256 >> sh_bits[1])[:, None]
-    steps = steps.astype(np.float32)
-    parts = (
-        fixed.view(np.uint8).reshape(-1, 4)[:, :3],
+    return [
+        fixed.view(np.uint8).reshape(-1, 4)[:, :3].tobytes(),
         _bytes(255 * splats.opacities),
         _bytes(255 * (0.5 + _COLOUR_SCALE * splats.sh_dc)),
-        _bytes(16 * (splats.log_scales + 10)),
-        _smallest_three(splats.unit_quaternions),
-        _bytes(128 + steps * np.rint(128 / steps * splats.sh_rest)),
-    )
-    header = _HEADER.pack(_MAGIC, 3, len(splats), splats.degree, bits, _ANTIALIASED * splats.is_antialiased)
-    with gzip.GzipFile("nerfkit", "wb", 6, stream := io.BytesIO(), mtime=0) as file:
-        file.write(header)
-        for part in parts:
-            file.write(part.tobytes())
-    return stream.getvalue()
+        _bytes(16 * (splats.log_scales - _LOG_SCALES[0])),
+        _smallest_three(splats.unit_quaternions).tobytes(),
+    ]
 
 
-def decode_spz(data: bytes) -> Splats:
-    """Return the Gaussians of an SPZ file."""
-    data = gzip.decompress(data)
-    magic, version, count, degree, bits, flags = _HEADER.unpack_from(data)
-    if (magic, version) != (_MAGIC, 3):
-        raise InputError("not an SPZ file of version 3")
-    widths = 9, 1, 3, 3, 4, 3 * harmonics_count(degree)
-    parts = np.split(np.frombuffer(data, np.uint8, offset=_HEADER.size), count * np.cumsum(widths)[:-1])
-    positions, alphas, colours, scales, rotations, rest = (part.reshape(count, -1) for part in parts)
-    fixed = np.pad(positions.reshape(-1, 3), ((0, 0), (1, 0))).view("<i4") >> 8
-    opacities = (alphas[:, 0] / np.float32(255)).clip(1e-6, 1 - 1e-6)
-    return Splats(
-        means=fixed.reshape(count, 3).astype(np.float32) / 2.0**bits,
-        log_scales=scales / np.float32(16) - 10,
-        quaternions=_from_smallest_three(rotations),
-        opacity_logits=np.log(opacities / (1 - opacities)),
-        sh_dc=(colours / np.float32(255) - 0.5) / _COLOUR_SCALE,
-        sh_rest=(rest / np.float32(128) - 1).reshape(count, -1, 3),
-        is_antialiased=bool(flags & _ANTIALIASED),
-    )
+def _harmonics(splats: Splats, step: int) -> bytes:
+    return _bytes(128 + step * np.rint(128 / step * splats.sh_rest))
 
 
-def _bytes(values: np.ndarray) -> np.ndarray:
-    return np.rint(values).clip(0, 255).astype(np.uint8)
+def _bytes(values: np.ndarray) -> bytes:
+    return np.rint(values).clip(0, 255).astype(np.uint8).tobytes()
 
 
 def _smallest_three(quaternions: np.ndarray) -> np.ndarray:
@@ -85,11 +111,112 @@ def _smallest_three(quaternions: np.ndarray) -> np.ndarray:
     return ((largest << 30) + (fields << _SHIFTS).sum(axis=1, dtype=np.int64)).astype("<u4")
 
 
+def _gzipped(parts: list[bytes]) -> bytes:
+    compressor = zlib.compressobj(6, wbits=31, memLevel=9)
+    stream = b"".join([*map(compressor.compress, parts), compressor.flush()])
+    return GZIP_HEADER + stream[10:]
+
+
+def decode_spz(data: bytes) -> Splats:
+    return read_spz(io.BytesIO(data))
+
+
+def read_spz(file: BinaryIO) -> Splats:
+    """Return the Gaussians of an SPZ file. No more is unpacked than its header promises, and that is checked first."""
+    file_bytes = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    start = file.read(4)
+    file.seek(0)
+    if start != _MAGIC and start[:2] != GZIP_HEADER[:2]:
+        raise InputError("not an SPZ file")
+    try:
+        header, parts = (_read_streams if start == _MAGIC else _read_gzip)(file, file_bytes)
+    except (EOFError, struct.error):
+        raise InputError("it is cut short") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"it is damaged ({error})") from None
+    if list(map(len, parts)) != header.part_bytes:
+        raise InputError(
+            f"it is damaged: it does not hold the {header.size:,} Gaussians that its header promises"
+        )
+    return _unpacked(header, parts)
+
+
+def _read_header(file: BinaryIO | gzip.GzipFile, file_bytes: int) -> SpzHeader:
+    header = SpzHeader._make(_HEADER.unpack(file.read(_HEADER.size)))
+    if header.magic != _MAGIC:
+        raise InputError("a gzip file, but not an SPZ file")
+    if not 2 <= header.version <= 4:
+        raise InputError(f"it is SPZ version {header.version}, and nerfkit reads versions 2 to 4")
+    if header.degree > 4 or header.fractional_bits > 24:
+        raise InputError("its header is damaged")
+    # Real Gaussians take over ten bytes each. A file that takes under one is made to fill the memory.
+    if header.size > max(file_bytes, 10_000):
+        raise InputError(
+            f"it is damaged or cut short: {file_bytes:,} bytes cannot hold its {header.size:,} Gaussians"
+        )
+    require_room(header.size)
+    return header
+
+
+def _read_gzip(file: BinaryIO, file_bytes: int) -> tuple[SpzHeader, list[bytes]]:
+    with gzip.GzipFile(fileobj=file) as stream:
+        header = _read_header(stream, file_bytes)
+        parts = [stream.read(size) for size in header.part_bytes]
+        allowed = _MAX_EXTENSIONS if header.flags & _HAS_EXTENSIONS else 0
+        if len(stream.read(allowed + 1)) > allowed:  # reading to the end also tests the checksum
+            raise InputError(f"it is damaged: it holds more than the {header.size:,} Gaussians of its header")
+    return header, parts
+
+
+def _read_streams(file: BinaryIO, file_bytes: int) -> tuple[SpzHeader, list[bytes]]:
+    header = _read_header(file, file_bytes)
+    require("reading SPZ version 4", "zstandard")
+    import zstandard
+
+    file.seek(*struct.unpack("<I", file.read(4)))
+    lengths = [struct.unpack("<Q8x", file.read(16))[0] if size else 0 for size in header.part_bytes]
+    if file.tell() + sum(lengths) > file_bytes:
+        raise EOFError
+    try:
+        readers = (zstandard.ZstdDecompressor().stream_reader(file.read(length)) for length in lengths)
+        return header, [
+            reader.read(size + 1) for reader, size in zip(readers, header.part_bytes, strict=True)
+        ]
+    except zstandard.ZstdError as error:
+        raise InputError(f"it is damaged ({error})") from None
+
+
+def _unpacked(header: SpzHeader, parts: list[bytes]) -> Splats:
+    count = header.size
+    arrays = (np.frombuffer(part, np.uint8).reshape(count, -1) for part in parts)
+    positions, alphas, colours, scales, rotations, rest = arrays
+    fixed = np.pad(positions.reshape(-1, 3), ((0, 0), (1, 0))).view("<i4") >> 8
+    opacities = (alphas[:, 0].astype(np.float32) / 255).clip(1e-6, 1 - 1e-6)
+    return Splats(
+        means=fixed.reshape(count, 3).astype(np.float32) / 2.0**header.fractional_bits,
+        log_scales=scales.astype(np.float32) / 16 + _LOG_SCALES[0],
+        quaternions=(_from_first_three if header.version == 2 else _from_smallest_three)(rotations),
+        opacity_logits=np.log(opacities / (1 - opacities)),
+        sh_dc=(colours.astype(np.float32) / 255 - 0.5) / _COLOUR_SCALE,
+        sh_rest=(rest.astype(np.float32) / 128 - 1).reshape(count, -1, 3),
+        is_antialiased=bool(header.flags & _ANTIALIASED),
+    )
+
+
+def _from_first_three(rotations: np.ndarray) -> np.ndarray:
+    xyz = rotations.astype(np.float32) / 127.5 - 1
+    return np.column_stack([_missing_component(xyz), xyz])
+
+
 def _from_smallest_three(rotations: np.ndarray) -> np.ndarray:
     packed = rotations.view("<u4")
     fields = packed >> _SHIFTS
     others = np.where(fields & 512, -1, 1) * (fields & 511) / (511 * math.sqrt(2))
-    largest = np.sqrt((1 - np.square(others).sum(axis=1, keepdims=True)).clip(min=0))
-    xyzw = np.repeat(largest, 4, axis=1).astype(np.float32)
+    xyzw = np.repeat(_missing_component(others), 4, axis=1).astype(np.float32)
     np.put_along_axis(xyzw, _OTHERS[packed[:, 0] >> 30], others, axis=1)
     return np.roll(xyzw, 1, axis=1)
+
+
+def _missing_component(others: np.ndarray) -> np.ndarray:
+    return np.sqrt((1 - np.square(others).sum(axis=1, keepdims=True)).clip(min=0))
