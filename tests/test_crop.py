@@ -14,7 +14,8 @@ import torch
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.poses import from_quaternion
 from nerfkit.cameras.rays import Rays, camera_rays
-from nerfkit.cameras.turntable import azimuths_of, covered_arc, turntable
+from nerfkit.cameras.ring import azimuths_of, covered_arc
+from nerfkit.cameras.turntable import turntable
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path
 from nerfkit.outputs.renderer import renderer_of

@@ -122,8 +122,8 @@ def test_another_programs_mesh_stays_where_it_is(nerfkit, run, kind):
     "command",
     [
         ("eval", "run", "--sheets", "--out", "out"),
-        ("render", "run", "--size", 8, "--frames", 4, "--layers", "colour,normals", "--out", "out"),
-        ("render", "run", "--size", 8, "--frames", 9, "--layers", "colour,depth", "--out", "out/a.mp4"),
+        ("render", "run", "--path=train", "--frames", 4, "--layers", "colour,normals", "--out", "out"),
+        ("render", "run", "--path=train", "--frames", 9, "--layers", "colour,depth", "--out", "out/a.mp4"),
         ("train", "--config", "run", "--render_only", "--render_test", "--testskip", 1),
     ],
     ids=["eval", "frames", "video", "render_only"],

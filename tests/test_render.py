@@ -197,7 +197,7 @@ def test_paths_turn_with_the_world_and_are_smooth(name):
     [
         (350, 0.4, False, "orbit"),
         (350, 0.95, False, "orbit"),
-        (170, 0.2, False, "cameras"),
+        (170, 0.2, False, "orbit"),
         (30, 0.1, False, "spiral"),
         (350, 0.1, True, "cameras"),
     ],
@@ -313,7 +313,7 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
         monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", shutil.which("false"))
     else:
         monkeypatch.setattr(owner, name, fail_fourth)
-    said = nerfkit("render", run, "--out", "a.mp4", "--frames", 9, status=1).err
+    said = nerfkit("render", run, "--out", "a.mp4", "--path", "train", "--frames", 9, status=1).err
     kept = [iio.imread(path).shape for path in Path("a_frames").iterdir()]
     assert f"The {len(kept)} finished frames are in a_frames" in said and set(kept) == {(32, 32, 3)}
     assert (

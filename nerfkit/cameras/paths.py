@@ -1,130 +1,165 @@
 """Camera paths for videos. They take the up direction from the cameras, whatever the world's axes are."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from nerfkit.cameras import walking
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.obstacles import Obstacles
 from nerfkit.cameras.poses import from_quaternion, look_at, to_quaternion, unit
-from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.rig import Crossing, subject, up_direction
+from nerfkit.cameras.ring import azimuths_of, find_ring
+
+log = logging.getLogger(__name__)
 
 _FORWARD_FACING = 0.8  # a capture is, if the mean of its unit view directions is longer than this
+_ADVANCING = (
+    3.0  # times their spread to the sides, by which cameras that walk ahead are spread along their view
+)
 _MAX_GAP = math.radians(100)  # in azimuth, between cameras that surround the subject
-_JUMP = 2.5  # times the median distance between consecutive cameras
-_MAX_KEYFRAMES = 24  # on a path through the cameras. More would reproduce the camera shake.
+_FRAMED = 0.6  # the share of the cameras that must have a point in frame, for a path to go round it
+_SQUARE = 0.03  # the most by which a pixel's sides may differ, for it to count as square
+_CHECKS = 97  # positions on a path among forward-facing cameras that are checked for obstacles
 
 
 def choose_path(cameras: Sequence[Camera]) -> tuple[str, str]:
     """Return the name of the path that stays nearest to what the cameras saw, and the reason."""
     if _is_forward_facing(cameras):
+        _, (across, upward, ahead) = _spread(cameras)
+        if ahead > _ADVANCING * max(across, upward):
+            return "cameras", "the cameras move straight ahead"
         return "spiral", "the cameras all face one way"
-    if (found := subject(cameras)) is None:
+    if _framed_subject(cameras) is None:
         return "cameras", "the cameras face no common subject"
-    if not _surround(cameras, found.point):
-        return "cameras", "the cameras go only part of the way round"
-    return "orbit", "the cameras go all the way round"
+    return "orbit", "the cameras go round a subject"
 
 
-def orbit(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """Return a circle round the subject at the cameras' median distance and height, or among forward-facing ones."""
-    return _circles(cameras, frames, turns=1)
+def orbit(
+    cameras: Sequence[Camera], frames: int, obstacles: Obstacles | None = None, fps: float = 0
+) -> list[Camera]:
+    """Return a loop round the subject, as far as the cameras went round it, or a circle among forward-facing ones."""
+    return _circles(cameras, frames, obstacles, fps, turns=1)
 
 
-def spiral(cameras: Sequence[Camera], frames: int) -> list[Camera]:
+def spiral(
+    cameras: Sequence[Camera], frames: int, obstacles: Obstacles | None = None, fps: float = 0
+) -> list[Camera]:
     """Return two turns of an orbit that rise and fall, or for forward-facing cameras move in and out."""
-    return _circles(cameras, frames, turns=2)
+    return _circles(cameras, frames, obstacles, fps, turns=2)
 
 
-def tour(cameras: Sequence[Camera], frames: int) -> list[Camera]:
-    """Return a smooth path through some of the cameras: in capture order if that is short, else greedily."""
-    features = np.array([camera.position for camera in cameras])
-    features = np.column_stack([features / (features.std() or 1), [camera.forward for camera in cameras]])
-    order = [0]
-    unvisited = np.arange(1, len(cameras))
-    while len(unvisited):
-        nearest = np.linalg.norm(features[unvisited] - features[order[-1]], axis=1).argmin()
-        order.append(unvisited[nearest])
-        unvisited = np.delete(unvisited, nearest)
-    hops = np.linalg.norm(np.diff(features[order], axis=0), axis=1)
-    if np.linalg.norm(np.diff(features, axis=0), axis=1).sum() < 1.5 * hops.sum():
-        order = list(range(len(cameras)))
-    # A greedy order ends with scattered leftovers, and a jump to one of them could cross the subject.
-    elif len(order) > 2:
-        runs = np.split(np.array(order), 1 + np.flatnonzero(hops > _JUMP * np.median(hops)))
-        order = max(runs, key=len).tolist()
-    chosen = np.linspace(0, len(order) - 1, min(len(order), _MAX_KEYFRAMES)).round().astype(int)
-    keyframes = [replace(cameras[0].ideal(), pose=cameras[order[index]].pose) for index in chosen]
-    return interpolate(keyframes, frames)
+def tour(
+    cameras: Sequence[Camera], frames: int, obstacles: Obstacles | None = None, fps: float = 0
+) -> list[Camera]:
+    """Return a smooth path through the cameras. Given `fps`, it has more frames if a walking pace needs them."""
+    route = walking.route(cameras, obstacles)
+    keys = [replace(_plain(cameras[0]), pose=cameras[index].pose) for index in route]
+    durations = walking.durations_of(keys, obstacles)
+    steps = math.ceil(durations.sum() / walking.STEP)
+    keys = walking.smoothed(interpolate(keys, steps + 1, durations), up_direction(cameras))
+    return interpolate(keys, max(frames, round(fps * durations.sum())), np.ones(steps))
 
 
 PATHS = {"orbit": orbit, "spiral": spiral, "cameras": tour}
 
 
+def _plain(camera: Camera) -> Camera:
+    """Return the ideal camera with square pixels, so that photos that were squeezed give a video that is not."""
+    camera = camera.ideal()
+    if abs(math.log(camera.fx / camera.fy)) < _SQUARE:
+        return camera
+    focal = max(camera.fx, camera.fy)
+    return camera.resized(round(camera.width * focal / camera.fx), round(camera.height * focal / camera.fy))
+
+
+def _framed_subject(cameras: Sequence[Camera]) -> Crossing | None:
+    """Return the subject if most cameras show it. Those in a room may all face its middle, and few look at it."""
+    found = subject(cameras)
+    if found is None or np.mean([camera.sees(found.point[None]) for camera in cameras]) < _FRAMED:
+        return None
+    return found
+
+
 def _is_forward_facing(cameras: Sequence[Camera]) -> bool:
     """Return whether the capture is forward-facing. A circle high above the subject faces down, and is not."""
-    if np.linalg.norm(np.mean([camera.forward for camera in cameras], axis=0)) > _FORWARD_FACING:
-        return (found := subject(cameras)) is None or not _surround(cameras, found.point)
-    return False
+    if np.linalg.norm(np.mean([camera.forward for camera in cameras], axis=0)) <= _FORWARD_FACING:
+        return False
+    if (found := subject(cameras)) is None:
+        return True
+    azimuths = np.sort(azimuths_of(cameras, _box_round(found, cameras)))
+    return bool(np.diff(azimuths, append=azimuths[0] + math.tau).max() >= _MAX_GAP)
 
 
-def _orbit_axes(cameras: Sequence[Camera], centre: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return three unit vectors: horizontally towards the first camera, to its side, and up."""
+def _box_round(found: Crossing, cameras: Sequence[Camera]) -> Box:
+    """Return an upright box that may hold the subject, whose z points to the first camera."""
     up = up_direction(cameras)
-    across = np.cross(up, cameras[0].position - centre)
-    is_overhead = np.linalg.norm(across) <= 1e-6 * np.linalg.norm(cameras[0].position - centre)
+    offset = cameras[0].position - found.point
+    across = np.cross(up, offset)
+    is_overhead = np.linalg.norm(across) <= 1e-6 * np.linalg.norm(offset)
     across = unit(np.cross(up, np.eye(3)[np.abs(up).argmin()]) if is_overhead else across)
-    return np.cross(across, up), across, up
+    axes = np.column_stack([across, up, np.cross(across, up)])
+    return Box(found.point, np.full(3, np.median(found.depths)), axes)
 
 
-def _surround(cameras: Sequence[Camera], centre: np.ndarray) -> bool:
-    offsets = np.array([camera.position for camera in cameras]) - centre
-    x, y, _ = np.array(_orbit_axes(cameras, centre)) @ offsets.T
-    azimuths = np.sort(np.arctan2(y, x))
-    return bool(np.diff(azimuths, append=azimuths[0] + 2 * math.pi).max() < _MAX_GAP)
+def _spread(cameras: Sequence[Camera]) -> tuple[np.ndarray, np.ndarray]:
+    """Return forward-facing cameras' mean [3, 4] pose, and their positions' standard deviations along its axes."""
+    mean = np.mean([camera.pose for camera in cameras], axis=0)
+    middle = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
+    return middle, np.std([camera.position @ middle[:, :3] for camera in cameras], axis=0)
 
 
-def _circles(cameras: Sequence[Camera], frames: int, turns: int) -> list[Camera]:
-    phases = np.linspace(0, 2 * math.pi, frames, endpoint=False)
-    found = subject(cameras)
-    angles = turns * phases
+def _circles(
+    cameras: Sequence[Camera], frames: int, obstacles: Obstacles | None, fps: float, turns: int
+) -> list[Camera]:
+    phases = np.linspace(0, math.tau, frames, endpoint=False)
+    camera = _plain(cameras[0])
     if _is_forward_facing(cameras):
-        mean = np.mean([camera.pose for camera in cameras], axis=0)
-        middle = look_at(mean[:, 3], mean[:, 3] - mean[:, 2], mean[:, 1])
-        radii = np.std([(camera.position - mean[:, 3]) @ middle[:, :3] for camera in cameras], axis=0)
-        waves = np.column_stack([np.cos(angles), np.sin(angles), (turns - 1) * np.sin(phases)])
-        positions = mean[:, 3] + (waves * radii) @ middle[:, :3].T
+        middle, radii = _spread(cameras)
+
+        def among(phases: np.ndarray) -> np.ndarray:
+            waves = [np.cos(turns * phases), np.sin(turns * phases), (turns - 1) * np.sin(phases)]
+            return middle[:, 3] + (np.column_stack(waves) * radii) @ middle[:, :3].T
+
+        checks = among(np.linspace(0, math.tau, _CHECKS))
+        if obstacles and obstacles.block(checks[:-1], checks[1:]).any():
+            log.info("A surface lies among the cameras, so the path goes from one of them to the next.")
+            return tour(cameras, frames, obstacles, fps)
+        positions = among(phases)
         up = middle[:, 1]
+        found = subject(cameras)
         targets = positions - middle[:, 2] if found is None else [found.point] * frames
-    elif found is None:
-        return tour(cameras, frames)
-    else:
-        ahead, across, up = _orbit_axes(cameras, found.point)
-        offsets = np.array([camera.position for camera in cameras]) - found.point
-        distances = np.linalg.norm(offsets, axis=1)
-        low, median, high = np.quantile(offsets @ up / np.maximum(distances, 1e-12), [0.15, 0.5, 0.85])
-        # A full sphere of cameras has a median height of 0, and things look better from a little above.
-        height = max(median, min(0.25, high))
-        heights = np.full(frames, height) if turns == 1 else low + (high - low) * np.sin(phases / 2) ** 2
-        heights = heights.clip(-0.85, 0.85)[:, None]
-        circle = np.outer(np.cos(angles), ahead) + np.outer(np.sin(angles), across)
-        positions = found.point + np.median(distances) * (circle * np.sqrt(1 - heights**2) + up * heights)
+    elif found := _framed_subject(cameras):
+        box = _box_round(found, cameras)
+        ring = find_ring(cameras, box, obstacles, bob=turns - 1)
+        positions = ring.positions(ring.sweep(turns * phases), (1 - turns) * np.cos(phases))
+        camera = camera.zoomed(ring.shrink)
+        up = box.rotation[:, 1]
         targets = [found.point] * frames
+    else:
+        return tour(cameras, frames, obstacles, fps)
     poses = (look_at(position, target, up) for position, target in zip(positions, targets, strict=True))
-    return [replace(cameras[0].ideal(), pose=pose) for pose in poses]
+    return [replace(camera, pose=pose) for pose in poses]
 
 
-def interpolate(keys: Sequence[Camera], frames: int) -> list[Camera]:
-    """Interpolate the keyframes at a nearly even speed. Position, rotation and zoom each follow a cubic spline."""
+def interpolate(keys: Sequence[Camera], frames: int, gaps: np.ndarray | None = None) -> list[Camera]:
+    """Interpolate the keyframes. Position, rotation and zoom each follow a cubic spline.
+
+    `gaps` are the times from each keyframe to the next. By default they give a nearly even speed.
+    """
     rotations = np.array([to_quaternion(key.pose[:, :3]) for key in keys])
     # A quaternion and its negative are the same rotation, and the one nearer the previous key is the short way.
     rotations[1:] *= np.cumprod(np.where((rotations[1:] * rotations[:-1]).sum(axis=1) < 0, -1, 1))[:, None]
     positions = np.array([key.position for key in keys])
     zooms = [np.log(key.fy / key.height) for key in keys]
     values = np.column_stack([positions, rotations, zooms, [key.forward for key in keys]])
-    weights = np.array([1 / (np.ptp(positions, axis=0).max() or 1)] * 3 + [1] * 5 + [0] * 3)
-    gaps = np.linalg.norm(np.diff(values, axis=0) * weights, axis=1)
+    if gaps is None:
+        weights = np.array([1 / (np.ptp(positions, axis=0).max() or 1)] * 3 + [1] * 5 + [0] * 3)
+        gaps = np.linalg.norm(np.diff(values, axis=0) * weights, axis=1)
     values = values[np.append(True, gaps > 1e-9)]
     times = np.append(0, gaps[gaps > 1e-9].cumsum())
     if len(values) == 1:

@@ -9,16 +9,19 @@ import numpy as np
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, choose_path, interpolate
+from nerfkit.cameras.ring import stands_inside
 from nerfkit.cameras.turntable import turntable
 from nerfkit.data.scene import SPLITS, subsample
 from nerfkit.errors import InputError
 from nerfkit.outputs.camera_path import CameraPath, read_camera_path
 from nerfkit.outputs.dataparser import AUTO, place_path
+from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.surface.free_space import find_obstacles
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_FRAMES = 120
+_FRAMES, _FPS = 120, 30
 _NAMES = "auto", "turntable", *PATHS, *SPLITS
 
 
@@ -29,22 +32,29 @@ def choose_cameras(
     box: Box | None = None,
     points: np.ndarray | None = None,
     dataparser_transforms: str = AUTO,
+    fps: float | None = None,
 ) -> CameraPath:
     """Return the cameras that `--path` names. A turntable goes round `box`, and frames its `points`.
 
+    A path that is made here avoids the model's surfaces, so the model must have been prepared. Given a video's `fps`
+    or no `frames`, a path through the cameras gets as many more frames as a walking pace needs.
     `dataparser_transforms` says which coordinates a file from nerfstudio is in.
     """
     if dataparser_transforms != AUTO and path in _NAMES:
         raise InputError(f"--dataparser_transforms is for a camera path's file, and --path is {path}")
     training = checkpoint.training_cameras
     if path == "auto":
-        path, reason = ("turntable", "there is a crop to go round") if box else choose_path(training)
+        has_subject = box is not None and not stands_inside(training, box)
+        path, reason = ("turntable", "there is a crop to go round") if has_subject else choose_path(training)
         log.info("The path is `%s`, because %s.", path, reason)
-    if path == "turntable":
+    if path == "turntable" or path in PATHS:
+        obstacles = find_obstacles(Renderer(checkpoint.model), training)
+        if path in PATHS:
+            return CameraPath(
+                PATHS[path](training, frames or _FRAMES, obstacles, fps or (0 if frames else _FPS))
+            )
         assert box is not None
-        return CameraPath(turntable(training, box, frames or _FRAMES, points))
-    if path in PATHS:
-        return CameraPath(PATHS[path](training, frames or _FRAMES))
+        return CameraPath(turntable(training, box, frames or _FRAMES, points, obstacles))
     if path in SPLITS:
         if not (cameras := training if path == "train" else checkpoint.cameras[path]):
             raise InputError(f"--path {path}: the run's scene has no such split")
@@ -58,8 +68,8 @@ def choose_cameras(
     found = found.transformed(placement.to_run)
     if frames is None or frames == len(found.cameras):
         return found
-    fps = found.fps and found.fps * frames / len(found.cameras)
-    return found._replace(cameras=interpolate(found.cameras, frames), fps=fps)
+    rate = found.fps and found.fps * frames / len(found.cameras)
+    return found._replace(cameras=interpolate(found.cameras, frames), fps=rate)
 
 
 def at_size(camera: Camera, width: int, height: int | None) -> Camera:

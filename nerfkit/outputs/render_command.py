@@ -73,7 +73,8 @@ def _camera_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request:
         points = (found or required_subject(checkpoint, renderer)).points_in(crop.box)
     box = crop.box if crop else None
     frames = 1 if request.film.is_still else request.frames
-    path = choose_cameras(checkpoint, request.path, frames, box, points, request.dataparser_transforms)
+    fps = None if frames else request.fps
+    path = choose_cameras(checkpoint, request.path, frames, box, points, request.dataparser_transforms, fps)
     if request.crop is None and (path.crop or is_applied):
         source = request.path if path.crop else crop_source(run)
         log.info("Applying the crop in %s. --crop off renders everything.", source)

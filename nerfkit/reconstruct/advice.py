@@ -8,7 +8,7 @@ import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.turntable import azimuths_of, covered_arc
+from nerfkit.cameras.ring import azimuths_of, covered_arc
 from nerfkit.data.prepare.photos import exif_exposure
 from nerfkit.data.scene import Frame, Scene
 from nerfkit.outputs.views import Rendered

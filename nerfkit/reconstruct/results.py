@@ -104,7 +104,9 @@ class Results:
     def _path(self) -> list[Camera]:
         crop = self._crop
         points = self._subject.points_in(crop.box) if self._subject and crop and crop.subject_only else None
-        return choose_cameras(self._checkpoint, "auto", video.FRAMES, crop and crop.box, points).cameras
+        return choose_cameras(
+            self._checkpoint, "auto", video.FRAMES, crop and crop.box, points, fps=video.FPS
+        ).cameras
 
     @functools.cached_property
     def _video_cameras(self) -> list[Camera]:

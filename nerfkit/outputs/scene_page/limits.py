@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.turntable import covered_arc
+from nerfkit.cameras.ring import covered_arc
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.scene_page.views import MAX_PITCH, angles_of, direction_at, rounded
 

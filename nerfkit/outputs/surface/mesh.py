@@ -12,8 +12,9 @@ class Mesh(NamedTuple):
 
     def with_faces(self, faces: np.ndarray) -> "Mesh":
         """Return the mesh of these faces, without the vertices that they do not use."""
-        used, faces = np.unique(faces, return_inverse=True)
-        return Mesh(self.vertices[used], faces.reshape(-1, 3), self.colours[used])
+        used = np.zeros(len(self.vertices), bool)
+        used[faces] = True
+        return Mesh(self.vertices[used], (used.cumsum() - 1)[faces], self.colours[used])
 
     def only(self, kept: np.ndarray) -> "Mesh":
         """Return the faces whose vertices are all [V] `kept`."""
@@ -31,11 +32,15 @@ class Mesh(NamedTuple):
         directed = csr_array((np.ones(ends.shape[1]), ends), (len(self.vertices),) * 2)
         return ((directed + directed.T) > 0).astype(float)
 
-    def components(self) -> np.ndarray:
-        """Return the [V] index of each vertex's connected component."""
+    def components(self, among: np.ndarray | None = None) -> np.ndarray:
+        """Return the [V] index of each vertex's connected component. One that is not [V] `among` is alone in its."""
+        from scipy.sparse import csr_array
         from scipy.sparse.csgraph import connected_components
 
-        return connected_components(self.adjacency(), directed=False)[1]
+        edges = self.half_edges()
+        ends = (edges if among is None else edges[among[edges].all(axis=1)]).T
+        graph = csr_array((np.ones(ends.shape[1]), ends), (len(self.vertices),) * 2)
+        return connected_components(graph, directed=False)[1]
 
     def area(self) -> float:
         a, b, c = self.vertices[self.faces.T]

@@ -4,6 +4,7 @@ The prior is that the subject stays near the middle of the frame, and that large
 has a colour model, and a cut is cheap along a concave crease.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
 _PRIOR_VIEWS = 0.12  # the share of extra views with centrality 0, which penalises vertices that few views see
+_BEHIND = 1.25  # times a view's focus depth, beyond which centrality falls
 _ROUNDS = 4
 _COLOUR_BINS = 48
 _FRAMING, _COLOUR, _PLANE, _SMOOTHNESS = 3.0, 0.5, 2.0, 10.0  # weights in the cut's energy
@@ -22,6 +24,12 @@ _PLANES, _TRIALS, _SAMPLES = 4, 300, 4000  # RANSAC's counts
 _PLANE_VOXELS, _PLANE_COSINE = 1.5, 0.85  # its inlier thresholds
 _MIN_PLANE = 0.04  # as a share of the vertices
 _MIN_PART = 0.15  # of the best component's total unary term
+_SIDE = 1.0  # the weight of a steep surface under the subject
+_STEEP = 0.5  # the most that its normal points up or down
+_OVERHANG_VOXELS = 3.0  # how far it may stand out
+_TOUCH_VOXELS = 4.0  # the widest gap in the mesh between the subject and a part of it
+_MAX_FLATNESS = 0.8  # the length of a limb's mean normal. That of a piece of wall is 1.
+_WITHIN = 0.9  # the share of a support that is under the subject
 
 
 class Plane(NamedTuple):
@@ -39,7 +47,9 @@ class Plane(NamedTuple):
         return points @ self.normal - self.offset
 
 
-def segment(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> tuple[np.ndarray, list[Plane]]:
+def segment(
+    mesh: Mesh, views: Sequence[DepthMap], voxel: float, up: np.ndarray
+) -> tuple[np.ndarray, list[Plane]]:
     """Return the [V] mask of the subject's vertices, and the large planes around it."""
     normals = unit_rows(mesh.blurred(mesh.normals(), 2))
     centrality = _centrality(mesh, views, voxel)
@@ -52,11 +62,75 @@ def segment(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> tuple[np.nda
         if chosen.any() and not chosen.all():
             unary = prior + _COLOUR * colour_log_odds(mesh.colours, chosen)
             chosen = _best_parts(mesh, graph.cut(unary), unary)
+    if chosen.any() and not chosen.all():
+        is_side = _plinth_sides(mesh.vertices, normals, chosen, on_plane, up, voxel)
+        unary = np.select([chosen, is_side], [_FRAMING, _SIDE], np.minimum(unary, -_SIDE))
+        chosen = _best_parts(mesh, graph.cut(unary), unary)
+        chosen |= _limbs_and_supports(mesh, normals, chosen, on_plane, up, voxel)
     return chosen, planes
 
 
+def _plinth_sides(
+    points: np.ndarray,
+    normals: np.ndarray,
+    chosen: np.ndarray,
+    on_plane: np.ndarray,
+    up: np.ndarray,
+    voxel: float,
+) -> np.ndarray:
+    """Return the [V] steep vertices between the subject and the ground. The cut may take only a plinth's top."""
+    is_under = _is_under(points, chosen, up, _OVERHANG_VOXELS * voxel)
+    slopes = normals @ up
+    heights = points @ up
+    if not (is_ground := is_under & on_plane & (slopes > _PLANE_COSINE)).any():
+        return is_ground
+    return is_under & ~on_plane & (np.abs(slopes) < _STEEP) & (heights > np.median(heights[is_ground]))
+
+
+def _limbs_and_supports(
+    mesh: Mesh, normals: np.ndarray, chosen: np.ndarray, on_plane: np.ndarray, up: np.ndarray, voxel: float
+) -> np.ndarray:
+    """Return the [V] vertices of the subject that the cut leaves out because they are seldom mid-frame.
+
+    Without the planes, the rest of the mesh falls into pieces. A limb, such as a head or a tail, is a rounded piece
+    that touches only the subject. A support, such as a table's leg, is one that stands under it.
+    """
+    from scipy.spatial import KDTree
+
+    rest = ~chosen & ~on_plane
+    pieces = mesh.components(rest)
+    sizes = np.bincount(pieces)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return np.bincount(pieces, values) / sizes
+
+    points = mesh.vertices
+    reach = _TOUCH_VOXELS * voxel
+    touches = mean(KDTree(points[chosen]).query(points, distance_upper_bound=reach)[0] < reach) > 0
+    stands = mean(mesh.adjacency() @ (on_plane & ~chosen)) > 0
+    is_rounded = np.linalg.norm([mean(each) for each in normals.T], axis=0) < _MAX_FLATNESS
+    heights = points @ up
+    is_under = mean(_is_under(points, chosen, up, voxel)) > _WITHIN
+    is_limb = touches & ~stands & is_rounded & (sizes < chosen.sum())
+    is_support = is_under & is_rounded & (mean(heights < heights[chosen].min() - reach) > 0)
+    return rest & (is_limb | is_support)[pieces]
+
+
+def _is_under(points: np.ndarray, chosen: np.ndarray, up: np.ndarray, margin: float) -> np.ndarray:
+    """Tell which of [N, 3] points are lower than the nearest `chosen` one in plan, and within `margin` of it."""
+    from scipy.spatial import KDTree
+
+    heights = points @ up
+    plan = points - heights[:, None] * up
+    nearest = KDTree(plan[chosen]).query(plan, distance_upper_bound=margin)[1]
+    return heights < np.append(heights[chosen], -np.inf)[nearest]
+
+
 def _centrality(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> np.ndarray:
-    """Return each vertex's mean centrality in the views that see it: 1 mid-frame, and 0 at the edge."""
+    """Return each vertex's mean centrality in the views that see it: 1 mid-frame, and 0 at the edge.
+
+    It is less in a view that has something well in front, since the background passes through mid-frame too.
+    """
     points = torch.from_numpy(mesh.vertices).float()
     total, count = torch.zeros(2, len(points))
     for view in views:
@@ -67,9 +141,18 @@ def _centrality(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> np.ndarr
         x = (projection.columns.floor() + 0.5) / camera.width
         y = (projection.rows.floor() + 0.5) / camera.height
         nearness = 1 - 2 * torch.maximum((x - 0.5).abs(), (y - 0.5).abs())
+        nearness *= (_BEHIND * _focus_depth(view) / projection.depths).clamp(max=1) ** 2
         total += torch.where(is_seen & camera.in_frame(projection), nearness, 0)
         count += is_seen
     return (total / (count + _PRIOR_VIEWS * len(views))).numpy()
+
+
+def _focus_depth(view: DepthMap) -> float:
+    """Return the depth of the nearer things in the middle of a view, which are what its photo is of."""
+    depths = view.depths.view(view.camera.height, view.camera.width)
+    for axis, length in enumerate(depths.shape):
+        depths = depths.narrow(axis, length // 3, length - 2 * (length // 3))
+    return float(depths[depths > 0].quantile(0.25)) if depths.any() else math.inf
 
 
 def _background_planes(
@@ -149,6 +232,6 @@ class CutGraph:
 
 
 def _best_parts(mesh: Mesh, chosen: np.ndarray, unary: np.ndarray) -> np.ndarray:
-    parts = mesh._replace(faces=mesh.faces[chosen[mesh.faces].all(axis=1)]).components()
+    parts = mesh.components(chosen)
     totals = np.bincount(parts, unary * chosen)
     return chosen & (totals[parts] >= _MIN_PART * totals.max())

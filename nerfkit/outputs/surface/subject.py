@@ -8,9 +8,9 @@ import numpy as np
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.poses import unit
+from nerfkit.cameras.poses import from_quaternion, unit
 from nerfkit.cameras.rig import subject, up_direction
-from nerfkit.cameras.turntable import azimuths_of, covered_arc
+from nerfkit.cameras.ring import azimuths_of, covered_arc
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
@@ -24,6 +24,7 @@ _USUAL, _SLOW = (64, 200, 160), (20, 80, 80)
 _REACH = 0.8  # the search box's half size, as a share of the cameras' distance
 _MARGIN_VOXELS, _LEVEL_VOXELS = 2.0, 4.0
 _MIN_VERTICES = 20
+_TIGHTER = 0.9  # the share of its volume that a box must shrink to, to be turned away from the cameras
 _MAX_TILT = math.radians(40)  # of the ground, from the cameras' up
 _FLAT_SHARE = 0.8  # of the ground that must lie on one plane
 
@@ -58,14 +59,15 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> SubjectMesh |
     voxel = volume.voxel
     if len(mesh.vertices) < _MIN_VERTICES:
         return None
-    chosen, planes = (np.ones(len(mesh.vertices), bool), []) if is_alone else segment(mesh, views, voxel)
+    up = up_direction(cameras)
+    chosen, planes = (np.ones(len(mesh.vertices), bool), []) if is_alone else segment(mesh, views, voxel, up)
     if chosen.sum() < _MIN_VERTICES:
         return None
 
     points = mesh.vertices[chosen]
     rim = mesh.vertices[chosen & (mesh.adjacency() @ ~chosen > 0)]  # where it meets its surroundings
-    up = _vertical(mesh.vertices[~chosen], rim, planes, up_direction(cameras), voxel)
-    box = Box.around(points, upright(cameras, points.mean(axis=0), up))
+    up = _vertical(mesh.vertices[~chosen], rim, planes, up, voxel)
+    box = _tightest(points, upright(cameras, points.mean(axis=0), up))
     centre = box.centre @ box.rotation
     low, high = (centre + sign * (box.size / 2 + _MARGIN_VOXELS * voxel) for sign in (-1, 1))
     if len(rim) >= _MIN_VERTICES:
@@ -94,6 +96,17 @@ def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np
         middle = first + np.median((bearings - first + 1e-9) % math.tau)
         front = axes @ (math.sin(middle), 0, math.cos(middle))
     return np.column_stack([np.cross(up, front), up, front])
+
+
+def _tightest(points: np.ndarray, axes: np.ndarray) -> Box:
+    """Return a box round [N, 3] points along these axes, or turned about their y if that makes it much smaller."""
+    boxes = []
+    for angle in np.radians(np.arange(-45, 45, 3)):
+        turn = from_quaternion(np.array([math.cos(angle / 2), 0, math.sin(angle / 2), 0]))
+        boxes.append(Box.around(points, axes @ turn))
+    plain = Box.around(points, axes)
+    best = min(boxes, key=lambda box: box.size.prod())
+    return best if best.size.prod() < _TIGHTER * plain.size.prod() else plain
 
 
 def _vertical(

@@ -95,10 +95,10 @@ def _best_views(
         scores[:, index] = is_seen * facing * np.sqrt(view.photo.fy / distances)
     scores = mesh.blurred(scores, _BLUR)
     scores /= scores.max(axis=1, keepdims=True).clip(1e-30)
-    chosen = []
+    chosen: list[int] = []
     best = np.zeros((len(points), 1))
     while len(chosen) < _MAX_VIEWS and (gains := (scores - best).clip(0).mean(axis=0)).max() > _MIN_GAIN:
-        chosen.append(gains.argmax())
+        chosen.append(int(gains.argmax()))
         best = np.maximum(best, scores[:, chosen[-1:]])
     weights = ((scores[:, chosen] / best.clip(1e-30) - _WORST) / (1 - _WORST)).clip(0) ** 2
     return [(views[index], each) for index, each in zip(chosen, weights.T, strict=True)]
