@@ -255,7 +255,7 @@ def test_paths_the_crop_the_cameras_and_a_second_browser(trained, nerfkit):
         page.goto(address)
         wait_for(page, lambda shown: psnr(shown, first) > 32)
         assert page.title() == "hash"
-        cameras, applied, editing, _ = page.get_by_role("checkbox").all()
+        cameras, applied, editing = map(page.get_by_label, ("Cameras", "Apply", "Edit the box"))
 
         press("Add keyframe", "1 keyframe")  # whose marker must not take the handle's clicks
         editing.click()

@@ -206,5 +206,7 @@ class PathControls(FileControls):
         remarks = [f"Loaded {name}.", placed]
         if self._content and self._keyframes.cameras:
             remarks.append(f"The earlier keyframes are in {self._keep(self._content).name}.")
-        self._write(self._text(keyframes))
+            self._write(self._text(keyframes))
+        else:
+            remarks.append(self._store(keyframes))
         return " ".join(filter(None, remarks))

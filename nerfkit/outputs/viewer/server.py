@@ -138,13 +138,13 @@ class Viewer:
 
     def close(self, reason: str = "The viewer has been stopped.") -> None:
         """Stop the server, and show the reason on the open pages."""
+        for browser in list(self._browsers.values()):
+            browser.panel.path.stop_preview()
         if self._browsers:
             command = f"nerfkit view {quoted(self._shown.run)}"
             self.show_status(f"{reason} The keyframes and the crop are kept: continue with `{command}`.")
             self._server.flush()
             time.sleep(_FLUSH_S)
-        for browser in list(self._browsers.values()):
-            browser.panel.path.stop_preview()
         with contextlib.redirect_stdout(io.StringIO()):
             self._server.stop()
 
