@@ -12,8 +12,12 @@ import numpy as np
 import pytest
 
 from nerfkit.cameras.poses import look_at
+from nerfkit.config.settings import ComputeSettings
 from nerfkit.outputs.camera_path import camera_path_text, read_camera_path, read_keyframes
+from nerfkit.outputs.renderer import renderer_of
+from nerfkit.outputs.splat_files.opening import open_run_or_file
 from nerfkit.outputs.viewer import crop_controls, path_controls
+from nerfkit.outputs.viewer.first_view import first_view
 from nerfkit.runs.crop import Crop, read_crop
 from nerfkit.runs.history import open_run
 from tests.helpers import checkpoint_of, contents, names, tiny
@@ -58,6 +62,25 @@ def test_looking_writes_nothing(new_tab):
         tab.drag(TOP, 0), tab.drag(None, 0)
         tab.panel.follow_files()
         assert contents(".") == before
+
+
+def test_a_file_of_splats_opens_at_its_own_view_and_has_its_own_crop(nerfkit):
+    rng = np.random.default_rng(0)
+    fields = "x y z f_dc_0 f_dc_1 f_dc_2 opacity scale_0 scale_1 scale_2 rot_0 rot_1 rot_2 rot_3"
+    rows = np.column_stack([rng.normal(size=(200, 7)), np.tile([-2, -2, -2, 1, 0, 0, 0], (200, 1))])
+    header = "".join(f"property float {name}\n" for name in fields.split())
+    header = f"ply\nformat binary_little_endian 1.0\nelement vertex 200\n{header}end_header\n"
+    (path := Path("model.ply")).write_bytes(header.encode() + rows.astype("<f4").tobytes())
+    edit(CROP, **BY_HAND)  # of model.safetensors
+    before = contents(".")
+    splats = open_run_or_file(path, None, "z")
+    first = first_view(renderer_of(splats, ComputeSettings()), splats, path, is_training=False)
+    np.testing.assert_allclose(first.camera.pose, splats.training_cameras[0].pose, atol=1e-6)
+    tab = Tab(path, splats)
+    assert first.up == pytest.approx(UP) and tab.crop is None and not tab.controls["Cameras"].visible
+    assert contents(".") == before
+    tab.set("Apply", True)
+    assert "crop in model.ply.crop.json" in "".join(nerfkit("render", path, "--out", "a.png", "--size", 32))
 
 
 def test_the_page_crops_exactly_when_render_does(new_tab, checkpoint, monkeypatch):

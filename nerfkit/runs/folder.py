@@ -191,9 +191,11 @@ class RunFolder:
 
 
 def companion(run: Path, name: str) -> Path:
-    """Return the path of a run's side file: in its folder, or else beside its lone checkpoint."""
+    """Return the path of a run's side file: in its folder, or else beside its lone checkpoint or its splats."""
     folder = RunFolder.holding(run)
-    return folder.path / name if folder else run.with_name(f"{run.stem}.{name}")
+    # A file of splats has other coordinates than a checkpoint of the same name, so it must not share its crop.
+    prefix = run.name if run.suffix.lower() in (".ply", ".spz") else run.stem
+    return folder.path / name if folder else run.with_name(f"{prefix}.{name}")
 
 
 class RunLock(contextlib.ExitStack):

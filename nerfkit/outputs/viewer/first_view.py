@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +14,12 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.paths import PATHS, choose_path
 from nerfkit.cameras.poses import look_at, unit
 from nerfkit.cameras.rig import subject, up_direction
+from nerfkit.cameras.ring import stands_inside
 from nerfkit.cameras.turntable import turntable
 from nerfkit.errors import InputError
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.splat_files.opening import is_splat_file
+from nerfkit.outputs.surface.free_space import find_obstacles
 from nerfkit.outputs.surface.subject import find_subject, upright
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, crop_path, read_stored_crop
@@ -42,13 +44,18 @@ def first_view(renderer: Renderer, checkpoint: Checkpoint, run: Path, is_trainin
     with contextlib.suppress(InputError):  # the page says what is wrong with it
         stored = read_stored_crop(crop_path(run), checkpoint)
     crop = stored.crop if stored else None
-    if not (crop or is_training):
+    if not (crop or is_training or is_splat_file(run)):
         crop = _found_crop(renderer, checkpoint)
-    if crop:
-        camera = turntable(cameras, _levelled(crop.box, up), 4, crop.box.corners)[0]
+    obstacles = find_obstacles(renderer, cameras) if checkpoint.step and not is_training else None
+    if crop and not stands_inside(cameras, crop.box):
+        camera = turntable(cameras, _levelled(crop.box, up), 4, crop.box.corners, obstacles)[0]
         target = crop.box.centre
+    elif is_splat_file(run):  # whose first camera was chosen for its clear view
+        camera, target = _aimed(renderer, checkpoint, cameras[0])
     else:
-        camera, target = _view_without_a_box(renderer, checkpoint, cameras)
+        camera, target = _aimed(
+            renderer, checkpoint, PATHS[choose_path(cameras)[0]](cameras, 1, obstacles)[0]
+        )
     distance = float(np.linalg.norm(target - camera.position))
     crop = crop or Crop(Box(target, np.full(3, _GUESSED_SIZE * distance), upright(cameras, target, up)))
     return FirstView(camera, up, distance, crop)
@@ -61,12 +68,9 @@ def _levelled(box: Box, up: np.ndarray) -> Box:
     return replace(box, rotation=np.column_stack([right, up, np.cross(right, up)]))
 
 
-def _view_without_a_box(
-    renderer: Renderer, checkpoint: Checkpoint, cameras: Sequence[Camera]
-) -> tuple[Camera, np.ndarray]:
-    """Return a camera, and the point that it looks at."""
-    camera = PATHS[choose_path(cameras)[0]](cameras, 1)[0]
-    if found := subject(cameras):
+def _aimed(renderer: Renderer, checkpoint: Checkpoint, camera: Camera) -> tuple[Camera, np.ndarray]:
+    """Return the camera turned to the subject if there is one, and the point that it looks at."""
+    if found := subject(checkpoint.training_cameras):
         return replace(camera, pose=look_at(camera.position, found[0], camera.pose[:, 1])), found[0]
     distance = checkpoint.model.subject.distance
     if checkpoint.step:  # without the data, only the model knows the scene's depth

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nerfkit.data.scene import subsample
+from nerfkit.outputs.splat_files.opening import is_splat_file
 from nerfkit.outputs.viewer.browser import ViewedRun, camera_of, paragraph
 from nerfkit.outputs.viewer.crop_controls import CropControls
 from nerfkit.outputs.viewer.markers import CameraMarkers
@@ -25,7 +26,10 @@ class ControlPanel:
         self._has_photos: bool | None = None  # unknown until the cameras are first drawn
         self._drawing = threading.Lock()
         self._layer = client.gui.add_dropdown("Show", ("colour", "depth", "normals", "opacity"))
-        self._has_cameras = client.gui.add_checkbox("Cameras", False, hint="Click one to look through it")
+        # The cameras of a file of splats are made up.
+        self._has_cameras = client.gui.add_checkbox(
+            "Cameras", False, hint="Click one to look through it", visible=not is_splat_file(shown.run)
+        )
         self._note = client.gui.add_html("")
         self._crop = CropControls(client, shown, changed)
         self.path = PathControls(client, shown)
