@@ -174,6 +174,11 @@ class GaussianModel(Representation):
 
     is_antialiased = False  # which only another program's file may be
 
+    @property
+    def near_plane(self) -> float:
+        """The depth within which a Gaussian's centre is not drawn."""
+        raise NotImplementedError
+
     def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
         """Return a score for each Gaussian. Those with the `count` highest best keep the look of these views."""
         raise NotImplementedError

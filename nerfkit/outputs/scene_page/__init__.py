@@ -5,8 +5,8 @@ Python chooses the Gaussians, the views and the limits of movement. `scripts/`, 
 
 import base64
 import json
-import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,6 @@ from nerfkit.outputs.scene_page.compression import compressed_scene
 from nerfkit.outputs.scene_page.staging import stage_scene
 from nerfkit.outputs.splat_files.from_run import upright_transform
 from nerfkit.runs.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 MAX_BYTES = 15_000_000
 _SCENE_SHARE = 2 / 3  # of MAX_BYTES, which the scene may have however much is below it
@@ -58,12 +56,14 @@ def write_scene_page(
 
     `crop` and `tour` are in the run's coordinates. The tour is by default the path that `nerfkit render` takes.
     """
-    stage = stage_scene(checkpoint, renderer, crop, upright_transform(checkpoint, crop), tour)
+    renderer = replace(renderer, crop=crop)
+    from_run = upright_transform(checkpoint, crop)
+    stage = stage_scene(checkpoint, renderer, from_run, tour)
     below = below or Below()
     classes = ["orbit" if "orbit" in stage.data else "walk"]
     if below.html:
         classes += ["has-more", "shares-scrolling"]
-    variables = stage.data["frame"] | {"background": "#" + bytes(stage.background).hex()}
+    variables = stage.data["framing"] | {"background": f"hsl(0 0% {checkpoint.model.background:.0%})"}
     code = _script()
     fields = {
         "title": escape(title),
@@ -79,7 +79,7 @@ def write_scene_page(
     page = template(__name__, "page.html")
     rest = len(page.substitute(fields, spz="").encode(errors="backslashreplace"))
     room = max(MAX_BYTES - rest - 1, int(_SCENE_SHARE * MAX_BYTES))
-    spz = compressed_scene(checkpoint, renderer, crop, max_splats, room // 4 * 3)
+    spz = compressed_scene(checkpoint, renderer, from_run, max_splats, room // 4 * 3)
     write_file(path, page.substitute(fields, spz=base64.b64encode(spz).decode()))
 
 

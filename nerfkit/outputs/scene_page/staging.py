@@ -2,80 +2,96 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import imageio.v3 as iio
 import numpy as np
 
-from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
+from nerfkit.cameras.paths import choose_path
+from nerfkit.cameras.poses import unit
 from nerfkit.cameras.rig import subject
 from nerfkit.data.scene import subsample
+from nerfkit.models.base import GaussianModel
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.scene_page.coverage import Coverage
 from nerfkit.outputs.scene_page.limits import orbit_limits, walk_limits
-from nerfkit.outputs.scene_page.views import PageView, framing_of
-from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.scene_page.opening import choose_framing
+from nerfkit.outputs.scene_page.views import Framing, PageView
 from nerfkit.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_TOUR_FRAMES = 240
-_DEPTH_VIEWS, _DEPTH_PIXELS = 60, 500
-_STILL_SIDE = 1400
+_TOUR_VIEWS = 600  # at most
+_ON_TARGET = 0.999  # the cosine of the angle within which a turntable's cameras all look at one point
+_STILL_CORE = 760  # pixels across the framing's core, at most
+# Times the photos' focal length. At a finer resolution a Gaussian that was under a pixel wide shows as a needle.
+_MAX_MAGNIFICATION = 2.0
 
 
 class Stage(NamedTuple):
     data: dict[str, Any]  # for the page's script
-    still: bytes  # a square JPEG of the first view
-    background: list[int]
+    still: bytes  # a JPEG of the first view, as wide and as tall as its framing ever shows
 
 
 def stage_scene(
-    checkpoint: Checkpoint,
-    renderer: Renderer,
-    crop: Box | None,
-    from_run: np.ndarray,
-    tour: Sequence[Camera] | None,
+    checkpoint: Checkpoint, renderer: Renderer, from_run: np.ndarray, tour: Sequence[Camera] | None
 ) -> Stage:
-    """`from_run` is the similarity to the embedded file's coordinates, which the result is in."""
-    renderer = replace(renderer, crop=crop)
-    scale = float(np.cbrt(np.linalg.det(from_run)))
-    training = checkpoint.training_cameras
-    maps = render_depth_maps(renderer, subsample(training, _DEPTH_VIEWS), _DEPTH_PIXELS)
-    surfaces = np.concatenate([each.points().numpy() for each in maps]) @ from_run[:3, :3].T + from_run[:3, 3]
-    surfaces = surfaces.astype(np.float32)
-    depths = np.concatenate([each.depths[each.depths > 0].numpy() for each in maps])
-    cameras = [camera.transformed(from_run) for camera in training]
-    tour = tour or choose_cameras(checkpoint, "auto", _TOUR_FRAMES, crop).cameras
-    tour = [camera.transformed(from_run) for camera in tour]
-    framing = framing_of(tour[0])
-    zooms = [camera.fy / tour[0].fy for camera in tour]
-    data: dict[str, Any]
-    if found := subject(tour) or subject(cameras):
-        distances = [max(0.0, float((found.point - camera.position) @ camera.forward)) for camera in tour]
-        depth = float(np.median(distances))
-        data = {"orbit": orbit_limits(cameras, tour, found.point, surfaces, depth)}
-    else:
-        distances = [0.0] * len(tour)
-        depth = scale * float(np.median(depths))
-        data = {"walk": walk_limits(cameras, tour, surfaces, depth)}
-    views = [PageView.of(*each) for each in zip(tour, distances, zooms, strict=True)]
-    hops = np.linalg.norm(np.diff([camera.pose for camera in (*tour, tour[0])], axis=0), axis=(1, 2))
-    background = [checkpoint.model.background] * 3
-    data |= {
+    """`from_run` is the [4, 4] similarity to the embedded file's coordinates, which the result is in."""
+    model = checkpoint.model
+    assert isinstance(model, GaussianModel)
+    coverage = Coverage(renderer, checkpoint.training_cameras, from_run)
+    cameras = [camera.transformed(from_run) for camera in checkpoint.training_cameras]
+    tour = tour or choose_cameras(checkpoint, "auto", None, renderer.crop).cameras
+    tour = [camera.transformed(from_run) for camera in subsample(tour, _TOUR_VIEWS)]
+    centre = _orbit_centre(cameras, tour, coverage.depth)
+    views = []
+    for camera in tour:
+        distance = 0.0 if centre is None else float(np.linalg.norm(centre - camera.position))
+        views.append(PageView.of(camera, distance, zoom=camera.fy / tour[0].fy))
+    framing, opening = choose_framing(views, tour[0], coverage)
+    max_focal = _MAX_MAGNIFICATION * float(np.median([camera.fy for camera in cameras]))
+    depth = opening.distance or coverage.depth
+    data = {
         "depth": depth,
-        "near": 0.1 * scale * checkpoint.model.near,
-        "background": background,
-        "frame": framing._asdict(),
-        "opening": views[0].numbers(),
-        "tour": {
-            "views": [view.numbers() for view in views],
-            "isLoop": bool(hops[-1] <= 2 * hops[:-1].max()),
-        },
+        "near": coverage.scale * model.near_plane,
+        "background": [model.background] * 3,
+        "maxFocal": max_focal,
+        "framing": framing._asdict(),
+        "opening": opening.numbers(),
+        "tour": {"views": [view.numbers() for view in views], "isLoop": _is_loop(tour)},
     }
-    square = framing._replace(across=framing.widest, down=framing.widest)
-    camera = views[0].camera(square, _STILL_SIDE, _STILL_SIDE).transformed(np.linalg.inv(from_run))
-    still = iio.imwrite("<bytes>", renderer.render(camera).rgb, extension=".jpg", quality=80)
-    return Stage(data, still, [round(255 * value) for value in background])
+    if centre is None:
+        log.info("The page walks through the scene, because the cameras face no one subject.")
+        data["walk"] = walk_limits(cameras, tour, coverage.surfaces, depth)
+    else:
+        log.info("The page orbits what the cameras face.")
+        data["orbit"] = orbit_limits(cameras, tour, centre, coverage, depth)
+    return Stage(data, _still(opening, framing, max_focal, coverage))
+
+
+def _orbit_centre(cameras: Sequence[Camera], tour: Sequence[Camera], depth: float) -> np.ndarray | None:
+    """Return the point to go round, or None for a scene to walk through."""
+    found = subject(tour)
+    if found and min(unit(found.point - each.position) @ each.forward for each in tour) > _ON_TARGET:
+        return found.point
+    if choose_path(cameras)[0] == "cameras":
+        return None
+    # The cameras all face one way, and their axes may never cross.
+    return np.mean([camera.position + depth * camera.forward for camera in tour], axis=0)
+
+
+def _is_loop(tour: Sequence[Camera]) -> bool:
+    """Tell whether the way from the last camera to the first is a step like the others."""
+    poses = np.array([camera.pose for camera in tour])
+    steps = np.linalg.norm(poses - np.roll(poses, 1, axis=0), axis=1)
+    return bool((steps[0] <= 1.5 * steps[1:].max(axis=0, initial=0) + 1e-6).all())
+
+
+def _still(view: PageView, framing: Framing, max_focal: float, coverage: Coverage) -> bytes:
+    focal = min(_STILL_CORE / 2 / framing.core, max_focal)
+    colours, _ = coverage.render(
+        view.camera(focal, round(2 * focal * framing.widest), round(2 * focal * framing.tallest))
+    )
+    return iio.imwrite("<bytes>", colours, extension=".jpg", quality=78)

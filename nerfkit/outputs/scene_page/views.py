@@ -15,21 +15,16 @@ from nerfkit.cameras.poses import look_at
 UP = np.array([0.0, -1, 0])
 MAX_PITCH = math.radians(85)
 
-_MAX_TANGENT = math.tan(
-    math.radians(50)
-)  # of half a field of view, beyond which a pinhole's corners look stretched
-_ASPECT = 16 / 9  # a window up to this long shows the whole frame. A longer one cuts it.
-
 
 class Framing(NamedTuple):
-    """What a window of any shape shows, as tangents of half the fields of view."""
+    """What a canvas of any shape shows, as tangents of half the fields of view."""
 
-    across: float  # it shows at least this
-    down: float  # and this,
-    widest: float  # but no more than this along its longer side
+    core: float  # it shows this both across and down,
+    widest: float  # unless it would then show more than this across,
+    tallest: float  # or more than this down
 
     def focal_length(self, width: int, height: int) -> float:
-        return max(min(width / self.across, height / self.down), max(width, height) / self.widest) / 2
+        return max(min(width, height) / self.core, width / self.widest, height / self.tallest) / 2
 
 
 class PageView(NamedTuple):
@@ -49,20 +44,14 @@ class PageView(NamedTuple):
             camera.position + distance * direction_at(yaw, pitch), float(yaw), float(pitch), distance, zoom
         )
 
-    def camera(self, framing: Framing, width: int, height: int) -> Camera:
+    def camera(self, focal: float, width: int, height: int) -> Camera:
         forward = direction_at(self.yaw, self.pitch)
         eye = self.pivot - self.distance * forward
-        focal = self.zoom * framing.focal_length(width, height)
+        focal *= self.zoom
         return Camera(look_at(eye, eye + forward, UP), focal, focal, width / 2, height / 2, width, height)
 
     def numbers(self) -> list[float]:
         return rounded([*self.pivot, *self[1:]])
-
-
-def framing_of(camera: Camera) -> Framing:
-    """Return a framing that shows the square in the middle of this camera's image, on a phone as on a desk."""
-    half = min(camera.width / camera.fx, camera.height / camera.fy) / 2
-    return Framing(*rounded([half, half, min(_ASPECT * half, _MAX_TANGENT)]))
 
 
 def angles_of(directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

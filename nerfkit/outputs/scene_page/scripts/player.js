@@ -99,7 +99,7 @@ class Player {
     const isSorted = this.sorter.request(axesOf(navigation.view).forward);
     if (!isSorted && !(isMoving && renderer.hasOrder)) return;
 
-    resolution.fitCanvas();
+    resolution.fitCanvas(this.scene.maxFocal / this.focal() * navigation.view.zoom);
     renderer.draw(navigation.view, this.focal() / this.canvas.clientWidth, isMoving ? resolution.whileMoving : 1);
     this.isStale = isMoving;
     if (this.stage.dataset.state === "loading") this.hint("controls");
@@ -127,7 +127,7 @@ class Player {
 
   // Returns the focal length in CSS pixels.
   focal() {
-    return this.navigation.view.zoom * focalLength(this.scene.frame, this.canvas.clientWidth, this.canvas.clientHeight);
+    return this.navigation.view.zoom * focalLength(this.scene.framing, this.canvas.clientWidth, this.canvas.clientHeight);
   }
 
   sharesScrolling() {

@@ -4,9 +4,9 @@ const TEXTURE_WIDTH = 2048; // the largest that every device has
 const BATCH = 4096; // rectangles in an instance
 
 class Renderer {
-  constructor(gl, { count, degree, rows, layers, texels }, { near, background }) {
+  constructor(gl, { count, degree, isAntialiased, rows, layers, texels }, { near, background }) {
     Object.assign(this, { gl, count, rows, near, background });
-    const constants = { DEGREE: degree, WIDTH: TEXTURE_WIDTH, BATCH, MIN_ALPHA: 1 / 255 };
+    const constants = { DEGREE: degree, ANTIALIASED: isAntialiased, WIDTH: TEXTURE_WIDTH, BATCH, MIN_ALPHA: 1 / 255 };
     this.projecting = new Program(gl, ["cover.vert", "project.frag"], constants);
     this.blending = new Program(gl, ["splat.vert", "splat.frag"], constants);
     this.presenting = new Program(gl, ["cover.vert", "present.frag"], constants);

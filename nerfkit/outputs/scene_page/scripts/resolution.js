@@ -12,12 +12,12 @@ class Resolution {
     this.whileMoving = 1; // times the canvas's resolution. A view at rest gets all of it.
   }
 
-  // Gives the canvas the pixels that suit its size on the screen.
-  fitCanvas() {
+  // Gives the canvas the pixels that suit its size on the screen. The scene has no use for more than `usefulRatio`.
+  fitCanvas(usefulRatio) {
     const { canvas } = this;
     const { clientWidth, clientHeight } = canvas;
     const limits = [Math.sqrt(MAX_PIXELS / (clientWidth * clientHeight)), this.maxSide / Math.max(clientWidth, clientHeight)];
-    const ratio = Math.min(devicePixelRatio, MAX_PIXEL_RATIO, ...limits);
+    const ratio = Math.min(devicePixelRatio, MAX_PIXEL_RATIO, Math.max(1, usefulRatio), ...limits);
     const [width, height] = [clientWidth, clientHeight].map((length) => Math.max(1, Math.round(length * ratio)));
     if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   }

@@ -29,9 +29,9 @@ function difference(a, b, depth) {
   return Math.hypot(travel / depth, wrapped(a.yaw - b.yaw), a.pitch - b.pitch, a.zoom - b.zoom);
 }
 
-// Returns the focal length for a canvas of this size. page.css sizes the still by the same rule.
-function focalLength({ across, down, widest }, width, height) {
-  return Math.max(Math.min(width / across, height / down), Math.max(width, height) / widest) / 2;
+// Returns the focal length for a canvas of this size. `Framing` in views.py has the same rule, and so has page.css.
+function focalLength({ core, widest, tallest }, width, height) {
+  return Math.max(Math.min(width, height) / core, width / widest, height / tallest) / 2;
 }
 
 const viewFrom = ([x, y, z, yaw, pitch, distance, zoom]) => ({ pivot: [x, y, z], yaw, pitch, distance, zoom });

@@ -77,8 +77,6 @@ void main() {
   vec3 point = toCamera * offset;
   if (point.z <= near || length(point.xy) >= MAX_TANGENT * point.z) return;
   texels[1] = LAYER(1);
-  float opacity = BYTE(19) / 255.0;
-  if (opacity <= MIN_ALPHA) return;
 
   vec2 tangents = point.xy / point.z;
   vec2 limits = JACOBIAN_LIMIT * size / (2.0 * focal);
@@ -91,15 +89,22 @@ void main() {
   float xx = dot(across, across) + BLUR;
   float xy = dot(across, down);
   float yy = dot(down, down) + BLUR;
+  // xx yy - xy xy would lose all its digits for a needle.
+  vec3 normal = cross(across, down);
+  float det = dot(normal, normal) + BLUR * (xx + yy - BLUR);
+  float opacity = BYTE(19) / 255.0;
+#if ANTIALIASED
+  opacity *= sqrt(dot(normal, normal) / det);
+#endif
+  if (opacity <= 1.01 * MIN_ALPHA) return; // with a margin for its rounding to 16 bits
   vec2 centre = tangents * focal; // from the middle of the image
   vec2 reach = sqrt(2.0 * log(opacity / MIN_ALPHA) * vec2(xx, yy));
   if (any(greaterThan(abs(centre) - reach, size / 2.0))) return;
 
-  // The covariance's eigenvalues. xx yy - xy xy would lose all its digits for a needle.
+  // The covariance's eigenvalues.
   float gap = length(vec2((xx - yy) / 2.0, xy));
   float major = (xx + yy) / 2.0 + gap;
-  vec3 normal = cross(across, down);
-  float minor = (dot(normal, normal) + BLUR * (xx + yy - BLUR)) / major;
+  float minor = det / major;
   // Of the two forms of the eigenvector, this takes the one that cannot vanish. A circle may have any.
   float longer = abs(xx - yy) / 2.0 + gap + 1e-9;
   vec2 axis = normalize(xx > yy ? vec2(longer, xy) : vec2(xy, longer));

@@ -11,6 +11,7 @@ async function readSpz(blob, width) {
   const header = new DataView(bytes.buffer);
   const count = header.getUint32(8, true);
   const degree = header.getUint8(12);
+  const isAntialiased = header.getUint8(14) & 1;
   const positions = readPositions(bytes.subarray(SPZ_HEADER), count, header.getUint8(13));
 
   const harmonics = 3 * ((degree + 1) ** 2 - 1);
@@ -38,7 +39,7 @@ async function readSpz(blob, width) {
     copy(bytes.subarray(start), size, place);
     start += size * count;
   }
-  return { count, degree, positions, rows, layers, texels: new Uint32Array(texels.buffer) };
+  return { count, degree, isAntialiased, positions, rows, layers, texels: new Uint32Array(texels.buffer) };
 }
 
 // Decodes signed 24-bit fixed point.
