@@ -45,6 +45,7 @@ def quickly(monkeypatch):
     usual = stages.resolve
     short = {"N_iters": 150, "hash_bits": 14, "batch_samples": 4096}
     monkeypatch.setattr(stages, "resolve", lambda config, flags: usual(config, flags | short))
+    monkeypatch.setattr("nerfkit.training.splats_for_export.resolve", stages.resolve)
     monkeypatch.setattr(video, "FRAMES", 6)
     monkeypatch.setattr(results, "_MAX_RESOLUTION", 32)
     monkeypatch.setattr("nerfkit.outputs.surface.subject._USUAL", (16, 64, 64))
@@ -307,14 +308,6 @@ def test_the_video_has_the_photos_size_and_shows_all_that_its_path_framed(photos
     assert (camera.width, camera.height) == expected and camera.fx == camera.fy
     shown = camera.width / camera.fx * squeezed.fx / 48, camera.height / camera.fy * squeezed.fy / 48
     assert min(shown) == pytest.approx(1)
-
-
-def test_a_path_that_turns_more_gets_a_longer_video():
-    lengths = [
-        video.frames_for(ring(12, turn=1)),
-        *(video.frames_for(ring(12) * loops) for loops in (1, 2, 9)),
-    ]
-    assert lengths == [192, 192, 384, 576]
 
 
 @with_extras

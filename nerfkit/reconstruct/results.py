@@ -10,12 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nerfkit.cameras.camera import Camera
-from nerfkit.cameras.paths import interpolate
 from nerfkit.config.settings import Settings
 from nerfkit.data.scene import subsample
 from nerfkit.files import write_file
+from nerfkit.models.base import GaussianModel
 from nerfkit.outputs.evaluate import scene_of
 from nerfkit.outputs.export import geometry
+from nerfkit.outputs.export.options import ExportOptions
 from nerfkit.outputs.overwriting import require_replaceable
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.renderer import Renderer, renderer_of
@@ -34,6 +35,7 @@ from nerfkit.reconstruct.review import review
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import crop_path, read_crop, write_crop
 from nerfkit.runs.history import open_run
+from nerfkit.training.splats_for_export import fit_splats
 
 log = logging.getLogger(__name__)
 
@@ -98,22 +100,24 @@ class Results:
 
     @functools.cached_property
     def _splats(self) -> tuple[Checkpoint, Renderer]:
-        return self._checkpoint, self._renderer
+        """The run itself, or splats fitted to it if it is the hash model of an earlier release."""
+        if isinstance(self._checkpoint.model, GaussianModel):
+            return self._checkpoint, self._renderer
+        options = ExportOptions(self._folder.path / "scene.spz", datadir=self._settings.data.datadir)
+        fitted = fit_splats(self._folder.run, self._checkpoint, options, self._settings.compute)
+        return fitted, renderer_of(fitted, self._settings.compute)
 
     @functools.cached_property
     def _path(self) -> list[Camera]:
         crop = self._crop
         points = self._subject.points_in(crop.box) if self._subject and crop and crop.subject_only else None
-        return choose_cameras(
-            self._checkpoint, "auto", video.FRAMES, crop and crop.box, points, fps=video.FPS
-        ).cameras
+        box = crop.box if crop else None
+        return choose_cameras(self._checkpoint, "auto", video.FRAMES, box, points, fps=video.FPS).cameras
 
     @functools.cached_property
     def _video_cameras(self) -> list[Camera]:
-        path = self._path
-        if (frames := video.frames_for(path)) != len(path):
-            path = interpolate(path, frames)
-        return [video.framed_like(self._photo, camera) for camera in path]
+        stride = math.ceil(len(self._path) / video.MAX_FRAMES)
+        return [video.framed_like(self._photo, camera) for camera in self._path[::stride]]
 
     def _mesh(self, path: Path) -> str:
         resolution = min(_MAX_RESOLUTION, 2 * round(math.sqrt(self._checkpoint.training_cameras[0].pixels)))

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from nerfkit.cameras.camera import Camera
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.renderer import Renderer
@@ -14,16 +12,10 @@ from nerfkit.outputs.video import encoding
 
 FRAMES = 192  # of a turntable, and at least of any path
 FPS = 24
-_MAX_LOOPS = 3  # the longest video, in turntables
+MAX_FRAMES = 30 * FPS  # a longer walk is sped up
 _MAX_PIXELS = 1920 * 1080
-_MAX_BYTES = 2.5e6  # since the page holds it
-
-
-def frames_for(cameras: Sequence[Camera]) -> int:
-    """Return the count of frames at which a path turns about as fast as a turntable, so that a walk is no blur."""
-    axes = np.array([camera.forward for camera in cameras])
-    turn = np.arccos((axes[:-1] * axes[1:]).sum(axis=1).clip(-1, 1)).sum()
-    return FRAMES * min(max(round(turn / math.tau), 1), _MAX_LOOPS)
+# Bits in a second, at most. The page holds the video, so a long one gets fewer.
+_BIT_RATE, _LONG_BIT_RATE = 2_500_000, 1_200_000
 
 
 def framed_like(photo: Camera, camera: Camera) -> Camera:
@@ -36,7 +28,7 @@ def framed_like(photo: Camera, camera: Camera) -> Camera:
 
 
 def render_video(path: Path, renderer: Renderer, cameras: Sequence[Camera]) -> None:
-    bit_rate = round(8 * _MAX_BYTES * FPS / max(len(cameras), FPS))
+    bit_rate = max(_BIT_RATE * FRAMES // len(cameras), _LONG_BIT_RATE)
     with encoding(path, cameras[0].width, cameras[0].height, FPS, bit_rate) as add:
         for camera in progress_bar(cameras, "Rendering"):
             add(renderer.render(camera).rgb)
