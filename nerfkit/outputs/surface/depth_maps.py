@@ -30,11 +30,15 @@ class DepthMap(NamedTuple):
 
     def look_up(self, points: Tensor, voxel: float) -> tuple[Tensor, Tensor]:
         """Return each point's pixel and signed distance in voxels: NaN out of view, and inf with no surface."""
-        x, y, depth = projection = self.camera.project(points)
-        inside = self.camera.in_frame(projection)
-        pixels = torch.where(inside, y.long() * self.camera.width + x.long(), 0)
-        seen = self.depths[pixels]
-        return pixels, torch.where(inside, torch.where(seen > 0, seen - depth, torch.inf), torch.nan) / voxel
+        x, y, depth = self.camera.project(points)
+        # This is most of fusion's time, and arithmetic is far quicker than masks. 0 / 0 marks what is out of view.
+        columns = x.clamp(0, self.camera.width - 0.5).nan_to_num_().floor_()
+        rows = y.clamp(0, self.camera.height - 0.5).nan_to_num_().floor_()
+        outside = (x.floor_() - columns).abs_() + (y.floor_() - rows).abs_()
+        inside = (1 - outside).clamp_(min=0) * depth.sign().clamp_(min=0)
+        pixels = rows.int().mul_(self.camera.width).add_(columns.int())
+        seen = torch.where(self.depths > 0, self.depths, torch.inf).index_select(0, pixels)
+        return pixels, (seen - depth).mul_(inside / (inside * voxel))
 
 
 def render_depth_maps(

@@ -98,10 +98,13 @@ def near_surfaces(views: Sequence[DepthMap]) -> Box:
 
 
 def _near_a_surface(views: Sequence[DepthMap], low: Tensor, voxel: float, shape: list[int]) -> Tensor:
-    near = torch.zeros(shape, dtype=torch.bool)
+    padded = torch.zeros(
+        [length + 2 for length in shape], dtype=torch.bool
+    )  # its border takes what is outside
     for view in views:
-        voxels = ((view.points() - low) / voxel).round().long()
-        near[voxels[((voxels >= 0) & (voxels < torch.tensor(shape))).all(dim=1)].unbind(dim=1)] = True
+        voxels = ((view.points() - low) / voxel + 1).round_().clamp_(torch.zeros(3), torch.tensor(shape) + 1)
+        padded[voxels.long().unbind(dim=1)] = True
+    near = padded[1:-1, 1:-1, 1:-1].contiguous()
     for axis in [0, 1, 2] * 2:  # dilates by two voxels
         before = near.clone()
         near.movedim(axis, 0)[1:] |= before.movedim(axis, 0)[:-1]
@@ -114,11 +117,13 @@ def _tsdf(views: Sequence[DepthMap], points: Tensor, voxel: float) -> tuple[Tens
     total, weights, count = torch.zeros(3, len(points))
     for view in views:
         _, sdf = view.look_up(points, voxel)
-        weight = torch.where(sdf > _TRUNCATION, _FREE_WEIGHT, 1.0) * (sdf > -_BEHIND)
-        total += weight * (sdf.nan_to_num().clamp(max=_TRUNCATION) - _THICKENING)
+        sdf.nan_to_num_(nan=-_BEHIND)
+        is_seen = (sdf + _BEHIND).sign_().clamp_(min=0)
+        weight = is_seen - (1 - _FREE_WEIGHT) * (sdf - _TRUNCATION).sign_().clamp_(min=0)
+        total.addcmul_(weight, sdf.clamp_(max=_TRUNCATION))
         weights += weight
-        count += weight > 0
-    return torch.where(weights > 0, total / weights, -1), count >= min(_MIN_VIEWS, len(views))
+        count += is_seen
+    return torch.where(weights > 0, total / weights - _THICKENING, -1), count >= min(_MIN_VIEWS, len(views))
 
 
 def _colours(views: Sequence[DepthMap], points: Tensor, voxel: float) -> tuple[np.ndarray, np.ndarray]:
@@ -128,7 +133,7 @@ def _colours(views: Sequence[DepthMap], points: Tensor, voxel: float) -> tuple[n
     for view in views:
         pixels, sdf = view.look_up(points, voxel)
         weight = (1 - sdf.abs() / _TRUNCATION).nan_to_num().clamp(min=0) ** 2
-        total += weight[:, None] * view.colours[pixels]
+        total.addcmul_(weight[:, None], view.colours.index_select(0, pixels))
         weights += weight
     return (total / weights.clamp(min=1e-12)[:, None]).round().byte().numpy(), (weights > 0).numpy()
 

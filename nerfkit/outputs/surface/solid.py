@@ -1,5 +1,7 @@
 """Cutting the subject out of a fine mesh, and closing it where it stood on the ground or no camera saw it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,6 +19,7 @@ _WINDING_CELLS = 96
 _PADDING = 0.3
 _WINDING_SLOPE = 12.0
 _MIN_PART = 0.01  # as a share of the faces
+_SLACK = 0.1  # by which a neighbour may be farther than the nearest, which makes the search much quicker
 _RIM_BLUR = 60  # rounds of averaging that smooth the cut
 
 
@@ -28,7 +31,7 @@ def subject_in(mesh: Mesh, subject: SubjectMesh) -> np.ndarray:
         return np.ones(len(mesh.vertices), bool)
     limit = 4 * subject.voxel
     trees = (KDTree(subject.mesh.vertices[some]) for some in (subject.chosen, ~subject.chosen))
-    inside, outside = (t.query(mesh.vertices, distance_upper_bound=limit)[0].clip(max=limit) for t in trees)
+    inside, outside = (_nearest(tree, mesh.vertices, limit)[0].clip(max=limit) for tree in trees)
     unary = (outside - inside) / subject.voxel - 0.2
     if (unary > 0).all() or (unary <= 0).all():
         return unary > 0
@@ -52,7 +55,7 @@ def closed(volume: Volume, mesh: Mesh, chosen: np.ndarray, box: Box) -> Mesh:
     field = (_WINDING_SLOPE * (_INSIDE - _winding_numbers(part, volume.distances.shape))).clip(-2, 2)
     voxels = np.argwhere(volume.known)
     tree = KDTree(part.vertices)
-    near = tuple(voxels[tree.query(voxels, distance_upper_bound=_BAND_VOXELS)[0] < np.inf].T)
+    near = tuple(voxels[_nearest(tree, voxels, _BAND_VOXELS)[0] < np.inf].T)
     field[near] = volume.distances[near].clip(-2, 2)
     field[binary_fill_holes(field < 0) & (field >= 0)] = -1
     field = gaussian_filter(field, 0.7)
@@ -64,11 +67,16 @@ def closed(volume: Volume, mesh: Mesh, chosen: np.ndarray, box: Box) -> Mesh:
     if field.min() >= 0:
         return mesh.only(chosen)
     vertices, faces = marching_cubes(field, 0.0, allow_degenerate=False)[:2]
-    distances, nearest = tree.query(vertices)
+    distances, nearest = _nearest(tree, vertices)
     solid = Mesh(volume.to_world(vertices), faces, part.colours[nearest])
     colours = solid.colours.astype(float)
     colours = np.where(distances[:, None] < 1, colours, solid.blurred(colours, 40))
     return without_specks(solid._replace(colours=colours.round().astype(np.uint8)), _MIN_PART)
+
+
+def _nearest(tree: Any, points: np.ndarray, limit: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distance to, and the index of, a k-d tree's nearest point within `limit` of each of [N, 3] points."""
+    return tree.query(points, eps=_SLACK, distance_upper_bound=limit, workers=torch.get_num_threads())
 
 
 def _winding_numbers(mesh: Mesh, shape: tuple[int, ...]) -> np.ndarray:

@@ -23,6 +23,7 @@ from nerfkit.runs.crop import Crop
 _USUAL, _SLOW = (64, 200, 160), (20, 80, 80)
 _REACH = 0.8  # the search box's half size, as a share of the cameras' distance
 _MARGIN_VOXELS, _LEVEL_VOXELS = 2.0, 4.0
+_MAX_CUT = 0.025  # the share of the subject that a flat base may cut off
 _MIN_VERTICES = 20
 _TIGHTER = 0.9  # the share of its volume that a box must shrink to, to be turned away from the cameras
 _MAX_TILT = math.radians(40)  # of the ground, from the cameras' up
@@ -74,7 +75,7 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> SubjectMesh |
         bottom, top = np.quantile(rim @ up, [0.15, 0.85])
         # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
         if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * voxel, 0.1 * box.size[1]):
-            low[1] = top
+            low[1] = min(top, np.quantile(points @ up, _MAX_CUT))
     return SubjectMesh(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
 
 

@@ -17,12 +17,12 @@ from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap, scaled
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
 _GUTTER = 3  # texels round each chart, which filtering reads
-_PIECE_FACES = 2500
+_PIECE_FACES = 1300
 _MAX_VIEWS = 24
 _MIN_GAIN = 0.002  # in the vertices' mean score, for which another view is rendered
-_WORST = 0.7  # the score, as a share of a vertex's best, below which a view has no weight there
+_WORST = 0.75  # the score, as a share of a vertex's best, below which a view has no weight there
 _BLUR = 4  # rounds of averaging the scores over neighbouring vertices
-_SUPERSAMPLING = 1.5  # pixels for each of a photo's, beyond which a view shows nothing more
+_SUPERSAMPLING = 1.25  # pixels for each of a photo's, beyond which a view shows nothing more
 _PLAIN_WEIGHT = 0.01  # of the vertex colours, where the best view's is 1
 _CHUNK = 1 << 16
 
@@ -137,12 +137,11 @@ class _Texels:
 
     def blend(self, values: np.ndarray, indices: Tensor) -> Tensor:
         """Interpolate [V, C] values of the vertices at some of the texels."""
-        corners = torch.from_numpy(values).float()[self._faces]
-        parts = [
-            (corners.index_select(0, self._owners[some]) * self._weights[some, :, None]).sum(dim=1)
-            for some in indices.split(_CHUNK)
-        ]
-        return torch.cat(parts)
+        corners = self._faces.index_select(0, self._owners.index_select(0, indices))
+        weights = self._weights.index_select(0, indices)
+        return F.embedding_bag(
+            corners, torch.from_numpy(values).float(), mode="sum", per_sample_weights=weights
+        )
 
 
 def _unwrapped(mesh: Mesh, texels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
