@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 import torch
 
+from nerfkit.cameras.box import Box
 from nerfkit.cameras.poses import from_quaternion, look_at
 from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.subject import find_subject
 from nerfkit.rays.output import Sight
+from nerfkit.runs.crop import Crop
+from tests.blocks import Blocks, circling, renderer_of_blocks
 from tests.captures import ring
 from tests.helpers import small_settings
 
@@ -127,3 +130,50 @@ def test_every_glb_is_y_up_and_matt(scene, points):
     assert np.reshape(node["matrix"], (4, 4)).T[:3, :3] @ WORLD[:, 2] == pytest.approx([0, 1, 0], abs=1e-6)
     assert "COLOR_0" in primitive["attributes"]
     assert tree["materials"][primitive["material"]]["pbrMetallicRoughness"]["metallicFactor"] == 0
+
+
+def box_round(blocks, cameras):
+    """Return the low and high corners, along the world's axes, of the subject's box among these blocks."""
+    corners = find_subject(renderer_of_blocks(*blocks), cameras).crop.box.corners
+    return np.array([corners.min(axis=0), corners.max(axis=0)])
+
+
+def test_a_kerb_of_the_same_stone_behind_a_statue_is_left_out():
+    statue, kerb = ((-0.5, -0.5, 0), (0.5, 0.5, 2)), ((-1.85, -2.5, 0), (-1.5, 2.5, 0.35))
+    cameras = circling(np.linspace(-80, 80, 12), 4.5, 3.5, side=40)
+    assert box_round([statue, kerb], cameras) == pytest.approx(np.array(statue), abs=0.45)
+
+
+def test_a_head_and_a_tail_at_the_frames_edge_belong_to_a_statue_whose_box_lies_along_it():
+    body, tail = ((-0.6, -0.3, 0), (0.6, 0.3, 1.3)), ((0.6, -0.15, 1), (2.9, 0.15, 1.3))
+    neck, head = ((-0.5, -0.15, 1.3), (-0.2, 0.15, 2.2)), ((-1.2, -0.3, 2.2), (-0.1, 0.3, 2.7))
+    cameras = circling(range(24, 384, 24), 4.2, 1.6, target=(0, 0, 0.7))
+    expected = np.array([[-1.2, -0.3, 0], [2.9, 0.3, 2.7]])
+    assert box_round([body, tail, neck, head], cameras) == pytest.approx(expected, abs=0.45)
+
+
+def test_a_table_keeps_its_legs():
+    top, vase = ((-1.1, -1.1, 1.3), (1.1, 1.1, 1.45)), ((-0.2, -0.2, 1.45), (0.2, 0.2, 2))
+    legs = [((x, y, 0), (x + 0.25, y + 0.25, 1.3)) for x in (-0.85, 0.6) for y in (-0.85, 0.6)]
+    cameras = circling(range(0, 360, 24), 3.5, 3, target=(0, 0, 1.5), side=40)
+    expected = np.array([[-1.1, -1.1, 0], [1.1, 1.1, 2]])
+    assert box_round([top, vase, *legs], cameras) == pytest.approx(expected, abs=0.35)
+
+
+@pytest.mark.extra("xatlas")
+@pytest.mark.extra("fast_simplification")
+def test_a_model_without_rays_gets_a_texture_in_which_no_block_shows_on_another():
+    class Striped(Blocks):
+        def colours(self, points, is_floor):
+            return 0.5 + 0.4 * torch.sin(4 * points)
+
+    model = Striped([((-1, -0.6, 0), (0, 0.6, 1.5)), ((0.6, -0.2, 0), (1, 0.2, 1.5))])
+    cameras = circling(range(0, 360, 30), 4, 3, side=96)
+    checkpoint = SimpleNamespace(training_cameras=cameras, normalisation=(0, 0, 0, 1), origin=np.zeros(3))
+    crop = Crop(Box.between(np.array([-1.3, -1, 0.2]), np.array([1.3, 1, 1.8])))
+    mesh, _, uv, image = surface_of(
+        checkpoint, Renderer(model), MeshOptions(48, None, 3000, 256), crop
+    ).texture
+    columns, rows = (256 * uv[mesh.faces].mean(axis=1)).astype(int).T
+    truth = model.colours(torch.tensor(mesh.vertices[mesh.faces].mean(axis=1)), None).numpy()
+    assert np.quantile(np.abs(image[rows, columns] / 255 - truth).max(axis=1), 0.95) < 0.1

@@ -21,7 +21,7 @@ _FORWARD_FACING = 0.8  # a capture is, if the mean of its unit view directions i
 _ADVANCING = (
     3.0  # times their spread to the sides, by which cameras that walk ahead are spread along their view
 )
-_MAX_GAP = math.radians(100)  # in azimuth, between cameras that surround the subject
+_MIN_ARC = math.radians(50)  # in azimuth, from which cameras go round a subject
 _FRAMED = 0.6  # the share of the cameras that must have a point in frame, for a path to go round it
 _SQUARE = 0.03  # the most by which a pixel's sides may differ, for it to count as square
 _CHECKS = 97  # positions on a path among forward-facing cameras that are checked for obstacles
@@ -86,13 +86,13 @@ def _framed_subject(cameras: Sequence[Camera]) -> Crossing | None:
 
 
 def _is_forward_facing(cameras: Sequence[Camera]) -> bool:
-    """Return whether the capture is forward-facing. A circle high above the subject faces down, and is not."""
+    """Return whether the capture is forward-facing. An arc round a subject is not, nor is a circle above it."""
     if np.linalg.norm(np.mean([camera.forward for camera in cameras], axis=0)) <= _FORWARD_FACING:
         return False
-    if (found := subject(cameras)) is None:
+    if (found := _framed_subject(cameras)) is None:
         return True
     azimuths = np.sort(azimuths_of(cameras, _box_round(found, cameras)))
-    return bool(np.diff(azimuths, append=azimuths[0] + math.tau).max() >= _MAX_GAP)
+    return bool(math.tau - np.diff(azimuths, append=azimuths[0] + math.tau).max() < _MIN_ARC)
 
 
 def _box_round(found: Crossing, cameras: Sequence[Camera]) -> Box:

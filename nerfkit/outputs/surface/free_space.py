@@ -4,16 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.obstacles import Obstacles
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
 
 # The count of depth maps, and their size. The classic model on a CPU is slow.
 _USUAL, _SLOW = (64, 48), (24, 16)
-_MARGIN = 0.03  # as a share of the median depth
+_MARGIN, _ELBOW_ROOM = 0.03, 0.15  # round a surface and round a camera, as shares of the median depth
+_THICKNESS = (
+    0.35  # that a surface may have, as a share of the distance. A subject does not reach the far cameras.
+)
+_MAX_STEP = 0.1  # as a share of the depth. A larger one is a silhouette.
+_CHUNK = 4096
 
 
 def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles | None:
@@ -25,15 +32,32 @@ def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles |
         return None
     depth = float(depths[depths > 0].median())
     margin = _MARGIN * depth
+    tolerances = [margin + _depth_steps(view) for view in views]
+    positions = torch.tensor(np.array([camera.position for camera in cameras]), dtype=torch.float32)
 
     def is_solid(points: np.ndarray) -> np.ndarray:
         """A floater is outvoted by the views that see through it, of which the nearest count most."""
         places = torch.from_numpy(points).float()
         votes = torch.zeros(len(points))
-        for view in views:
-            distances = view.look_up(places, margin)[1]
-            weights = 1 / ((places - places.new_tensor(view.camera.position)).square().sum(dim=1) + margin**2)
-            votes += weights * ((distances.abs() <= 1).float() - (distances > 1).float())
-        return (votes > 0).numpy()
+        is_hidden = torch.zeros(len(points), dtype=torch.bool)
+        for view, tolerance in zip(views, tolerances, strict=True):
+            pixels, gaps = view.look_up(places, 1.0)
+            distances = (places - places.new_tensor(view.camera.position)).norm(dim=1) + margin
+            votes += (
+                (gaps.abs() <= tolerance[pixels]).float() - (gaps > tolerance[pixels]).float()
+            ) / distances**2
+            is_hidden |= (gaps < 0) & (gaps > -_THICKNESS * distances)
+        # What was only ever seen from behind a surface may be the inside of a wall, unless a camera stood there.
+        is_hidden &= votes == 0
+        for some in is_hidden.nonzero()[:, 0].split(_CHUNK):
+            is_hidden[some] = torch.cdist(places[some], positions).amin(dim=1) > _ELBOW_ROOM * depth
+        return ((votes > 0) | is_hidden).numpy()
 
     return Obstacles(is_solid, margin, depth)
+
+
+def _depth_steps(view: DepthMap) -> Tensor:
+    """Return how much the depth changes from each pixel to the next, which is much on a wall seen edge-on."""
+    depths = view.depths.view(1, view.camera.height, view.camera.width)
+    steps = (F.max_pool2d(depths, 3, 1, 1) + F.max_pool2d(-depths, 3, 1, 1)) / 2
+    return torch.where(steps < _MAX_STEP * depths, steps, 0).flatten()

@@ -23,6 +23,8 @@ _FRAMING, _COLOUR, _PLANE, _SMOOTHNESS = 3.0, 0.5, 2.0, 10.0  # weights in the c
 _PLANES, _TRIALS, _SAMPLES = 4, 300, 4000  # RANSAC's counts
 _PLANE_VOXELS, _PLANE_COSINE = 1.5, 0.85  # its inlier thresholds
 _MIN_PLANE = 0.04  # as a share of the vertices
+_OUTER = 0.25  # the share of a plane that must be away from mid-frame, for it to be background
+_BEHIND_VOXELS = 16  # how far behind a plane open space is looked for
 _MIN_PART = 0.15  # of the best component's total unary term
 _SIDE = 1.0  # the weight of a steep surface under the subject
 _STEEP = 0.5  # the most that its normal points up or down
@@ -54,7 +56,16 @@ def segment(
     normals = unit_rows(mesh.blurred(mesh.normals(), 2))
     centrality = _centrality(mesh, views, voxel)
     framing = (centrality / max(np.quantile(centrality, 0.98), 1e-6) - 0.6).clip(-0.5, 0.3)
-    planes, on_plane = _background_planes(mesh.vertices, normals, framing < 0, voxel)
+    planes = []
+    on_plane = np.zeros(len(normals), bool)
+    for plane, inliers in _large_planes(mesh.vertices, normals, voxel):
+        # A flat face of the subject is mid-frame, or else is a steep one with open space behind it.
+        is_face = abs(plane.normal @ up) < _STEEP and _is_open_behind(
+            mesh.vertices[inliers], plane, views, voxel
+        )
+        if (framing[inliers] < 0).mean() > _OUTER and not is_face:
+            planes.append(plane)
+            on_plane |= inliers
     prior = _FRAMING * framing - _PLANE * on_plane
     graph = CutGraph(mesh, normals)
     chosen = prior > 0
@@ -155,16 +166,11 @@ def _focus_depth(view: DepthMap) -> float:
     return float(depths[depths > 0].quantile(0.25)) if depths.any() else math.inf
 
 
-def _background_planes(
-    points: np.ndarray, normals: np.ndarray, is_outer: np.ndarray, voxel: float
-) -> tuple[list[Plane], np.ndarray]:
-    """Find floors, tables and walls with RANSAC. Returns them, and which points lie on one.
-
-    A plane must reach the points that are `is_outer`, which rules out a flat face of the subject.
-    """
+def _large_planes(points: np.ndarray, normals: np.ndarray, voxel: float) -> list[tuple[Plane, np.ndarray]]:
+    """Find floors, tables and walls with RANSAC. Returns each with the [N] mask of the points that lie on it."""
     rng = np.random.default_rng(0)
-    planes: list[Plane] = []
-    free, on_any = np.ones(len(points), bool), np.zeros(len(points), bool)
+    planes: list[tuple[Plane, np.ndarray]] = []
+    free = np.ones(len(points), bool)
 
     def fits(plane: Plane, which: np.ndarray | slice) -> np.ndarray:
         is_near = np.abs(plane.heights(points[which])) < _PLANE_VOXELS * voxel
@@ -181,10 +187,15 @@ def _background_planes(
         if inliers.mean() < _MIN_PLANE:
             break
         free &= ~inliers
-        if is_outer[inliers].mean() > 0.25:
-            planes.append(plane)
-            on_any |= inliers
-    return planes, on_any
+        planes.append((plane, inliers))
+    return planes
+
+
+def _is_open_behind(points: np.ndarray, plane: Plane, views: Sequence[DepthMap], voxel: float) -> bool:
+    """Return whether several views see through most of the space behind [N, 3] points of a plane."""
+    behind = torch.from_numpy(points - _BEHIND_VOXELS * voxel * plane.normal).float()
+    seeing = torch.stack([view.look_up(behind, voxel)[1] > VISIBLE_VOXELS for view in views])
+    return bool((seeing.float().mean(dim=0) > _PRIOR_VIEWS).float().mean() > 0.5)
 
 
 def colour_log_odds(colours: np.ndarray, chosen: np.ndarray) -> np.ndarray:
