@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(
     os.environ.get("NERFKIT_TEST_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")
 ).resolve()
-FOLDERS = "Easyship", "lego", "lego_weights", "fern", "fox", "can", "nvidia_smi"
+FOLDERS = "Easyship", "lego", "lego_weights", "fern", "fox", "can", "splats", "nvidia_smi"
 
 
 def is_required():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,8 +84,9 @@ def upright_transform(checkpoint: Checkpoint, crop: Box | None) -> np.ndarray:
 def _all_splats(checkpoint: Checkpoint) -> Splats:
     assert isinstance(checkpoint.model, GaussianModel)
     parameters = checkpoint.model.field_module.named_parameters()
-    arrays = {name: part.detach().cpu().numpy() for name, part in parameters}
-    return Splats(**arrays, is_antialiased=checkpoint.model.is_antialiased)
+    arrays: dict[str, Any] = {name: part.detach().cpu().numpy() for name, part in parameters}
+    cameras = tuple(checkpoint.training_cameras) if checkpoint.step else ()  # a file's are made up
+    return Splats(**arrays, is_antialiased=checkpoint.model.is_antialiased, cameras=cameras)
 
 
 def _centre(cameras: Sequence[Camera], means: np.ndarray) -> np.ndarray:

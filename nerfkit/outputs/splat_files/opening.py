@@ -40,6 +40,11 @@ def open_run_or_file(path: Path, model: Any, up: str | None, for_training: bool 
         return open_run(path, model, for_training)
     if model:
         raise InputError(f"{path}: a file of splats takes no --model")
+    return open_splat_file(path, up)
+
+
+def open_splat_file(path: Path, up: str | None) -> Checkpoint:
+    """Return the file's Gaussians in its own coordinates, with a circle of made-up cameras for its training views."""
     try:
         splats, comments = _read(path)
         splats = _drawable(splats)

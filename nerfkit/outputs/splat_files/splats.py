@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.polynomial import Legendre
 
+from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.poses import to_quaternion
 from nerfkit.errors import InputError
 from nerfkit.host.limits import require_memory
@@ -28,6 +30,7 @@ class Splats:
     sh_dc: np.ndarray  # [N, 3]
     sh_rest: np.ndarray  # [N, K, 3], where K is 0, 3, 8 or 15
     is_antialiased: bool = False  # whether a Gaussian is to fade as the rasteriser's blur widens it
+    cameras: tuple[Camera, ...] = ()  # of the photos, if they are known. No file holds them.
 
     def __len__(self) -> int:
         return len(self.means)
@@ -49,8 +52,8 @@ class Splats:
 
     def take(self, chosen: np.ndarray) -> "Splats":
         """Return those that an array of indices, or an [N] mask, chooses."""
-        arrays = {name: array[chosen] for name, array in self.arrays().items()}
-        return Splats(**arrays, is_antialiased=self.is_antialiased)
+        arrays: dict[str, Any] = {name: array[chosen] for name, array in self.arrays().items()}
+        return replace(self, **arrays)
 
     def up_to_degree(self, degree: int) -> "Splats":
         return replace(self, sh_rest=self.sh_rest[:, : harmonics_count(degree)])
@@ -69,6 +72,7 @@ class Splats:
             log_scales=self.log_scales + math.log(scale),
             quaternions=self.quaternions @ product.T,
             sh_rest=turn @ self.sh_rest,
+            cameras=tuple(camera.transformed(matrix) for camera in self.cameras),
         )
 
 
@@ -93,10 +97,10 @@ def _harmonics_rotation(rotation: np.ndarray) -> np.ndarray:
     """
     directions = np.random.default_rng(0).normal(size=(64, 3))
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    return np.linalg.lstsq(_harmonics(directions @ rotation.T), _harmonics(directions), rcond=None)[0]
+    return np.linalg.lstsq(harmonics(directions @ rotation.T), harmonics(directions), rcond=None)[0]
 
 
-def _harmonics(directions: np.ndarray) -> np.ndarray:
+def harmonics(directions: np.ndarray) -> np.ndarray:
     """Return the [D, 15] real spherical harmonics with the Condon-Shortley phase, which are Inria's."""
     x, y, z = directions.T
     columns = []

@@ -4,6 +4,7 @@ After a header come all the positions, then the opacities, colours, scales, rota
 version 3, all that is one gzip stream. In version 4 the header is plain, and each part is a Zstandard stream.
 """
 
+import bisect
 import gzip
 import io
 import math
@@ -15,6 +16,7 @@ import numpy as np
 
 from nerfkit.errors import InputError
 from nerfkit.host.extras import require
+from nerfkit.outputs.splat_files.rounding import with_rounded_geometry, with_rounded_harmonics
 from nerfkit.outputs.splat_files.splats import Splats, harmonics_count, require_room
 
 GZIP_HEADER = b"\x1f\x8b\x08\x08\0\0\0\0\0\xffnerfkit\0"  # its field for a file's name says who wrote it
@@ -22,15 +24,16 @@ _HEADER = struct.Struct("<4sIIBBBx")
 _MAGIC = b"NGSP"
 _ANTIALIASED, _HAS_EXTENSIONS = 1, 2
 _MAX_EXTENSIONS = 1 << 20  # bytes
+_MAX_FIXED = 2**23 - 1
 _COLOUR_SCALE = 0.15
 _LOG_SCALES = -10.0, 255 / 16 - 10  # that a byte holds
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])  # than a quaternion's largest component
 _SHIFTS = np.array([20, 10, 0], np.uint32)  # of those three
 
 _POSITION_STEPS = 12, 1  # in the size of a small Gaussian: enough, and the fewest that are accepted
-_SH_STEPS = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16  # to choose from, in 128ths
-_SHARE = 0.098  # of the bytes that the same Gaussians take in float32
-_SAMPLE_RUNS, _SAMPLE_RUN = 16, 1000  # of neighbouring Gaussians, from which the size is forecast
+_SH_STEPS = [1.04**power for power in range(82)]  # to choose from, in 128ths
+_BYTES_EACH, _SPARE_BYTES = 24.8, 150  # a tenth of a PLY's row at degree 3, and of its header
+_SAMPLE_RUNS, _SAMPLE_RUN = 32, 2000  # of neighbouring Gaussians, from which the size is forecast
 
 
 class SpzHeader(NamedTuple):
@@ -48,15 +51,21 @@ class SpzHeader(NamedTuple):
 
 
 def encode_spz(splats: Splats, sh_step: int | None = None) -> bytes:
-    """Return an SPZ file, whose higher harmonics are rounded to `sh_step` 128ths, since that compresses better.
+    """Return an SPZ file. By default it is the most exact that takes a tenth of the PLY, at degree 3.
 
-    By default it is the finest step with which harmonics of degree 3 leave the file a tenth of a PLY.
+    Given `sh_step`, the higher harmonics are rounded to that many 128ths, and the rest keeps all of SPZ's bits.
     """
     bits = _fractional_bits(splats)
-    sh_step = sh_step or _affordable_step(splats, bits)
     flags = _ANTIALIASED if splats.is_antialiased else 0
     header = _HEADER.pack(_MAGIC, 3, len(splats), splats.degree, bits, flags)
-    return _gzipped([header, *_geometry_and_colours(splats, bits), _harmonics(splats, sh_step)])
+    if sh_step:
+        return _gzipped([header, *_parts(splats, bits, sh_step)])
+    splats = with_rounded_geometry(splats)
+    for step in _SH_STEPS[_first_affordable(splats, bits) :]:
+        content = _gzipped([header, *_parts(splats, bits, step)])
+        if len(content) <= _BYTES_EACH * len(splats) + _SPARE_BYTES:
+            break
+    return content
 
 
 def _fractional_bits(splats: Splats) -> int:
@@ -64,7 +73,7 @@ def _fractional_bits(splats: Splats) -> int:
     small, large = np.quantile(splats.log_scales.max(axis=1), (0.1, 0.999))
     enough, fewest = (math.ceil(math.log2(steps) - small / math.log(2)) for steps in _POSITION_STEPS)
     reach = float(np.abs(splats.means).max())
-    most = math.floor(math.log2((2**23 - 1) / max(1.0, reach)))
+    most = math.floor(math.log2(_MAX_FIXED / max(1.0, reach)))
     if most < max(0, fewest) or small < _LOG_SCALES[0] or large > _LOG_SCALES[1]:
         sizes = (
             f"sizes from {math.exp(small):.2g} to {math.exp(large):.2g}, at up to {reach:.2g} from the origin"
@@ -73,28 +82,28 @@ def _fractional_bits(splats: Splats) -> int:
     return min(max(enough, 12), most)
 
 
-def _affordable_step(splats: Splats, bits: int) -> int:
+def _first_affordable(splats: Splats, bits: int) -> int:
+    """Forecast from a sample which of `_SH_STEPS` is the finest that fits, and return its index."""
     runs = np.array_split(np.arange(len(splats)), _SAMPLE_RUNS)
     sample = splats.take(np.concatenate([run[:_SAMPLE_RUN] for run in runs]))
-    room = _SHARE * 4 * (14 + 3 * harmonics_count(3)) * len(sample)
-    room -= len(_gzipped(_geometry_and_colours(sample, bits)))
-    fitting = (step for step in _SH_STEPS if len(_gzipped([_harmonics(sample, step)])) <= room)
-    return next(fitting, _SH_STEPS[-1])
+
+    def fits(step: float) -> bool:
+        return len(_gzipped(_parts(sample, bits, step))) <= _BYTES_EACH * len(sample) + _SPARE_BYTES
+
+    return bisect.bisect_left(_SH_STEPS[:-1], True, key=fits)
 
 
-def _geometry_and_colours(splats: Splats, bits: int) -> list[bytes]:
-    fixed = np.rint(splats.means * 2.0**bits).astype("<i4", order="C")
+def _parts(splats: Splats, bits: int, sh_step: float) -> list[bytes]:
+    splats = with_rounded_harmonics(splats, sh_step / 128)
+    fixed = np.rint(splats.means * 2.0**bits).clip(-_MAX_FIXED, _MAX_FIXED).astype("<i4", order="C")
     return [
         fixed.view(np.uint8).reshape(-1, 4)[:, :3].tobytes(),
         _bytes(255 * splats.opacities),
         _bytes(255 * (0.5 + _COLOUR_SCALE * splats.sh_dc)),
         _bytes(16 * (splats.log_scales - _LOG_SCALES[0])),
         _smallest_three(splats.unit_quaternions).tobytes(),
+        _bytes(128 + 128 * splats.sh_rest),
     ]
-
-
-def _harmonics(splats: Splats, step: int) -> bytes:
-    return _bytes(128 + step * np.rint(128 / step * splats.sh_rest))
 
 
 def _bytes(values: np.ndarray) -> bytes:
@@ -112,9 +121,21 @@ def _smallest_three(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _gzipped(parts: list[bytes]) -> bytes:
-    compressor = zlib.compressobj(6, wbits=31, memLevel=9)
-    stream = b"".join([*map(compressor.compress, parts), compressor.flush()])
-    return GZIP_HEADER + stream[10:]
+    """Return one gzip stream. A part that is like noise comes out smaller with no search for repeats."""
+    blocks = []
+    checksum = 0
+    for part in parts:
+        strategies = zlib.Z_DEFAULT_STRATEGY, zlib.Z_HUFFMAN_ONLY
+        blocks.append(min((_deflated(part, strategy) for strategy in strategies), key=len))
+        checksum = zlib.crc32(part, checksum)
+    last_block = zlib.compress(b"", wbits=-15)
+    trailer = struct.pack("<II", checksum, sum(map(len, parts)) % 2**32)
+    return b"".join([GZIP_HEADER, *blocks, last_block, trailer])
+
+
+def _deflated(part: bytes, strategy: int) -> bytes:
+    compressor = zlib.compressobj(6, wbits=-15, memLevel=9, strategy=strategy)
+    return compressor.compress(part) + compressor.flush(zlib.Z_SYNC_FLUSH)
 
 
 def decode_spz(data: bytes) -> Splats:
