@@ -13,14 +13,14 @@ from nerfkit.config.settings import ComputeSettings
 from nerfkit.models.splats.dome import DOME_COUNT
 from nerfkit.outputs.renderer import renderer_of
 from nerfkit.outputs.scores import psnr
-from nerfkit.outputs.splat_files.from_run import upright_splats
+from nerfkit.outputs.splat_files.from_run import chosen_splats, upright_splats
 from nerfkit.outputs.splat_files.opening import open_splat_file
+from nerfkit.outputs.splat_files.ply import encode_ply
 from nerfkit.runs.checkpoint import save_checkpoint
 from nerfkit.runs.history import open_run
 from tests.helpers import contents, tiny
 
 CPU = ComputeSettings(device="cpu")
-NEEDS_MESH = pytest.mark.extra("skimage"), pytest.mark.extra("trimesh")
 
 
 @pytest.fixture(scope="module")
@@ -120,13 +120,23 @@ def test_the_crop_applies_unless_it_is_off(run, export):
     assert bounded["splats"] == inside and bounded["transform"][1][2] == pytest.approx(-1)
 
 
-def test_max_splats_keeps_those_that_show_most(run, export):
+def test_max_splats_keeps_those_that_matter_most_and_refits_them(run, export):
     whole = held_out_images(checkpoint := open_run(run))
-    result = export(run, "a.ply", "--max_splats", len(checkpoint.model.field_module) // 2)
-    assert result["splats"] == len(means_in("a.ply")) == len(checkpoint.model.field_module) // 2
-    with torch.no_grad():
-        checkpoint.model.field_module.opacity_logits[::2] = -20
-    assert psnr(images_of(result), whole) > psnr(held_out_images(checkpoint), whole) + 3
+    half = len(checkpoint.model.field_module) // 2
+    result = export(run, "a.ply", "--max_splats", half)
+    assert result["splats"] == len(means_in("a.ply")) == half
+
+    def agreement(splats):
+        Path("b.ply").write_bytes(encode_ply(splats))
+        return psnr(images_of({"out": "b.ply", "transform": np.eye(4)}), whole)
+
+    inputs = checkpoint, renderer_of(checkpoint, CPU), None
+    every_other = chosen_splats(*inputs, None).take(np.arange(half) * 2)
+    assert (
+        psnr(images_of(result), whole) - 2
+        > agreement(chosen_splats(*inputs, half))
+        > agreement(every_other) + 1
+    )
 
 
 def test_pruning_keeps_the_dome_which_no_photo_shows(run):
@@ -159,7 +169,10 @@ def test_flags_that_do_not_suit_the_file_are_refused(stored, nerfkit, flags, wor
     assert words in nerfkit("export", stored, "--out", *flags, status=2).err and not Path(flags[0]).exists()
 
 
-@pytest.mark.parametrize("flags", [("a.spz",), ("a.ply",), ("a.glb", "--splats"), ("a.html",)])
+@pytest.mark.parametrize(
+    "flags",
+    [("a.spz",), ("a.ply",), ("a.glb", "--splats"), pytest.param(("a.html",), marks=pytest.mark.slow)],
+)
 def test_an_export_replaces_only_an_earlier_one_and_holds_no_path(stored, nerfkit, flags):
     for _ in range(2):
         nerfkit("export", stored, "--out", *flags)
@@ -169,8 +182,9 @@ def test_an_export_replaces_only_an_earlier_one_and_holds_no_path(stored, nerfki
     assert "not an earlier output" in nerfkit("export", stored, "--out", *flags, status=2).err
 
 
-@NEEDS_MESH[0]
-@NEEDS_MESH[1]
+@pytest.mark.slow
+@pytest.mark.extra("skimage")
+@pytest.mark.extra("trimesh")
 def test_a_splat_runs_ply_is_a_mesh_or_points_on_request(stored, export):
     assert export(stored, "a.ply", "--splats", "off", "--resolution", 16, "--views", 6)["faces"] > 0
     assert export(stored, "a.ply", "--points", 50, "--resolution", 16, "--views", 6)["vertices"] == 50
@@ -201,15 +215,15 @@ def test_a_nerf_is_fitted_with_splats_once_for_each_state_of_its_weights(trained
     assert len(list(folder.glob("splats_*"))) == 2
 
 
-def test_a_nerf_whose_photos_have_moved_needs_datadir(train, nerfkit, scene_folder):
-    train("--datadir", scene_folder, "--N_iters", 1)
-    scene_folder.rename("moved")
-    printed = nerfkit("export", "logs/run", "--out", "a.spz", status=2).err
-    assert (
-        "needs its photos" in printed
-        and "--datadir" in printed
-        and not list(Path("logs/run").glob("splats_*"))
-    )
+def test_a_nerf_whose_photos_have_moved_needs_datadir(trained, nerfkit):
+    checkpoint = open_run(trained("hash"))
+    checkpoint.settings = checkpoint.settings.changed(datadir=str(Path("gone").absolute()))
+    save_checkpoint(checkpoint, Path("a.safetensors"))
+    printed = nerfkit("export", "a.safetensors", "--out", "a.spz", status=2).err
+    assert "needs its photos" in printed and "--datadir" in printed and not list(Path().glob("*splats_*"))
+
+    nerfkit("export", "a.safetensors", "--out", "a.spz", "--datadir", "builtin:tiny", "--max_time", 0.1)
+    assert Path("a.spz").exists()
 
 
 def test_python_exports_unsaved_edits(stored):

@@ -179,6 +179,6 @@ class GaussianModel(Representation):
         """The depth within which a Gaussian's centre is not drawn."""
         raise NotImplementedError
 
-    def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
-        """Return a score for each Gaussian. Those with the `count` highest best keep the look of these views."""
+    def most_important(self, cameras: Sequence[Camera], candidates: Tensor, count: int) -> Tensor:
+        """Choose from these indices of Gaussians the `count` that best keep the look of them all in these views."""
         raise NotImplementedError

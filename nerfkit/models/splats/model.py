@@ -1,13 +1,11 @@
 """The splat model: how it is rendered, what it outputs in training, and its losses."""
 
-import math
 import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
 from nerfkit.compute.backend import Backend, Requirements
 from nerfkit.compute.sources import code_digest
@@ -22,10 +20,10 @@ from .antialiasing import compensated
 from .dome import DOME_COUNT, is_untrained_dome
 from .gaussians import Gaussians
 from .kernels.backend import new_rasteriser, requirements, warm_up
-from .kernels.packing import zeros_like
 from .kernels.rasteriser import GradientSink
-from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, WEIGHT, GaussianRows, Images, View, view_numbers
+from .kernels.types import MIN_TRANSMITTANCE, SSIM_WEIGHT, View, view_numbers
 from .placement import place_gaussians
+from .pruning import most_important
 from .schedule import SplatSchedule
 from .settings import SplatSettings
 
@@ -50,14 +48,12 @@ class SplatModel(GaussianModel):
         """The depth is the median, or under `options.exact` the harmonic mean, which has a gradient."""
         options.check_interrupt()
         view = self._view(camera, options)
-        colour, opacity, inverse = self.rasteriser(self._rows_for(camera), self.gaussians.tensors(), view)
+        rows = self.gaussians.packed()
+        if self.is_antialiased:
+            rows = compensated(rows, camera)
+        colour, opacity, inverse = self.rasteriser(rows, self.gaussians.tensors(), view)
         depth = _depth(inverse, 1.0 if view.median_depth else opacity) if options.depth else 0 * opacity
         return Sight(colour, opacity, depth)
-
-    def _rows_for(self, camera: Camera) -> GaussianRows:
-        return (
-            compensated(self.gaussians.packed(), camera) if self.is_antialiased else self.gaussians.packed()
-        )
 
     def _view(self, camera: Camera, options: RenderOptions) -> View:
         return View(
@@ -72,20 +68,13 @@ class SplatModel(GaussianModel):
         )
 
     @torch.no_grad()
-    def importance(self, cameras: Sequence[Camera], crop: Box | None, count: int) -> Tensor:
-        """The score is a Gaussian's blending weight, summed over all the pixels. The backward pass gathers that."""
-        sums = zeros_like(self.gaussians.packed())
-        for camera in cameras:
-            gaussians = self._rows_for(camera)
-            view = self._view(camera, RenderOptions(crop, depth=False))._replace(median_depth=False)
-            images, saved = self.rasteriser.forward(gaussians, view)
-            zeros = Images._make(map(torch.zeros_like, images))
-            self.rasteriser.backward(gaussians, view, saved, zeros, zeros.opacity, sums)
-        weights = sums.rows[: len(self.gaussians), WEIGHT]
-        if count < 4 * DOME_COUNT:
-            return weights
-        # The dome is for the directions that no photo shows.
-        return weights.masked_fill(is_untrained_dome(self.gaussians), math.inf)
+    def most_important(self, cameras: Sequence[Camera], candidates: Tensor, count: int) -> Tensor:
+        views = [self._view(camera, RenderOptions())._replace(median_depth=False) for camera in cameras]
+        # The dome is for the directions that no photo shows. As in training, it may be a quarter of the Gaussians.
+        is_kept = is_untrained_dome(self.gaussians) & (count >= 4 * DOME_COUNT)
+        return most_important(
+            self.rasteriser, self.gaussians.packed(), views, candidates.to(is_kept.device), is_kept, count
+        )
 
     def get_outputs(self, batch: ImageBatch) -> RayOutput:
         def errors() -> Tensor:

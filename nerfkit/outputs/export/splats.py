@@ -13,6 +13,7 @@ from nerfkit.outputs.cropping import crop_to_export
 from nerfkit.outputs.export.options import ExportOptions
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scene_page import write_scene_page
+from nerfkit.outputs.scene_page.refitting import refitted
 from nerfkit.outputs.splat_files.from_run import HALF_TURN, chosen_splats, upright_transform
 from nerfkit.outputs.splat_files.gltf import encode_glb
 from nerfkit.outputs.splat_files.ply import encode_ply
@@ -38,6 +39,12 @@ def write_splats(
 ) -> tuple[int, np.ndarray]:
     """Write the Gaussians within `box`. Returns their count, and the [4, 4] similarity from the data's coordinates."""
     splats = chosen_splats(checkpoint, renderer, box, options.max_splats)
+    if len(splats) == options.max_splats and len(splats) < len(
+        chosen_splats(checkpoint, renderer, box, None)
+    ):
+        log.info("Refitting the %s Gaussians that matter most, to close the gaps.", f"{len(splats):,}")
+        fitted = refitted(splats, replace(renderer, crop=box), checkpoint.training_cameras)
+        splats = replace(fitted, cameras=splats.cameras)
     *centre, scale = checkpoint.normalisation
     to_data = np.diag([1 / scale] * 3 + [1])
     to_data[:3, 3] = centre

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.camera import Camera
@@ -22,7 +23,7 @@ HALF_TURN = np.diag([1.0, -1, -1, 1])
 # The data's unit is kept if the scene's radius is within these. Viewers' near and far planes suit such a scene.
 _RADII = 0.5, 20.0
 _LEVEL = math.cos(math.radians(40))
-_VIEWS, _VIEW_PIXELS = 100, 400_000  # at most, in which the Gaussians are weighed
+_VIEWS, _VIEW_PIXELS = 100, 150_000  # at most, in which the Gaussians are weighed
 
 
 class UprightSplats(NamedTuple):
@@ -55,8 +56,7 @@ def chosen_splats(
         assert isinstance(renderer.model, GaussianModel)
         cameras = subsample(checkpoint.training_cameras, _VIEWS)
         cameras = [camera.shrunk(math.sqrt(camera.pixels / _VIEW_PIXELS)) for camera in cameras]
-        importance = renderer.model.importance(cameras, crop, max_splats).cpu().numpy()
-        indices = np.sort(indices[np.argpartition(-importance[indices], max_splats)[:max_splats]])
+        indices = renderer.model.most_important(cameras, torch.from_numpy(indices), max_splats).cpu().numpy()
     return splats.take(indices)
 
 
