@@ -23,7 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "nerfstudio's default ones; `none` for the run's own; `auto` looks for the file, else `default` [auto]"
     )
     add("--dataparser_transforms", default="auto", metavar="FILE", help=meaning)
-    add("--frames", type=number(int, 1, MAX_FRAMES), metavar="N", help="[120, or all of a split or a file]")
+    add(
+        "--frames",
+        type=number(int, 1, MAX_FRAMES),
+        metavar="N",
+        help="[120, what a walk needs, or all of a split or a file]",
+    )
     add("--size", type=_size, metavar="WIDTH[xHEIGHT]", help="[the training size, or the file's]")
     add("--fps", type=number(float, 0.01, 1000), help="of a video [30, or the file's]")
     layers = f"any of {', '.join(LAYERS)} [colour]"
