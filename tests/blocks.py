@@ -32,7 +32,7 @@ class Blocks(Representation):
     def render(self, camera, options):
         rays = camera_rays(camera)
         spans = [rays.box_depths(low, high) for low, high in self.corners]
-        hits = [torch.where((0 < enter) & (enter < leave), enter, _SKY_DEPTH) for enter, leave in spans]
+        hits = [torch.where((enter > 0) & (enter < leave), enter, _SKY_DEPTH) for enter, leave in spans]
         depths, nearest = torch.stack(hits).min(dim=0)
         colours = self.colours(rays.at(depths[:, None])[:, 0], nearest == 0)
         size = camera.height, camera.width

@@ -15,10 +15,12 @@ from nerfkit.cameras.poses import from_quaternion, look_at
 from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.outputs.surface.depth_maps import render_depth_maps
+from nerfkit.outputs.surface.fusion import near_surfaces
 from nerfkit.outputs.surface.subject import find_subject
 from nerfkit.rays.output import Sight
 from nerfkit.runs.crop import Crop
-from tests.blocks import Blocks, circling, renderer_of_blocks
+from tests.blocks import Blocks, circling, looking, renderer_of_blocks
 from tests.captures import ring
 from tests.helpers import small_settings
 
@@ -177,3 +179,10 @@ def test_a_model_without_rays_gets_a_texture_in_which_no_block_shows_on_another(
     columns, rows = (256 * uv[mesh.faces].mean(axis=1)).astype(int).T
     truth = model.colours(torch.tensor(mesh.vertices[mesh.faces].mean(axis=1)), None).numpy()
     assert np.quantile(np.abs(image[rows, columns] / 255 - truth).max(axis=1), 0.95) < 0.1
+
+
+def test_the_mesh_of_a_walk_reaches_both_its_ends():
+    renderer = renderer_of_blocks(((-20, 2, 0), (20, 3, 9)))
+    cameras = [looking((x, 0, 1.5), (x, 2, 1.5), side=8) for x in range(-12, 13, 2)]
+    box = near_surfaces(render_depth_maps(renderer, cameras, 64))
+    assert box.corners[:, 0].min() < -12 and box.corners[:, 0].max() > 12

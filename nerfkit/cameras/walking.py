@@ -59,7 +59,7 @@ def _greedy(features: np.ndarray, positions: np.ndarray, obstacles: Obstacles | 
     neighbours = np.array(
         [np.linalg.norm(features - each, axis=1).argsort()[:_NEIGHBOURS] for each in features]
     )
-    is_blocked = np.zeros(neighbours.shape, bool)
+    is_blocked: np.ndarray = np.zeros(neighbours.shape, bool)
     if obstacles:
         starts = np.repeat(positions, neighbours.shape[1], axis=0)
         is_blocked = obstacles.block(starts, positions[neighbours.ravel()]).reshape(count, -1)

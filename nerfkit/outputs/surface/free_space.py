@@ -16,9 +16,8 @@ from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
 # The count of depth maps, and their size. The classic model on a CPU is slow.
 _USUAL, _SLOW = (64, 48), (24, 16)
 _MARGIN, _ELBOW_ROOM = 0.03, 0.15  # round a surface and round a camera, as shares of the median depth
-_THICKNESS = (
-    0.35  # that a surface may have, as a share of the distance. A subject does not reach the far cameras.
-)
+# How thick a surface may be, as a share of its distance. Under a half, a subject never reaches the cameras beyond it.
+_THICKNESS = 0.35
 _MAX_STEP = 0.1  # as a share of the depth. A larger one is a silhouette.
 _CHUNK = 4096
 
@@ -43,11 +42,11 @@ def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles |
         for view, tolerance in zip(views, tolerances, strict=True):
             pixels, gaps = view.look_up(places, 1.0)
             distances = (places - places.new_tensor(view.camera.position)).norm(dim=1) + margin
-            votes += (
-                (gaps.abs() <= tolerance[pixels]).float() - (gaps > tolerance[pixels]).float()
-            ) / distances**2
+            is_hit = gaps.abs() <= tolerance[pixels]
+            is_passed = gaps > tolerance[pixels]
+            votes += (is_hit.float() - is_passed.float()) / distances**2
             is_hidden |= (gaps < 0) & (gaps > -_THICKNESS * distances)
-        # What was only ever seen from behind a surface may be the inside of a wall, unless a camera stood there.
+        # What was only ever hidden may be the inside of a wall, unless a camera stood there.
         is_hidden &= votes == 0
         for some in is_hidden.nonzero()[:, 0].split(_CHUNK):
             is_hidden[some] = torch.cdist(places[some], positions).amin(dim=1) > _ELBOW_ROOM * depth

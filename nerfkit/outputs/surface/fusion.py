@@ -28,6 +28,7 @@ _FREE_WEIGHT = 0.1  # of a view that sees well past a voxel. It is low because m
 _MIN_VIEWS = 2
 _MIN_PART = 0.002  # the share of the faces below which a connected component is dropped
 _VIEW_POINTS = 20_000
+_NEAR = 1.5  # times the median distance of what the cameras see
 _OUTLIERS = 2e-4
 _CHUNK = 1 << 17
 
@@ -78,18 +79,26 @@ def fused_volume(views: Sequence[DepthMap], box: Box, resolution: int) -> Volume
 
 
 def near_surfaces(views: Sequence[DepthMap]) -> Box:
-    """Return a box round the surfaces no farther from the subject than the cameras. The rest is background."""
-    each = (view.points() for view in views)
-    points = torch.cat([found[:: 1 + len(found) // _VIEW_POINTS] for found in each]).double().numpy()
-    if not len(points):
+    """Return a box round the surfaces no farther from the subject than the cameras. The rest is background.
+
+    With no subject, as on a walk through rooms, it holds the surfaces that are near any camera.
+    """
+    each = [
+        found[:: 1 + len(found) // _VIEW_POINTS].double().numpy() for found in map(DepthMap.points, views)
+    ]
+    if not len(points := np.concatenate(each)):
         raise RunError("the model shows no surface in any training view. Train for longer")
     cameras = [view.camera for view in views]
-    middle = np.median(points, axis=0)
-    found = subject(cameras)
-    reach = float(np.median([np.linalg.norm(camera.position - middle) for camera in cameras]))
-    centre = found[0] if found is not None and np.linalg.norm(found[0] - middle) < reach / 2 else middle
-    distances = np.linalg.norm(points - centre, axis=1)
-    within = distances < max(reach, np.quantile(distances, 0.5))
+    if found := subject(cameras):
+        middle = np.median(points, axis=0)
+        reach = float(np.median([np.linalg.norm(camera.position - middle) for camera in cameras]))
+        centre = found.point if np.linalg.norm(found.point - middle) < reach / 2 else middle
+        distances = np.linalg.norm(points - centre, axis=1)
+        within = distances < max(reach, np.quantile(distances, 0.5))
+    else:
+        origins = np.repeat([camera.position for camera in cameras], [len(some) for some in each], axis=0)
+        distances = np.linalg.norm(points - origins, axis=1)
+        within = distances <= _NEAR * np.median(distances)
     low, high = np.quantile(points[within], [_OUTLIERS, 1 - _OUTLIERS], axis=0)
     if within.mean() < 0.99:
         text = "%.0f%% of what the views show is far background, and is left out. See --bounds."

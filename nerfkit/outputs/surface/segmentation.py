@@ -6,47 +6,23 @@ has a colour model, and a cut is cheap along a concave crease.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
 
 from nerfkit.outputs.surface.depth_maps import VISIBLE_VOXELS, DepthMap
+from nerfkit.outputs.surface.limbs import limbs_and_supports, plinth_sides
 from nerfkit.outputs.surface.mesh import Mesh, unit_rows
+from nerfkit.outputs.surface.planes import Plane, background_planes
 
 _PRIOR_VIEWS = 0.12  # the share of extra views with centrality 0, which penalises vertices that few views see
 _BEHIND = 1.25  # times a view's focus depth, beyond which centrality falls
 _ROUNDS = 4
 _COLOUR_BINS = 48
 _FRAMING, _COLOUR, _PLANE, _SMOOTHNESS = 3.0, 0.5, 2.0, 10.0  # weights in the cut's energy
-_PLANES, _TRIALS, _SAMPLES = 4, 300, 4000  # RANSAC's counts
-_PLANE_VOXELS, _PLANE_COSINE = 1.5, 0.85  # its inlier thresholds
-_MIN_PLANE = 0.04  # as a share of the vertices
-_OUTER = 0.25  # the share of a plane that must be away from mid-frame, for it to be background
-_BEHIND_VOXELS = 16  # how far behind a plane open space is looked for
 _MIN_PART = 0.15  # of the best component's total unary term
-_SIDE = 1.0  # the weight of a steep surface under the subject
-_STEEP = 0.5  # the most that its normal points up or down
-_OVERHANG_VOXELS = 3.0  # how far it may stand out
-_TOUCH_VOXELS = 4.0  # the widest gap in the mesh between the subject and a part of it
-_MAX_FLATNESS = 0.8  # the length of a limb's mean normal. That of a piece of wall is 1.
-_WITHIN = 0.9  # the share of a support that is under the subject
-
-
-class Plane(NamedTuple):
-    normal: np.ndarray  # [3], towards the side that is seen
-    offset: float
-
-    @classmethod
-    def through(cls, points: np.ndarray, towards: np.ndarray) -> "Plane":
-        """Fit a plane to [N, 3] points by least squares, with its normal on the side of `towards`."""
-        normal = np.linalg.eigh(np.cov(points.T))[1][:, 0]
-        normal *= np.copysign(1, normal @ towards)
-        return cls(normal, points.mean(axis=0) @ normal)
-
-    def heights(self, points: np.ndarray) -> np.ndarray:
-        return points @ self.normal - self.offset
+_SIDE = 1.0  # the weight of a plinth's side
 
 
 def segment(
@@ -56,16 +32,7 @@ def segment(
     normals = unit_rows(mesh.blurred(mesh.normals(), 2))
     centrality = _centrality(mesh, views, voxel)
     framing = (centrality / max(np.quantile(centrality, 0.98), 1e-6) - 0.6).clip(-0.5, 0.3)
-    planes = []
-    on_plane = np.zeros(len(normals), bool)
-    for plane, inliers in _large_planes(mesh.vertices, normals, voxel):
-        # A flat face of the subject is mid-frame, or else is a steep one with open space behind it.
-        is_face = abs(plane.normal @ up) < _STEEP and _is_open_behind(
-            mesh.vertices[inliers], plane, views, voxel
-        )
-        if (framing[inliers] < 0).mean() > _OUTER and not is_face:
-            planes.append(plane)
-            on_plane |= inliers
+    planes, on_plane = background_planes(mesh.vertices, normals, framing < 0, views, up, voxel)
     prior = _FRAMING * framing - _PLANE * on_plane
     graph = CutGraph(mesh, normals)
     chosen = prior > 0
@@ -74,67 +41,11 @@ def segment(
             unary = prior + _COLOUR * colour_log_odds(mesh.colours, chosen)
             chosen = _best_parts(mesh, graph.cut(unary), unary)
     if chosen.any() and not chosen.all():
-        is_side = _plinth_sides(mesh.vertices, normals, chosen, on_plane, up, voxel)
+        is_side = plinth_sides(mesh.vertices, normals, chosen, on_plane, up, voxel)
         unary = np.select([chosen, is_side], [_FRAMING, _SIDE], np.minimum(unary, -_SIDE))
         chosen = _best_parts(mesh, graph.cut(unary), unary)
-        chosen |= _limbs_and_supports(mesh, normals, chosen, on_plane, up, voxel)
+        chosen |= limbs_and_supports(mesh, normals, chosen, on_plane, up, voxel)
     return chosen, planes
-
-
-def _plinth_sides(
-    points: np.ndarray,
-    normals: np.ndarray,
-    chosen: np.ndarray,
-    on_plane: np.ndarray,
-    up: np.ndarray,
-    voxel: float,
-) -> np.ndarray:
-    """Return the [V] steep vertices between the subject and the ground. The cut may take only a plinth's top."""
-    is_under = _is_under(points, chosen, up, _OVERHANG_VOXELS * voxel)
-    slopes = normals @ up
-    heights = points @ up
-    if not (is_ground := is_under & on_plane & (slopes > _PLANE_COSINE)).any():
-        return is_ground
-    return is_under & ~on_plane & (np.abs(slopes) < _STEEP) & (heights > np.median(heights[is_ground]))
-
-
-def _limbs_and_supports(
-    mesh: Mesh, normals: np.ndarray, chosen: np.ndarray, on_plane: np.ndarray, up: np.ndarray, voxel: float
-) -> np.ndarray:
-    """Return the [V] vertices of the subject that the cut leaves out because they are seldom mid-frame.
-
-    Without the planes, the rest of the mesh falls into pieces. A limb, such as a head or a tail, is a rounded piece
-    that touches only the subject. A support, such as a table's leg, is one that stands under it.
-    """
-    from scipy.spatial import KDTree
-
-    rest = ~chosen & ~on_plane
-    pieces = mesh.components(rest)
-    sizes = np.bincount(pieces)
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        return np.bincount(pieces, values) / sizes
-
-    points = mesh.vertices
-    reach = _TOUCH_VOXELS * voxel
-    touches = mean(KDTree(points[chosen]).query(points, distance_upper_bound=reach)[0] < reach) > 0
-    stands = mean(mesh.adjacency() @ (on_plane & ~chosen)) > 0
-    is_rounded = np.linalg.norm([mean(each) for each in normals.T], axis=0) < _MAX_FLATNESS
-    heights = points @ up
-    is_under = mean(_is_under(points, chosen, up, voxel)) > _WITHIN
-    is_limb = touches & ~stands & is_rounded & (sizes < chosen.sum())
-    is_support = is_under & is_rounded & (mean(heights < heights[chosen].min() - reach) > 0)
-    return rest & (is_limb | is_support)[pieces]
-
-
-def _is_under(points: np.ndarray, chosen: np.ndarray, up: np.ndarray, margin: float) -> np.ndarray:
-    """Tell which of [N, 3] points are lower than the nearest `chosen` one in plan, and within `margin` of it."""
-    from scipy.spatial import KDTree
-
-    heights = points @ up
-    plan = points - heights[:, None] * up
-    nearest = KDTree(plan[chosen]).query(plan, distance_upper_bound=margin)[1]
-    return heights < np.append(heights[chosen], -np.inf)[nearest]
 
 
 def _centrality(mesh: Mesh, views: Sequence[DepthMap], voxel: float) -> np.ndarray:
@@ -164,38 +75,6 @@ def _focus_depth(view: DepthMap) -> float:
     for axis, length in enumerate(depths.shape):
         depths = depths.narrow(axis, length // 3, length - 2 * (length // 3))
     return float(depths[depths > 0].quantile(0.25)) if depths.any() else math.inf
-
-
-def _large_planes(points: np.ndarray, normals: np.ndarray, voxel: float) -> list[tuple[Plane, np.ndarray]]:
-    """Find floors, tables and walls with RANSAC. Returns each with the [N] mask of the points that lie on it."""
-    rng = np.random.default_rng(0)
-    planes: list[tuple[Plane, np.ndarray]] = []
-    free = np.ones(len(points), bool)
-
-    def fits(plane: Plane, which: np.ndarray | slice) -> np.ndarray:
-        is_near = np.abs(plane.heights(points[which])) < _PLANE_VOXELS * voxel
-        return is_near & (normals[which] @ plane.normal > _PLANE_COSINE)
-
-    while len(planes) < _PLANES and free.mean() > _MIN_PLANE:
-        sample = rng.choice(np.flatnonzero(free), _SAMPLES)
-        guesses = (Plane(normals[each], points[each] @ normals[each]) for each in sample[:_TRIALS])
-        plane = max(guesses, key=lambda guess: fits(guess, sample).sum())
-        for _ in range(3):
-            if len(on := points[free & fits(plane, slice(None))]) >= 3:
-                plane = Plane.through(on, plane.normal)
-        inliers = free & fits(plane, slice(None))
-        if inliers.mean() < _MIN_PLANE:
-            break
-        free &= ~inliers
-        planes.append((plane, inliers))
-    return planes
-
-
-def _is_open_behind(points: np.ndarray, plane: Plane, views: Sequence[DepthMap], voxel: float) -> bool:
-    """Return whether several views see through most of the space behind [N, 3] points of a plane."""
-    behind = torch.from_numpy(points - _BEHIND_VOXELS * voxel * plane.normal).float()
-    seeing = torch.stack([view.look_up(behind, voxel)[1] > VISIBLE_VOXELS for view in views])
-    return bool((seeing.float().mean(dim=0) > _PRIOR_VIEWS).float().mean() > 0.5)
 
 
 def colour_log_odds(colours: np.ndarray, chosen: np.ndarray) -> np.ndarray:

@@ -16,7 +16,8 @@ from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
 from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
-from nerfkit.outputs.surface.segmentation import Plane, segment
+from nerfkit.outputs.surface.planes import Plane
+from nerfkit.outputs.surface.segmentation import segment
 from nerfkit.runs.crop import Crop
 
 # The count of depth maps, their size, and the grid's. The classic model takes seconds for each on a CPU.

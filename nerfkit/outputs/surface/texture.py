@@ -18,8 +18,7 @@ from nerfkit.outputs.surface.mesh import Mesh, unit_rows
 
 _GUTTER = 3  # texels round each chart, which filtering reads
 _PIECE_FACES = 1300
-_MAX_VIEWS = 24
-_MIN_GAIN = 0.002  # in the vertices' mean score, for which another view is rendered
+_MIN_GAIN = 0.003  # in the vertices' mean score, for which another view is rendered
 _WORST = 0.75  # the score, as a share of a vertex's best, below which a view has no weight there
 _BLUR = 4  # rounds of averaging the scores over neighbouring vertices
 _SUPERSAMPLING = 1.25  # pixels for each of a photo's, beyond which a view shows nothing more
@@ -67,16 +66,19 @@ def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], voxel: f
     texel = math.sqrt(mesh.area() / len(owners))
     total = torch.zeros(len(owners), 4)  # weighted colours, and their weight
     for view, weights in progress_bar(_best_views(mesh, normals, views, voxel), "Baking the texture"):
-        indices = texels.near(weights > 0)
+        if not len(indices := texels.near(weights > 0)):
+            continue
         points, weight = texels.blend(np.column_stack([mesh.vertices, weights]), indices).split([3, 1], dim=1)
         colours, misses = _rendered_at(points, renderer, view.photo, texel)
         weight = weight.clamp(min=0) / (1 + (misses[:, None] / (VISIBLE_VOXELS * voxel)) ** 4)
         total.index_add_(0, indices, torch.cat([colours * weight, weight], dim=1))
-    plain = texels.blend(mesh.colours, torch.arange(len(owners)))
-    colours = (total[:, :3] + _PLAIN_WEIGHT * plain) / (total[:, 3:] + _PLAIN_WEIGHT)
     image = np.empty((size, size, 3), np.uint8)
     image[:] = mesh.colours.mean(axis=0)
-    image[coords[:, 1], coords[:, 0]] = colours.clamp(0, 255).round().byte().numpy()
+    for indices in torch.arange(len(owners)).split(_CHUNK):
+        sums, weight = total[indices].split([3, 1], dim=1)
+        colours = (sums + _PLAIN_WEIGHT * texels.blend(mesh.colours, indices)) / (weight + _PLAIN_WEIGHT)
+        columns, rows = coords[indices.numpy()].T
+        image[rows, columns] = colours.clamp(0, 255).round().byte().numpy()
     return Textured(Mesh(mesh.vertices[sources], faces, mesh.colours[sources]), normals[sources], uv, image)
 
 
@@ -97,7 +99,7 @@ def _best_views(
     scores /= scores.max(axis=1, keepdims=True).clip(1e-30)
     chosen: list[int] = []
     best = np.zeros((len(points), 1))
-    while len(chosen) < _MAX_VIEWS and (gains := (scores - best).clip(0).mean(axis=0)).max() > _MIN_GAIN:
+    while (gains := (scores - best).clip(0).mean(axis=0)).max() > _MIN_GAIN:
         chosen.append(int(gains.argmax()))
         best = np.maximum(best, scores[:, chosen[-1:]])
     weights = ((scores[:, chosen] / best.clip(1e-30) - _WORST) / (1 - _WORST)).clip(0) ** 2
@@ -108,7 +110,7 @@ def _rendered_at(points: Tensor, renderer: Renderer, photo: Camera, texel: float
     """Return the [N, 3] colours that a view shows at [N, 3] points, and how far its [N] depths are from theirs."""
     x, y, depths = photo.project(points)
     camera = scaled(photo, min(_SUPERSAMPLING, float(depths.median()) / photo.fy / texel))
-    where = torch.column_stack([x / photo.width, y / photo.height]).clamp_(0, 1)
+    where = torch.column_stack([x / photo.width, y / photo.height]).nan_to_num_().clamp_(0, 1)
     columns, rows = (where * where.new_tensor([camera.width - 1, camera.height - 1])).round().long().T
     needed = np.zeros((camera.height, camera.width), np.uint8)
     needed[rows, columns] = 1
