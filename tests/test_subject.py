@@ -186,3 +186,18 @@ def test_the_mesh_of_a_walk_reaches_both_its_ends():
     cameras = [looking((x, 0, 1.5), (x, 2, 1.5), side=8) for x in range(-12, 13, 2)]
     box = near_surfaces(render_depth_maps(renderer, cameras, 64))
     assert box.corners[:, 0].min() < -12 and box.corners[:, 0].max() > 12
+
+
+def test_a_plinth_is_whole_though_its_sides_have_the_colour_of_the_kerb_beside_it():
+    class Mossy(Blocks):
+        def colours(self, points, is_floor):
+            return super().colours(points, points[:, 2] < 1.15)
+
+    blocks = (
+        ((-0.35, -0.35, 1.2), (0.35, 0.35, 2.7)),
+        ((-0.7, -0.7, 0), (0.7, 0.7, 1.2)),
+        ((-6, 0.7, 0), (6, 1, 0.3)),
+    )
+    found = find_subject(Renderer(Mossy(blocks)), circling(range(0, 360, 24), 3.5, 4, (0, 0, 1.9), side=40))
+    points = found.mesh.vertices[found.chosen]
+    assert (points[:, 2] < 0.6).mean() > 0.1 and np.abs(points[:, :2]).max() < 1.1

@@ -4,21 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.obstacles import Obstacles
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
+from nerfkit.outputs.surface.depth_maps import render_depth_maps
 
 # The count of depth maps, and their size. The classic model on a CPU is slow.
 _USUAL, _SLOW = (64, 48), (24, 16)
 _MARGIN, _ELBOW_ROOM = 0.03, 0.15  # round a surface and round a camera, as shares of the median depth
 # How thick a surface may be, as a share of its distance. Under a half, a subject never reaches the cameras beyond it.
 _THICKNESS = 0.35
-_MAX_STEP = 0.1  # as a share of the depth. A larger one is a silhouette.
 _CHUNK = 4096
 
 
@@ -31,7 +28,6 @@ def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles |
         return None
     depth = float(depths[depths > 0].median())
     margin = _MARGIN * depth
-    tolerances = [margin + _depth_steps(view) for view in views]
     positions = torch.tensor(np.array([camera.position for camera in cameras]), dtype=torch.float32)
 
     def is_solid(points: np.ndarray) -> np.ndarray:
@@ -39,11 +35,11 @@ def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles |
         places = torch.from_numpy(points).float()
         votes = torch.zeros(len(points))
         is_hidden = torch.zeros(len(points), dtype=torch.bool)
-        for view, tolerance in zip(views, tolerances, strict=True):
-            pixels, gaps = view.look_up(places, 1.0)
+        for view in views:
+            _, gaps = view.look_up(places, 1.0)
             distances = (places - places.new_tensor(view.camera.position)).norm(dim=1) + margin
-            is_hit = gaps.abs() <= tolerance[pixels]
-            is_passed = gaps > tolerance[pixels]
+            is_hit = gaps.abs() <= margin
+            is_passed = gaps > margin
             votes += (is_hit.float() - is_passed.float()) / distances**2
             is_hidden |= (gaps < 0) & (gaps > -_THICKNESS * distances)
         # What was only ever hidden may be the inside of a wall, unless a camera stood there.
@@ -53,10 +49,3 @@ def find_obstacles(renderer: Renderer, cameras: Sequence[Camera]) -> Obstacles |
         return ((votes > 0) | is_hidden).numpy()
 
     return Obstacles(is_solid, margin, depth)
-
-
-def _depth_steps(view: DepthMap) -> Tensor:
-    """Return how much the depth changes from each pixel to the next, which is much on a wall seen edge-on."""
-    depths = view.depths.view(1, view.camera.height, view.camera.width)
-    steps = (F.max_pool2d(depths, 3, 1, 1) + F.max_pool2d(-depths, 3, 1, 1)) / 2
-    return torch.where(steps < _MAX_STEP * depths, steps, 0).flatten()
