@@ -334,11 +334,13 @@ def test_a_released_folder_keeps_its_hash_run_and_gains_splats(nerfkit, quickly,
     shutil.copytree(trained("hash"), "out/run")
     write_version_1(max_time=0.01)
     Path("out/index.html").write_text('<!doctype html><meta name="generator" content="nerfkit">A photo')
+    Path("out/video.mp4").write_text("old")
     before = contents(Path("out/run"))
     command = "reconstruct", "builtin:tiny", "--out", "out"
     nerfkit(*command)
     assert before.items() <= contents(Path("out/run")).items()
     assert len(decode_spz(Path("out/scene.spz").read_bytes())) > 100
+    assert Path("out/earlier_video.mp4").read_text() == "old"
     assert "A photo" not in Path("out/index.html").read_text("utf-8")
     first = stamps()
     assert "Finished" not in nerfkit(*command).out and stamps() == first

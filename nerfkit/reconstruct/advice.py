@@ -153,7 +153,7 @@ def _on_blur(fits: Sequence[PhotoFit], labels: Labels) -> Iterator[str]:
     around = np.lib.stride_tricks.sliding_window_view(np.pad(scores, 3, "edge"), 7)
     is_blurred = scores < _BLURRED * np.median(around, axis=1)
     if (share := is_blurred.mean()) > _MAX_BLURRED:
-        where = labels.where([fits[index].name for index in np.flatnonzero(is_blurred)])
+        where = labels.where([fits[index].name for index in np.flatnonzero(is_blurred).tolist()])
         yield (
             f"{share:.0%} of the images are much less sharp than their neighbours, {where}. "
             "Move more slowly, or add light."

@@ -1,7 +1,7 @@
-"""Bringing a folder of version 1 up to date.
+"""Bringing an older folder up to date.
 
-Its record knew the input only by its path and its size, so the input is compared with what was made from it instead.
-Its `scene/` held the photos' metadata and the paths of a scene's images, and is cleaned of both.
+The record of version 1 knew the input only by its path and its size, so the input is compared with what was made from
+it instead. Its `scene/` held the photos' metadata and the paths of a scene's images, and is cleaned of both.
 """
 
 import logging
@@ -18,6 +18,7 @@ from nerfkit.data.images import list_images, read_rgba
 from nerfkit.data.load import examine_scene
 from nerfkit.data.prepare import PrepareOptions, write_images
 from nerfkit.errors import InputError
+from nerfkit.files import free_name
 from nerfkit.outputs.evaluate import require_own_images, scene_of
 from nerfkit.reconstruct.capture import Capture, photos_of
 from nerfkit.runs.folder import RunFolder
@@ -44,6 +45,14 @@ def from_version_1(folder: Path, record: dict[str, Any], capture: Capture) -> di
         dropped.append("index.html")
     kept = {key: value for key, value in record.items() if key not in dropped}
     return kept | {"version": 2, "input": capture.identity}
+
+
+def set_old_video_aside(folder: Path, record: dict[str, Any]) -> None:
+    """Make way for a video of splats. Only the record of a hash model's video, which was shrunk, has its size."""
+    if record.pop("video_size", None) and (video := folder / "video.mp4").exists():
+        log.info("The earlier video is now %s.", video.rename(free_name(folder / "earlier_video.mp4")))
+    for frames in folder.glob(".frames-*"):  # of one that was not finished
+        shutil.rmtree(frames)
 
 
 def _is_same_input(folder: Path, record: dict[str, Any], capture: Capture) -> bool:

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import logging
 import math
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +29,7 @@ from nerfkit.reconstruct import video
 from nerfkit.reconstruct.advice import advice_on
 from nerfkit.reconstruct.folder import OutputFolder
 from nerfkit.reconstruct.labels import Labels
+from nerfkit.reconstruct.migration import set_old_video_aside
 from nerfkit.reconstruct.page import below_scene
 from nerfkit.reconstruct.review import review
 from nerfkit.runs.checkpoint import Checkpoint
@@ -75,6 +75,7 @@ class Results:
         self._make("scene.spz", self._spz, self._stamp)
 
     def write_video(self) -> None:
+        set_old_video_aside(self._folder.path, self._folder.record)
         self._make("video.mp4", self._video, self._stamp)
 
     def write_pages(self, labels: Labels) -> None:
@@ -135,8 +136,6 @@ class Results:
     def _video(self, path: Path) -> str:
         cameras = self._video_cameras
         video.render_video(path, self._splats[1], cameras)
-        for frames in path.parent.glob(".frames-*"):  # of a video that release 0.2 did not finish
-            shutil.rmtree(frames)
         return f"{len(cameras) / video.FPS:g} s at {cameras[0].width}x{cameras[0].height}"
 
     def _page(self, path: Path, mesh: Path | None) -> str:
