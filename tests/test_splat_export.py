@@ -226,6 +226,16 @@ def test_a_nerf_whose_photos_have_moved_needs_datadir(trained, nerfkit):
     assert Path("a.spz").exists()
 
 
+def test_a_nerf_in_a_folder_that_cannot_be_written_is_still_exported(trained, nerfkit, monkeypatch):
+    def refuse(folder):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("nerfkit.training.splats_for_export.probe", refuse)
+    before = contents(folder := shutil.copytree(trained("hash"), Path("nerf")))
+    assert "cannot be kept" in nerfkit("export", folder, "--out", "a.spz", "--max_time", 0.1).err
+    assert len(means_in("a.spz")) and contents(folder) == before
+
+
 def test_python_exports_unsaved_edits(stored):
     run = api.load_run(stored, device="cpu")
     run.field.means[:, 0] += 7

@@ -170,6 +170,8 @@ def test_a_far_dome_does_not_wrap_round_in_an_spz():
     splats = random_splats()
     splats.means[0] = 5000, -5000, 0
     assert np.abs(decode_spz(encode_spz(splats)).means - splats.means).max() < 1e-3
+    splats.log_scales[:60] = -14  # dots, which the blur alone makes visible
+    assert len(decode_spz(encode_spz(splats))) == 200
     splats.means[0] = 1e7
     with pytest.raises(InputError, match="SPZ cannot hold"):
         encode_spz(splats)
@@ -338,8 +340,7 @@ def test_a_file_is_rendered_and_converted(nerfkit):
     assert iio.imread("a.png").std() > 20 and psnr(iio.imread("a.png"), iio.imread("b.png")) > 30
     assert "being exported" in nerfkit("export", "b.spz", "--out", "b.spz", "--max_splats", 5, status=2).err
     assert "not a run" in nerfkit("export", "b.spz", "--out", "b.safetensors", status=2).err
-    for command in ("eval", "crop"):
-        assert "b.spz" in nerfkit(command, "b.spz", status=2).err
+    assert "b.spz: not a run" in nerfkit("eval", "b.spz", status=2).err
 
 
 @pytest.mark.slow

@@ -3,11 +3,11 @@
 import argparse
 
 from nerfkit.cli.console import show
-from nerfkit.cli.flags import add_run, compute_of
+from nerfkit.cli.flags import add_run_or_file, compute_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run(parser)
+    add_run_or_file(parser)
     parser.add_argument("--replace", action="store_true", help="find it again, though the run has a crop")
 
 
@@ -19,11 +19,11 @@ def run(arguments: argparse.Namespace) -> None:
     from nerfkit.host.process import tune_process
     from nerfkit.outputs.cropping import required_subject
     from nerfkit.outputs.renderer import renderer_of
+    from nerfkit.outputs.splat_files.opening import open_run_or_file
     from nerfkit.runs.crop import box_in_data, crop_path, crop_source, read_stored_crop, write_crop
-    from nerfkit.runs.history import open_run
 
     tune_process()
-    checkpoint = open_run(arguments.run, arguments.own_model)
+    checkpoint = open_run_or_file(arguments.run, arguments.own_model, arguments.up)
     path = crop_path(arguments.run)
     if not arguments.replace and (stored := read_stored_crop(path, checkpoint)):
         crop = stored.crop

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "a .spz, .ply, .glb or .obj; a page in .html; a compact .safetensors; a .tar for nerf-pytorch"
     add("--out", type=Path, required=True, metavar="FILE", help=meaning)
     meaning = (
-        "write Gaussian splats, which a NeRF is first fitted with [on for .spz, .html and a splat run's .ply]"
+        "write Gaussian splats, which are first fitted to a NeRF [on for .spz, .html and a splat run's .ply]"
     )
     add("--splats", choices=("on", "off"), nargs="?", const="on", help=meaning)
-    meaning = "keep only this many Gaussians, those that show most in the photos"
+    meaning = "keep the N Gaussians that matter most, and refit them"
     add("--max_splats", type=count["max_splats"], metavar="N", help=meaning)
     meaning = "of splats: upright and centred for other viewers, or the data's own [upright]"
     add("--coordinates", choices=COORDINATES, help=meaning)

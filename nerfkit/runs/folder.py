@@ -24,6 +24,7 @@ from nerfkit.watch import telemetry
 log = logging.getLogger(__name__)
 
 VERSION = 1
+SPLAT_SUFFIXES = ".ply", ".spz"  # of the files of splats that some commands take in place of a run
 _MARKER = "run.json"
 _OTHER_BASEDIR = "Choose another --basedir"
 _CHECKPOINT = re.compile(r"step_(\d+)\.safetensors")
@@ -194,7 +195,7 @@ def companion(run: Path, name: str) -> Path:
     """Return the path of a run's side file: in its folder, or else beside its lone checkpoint or its splats."""
     folder = RunFolder.holding(run)
     # A file of splats has other coordinates than a checkpoint of the same name, so it must not share its crop.
-    prefix = run.name if run.suffix.lower() in (".ply", ".spz") else run.stem
+    prefix = run.name if run.suffix.lower() in SPLAT_SUFFIXES else run.stem
     return folder.path / name if folder else run.with_name(f"{prefix}.{name}")
 
 

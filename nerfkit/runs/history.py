@@ -14,7 +14,7 @@ from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.custom import Custom, custom_model
 from nerfkit.models.registry import MODELS
 from nerfkit.runs.checkpoint import Checkpoint, Damaged, is_safetensors, load_checkpoint, save_checkpoint
-from nerfkit.runs.folder import RunFolder
+from nerfkit.runs.folder import SPLAT_SUFFIXES, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,10 @@ def open_checkpoint(path: Path, custom: Custom | None = None, set_aside: bool = 
     if path.is_file() and path.suffix in _PICKLES and not is_safetensors(path):
         advice = "make a run of it: nerfkit train --datadir SCENE --ft_path FILE --N_iters 0"
         raise InputError(f"{path}: not a nerfkit checkpoint. nerf-pytorch's has no cameras, so {advice}")
+    if path.is_file() and path.suffix.lower() in SPLAT_SUFFIXES:
+        raise InputError(
+            f"{path}: not a run. Only `view`, `render`, `crop` and `export` take a file of splats"
+        )
     if path.is_file():
         return load_checkpoint(path, custom), path
     if not path.exists():

@@ -11,6 +11,7 @@ import torch
 from nerfkit.config.files import absolute
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
+from nerfkit.files import probe
 from nerfkit.models.registry import MODELS, SPLAT_MODEL
 from nerfkit.outputs.evaluate import require_own_images, scene_of
 from nerfkit.outputs.export.options import ExportOptions
@@ -49,11 +50,16 @@ def fit_splats(run: Path, nerf: Checkpoint, options: ExportOptions, compute: Com
         raise InputError(f"{run} is a NeRF, and fitting splats to it needs its photos. {error}") from None
     usual = min(max(round(nerf.elapsed_s or _MAX_SECONDS), _MIN_SECONDS), _MAX_SECONDS)
     seconds = options.max_time or (earlier and earlier.settings.train.max_time) or usual
-    words = (
-        "This run is a NeRF, so splats are fitted to it first, for %g s (--max_time). They are kept in %s."
+    log.info(
+        "This run is a NeRF, so splats are fitted to it first, for %g s. --max_time changes that.", seconds
     )
-    log.info(words, seconds, folder)
     with tempfile.TemporaryDirectory(prefix="nerfkit-") as scratch, torch.enable_grad():
+        try:
+            probe(folder.parent)
+            log.info("They are kept in %s, for the next export.", folder)
+        except OSError as error:
+            log.warning("They cannot be kept for the next export, in %s (%s).", folder, error.strerror)
+            folder = Path(scratch, folder.name)
         # The model in memory may have been edited, and the run's own checkpoint may go while it still trains.
         start = Path(scratch, "nerf.safetensors")
         save_checkpoint(without_optimiser_state(nerf), start)

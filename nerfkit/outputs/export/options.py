@@ -78,9 +78,8 @@ class ExportOptions:
                 raise InputError("--bounds takes the lowest x, y and z, and then greater ones")
         if self.coordinates not in (None, *COORDINATES):
             raise InputError(f"coordinates must be {' or '.join(COORDINATES)}, not {self.coordinates!r}")
-        if self.max_time is not None and not (
-            isinstance(self.max_time, int | float) and 0 < self.max_time < math.inf
-        ):
+        is_time = isinstance(self.max_time, int | float) and 0 < self.max_time < math.inf
+        if not (self.max_time is None or is_time):
             raise InputError(f"max_time must be a number of seconds above 0, not {self.max_time!r}")
         if not isinstance(self.splats, bool | None):
             raise InputError(f"splats must be True or False, not {self.splats!r}")

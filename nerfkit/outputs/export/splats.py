@@ -38,30 +38,27 @@ def write_splats(
     checkpoint: Checkpoint, renderer: Renderer, box: Box | None, options: ExportOptions
 ) -> tuple[int, np.ndarray]:
     """Write the Gaussians within `box`. Returns their count, and the [4, 4] similarity from the data's coordinates."""
-    splats = chosen_splats(checkpoint, renderer, box, options.max_splats)
-    if len(splats) == options.max_splats and len(splats) < len(
-        chosen_splats(checkpoint, renderer, box, None)
-    ):
-        log.info("Refitting the %s Gaussians that matter most, to close the gaps.", f"{len(splats):,}")
-        fitted = refitted(splats, replace(renderer, crop=box), checkpoint.training_cameras)
-        splats = replace(fitted, cameras=splats.cameras)
+    splats = chosen_splats(checkpoint, renderer, box, None)
+    if options.max_splats and options.max_splats < len(splats):
+        log.info(
+            "Keeping %s of %s Gaussians, and refitting them.", f"{options.max_splats:,}", f"{len(splats):,}"
+        )
+        kept = chosen_splats(checkpoint, renderer, box, options.max_splats)
+        kept = refitted(kept, replace(renderer, crop=box), checkpoint.training_cameras)
+        splats = replace(kept, cameras=splats.cameras)
     *centre, scale = checkpoint.normalisation
     to_data = np.diag([1 / scale] * 3 + [1])
     to_data[:3, 3] = centre
+    from_run = to_data
     if options.coordinates != "data":
         from_run = upright_transform(checkpoint, box)
         if options.kind == ".glb":
             from_run = HALF_TURN @ from_run
-        splats = splats.transformed(from_run)
-    elif checkpoint.origin.any():
-        from_run = to_data
-        splats = replace(splats, means=splats.means + checkpoint.origin)
+    if options.coordinates == "data" and checkpoint.origin.any():
+        splats = replace(splats, means=splats.means + checkpoint.origin)  # in float64
         if options.kind == ".ply":
-            log.warning(
-                "The scene is far from the data's origin, so the positions are doubles. Not every program reads those."
-            )
+            log.warning("So far from the origin the positions are doubles, which not every program reads.")
     else:
-        from_run = to_data
         splats = splats.transformed(from_run)
     try:
         content = _ENCODERS[options.kind](splats)

@@ -22,7 +22,6 @@ from nerfkit.runs.checkpoint import Checkpoint
 HALF_TURN = np.diag([1.0, -1, -1, 1])
 # The data's unit is kept if the scene's radius is within these. Viewers' near and far planes suit such a scene.
 _RADII = 0.5, 20.0
-_LEVEL = math.cos(math.radians(40))
 _VIEWS, _VIEW_PIXELS = 100, 150_000  # at most, in which the Gaussians are weighed
 
 
@@ -63,14 +62,12 @@ def chosen_splats(
 def upright_transform(checkpoint: Checkpoint, crop: Box | None) -> np.ndarray:
     """Return the [4, 4] similarity from the run's coordinates to a file's.
 
-    A crop gives the centre. It gives the axes too if it stands upright, which a box along the data's axes may not.
+    A crop gives the centre. It gives the axes too, unless it has just the data's, as --bounds does.
     """
     cameras = checkpoint.training_cameras
     means = _all_splats(checkpoint).means
     centre = crop.centre if crop else _centre(cameras, means)
-    axes = _axes(cameras)
-    if crop and crop.rotation[:, 1] @ axes[:, 1] > _LEVEL:
-        axes = crop.rotation
+    axes = crop.rotation if crop and (crop.rotation != np.eye(3)).any() else _axes(cameras)
     positions = np.array([camera.position for camera in cameras])
     radius = max(np.median(np.linalg.norm(points - centre, axis=1)) for points in (positions, means))
     scale = 1 / checkpoint.normalisation[3]

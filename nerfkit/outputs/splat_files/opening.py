@@ -19,6 +19,7 @@ from nerfkit.outputs.splat_files.splats import MAX_DEGREE, Splats
 from nerfkit.outputs.splat_files.spz import GZIP_HEADER, read_spz
 from nerfkit.outputs.splat_files.viewpoints import cameras_round, ground_normal
 from nerfkit.runs.checkpoint import Checkpoint
+from nerfkit.runs.folder import SPLAT_SUFFIXES
 from nerfkit.runs.history import open_run
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _NEAR, _FAR = 0.2, 1000.0  # times the cameras' distance
 
 
 def is_splat_file(path: Path) -> bool:
-    return path.suffix.lower() in (".ply", ".spz") and path.is_file()
+    return path.suffix.lower() in SPLAT_SUFFIXES and path.is_file()
 
 
 def open_run_or_file(path: Path, model: Any, up: str | None, for_training: bool = False) -> Checkpoint:
@@ -80,9 +81,8 @@ def _drawable(splats: Splats) -> Splats:
         opacity_logits=splats.opacity_logits.clip(-20, 20),
         log_scales=splats.log_scales.clip(min=-30),
     )
-    is_sound = (np.abs(splats.quaternions).max(axis=1) > 1e-12) & (
-        splats.log_scales.max(axis=1) < _MAX_LOG_SCALE
-    )
+    is_sound = np.abs(splats.quaternions).max(axis=1) > 1e-12
+    is_sound &= splats.log_scales.max(axis=1) < _MAX_LOG_SCALE
     for array in splats.arrays().values():
         is_sound &= (np.abs(array) < _MAX_VALUE).reshape(len(splats), -1).all(axis=1)
     if not (broken := len(splats) - int(is_sound.sum())):

@@ -30,7 +30,8 @@ _LOG_SCALES = -10.0, 255 / 16 - 10  # that a byte holds
 _OTHERS = np.array([[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]])  # than a quaternion's largest component
 _SHIFTS = np.array([20, 10, 0], np.uint32)  # of those three
 
-_POSITION_STEPS = 12, 1  # in the size of a small Gaussian: enough, and the fewest that are accepted
+_USUAL_BITS = 12  # of a position's fraction
+_POSITION_STEPS = 12  # in the size of a small Gaussian
 _SH_STEPS = [1.04**power for power in range(82)]  # to choose from, in 128ths
 _BYTES_EACH, _SPARE_BYTES = 24.8, 150  # a tenth of a PLY's row at degree 3, and of its header
 _SAMPLE_RUNS, _SAMPLE_RUN = 32, 2000  # of neighbouring Gaussians, from which the size is forecast
@@ -70,16 +71,15 @@ def encode_spz(splats: Splats, sh_step: int | None = None) -> bytes:
 
 def _fractional_bits(splats: Splats) -> int:
     """Choose the positions' fixed point: fine beside the Gaussians' sizes, if that leaves range for the farthest."""
-    small, large = np.quantile(splats.log_scales.max(axis=1), (0.1, 0.999))
-    enough, fewest = (math.ceil(math.log2(steps) - small / math.log(2)) for steps in _POSITION_STEPS)
+    small, usual, large = np.exp(np.quantile(splats.log_scales.max(axis=1).astype(float), (0.1, 0.5, 0.999)))
     reach = float(np.abs(splats.means).max())
     most = math.floor(math.log2(_MAX_FIXED / max(1.0, reach)))
-    if most < max(0, fewest) or small < _LOG_SCALES[0] or large > _LOG_SCALES[1]:
-        sizes = (
-            f"sizes from {math.exp(small):.2g} to {math.exp(large):.2g}, at up to {reach:.2g} from the origin"
-        )
+    least_size, greatest_size = np.exp(_LOG_SCALES)
+    if most < 0 or usual < max(2.0**-most, least_size) or large > greatest_size:
+        sizes = f"sizes of {usual:.2g} and up to {large:.2g}, at up to {reach:.2g} from the origin"
         raise InputError(f"SPZ cannot hold these Gaussians, which have {sizes}. Write a .ply")
-    return min(max(enough, 12), most)
+    enough = math.ceil(math.log2(_POSITION_STEPS / max(small, least_size)))
+    return min(max(enough, _USUAL_BITS), most)
 
 
 def _first_affordable(splats: Splats, bits: int) -> int:
