@@ -13,20 +13,31 @@ def needs_browser(test):
 
 
 @contextlib.contextmanager
-def new_page(width, height):
-    """It draws WebGL in software, and reaches nothing but this machine."""
+def new_browser():
+    """It draws WebGL in software."""
     from playwright.sync_api import sync_playwright
 
     flags = [f"--{flag}" for flag in (*QUIET.split(), "use-angle=swiftshader", "enable-unsafe-swiftshader")]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": width, "height": height})
-        page.route(
-            lambda url: url.startswith("http") and not url.startswith("http://127.0.0.1"),
-            lambda route: route.abort(),
-        )
-        page.set_default_timeout(90_000)
         try:
-            yield page
+            yield browser
         finally:
             browser.close()
+
+
+def page_in(browser, width, height, **options):
+    """Return a page that reaches nothing but this machine. `options` are Playwright's, such as `has_touch`."""
+    page = browser.new_page(viewport={"width": width, "height": height}, **options)
+    page.route(
+        lambda url: url.startswith("http") and not url.startswith("http://127.0.0.1"),
+        lambda route: route.abort(),
+    )
+    page.set_default_timeout(90_000)
+    return page
+
+
+@contextlib.contextmanager
+def new_page(width, height):
+    with new_browser() as browser:
+        yield page_in(browser, width, height)

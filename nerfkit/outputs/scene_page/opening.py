@@ -62,15 +62,15 @@ def _reach(seen: np.ndarray, tangents: np.ndarray, core: float, most: float) -> 
     return float(tangents[is_poor & (tangents > core)].min(initial=most))
 
 
-def _silhouette(view: PageView, core: float, coverage: Coverage) -> float:
-    """Score a view of a subject by the square root of its area. An animal is better seen from the side than head on."""
+def _silhouette(view: PageView, core: float, distance: float, coverage: Coverage) -> float:
+    """Score a view of a subject by the size of its outline in the scene's units, so that a side beats an end."""
     camera = view.camera(_THUMBNAIL / 2 / core, _THUMBNAIL, _THUMBNAIL)
     depths = torch.from_numpy(coverage.render(camera)[1]).view(-1, 1)
-    offsets = (
-        camera_rays(camera, torch.arange(camera.pixels)).at(depths)[:, 0].numpy() - view.pivot
-    ) / view.distance
+    points = camera_rays(camera, torch.arange(camera.pixels)).at(depths)[:, 0].numpy()
+    offsets = (points - view.pivot) / distance
     is_subject = (np.linalg.norm(offsets, axis=1) < _SUBJECT_RADIUS) & (offsets[:, 1] < _SUBJECT_BELOW)
-    return math.sqrt(is_subject.mean() + 0.01)
+    areas = is_subject * (depths[:, 0].numpy() / distance / view.zoom) ** 2
+    return math.sqrt(areas.mean() + 0.01)
 
 
 def _interest(view: PageView, core: float, coverage: Coverage) -> float:

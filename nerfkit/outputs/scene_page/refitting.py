@@ -15,7 +15,7 @@ from nerfkit.models.base import RenderOptions
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.splat_files.splats import Splats
 
-_EPOCHS = 3
+_STEPS = 300
 _VIEWS, _VIEW_PIXELS = 100, 700_000  # at most
 # A mean's learning rate is a share of its Gaussian's size. Fitting the higher harmonics too would gain little.
 _RATES = {"means": 0.08, "log_scales": 0.04, "quaternions": 0.01, "opacity_logits": 0.1, "sh_dc": 0.015}
@@ -44,10 +44,10 @@ def refitted(splats: Splats, renderer: Renderer, cameras: Sequence[Camera]) -> S
     sizes = parameters["log_scales"].detach().amax(dim=1, keepdim=True).exp()
     groups = [{"params": parameters[name], "lr": rate} for name, rate in _RATES.items()]
     adam = torch.optim.Adam(groups, betas=(0.75, 0.99), eps=1e-15)
-    order = np.tile(np.random.default_rng(0).permutation(len(cameras)), _EPOCHS)
-    decay = torch.optim.lr_scheduler.LinearLR(adam, 1, _LAST_RATE, len(order))
+    order = np.resize(np.random.default_rng(0).permutation(len(cameras)), _STEPS)
+    decay = torch.optim.lr_scheduler.LinearLR(adam, 1, _LAST_RATE, _STEPS)
     options = RenderOptions(depth=False, check_interrupt=renderer.check_interrupt)
-    for index in progress_bar(order, "Refitting", len(order)):
+    for index in progress_bar(order, "Refitting", _STEPS):
         with torch.enable_grad():
             colour = model.render(cameras[index], options).colour
             (colour - targets[index].to(colour) / 255).square().mean().backward()

@@ -23,9 +23,11 @@ class Keys {
   constructor(stage, player) {
     this.player = player;
     this.held = new Map(); // from a key's code, or a button, to its name in STEERING
-    stage.addEventListener("keydown", (event) => this.onKeyDown(event));
-    stage.addEventListener("keyup", (event) => this.held.delete(event.code));
-    stage.addEventListener("focusout", () => this.releaseKeys());
+    // With more of the page below, the arrow keys scroll it until the scene has the focus.
+    const target = stage.classList.contains("has-more") ? stage : window;
+    target.addEventListener("keydown", (event) => this.onKeyDown(event));
+    addEventListener("keyup", (event) => this.held.delete(event.code));
+    addEventListener("blur", () => this.releaseKeys());
     for (const button of stage.querySelectorAll("[data-key]")) {
       button.addEventListener("pointerdown", () => this.press(button, button.dataset.key));
       for (const type of ["pointerup", "pointerleave", "pointercancel"]) {

@@ -48,7 +48,6 @@ function main() {
   const player = new Player(stage, JSON.parse(document.getElementById("scene-data").textContent), spz);
   const isFramed = window.self !== window.top;
   if (isFramed) stage.classList.add("shares-scrolling");
-  if (!player.sharesScrolling()) player.canvas.focus();
   connectButtons(stage, player);
   connectAddress(stage, player, isFramed);
   // What is below the scene has not been parsed yet.

@@ -1,6 +1,7 @@
 // Where the camera is. The user and the tour set a goal, and the view eases towards it.
 
 const EASING = { hand: 0.07, glide: 0.3 }; // seconds in which all but 1/e of the way is covered
+const REDUCED_MOTION = matchMedia("(prefers-reduced-motion: reduce)");
 const ARRIVED = 3e-4; // radians of the image
 
 class Navigation {
@@ -49,7 +50,8 @@ class Navigation {
     if (this.isTouring) this.goal = this.tour.advance(seconds);
     const goal = this.isLimited ? this.mode.clear(this.goal) : this.goal;
     const hasArrived = !this.isTouring && difference(this.view, goal, this.depth) < ARRIVED;
-    this.view = hasArrived ? goal : between(this.view, goal, 1 - Math.exp(-seconds / this.easing));
+    const share = REDUCED_MOTION.matches ? 1 : 1 - Math.exp(-seconds / this.easing);
+    this.view = hasArrived ? goal : between(this.view, goal, share);
     return !hasArrived;
   }
 }

@@ -25,7 +25,6 @@ class Player {
     const options = { alpha: false, antialias: false, depth: false, powerPreference: "high-performance" };
     this.gl = this.canvas.getContext("webgl2", options);
     if (!this.gl) return this.onError("this browser has no WebGL 2");
-    this.resolution = new Resolution(this.gl);
     this.canvas.addEventListener("webglcontextlost", (event) => {
       event.preventDefault(); // which asks the browser to restore it
       this.unload("lost", "Waiting for the graphics card…");
@@ -47,6 +46,7 @@ class Player {
   }
 
   onGaussians(gaussians) {
+    this.resolution = new Resolution(this.gl);
     this.guarded(() => (this.renderer = new Renderer(this.gl, gaussians, this.scene)));
     this.redraw();
   }
@@ -99,8 +99,9 @@ class Player {
     const isSorted = this.sorter.request(axesOf(navigation.view).forward);
     if (!isSorted && !(isMoving && renderer.hasOrder)) return;
 
-    resolution.fitCanvas(this.scene.maxFocal / this.focal() * navigation.view.zoom);
-    renderer.draw(navigation.view, this.focal() / this.canvas.clientWidth, isMoving ? resolution.whileMoving : 1);
+    const focal = this.focal();
+    resolution.fitCanvas(this.scene.maxFocal / (focal / navigation.view.zoom));
+    renderer.draw(navigation.view, focal / this.canvas.clientWidth, isMoving ? resolution.whileMoving : 1);
     this.isStale = isMoving;
     if (this.stage.dataset.state === "loading") this.hint("controls");
     this.setState("moving");
