@@ -12,22 +12,17 @@ from nerfkit.cameras.rays import camera_rays
 from nerfkit.outputs.scene_page.coverage import Coverage
 from nerfkit.outputs.scene_page.views import Framing, PageView, rounded
 
-_MAX_TANGENT = math.tan(
-    math.radians(48)
-)  # of half a field of view. Beyond it a pinhole's corners look stretched.
+# The tangent of half a field of view. Beyond it a pinhole's corners look stretched.
+_MAX_TANGENT = math.tan(math.radians(48))
 _MAX_ASPECT = 2.2  # of a phone
 _CANDIDATES = 32  # among the tour's views
 _PROBE = 40  # pixels along the side of an image of what was seen
 _THUMBNAIL = 96
 _ENOUGH, _PLENTY = 4, 12  # training views of a surface
 _EDGE_SEEN = 0.5  # a view ends where its edge was seen less well than this, compared with its middle
-_SUBJECT_RADIUS, _SUBJECT_BELOW = (
-    0.5,
-    0.1,
-)  # from an orbit's pivot, as shares of its distance. Lower is the ground.
-_FIRST_VIEW = (
-    1.1  # the advantage of an orbit's first view, since people start to film a subject from its front
-)
+# The subject is within this radius of an orbit's pivot, and above the ground. Both are shares of the orbit's distance.
+_SUBJECT_RADIUS, _SUBJECT_BELOW = 0.5, 0.1
+_FIRST_VIEW = 1.15  # the advantage of an orbit's first view, since people start to film from the front
 
 
 def choose_framing(views: Sequence[PageView], camera: Camera, coverage: Coverage) -> tuple[Framing, PageView]:
@@ -48,7 +43,9 @@ def choose_framing(views: Sequence[PageView], camera: Camera, coverage: Coverage
     # A desk's window and a phone's make a cross.
     is_shown = np.outer(is_core, tangents <= widest) | np.outer(tangents <= tallest, is_core)
     if views[0].distance:
-        scores = seen[:, is_shown].mean(axis=1) * [_silhouette(view, core, coverage) for view in views]
+        distance = float(np.median([view.distance for view in views]))
+        scores = np.sqrt(seen[:, is_shown].mean(axis=1))
+        scores *= [_silhouette(view, core, distance, coverage) for view in views]
         scores[0] *= _FIRST_VIEW
     else:
         scores = counts[:, is_shown].clip(max=_PLENTY).mean(axis=1)
