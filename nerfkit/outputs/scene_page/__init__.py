@@ -26,7 +26,8 @@ _SCENE_SHARE = 2 / 3  # of MAX_BYTES, which the scene may have however much is b
 
 # The files of each list share one scope, and each uses only those before it while it loads.
 _SCRIPTS = (
-    "vectors view orbit walk tour navigation pointers keys sorter webgl renderer resolution player main"
+    *("vectors", "view", "orbit", "walk", "tour", "navigation", "pointers", "keys"),
+    *("sorter", "webgl", "renderer", "resolution", "player", "main"),
 )
 _WORKER = "spz", "sorting", "messages"
 _SHADERS = "cover.vert", "project.frag", "splat.vert", "splat.frag", "present.frag"
@@ -63,7 +64,7 @@ def write_scene_page(
     classes = ["orbit" if "orbit" in stage.data else "walk"]
     if below.html:
         classes += ["has-more", "shares-scrolling"]
-    variables = stage.data["framing"] | {"background": f"hsl(0 0% {checkpoint.model.background:.0%})"}
+    variables = stage.data["framing"] | {"backdrop": stage.backdrop}
     code = _script()
     fields = {
         "title": escape(title),
@@ -88,5 +89,5 @@ def _script() -> str:
     strict = '"use strict";\n'
     sources = {name: source(__name__, f"shaders/{name}") for name in _SHADERS}
     sources["worker"] = strict + "\n".join(source(__name__, f"worker/{name}.js") for name in _WORKER)
-    scripts = "\n".join(source(__name__, f"scripts/{name}.js") for name in _SCRIPTS.split())
+    scripts = "\n".join(source(__name__, f"scripts/{name}.js") for name in _SCRIPTS)
     return f"{strict}const SOURCES = {json.dumps(sources)};\n{scripts}"

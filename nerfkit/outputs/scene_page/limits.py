@@ -5,7 +5,7 @@ All is in the embedded file's coordinates. scripts/orbit.js and scripts/walk.js 
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,90 +14,119 @@ from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.ring import covered_arc
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.scene_page.coverage import Coverage
-from nerfkit.outputs.scene_page.views import MAX_PITCH, angles_of, direction_at, rounded
+from nerfkit.outputs.scene_page.views import MAX_PITCH, PageView, angles_of, direction_at, rounded
 
 _FLOATERS = 4  # surface points that may be nearer than a clearance
+_OUTLIERS = 0.08  # the share of the cameras that may lie beyond a limit
 
 _COLUMNS, _ROWS, _STEPS = 37, 5, 24  # yaws, pitches and distances at which an orbit is tried
 _MIN_RUN = 3  # of those distances
-_NEIGHBOURHOOD = math.radians(
-    15
-)  # the standard deviation of the angle over which cameras set a direction's limits
-_OUTLIERS = 0.08  # the share of those cameras that may lie beyond a limit
+_NEIGHBOURHOOD = math.radians(15)  # within about which the cameras set a direction's limits
 _YAW_MARGIN = math.radians(5)  # by which an orbit may pass the cameras
 _PITCH_MARGINS = math.radians(-8), math.radians(1)  # above and below them. Haze gathers near the ground.
 _NEAREST, _FARTHEST = 0.35, 1.08  # times the cameras' greatest distance
 _WITHOUT_SURROUNDINGS = 1.6  # in place of _FARTHEST, where there is nothing to back into
-# These are shares of the scene's typical depth.
-_CLEARANCE = 0.1  # between an orbit and a surface
-_PAN = 0.2
-_RADII = 0.06, 0.3  # of a ball in which one may walk
 
-_BALL_SHARE = 0.5  # of the distance to the nearest surface
+_BALL_SHARE = 0.5  # a ball's radius, as a share of the distance to the nearest surface
 _WALK_CAMERAS = 200
-_STRIDES = 1  # balls ahead of each camera
 _LOOK_MARGIN = math.radians(12)
+
+# These are shares of the scene's typical depth.
+_CLEARANCE = 0.1  # between the camera and a surface
+_PAN = 0.2
+_MIN_RADIUS, _MAX_RADIUS = 0.06, 0.3  # of a ball
+_MAX_LINK = 1.5  # between two cameras
+
+
+class OrbitLimits(NamedTuple):
+    centre: np.ndarray
+    pan_radius: float
+    yaws: np.ndarray  # [_COLUMNS] evenly spaced
+    pitches: np.ndarray  # [_COLUMNS, _ROWS] evenly spaced, for each yaw
+    distances: np.ndarray  # [_COLUMNS, _ROWS, 2] the nearest and the farthest
+
+    def farthest(self, view: PageView) -> float:
+        column = np.cos(self.yaws - view.yaw).argmax()
+        return float(np.interp(view.pitch, self.pitches[column], self.distances[column, :, 1]))
+
+    def data(self) -> dict[str, Any]:
+        columns = [
+            {"pitches": rounded(pitches[[0, -1]]), "distances": rounded(distances)}
+            for pitches, distances in zip(self.pitches, self.distances, strict=True)
+        ]
+        yaws = self.yaws[[0, -1]].tolist()
+        return {
+            "centre": rounded(self.centre),
+            "panRadius": self.pan_radius,
+            "yaws": yaws,
+            "columns": columns,
+        }
 
 
 def orbit_limits(
     cameras: Sequence[Camera], tour: Sequence[Camera], centre: np.ndarray, coverage: Coverage, depth: float
-) -> dict[str, Any]:
+) -> OrbitLimits:
     """Return the range of yaws, and for each of several, the range of pitches with their ranges of distances."""
     offsets = centre - np.array([camera.position for camera in (*cameras, *tour)])
     distances = np.linalg.norm(offsets, axis=1).clip(1e-9)
     yaws, pitches = angles_of(offsets)
-    is_tour = np.arange(len(offsets)) >= len(cameras)
-    # The tour counts for as much as a quarter of the cameras, which keeps it within the limits.
-    shares = np.where(is_tour, len(cameras) / len(tour) / 3, 1)
+    # The tour has a quarter of the weight, which keeps it within the limits.
+    weights = np.repeat([3 / len(cameras), 1 / len(tour)], [len(cameras), len(tour)])
     first, last = covered_arc(yaws)
-    if last - first < math.tau:
-        first -= _YAW_MARGIN
-        last += _YAW_MARGIN
-    factors = np.linspace(_NEAREST, _FARTHEST if coverage.has_surroundings else _WITHOUT_SURROUNDINGS, _STEPS)
-    column_yaws = np.linspace(first, last, _COLUMNS)
-    ends = np.array([_extent(pitches, shares * _closeness(np.cos(yaws - yaw))) for yaw in column_yaws])
-    ends = (ends + _PITCH_MARGINS).clip(-MAX_PITCH, MAX_PITCH)
-    directions = direction_at(
-        column_yaws[:, None], np.linspace(ends[:, 0], ends[:, 1], _ROWS, axis=1)
-    ).reshape(-1, 3)
-    reaches = [_extent(distances, shares * _closeness(offsets @ each / distances))[1] for each in directions]
-    steps = np.outer(reaches, factors)
+    margin = _YAW_MARGIN if last - first < math.tau else 0
+    columns = np.linspace(first - margin, last + margin, _COLUMNS)
+    ends = np.array([_extent(pitches, weights * _closeness(np.cos(yaws - yaw))) for yaw in columns])
+    lowest, highest = (ends + _PITCH_MARGINS).clip(-MAX_PITCH, MAX_PITCH).T
+    rows = np.linspace(lowest, highest, _ROWS, axis=1)
+
+    directions = direction_at(columns[:, None], rows).reshape(-1, 3)
+    reaches = [_extent(distances, weights * _closeness(offsets @ each / distances))[1] for each in directions]
+    farthest = _FARTHEST if coverage.has_surroundings else _WITHOUT_SURROUNDINGS
+    steps = np.outer(reaches, np.linspace(_NEAREST, farthest, _STEPS))
     eyes = (centre - steps[..., None] * directions[:, None]).reshape(-1, 3)
     is_clear = (_clearances(eyes, coverage.surfaces) > _CLEARANCE * depth) & ~coverage.is_hidden(eyes)
     ranges = np.array([_first_run(*each) for each in zip(steps, is_clear.reshape(steps.shape), strict=True)])
-    columns = [
-        {"pitches": rounded(own_ends), "distances": rounded(own_ranges)}
-        for own_ends, own_ranges in zip(ends, ranges.reshape(_COLUMNS, _ROWS, 2), strict=True)
-    ]
-    return {"centre": rounded(centre), "panRadius": _PAN * depth, "yaws": [first, last], "columns": columns}
+    return OrbitLimits(centre, _PAN * depth, columns, rows, ranges.reshape(_COLUMNS, _ROWS, 2))
 
 
-def walk_limits(
-    cameras: Sequence[Camera], tour: Sequence[Camera], surfaces: np.ndarray, depth: float
-) -> dict[str, Any]:
-    """Return overlapping balls of empty space, along the tour and ahead of the cameras, and the range of pitches."""
+def walk_limits(cameras: Sequence[Camera], tour: Sequence[Camera], coverage: Coverage) -> dict[str, Any]:
+    """Return the range of pitches, and overlapping balls of empty space.
+
+    The balls lie along the tour, ahead of each camera, and on the clear lines from a camera to its neighbours.
+    """
+    depth = coverage.depth
+    spacing = _MIN_RADIUS * depth
 
     def radii_at(centres: np.ndarray) -> np.ndarray:
-        return (_BALL_SHARE * _clearances(centres, surfaces)).clip(*depth * np.array(_RADII))
+        return (_BALL_SHARE * _clearances(centres, coverage.surfaces)).clip(spacing, _MAX_RADIUS * depth)
 
     cameras = subsample(cameras, _WALK_CAMERAS)
+    positions = np.array([camera.position for camera in cameras])
     yaws, pitches = angles_of(np.array([camera.forward for camera in cameras]))
-    route = np.array([camera.position for camera in tour])
-    # A tour's frames may be further apart than the smallest balls reach.
-    along = np.append(0, np.linalg.norm(np.diff(route, axis=0), axis=1).cumsum())
-    even = np.linspace(0, along[-1], 2 + int(along[-1] / (_RADII[0] * depth)))
-    route = np.column_stack([np.interp(even, along, axis) for axis in route.T])
-    balls = [np.column_stack([route, radii_at(route)])]
-    centres = np.array([camera.position for camera in cameras])
-    for _ in range(1 + _STRIDES):
-        radii = radii_at(centres)
-        balls.append(np.column_stack([centres, radii]))
-        is_open = radii > _RADII[0] * depth
-        yaws = yaws[is_open]
-        centres = centres[is_open] + radii[is_open, None] * direction_at(yaws, 0)
-    low, high = _extent(pitches, np.ones(len(pitches)))
-    looks = np.clip([low - _LOOK_MARGIN, high + _LOOK_MARGIN], -MAX_PITCH, MAX_PITCH)
-    return {"balls": rounded(np.concatenate(balls)), "pitches": rounded(looks)}
+    centres = [positions, _evenly_along(np.array([camera.position for camera in tour]), spacing)]
+    radii = radii_at(positions)
+    centres.append((positions + radii[:, None] * direction_at(yaws, 0))[radii > spacing])
+    gaps = np.linalg.norm(positions[:, None] - positions, axis=2)
+    for index, nearest in enumerate(gaps.argsort(axis=1)[:, 1:3]):
+        for other in {*nearest, min(index + 1, len(positions) - 1)}:
+            if 2 * spacing < gaps[index, other] < _MAX_LINK * depth:
+                line = _evenly_along(positions[[index, other]], spacing)
+                if _clearances(line, coverage.surfaces).min() > _CLEARANCE * depth:
+                    centres.append(line)
+    every = np.concatenate(centres)
+    distinct = every[np.unique(np.floor(every / (spacing / 4)), axis=0, return_index=True)[1]]
+    looks = _extent(pitches, np.ones(len(pitches))) + _LOOK_MARGIN * np.array([-1, 1])
+    return {
+        "balls": rounded(np.column_stack([distinct, radii_at(distinct)])),
+        "pitches": rounded(looks.clip(-MAX_PITCH, MAX_PITCH)),
+    }
+
+
+def _evenly_along(corners: np.ndarray, spacing: float) -> np.ndarray:
+    """Return points at most `spacing` apart on the straight lines through [N, 3] corners."""
+    along = np.append(0, np.linalg.norm(np.diff(corners, axis=0), axis=1).cumsum())
+    even = np.linspace(0, along[-1], 2 + int(along[-1] / spacing))
+    return np.column_stack([np.interp(even, along, axis) for axis in corners.T])
 
 
 def _closeness(cosines: np.ndarray) -> np.ndarray:
@@ -116,18 +145,15 @@ def _clearances(points: np.ndarray, surfaces: np.ndarray) -> np.ndarray:
     """Return the distance from each of [N, 3] points to the [M, 3] points on surfaces."""
     if len(surfaces) <= _FLOATERS:
         return np.full(len(points), np.inf)
+    targets = torch.from_numpy(surfaces).float()
     parts = torch.from_numpy(points).float().split(256)
-    nearest = [
-        torch.cdist(part, torch.from_numpy(surfaces).float()).topk(_FLOATERS + 1, largest=False)
-        for part in parts
-    ]
-    return torch.cat([each.values[:, -1] for each in nearest]).numpy()
+    nearest = [torch.cdist(part, targets).topk(_FLOATERS + 1, largest=False).values for part in parts]
+    return torch.cat(nearest)[:, -1].numpy()
 
 
 def _first_run(steps: np.ndarray, is_clear: np.ndarray) -> np.ndarray:
     """Return the ends of the first run of clear steps, since a later one is behind something. A tiny gap is no run."""
     runs = np.flatnonzero(np.diff(is_clear, prepend=False, append=False)).reshape(-1, 2)
-    first, end = next(
-        (run for run in runs if run[1] - run[0] >= _MIN_RUN), (len(steps) - _MIN_RUN, len(steps))
-    )
+    runs = runs[runs[:, 1] - runs[:, 0] >= _MIN_RUN]
+    first, end = runs[0] if len(runs) else (len(steps) - _MIN_RUN, len(steps))
     return steps[[first, end - 1]]

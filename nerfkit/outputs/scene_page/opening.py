@@ -14,7 +14,9 @@ from nerfkit.outputs.scene_page.views import Framing, PageView, rounded
 
 # The tangent of half a field of view. Beyond it a pinhole's corners look stretched.
 _MAX_TANGENT = math.tan(math.radians(48))
+_MAX_CORE = math.tan(math.radians(36))
 _MAX_ASPECT = 2.2  # of a phone
+_DESK_ASPECT = 16 / 9  # a window of this shape is always filled
 _CANDIDATES = 32  # among the tour's views
 _PROBE = 40  # pixels along the side of an image of what was seen
 _THUMBNAIL = 96
@@ -25,20 +27,23 @@ _SUBJECT_RADIUS, _SUBJECT_BELOW = 0.5, 0.1
 _FIRST_VIEW = 1.15  # the advantage of an orbit's first view, since people start to film from the front
 
 
-def choose_framing(views: Sequence[PageView], camera: Camera, coverage: Coverage) -> tuple[Framing, PageView]:
-    """Return a framing round the square in the middle of `camera`'s image, and the best of the views to open on."""
-    core = min(camera.width / camera.fx / 2, camera.height / camera.fy / 2, _MAX_TANGENT)
+def core_of(camera: Camera) -> float:
+    """Return the tangent of half the field of view of the square in the middle of a camera's image."""
+    return min(camera.width / camera.fx / 2, camera.height / camera.fy / 2, _MAX_CORE)
+
+
+def choose_opening(views: Sequence[PageView], core: float, coverage: Coverage) -> tuple[Framing, PageView]:
+    """Return how far beyond its `core` the page may show, and the best of these views to open on."""
     most = min(_MAX_ASPECT * core, _MAX_TANGENT)
     views = views[:: math.ceil(len(views) / _CANDIDATES)]
-    counts = np.array(
-        [coverage.view_counts(view.camera(_PROBE / 2 / most, _PROBE, _PROBE)) for view in views]
-    )
+    probes = [view.camera(_PROBE / 2 / most, _PROBE, _PROBE) for view in views]
+    counts = np.array([coverage.view_counts(probe) for probe in probes])
     seen = counts.clip(max=_ENOUGH)
-    tangents = most * np.abs(
-        np.linspace(-1, 1, 2 * _PROBE + 1)[1::2]
-    )  # of the probes' rows, and of their columns
+    # These are of the probes' rows, and of their columns.
+    tangents = most * np.abs(np.linspace(-1, 1, 2 * _PROBE + 1)[1::2])
     is_core = tangents <= core
     widest = _reach(seen[:, is_core].mean(axis=(0, 1)), tangents, core, most)
+    widest = max(widest, min(_DESK_ASPECT * core, most))
     tallest = _reach(seen[:, :, is_core].mean(axis=(0, 2)), tangents, core, most)
     # A desk's window and a phone's make a cross.
     is_shown = np.outer(is_core, tangents <= widest) | np.outer(tangents <= tallest, is_core)

@@ -1,6 +1,7 @@
 """How the page presents a scene: by orbit or by walk, along which tour, and from which first view."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from nerfkit.models.base import GaussianModel
 from nerfkit.outputs.render_cameras import choose_cameras
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scene_page.coverage import Coverage
-from nerfkit.outputs.scene_page.limits import orbit_limits, walk_limits
-from nerfkit.outputs.scene_page.opening import choose_framing
+from nerfkit.outputs.scene_page.limits import OrbitLimits, orbit_limits, walk_limits
+from nerfkit.outputs.scene_page.opening import choose_opening, core_of
 from nerfkit.outputs.scene_page.views import Framing, PageView
 from nerfkit.runs.checkpoint import Checkpoint
 
@@ -28,11 +29,13 @@ _ON_TARGET = 0.999  # the cosine of the angle within which a turntable's cameras
 _STILL_CORE = 760  # pixels across the framing's core, at most
 # Times the photos' focal length. At a finer resolution a Gaussian that was under a pixel wide shows as a needle.
 _MAX_MAGNIFICATION = 2.0
+_BARS = "#14171c"  # beside a whole scene. Beside an object they have the colour of its background.
 
 
 class Stage(NamedTuple):
     data: dict[str, Any]  # for the page's script
     still: bytes  # a JPEG of the first view, as wide and as tall as its framing ever shows
+    backdrop: str  # a CSS colour
 
 
 def stage_scene(
@@ -45,16 +48,23 @@ def stage_scene(
     cameras = [camera.transformed(from_run) for camera in checkpoint.training_cameras]
     tour = tour or choose_cameras(checkpoint, "auto", None, renderer.crop).cameras
     tour = [camera.transformed(from_run) for camera in subsample(tour, _TOUR_VIEWS)]
-    centre = _orbit_centre(cameras, tour, coverage.depth)
-    views = []
-    for camera in tour:
-        distance = 0.0 if centre is None else float(np.linalg.norm(centre - camera.position))
-        views.append(PageView.of(camera, distance, zoom=camera.fy / tour[0].fy))
-    framing, opening = choose_framing(views, tour[0], coverage)
+    core = core_of(tour[0])
+    data: dict[str, Any]
+    if (centre := _orbit_centre(cameras, tour, coverage.depth)) is None:
+        log.info("The page walks through the scene, because the cameras face no one subject.")
+        views = _views(tour, [0.0] * len(tour))
+        candidates = views
+        data = {"depth": coverage.depth, "walk": walk_limits(cameras, tour, coverage)}
+    else:
+        log.info("The page orbits what the cameras face.")
+        views = _views(tour, [math.dist(centre, camera.position) for camera in tour])
+        depth = float(np.median([view.distance for view in views]))
+        limits = orbit_limits(cameras, tour, centre, coverage, depth)
+        candidates = [_stepped_back(view, core / core_of(cameras[0]), limits) for view in views]
+        data = {"depth": depth, "orbit": limits.data()}
+    framing, opening = choose_opening(candidates, core, coverage)
     max_focal = _MAX_MAGNIFICATION * float(np.median([camera.fy for camera in cameras]))
-    depth = opening.distance or coverage.depth
-    data = {
-        "depth": depth,
+    data |= {
         "near": coverage.scale * model.near_plane,
         "background": [model.background] * 3,
         "maxFocal": max_focal,
@@ -62,13 +72,19 @@ def stage_scene(
         "opening": opening.numbers(),
         "tour": {"views": [view.numbers() for view in views], "isLoop": _is_loop(tour)},
     }
-    if centre is None:
-        log.info("The page walks through the scene, because the cameras face no one subject.")
-        data["walk"] = walk_limits(cameras, tour, coverage.surfaces, depth)
-    else:
-        log.info("The page orbits what the cameras face.")
-        data["orbit"] = orbit_limits(cameras, tour, centre, coverage, depth)
-    return Stage(data, _still(opening, framing, max_focal, coverage))
+    backdrop = _BARS if coverage.has_surroundings else f"hsl(0 0% {model.background:.0%})"
+    return Stage(data, _still(opening, framing, max_focal, coverage), backdrop)
+
+
+def _views(tour: Sequence[Camera], distances: Sequence[float]) -> list[PageView]:
+    pairs = zip(tour, distances, strict=True)
+    return [PageView.of(camera, distance, zoom=camera.fy / tour[0].fy) for camera, distance in pairs]
+
+
+def _stepped_back(view: PageView, photos_zoom: float, limits: OrbitLimits) -> PageView:
+    """Return the view from as far as suits the photos' lens. A tour may be nearer and wider, to pass an obstacle."""
+    factor = max(1.0, min(photos_zoom / view.zoom, limits.farthest(view) / view.distance))
+    return view._replace(distance=factor * view.distance, zoom=factor * view.zoom)
 
 
 def _orbit_centre(cameras: Sequence[Camera], tour: Sequence[Camera], depth: float) -> np.ndarray | None:
@@ -91,7 +107,6 @@ def _is_loop(tour: Sequence[Camera]) -> bool:
 
 def _still(view: PageView, framing: Framing, max_focal: float, coverage: Coverage) -> bytes:
     focal = min(_STILL_CORE / 2 / framing.core, max_focal)
-    colours, _ = coverage.render(
-        view.camera(focal, round(2 * focal * framing.widest), round(2 * focal * framing.tallest))
-    )
+    width, height = round(2 * focal * framing.widest), round(2 * focal * framing.tallest)
+    colours, _ = coverage.render(view.camera(focal, width, height))
     return iio.imwrite("<bytes>", colours, extension=".jpg", quality=78)
