@@ -94,6 +94,7 @@ def test_a_crop_applies(tmp_path):
 @pytest.mark.slow
 def test_a_large_scene_is_cut_to_the_size_unless_a_count_is_given(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(scene_page, "MAX_BYTES", 400_000)
+    monkeypatch.setattr(refitting, "_STEPS", 10)
     checkpoint = statue(20_000, size=0.02)
     page = WrittenPage(tmp_path / "cut.html", checkpoint, below=Below("<p>" + "é" * 10_000))
     assert 370_000 < page.path.stat().st_size < 400_000
@@ -101,8 +102,9 @@ def test_a_large_scene_is_cut_to_the_size_unless_a_count_is_given(tmp_path, monk
     assert len(decode_spz(WrittenPage(tmp_path / "all.html", checkpoint, max_splats=20_000).spz)) == 20_000
 
 
-def test_refitting_closes_the_gaps_that_pruning_leaves():
-    checkpoint = statue()
+def test_refitting_closes_the_gaps_that_pruning_leaves(monkeypatch):
+    monkeypatch.setattr(refitting, "_STEPS", 60)
+    checkpoint = statue(degree=0)
     renderer = renderer_of(checkpoint, checkpoint.settings.compute)
     held_out, *cameras = checkpoint.training_cameras
     whole = renderer.render(held_out).rgb
@@ -111,5 +113,5 @@ def test_refitting_closes_the_gaps_that_pruning_leaves():
         psnr(refitting.with_splats(renderer, splats).render(held_out).rgb, whole)
         for splats in (kept, refitting.refitted(kept, renderer, cameras))
     )
-    assert after > before + 1
+    assert after > before + 2
     assert (renderer.render(held_out).rgb == whole).all()

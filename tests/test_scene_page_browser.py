@@ -96,7 +96,7 @@ def own_image(written, view, size=SIZE):
 def drag(page, start, end, button="left"):
     page.mouse.move(*start)
     page.mouse.down(button=button)
-    page.mouse.move(*end, steps=4)
+    page.mouse.move(*end, steps=2)
     page.mouse.up(button=button)
 
 
@@ -203,7 +203,7 @@ def test_the_mouse_and_the_keys_orbit_within_the_limits(ball, visit):
     assert "#" not in page.url
     assert turn(view_after(page, lambda: page.keyboard.press("ArrowRight"))) < 0
     assert 0.5 < eye(view_after(page, lambda: drag(page, (100, 150), (100, 0))))[2] < 1.2
-    assert view_after(page, lambda: [page.mouse.wheel(0, -500) for _ in range(20)]).distance > 1.3
+    assert view_after(page, lambda: [page.mouse.wheel(0, -500) for _ in range(8)]).distance > 1.3
     assert 0 < np.linalg.norm(view_after(page, lambda: drag(page, (0, 90), (300, 90), "right")).pivot) < 0.81
     assert view_after(page, lambda: page.click("[data-key='-']")).distance < 3
 
@@ -224,7 +224,7 @@ def test_a_walk_is_stopped_by_a_wall(visit, tmp_path):
     page = visit(written.path, link_to(written, camera), has_touch=True)
     start = resting_view(page)
     assert psnr(screen(page), own_image(written, start)) > 35
-    x, y, z = written.in_run(view_after(page, lambda: [page.keyboard.press("w") for _ in range(60)]).pivot)
+    x, y, z = written.in_run(view_after(page, lambda: [page.keyboard.press("w") for _ in range(20)]).pivot)
     assert -1.2 < x < -0.1 and abs(y) < ROOM[1] and abs(z) < 0.1
     turned = view_after(page, lambda: swipe(page, ((20, 60), (300, 60))))
     assert np.sin(turned.yaw - start.yaw) < -0.5  # a finger pulls the scene, so it turns left

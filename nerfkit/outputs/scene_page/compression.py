@@ -28,7 +28,7 @@ class Precision(NamedTuple):
     least_share: float  # of the Gaussians, below which the next precision gives the better image
 
 
-# Lowering the harmonics' degree is never among these: it costs more than it saves. docs/web_page.md has the figures.
+# A coarser step gives a better image than a lower degree of the same size. docs/web_page.md has the figures.
 _PRECISIONS = (
     Precision(4, False, 1.0),
     Precision(4, True, 1.0),

@@ -80,7 +80,8 @@ class Player {
     this.isScheduled = true;
     requestAnimationFrame((time) => {
       this.isScheduled = false;
-      if (this.renderer && this.canvas.clientWidth && this.canvas.clientHeight) this.guarded(() => this.frame(time / 1000));
+      const isShown = this.canvas.clientWidth > 0 && this.canvas.clientHeight > 0;
+      if (this.renderer && isShown) this.guarded(() => this.frame(time / 1000));
     });
   }
 
@@ -128,7 +129,8 @@ class Player {
 
   // Returns the focal length in CSS pixels.
   focal() {
-    return this.navigation.view.zoom * focalLength(this.scene.framing, this.canvas.clientWidth, this.canvas.clientHeight);
+    const { clientWidth, clientHeight } = this.canvas;
+    return this.navigation.view.zoom * focalLength(this.scene.framing, clientWidth, clientHeight);
   }
 
   sharesScrolling() {

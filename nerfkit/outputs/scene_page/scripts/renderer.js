@@ -26,7 +26,7 @@ class Renderer {
     this.blended = gl.createFramebuffer();
 
     const corners = [0, 1, 2, 2, 1, 3];
-    const indices = Uint16Array.from({ length: 6 * BATCH }, (_, index) => 4 * Math.floor(index / 6) + corners[index % 6]);
+    const indices = Uint16Array.from({ length: 6 * BATCH }, (_, at) => 4 * Math.floor(at / 6) + corners[at % 6]);
     gl.bindBuffer(gl.ELEMENT_ARRAY_BUFFER, gl.createBuffer());
     gl.bufferData(gl.ELEMENT_ARRAY_BUFFER, indices, gl.STATIC_DRAW);
     gl.blendFunc(gl.ONE, gl.ONE_MINUS_SRC_ALPHA);

@@ -16,8 +16,9 @@ class Resolution {
   fitCanvas(usefulRatio) {
     const { canvas } = this;
     const { clientWidth, clientHeight } = canvas;
-    const limits = [Math.sqrt(MAX_PIXELS / (clientWidth * clientHeight)), this.maxSide / Math.max(clientWidth, clientHeight)];
-    const ratio = Math.min(devicePixelRatio, MAX_PIXEL_RATIO, Math.max(1, usefulRatio), ...limits);
+    const forPixels = Math.sqrt(MAX_PIXELS / (clientWidth * clientHeight));
+    const forTexture = this.maxSide / Math.max(clientWidth, clientHeight);
+    const ratio = Math.min(devicePixelRatio, MAX_PIXEL_RATIO, Math.max(1, usefulRatio), forPixels, forTexture);
     const [width, height] = [clientWidth, clientHeight].map((length) => Math.max(1, Math.round(length * ratio)));
     if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   }

@@ -1,15 +1,16 @@
 // Plays a list of views: round and round if it is a loop, and otherwise there and back.
 
 const TOUR_SPEED = 0.26; // radians of the image in a second
+const MIN_TOUR_SECONDS = 10; // for a short path, as in front of a forward-facing capture
 
 class Tour {
   constructor({ views, isLoop }, depth) {
     const there = views.map(viewFrom);
     this.views = isLoop ? [...there, there[0]] : [...there, ...there.slice(0, -1).reverse()];
     this.depth = depth;
-    const length = this.views.slice(1).reduce((sum, view, index) => sum + difference(view, this.views[index], depth), 0);
-    // A short path, as in front of a forward-facing capture, is not hurried.
-    this.viewsPerSecond = (this.views.length - 1) / Math.max(length / TOUR_SPEED, 10);
+    const steps = this.views.slice(1).map((view, index) => difference(view, this.views[index], depth));
+    const length = steps.reduce((sum, step) => sum + step);
+    this.viewsPerSecond = steps.length / Math.max(length / TOUR_SPEED, MIN_TOUR_SECONDS);
     this.place = 0;
   }
 

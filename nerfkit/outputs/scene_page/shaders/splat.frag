@@ -1,6 +1,6 @@
 // A Gaussian's premultiplied colour at one pixel. It has no `discard`, which is slow on phones.
 
-flat in mediump vec4 colour;
+in mediump vec4 colour;
 in vec2 offset;
 out mediump vec4 premultiplied;
 

@@ -7,7 +7,7 @@ uniform highp usampler2D appearances;
 uniform int count;
 uniform vec2 size;
 
-flat out mediump vec4 colour;
+out mediump vec4 colour; // not `flat`, which Metal and Direct3D have to emulate
 out vec2 offset; // from the centre, in standard deviations
 
 ivec2 texelOf(int index) {
