@@ -405,7 +405,7 @@ def test_a_checkpoint_whose_tensors_disagree_is_damaged(run, nerfkit):
     assert "bad.safetensors: the checkpoint is damaged" in nerfkit("eval", "bad.safetensors", status=2).err
 
 
-@pytest.mark.parametrize(("seconds", "size"), [(0.3, (600, 800)), (2.0, (360, 480))])
+@pytest.mark.parametrize(("seconds", "size"), [(0.9, (600, 800)), (4.0, (360, 480))])
 def test_the_viewer_keeps_its_size_in_motion_unless_frames_are_very_slow(run, monkeypatch, seconds, size):
     model = open_run(run.path).model
     model.prepare(model.settings.compute)

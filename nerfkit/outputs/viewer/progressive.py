@@ -21,7 +21,7 @@ _RESTS_AFTER_S, _STRIP_S, _SHOW_EVERY_S = 0.2, 0.08, 0.5
 _NORMALS_ROWS = 4  # a strip's minimum, since normals come from the neighbouring rows
 _FIRST_PIXELS, _MIN_PIXELS, _MAX_PIXELS = 48 * 48, 24 * 24, 1920 * 1080
 # For a model that renders whole images, a moving frame shrinks only if it would take longer than this.
-_WHOLE_FRAME_S = 0.5
+_WHOLE_FRAME_S = 1.0
 _MIN_WHOLE_PIXELS = 480 * 360
 
 
