@@ -255,8 +255,9 @@ def test_in_a_frame_it_leaves_scrolling_to_the_host(ball, visit, sandbox):
 def test_what_is_below_can_offer_the_embedded_file(visit, tmp_path):
     below = Below('<a data-scene-spz download="scene.spz">Save</a>', "a { display: block; height: 900px }")
     written = WrittenPage(tmp_path / "scene.html", statue(), below=below)
-    resting_view(page := visit(written.path, size=(390, 700)))
-    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    resting_view(page := visit(written.path, size=(300, 700)))
+    assert page.evaluate("document.documentElement.scrollWidth") == 300
+    assert page.locator(".buttons").bounding_box()["width"] < 290
     assert page.locator("a").bounding_box()["y"] < 650
     with page.expect_download() as download:
         page.click("a")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.cameras.rays import camera_rays
@@ -28,10 +29,15 @@ class Coverage:
         self._maps = render_depth_maps(renderer, subsample(cameras, _VIEWS), _PIXELS)
         self.scale = float(np.cbrt(np.linalg.det(from_run)))
         self.has_surroundings = renderer.crop is None and has_surroundings(self._maps)
-        points = torch.cat([each.points() for each in self._maps]).numpy()
-        self.surfaces = points @ from_run[:3, :3].T + from_run[:3, 3]  # [N, 3]
         depths = torch.cat([each.depths[each.depths > 0] for each in self._maps])
         self.depth = self.scale * (float(depths.median()) if len(depths) else renderer.model.far)
+        points = (
+            torch.cat([each.points() for each in self._maps]).numpy() @ from_run[:3, :3].T + from_run[:3, 3]
+        )
+        # A floater is a point that more cameras see through than see.
+        gaps = self._gaps(points)
+        is_floater = (gaps > _TOLERANCE).sum(dim=0) > (gaps.abs() <= _TOLERANCE).sum(dim=0)
+        self.surfaces = points[~is_floater.numpy()]  # [N, 3]
 
     def render(self, camera: Camera) -> tuple[np.ndarray, np.ndarray]:
         """Return the [height, width, 3] colours and [height, width] depths of a view."""
@@ -59,6 +65,14 @@ class Coverage:
 
     def is_hidden(self, points: np.ndarray) -> np.ndarray:
         """Tell which of [N, 3] points are behind a surface for every camera that has them in frame, and some do."""
-        places = torch.from_numpy(points @ self._to_run[:3, :3].T + self._to_run[:3, 3]).float()
-        gaps = torch.stack([each.look_up(places, 1.0)[1] for each in self._maps])
+        gaps = self._gaps(points)
         return ((gaps < 0).any(dim=0) & ~(gaps > 0).any(dim=0)).numpy()
+
+    def is_empty(self, points: np.ndarray) -> np.ndarray:
+        """Tell which of [N, 3] points some camera saw through."""
+        return (self._gaps(points) > 0).any(dim=0).numpy()
+
+    def _gaps(self, points: np.ndarray) -> Tensor:
+        """Return [maps, N] distances from points to the surfaces behind them, as shares of the typical depth."""
+        places = torch.from_numpy(points @ self._to_run[:3, :3].T + self._to_run[:3, 3]).float()
+        return torch.stack([each.look_up(places, self.depth / self.scale)[1] for each in self._maps])

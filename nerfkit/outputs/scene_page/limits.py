@@ -27,14 +27,15 @@ _PITCH_MARGINS = math.radians(-8), math.radians(1)  # above and below them. Haze
 _NEAREST, _FARTHEST = 0.35, 1.08  # times the cameras' greatest distance
 _WITHOUT_SURROUNDINGS = 1.6  # in place of _FARTHEST, where there is nothing to back into
 
-_BALL_SHARE = 0.5  # a ball's radius, as a share of the distance to the nearest surface
+_BALL_SHARE = 0.75  # a ball's radius, as a share of the distance to the nearest surface
 _WALK_CAMERAS = 200
+_SPREADS = 2  # times that new balls are put on the edges of the last
 _LOOK_MARGIN = math.radians(12)
 
 # These are shares of the scene's typical depth.
-_CLEARANCE = 0.1  # between the camera and a surface
+_CLEARANCE = 0.1  # between a surface and an orbit, or a link
 _PAN = 0.2
-_MIN_RADIUS, _MAX_RADIUS = 0.06, 0.3  # of a ball
+_MIN_RADIUS, _MAX_RADIUS = 0.1, 0.25  # of a ball
 _MAX_LINK = 1.5  # between two cameras
 
 
@@ -92,7 +93,7 @@ def orbit_limits(
 def walk_limits(cameras: Sequence[Camera], tour: Sequence[Camera], coverage: Coverage) -> dict[str, Any]:
     """Return the range of pitches, and overlapping balls of empty space.
 
-    The balls lie along the tour, ahead of each camera, and on the clear lines from a camera to its neighbours.
+    The balls lie along the tour, on the clear lines from a camera to its neighbours, and in the empty space nearby.
     """
     depth = coverage.depth
     spacing = _MIN_RADIUS * depth
@@ -102,10 +103,14 @@ def walk_limits(cameras: Sequence[Camera], tour: Sequence[Camera], coverage: Cov
 
     cameras = subsample(cameras, _WALK_CAMERAS)
     positions = np.array([camera.position for camera in cameras])
-    yaws, pitches = angles_of(np.array([camera.forward for camera in cameras]))
+    _, pitches = angles_of(np.array([camera.forward for camera in cameras]))
     centres = [positions, _evenly_along(np.array([camera.position for camera in tour]), spacing)]
-    radii = radii_at(positions)
-    centres.append((positions + radii[:, None] * direction_at(yaws, 0))[radii > spacing])
+    edge = positions
+    for _ in range(_SPREADS):
+        steps = radii_at(edge)[:, None, None] * direction_at(np.linspace(0, math.tau, 8, endpoint=False), 0)
+        edge = _thinned((edge[:, None] + steps).reshape(-1, 3), 2 * spacing)
+        edge = edge[coverage.is_empty(edge) & (radii_at(edge) > spacing)]
+        centres.append(edge)
     gaps = np.linalg.norm(positions[:, None] - positions, axis=2)
     for index, nearest in enumerate(gaps.argsort(axis=1)[:, 1:3]):
         for other in {*nearest, min(index + 1, len(positions) - 1)}:
@@ -113,13 +118,17 @@ def walk_limits(cameras: Sequence[Camera], tour: Sequence[Camera], coverage: Cov
                 line = _evenly_along(positions[[index, other]], spacing)
                 if _clearances(line, coverage.surfaces).min() > _CLEARANCE * depth:
                     centres.append(line)
-    every = np.concatenate(centres)
-    distinct = every[np.unique(np.floor(every / (spacing / 4)), axis=0, return_index=True)[1]]
+    distinct = _thinned(np.concatenate(centres), spacing / 4)
     looks = _extent(pitches, np.ones(len(pitches))) + _LOOK_MARGIN * np.array([-1, 1])
     return {
         "balls": rounded(np.column_stack([distinct, radii_at(distinct)])),
         "pitches": rounded(looks.clip(-MAX_PITCH, MAX_PITCH)),
     }
+
+
+def _thinned(points: np.ndarray, cell: float) -> np.ndarray:
+    """Keep one of the [N, 3] points in each cell of a grid."""
+    return points[np.unique(np.floor(points / cell), axis=0, return_index=True)[1]]
 
 
 def _evenly_along(corners: np.ndarray, spacing: float) -> np.ndarray:

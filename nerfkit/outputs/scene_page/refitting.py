@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,5 +57,5 @@ def refitted(splats: Splats, renderer: Renderer, cameras: Sequence[Camera]) -> S
         means.copy_(before.lerp_(means, sizes))
         model.zero_grad()
         decay.step()
-    fitted = {name: part.detach().cpu().numpy() for name, part in parameters.items()}
-    return Splats(**splats.arrays() | fitted, is_antialiased=splats.is_antialiased)
+    fitted: dict[str, Any] = {name: part.detach().cpu().numpy() for name, part in parameters.items()}
+    return replace(splats, **fitted)
