@@ -44,8 +44,7 @@ def write_splats(
             "Keeping %s of %s Gaussians, and refitting them.", f"{options.max_splats:,}", f"{len(splats):,}"
         )
         kept = chosen_splats(checkpoint, renderer, box, options.max_splats)
-        kept = refitted(kept, replace(renderer, crop=box), checkpoint.training_cameras)
-        splats = replace(kept, cameras=splats.cameras)
+        splats = refitted(kept, replace(renderer, crop=box), checkpoint.training_cameras)
     *centre, scale = checkpoint.normalisation
     to_data = np.diag([1 / scale] * 3 + [1])
     to_data[:3, 3] = centre
