@@ -76,7 +76,8 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> SubjectMesh |
         bottom, top = np.quantile(rim @ up, [0.15, 0.85])
         # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
         if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * voxel, 0.1 * box.size[1]):
-            low[1] = min(top, np.quantile(points @ up, _MAX_CUT))
+            # It starts lower to spare low feet, but stays above a shadow that was taken for the subject's.
+            low[1] = min(top, max(np.quantile(points @ up, _MAX_CUT), bottom + voxel))
     return SubjectMesh(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
 
 
