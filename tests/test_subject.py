@@ -16,7 +16,7 @@ from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.export.geometry import MeshOptions, standing, surface_of, write_geometry
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.surface.depth_maps import render_depth_maps
-from nerfkit.outputs.surface.fusion import near_surfaces
+from nerfkit.outputs.surface.fusion import depth_noise, near_surfaces
 from nerfkit.outputs.surface.subject import find_subject
 from nerfkit.rays.output import Sight
 from nerfkit.runs.crop import Crop
@@ -201,3 +201,12 @@ def test_a_plinth_is_whole_though_its_sides_have_the_colour_of_the_kerb_beside_i
     found = find_subject(Renderer(Mossy(blocks)), circling(range(0, 360, 24), 3.5, 4, (0, 0, 1.9), side=40))
     points = found.mesh.vertices[found.chosen]
     assert (points[:, 2] < 0.6).mean() > 0.1 and np.abs(points[:, :2]).max() < 1.1
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.03])
+def test_the_noise_in_depths_is_measured(noise):
+    views = render_depth_maps(renderer_of_blocks(), circling(range(0, 360, 30), 1, 6, (0, 0, 0)), 48**2)
+    random = torch.Generator().manual_seed(0)
+    views = [view._replace(depths=torch.normal(view.depths, noise, generator=random)) for view in views]
+    # The median of the difference of two normal errors is 0.95 of their standard deviation.
+    assert depth_noise(views, Box(np.zeros(3), np.full(3, 4.0), np.eye(3))) == pytest.approx(noise, abs=0.008)

@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ from nerfkit.data.scene import subsample
 from nerfkit.errors import InputError, RunError
 from nerfkit.files import write_file
 from nerfkit.host.extras import require
+from nerfkit.models.ray_model import RayModel
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.surface.depth_maps import render_depth_maps
-from nerfkit.outputs.surface.fusion import fused_volume, near_surfaces
+from nerfkit.outputs.surface.depth_maps import DepthMap, render_depth_maps
+from nerfkit.outputs.surface.fusion import depth_noise, fused_volume, near_surfaces
 from nerfkit.outputs.surface.mesh import Mesh
 from nerfkit.outputs.surface.solid import closed, subject_in
 from nerfkit.outputs.surface.subject import SubjectMesh, find_subject
@@ -35,6 +37,8 @@ _ENOUGH_PIXELS = 320  # across a depth map: larger ones add time, and no accurac
 _MIN_PER_VOXEL = 1.25
 TEXTURED_FACES = 40_000
 TEXELS_A_VOXEL = 8  # the texture's size over the grid's resolution
+_NOISES_A_VOXEL = 3.3
+_MIN_RESOLUTION = 96  # to which noise may lower it
 _BORDER_VOXELS = 4
 _MATT = {"metallicFactor": 0.0, "roughnessFactor": 1.0}
 
@@ -82,9 +86,12 @@ def surface_of(
     across = min(per_voxel * options.resolution, max(_ENOUGH_PIXELS, _MIN_PER_VOXEL * options.resolution))
     views = render_depth_maps(renderer, some, across**2, crop and crop.box)
     box = crop.box if crop else near_surfaces(views)
-    voxel = float(box.size.max()) / options.resolution
+    resolution = options.resolution
+    if options.texture and crop and not isinstance(renderer.model, RayModel):
+        resolution = _smooth_resolution(views, box, resolution)
+    voxel = float(box.size.max()) / resolution
     border = _BORDER_VOXELS if crop and crop.subject_only and subject else 0
-    volume = fused_volume(views, box.grown(border * voxel), options.resolution + 2 * border)
+    volume = fused_volume(views, box.grown(border * voxel), resolution + 2 * border)
     if not len((mesh := volume.mesh()).faces):
         advice = "Train for longer, raise --views, or widen the crop or --bounds"
         raise RunError(f"the views agree on no surface within the bounds. {advice}")
@@ -102,6 +109,19 @@ def surface_of(
     *centre, scale = checkpoint.normalisation
     mesh = mesh._replace(vertices=mesh.vertices / scale + centre)
     return Surface(mesh, _rotation_to_y(up_direction(cameras)), baked, checkpoint.origin)
+
+
+def _smooth_resolution(views: Sequence[DepthMap], box: Box, resolution: int) -> int:
+    """Lower the resolution until a voxel hides the noise in the depths. Splats would make a plain surface scaly."""
+    size = float(box.size.max())
+    voxel = min(_NOISES_A_VOXEL * depth_noise(views, box), size / _MIN_RESOLUTION)
+    if voxel <= size / resolution:
+        return resolution
+    lowered = round(size / voxel)
+    log.info(
+        "The depths are too rough for more than %d voxels a side, so the texture has the detail.", lowered
+    )
+    return lowered
 
 
 def standing(surface: Surface, box: Box | None) -> Surface:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nerfkit.cameras.box import Box
 from nerfkit.cameras.rig import subject
+from nerfkit.data.scene import subsample
 from nerfkit.errors import RunError
 from nerfkit.host.progress import progress_bar
 from nerfkit.outputs.surface.depth_maps import DepthMap
@@ -30,6 +31,12 @@ _MIN_PART = 0.002  # the share of the faces below which a connected component is
 _VIEW_POINTS = 20_000
 _NEAR = 1.5  # times the median distance of what the cameras see
 _OUTLIERS = 2e-4
+_NOISE_VIEWS, _NOISE_PAIRS, _NOISE_STRIDE = (
+    12,
+    8,
+    7,
+)  # views, their neighbours and pixels, on which noise is measured
+_SAME_SURFACE = 0.05  # as a share of the box. Depths that differ by more are of two surfaces.
 _CHUNK = 1 << 17
 
 
@@ -76,6 +83,20 @@ def fused_volume(views: Sequence[DepthMap], box: Box, resolution: int) -> Volume
         coords = voxels.unbind(dim=1)
         distances[coords], known[coords] = _tsdf(local, low + voxels * voxel, voxel)
     return Volume(box, voxel, distances.numpy(), near.numpy(), known.numpy(), views)
+
+
+def depth_noise(views: Sequence[DepthMap], box: Box) -> float:
+    """Return the median distance between the surfaces that neighbouring views see in a box, or 0 if they share none."""
+    positions = np.array([view.camera.position for view in views])
+    limit = _SAME_SURFACE * float(box.size.max())
+    gaps = [torch.zeros(0)]
+    for view in subsample(views, _NOISE_VIEWS) if len(views) > 1 else ():
+        points = view.points()[::_NOISE_STRIDE]
+        points = points[(np.abs(box.to_local(points.numpy())) < box.size / 2).all(axis=1)]
+        for other in np.linalg.norm(positions - view.camera.position, axis=1).argsort()[1 : 1 + _NOISE_PAIRS]:
+            gaps.append(views[other].look_up(points, 1.0)[1].abs())
+    found = torch.cat(gaps)
+    return float(found[found < limit].median().nan_to_num())
 
 
 def near_surfaces(views: Sequence[DepthMap]) -> Box:

@@ -76,8 +76,9 @@ def find_subject(renderer: Renderer, cameras: Sequence[Camera]) -> SubjectMesh |
         bottom, top = np.quantile(rim @ up, [0.15, 0.85])
         # A level rim at the bottom lies on the ground, and a box that starts there gives a flat base.
         if top - min(bottom, np.quantile(points @ up, 0.01)) < min(_LEVEL_VOXELS * voxel, 0.1 * box.size[1]):
-            # It starts lower to spare low feet, but stays above a shadow that was taken for the subject's.
-            low[1] = min(top, max(np.quantile(points @ up, _MAX_CUT), bottom + voxel))
+            # It starts lower to spare low feet, but not under the ground, where a shadow or a reflection may lie.
+            feet = np.quantile(points @ up, _MAX_CUT)
+            low[1] = min(top, max(feet, _ground_level(mesh.vertices[~chosen], box, top, voxel)))
     return SubjectMesh(Crop(Box.between(low, high, box.rotation), subject_only=True), mesh, chosen, voxel)
 
 
@@ -99,6 +100,13 @@ def upright(cameras: Sequence[Camera], centre: np.ndarray, up: np.ndarray) -> np
         middle = first + np.median((bearings - first + 1e-9) % math.tau)
         front = axes @ (math.sin(middle), 0, math.cos(middle))
     return np.column_stack([np.cross(up, front), up, front])
+
+
+def _ground_level(rest: np.ndarray, box: Box, rim: float, voxel: float) -> float:
+    """Return a height just above most of the [N, 3] points around a box that are not well above the subject's rim."""
+    is_near = (np.abs(box.to_local(rest)) < box.size / 2 + _LEVEL_VOXELS * voxel).all(axis=1)
+    heights = rest[is_near] @ box.rotation[:, 1]
+    return float(np.quantile(heights[heights < rim + _MARGIN_VOXELS * voxel], 0.75)) + voxel / 2
 
 
 def _tightest(points: np.ndarray, axes: np.ndarray) -> Box:

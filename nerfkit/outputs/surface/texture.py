@@ -59,7 +59,7 @@ def textured(mesh: Mesh, renderer: Renderer, views: Sequence[DepthMap], voxel: f
     Some of the views are rendered again in detail, and each texel blends the few that see it best. Their weights
     change smoothly over the surface, so there are no seams. What no view sees keeps its vertex colours.
     """
-    normals = mesh.normals()
+    normals = unit_rows(mesh.blurred(mesh.normals(), 2))
     sources, faces, uv = _unwrapped(mesh, size)
     coords, owners = _rasterised(uv[faces] * size, size)
     texels = _Texels(mesh._replace(faces=sources[faces]), uv[faces] * size, coords, owners)
@@ -87,12 +87,11 @@ def _best_views(
 ) -> list[tuple[DepthMap, np.ndarray]]:
     """Choose views that together see the mesh well, and return each with its [V] weights."""
     points = torch.from_numpy(mesh.vertices).float()
-    smooth = unit_rows(mesh.blurred(normals, 2))
     scores = np.empty((len(points), len(views)), np.float32)
     for index, view in enumerate(views):
         offsets = view.camera.position - mesh.vertices
         distances = np.linalg.norm(offsets, axis=1)
-        facing = (np.einsum("vi,vi->v", offsets, smooth) / distances).clip(0)
+        facing = (np.einsum("vi,vi->v", offsets, normals) / distances).clip(0)
         is_seen = (view.look_up(points, voxel)[1].abs() < VISIBLE_VOXELS).numpy()
         scores[:, index] = is_seen * facing * np.sqrt(view.photo.fy / distances)
     scores = mesh.blurred(scores, _BLUR)
