@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 # Of the higher harmonics, in 128ths. A coarser step gives a better image than a lower degree of the same size.
 _STEPS = 4, 6, 8, 10, 12, 14, 16, 20, 24, 32
-_PRUNING_STEP = 14  # Gaussians are given up in order to afford this one
+# A scene is kept whole if it fits at the first of these. Otherwise it is pruned until it fits at the second.
+_WHOLE_STEP, _PRUNED_STEP = 14, 10
+_HEAVIER = 1.09  # the Gaussians that matter most take this many times the average's bytes
 _FEWER = 0.85  # of them are kept, each time that even the coarsest step does not fit
 
 _MAX_SPLATS = 2048**2  # a texture of this size is the largest that every device has
@@ -49,7 +51,9 @@ def compressed_scene(
         log.info("The page has %s of the %s Gaussians.", f"{len(kept):,}", f"{len(whole):,}")
         return encode_spz(kept, _STEPS[0])
     sample = with_rounded_geometry(_sample(whole).transformed(from_run))
-    count = int(max_bytes / _bytes_each(sample, _PRUNING_STEP))
+    count = len(whole)
+    if count * _bytes_each(sample, _WHOLE_STEP) > max_bytes:
+        count = int(max_bytes / (_HEAVIER * _bytes_each(sample, _PRUNED_STEP)))
     while (spz := _finest_within(kept := best(count), max_bytes)) is None:
         count = int(_FEWER * len(kept))
     if len(kept) < len(whole):
