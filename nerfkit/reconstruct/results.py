@@ -136,7 +136,7 @@ class Results:
     def _video(self, path: Path) -> str:
         cameras = self._video_cameras
         video.render_video(path, self._splats[1], cameras)
-        return f"{len(cameras) / video.FPS:g} s at {cameras[0].width}x{cameras[0].height}"
+        return f"{len(cameras) / video.FPS:.2g} s at {cameras[0].width}x{cameras[0].height}"
 
     def _page(self, path: Path, mesh: Path | None) -> str:
         below = below_scene(self._folder.path / "video.mp4", mesh)
