@@ -1,5 +1,6 @@
 """Models that render whole images, as a rasteriser does, and are trained on whole photos."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -74,4 +75,10 @@ class ImageSchedule(Schedule):
 
 def photos_of_step(step: int, per_step: int, photos: int, seed: int) -> list[int]:
     """Return the indices of a step's photos. Each of them comes once in an epoch, in a shuffled order."""
-    return shuffled(step * per_step + torch.arange(per_step), photos, key_of(seed, ORDER)).tolist()
+    places = range(step * per_step, (step + 1) * per_step)
+    return [_order(place // photos, photos, seed)[place % photos] for place in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _order(epoch: int, photos: int, seed: int) -> list[int]:
+    return shuffled(epoch * photos + torch.arange(photos), photos, key_of(seed, ORDER)).tolist()
