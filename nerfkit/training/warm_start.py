@@ -69,7 +69,7 @@ def warm_start(state: Checkpoint, store: PixelStore, nerf: Checkpoint | None) ->
         model.subject = state.model.subject
         model.prepare(settings.compute, True, world, may_fuse(model, world))
         started_at = time.perf_counter()
-        training = _train(model, store, started_at)
+        training = _train(model, store)
     state.training = _corrections(training, bool(settings.train.exposure))
     cameras = store.cameras
     if "poses.refined" in training:
@@ -89,14 +89,17 @@ def _nerf_settings(settings: Settings) -> Settings:
     return quick_nerf_settings(settings).changed(N_iters=int(longer * steps), max_time=seconds)
 
 
-def _train(model: Representation, store: PixelStore, started_at: float) -> dict[str, Tensor]:
+def _train(model: Representation, store: PixelStore) -> dict[str, Tensor]:
     """Train under the watchdog, and return the state of the corrections. Nothing is written."""
     train, world = model.settings.train, model.backend.world
-    length = f"{train.max_time:.2g} s" if train.max_time else f"{train.N_iters} steps"
+    length = f"{train.max_time:.3g} s" if train.max_time else f"{train.N_iters} steps"
     log.info("First a %s model finds the surfaces, in %s.", spec_of(model.settings.model).title, length)
     trainer = Trainer(model, store, {})
     broadcast_weights(world, model)
     step, elapsed_s = 0, 0.0
+    started_at = (
+        time.perf_counter()
+    )  # only now, or in a short run finding the bounds would leave no time for steps
     with (
         StopRequest() as stop,
         contextlib.closing(start_monitor(trainer, 0, 0.0, None)) as monitor,
