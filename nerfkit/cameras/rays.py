@@ -10,6 +10,8 @@ from torch import Tensor
 from nerfkit.cameras.camera import FX, LENS, ROW_LENGTH, WIDTH, Camera
 from nerfkit.cameras.projection import to_direction
 
+_HOST = torch.device("cpu")
+
 
 class Rays(NamedTuple):
     origins: Tensor  # [R, 3]
@@ -61,6 +63,8 @@ def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
     return Rays(pose[..., 3].float().expand_as(directions), directions.float())
 
 
-def camera_rays(camera: Camera, pixels: Tensor | None = None) -> Rays:
-    """Return rays for the given pixel indices of one camera, or for all."""
-    return pixel_rays(camera_table([camera]), torch.arange(camera.pixels) if pixels is None else pixels)
+def camera_rays(camera: Camera, pixels: Tensor | None = None, device: torch.device = _HOST) -> Rays:
+    """Return rays on `device` for the given pixel indices of one camera, or for all."""
+    place = _HOST if device.type == "mps" else device  # They are worked out in float64, which MPS lacks.
+    pixels = torch.arange(camera.pixels, device=place) if pixels is None else pixels.to(place)
+    return pixel_rays(camera_table([camera]).to(place), pixels).to(device)

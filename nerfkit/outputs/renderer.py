@@ -70,24 +70,27 @@ class Renderer:
             strip = camera.window(0, rows.start, camera.width, rows.stop)
             own_mask = None if mask is None else mask[rows]
             sight = kind.render(self.model, strip, options._replace(mask=own_mask))
-            colour, opacity, depths = (part.cpu() for part in checked_image(sight, strip))
+            colour, opacity, depths = checked_image(sight, strip)
             if not colour.sum().isfinite():
                 raise RunError("the model renders colours that are not finite, so its weights have diverged")
             if cut_out:
                 colour = without_background(colour, opacity, self.model.background)
             elif self.background:
-                change = torch.tensor(self.background) - self.model.background
+                change = colour.new_tensor(self.background) - self.model.background
                 colour = colour + (1 - opacity[..., None]) * change
-            image.rgba[rows] = cv2.merge([_eight_bits(colour), _eight_bits(opacity)])
+            image.rgba[rows] = _eight_bits(colour.float(), opacity.float())
             if depth:
-                image.depth[rows] = (depths * (opacity >= _SOLID)).numpy()
+                image.depth[rows] = (depths * (opacity >= _SOLID)).cpu().numpy()
         return image
 
 
-def _eight_bits(values: Tensor) -> np.ndarray:
-    """Scale, round and clamp in one pass. In torch that would be a sixth of the time that splats take."""
-    array = values.float().contiguous().numpy()
-    return cv2.addWeighted(array, 255, array, 0, 0, dtype=cv2.CV_8U)
+def _eight_bits(colour: Tensor, opacity: Tensor) -> np.ndarray:
+    """Return RGBA. A GPU rounds it first, so that a quarter as much is copied."""
+    if colour.device.type != "cpu":
+        return (255 * torch.dstack([colour, opacity])).round_().clamp_(0, 255).byte().cpu().numpy()
+    # This scales, rounds and clamps in one pass. In torch that would be a sixth of the time that splats take.
+    arrays = colour.contiguous().numpy(), opacity.contiguous().numpy()
+    return cv2.merge([cv2.addWeighted(array, 255, array, 0, 0, dtype=cv2.CV_8U) for array in arrays])
 
 
 def renderer_of(

@@ -111,7 +111,7 @@ class ImageBatch:
 
     @functools.cached_property
     def rays(self) -> Rays:
-        return camera_rays(self.camera).to(self.colour.device)
+        return camera_rays(self.camera, device=self.colour.device)
 
     @property
     def origins(self) -> Tensor:
