@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 
 from nerfkit.compute import triton_language as language
 from nerfkit.compute.devices import DTYPES
+from nerfkit.compute.graphs import DelayedReader
 from nerfkit.compute.self_test.checks import CheckSetup
 from nerfkit.compute.self_test.runner import run_check
 from nerfkit.compute.triton_language import KERNELS
@@ -52,7 +53,8 @@ def launch_kernels(dtype: torch.dtype) -> None:
         mock.patch.object(nerf, "agree"),
         mock.patch.object(splats, "agree"),
         mock.patch.object(nerf_test.DenseAdam, "step"),
-        mock.patch.object(TritonRasteriser, "_counts", return_value=[64, 64]),  # these two read from the GPU
+        mock.patch.object(TritonRasteriser, "_read", return_value=[64, 64]),  # these three read from the GPU
+        mock.patch.object(DelayedReader, "exchange", return_value=[[1.0] * 3]),
         mock.patch.object(renderer.TritonHashRenderer, "_count", return_value=64),
     ):
         for check in (*checks, *whole_passes, *splat_test.CHECKS.values()):

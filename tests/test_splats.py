@@ -107,13 +107,13 @@ def test_a_room_has_no_haze_and_no_holes():
     assert Renderer(model).render(upward).rgba[..., 3].min() > 245  # no photo looks there
 
 
-def assert_the_fused_step_is_the_general_one(white, masked, exposure):
+def assert_the_fused_step_is_the_general_one(white, masked, exposure, device="cpu"):
     """The photos are 70 x 33, so that their edges cut through blocks."""
     mask = np.random.default_rng(0).random((30, 30)) > 0.2
     frames = [replace(frame, camera=frame.camera.resized(70, 33)) for frame in tiny().splits["train"][:3]]
     store = PixelStore([replace(frame, usable=(lambda: mask) if masked else None) for frame in frames], white)
     fused, general, plain = (
-        trainer_of(store, exposure=exposure, **changes)
+        trainer_of(store, exposure=exposure, device=device, **changes)
         for changes in ({}, {"grad_clip": 1e9}, {"backend": "reference"})
     )
     assert fused.is_fused and not general.is_fused and not plain.is_fused
@@ -133,9 +133,17 @@ def assert_the_fused_step_is_the_general_one(white, masked, exposure):
         assert max(map(relative_error, ours, found[2])) < 2e-3
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("white", "masked", "exposure"), [(True, False, False), (False, True, True)])
-def test_the_fused_step_is_the_general_one(white, masked, exposure):
-    assert_the_fused_step_is_the_general_one(white, masked, exposure)
+def test_the_fused_step_is_the_general_one(white, masked, exposure, device):
+    assert_the_fused_step_is_the_general_one(white, masked, exposure, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("more", [{}, {"accumulate": 2}], ids=["fused", "general"])
+def test_it_trains_on_a_gpu(more):
+    fitted = api.fit("builtin:tiny", model="splat", N_iters=400, hash_bits=14, device="cuda", **more)
+    assert fitted.field.means.is_cuda and fitted.evaluate()["psnr"] > 28
 
 
 def test_an_edited_loss_is_never_ignored(monkeypatch):

@@ -13,7 +13,7 @@ from nerfkit.compute.devices import runs_triton
 from nerfkit.training import images as pictures
 from tests.cuda.models import SELF_TESTS
 from tests.cuda.pretend import pretend_gpu
-from tests.helpers import flat_weights, metrics, trainer
+from tests.helpers import flat_weights, metrics, relative_error, trainer
 from tests.promises.observing import last_checkpoint
 
 MODELS = {
@@ -114,25 +114,30 @@ def test_the_kernels_train_past_the_first_occupancy_update(interpreter, monkeypa
 @pytest.mark.slow
 @pytest.mark.extra("triton")
 @pytest.mark.parametrize(
-    ("kind", "kernels"), [("cuda", "Triton kernels"), ("cuda", "plain"), ("mps", "plain")]
+    ("kind", "kernels", "first"), [("cuda", "Triton kernels", 2), ("cuda", "plain", 24), ("mps", "plain", 24)]
 )
 def test_splats_train_densify_and_resume_as_on_the_cpu(
-    interpreter, monkeypatch, nerfkit, trained, kind, kernels
+    interpreter, monkeypatch, nerfkit, trained, kind, kernels, first
 ):
-    """The NeRF renders on the CPU here, since the interpreter would take minutes."""
-    scene = "train", "--datadir", "builtin:tiny", "--model", "splat", "--exposure", "--blender_factor", 2
+    """The interpreter would take minutes to place the Gaussians, or to reach the epoch's end, where they split.
+
+    The kernels' first steps are fused, and the last is not.
+    """
+    monkeypatch.setattr("nerfkit.training.images._SCORED_VIEWS", 1)
+    scene = "train", "--datadir", "builtin:tiny", "--model", "splat", "--exposure", "--blender_factor", 4
     monkeypatch.setattr(devices, "runs_triton", runs_triton)
     nerfkit(*scene, "--ft_path", trained("hash"), "--max_splats", 40, "--N_iters", 0, "--expname", "start")
-    flags = *scene, "--ft_path", "logs/start", "--max_splats", 40, "--accumulate", 12
+    flags = *scene, "--ft_path", "logs/start", "--max_splats", 40
     monkeypatch.setattr("nerfkit.models.splats.schedule._LAST_ROUND", 1.0)
-    for steps in 2, 3:
-        nerfkit(*flags, "--N_iters", steps, "--expname", "here", "--device", "cpu")
+    for steps in ("--N_iters", first), ("--N_iters", first + 1, "--accumulate", 2):
+        nerfkit(*flags, *steps, "--expname", "here", "--device", "cpu")
         with (
             monkeypatch.context() as patch,
             pretend_gpu(patch, kind, problem="no Triton" * (kernels == "plain") or None),
         ):
-            assert kernels in nerfkit(*flags, "--N_iters", steps, "--expname", "there", "--device", kind).out
+            assert kernels in nerfkit(*flags, *steps, "--expname", "there", "--device", kind).out
     start, here, there = (load_run(f"logs/{name}", device="cpu") for name in ("start", "here", "there"))
-    assert len(start.field) < len(here.field) == len(there.field)
+    assert len(here.field) == len(there.field) and (len(start.field) < len(here.field)) == (first == 24)
     camera = here.cameras("val")[0]
-    assert there.render(camera).colour == pytest.approx(here.render(camera).colour, abs=0.02)
+    before, ours, theirs = (each.render(camera).colour for each in (start, there, here))
+    assert relative_error(ours - before, theirs - before) < 0.1

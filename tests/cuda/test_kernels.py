@@ -35,7 +35,7 @@ NAMES = [
     for model, names in (("hash", HASH), ("nerf", CLASSIC))
     for name in ("pixel sampling", *names, "compositing", "a whole pass")
 ]
-NAMES += [("splat", "rasterising"), ("splat", "sparse Adam")]
+NAMES += [("splat", "rasterising"), ("splat", "sparse Adam"), ("splat", "the fused step")]
 
 
 def check(model, name, device, dtype, seed, *counts):

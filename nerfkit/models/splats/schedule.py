@@ -28,7 +28,7 @@ from .gaussians import Gaussians
 from .kernels import types as t
 from .kernels.rasteriser import Rasteriser
 from .kernels.types import GaussianRows, View, view_numbers
-from .photos import batch_of, photo_for
+from .photos import Photos
 
 # The learning rates are several times the paper's, since a Gaussian gets hundreds of updates and not thousands.
 _MEAN_RATES = 0.35, 0.015  # in pixels, at first and at last
@@ -82,6 +82,7 @@ class SplatSchedule(Schedule):
         self._rasteriser = rasteriser
         self._near = near
         self._store = store
+        self._photos = Photos(store, model.backend.device)
         self._cameras = store.cameras
         self._space = trained_space(model.subject)
         self._randomness = random_background_for(store)
@@ -116,12 +117,12 @@ class SplatSchedule(Schedule):
         red, green, blue = (own + self._randomness * ((key >> 8 * c & 255) / 255 - own) for c in range(3))
         self._background = red, green, blue
         is_early = max(course.reached, self._progress) < _HALF_UNTIL
-        self._photos = []
+        self._chosen = []
         for index in photos_of_step(step, self._per_step, len(self._cameras), train.seed):
             camera = self._cameras[index]
             is_halved = is_early and min(camera.width, camera.height) >= _MIN_SIDE
-            self._photos.append((index, camera.shrunk(2) if is_halved else camera))
-        return StepPlan(step, elapsed, sum(camera.pixels for _, camera in self._photos), [train.lrate])
+            self._chosen.append((index, camera.shrunk(2) if is_halved else camera))
+        return StepPlan(step, elapsed, sum(camera.pixels for _, camera in self._chosen), [train.lrate])
 
     def view_of(self, camera: Camera) -> View:
         """Return how a camera of the step under way is rendered."""
@@ -136,16 +137,15 @@ class SplatSchedule(Schedule):
     def fused_step(
         self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
     ) -> StepResult:
-        ((index, camera),) = self._photos
-        inputs = self.view_of(camera), photo_for(self._store, index, camera), gains[index : index + 1]
-        mse, rgb, dssim, *for_gains = self._rasteriser.fused_step(*inputs, self._adam, plan.rates[0])
-        gain_gradient[index : index + 1] += torch.tensor(for_gains)
+        ((index, camera),) = self._chosen
+        inputs = self.view_of(camera), self._photos.get(index, camera), gains, gain_gradient
+        mse, rgb, dssim = self._rasteriser.fused_step(*inputs, self._adam, plan.rates[0])
         return StepResult(mse, {"rgb": rgb, "dssim": dssim}, (), plan.rays)
 
     def batches(self, plan: StepPlan) -> Iterator[ImageBatch]:
-        background = torch.tensor(self._background).to(self._model.backend.device)
-        for index, camera in self._photos[self._world.rank :: self._world.size]:
-            yield batch_of(self._store, index, camera, background)
+        background = torch.tensor(self._background).to(self._model.backend.device, non_blocking=True)
+        for index, camera in self._chosen[self._world.rank :: self._world.size]:
+            yield self._photos.batch(index, camera, background)
 
     def record(self, batch: ImageBatch, output: RayOutput, errors: Tensor) -> None:
         """Hand the optimiser the gradient of any loss on the parameters themselves, which autograd has kept."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import Camera
 from nerfkit.compute.backend import Backend
-from nerfkit.rays.batch import Batch
+from nerfkit.rays.batch import Batch, ImageBatch
 from nerfkit.rays.kernels.types import CLIPPED
 from nerfkit.rays.output import RayOutput
 from nerfkit.training.corrections.base import Correction, falling_rate
@@ -48,7 +48,8 @@ class Exposure(Correction):
 
     def correct(self, output: RayOutput, batch: Batch) -> None:
         """Change the colours of `output` to those that each ray's own photo would show. The background stays."""
-        gains = self.leaf.index_select(0, batch.image)
+        # A whole photo takes one row, or each of its pixels would add its gradient to that row in turn.
+        gains = self.leaf.index_select(0, batch.image[:1] if isinstance(batch, ImageBatch) else batch.image)
         background = (1 - output.opacity[:, None]) * batch.background
 
         def exposed(colour: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.cameras.box import Box
@@ -13,10 +14,12 @@ from nerfkit.cameras.poses import from_quaternion
 from nerfkit.compute.self_test.checks import CheckSetup, agree
 from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
+from nerfkit.rays.kernels.types import CLIPPED
 
 from . import types as t
+from .optimizer import SparseAdam
 from .packing import blank, parameter_views, zeros_like
-from .rasteriser import Rasteriser
+from .rasteriser import Photo, Rasteriser
 from .reference import TorchRasteriser
 from .types import GaussianRows, Images, View
 
@@ -97,3 +100,81 @@ def check_adam(kind: Callable[[Work], Rasteriser], setup: CheckSetup) -> None:
     for name, a, b, before in zip(GaussianRows._fields, ours.gaussians, theirs.gaussians, start, strict=True):
         agree(f"the change in the {name}", a - before.to(a.device), b - before, 1e-4)
     agree("the moments", ours.moments, theirs.moments, 1e-5)
+
+
+def check_fused_step(kind: Callable[[Work], Rasteriser], setup: CheckSetup, width: int, height: int) -> None:
+    """Compare it with a plain step: over white, and then over black with gains and a mask."""
+    for index, lens in enumerate(LENSES[:2]):
+        start = random_gaussians(_COUNT)
+        view = random_view(lens, width, height)
+        usable = torch.rand(height * index, width * index) < 0.8
+        photo = Photo(
+            1, torch.randint(256, (height, width, 4), dtype=torch.uint8), usable, is_on_white=not index
+        )
+        gains = torch.rand(2 * index, 3) + 0.5
+        rasteriser = kind(Work())
+        ours = rasteriser.new_optimizer(setup.to_device(start), ProcessGroup())
+        theirs = SparseAdam(GaussianRows._make(part.clone() for part in start), ProcessGroup())
+        for each in ours, theirs:
+            each.rates.fill_(0.1)
+            each.moments[:, t.ROW :] = 1e-3  # or each step would be the sign of its gradient
+            each.moments[:, t.ROW + t.AGE] = 9
+        own_gains, for_gains = setup.to_device((gains, torch.zeros_like(gains)))
+        found = rasteriser.fused_step(view, setup.to_device(photo), own_gains, for_gains, ours, 0.5)
+        expected, gain_gradient = _plain_step(view, photo, gains, theirs, 0.5)
+        agree("the losses", torch.tensor(found) / expected, torch.ones(3), 2e-3)
+        if len(gains):
+            agree("the gains' gradient", for_gains, gain_gradient, 5e-3)
+        for name, a, b, before in zip(
+            GaussianRows._fields, ours.gaussians, theirs.gaussians, start, strict=True
+        ):
+            agree(f"the change in the {name}", a - before.to(a.device), b - before, 5e-3, outliers=0.03)
+        for columns in slice(t.PARAMETERS), t.WEIGHT, t.ERROR:
+            agree("the moments", ours.moments[:, columns], theirs.moments[:, columns], 5e-3, outliers=0.03)
+
+
+def _plain_step(
+    view: View, photo: Photo, gains: Tensor, optimizer: SparseAdam, rate: float
+) -> tuple[Tensor, Tensor]:
+    """Take a step, and return the error and the loss's terms, and the gains' gradient.
+
+    The loss is not taken from `losses.py`, since editing that must not fail the self-test.
+    """
+    rasteriser = TorchRasteriser(Work())
+    images, saved = rasteriser.forward(optimizer.gaussians, view)
+    colour, opacity, _, gains = leaves = [part.detach().requires_grad_() for part in (*images, gains)]
+    error, truth = _error(colour, opacity, view, photo, gains)
+    terms = (
+        (error.square() + t.CHARBONNIER**2).sqrt().mean() - t.CHARBONNIER,
+        t.SSIM_WEIGHT * _dssim(error, truth),
+    )
+    *upstream, for_gains = torch.autograd.grad(terms[0] + terms[1], leaves, materialize_grads=True)
+    errors = error.detach().square().sum(dim=2)
+    rasteriser.backward(optimizer.gaussians, view, saved, Images(*upstream), errors, optimizer.gradients)
+    optimizer.step(*torch.tensor([[rate], [1], [1]]))
+    return torch.stack([errors.mean() / 3, *terms]).detach(), for_gains
+
+
+def _error(colour: Tensor, opacity: Tensor, view: View, photo: Photo, gains: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the exposed image less the photo, and the photo. Both are 0 where that is masked."""
+    rgba, background = photo.rgba / 255, torch.tensor(view.background)
+    alpha = rgba[..., 3:] if photo.is_on_white else rgba.amax(dim=2, keepdim=True)
+    truth = rgba[..., :3] + (background - float(photo.is_on_white)) * (1 - alpha)
+    if len(gains):
+        behind = (1 - opacity[..., None]) * background
+        colour = gains[photo.number] * (colour - behind) + behind
+        colour = torch.where(truth > CLIPPED, colour.minimum(truth), colour)
+    usable = photo.usable[..., None] if len(photo.usable) else 1
+    return (colour - truth) * usable, truth * usable
+
+
+def _dssim(error: Tensor, truth: Tensor) -> Tensor:
+    height, width, _ = truth.shape
+    side = t.SSIM_BLOCK
+    padded = F.pad(torch.stack([truth + error, truth]), (0, 0, 0, -width % side, 0, -height % side))
+    windows = padded.unfold(1, side, side).unfold(2, side, side).flatten(-2)
+    variances, means = torch.var_mean(windows, dim=-1, correction=0)
+    covariance = windows.prod(dim=0).mean(dim=-1) - means.prod(dim=0)
+    luminance = (2 * means.prod(dim=0) + t.SSIM_C1) / (means.square().sum(dim=0) + t.SSIM_C1)
+    structure = (2 * covariance + t.SSIM_C2) / (variances.sum(dim=0) + t.SSIM_C2)
+    return (1 - luminance * structure).sum() * side**2 / truth.numel()

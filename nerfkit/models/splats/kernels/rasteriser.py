@@ -18,6 +18,7 @@ from .types import GaussianRows, Images, View
 class Photo(NamedTuple):
     """What a fused step compares its image with."""
 
+    number: int  # among the training photos
     rgba: Tensor  # [height, width, 4] uint8, over the run's own background
     usable: Tensor  # [height, width] bool, or empty
     is_on_white: bool
@@ -59,12 +60,18 @@ class Rasteriser:
         return SparseAdam(gaussians, world)
 
     def fused_step(
-        self, view: View, photo: Photo, gains: Tensor, optimizer: SparseAdam, rate: float
+        self,
+        view: View,
+        photo: Photo,
+        gains: Tensor,
+        gain_gradient: Tensor,
+        optimizer: SparseAdam,
+        rate: float,
     ) -> list[float]:
         """Render, take the default loss, and update, unless that is not finite.
 
-        `gains` is [1, 3], or empty if the exposure is not learnt.
-        Returns the mean squared error, the loss's two terms, and the gains' gradient.
+        `gains` and their gradient, which it adds to, are [photos, 3], or empty if the exposure is not learnt.
+        Returns the mean squared error, and the loss's two terms.
         """
         raise NotImplementedError
 

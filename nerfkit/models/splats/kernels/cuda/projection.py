@@ -1,5 +1,6 @@
 """Projecting Gaussians, and the backward pass of that, with one Gaussian in each thread."""
 
+import math
 import types
 
 import triton
@@ -9,14 +10,27 @@ from nerfkit.compute.triton_language import Ptr, Val, constants, kernel
 
 from .. import formulas
 from .. import types as t
+from .adam import step_rest, step_row
+from .layout import (
+    PROJECTED,
+    RED,
+    SUM,
+    SUM_DEPTH,
+    SUM_ERROR,
+    SUM_RED,
+    SUM_WEIGHT,
+    SUM_X,
+    SUM_XX,
+    TILE_HEIGHT,
+    TILE_WIDTH,
+    load_row,
+    own_gaussians,
+    store_row,
+)
+from .loss import TOTALS
 
-BLOCK = tl.constexpr(128)
-TILE = tl.constexpr(16)  # pixels along a side
-ROW, REST, DC, WEIGHT, ERROR, SH_DC, MIN_ALPHA = constants(t, "ROW REST DC WEIGHT ERROR SH_DC MIN_ALPHA")
-# A projected Gaussian's row: its centre, the inverse of its covariance, its opacity, colour and inverse depth.
-X, Y, XX, XY, YY, OPACITY, RED, DEPTH = map(tl.constexpr, (0, 1, 2, 3, 4, 5, 6, 9))
-# Its row of sums over pixels. The first six are moments of the gradient for the logarithm of alpha.
-SUM, SUM_X, SUM_XX, SUM_RED, SUM_DEPTH, SUM_WEIGHT, SUM_ERROR = map(tl.constexpr, (0, 1, 3, 6, 9, 10, 11))
+ROW, REST, DC, SH_DC, MIN_ALPHA = constants(t, "ROW REST DC SH_DC MIN_ALPHA")
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -62,6 +76,7 @@ footprint, footprint_backward = _FORMULAS["footprint"], _FORMULAS["footprint_bac
 harmonics, harmonics_backward = _FORMULAS["harmonics"], _FORMULAS["harmonics_backward"]
 direction_of, opacity_of = _FORMULAS["direction_of"], _FORMULAS["opacity_of"]
 is_in_crop = _FORMULAS["is_in_crop"]
+dot, scaled, mixed = _FORMULAS["dot"], _FORMULAS["scaled"], _FORMULAS["mixed"]
 
 
 @kernel
@@ -71,38 +86,43 @@ def project(
     view: Ptr,
     projected: Ptr,
     boxes: Ptr,
+    depths: Ptr,
+    totals: Ptr,
     count: tl.int32,
     width: tl.int32,
     height: tl.int32,
     has_rest: tl.int32,
 ) -> None:
-    """Write each Gaussian's projected row, and its box: the first tile in x and y, and the counts across and in all."""
-    index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
-    exists = index < count
-    index = tl.minimum(index, count - 1)
-    row = _load_row(rows + index * ROW)
-    centre, covariance, conic, ideal, _ = footprint(row, view)
-    opacity = opacity_of(row)
-    reach = 2.0 * tl.log(tl.maximum(opacity, 1e-9) / MIN_ALPHA)  # in squared standard deviations
-    left, across = _tiles(centre[0], reach * covariance[0], width)
-    top, down = _tiles(centre[1], reach * covariance[2], height)
-    is_drawn = exists & ideal[3] & is_in_crop(row, view) & (reach > 0) & (conic[0] > 0) & (across * down > 0)
-    box = (left, top, across, tl.where(is_drawn, across * down, 0))
-    for k in tl.static_range(4):
-        tl.store(boxes + index * 4 + k, box[k], exists)
+    """Write each Gaussian's projected row, its depth, and its box, and add up the boxes' tiles and those drawn.
 
-    out = projected + index * ROW
-    shape = (centre[0], centre[1], conic[0], conic[1], conic[2], opacity)
-    for k in tl.static_range(6):
-        tl.store(out + k, shape[k], is_drawn)
-    tl.store(out + DEPTH, 1.0 / ideal[2], is_drawn)
-    basis = harmonics(direction_of(row, view)[0])
-    uses_rest = tl.where(is_drawn, has_rest, 0) > 0
-    for channel in tl.static_range(3):
-        colour = 0.5 + SH_DC * tl.load(rows + index * ROW + DC + channel)
-        for k in tl.static_range(15):
-            colour += basis[k] * tl.load(rest + index * REST + 3 * k + channel, uses_rest, 0.0)
-        tl.store(out + RED + channel, tl.maximum(colour, 0.0), is_drawn)
+    A box is the first tile in x and in y, and the counts of tiles across and in all.
+    """
+    index, exists = own_gaussians(count)
+    row = load_row(rows + tl.minimum(index, count - 1) * ROW, index >= 0, ROW)
+    centre, covariance, conic, ideal, _ = footprint(row, view)
+    opacity = tl.maximum(opacity_of(row), 1e-9)
+    reach = 2.0 * tl.log(opacity / MIN_ALPHA)  # in squared standard deviations
+    left, across = _tiles(centre[0], reach * covariance[0], width, TILE_WIDTH)
+    top, down = _tiles(centre[1], reach * covariance[2], height, TILE_HEIGHT)
+    is_drawn = exists & ideal[3] & is_in_crop(row, view) & (reach > 0) & (conic[0] > 0) & (across * down > 0)
+    tiles = tl.where(is_drawn, across * down, 0)
+    store_row(boxes + index * 4, (left, top, across, tiles), exists, 4)
+    tl.store(depths + index, tl.where(is_drawn, ideal[2], 0.0), exists)
+    drawn = tl.sum(is_drawn.to(tl.int64))
+    if drawn > 0:
+        tl.atomic_add(totals, tl.sum(tiles.to(tl.int64)), sem="relaxed")
+        tl.atomic_add(totals + 1, drawn, sem="relaxed")
+        basis = harmonics(direction_of(row, view)[0])
+        higher = load_row(rest + index * REST, tl.where(is_drawn, has_rest, 0) > 0, REST)
+        shape = (conic[0] * (-0.5 * _LOG2_E), conic[1] * -_LOG2_E, conic[2] * (-0.5 * _LOG2_E))
+        values: Val = (centre[0], centre[1], shape[0], shape[1], shape[2], tl.log2(opacity))
+        for channel in tl.static_range(3):
+            colour = 0.5 + SH_DC * row[DC + channel]
+            for k in tl.static_range(15):
+                colour += basis[k] * higher[3 * k + channel]
+            values += (tl.maximum(colour, 0.0),)
+        values += (1.0 / ideal[2], tl.zeros_like(opacity), tl.zeros_like(opacity))
+        store_row(projected + index * PROJECTED, values, is_drawn, PROJECTED)
 
 
 @kernel
@@ -118,69 +138,90 @@ def project_backward(
     has_rest: tl.int32,
 ) -> None:
     """Add the gradient of each Gaussian that was seen, from its row of sums."""
-    index = (tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)
-    exists = index < count
-    index = tl.minimum(index, count - 1)
-    total = sums + index * ROW
-    weight = tl.load(total + SUM_WEIGHT)
-    is_seen = exists & (weight > 0)
-    row = _load_row(rows + index * ROW)
-    first = (tl.load(total + SUM_X), tl.load(total + SUM_X + 1))
-    second = (tl.load(total + SUM_XX), tl.load(total + SUM_XX + 1), tl.load(total + SUM_XX + 2))
-    found = footprint(row, view)
+    index, exists = own_gaussians(count)
+    is_seen = tl.load(sums + index * PROJECTED + SUM_WEIGHT, exists, 0.0) > 0
+    if tl.max(is_seen.to(tl.int32)) > 0:
+        uses_rest = tl.where(is_seen, has_rest, 0) > 0
+        for_row, for_rest = _gradients(rows, rest, view, projected, sums, index, is_seen, uses_rest)
+        _add(gradient + index * ROW, for_row, is_seen, ROW)
+        _add(rest_gradient + index * REST, for_rest, uses_rest, REST)
+
+
+@kernel
+def project_backward_and_update(
+    rows: Ptr,
+    rest: Ptr,
+    view: Ptr,
+    projected: Ptr,
+    sums: Ptr,
+    moments: Ptr,
+    rates: Ptr,
+    totals: Ptr,
+    count: tl.int32,
+    has_rest: tl.int32,
+) -> None:
+    """Step each Gaussian that was seen without storing its gradient, unless the loss's `totals` are not finite."""
+    index, exists = own_gaussians(count)
+    is_seen = tl.load(sums + index * PROJECTED + SUM_WEIGHT, exists, 0.0) > 0
+    checksum = 0.0
+    for k in tl.static_range(TOTALS):
+        checksum += tl.abs(tl.load(totals + k))
+    if (tl.max(is_seen.to(tl.int32)) > 0) & (checksum < 1e38):
+        uses_rest = tl.where(is_seen, has_rest, 0) > 0
+        for_row, for_rest = _gradients(rows, rest, view, projected, sums, index, is_seen, uses_rest)
+        scales = step_row(rows + index * ROW, moments + index * (2 * ROW), for_row, rates, is_seen)
+        step_rest(rest + index * REST, for_rest, scales, rates, uses_rest)
+
+
+@triton.jit
+def _gradients(
+    rows: Ptr, rest: Ptr, view: Ptr, projected: Ptr, sums: Ptr, index: Val, is_seen: Val, uses_rest: Val
+) -> Val:
+    """Return tuples with the gradients of a Gaussian's row and of its higher harmonics."""
+    row = load_row(rows + index * ROW, is_seen, ROW)
+    total = load_row(sums + index * PROJECTED, is_seen, PROJECTED)
+    first, second = total[SUM_X:SUM_XX], total[SUM_XX:SUM_RED]
     d_mean, d_scales, d_quaternion = footprint_backward(
-        view, found, first, second, tl.load(total + SUM_DEPTH)
+        view, footprint(row, view), first, second, total[SUM_DEPTH]
     )
 
+    shown = load_row(projected + index * PROJECTED, is_seen, PROJECTED)
     d_colour: Val = ()
     for channel in tl.static_range(3):
-        is_lit = tl.load(projected + index * ROW + RED + channel, is_seen, 0.0) > 0
-        d_colour += (tl.where(is_lit, tl.load(total + SUM_RED + channel), 0.0),)
+        d_colour += (tl.where(shown[RED + channel] > 0, total[SUM_RED + channel], 0.0),)
     direction, inverse_distance = direction_of(row, view)
     basis = harmonics(direction)
-    uses_rest = tl.where(is_seen, has_rest, 0) > 0
+    higher = load_row(rest + index * REST, uses_rest, REST)
     d_basis: Val = ()
+    for_rest: Val = ()
     for k in tl.static_range(15):
-        d_harmonic = tl.zeros_like(weight)
-        for channel in tl.static_range(3):
-            place = index * REST + 3 * k + channel
-            d_harmonic += d_colour[channel] * tl.load(rest + place, uses_rest, 0.0)
-            _add(rest_gradient + place, basis[k] * d_colour[channel], uses_rest)
-        d_basis += (d_harmonic,)
-    d_direction = harmonics_backward(direction, inverse_distance, d_basis)
-
-    out = gradient + index * ROW
-    for k in tl.static_range(3):
-        _add(out + k, d_mean[k] + d_direction[k], is_seen)
-        _add(out + 3 + k, d_scales[k], is_seen)
-        _add(out + DC + k, SH_DC * d_colour[k], is_seen)
-    for k in tl.static_range(4):
-        _add(out + 6 + k, d_quaternion[k], is_seen)
-    _add(out + 10, tl.load(total + SUM) * (1.0 - opacity_of(row)), is_seen)
-    _add(out + WEIGHT, weight, is_seen)
-    _add(out + ERROR, tl.load(total + SUM_ERROR), is_seen)
+        d_basis += (dot(d_colour, (higher[3 * k], higher[3 * k + 1], higher[3 * k + 2])),)
+        for_rest += scaled(basis[k], d_colour)
+    zeros = tl.zeros_like(total[SUM])
+    for_rest += (zeros, zeros, zeros)
+    d_mean = mixed(1.0, d_mean, 1.0, harmonics_backward(direction, inverse_distance, d_basis))
+    for_row = d_mean + d_scales + d_quaternion
+    for_row += (total[SUM] * (1.0 - opacity_of(row)),)
+    for_row += (d_colour[0] * SH_DC, d_colour[1] * SH_DC, d_colour[2] * SH_DC)
+    for_row += (total[SUM_WEIGHT], total[SUM_ERROR])
+    return for_row, for_rest
 
 
 @triton.jit
-def _load_row(row: Ptr) -> Val:
-    """Return a Gaussian's mean, log scales, quaternion and logit, as one tuple."""
-    values: Val = ()
-    for column in tl.static_range(DC):
-        values += (tl.load(row + column),)
-    return values
-
-
-@triton.jit
-def _tiles(middle: Val, square_radius: Val, pixels: Val) -> Val:
+def _tiles(middle: Val, square_radius: Val, pixels: Val, SIDE: tl.constexpr) -> Val:
     """Return the first of the tiles that an interval reaches along one axis, and their count."""
     radius = tl.sqrt(tl.maximum(square_radius, 0.0))
     low = tl.maximum(tl.floor(middle - radius + 0.5), 0.0)
     high = tl.minimum(tl.floor(middle + radius - 0.5), pixels - 1.0)
     is_inside = (low <= high) & (middle == middle)
-    first = tl.where(is_inside, low, 0.0).to(tl.int32) // TILE
-    return first, tl.where(is_inside, tl.where(is_inside, high, 0.0).to(tl.int32) // TILE - first + 1, 0)
+    first = tl.where(is_inside, low, 0.0).to(tl.int32) // SIDE
+    return first, tl.where(is_inside, tl.where(is_inside, high, 0.0).to(tl.int32) // SIDE - first + 1, 0)
 
 
 @triton.jit
-def _add(places: Ptr, values: Val, mask: Val) -> None:
-    tl.store(places, tl.load(places, mask, 0.0) + values, mask)
+def _add(rows: Ptr, values: Val, mask: Val, LENGTH: tl.constexpr) -> None:
+    before = load_row(rows, mask, LENGTH)
+    after: Val = ()
+    for k in tl.static_range(LENGTH):
+        after += (before[k] + values[k],)
+    store_row(rows, after, mask, LENGTH)
