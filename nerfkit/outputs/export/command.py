@@ -22,7 +22,7 @@ from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import Crop, box_in_run, crop_path, read_crop
 from nerfkit.runs.sharing import save_to_share
 
-_SLOW_TEXELS_A_VOXEL = 2  # each texel costs a ray, and the classic model is slow on a CPU
+_SLOW_TEXELS_A_VOXEL = 2  # the views that are baked grow with it, and the classic model is slow on a CPU
 
 
 class Exported(NamedTuple):
