@@ -25,6 +25,7 @@ from nerfkit.data.pixels import PixelStore
 from nerfkit.models.base import RenderOptions
 from nerfkit.models.registry import new_model
 from nerfkit.models.splats import budget
+from nerfkit.models.splats.floaters import camera_distances, is_before_near
 from nerfkit.models.splats.kernels.checks import random_gaussians
 from nerfkit.models.splats.model import SplatModel
 from nerfkit.outputs.renderer import Renderer
@@ -105,6 +106,27 @@ def test_a_room_has_no_haze_and_no_holes():
     assert max(hazy) < 0.2 and np.median(hazy) < 0.02
     upward = Camera.with_fov(look_at(np.array([0, 0, 3.0]), np.array([0, 0.1, 9]), np.eye(3)[0]), 90, 32, 32)
     assert Renderer(model).render(upward).rgba[..., 3].min() > 245  # no photo looks there
+
+
+def test_nothing_stays_before_a_near_plane_unless_the_cameras_walk():
+    circling = tiny().cameras("train")
+    camera = circling[0]
+    walking = [camera.moved(0.1 * step * camera.forward) for step in range(10)]
+    points = torch.tensor(camera.position + np.outer([1.0, 3.5, -1.0], camera.forward)).float()
+    for cameras, near, expected in (
+        (circling, 2, [1, 0, 0]),
+        (circling, 3.9, [1, 0, 0]),
+        (walking, 2, [0, 0, 0]),
+    ):
+        assert is_before_near(points, camera_distances(points, cameras), cameras, near).tolist() == expected
+
+    made = trainer_of(PixelStore(tiny().splits["train"], white=True), max_splats=200)
+    gaussians = made.model.gaussians
+    with torch.no_grad():
+        gaussians.means[0], gaussians.log_scales[0], gaussians.opacity_logits[0] = points[0], -3, 4
+    for step in range(24):  # an epoch, which densification follows
+        made.step(step, 0)
+    assert (gaussians.means - points[0]).norm(dim=1).min() > 0.5
 
 
 def assert_the_fused_step_is_the_general_one(white, masked, exposure, device="cpu"):

@@ -4,13 +4,16 @@ N  Gaussians
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.camera import Camera
 from nerfkit.host.process import trim_heap
 
+from .floaters import camera_distances, is_before_near
 from .kernels import types as t
 from .kernels.optimizer import SparseAdam
 from .kernels.packing import taken, with_padding
@@ -22,7 +25,6 @@ _MIN_OPACITY = 0.02
 # Haze is faint Gaussians that are large beside their distance from a camera. One goes if its opacity is less than this
 # times its longest deviation over that distance.
 _HAZE = 2.5
-_AT_ONCE = 4096  # Gaussians, whose distances from the cameras fit in the cache
 _MAX_GROWTH = 0.6  # of the count, at one time
 # Two halves, this many deviations from the middle of the longest axis, look much like the whole.
 _SHIFT, _SHRINK, _FADE = 0.6, 0.75, 0.75
@@ -31,17 +33,26 @@ _YOUNG = 3.0  # updates that the halves are taken to have had, so that their mea
 
 
 def densify(
-    optimizer: SparseAdam, count: int, goal: int, is_kept: Tensor, epochs: float, eyes: Tensor
+    optimizer: SparseAdam,
+    count: int,
+    goal: int,
+    is_kept: Tensor,
+    epochs: float,
+    cameras: Sequence[Camera],
+    near: float,
 ) -> tuple[GaussianRows, int]:
     """Return new Gaussians, as near to `goal` as one round gets, and their count. The optimiser is bound to them.
 
-    It goes by the sums that the optimiser has gathered over `epochs`, and by the cameras' [C, 3] positions.
+    It goes by the sums that the optimiser has gathered over `epochs`, and by the cameras and the scene's `near`.
     Those that `is_kept` marks are never pruned.
     """
     rows, moments = optimizer.gaussians.rows[:count], optimizer.moments[:count]
     sizes = rows[:, t.LOG_SCALE : t.QUATERNION].amax(dim=1).exp()
     weights = (moments[:, t.WEIGHT] / epochs).masked_fill_(is_kept, math.inf)
-    min_opacities = (_HAZE * sizes / _distances(rows[:, t.MEAN : t.LOG_SCALE], eyes)).clamp_(min=_MIN_OPACITY)
+    means = rows[:, t.MEAN : t.LOG_SCALE]
+    distances = camera_distances(means, cameras)
+    weights.masked_fill_(is_before_near(means, distances, cameras, near) & ~is_kept, 0)
+    min_opacities = (_HAZE * sizes / distances).clamp_(min=_MIN_OPACITY)
     is_alive = (weights > _MIN_WEIGHT) & (rows[:, t.LOGIT].sigmoid() > min_opacities) | is_kept
     if goal < is_alive.sum():
         is_alive &= _largest(weights * is_alive, goal)
@@ -66,15 +77,6 @@ def densify(
         moments[places, t.ROW + t.AGE] = _YOUNG
     optimizer.bind(gaussians, moments)
     return gaussians, len(sources)
-
-
-def _distances(means: Tensor, eyes: Tensor) -> Tensor:
-    """Return the [N] distances to the nearest camera."""
-    middle = eyes.mean(dim=0)
-    means, eyes = means - middle, eyes - middle
-    squares = eyes.square().sum(dim=1, keepdim=True)
-    nearest = [torch.addmm(squares, eyes, part.T, alpha=-2).amin(dim=0) for part in means.split(_AT_ONCE)]
-    return (torch.cat(nearest) + means.square().sum(dim=1)).clamp_(min=0).sqrt_()
 
 
 def _halves(rows: Tensor) -> tuple[Tensor, Tensor]:

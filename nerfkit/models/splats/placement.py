@@ -18,6 +18,7 @@ from nerfkit.models.ray_model import RayModel
 
 from .budget import Budget
 from .dome import DOME_COUNT, FARTHEST, dome
+from .floaters import camera_distances, is_before_near
 from .kernels import types as t
 from .kernels.packing import blank
 from .kernels.types import GaussianRows
@@ -103,6 +104,9 @@ def _surface_points(
         points = Points(rays.at(depths[:, None])[:, 0], colours, depths / camera.fx)
         parts.append(points.take(((is_solid | is_opaque) & (depths > 0)).nonzero()[:, 0]))
     points = Points._make(torch.cat(each) for each in zip(*parts, strict=True))
+    if len(points.places):
+        distances = camera_distances(points.places, nerf.cameras)
+        points = points.take(~is_before_near(points.places, distances, nerf.cameras, nerf.model.near))
     if not len(points.places):
         raise RunError("the NeRF has no surfaces to put Gaussians on. Train for longer, or check the cameras")
     return points

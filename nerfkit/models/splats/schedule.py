@@ -43,7 +43,7 @@ _MAX_ROUNDS = 24
 # The transmittance at which training stops a pixel, at first and at last. Stopping early saves a third of the blending,
 # and lets that much of the background through.
 _CUTS = 0.03, 0.002
-_PIXEL_VIEWS, _MAX_EYES = 24, 400  # cameras that are sampled for the pixels' sizes, and to find haze
+_PIXEL_VIEWS = 24  # cameras that are sampled for the pixels' sizes
 
 
 @dataclass
@@ -199,8 +199,9 @@ class SplatSchedule(Schedule):
         is_kept = is_in_dome(means, self._model.subject)
         self._rasteriser.release()
         epochs = course.pixels / len(self._store.rgba)
-        eyes = means.new_tensor(np.array([camera.position for camera in subsample(self._cameras, _MAX_EYES)]))
-        gaussians.adopt(*densify(self._adam, len(gaussians), goal, is_kept, epochs, eyes))
+        gaussians.adopt(
+            *densify(self._adam, len(gaussians), goal, is_kept, epochs, self._cameras, self._model.near)
+        )
         course.round_progress = self._progress
         course.pixels = course.photos = 0.0
 
