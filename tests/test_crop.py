@@ -147,3 +147,14 @@ def test_a_turntable_is_a_smooth_loop_among_the_cameras_with_the_box_in_frame(de
 
 def test_a_stray_camera_does_not_stretch_the_arc():
     assert covered_arc(np.radians([170, 180, -170, -160, 20])) == pytest.approx(np.radians([170, 200]))
+
+
+def test_a_crop_that_is_switched_off_is_kept_for_crop_on(nerfkit):
+    shutil.copytree(STORED / "hash", "run")
+
+    def opacity(apply, *flags):
+        Path("run/crop.json").write_text(json.dumps({"centre": [0, 0, 0], "size": [0.4] * 3, "apply": apply}))
+        nerfkit("render", "run", "--out", "a.png", "--frames", 1, "--path", "cameras", "--alpha", *flags)
+        return int(iio.imread("a.png")[..., 3].sum())
+
+    assert 0 < opacity(True) == opacity(False, "--crop", "on") < opacity(False) / 2

@@ -11,9 +11,10 @@ from nerfkit.cameras.box import Box
 from nerfkit.cameras.poses import look_at
 from nerfkit.outputs import scene_page
 from nerfkit.outputs.renderer import renderer_of
-from nerfkit.outputs.scene_page import Below, refitting
+from nerfkit.outputs.scene_page import Below
 from nerfkit.outputs.scene_page.views import PageView, angles_of, direction_at
 from nerfkit.outputs.scores import psnr
+from nerfkit.outputs.splat_files import refitting
 from nerfkit.outputs.splat_files.from_run import chosen_splats
 from nerfkit.outputs.splat_files.spz import decode_spz
 from tests.page_scenes import ROOM, UP, WrittenPage, rooms, statue

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from nerfkit.outputs.scene_page import Below
-from nerfkit.outputs.scene_page.refitting import with_splats
 from nerfkit.outputs.scene_page.views import Framing, PageView
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.splat_files.from_run import chosen_splats
+from nerfkit.outputs.splat_files.refitting import with_splats
 from nerfkit.runs.checkpoint import save_checkpoint
 from tests.browser import new_browser, page_in
 from tests.helpers import until

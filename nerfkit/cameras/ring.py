@@ -33,9 +33,8 @@ _AIMS = 0.3 * np.array([[0, 0, 0], [1, 0, 1], [1, 0, -1], [-1, 0, 1], [-1, 0, -1
 
 class Ring(NamedTuple):
     box: Box
-    table: (
-        np.ndarray
-    )  # for each of _AZIMUTHS: the distance, the elevation, and the spread of the cameras' elevations
+    # For each of _AZIMUTHS: the distance, the elevation, and the spread of the cameras' elevations.
+    table: np.ndarray
     first: float = 0.0  # azimuth of the arc that may be used
     last: float = math.tau
     shrink: float = 1.0  # a factor on the distances

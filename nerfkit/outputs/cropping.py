@@ -36,7 +36,7 @@ def crop_to_export(
     """
     if wanted is False:
         return None, None
-    if stored := read_crop(crop_path(run), checkpoint):
+    if stored := read_crop(crop_path(run), checkpoint, even_if_off=bool(wanted)):
         log.info("Applying the crop in %s. --crop off exports everything.", crop_source(run))
         return stored, None
     if wanted:

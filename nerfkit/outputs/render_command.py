@@ -64,7 +64,7 @@ def render_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: 
 
 def _camera_path(run: Path, checkpoint: Checkpoint, renderer: Renderer, request: RenderRequest) -> CameraPath:
     """Return the requested path with its crop, which by default is the path's own, or else the run's."""
-    crop = read_crop(crop_path(run), checkpoint)
+    crop = read_crop(crop_path(run), checkpoint, even_if_off=bool(request.crop))
     is_applied = bool(crop) if request.crop is None else request.crop
     found = points = None
     if not crop and (request.crop or request.path == "turntable"):

@@ -34,9 +34,8 @@ class PhotoFit(NamedTuple):
 class Review(NamedTuple):
     trained: list[PhotoFit]
     held_out: list[PhotoFit]
-    video_coverage: dict[
-        float, float
-    ]  # by the second, the share of the frame that a photo saw from that side
+    # By the second, the share of the frame that a photo saw from that side.
+    video_coverage: dict[float, float]
 
 
 def review(

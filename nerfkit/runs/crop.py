@@ -35,10 +35,10 @@ def crop_path(run: Path) -> Path:
     return companion(run, "crop.json")
 
 
-def read_crop(path: Path, checkpoint: Checkpoint) -> Crop | None:
+def read_crop(path: Path, checkpoint: Checkpoint, even_if_off: bool = False) -> Crop | None:
     """Return the run's crop, as `read_stored_crop` finds it, unless that is switched off."""
     stored = read_stored_crop(path, checkpoint)
-    return stored.crop if stored and stored.is_applied else None
+    return stored.crop if stored and (stored.is_applied or even_if_off) else None
 
 
 def read_stored_crop(path: Path, checkpoint: Checkpoint) -> StoredCrop | None:

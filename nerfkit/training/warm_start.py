@@ -97,9 +97,8 @@ def _train(model: Representation, store: PixelStore) -> dict[str, Tensor]:
     trainer = Trainer(model, store, {})
     broadcast_weights(world, model)
     step, elapsed_s = 0, 0.0
-    started_at = (
-        time.perf_counter()
-    )  # only now, or in a short run finding the bounds would leave no time for steps
+    # Only now, or in a short run finding the bounds would leave no time for steps.
+    started_at = time.perf_counter()
     with (
         StopRequest() as stop,
         contextlib.closing(start_monitor(trainer, 0, 0.0, None)) as monitor,

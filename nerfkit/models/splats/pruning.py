@@ -9,13 +9,12 @@ from torch import Tensor
 from nerfkit.host.progress import progress_bar
 
 from .kernels import types as t
-from .kernels.packing import zeros_like
+from .kernels.packing import INVISIBLE, zeros_like
 from .kernels.rasteriser import Rasteriser
 from .kernels.types import GaussianRows, Images, View
 
 # Removing a Gaussian makes its neighbours matter more, so they are removed in rounds, or whole patches would go.
 _KEPT_IN_A_ROUND, _MAX_ROUNDS = 0.8, 4
-_INVISIBLE = -80.0  # a logit
 
 
 def most_important(
@@ -34,7 +33,7 @@ def most_important(
     random = torch.Generator().manual_seed(0)
     for done in progress_bar(range(1, rounds + 1), "Pruning", rounds):
         own = logits[candidates]
-        logits.fill_(_INVISIBLE)[candidates] = own
+        logits.fill_(INVISIBLE)[candidates] = own
         scores = _squared_changes(rasteriser, gaussians, views, random)[candidates]
         scores[is_kept[candidates]] = math.inf
         candidates = candidates[scores.topk(round(total * (count / total) ** (done / rounds))).indices]

@@ -13,10 +13,10 @@ from nerfkit.outputs.cropping import crop_to_export
 from nerfkit.outputs.export.options import ExportOptions
 from nerfkit.outputs.renderer import Renderer
 from nerfkit.outputs.scene_page import write_scene_page
-from nerfkit.outputs.scene_page.refitting import refitted
 from nerfkit.outputs.splat_files.from_run import HALF_TURN, chosen_splats, upright_transform
 from nerfkit.outputs.splat_files.gltf import encode_glb
 from nerfkit.outputs.splat_files.ply import encode_ply
+from nerfkit.outputs.splat_files.refitting import refitted
 from nerfkit.outputs.splat_files.spz import encode_spz
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.runs.crop import crop_path, read_crop
@@ -69,5 +69,5 @@ def write_splats(
 
 
 def write_page(checkpoint: Checkpoint, renderer: Renderer, box: Box | None, options: ExportOptions) -> None:
-    title = Path(checkpoint.settings.data.datadir.removeprefix("builtin:")).stem
+    title = options.out.stem  # the data's name could be that of the user's home folder
     write_scene_page(options.out, checkpoint, renderer, box, title, options.max_splats)

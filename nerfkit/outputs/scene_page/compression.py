@@ -7,9 +7,9 @@ import numpy as np
 
 from nerfkit.data.scene import subsample
 from nerfkit.outputs.renderer import Renderer
-from nerfkit.outputs.scene_page.refitting import refitted, with_splats
 from nerfkit.outputs.scores import psnr
 from nerfkit.outputs.splat_files.from_run import chosen_splats
+from nerfkit.outputs.splat_files.refitting import refitted, with_splats
 from nerfkit.outputs.splat_files.rounding import with_rounded_geometry
 from nerfkit.outputs.splat_files.splats import Splats
 from nerfkit.outputs.splat_files.spz import encode_spz
@@ -25,10 +25,8 @@ _HEAVIER = 1.09  # the Gaussians that matter most take this many times the avera
 _FEWER = 0.85  # of them are kept, each time that even the coarsest step does not fit
 
 _MAX_SPLATS = 2048**2  # a texture of this size is the largest that every device has
-_SAMPLE, _RUN = (
-    30_000,
-    1000,
-)  # Gaussians from which a size is forecast, in runs, since neighbours compress well
+# Gaussians from which a size is forecast, in runs, since neighbours compress well.
+_SAMPLE, _RUN = 30_000, 1000
 _CLOSE_ENOUGH = 38.0  # dB against the whole model, above which refitting would gain nothing visible
 _CHECK_VIEWS = 5
 

@@ -31,11 +31,8 @@ _MIN_PART = 0.002  # the share of the faces below which a connected component is
 _VIEW_POINTS = 20_000
 _NEAR = 1.5  # times the median distance of what the cameras see
 _OUTLIERS = 2e-4
-_NOISE_VIEWS, _NOISE_PAIRS, _NOISE_STRIDE = (
-    12,
-    8,
-    7,
-)  # views, their neighbours and pixels, on which noise is measured
+# Views, their neighbours and pixels, on which noise is measured.
+_NOISE_VIEWS, _NOISE_PAIRS, _NOISE_STRIDE = 12, 8, 7
 _SAME_SURFACE = 0.05  # as a share of the box. Depths that differ by more are of two surfaces.
 _CHUNK = 1 << 17
 
@@ -128,9 +125,8 @@ def near_surfaces(views: Sequence[DepthMap]) -> Box:
 
 
 def _near_a_surface(views: Sequence[DepthMap], low: Tensor, voxel: float, shape: list[int]) -> Tensor:
-    padded = torch.zeros(
-        [length + 2 for length in shape], dtype=torch.bool
-    )  # its border takes what is outside
+    # Its border takes what is outside.
+    padded = torch.zeros([length + 2 for length in shape], dtype=torch.bool)
     for view in views:
         voxels = ((view.points() - low) / voxel + 1).round_().clamp_(torch.zeros(3), torch.tensor(shape) + 1)
         padded[voxels.long().unbind(dim=1)] = True

@@ -32,9 +32,8 @@ class FileControls(abc.ABC):
         self._content: bytes | None = None  # what the page shows. None stands for no file.
         self._is_read = False
         self._problem = ""  # why the file cannot be used
-        self._history: list[
-            tuple[bytes | None, bytes | None]
-        ] = []  # the content before and after each action
+        # The content before and after each action.
+        self._history: list[tuple[bytes | None, bytes | None]] = []
         self._lock = threading.RLock()
 
     @abc.abstractmethod

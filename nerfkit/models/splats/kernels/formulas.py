@@ -133,9 +133,8 @@ def ideal_lens(point: V, view: V) -> V:
     off_axis = sqrt(off_square)
     angle = angle_from_axis(off_axis, z, distance)
     scale = where(is_fisheye, angle / off_axis, 1.0 / z)
-    bend = where(
-        is_fisheye, (z / square - scale) / off_square, 0.0
-    )  # twice the scale's slope in `off_square`
+    # Twice the scale's slope in `off_square`.
+    bend = where(is_fisheye, (z / square - scale) / off_square, 0.0)
     u, v = x * scale, y * scale
     limit_u, limit_v = number(view, LIMITS), number(view, LIMITS + 1)
     shear_u = where(is_fisheye, x / square, clamp(u, -limit_u, limit_u) * scale)

@@ -8,7 +8,7 @@ from nerfkit.compute.buffers import huge_zeros
 from . import types as t
 from .types import GaussianRows
 
-_INVISIBLE = -80.0  # a logit
+INVISIBLE = -80.0  # a logit
 
 
 def zero_rows(count: int, columns: int, device: torch.device) -> Tensor:
@@ -31,7 +31,7 @@ def blank(count: int, device: torch.device) -> GaussianRows:
 def with_padding(gaussians: GaussianRows, count: int) -> GaussianRows:
     """Make the rows from `count` on invisible."""
     gaussians.rows[count:, t.QUATERNION] = 1
-    gaussians.rows[count:, t.LOGIT] = _INVISIBLE
+    gaussians.rows[count:, t.LOGIT] = INVISIBLE
     return gaussians
 
 
