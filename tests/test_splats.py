@@ -251,7 +251,7 @@ def test_the_budget_follows_the_time_and_the_memory(monkeypatch):
 
 def test_the_nerf_is_trained_within_max_time_and_gives_its_poses_and_exposure(nerfkit):
     said = nerfkit(*SPLAT, "--max_time", 1.5, "--hash_bits", 14, "--refine_poses", "--exposure").out
-    assert "First a hash model finds the surfaces, in 0.94 s" in said and "have no effect" not in said
+    assert "First a hash model finds the surfaces, in 0.938 s" in said and "have no effect" not in said
     state = open_run(Path("logs/tiny-splat"), for_training=True)
     assert 0.9 < state.training["splats.started_s"] <= state.elapsed_s and state.elapsed_s >= 1.5
     assert len(state.cameras["refined"]) == 24 and Path("logs/tiny-splat/refined/transforms.json").exists()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nerfkit.cameras.rays import camera_rays
+from nerfkit.cameras.rays import Rays, camera_rays
 from nerfkit.data.pixels import PixelStore, fills_the_frame
 from nerfkit.errors import RunError
 from nerfkit.models.base import RenderOptions, Representation, TrainedNerf
@@ -89,27 +89,36 @@ def _surface_points(
 ) -> Points:
     """Return up to `count` points where the NeRF has a surface behind a photo's pixel, with that pixel's colour."""
     assert isinstance(nerf.model, RayModel)
-    is_opaque = fills_the_frame(store)
-    parts = []
+    photos = []
     for index, camera in enumerate(nerf.cameras):
         pixels = _chosen_pixels(store, index, -(-count // len(nerf.cameras)), random)
-        rays = camera_rays(camera, pixels)
-        sight = RayModel.render_rays(nerf.model, rays.to(nerf.model.backend.device), RenderOptions())
-        is_solid = sight.opacity.cpu() > _SOLID
-        # An opaque photo shows something everywhere. Where the NeRF has nothing, that is the sky.
-        depths = torch.where(is_solid, sight.depth.cpu(), math.inf)
-        depths = depths.minimum(farthest / rays.directions.norm(dim=1))
-        photo = torch.from_numpy(store.image(index).reshape(-1, 4)[pixels.numpy(), :3])
-        colours = photo / 255 / nerf.gains[index]
-        points = Points(rays.at(depths[:, None])[:, 0], colours, depths / camera.fx)
-        parts.append(points.take(((is_solid | is_opaque) & (depths > 0)).nonzero()[:, 0]))
-    points = Points._make(torch.cat(each) for each in zip(*parts, strict=True))
+        colours = torch.from_numpy(store.image(index).reshape(-1, 4)[pixels.numpy(), :3]) / 255
+        focals = torch.full((len(pixels),), camera.fx)
+        photos.append((*camera_rays(camera, pixels), colours / nerf.gains[index], focals))
+    origins, directions, colours, focals = (torch.cat(each) for each in zip(*photos, strict=True))
+    del photos
+    rays = Rays(origins, directions)
+    # An opaque photo shows something everywhere. Where the NeRF has nothing, that is the sky.
+    solid_depths = _solid_depths(nerf.model, rays)
+    depths = solid_depths.minimum(farthest / directions.norm(dim=1))
+    points = Points(rays.at(depths[:, None])[:, 0], colours, depths / focals)
+    points = points.take((solid_depths.isfinite() | fills_the_frame(store)) & (depths > 0))
     if len(points.places):
         distances = camera_distances(points.places, nerf.cameras)
         points = points.take(~is_before_near(points.places, distances, nerf.cameras, nerf.model.near))
     if not len(points.places):
         raise RunError("the NeRF has no surfaces to put Gaussians on. Train for longer, or check the cameras")
     return points
+
+
+def _solid_depths(model: RayModel, rays: Rays) -> Tensor:
+    """Return the depth of each ray's surface, or infinity. A GPU needs many photos' rays at once to be busy."""
+    depths = torch.empty(len(rays.origins))
+    for start in range(0, len(depths), model.strip_pixels):
+        some = slice(start, start + model.strip_pixels)
+        sight = RayModel.render_rays(model, rays.take(some).to(model.backend.device), RenderOptions())
+        depths[some] = torch.where(sight.opacity > _SOLID, sight.depth, math.inf).cpu()
+    return depths
 
 
 def _chosen_pixels(store: PixelStore, index: int, count: int, random: np.random.Generator) -> Tensor:

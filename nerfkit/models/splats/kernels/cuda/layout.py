@@ -5,9 +5,10 @@ import triton.language as tl
 
 from nerfkit.compute.triton_language import Ptr, Val
 
-TILE_WIDTH, TILE_HEIGHT = tl.constexpr(16), tl.constexpr(8)
+# The fullest tile decides how long blending takes, so tiles are small.
+TILE_WIDTH, TILE_HEIGHT = tl.constexpr(8), tl.constexpr(8)
 CHUNK = tl.constexpr(4)  # of a tile's Gaussians, that are loaded at once
-BLOCK = tl.constexpr(64)  # Gaussians in a program, with one in each thread
+BLOCK = tl.constexpr(128)  # Gaussians in a program, with one in each thread
 WARPS = int(BLOCK) // 32
 
 PROJECTED = tl.constexpr(12)
