@@ -115,7 +115,7 @@ def _on_framing(cameras: Sequence[Camera], box: Box) -> Iterator[str]:
     distances = np.linalg.norm(offsets, axis=1)
     low, high = np.degrees(np.quantile(np.arcsin(offsets[:, 1] / distances), [0.05, 0.95]))
     if high - low < _MIN_ELEVATION_RANGE:
-        yield f"All the views are from {low:.0f}° to {high:.0f}° above the subject. Add a circle at another height."
+        yield f"All the views are from {low:z.0f}° to {high:z.0f}° above the subject. Add a circle at another height."
     if (fill := np.median([_frame_share(camera, box) for camera in cameras])) < _MIN_FILL:
         yield f"The subject spans only {fill:.0%} of the frame. Move closer, and it gets more detail."
 
