@@ -87,6 +87,7 @@ def test_it_trains_and_scores(run, nerfkit):
     assert json.loads(nerfkit("doctor", run.path, "--json").out)["findings"] == []
 
 
+@pytest.mark.slow
 def test_a_room_has_no_haze_and_no_holes():
     settings = {"model": "splat", "N_iters": 600, "hash_bits": 15, "device": "cpu"}
     model = open_run(api.fit("builtin:room", **settings).path).model
