@@ -92,6 +92,10 @@ class Camera:
             return self
         return self.resized(max(1, int(self.width / factor)), max(1, int(self.height / factor)))
 
+    def shrunk_to(self, pixels: float) -> "Camera":
+        """Return the view downscaled to at most this many pixels."""
+        return self.shrunk(math.sqrt(self.pixels / pixels))
+
     def window(self, left: int, top: int, right: int, bottom: int) -> "Camera":
         """Return the camera that sees only this rectangle of the image, whose edges are in pixels."""
         moved = replace(self, cx=self.cx - left, cy=self.cy - top, whole=self.whole or self)

@@ -1,6 +1,5 @@
 """The video of a reconstruction."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +19,7 @@ _BIT_RATE, _LONG_BIT_RATE = 2_500_000, 1_200_000
 
 def framed_like(photo: Camera, camera: Camera) -> Camera:
     """Return a path's camera with the photo's size, up to full HD, and square pixels. It shows all that it did."""
-    photo = photo.shrunk(math.sqrt(photo.pixels / _MAX_PIXELS))
+    photo = photo.shrunk_to(_MAX_PIXELS)
     width = max(2, photo.width // 2 * 2)  # H.264 needs even sides
     height = max(2, photo.height // 2 * 2)
     focal = min(camera.fx * width / camera.width, camera.fy * height / camera.height)

@@ -54,7 +54,7 @@ def chosen_splats(
     if max_splats and max_splats < len(indices):
         assert isinstance(renderer.model, GaussianModel)
         cameras = subsample(checkpoint.training_cameras, _VIEWS)
-        cameras = [camera.shrunk(math.sqrt(camera.pixels / _VIEW_PIXELS)) for camera in cameras]
+        cameras = [camera.shrunk_to(_VIEW_PIXELS) for camera in cameras]
         indices = renderer.model.most_important(cameras, torch.from_numpy(indices), max_splats).cpu().numpy()
     return splats.take(indices)
 

@@ -1,7 +1,6 @@
 """Closing the gaps that pruning leaves, by fitting the remaining Gaussians to the whole model's images."""
 
 import copy
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,9 +34,7 @@ def with_splats(renderer: Renderer, splats: Splats) -> Renderer:
 
 def refitted(splats: Splats, renderer: Renderer, cameras: Sequence[Camera]) -> Splats:
     """Return some of the renderer's Gaussians, changed so that they look more like all of them from these cameras."""
-    cameras = [
-        camera.shrunk(math.sqrt(camera.pixels / _VIEW_PIXELS)) for camera in subsample(cameras, _VIEWS)
-    ]
+    cameras = [camera.shrunk_to(_VIEW_PIXELS) for camera in subsample(cameras, _VIEWS)]
     targets = [torch.from_numpy(renderer.render(camera).rgb) for camera in cameras]
     model = with_splats(renderer, splats).model
     parameters = {name: model.field_module.get_parameter(name).requires_grad_() for name in _RATES}

@@ -97,7 +97,7 @@ class ProgressiveView:
         limit = min(whole.pixels, _MAX_PIXELS)
         least = _MIN_WHOLE_PIXELS if self.renderer.model.renders_whole_images else _MIN_PIXELS
         pixels = min(max(pixels, least), limit)
-        self._camera = whole.shrunk(math.sqrt(whole.pixels / pixels))
+        self._camera = whole.shrunk_to(pixels)
         self._row = 0
         self._is_largest = pixels == limit
 
