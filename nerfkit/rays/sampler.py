@@ -33,6 +33,8 @@ class SamplerKernels:
     """The operations of the sampler that a model may replace with kernels. These are plain torch."""
 
     has_fixed_shapes = False  # True if no shape may depend on the data, so that a CUDA graph can replay it
+    # The most samples of an image that the field works on at once, however many it is given.
+    image_block = sys.maxsize
 
     def __init__(self, max_samples: int) -> None:
         self.max_samples = max_samples  # that the field should be given at once
@@ -86,10 +88,13 @@ class RaySampler:
                 self._probes_in(grid)  # they are copied to the GPU, which a graph may not do
             most = min(backend.chunks.rays, backend.budget.max_rays(max_samples, self.counts))
             return split_evenly(range(count), -(-count // most))
+        blocks = split_evenly(range(count), -(-count // backend.chunks.torch_rays(backend.device)))
+        if not batch.is_training and kernels.image_block <= max_samples:
+            return blocks
         parts = []
         rays = self.space.rays(batch.rays)
         scouts = self._scouts(batch)
-        for block in split_evenly(range(count), -(-count // backend.chunks.torch_rays(backend.device))):
+        for block in blocks:
             some = slice(block.start, block.stop)
             own_scouts = None if scouts is None else scouts[some]
             coarse = self._coarse(rays.take(some), grid, kernels, own_scouts).sum(dim=1)

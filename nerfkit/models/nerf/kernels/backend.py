@@ -60,6 +60,7 @@ class NerfKernels:
         self.for_images = self.plain
         if not (backend.is_reference or refines_poses):
             self.for_images = NerfRenderer(_tuned(backend.device, backend.precision)[1], backend.work)
+            self.for_images.image_block = _CPU_BLOCK if backend.device.type == "cpu" else _GPU_BLOCK
         self.for_training = self.for_images
         if backend.budget:
             from .cuda.renderer import TritonNerfRenderer

@@ -22,7 +22,8 @@ from .reference import encode
 from .types import Network
 
 _GRAIN = 256  # block sizes are multiples of this
-_MIN_ADVANCE = 16  # samples by which a ray advances in one round
+# Samples by which a ray advances in one round. On a GPU, a round's launches cost more than hidden samples do.
+_CPU_ADVANCE, _GPU_ADVANCE = 16, 256
 
 _activations, _scratch = BufferPool(), BufferPool()
 
@@ -77,8 +78,9 @@ class _BlockedQuery(torch.autograd.Function):
         cursor = end - counts[counts > 0]
         thickness = points.new_zeros(len(end))
         evaluated = 0
+        min_advance = _GPU_ADVANCE if points.is_cuda else _CPU_ADVANCE
         while len(end):
-            advance = min(max(_MIN_ADVANCE, block_rows // len(end)), int((end - cursor).max()))
+            advance = min(max(min_advance, block_rows // len(end)), int((end - cursor).max()))
             window = cursor[:, None] + torch.arange(advance, device=points.device)  # [rays, advance]
             present = window < end[:, None]
             chosen = window[present]
