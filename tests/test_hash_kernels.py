@@ -1,11 +1,13 @@
 """Each of the hash model's CPU kernels against its plain twin, and the twins against what they should compute."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,36 +16,28 @@ import torch
 
 from nerfkit.cameras.lens import Lens
 from nerfkit.cameras.rays import Rays, camera_table
-from nerfkit.compute.buffers import as_arrays
 from nerfkit.compute.chunks import ChunkSizes
 from nerfkit.compute.random import uniforms
+from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.work import Work
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.hashgrid.field import HashField
-from nerfkit.models.hashgrid.kernels.cpu import (
-    compositing,
-    encoding,
-    estimator,
-    layout,
-    marching,
-    muon,
-    network,
-    rmsprop,
-)
+from nerfkit.models.hashgrid.kernels.cpu import layout, marching, network
+from nerfkit.models.hashgrid.kernels.cpu.muon import CpuMuon
 from nerfkit.models.hashgrid.kernels.cpu.renderer import CpuHashRenderer
+from nerfkit.models.hashgrid.kernels.cpu.rmsprop import CpuSparseRmsprop
 from nerfkit.models.hashgrid.kernels.optimizers import Muon, SparseRmsprop
 from nerfkit.models.hashgrid.kernels.reference import network as plain_network
-from nerfkit.models.hashgrid.kernels.reference.estimator import estimate
 from nerfkit.models.hashgrid.kernels.reference.marching import march, rigid_gradients
 from nerfkit.models.hashgrid.kernels.reference.network import blend, locate
-from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, render_columns, thin
+from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, thin
 from nerfkit.models.hashgrid.kernels.renderer import unjittered
 from nerfkit.models.hashgrid.kernels.types import (
     ENCODED,
     FEATURES,
-    GEOMETRY,
     LEVELS,
+    RENDERED_COLUMNS,
     TUNED,
     WEIGHTS,
     Marching,
@@ -75,11 +69,6 @@ def rough_net(bits=10):
     return field.net()
 
 
-def new_lists(size=1024):
-    entries = np.zeros(size + 2 * layout.AHEAD, np.int32)
-    return layout.Lists(np.full(size, -1, np.int32), entries, np.zeros((size, FEATURES), np.float32))
-
-
 def ragged_cells(share=0.2):
     cells = torch.zeros(24, 20, 28, dtype=torch.bool)
     cells[1:-1, 1:-1, 1:-1] = torch.rand(22, 18, 26) < share
@@ -87,7 +76,7 @@ def ragged_cells(share=0.2):
     return cells
 
 
-def awkward_rays(count=layout.GROUP):
+def awkward_rays(count=64):
     origins = torch.nn.functional.normalize(torch.randn(count, 3), dim=1) * 3
     directions = (torch.randn(count, 3) * 0.9 - origins) * 0.3
     origins[0], directions[1] = torch.zeros(3), -directions[1]  # from inside, and facing away
@@ -107,15 +96,12 @@ def test_sampling_pixels(white, has_mask):
     store = PixelStore(frames, white)
     arrays, cpu = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1])), torch.device("cpu")
     images = TrainingImages(*arrays, camera_table(store.cameras).float(), float(white), 0.7)
-    tiles, key, tables = ErrorMap(store, cpu, cpu).tiles, 0xFEDCBA98, []
-    whole, split = [range(20_001)], [range(77), range(77, 77), range(77, 20_001)]
-    for kernels, parts in ((plain_pixels, whole), (pixels, split)):
-        chosen = [kernels.tile_pixels(images, tiles, key, part, 20_001) for part in parts]
-        pairs = zip(chosen, parts, strict=True)
-        rows = [kernels.gather_batch(images, *each, key, part.start) for each, part in pairs]
-        tables.append(torch.cat(rows))
-    np.testing.assert_allclose(*tables, atol=2e-6, rtol=1e-6)
-    places, batch = torch.cat([each[0] for each in chosen]), RayBatch.of(tables[1], None)
+    tiles, key = ErrorMap(store, cpu, cpu).tiles, 0xFEDCBA98
+    chosen = plain_pixels.tile_pixels(images, tiles, key, range(20_001), 20_001)
+    parts = range(77), range(77, 77), range(77, 20_001)
+    table = torch.cat([pixels.sample_batch(images, tiles, key, part, 20_001) for part in parts])
+    np.testing.assert_allclose(table, plain_pixels.gather_batch(images, *chosen, key, 0), atol=2e-6, rtol=1e-6)
+    places, batch = chosen[0], RayBatch.of(table, None)
     assert len(places.unique()) > 0.95 * len(store.rgba)
     assert ((batch.weight > 0).numpy() == (store.usable[places] if has_mask else True)).all()
     # Where a pixel is clear, the truth is whatever background its ray was given.
@@ -135,14 +121,17 @@ def test_the_random_numbers_are_even_and_unrelated():
 @pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
 @pytest.mark.parametrize("space", [MARCHING, CURVED], ids=["bounded", "contracted"])
 def test_marching(space, spacing, share):
-    rays, cells, settings = awkward_rays(), ragged_cells(share), space._replace(spacing=spacing)
-    expected, scratch = march(rays, cells, settings), layout.new_scratch(128)
+    rays, cells, settings = awkward_rays(layout.POOL + 70), ragged_cells(share), space._replace(spacing=spacing)
+    expected, scratch = march(rays, cells, settings), layout.new_scratch(0)
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
-    live = marching.launch(rays.numpy(), grids, settings, scratch)
+    volume = by_pointer(layout.Volume(rough_net(), network.new_matrices(False), grids, settings))
+    out = np.full((len(rays), RENDERED_COLUMNS), np.nan, np.float32)
+    live, start = marching.refill(volume, scratch, 0, rays.numpy(), 0, len(rays), out)
     while live:
-        live, count = marching.advance(grids, scratch, live, 3)
-        for place in range(3, 3 + count):
-            found[scratch.owners[place]].append(scratch.points[:, place].copy())
+        for lane, owner in enumerate(scratch.pool[layout.OWNER, :live].view(np.int32)):
+            found[owner].append(scratch.pool[:3, lane].copy())
+        live, start = marching.refill(volume, scratch, live, rays.numpy(), start, len(rays), out)
+    assert np.isfinite(out).all()
     counts = torch.bincount(expected.rays, minlength=len(found))
     assert [len(points) for points in found] == counts.tolist()
     assert (counts[1] == 0 or space.radius) and (len(set(counts.tolist())) > 2) == (share > 0)
@@ -187,95 +176,38 @@ def test_the_lattice_blends_continuously_and_a_small_level_has_no_collisions():
         assert (some[entries] - where).norm(dim=1).max() <= 2 / net.scales[level]
 
 
-@pytest.mark.parametrize("count", [0, 1, 17, layout.BLOCK])
-def test_encoding_forward_and_backward(count):
-    net, scratch = rough_net(), layout.new_scratch(256)
-    points = torch.rand(count, 3) * 3 - 0.2
+@pytest.mark.parametrize("count", [0, 1, 17, layout.POOL + 1])
+@pytest.mark.parametrize("is_int16", [False, True])
+def test_densities(count, is_int16):
+    net, points = rough_net(), torch.rand(count, 3) * 3 - 0.2
     points[:3] = torch.tensor([[0.0, 0, 0], [0.3, 0.3, 0.3], [0.7, 0.7, 0.1]])[:count]  # ties between axes
-    table = net.table.clone().requires_grad_()
-    expected, upstream = blend(table, *locate(net, points)), torch.randn(count, ENCODED)
-    scratch.points[:, 5 : 5 + count] = points.T
-    encoding.log_densities(as_arrays(net), scratch, 5, count)
-    np.testing.assert_allclose(scratch.rows[5 : 5 + count, :ENCODED], expected.detach(), atol=2e-4)
-    for factor in (1, 300):  # the second has logits clamped
-        scaled = net._replace(weights=net.weights * factor)
-        encoding.log_densities(as_arrays(scaled), scratch, 5, count)
-        logits = plain_network.density(scaled.weights, expected)[0]
-        assert relative_error(scratch.thickness[5 : 5 + count], logits) < 1e-3
-
-    expected.backward(upstream)
-    saved = layout.new_saved_samples(np.linspace(0, 1, 4), 256)
-    for task, part in ((0, slice(0, count // 2)), (2, slice(count // 2, count))):
-        places = slice(saved.starts[task], saved.starts[task] + len(points[part]))
-        saved.counts[task, 0], saved.points[:, places] = len(points[part]), points[part].T
-        saved.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
-    for parts in (1, 4):
-        gradient = np.zeros(net.table.shape, np.float32)
-        for index in range(LEVELS * parts):
-            lists = _, entries, sums = new_lists()
-            used = encoding.scatter(as_arrays(net), index, parts, saved, scratch, lists, 0)
-            places = entries[:used] + int(net.hashing[index // parts, 4])
-            assert len(set(places)) == used and not gradient[places].any()
-            gradient[places] = sums[:used]
-        np.testing.assert_allclose(gradient, table.grad, atol=2e-4)
+    # The second has logits clamped. In int16 the error must not depend on the scale of the features or the weights.
+    for features, weights in ((1, 1), (1, 20), (1e-9, 1), (1e6, 1e-3)):
+        scaled = net._replace(table=net.table * features, weights=net.weights * weights)
+        renderer = CpuHashRenderer(scaled, Work(), is_int16)
+        renderer.set_grid(ragged_cells(), MARCHING)
+        logits = plain_network.density(scaled.weights, blend(scaled.table, *locate(net, points)))[0]
+        assert relative_error(renderer.log_density(points), logits) < (3e-3 if weights > 1 else 1e-3)
 
 
-@pytest.mark.parametrize("count", [1, 13, layout.BLOCK])
-def test_network_forward_and_backward(count):
-    weights, features = rough_net().weights.clone().requires_grad_(), torch.randn(count, ENCODED)
-    features[0] *= 300  # its logit is clamped
-    features.requires_grad_()
-    directions = torch.nn.functional.normalize(torch.randn(count, 3), dim=1)
-    logits, geometry = plain_network.density(weights, features)
-    colours = plain_network.colour(weights, geometry, plain_network.encode_view(directions))
-    for_logits, for_colours = torch.randn(count), torch.randn(count, 3)
-    ((logits * for_logits).sum() + (colours * for_colours).sum()).backward()
+def test_int16_sums_do_not_overflow_when_every_product_has_one_sign():
+    def aligned_net(net, work, **options):
+        with torch.no_grad():
+            net.table.fill_(0.01), net.weights.fill_(0.04)
+        return CpuHashRenderer(net, work, **options)
 
-    scratch, flat = layout.new_scratch(256), weights.detach().numpy()
-    scratch.rows[:] = np.nan  # rows beyond the count must not matter
-    scratch.rows[:count, :ENCODED] = features.detach()
-    for row, direction in enumerate(directions.tolist()):
-        scratch.owners[row] = count - 1 - row
-        network.encode_view(*direction, scratch.views[scratch.owners[row]])
-    network.density(flat, scratch, 0, count)
-    network.view_terms(flat, scratch, count)
-    network.colour(flat, scratch, 0, count)
-    assert relative_error(scratch.rows[:count, layout.GEOMETRY_AT :][:, :GEOMETRY], geometry) < 1e-5
-    np.testing.assert_allclose(scratch.colours[:count, :3], colours.detach(), atol=2e-5)
-
-    sums = np.zeros(WEIGHTS, np.float32)
-    scratch.thickness[:count], scratch.colours[:count, 3] = for_logits, 0
-    scratch.colours[:count, :3] = (for_colours * colours * (1 - colours)).detach()
-    network.backward(flat[network.TRANSPOSING], scratch, 0, count, sums)
-    assert relative_error(scratch.gradients[:count, :ENCODED], features.grad) < 1e-4
-    assert relative_error(sums[network.SUM_OF], weights.grad) < 1e-4
+    assert_same_step(whole_step(partial(aligned_net, is_int16=True)), whole_step(aligned_net))
 
 
-def interleaved(counts):
-    """Return the rays and ranks of ragged samples, in the order that marching gives them."""
-    ranks, owners = (torch.arange(int(counts.max()))[:, None] < counts).nonzero().unbind(dim=1)
-    return owners, ranks
+@pytest.mark.parametrize("is_int16", [False, True])
+@pytest.mark.parametrize("part", ["table", "weights"])
+def test_a_parameter_that_is_not_finite_shows_in_the_image_and_the_gradient(part, is_int16):
+    def broken(net, work):
+        getattr(net, part).detach().view(-1)[::37] = math.nan
+        return CpuHashRenderer(net, work, is_int16)
 
-
-def test_thinning():
-    counts, phases, scratch = torch.tensor([9, 0, 30, 1, 0, 20, 4]), torch.rand(7), layout.new_scratch(256)
-    owners, ranks = interleaved(counts)
-    logits = torch.randn(len(owners)) * 2 - 0.5
-    logits[5] = 30
-    thickness = torch.zeros(7, 30).index_put((owners, ranks), logits.exp() * MARCHING.thickness_scale)
-    expected = thin(thickness, phases, MARCHING)[owners, ranks]
-    scratch.transmittance[:7], scratch.faint[:7] = 1, phases
-    block = slice(9, 9 + len(owners))
-    scratch.owners[block], scratch.thickness[block] = owners, logits
-    scratch.points[0, block] = scratch.rows[block, layout.GEOMETRY_AT] = np.arange(len(owners))
-    kept = slice(9, compositing.thin(MARCHING, scratch, 9, len(owners)))
-    chosen = expected.nonzero()[:, 0]
-    assert 5 < len(chosen) < len(owners) / 2
-    assert (
-        scratch.points[0, kept].tolist() == scratch.rows[kept, layout.GEOMETRY_AT].tolist() == chosen.tolist()
-    )
-    assert scratch.owners[kept].tolist() == owners[chosen].tolist()
-    np.testing.assert_allclose(scratch.thickness[kept], expected[chosen], rtol=2e-5)
+    results = whole_step(broken)
+    assert results["image"].isnan().any() and results["for_weights"].isnan().any()
 
 
 def test_thinning_keeps_each_samples_thickness_on_average():
@@ -285,85 +217,54 @@ def test_thinning_keeps_each_samples_thickness_on_average():
     torch.testing.assert_close(thinned.mean(dim=0), thickness, atol=1e-4, rtol=0)
 
 
-def ragged_samples():
-    """Return the places of ragged samples, and their padded optical thicknesses, colours and steps."""
-    places = owners, _ = interleaved(torch.tensor([9, 0, 70, 1, 0, 20, 4]))
-    logits = (torch.randn(len(owners)) * 2 - 3).index_fill(0, torch.tensor(7), 28)
+def test_the_distortion_is_a_sum_over_pairs_of_samples():
     steps = torch.randint(1, 9, (7, 70)).cumsum(dim=1).float()
-    return places, torch.zeros(7, 70).index_put(places, logits.exp()), torch.rand(7, 70, 3), steps
-
-
-def test_compositing():
-    (places, thickness, colours, steps), scratch = ragged_samples(), layout.new_scratch(256)
-    expected, count = render_columns(thickness, colours, steps), len(places[0])
-    weights = plain_compositing.sample_weights(thickness, torch.ones(1))
+    weights = plain_compositing.sample_weights((torch.randn(7, 70) * 2 - 3).exp(), torch.ones(1))
     pairs = torch.einsum("ri,rj,rij->r", weights, weights, (steps[:, :, None] - steps[:, None]).abs())
     torch.testing.assert_close(plain_compositing.distortion(weights, steps), pairs, atol=1e-4, rtol=1e-4)
 
-    scratch.owners[:count], scratch.thickness[:count] = places[0], thickness[places]
-    scratch.colours[:count, :3], scratch.steps[:count] = colours[places], steps[places]
-    rendered = np.full(expected.shape, np.nan, np.float32)
-    compositing.composite(scratch, count, rendered)
-    compositing.find_middles(scratch, count, rendered)
-    np.testing.assert_allclose(rendered, expected, atol=1e-5, rtol=1e-4)
-
-
-def test_the_estimator_forward_and_backward():
-    (places, thickness, colours, steps), scratch = ragged_samples(), layout.new_scratch(256)
-    rays, settings = awkward_rays(7), MARCHING._replace(min_transmittance=0.3, thickness_scale=1.0)
-    expected = estimate(thickness, colours, steps, rays[:, 6:], settings)
-    rendered, kept = np.full((7, 9), np.nan, np.float32), 0
-    scratch.transmittance[:7], scratch.faint[:7] = 1, rays[:, 7]
-    estimator.begin(settings, rays.numpy(), rendered, scratch)
-    for block in torch.arange(len(places[0])).split(layout.BLOCK):
-        some, rows = (places[0][block], places[1][block]), slice(kept, kept + len(block))
-        scratch.owners[rows], scratch.thickness[rows] = some[0], thickness[some].log()
-        scratch.colours[rows, :3], scratch.steps[rows] = colours[some], steps[some]
-        scratch.points[0, rows] = scratch.rows[rows, -1] = block
-        kept = estimator.add_block(settings, scratch, kept, len(block), rendered)
-    estimator.finish(scratch, kept, rendered)
-    np.testing.assert_allclose(rendered, expected.rendered, atol=1e-4, rtol=1e-4)
-    chosen = expected.is_kept[places].nonzero()[:, 0]
-    assert 5 < kept < len(places[0]) / 2
-    assert scratch.points[0, :kept].tolist() == scratch.rows[:kept, -1].tolist() == chosen.tolist()
-
-    scratch.upstream[:7] = upstream = torch.randn(7, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])
-    estimator.backward(scratch, kept)
-    places, given = (places[0][chosen], places[1][chosen]), upstream[places[0][chosen]]
-    np.testing.assert_allclose(
-        scratch.thickness[:kept], (expected.jacobian[places] * given).sum(1), atol=1e-5
-    )
-    slopes = expected.weights[places][:, None] * colours[places] * (1 - colours[places])
-    np.testing.assert_allclose(scratch.colours[:kept, :3], slopes * given[:, :3], atol=1e-5)
-
 
 @pytest.mark.parametrize("count", [0, 1, 300])
-def test_rmsprop_moves_only_the_listed_entries(count):
-    table, moments = torch.randn(1024, FEATURES), torch.rand(1024) * 1e-8
-    listed, gradient = torch.randperm(1024)[:count], torch.randn(count, FEATURES) * 1e-4
-    moments[listed[:1]], gradient[:1] = 0, 0
-    before, ours = table.clone(), (table.numpy().copy(), moments.numpy().copy())
-    lists = _, entries, sums = new_lists()
-    entries[:count], sums[:count] = listed, gradient
-    rmsprop.step_entries(*ours, lists, count, 0.01, 0.5)
-    twin = SparseRmsprop(table, ProcessGroup(), is_sharded=False)
-    twin.moments, twin.gradient[listed], twin.touched[listed] = moments, gradient, 1
-    twin.step(*torch.tensor([[0.01], [0.5]]), torch.tensor([True]))
-    np.testing.assert_allclose(ours[0], table, atol=1e-6)
-    assert relative_error(ours[1], moments) < 1e-6
-    assert (ours[0] != before.numpy()).any(axis=1).sum() == max(0, count - 1)
-    assert not sums.any() and not twin.gradient.any()
+@pytest.mark.parametrize("threads", [1, 8])
+def test_rmsprop_moves_only_the_entries_that_samples_touch(count, threads, monkeypatch):
+    monkeypatch.setattr("nerfkit.models.hashgrid.kernels.cpu.rmsprop.thread_count", lambda: threads)
+    net, points = rough_net(), torch.rand(count, 3) * 3 - 0.2
+    upstream = torch.randn(count, ENCODED) * 1e-4
+    before = net.table.clone().requires_grad_()
+    corners, shares = locate(net, points)
+    blend(before, corners, shares).backward(upstream)
+    ours = CpuSparseRmsprop(net, ProcessGroup(), is_sharded=False)
+    twin = SparseRmsprop(before.detach().clone(), ProcessGroup(), is_sharded=False)
+    ours.moments.copy_(twin.moments.uniform_(0, 1e-8))
+    twin.gradient, twin.touched[corners] = before.grad, 1
+
+    saved = layout.new_saved_samples(np.linspace(0, 1, 4), 256)
+    for task, part in ((2, slice(0, count // 2)), (1, slice(count // 2, count))):
+        ours.release()
+        places = slice(saved.starts[task], saved.starts[task] + len(points[part]))
+        saved.rows[:], saved.features[:], saved.counts[:] = np.nan, np.nan, 0
+        saved.counts[task], saved.rows[:3, places] = len(points[part]), points[part].T
+        saved.features[:, places] = upstream[part].view(-1, LEVELS, FEATURES).transpose(0, 1)
+        ours.add(saved.gradients)
+    assert float(ours.grad_norm()) == pytest.approx(float(twin.grad_norm()), rel=1e-4)
+    for each in (ours, twin):
+        each.step(*torch.tensor([[0.01], [0.5]]), torch.tensor([True]))
+    np.testing.assert_allclose(ours.values, twin.values, atol=1e-5)
+    assert relative_error(ours.moments, twin.moments) < 1e-4
+    assert (ours.values != before).any(dim=1).sum() <= len(corners.unique())
+    assert ours.grad_norm() == 0 and not any(each.sums.any() or (each.slots >= 0).any() for each in ours.lists)
 
 
 def test_muon_steps_along_each_layers_momentum_with_its_singular_values_near_1():
-    ours, theirs = np.zeros(WEIGHTS, np.float32), torch.nn.Parameter(torch.zeros(WEIGHTS))
-    moments, twin = np.zeros(WEIGHTS, np.float32), Muon(theirs, TUNED, ProcessGroup())
-    for _ in range(3):
+    ours, theirs = (torch.nn.Parameter(torch.zeros(WEIGHTS)) for _ in range(2))
+    tuned, twin = CpuMuon(ours, ProcessGroup()), Muon(theirs, TUNED, ProcessGroup())
+    for is_finite in (True, False, True, True):
         theirs.grad += torch.randn(WEIGHTS) * torch.logspace(-6, -5, WEIGHTS)
-        muon.step(ours, moments, theirs.grad.numpy(), 0.01, layout.new_scratch(8).muon)
+        ours.grad += theirs.grad
         before = theirs.detach().clone()
-        twin.step(*torch.tensor([[0.01], [1.0]]), torch.tensor([True]))
-    assert relative_error(ours, theirs) < 1e-4 and relative_error(moments, twin.moments) < 1e-6
+        for each in (tuned, twin):
+            each.step(*torch.tensor([[0.01], [0.7]]), torch.tensor([is_finite]))
+    assert relative_error(ours, theirs) < 1e-4 and relative_error(tuned.moments, twin.moments) < 1e-6
     moves = matrices((before - theirs.detach()) / 0.01)
     for move, momentum in zip(moves, matrices(twin.moments), strict=True):
         left, _, right = torch.linalg.svd(momentum, full_matrices=False)
@@ -412,6 +313,15 @@ def test_a_whole_step():
     assert_same_step(ours, whole_step(plain))
 
 
+def test_a_whole_step_in_int16():
+    """A rounding changes which sample is kept now and then, so here every one is."""
+    settings = MARCHING._replace(min_transmittance=1e-7, min_weight=1e-7)
+    ours, theirs = whole_step(partial(CpuHashRenderer, is_int16=True), settings), whole_step(plain, settings)
+    errors = {name: relative_error(ours[name], theirs[name]) for name in ours}
+    assert max(errors["image"], errors["rendered"], errors["logits"]) < 1e-3, errors
+    assert max(errors.values()) < 0.03, errors  # where a ReLU is within rounding of 0, its slope differs
+
+
 def test_a_whole_step_in_a_contracted_space_with_the_fine_levels_held():
     ours = whole_step(CpuHashRenderer, CURVED, levels=3)
     assert ours["for_rays"].any() and not ours["for_table"][rough_net().hashing[3, 4] :].any()
@@ -457,7 +367,7 @@ def test_the_register_width_of_other_processors(tmp_path, lanes):
     source = tmp_path / "nerfkit" / "compute" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
     script = (
-        "from tests.test_hash_kernels import *; test_a_whole_step(); print(network.NATIVE, encoding.NATIVE)"
+        "from tests.test_hash_kernels import *; test_a_whole_step(); test_a_whole_step_in_int16(); print(network.NATIVE, marching.NATIVE)"
     )
     paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
     environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}

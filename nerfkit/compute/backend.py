@@ -34,6 +34,7 @@ class Requirements(NamedTuple):
     # Measures how many times as fast as bfloat16 it is in float32 on this CPU. None if it needs Triton for 16 bits.
     fp32_speedup: Callable[[], float] | None = None
     is_float32: bool = False  # whether it has no other precision, even on Triton
+    has_int16: bool = False  # whether its kernels for this CPU can multiply in int16, which is faster
 
 
 @dataclass
@@ -87,6 +88,8 @@ def choose_backend(
         precision = "fp32"
         is_granted = compute.precision in ("auto", "fp32")
         note = "" if is_granted else f" (here this model has no {compute.precision} path)"
+        if needs.has_int16 and device.type == "cpu" and compute.precision == "auto" and not is_reference:
+            precision = "int16"
 
     devices.open_device(device, make_current=training)
     name = "reference backend" if is_reference else needs.kernel_name(device, precision, uses_triton)

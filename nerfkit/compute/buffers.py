@@ -2,7 +2,6 @@
 
 import math
 import weakref
-from typing import Any
 
 import numpy as np
 import torch
@@ -42,8 +41,3 @@ def aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
 def huge_zeros(*shape: int) -> Tensor:
     """Return float32 zeros on huge pages, for tables that are read at random."""
     return torch.from_numpy(aligned(shape, np.float32))
-
-
-def as_arrays(value: Any) -> Any:
-    """Return the same named tuple with NumPy views in place of its tensors, as the CPU kernels take it."""
-    return value._make([part.numpy() if isinstance(part, Tensor) else part for part in value])

@@ -41,6 +41,10 @@ class ParameterGroup(abc.ABC):
     def grad_norm(self) -> Tensor:
         return self.gradient.norm()
 
+    def checksum(self) -> Tensor:
+        """Return a number that is finite if the gradient is."""
+        return self.grad_norm()
+
     @abc.abstractmethod
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:
         """Take a step with the gradient scaled by `factor`, unless it is not finite. Each argument has one element."""

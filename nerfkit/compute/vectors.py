@@ -17,10 +17,17 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from nerfkit.compute.structs import StructType, load_word, words_in
+
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 NATIVE = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 """Floats in one of this CPU's registers."""
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+HAS_INT16 = "+avx2" in _FEATURES
+"""Whether one instruction multiplies pairs of int16 and adds them, which is up to twice as fast as float32."""
+# For each count of lanes: the feature and the instruction that do so, and likewise those that permute the lanes.
+_DOTS = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd"), 4: ("+sse2", "sse2.pmadd.wd")}
+_PERMUTES = {16: ("+avx512f", "avx512.permvar.sf.512"), 8: ("+avx2", "avx2.permps")}
 
 FLOAT, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _ROUNDER = 1.5 * 2**23
@@ -28,6 +35,11 @@ _ROUNDER = 1.5 * 2**23
 
 def _bits_in(element: Any) -> int:
     return 32 if element == FLOAT else element.width
+
+
+def _instruction(choices: dict[int, tuple[str, str]], lanes: int) -> str | None:
+    feature, name = choices.get(lanes, ("", ""))
+    return f"x86.{name}" if name and feature in _FEATURES else None
 
 
 def _operator(on_floats: str, on_integers: str, swapped: bool = False) -> Callable[..., "Value"]:
@@ -61,18 +73,21 @@ class Value:
     __mul__ = __rmul__ = _operator("fmul", "mul")
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
-    __and__, __or__ = _operator("", "and_"), _operator("", "or_")
+    __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __gt__ = _comparison("<"), _comparison(">")
 
     def __neg__(self) -> "Value":
         return self.new(self.builder.fneg(self.raw))
 
+    def __invert__(self) -> "Value":
+        return self.new(self.builder.not_(self.raw))
+
     def new(self, raw: Any) -> "Value":
         return Value(self.builder, raw)
 
-    def __getitem__(self, lane: int) -> "Value":
-        raw = self.builder.extract_element(self.raw, I32(lane))
+    def __getitem__(self, lane: "int | Value") -> "Value":
+        raw = self.builder.extract_element(self.raw, lane.raw if isinstance(lane, Value) else I32(lane))
         return self.new(raw if self.is_float else self.builder.sext(raw, I64))
 
     def paired(self, other: Any) -> tuple[Any, Any]:
@@ -101,6 +116,16 @@ class Value:
         mask = ir.VectorType(I32, len(lanes))(lanes)
         return self.new(self.builder.shuffle_vector(self.raw, (other or self).raw, mask))
 
+    def permuted(self, order: "Value") -> "Value":
+        """Return the lanes of a vector that a vector of indices names, as floats."""
+        floats = self.viewed(FLOAT)
+        if name := _instruction(_PERMUTES, self.lanes):
+            return floats._call(name, order)
+        result = floats
+        for lane in range(self.lanes):
+            result = result.with_lane(lane, floats[order[lane]])
+        return result
+
     def with_lane(self, lane: int, scalar: "Value") -> "Value":
         raw = scalar.raw if self.is_float else self.builder.trunc(scalar.raw, I32)
         return self.new(self.builder.insert_element(self.raw, raw, I32(lane)))
@@ -125,6 +150,19 @@ class Value:
             return sum((x.viewed(FLOAT) * y.viewed(FLOAT) for x, y in (low, high)), self)
         return self._call("x86.avx512bf16.dpbf16ps.512", a, b)
 
+    def to_int16(self, other: "Value") -> "Value":
+        """Round two vectors of floats that are within ±32767, and return each lane's pair in one int32."""
+        low, high = ((each + _ROUNDER).viewed(I32) for each in (self, other))
+        return low & 0xFFFF | high << 16
+
+    def plus_dot(self, a: "Value", b: "Value") -> "Value":
+        """Return these int32 plus both products of each lane's pairs of int16. With VNNI it is one instruction."""
+        a, b = (each.broadcast(self.lanes).viewed(I16) for each in (a, b))
+        if name := _instruction(_DOTS, self.lanes):
+            return self + a._call(name, b, result=self.raw.type)
+        a, b = (self.new(self.builder.sext(each.raw, ir.VectorType(I32, each.lanes))) for each in (a, b))
+        return sum(((a * b).shuffled(range(half, a.lanes, 2)) for half in (0, 1)), self)
+
     def choose(self, yes: Any, no: Any) -> "Value":
         """Return `yes` where this condition holds, else `no`. One of them may be a number."""
         a, b = yes.paired(no) if isinstance(yes, Value) else no.paired(yes)[::-1]
@@ -141,7 +179,13 @@ class Value:
         return self._call(f"floor.v{self.lanes}f32")
 
     def sqrt(self) -> "Value":
-        return self._call(f"sqrt.v{self.lanes}f32")
+        return self._call(f"sqrt.v{self.lanes}f32" if self.lanes else "sqrt.f32")
+
+    def lowest_bit(self) -> "Value":
+        """Return the index of the lowest bit that is set, of a scalar or of each lane. A lane's bit 31 may not be."""
+        if self.lanes:
+            return ((self & 0 - self).floats().viewed(I32) >> 23) - 127
+        return self.new(self.builder.cttz(self.raw, ir.IntType(1)(0)))
 
     def sum(self) -> "Value":
         """Return the sum of a vector's lanes."""
@@ -183,8 +227,8 @@ class Value:
         return series * ratio + octaves.floats() * math.log(2)
 
     def integers(self) -> "Value":
-        """Round a vector towards zero. What does not fit becomes some integer, and is never undefined."""
-        kind = ir.VectorType(I32, self.lanes)
+        """Round towards zero. What does not fit becomes some integer, and is never undefined."""
+        kind = ir.VectorType(I32, self.lanes) if self.lanes else I64
         converted = self.builder.fptosi(self.raw, kind)
         frozen = ir.instructions.Instruction(self.builder.block, kind, "freeze", [converted])
         frozen.descr = lambda text: text.append(f"freeze {kind} {converted.get_reference()}\n")
@@ -192,7 +236,7 @@ class Value:
         return self.new(frozen)
 
     def floats(self) -> "Value":
-        return self.new(self.builder.sitofp(self.raw, ir.VectorType(FLOAT, self.lanes)))
+        return self.new(self.builder.sitofp(self.raw, ir.VectorType(FLOAT, self.lanes) if self.lanes else FLOAT))
 
     def bits(self) -> "Value":
         """Return a vector of booleans as an integer, with lane 0 lowest."""
@@ -203,23 +247,33 @@ class Value:
         narrowed = self.builder.trunc(self.raw, ir.VectorType(ir.IntType(8), 8))
         return self.new(self.builder.bitcast(narrowed, I64))
 
-    def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = ()) -> "Value":
-        """Call an LLVM intrinsic whose first argument is this value, and whose result has its type."""
+    def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = (), result: Any = None) -> "Value":
+        """Call an LLVM intrinsic whose first argument is this value. By default its result has the same type."""
         arguments = [each.raw for each in (self, *others)]
-        signature = ir.FunctionType(self.raw.type, [each.type for each in arguments])
+        signature = ir.FunctionType(result or self.raw.type, [each.type for each in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}")
         return self.new(self.builder.call(function, arguments, fastmath=fastmath))
 
 
 def transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Transpose as many vectors as each has lanes."""
-    lanes = len(vectors)
-    half = lanes // 2
+    """Turn 2^n columns into rows. The vectors that are returned hold the rows one after another."""
+    lanes = vectors[0].lanes
+    half = len(vectors) // 2
     zipped = [lane // 2 + lanes * (lane % 2) for lane in range(lanes)]
+    starts = 0, lanes // 2
     for _ in range(half.bit_length()):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.shuffled((lane + start for lane in zipped), b) for a, b in pairs for start in (0, half)]
+        vectors = [a.shuffled((lane + start for lane in zipped), b) for a, b in pairs for start in starts]
     return list(vectors)
+
+
+def columns_of(rows: "Memory", width: int) -> list[Value]:
+    """Return the columns of a [NATIVE, width] matrix, whose width is a power of two. This undoes `transposed`."""
+    vectors = [rows.vector(part * NATIVE, NATIVE) for part in range(width)]
+    for _ in range(width.bit_length() - 1):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [a.shuffled(range(start, 2 * NATIVE, 2), b) for start in (0, 1) for a, b in pairs]
+    return vectors
 
 
 def lane_sums(vectors: Sequence[Value]) -> Value:
@@ -235,10 +289,11 @@ def lane_sums(vectors: Sequence[Value]) -> Value:
 class Memory:
     """A contiguous array, indexed flat. Storing a vector writes all its lanes."""
 
-    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+    def __init__(self, builder: Any, pointer: Any, element: Any, shape: Sequence[Value] = ()) -> None:
         self.builder = builder
         self.pointer = pointer
         self.element = element
+        self.shape = shape  # of a struct's array
 
     def __add__(self, offset: Any) -> "Memory":
         index = offset.raw if isinstance(offset, Value) else I64(offset)
@@ -275,6 +330,34 @@ class Memory:
         self.builder.call(hint, [pointer, I32(0), I32(2), I32(1)])
 
 
+class Packet:
+    """NATIVE adjacent columns of a matrix, each of whose rows is read and written as a vector."""
+
+    def __init__(self, memory: Memory, stride: Value | int = NATIVE) -> None:
+        self.memory = memory
+        self.stride = stride
+
+    def __add__(self, rows: Any) -> "Packet":
+        return Packet(self.memory + rows * self.stride, self.stride)
+
+    def __getitem__(self, row: Any) -> Value:
+        return self.memory.vector(row * self.stride, NATIVE)
+
+    def __setitem__(self, row: Any, value: Value) -> None:
+        self.memory[row * self.stride] = value.broadcast(NATIVE)
+
+    def integers(self, row: Any) -> Value:
+        """Return a row's bits as int32."""
+        return self[row].viewed(I32)
+
+    def rows(self, first: int, count: int = 3) -> list[Value]:
+        return [self[first + row] for row in range(count)]
+
+    def set_rows(self, first: int, values: Iterable[Value]) -> None:
+        for row, value in enumerate(values, first):
+            self[row] = value
+
+
 class Variable:
     """A value that changes inside a loop."""
 
@@ -297,6 +380,24 @@ class Code:
 
     def floats(self, values: Sequence[float]) -> Value:
         return Value(self.builder, ir.VectorType(FLOAT, len(values))([float(value) for value in values]))
+
+    def lanes(self, count: int = NATIVE) -> Value:
+        """Return the int32 from 0 to `count` - 1."""
+        return Value(self.builder, ir.VectorType(I32, count)(list(range(count))))
+
+    def compaction(self, is_kept: Value) -> tuple[Value, Value]:
+        """Return the order, for `permuted`, that moves the kept lanes to the front, and their count."""
+        lanes, bits = self.lanes(is_kept.lanes), is_kept.bits()
+        count = bits.new(self.builder.ctpop(bits.raw))
+        if lanes.lanes == 16 and "+avx512f" in _FEATURES:
+            return lanes._call("x86.avx512.mask.compress.v16i32", lanes, is_kept), count
+        slot = cgutils.alloca_once_value(self.builder, lanes.raw)
+        order = Memory(self.builder, slot, lanes.raw.type).viewed(I32)
+        end = bits * 0
+        for lane in range(lanes.lanes):
+            order[end] = lanes[lane]
+            end = end + (bits >> lane & 1)
+        return order.vector(0, lanes.lanes), count
 
     def keep_order(self) -> None:
         """Keep LLVM from moving loads above this point, where they would take registers. It costs no instruction."""
@@ -338,7 +439,8 @@ class Code:
 def emitted(emit: Callable[..., Any]) -> Any:
     """Make `emit(code, ...)` callable, without `code`, from a kernel.
 
-    Arrays arrive as Memory and numbers as Values, in tuples too, where a number must already be float32 or int64.
+    Arrays arrive as Memory and numbers as Values, in structs and tuples too. A number in a tuple must already be
+    float32 or int64.
     If it is annotated to return a Value, that is an int64.
     """
     declared = inspect.signature(emit)
@@ -346,6 +448,10 @@ def emitted(emit: Callable[..., Any]) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def wrap(kind: Any, value: Any) -> Any:
+            if isinstance(kind, StructType):
+                return _Fields(context, builder, kind, value)
+            if isinstance(kind, types.NoneType):
+                return None
             if isinstance(kind, types.BaseTuple):
                 return tuple(map(wrap, kind, cgutils.unpack_tuple(builder, value)))
             if isinstance(kind, types.Array):
@@ -363,8 +469,36 @@ def emitted(emit: Callable[..., Any]) -> Any:
     return intrinsic(typed)
 
 
+class _Fields:
+    """A struct in emitted code. Each use of an attribute emits a load."""
+
+    def __init__(self, context: Any, builder: Any, kind: StructType, pointer: Any) -> None:
+        self._context = context
+        self._builder = builder
+        self._kind = kind
+        self._pointer = pointer
+
+    def __getattr__(self, name: str) -> Any:
+        return self._load(*self._kind.fields[name])
+
+    def _load(self, kind: Any, index: int) -> Any:
+        context, builder = self._context, self._builder
+        if isinstance(kind, types.NoneType):
+            return None
+        if isinstance(kind, types.BaseTuple):
+            return tuple(map(self._load, kind, itertools.accumulate(map(words_in, kind), initial=index)))
+        if isinstance(kind, types.Array):
+            element = context.get_data_type(kind.dtype)
+            shape = [self._load(types.int64, index + 1 + axis) for axis in range(kind.ndim)]
+            return Memory(builder, load_word(builder, self._pointer, index, element.as_pointer()), element, shape)
+        word = load_word(builder, self._pointer, index, context.get_value_type(kind))
+        if isinstance(kind, StructType):
+            return _Fields(context, builder, kind, word)
+        return Value(builder, builder.fptrunc(word, FLOAT) if isinstance(kind, types.Float) else word)
+
+
 def _passed_as(kind: Any) -> Any:
-    if isinstance(kind, types.Array | types.BaseTuple):
+    if isinstance(kind, types.Array | types.BaseTuple | types.NoneType | StructType):
         return kind
     return types.float32 if isinstance(kind, types.Float) else types.int64
 
@@ -372,7 +506,7 @@ def _passed_as(kind: Any) -> Any:
 @emitted
 def lowest_bit(code: Code, bits: Value) -> Value:
     """Return the index of the lowest bit that is set."""
-    return bits.new(code.builder.cttz(bits.raw, ir.IntType(1)(0)))
+    return bits.lowest_bit()
 
 
 @emitted

@@ -50,7 +50,8 @@ class PixelSampler:
         rgba, usable, starts = map(torch.from_numpy, (store.rgba, store.usable, store.starts[:-1]))
         cameras = camera_table(store.cameras).float()
         self.images = TrainingImages(rgba, usable, starts, cameras, float(store.white), random_background)
-        self._kernels: ModuleType = cpu if compiled else reference
+        self._kernels: ModuleType = reference
+        self._is_compiled = compiled and by_error
         if backend.uses_triton and PIXELS_CHECK not in backend.replaced:
             self._move_to_gpu(needs_host=not by_error and (self._favours_object or len(usable) > 0))
         self.error_map = ErrorMap(store, backend.device, self.images.cameras.device) if by_error else None
@@ -88,12 +89,15 @@ class PixelSampler:
             from nerfkit.rays.kernels import cuda
 
             self._kernels = cuda
+            self._is_compiled = False
             moved = (part.to(device, copy=True) if isinstance(part, Tensor) else part for part in self.images)
             self.images = TrainingImages._make(moved)
 
     def _sample(self, step: int, rays: range, all_rays: int, cropped: bool) -> Tensor:
         """Return the [len(rays), BATCH_COLUMNS] table of some of a step's rays."""
         key = key_of(self._train.seed, step)
+        if self.error_map and self._is_compiled:
+            return cpu.sample_batch(self.images, self.error_map.tiles, key, rays, all_rays).to(self._backend.device)
         if self.error_map:
             chances = self.error_map.tiles
             pixels, tiles, weights = self._kernels.tile_pixels(self.images, chances, key, rays, all_rays)

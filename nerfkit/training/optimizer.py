@@ -59,7 +59,8 @@ class Optimizer:
     @torch.no_grad()
     def step(self, loss: Tensor) -> Tensor:
         """Update the parameters, and clear the gradient. Returns [1] bool: whether it and `loss` were finite."""
-        norm = torch.stack([group.grad_norm() for group in self.groups]).norm() / self.scale
+        norms = [group.grad_norm() if self._clip else group.checksum() for group in self.groups]
+        norm = torch.stack(norms).norm() / self.scale
         is_finite = (norm + loss).isfinite()
         factor = 1 / self.scale
         if self._clip:

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 MAX_SKIPS = 25  # steps in a row that are not finite. The loss scale may have to halve 16 times.
 # The `code_digest` of the functions that a fused step stands in for. Edit them freely: it then steps aside, and yours
 # run. Change this only together with the fused kernels.
-_FUSED_CODE = "96f70af2c0cf812d"
+_FUSED_CODE = "3dd254653000293e"
 
 
 def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss | None = None) -> bool:

@@ -186,7 +186,7 @@ class _Benchmark:
             field = self._model.fields[-1]
             depth, width = field.shape.depth, field.shape.width
             units = sum(len(layer.bias) for layer in field.network().layers())
-        size = DTYPES[self.backend.precision].itemsize
+        size = DTYPES.get(self.backend.precision, torch.float32).itemsize  # int16 is only within the products
         count = sum(each.numel() for each in self._model.parameters())
         moment_bytes = self._moment_bytes / count
         is_dense = not self._is_hash

@@ -27,7 +27,6 @@ from nerfkit.rays.pixels import PixelSampler
 
 from .bounds import BaselineErrors, Scale, lay_out
 from .kernels.backend import is_tuned, new_renderer
-from .kernels.optimizers import Muon
 from .kernels.types import TIME_TO_LIVE, FusedInputs
 from .settings import HASH_RATE, HashSettings
 from .volume import IMAGE_CUTOFFS, HashVolume
@@ -109,11 +108,10 @@ class HashSchedule(RaySchedule):
         self._batch_scale = self.world.all_gather_json(self._own_batch_scale())[0]
         self._fixed_batch = model.settings.group(HashSettings).batch_samples
 
-        self._muon = Muon(model.field.weights, model.field.shape, self.world)
         self.renderer = new_renderer(backend, model.field.net())
         self.can_fuse = self.renderer.can_fuse
         table = self.renderer.table_optimizer(self.world, model.settings.compute.shard_optimizer)
-        self.optimizers = [table, self._muon]
+        self.optimizers = [table, self.renderer.network_optimizer(model.field.weights, self.world)]
         # A tensor, so that it can change between the replays of a graph.
         self.distortion_weight = model.fog.new_zeros(()) if self._is_unbounded else None
         self._use_grid()
@@ -158,7 +156,7 @@ class HashSchedule(RaySchedule):
         key = key_of(self.train.seed, plan.step)
         inputs = FusedInputs(*sampled_from, key, plan.rays, pose_gradient, gains, gain_gradient)
         numbers = plan.rates[0], plan.rates[1], self._distortion_weight
-        (rgb, distortion), kept = self.renderer.fused_step(inputs, self._muon.moments, numbers)
+        (rgb, distortion), kept = self.renderer.fused_step(inputs, numbers)
         losses = {"rgb": rgb, "distortion": distortion} if self._is_unbounded else {"rgb": rgb}
         return StepResult(rgb, losses, [kept], plan.rays)
 

@@ -85,7 +85,7 @@ class HashVolume(RayModel):
 
     def _warm_up(self, fused: bool) -> None:
         backend, world = self.backend, self.backend.world
-        warm_up(backend, self.field.shape, fused)
+        warm_up(backend, self.field.shape, fused, self.settings.train.refine_poses)
         if backend.is_training and backend.device.type == "cpu" and world.size == world.local_size > 1:
             log.warning(
                 "These ranks share one host's cores, and must exchange the hash table's gradient in every step. "

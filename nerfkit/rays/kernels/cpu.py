@@ -1,9 +1,7 @@
-"""Sampling training pixels on a CPU. The twins are in `reference`.
-
-Each loop misses the cache once for a ray. The loops are kept short, so that many of those misses overlap.
-"""
+"""Sampling training pixels from an error map, on a CPU. The twins are `tile_pixels` and `gather_batch` in `reference`."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,42 +9,31 @@ from torch import Tensor
 
 from nerfkit.cameras.camera import CX, CY, FISHEYE, FX, FY, HEIGHT, LENS, ROW_LENGTH, WIDTH
 from nerfkit.cameras.lens import undistort
-from nerfkit.compute.buffers import as_arrays
 from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.random import GOLDEN, MIXER
-from nerfkit.compute.vectors import Code, Memory, Value, emitted
+from nerfkit.compute.structs import by_pointer
+from nerfkit.compute.vectors import I32, Code, Memory, Value, Variable, emitted
 from nerfkit.compute.work import split_evenly
 from nerfkit.host.threads import on_every_thread, thread_count
 
 from . import types as column
-from .reference import window_pixels  # noqa: F401 (it is quick enough as it is)
-from .types import BASE_CONTRAST, CANDIDATE_STRIDES, CANDIDATES, Tiles, TrainingImages
+from .types import BASE_CONTRAST, BATCH_COLUMNS, CANDIDATE_STRIDES, CANDIDATES, Tiles, TrainingImages
 
-_F = np.float32
+_AHEAD = 3  # a ray's pixels are prefetched this many rays ahead
 _undistort = stage(undistort)
 
 
-def tile_pixels(
-    images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    pixels, chosen, weights = (np.empty(len(rays), kind) for kind in (np.int64, np.int32, np.float32))
-    _tile_pixels(as_arrays(images), as_arrays(tiles), key, rays.start, total, (pixels, chosen, weights))
-    return torch.from_numpy(pixels), torch.from_numpy(chosen), torch.from_numpy(weights)
+def sample_batch(images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int) -> Tensor:
+    """Return the [R, BATCH_COLUMNS] table for some of a step's `total` rays."""
+    batch = np.empty((len(rays), BATCH_COLUMNS), np.float32)
+    parts = split_evenly(range(len(rays)), thread_count()) or [range(0)]
+    sources = by_pointer(images), by_pointer(tiles), key
 
+    def sample(thread: int) -> None:
+        part = parts[thread]
+        sample_rows(*sources, rays.start + part.start, total, batch[part.start : part.stop])
 
-def gather_batch(
-    images: TrainingImages, pixels: Tensor, tiles: Tensor, weights: Tensor, key: int, first: int
-) -> Tensor:
-    batch = np.empty((len(pixels), column.BATCH_COLUMNS), np.float32)
-    arrays = as_arrays(images)
-    parts = split_evenly(range(len(pixels)), thread_count()) or [range(0)]
-
-    def gather(thread: int) -> None:
-        some = slice(parts[thread].start, parts[thread].stop)
-        own = (each.numpy()[some] for each in (pixels, tiles, weights))
-        _gather_batch(arrays, *own, key, first + some.start, batch[some])
-
-    on_every_thread(gather, len(parts))
+    on_every_thread(sample, len(parts))
     return torch.from_numpy(batch)
 
 
@@ -60,110 +47,113 @@ def one_pixel() -> tuple[TrainingImages, Tiles]:
 
 
 def warm_up() -> None:
-    images, tiles = one_pixel()
-    gather_batch(images, *tile_pixels(images, tiles, 0, range(1), 1), 0, 0)
+    sample_batch(*one_pixel(), 0, range(1), 1)
 
 
 @stage
-def sample_rows(images: TrainingImages, tiles: Tiles, key: int, start: int, stop: int, into: tuple) -> None:
-    """Fill in some rows of a step's pixels, tiles, importance weights and batch, which are `into`."""
-    pixels, chosen, weights, batch = into[0][start:stop], into[1][start:stop], into[2][start:stop], into[3]
-    _tile_pixels(images, tiles, key, start, len(batch), (pixels, chosen, weights))
-    _gather_batch(images, pixels, chosen, weights, key, start, batch[start:stop])
+def sample_rows(images: TrainingImages, tiles: Tiles, key: int, first: int, total: int, batch: Array) -> None:
+    """Fill in the rows of a step's rays from `first` on."""
+    quantiles = len(tiles.quantiles)
+    for ray in range(len(batch)):
+        quantile = (first + ray + _first_random(key, first + ray) * 2.0**-24) * (quantiles / total)
+        batch[ray, column.TILE] = tiles.quantiles[min(int(quantile), quantiles - 1)]
+    _choose_pixels(images, tiles, key, first, batch, len(batch))
+    for ray in range(len(batch)):
+        _pixel_ray(images.cameras[int(batch[ray, column.IMAGE])], batch[ray])
 
 
-@stage
-def _uniform(key: int, ray: int, which: int) -> np.float32:
-    mixed = (key + (8 * ray + which) * GOLDEN) & 0xFFFFFFFF
+def _randoms(code: Code, key: Value, ray: Value) -> Value:
+    """Return a ray's 8 random integers below 2^24, as `random.uniforms` has them."""
+    mixed = (code.lanes(8) + ray * 8) * GOLDEN + key
     for _ in range(2):
-        mixed = ((mixed ^ mixed >> 16) * MIXER) & 0xFFFFFFFF
-    return _F((mixed ^ mixed >> 16) >> 8) * _F(2.0**-24)
-
-
-@stage
-def _tile_pixels(images: TrainingImages, tiles: Tiles, key: int, first: int, total: int, out: tuple) -> None:
-    pixels, chosen, weights = out
-    for ray in range(len(pixels)):
-        quantile = (first + ray + np.float64(_uniform(key, first + ray, 0))) * (len(tiles.quantiles) / total)
-        chosen[ray] = tiles.quantiles[min(int(quantile), len(tiles.quantiles) - 1)]
-    for ray in range(len(pixels)):
-        pixels[ray], weights[ray] = tiles.corners[chosen[ray], 0], tiles.weights[chosen[ray]]
-    words = images.rgba.view(np.int32)
-    channels = 0 if len(images.usable) else 0xFFFFFF
-    for ray in range(len(pixels)):
-        image, x, y = pixels[ray], tiles.corners[chosen[ray], 1], tiles.corners[chosen[ray], 2]
-        width, height = int(images.cameras[image, WIDTH]), int(images.cameras[image, HEIGHT])
-        corner = images.starts[image] + y * width + x
-        drawn = _uniform(key + 1, first + ray, 0)
-        random = _uniform(key, first + ray, 1), _uniform(key, first + ray, 2), drawn
-        columns, rows = _F(min(tiles.side, width - x)), _F(min(tiles.side, height - y))
-        tile = corner, width, columns, rows
-        pixels[ray] = _choose(words, len(words), channels, tile, random, weights[ray:])
+        mixed = (mixed ^ mixed >> 16) * MIXER
+    return (mixed ^ mixed >> 16) >> 8
 
 
 @emitted
-def _choose(
-    code: Code, words: Memory, count: Value, channels: Value, tile: tuple, random: tuple, weight: Memory
-) -> Value:
-    """Return one of a tile's candidates among `count` pixels, and multiply `weight[0]` by its importance weight.
+def _first_random(code: Code, key: Value, ray: Value) -> Value:
+    return _randoms(code, key, ray)[0]
 
-    `channels` are the bits of a pixel that count.
-    """
-    corner, width, columns, rows = tile  # its first pixel, its photo's width, and its size
-    u, v, drawn = random  # uniform numbers: two shift the lattice of candidates, and one picks among them
-    turns = code.floats(list(range(CANDIDATES)))
-    shares = (turns * stride + first for stride, first in zip(CANDIDATE_STRIDES, (u, v), strict=True))
-    x, y = (((at - at.floor()) * size).integers() for at, size in zip(shares, (columns, rows), strict=True))
-    # A vector's indices have 32 bits and no sign, so they count from the row above the tile.
-    base = (corner - width).at_least(0)
-    places = y * width + x + (corner - base)
-    last = (count - 1 - base).at_most(2**31 - 1).broadcast(CANDIDATES)
+
+class _Candidates:
+    """The pixels among which a ray chooses, in its tile."""
+
+    def __init__(self, code: Code, images: Any, tiles: Any, row: Memory, random: Value) -> None:
+        self.tile = row[column.TILE].integers()
+        self.image, left, top = (tiles.corners[self.tile * 3 + n] for n in range(3))
+        camera = images.cameras + self.image * ROW_LENGTH
+        self.width, height = camera[WIDTH].integers(), camera[HEIGHT].integers()
+        turns = code.floats(list(range(CANDIDATES)))
+        shares = (turns * stride + random[1 + axis] for axis, stride in enumerate(CANDIDATE_STRIDES))
+        sizes = ((size - start).at_most(tiles.side).floats() for size, start in ((self.width, left), (height, top)))
+        x, y = (((at - at.floor()) * size).integers() for at, size in zip(shares, sizes, strict=True))
+        self.columns, self.rows = x + left, y + top
+        # A vector's indices have 32 bits and no sign, so they count from the row above the tile.
+        corner = images.starts[self.image] + top * self.width + left
+        self.base = (corner - self.width).at_least(0)
+        self.places = y * self.width + x + (corner - self.base)
+        self.words = images.rgba.viewed(I32) + self.base
+
+
+@emitted
+def _choose_pixels(code: Code, images: Any, tiles: Any, key: Value, first: Value, batch: Memory, count: Value) -> None:
+    """From each row's TILE, fill in all but its origin and its direction."""
+    with code.loop(count) as index:
+        tile = batch[index * BATCH_COLUMNS + column.TILE].integers()
+        tiles.corners.prefetch(tile * 3)
+        tiles.weights.prefetch(tile)
+    with code.loop(count) as index:
+        later = (index + _AHEAD).at_most(count - 1)
+        random = _randoms(code, key, first + later).floats() * 2.0**-24
+        found = _Candidates(code, images, tiles, batch + later * BATCH_COLUMNS, random)
+        for lane in range(CANDIDATES):
+            for offset in (0 - found.width, 0, found.width):
+                found.words.prefetch(found.places[lane] + offset)
+
+        row = batch + index * BATCH_COLUMNS
+        random = _randoms(code, key, first + index).floats() * 2.0**-24
+        found = _Candidates(code, images, tiles, row, random)
+        chances = _chances(images, found)
+        sums = chances
+        for apart in (1, 2, 4):
+            lanes = (lane - apart if lane >= apart else CANDIDATES for lane in range(CANDIDATES))
+            sums = sums + sums.shuffled(lanes, code.floats([0] * CANDIDATES))
+        total = sums[CANDIDATES - 1]
+        drawn = _randoms(code, key + 1, first + index)[0].floats() * 2.0**-24 * total
+        taken = ((sums > drawn).bits() | 1 << CANDIDATES - 1).lowest_bit()
+
+        place = found.places[taken]
+        weight = Variable(tiles.weights[found.tile] * total / (chances[taken] * CANDIDATES))
+        with code.when(images.usable.shape[0] > 0):
+            weight.set(weight.get() * images.usable[found.base + place].floats())
+        row[column.WEIGHT] = weight.get()
+        numbers = found.image, found.columns[taken], found.rows[taken], first + index
+        for offset, number in enumerate(numbers, column.IMAGE):
+            row[offset] = number.floats()
+        row[column.JITTER], row[column.JITTER + 1] = random[6], random[7]
+        _set_colours(images, found.words[place], random, row)
+
+
+def _chances(images: Any, found: _Candidates) -> Value:
+    places, width = found.places, found.width
+    last = (images.rgba.shape[0] - 1 - found.base).at_most(2**31 - 1).broadcast(CANDIDATES)
+    # What lies under a mask must change nothing, so with masks the chances are even.
+    channels = (images.usable.shape[0] > 0).choose(0, width * 0 + 0xFFFFFF)
     cross = places, places - 1, places + 1, places - width, places + width
-    own, *neighbours = ((words + base).gather(at.at_least(0).at_most(last)) & channels for at in cross)
+    own, *neighbours = (found.words.gather(at.at_least(0).at_most(last)) & channels for at in cross)
     differences = ((each >> bits & 255) - (own >> bits & 255) for each in neighbours for bits in (0, 8, 16))
     first, *rest = (each.at_least(0 - each) for each in differences)
-    chances = sum(rest, first + BASE_CONTRAST).floats()
-    total = chances.sum()
-    taken = places[0]
-    chance = before = chances[0]
-    for turn in range(1, CANDIDATES):
-        is_past = before > drawn * total
-        taken, chance = is_past.choose(taken, places[turn]), is_past.choose(chance, chances[turn])
-        before = before + chances[turn]
-    weight[0] = weight[0] * total / (chance * CANDIDATES)
-    return base + taken
+    return sum(rest, first + BASE_CONTRAST).floats()
 
 
-@stage
-def _gather_batch(
-    images: TrainingImages, pixels: Array, tiles: Array, weights: Array, key: int, first: int, batch: Array
-) -> None:
-    for ray in range(len(pixels)):
-        usable = images.usable[pixels[ray]] if len(images.usable) else True
-        batch[ray, column.COLOUR] = images.rgba[pixels[ray], 0]
-        batch[ray, column.WEIGHT] = weights[ray] * _F(usable)
-    starts = images.starts
-    image = 0
-    for ray in range(len(pixels)):
-        row, pixel = batch[ray], pixels[ray]
-        rgba = images.rgba[pixel]
-        if pixel < starts[image] or (image + 1 < len(starts) and pixel >= starts[image + 1]):
-            image, span = 0, len(starts)
-            while span > 1:
-                image += span // 2 * (starts[image + span // 2] <= pixel)
-                span -= span // 2
-        within = np.uint32(pixel - starts[image])
-        width = np.uint32(images.cameras[image, WIDTH])
-        row[column.PIXEL], row[column.PIXEL + 1] = within % width, within // width
-        row[column.TILE], row[column.IMAGE], row[column.INDEX] = tiles[ray], image, first + ray
-        _pixel_ray(images.cameras[image], row)
-        alpha = _F(rgba[3] if images.background else max(rgba[0], rgba[1], rgba[2], rgba[3]))
-        for channel in range(3):
-            shift = images.random_background * (_uniform(key, first + ray, 3 + channel) - images.background)
-            row[column.BACKGROUND + channel] = images.background + shift
-            row[column.COLOUR + channel] = (rgba[channel] + shift * (255 - alpha)) * (1 / 255)
-        row[column.JITTER] = _uniform(key, first + ray, 6)
-        row[column.JITTER + 1] = _uniform(key, first + ray, 7)
+def _set_colours(images: Any, word: Value, random: Value, row: Memory) -> None:
+    *colour, alpha = ((word >> bits & 255).floats() * (1 / 255) for bits in (0, 8, 16, 24))
+    # Unless it was blended on white, a colour may be brighter than its alpha allows.
+    alpha = (images.background > 0).choose(alpha, alpha.at_least(colour[0]).at_least(colour[1]).at_least(colour[2]))
+    for channel in range(3):
+        shift = images.random_background * (random[3 + channel] - images.background)
+        row[column.BACKGROUND + channel] = images.background + shift
+        row[column.COLOUR + channel] = colour[channel] + shift * (1 - alpha)
 
 
 @stage

@@ -5,10 +5,12 @@ import torch
 from nerfkit.compute.backend import Backend, Requirements
 from nerfkit.compute.devices import DTYPES
 from nerfkit.compute.self_test.checks import SelfTestConfig
+from nerfkit.compute.vectors import HAS_INT16
 from nerfkit.rays.kernels import cpu as cpu_pixels
 from nerfkit.rays.kernels.types import PIXELS_CHECK
 
-from .cpu import renderer as cpu
+from .cpu.renderer import CpuHashRenderer
+from .cpu.warm_up import warm_up_queries, warm_up_step
 from .reference.renderer import TorchHashRenderer
 from .renderer import HashRenderer
 from .types import NETWORK_CHECK, RMSPROP_CHECK, TUNED, HashNet, HashShape
@@ -27,7 +29,7 @@ def requirements(shape: HashShape) -> Requirements:
         return "Numba kernels" if device.type == "cpu" else "plain torch"
 
     floats = max(_SAMPLE_FLOATS, shape.levels * (5 * shape.features + 24) + 2 * shape.width)
-    return Requirements(_RAY_BYTES, floats, kernel_name, SELF_TEST if shape == TUNED else None)
+    return Requirements(_RAY_BYTES, floats, kernel_name, SELF_TEST if shape == TUNED else None, has_int16=shape == TUNED and HAS_INT16)
 
 
 def is_tuned(backend: Backend, shape: HashShape) -> bool:
@@ -47,13 +49,16 @@ def new_renderer(backend: Backend, net: HashNet, differentiable: bool = False) -
         parts = backend.chunks, backend.budget, backend.graphs, backend.replaced
         return TritonHashRenderer(net, DTYPES[backend.precision], *parts)
     if uses_numba(backend, net.shape) and not differentiable:
-        return cpu.CpuHashRenderer(net, backend.work)
+        return CpuHashRenderer(net, backend.work, is_int16=backend.precision == "int16")
     return TorchHashRenderer(net, backend.work, backend.chunks)
 
 
-def warm_up(backend: Backend, shape: HashShape, fused: bool) -> None:
+def warm_up(backend: Backend, shape: HashShape, fused: bool, refines_poses: bool) -> None:
     """Compile or load the kernels now, so that no clock counts it. The self-test has compiled Triton's."""
     if backend.is_training and is_tuned(backend, shape) and not fused:
         cpu_pixels.warm_up()
     if uses_numba(backend, shape):
-        cpu.warm_up(backend.is_training, fused)
+        is_int16 = backend.precision == "int16"
+        if backend.is_training:
+            warm_up_step(is_int16, fused, refines_poses)
+        warm_up_queries(is_int16)

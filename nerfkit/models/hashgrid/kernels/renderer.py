@@ -8,13 +8,13 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nerfkit.cameras.rays import Rays
 from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
 
-from .optimizers import SparseRmsprop
+from .optimizers import Muon, SparseRmsprop
 from .types import GRADIENT_COLUMNS, OPACITY, FusedInputs, HashNet, Marching
 
 
@@ -63,6 +63,10 @@ class HashRenderer(abc.ABC):
         self.optimizer = SparseRmsprop(self.net.table, world, is_sharded)
         return self.optimizer
 
+    def network_optimizer(self, weights: nn.Parameter, world: ProcessGroup) -> Muon:
+        """Make and return the optimiser of `net.weights`. Call it once, before training."""
+        return Muon(weights, self.net.shape, world)
+
     @abc.abstractmethod
     def log_density(self, points: Tensor) -> Tensor:
         """Return [N] logarithms of density for [N, 3] points, measured from the grid's corner."""
@@ -82,9 +86,7 @@ class HashRenderer(abc.ABC):
         Those six are for shifting a ray, and for turning it about `Marching.centre`.
         """
 
-    def fused_step(
-        self, batch: FusedInputs, network_moments: Tensor, numbers: tuple[float, float, float]
-    ) -> tuple[list[float], int]:
+    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float]) -> tuple[list[float], int]:
         """Take the default training step in one call. `numbers` are both learning rates and the distortion's weight.
 
         Returns the colour loss and the distortion loss, which are NaN if the step was skipped, and the samples kept.

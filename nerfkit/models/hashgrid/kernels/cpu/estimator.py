@@ -1,142 +1,189 @@
-"""Tracing training rays, with unbiased estimates of their pixels and derivatives. `reference` has the method.
+"""Tracing training rays, with unbiased estimates of their pixels and derivatives. `reference` has the method."""
 
-The samples of a group's rays are interleaved, and each ray's are in order from near to far.
-"""
+from typing import Any
 
 import numpy as np
 
 from nerfkit.compute.jit import Array, stage
-from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, emitted
-from nerfkit.rays.kernels.types import JITTER
+from nerfkit.compute.vectors import I32, NATIVE, Code, Memory, Packet, Value, Variable, emitted
 
 from .. import types
-from ..types import DISTORTION, GRADIENT_COLUMNS, OPACITY, STEP_SUM, VALID, WIDTH, HashNet, Marching
-from . import network
-from .compositing import exponentials
-from .encoding import log_densities
-from .layout import BLOCK, COLOUR_AT, COLOUR_WEIGHT, ROW, VIEW_AT, Scratch
-from .marching import Grids, advance, launch
-
-_F = np.float32
-
-
-@emitted
-def _move_sample(code: Code, rows: Memory, colours: Memory, source: Value, place: Value) -> None:
-    for column in (*range(0, VIEW_AT, NATIVE), *range(COLOUR_AT, COLOUR_AT + WIDTH, NATIVE)):
-        rows[place * ROW + column] = rows.vector(source * ROW + column, NATIVE)
-    colours[place * 4] = colours.vector(source * 4, 4)
+from ..types import DISTORTION, FEATURES, GRADIENT_COLUMNS, KEPT, LEVELS, OPACITY, STEP_SUM
+from . import encoding, network
+from . import layout as at
+from .layout import (
+    ACTIVATIONS,
+    BLOCK,
+    POOL,
+    TOTALS,
+    TRACED_COLUMNS,
+    SavedSamples,
+    Scratch,
+    Volume,
+    pool_packet,
+)
+from .marching import refill
 
 
 @stage
 def trace(
-    net: HashNet, grids: Grids, marching: Marching, rays: Array, out: Array, scratch: Scratch
-) -> tuple[int, int]:
-    """Estimate a group of rays in `out`. Returns the samples kept, or -1 if they do not fit, and evaluated."""
-    live = launch(rays, grids, marching, scratch)
-    kept = evaluated = 0
-    network.view_terms(net.weights, scratch, len(rays))
-    begin(marching, rays, out, scratch)
-    while live:
-        if kept + 2 * BLOCK > len(scratch.rows):
-            return -1, 0
-        live, count = advance(grids, scratch, live, kept)
-        log_densities(net, scratch, kept, count)
-        network.colour(net.weights, scratch, kept, count)
-        kept = add_block(marching, scratch, kept, count, out)
-        evaluated += count
-    finish(scratch, kept, out)
-    return kept, evaluated
+    volume: Volume, scratch: Scratch, rays: Array, start: int, stop: int, out: Array, saved: SavedSamples, task: int
+) -> None:
+    """Estimate a task's rays in [R, TRACED_COLUMNS] `out`, and save the samples that are kept."""
+    owner = start
+    end = saved.starts[task]
+    live = evaluated = 0
+    while True:
+        live, start = refill(volume, scratch, live, rays, start, stop, out)
+        if not live:
+            break
+        if end + POOL + BLOCK > saved.starts[task + 1]:
+            saved.counts[task] = -1
+            return
+        end = _add_samples(volume, scratch, live, saved, end)
+        evaluated += live
+    _pad(saved, end, -end % BLOCK, owner)
+    saved.counts[task] = end - saved.starts[task]
+    saved.evaluated[task] = evaluated
+
+
+def kept_packet(saved: Any, first: Value) -> Packet:
+    return Packet(saved.rows + first, saved.rows.shape[1])
+
+
+@emitted
+def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, saved: Any, kept: Value) -> Value:
+    """Evaluate the pool's samples, and add them to their rays. Those that are kept go from `kept` to the result."""
+    marching = volume.marching
+    floor = marching.min_transmittance
+    end = Variable(kept)
+    with code.loop(live, NATIVE) as first:
+        own = encoding.log_densities(code, volume, scratch, first, live).exp() * marching.thickness_scale
+        pool = pool_packet(scratch, first)
+        seen, step, heading = pool + at.SEEN, pool[at.STEP], pool.rows(at.HEADING)
+        colours = network.colour(code, volume.matrices, scratch, Packet(scratch.activations), heading)
+
+        before, passed = pool[at.TRANSMITTANCE], (-own).exp()
+        pool[at.TRANSMITTANCE] = after = before * passed
+        for_pixel, (front, behind) = (
+            [each.at_least(floor) * (each > threshold).choose(code.floats([1] * NATIVE), 0) for each in (before, after)]
+            for threshold in pool.rows(at.THRESHOLDS, 2)
+        )
+        weight = front - behind
+        values = [*colours, code.floats([1] * NATIVE), step, 2 * (step * seen[OPACITY] - seen[STEP_SUM])]
+        derivatives = []
+        for column, value in enumerate(values):
+            if column < DISTORTION:
+                seen[column] += (for_pixel[0] - for_pixel[1]) * value
+            total = TOTALS + column if column < DISTORTION else DISTORTION
+            seen[total] += weight * value
+            derivatives.append(behind * value + seen[total])
+
+        chance = ((front * (1 - passed)).at_least(weight) * (1 / marching.min_weight)).at_most(1)
+        inverse = 1 / chance.at_least(1e-12)
+        faint = pool[at.FAINT] + chance
+        is_kept = ~(faint < 1) & (code.lanes() + first < live)
+        pool[at.FAINT] = is_kept.choose(faint - 1, faint)
+        seen[KEPT] = is_kept.choose(seen[KEPT] + 1, seen[KEPT])
+
+        order, count = code.compaction(is_kept)
+        thickness = (behind > 0).choose(own * inverse, 0)
+        rows = *pool.rows(at.POINT), *heading, pool[at.OWNER], weight * inverse, thickness, *derivatives
+        kept_packet(saved, end.get()).set_rows(0, (row.permuted(order) for row in rows))
+        scratch.lanes[0] = order
+        with code.loop(count) as index:
+            for level in range(LEVELS):
+                features = scratch.blended.vector((scratch.lanes[index] + level * NATIVE) * FEATURES, FEATURES)
+                saved.features[(saved.rows.shape[1] * level + end.get() + index) * FEATURES] = features
+        end.set(end.get() + count)
+    return end.get()
+
+
+@emitted
+def _pad(code: Code, saved: Any, end: Value, count: Value, owner: Value) -> None:
+    """Fill up the last block with samples that have no gradient."""
+    rows, capacity = saved.rows.shape
+    with code.loop(count) as index:
+        sample = saved.rows.viewed(I32) + (end + index)
+        with code.loop(rows) as row:
+            sample[row * capacity] = index * 0
+        sample[capacity * at.KEPT_OWNER] = owner
+        with code.loop(LEVELS) as level:
+            saved.features[(level * capacity + end + index) * FEATURES] = code.floats([0] * FEATURES)
 
 
 @stage
-def begin(marching: Marching, rays: Array, out: Array, scratch: Scratch) -> None:
-    """Draw each ray's two roulette thresholds, and clear its sums."""
-    for ray in range(len(rays)):
-        for which in range(2):
-            slot = rays[ray, JITTER + which] * _F(types.ROULETTE_SLOTS)
-            uniform = slot - np.floor(slot) + _F(0.5 / types.ROULETTE_SLOTS)
-            scratch.thresholds[ray, which] = uniform * _F(marching.min_transmittance)
-        scratch.stops[ray] = min(scratch.thresholds[ray, 0], scratch.thresholds[ray, 1])
-        for column in range(VALID):
-            out[ray, column] = scratch.sums[ray, column] = 0
-        out[ray, VALID] = 1
+def renew_cells(saved: SavedSamples, task: int, side: float, ttl: Array) -> None:
+    """Renew the time to live of the cells at the surface. Threads may race to write the same value."""
+    rows, scale = saved.rows, np.float32(1 / side)
+    for sample in range(saved.starts[task], saved.starts[task] + saved.counts[task]):
+        if rows[at.KEPT_WEIGHT, sample] > types.SURFACE_WEIGHT:
+            x = min(max(int(rows[0, sample] * scale), 0), ttl.shape[0] - 1)
+            y = min(max(int(rows[1, sample] * scale), 0), ttl.shape[1] - 1)
+            z = min(max(int(rows[2, sample] * scale), 0), ttl.shape[2] - 1)
+            ttl[x, y, z] = types.TIME_TO_LIVE
 
 
-@stage
-def _surviving(transmittance: np.float32, threshold: np.float32, floor: np.float32) -> np.float32:
-    return max(transmittance, floor) * _F(transmittance > threshold)
+def set_upstream(ray: Memory, upstream: list[Value]) -> None:
+    """Emit the first part of the backward pass, from the loss's gradient for the GRADIENT_COLUMNS of a traced ray.
+
+    The ray's TOTALS are replaced by a factor for each of a sample's derivatives, and by what is to be subtracted.
+    """
+    factors = [*upstream[:DISTORTION], 2 * upstream[DISTORTION]]
+    # The distortion has a sample's distance to those behind it too.
+    factors[OPACITY] += factors[DISTORTION] * ray[STEP_SUM]
+    factors[STEP_SUM] -= factors[DISTORTION] * ray[OPACITY]
+    terms = (factors[column] * ray[TOTALS + column] for column in range(DISTORTION))
+    hidden = sum(terms, factors[DISTORTION] * ray[DISTORTION])
+    for column, value in enumerate([*factors, hidden], TOTALS):
+        ray[column] = value
 
 
-@stage
-def add_block(marching: Marching, scratch: Scratch, first: int, count: int, out: Array) -> int:
-    """Add a block's logits and colours to `out`, and move the samples that are kept to its front. Returns their end."""
-    thickness, colours = scratch.thickness, scratch.colours
-    sums, derivatives = scratch.sums, scratch.derivatives
-    floor = _F(marching.min_transmittance)
-    per_weight = _F(1 / marching.min_weight)
-    exponentials(thickness[first:], count, 1.0, marching.thickness_scale, thickness[first:])
-    exponentials(thickness[first:], count, -1.0, 1.0, scratch.passed)
-    end = first
-    sources = scratch.corners[0, 0]
-    for sample in range(first, first + count):  # without branches, which could not be predicted
-        ray, step, passed = scratch.owners[sample], scratch.steps[sample], scratch.passed[sample - first]
-        before = scratch.transmittance[ray]
-        for_pixel, for_gradient = scratch.thresholds[ray, 0], scratch.thresholds[ray, 1]
-        scratch.transmittance[ray] = after = before * passed
-        seen = _surviving(before, for_pixel, floor) - _surviving(after, for_pixel, floor)
-        front, behind = _surviving(before, for_gradient, floor), _surviving(after, for_gradient, floor)
-        distance = _F(2) * (step * out[ray, OPACITY] - out[ray, STEP_SUM])
-        values = colours[sample, 0], colours[sample, 1], colours[sample, 2], _F(1), step, distance
-        for column in range(DISTORTION):
-            out[ray, column] += seen * values[column]
-        for column in range(GRADIENT_COLUMNS):
-            sums[ray, column] += (front - behind) * values[column]
-            derivatives[end, column] = behind * values[column] + sums[ray, column]
+@emitted
+def backward(
+    code: Code, volume: Any, scratch: Any, saved: Any, task: Value, traced: Memory, sums: Memory, rigid: Any
+) -> None:
+    """After `set_upstream`, replace a task's features with their gradients, and write the networks' to `sums`.
 
-        chance = min(max(front * (_F(1) - passed), front - behind) * per_weight, _F(1))
-        total = scratch.faint[ray] + chance
-        inverse = _F(1) / max(chance, _F(1e-12))
-        scratch.faint[ray] = total - _F(total >= 1)
-        derivatives[end, COLOUR_WEIGHT] = (front - behind) * inverse
-        thickness[end] = thickness[sample] * _F(behind > 0) * inverse
-        scratch.owners[end], sources[end - first] = ray, sample
-        end += total >= 1
-    for place in range(first, end):
-        source = sources[place - first]
-        for axis in range(3):
-            scratch.points[axis, place] = scratch.points[axis, source]
-        _move_sample(scratch.rows, colours, source, place)
-    return end
+    The rays' gradient is added to [R, 6] `rigid`, unless that is None.
+    """
+    matrices, capacity = volume.matrices, saved.rows.shape[1]
+    with code.loop(types.WEIGHTS, NATIVE) as first:
+        sums[first] = code.floats([0] * NATIVE)
+    with code.loop(saved.counts[task], BLOCK) as block:
+        with code.loop(BLOCK, NATIVE) as offset:
+            first = saved.starts[task] + block + offset
+            kept, features = kept_packet(saved, first), saved.features + first * FEATURES
+            rows, gradients = (Packet(each + offset * ACTIVATIONS) for each in (scratch.activations, scratch.gradients))
+            # The networks are run again, which costs less than saving their activations.
+            encoding.load_features(code, features, capacity, rows)
+            network.density(code, matrices, scratch, rows)
+            colours = network.colour(code, matrices, scratch, rows, kept.rows(at.KEPT_HEADING))
+
+            factors, owners = Packet(scratch.blended), kept.integers(at.KEPT_OWNER)
+            with code.loop(GRADIENT_COLUMNS + 1) as column:
+                factors[column] = (traced + (column + TOTALS)).gather(owners * TRACED_COLUMNS)
+            terms = (factors[column] * kept[at.KEPT_DERIVATIVES + column] for column in range(GRADIENT_COLUMNS))
+            for_density = kept[at.KEPT_THICKNESS] * sum(terms, -factors[GRADIENT_COLUMNS])
+            slopes = (factors[n] * kept[at.KEPT_WEIGHT] * each * (1 - each) for n, each in enumerate(colours))
+            gradients.set_rows(at.LOGITS, [*slopes, code.floats([0] * NATIVE)])
+            network.backward(code, matrices, scratch, rows, gradients, for_density)
+            encoding.store_features(code, gradients, features, capacity)
+            if rigid is not None:
+                _add_ray_gradients(code, volume, scratch, kept, gradients, rigid)
+        network.add_weight_gradients(code, matrices, scratch, sums)
 
 
-@stage
-def finish(scratch: Scratch, count: int, out: Array) -> None:
-    """Complete the `derivatives` of the kept samples, now that all that lies behind them is known."""
-    derivatives = scratch.derivatives
-    for ray in range(len(out)):
-        out[ray, DISTORTION] = scratch.sums[ray, DISTORTION]
-    for sample in range(count):
-        ray = scratch.owners[sample]
-        for column in range(GRADIENT_COLUMNS):
-            own_less_hidden = derivatives[sample, column] - scratch.sums[ray, column]
-            derivatives[sample, column] = scratch.thickness[sample] * own_less_hidden
-        for_opacity, for_step_sum = derivatives[sample, OPACITY], derivatives[sample, STEP_SUM]
-        to_all = out[ray, STEP_SUM] * for_opacity - out[ray, OPACITY] * for_step_sum
-        derivatives[sample, DISTORTION] = _F(2) * (derivatives[sample, DISTORTION] + to_all)
-        out[ray, types.KEPT] += 1
-
-
-@stage
-def backward(scratch: Scratch, count: int) -> None:
-    """From `upstream`, find the gradients for the logits of density and colour, in `thickness` and `colours`."""
-    upstream, colours, derivatives = scratch.upstream, scratch.colours, scratch.derivatives
-    for sample in range(count):
-        ray = scratch.owners[sample]
-        total = _F(0)
-        for column in range(GRADIENT_COLUMNS):
-            total += upstream[ray, column] * derivatives[sample, column]
-        for channel in range(3):
-            slope = colours[sample, channel] * (_F(1) - colours[sample, channel])
-            colours[sample, channel] = upstream[ray, channel] * derivatives[sample, COLOUR_WEIGHT] * slope
-        scratch.thickness[sample] = total
-        colours[sample, 3] = 0
+def _add_ray_gradients(code: Code, volume: Any, scratch: Any, kept: Packet, gradients: Packet, rigid: Memory) -> None:
+    """Add to the rays' gradients for translation and rotation, as `reference.marching.rigid_gradients` does."""
+    marching, points = volume.marching, kept.rows(at.POINT)
+    a, b, c = for_points = encoding.point_gradients(code, volume.net, points, gradients)
+    x, y, z = places = [each + low for each, low in zip(points, marching.low, strict=True)]
+    unit = (marching.radius > 0).choose(0.25 / (marching.radius * marching.radius), 0)
+    square = (x * x + y * y + z * z) * unit
+    outward = 2 * (x * a + y * b + z * c) * unit / (1 + square)
+    shifts = ((1 - square) * (each - outward * place) for each, place in zip(for_points, places, strict=True))
+    Packet(scratch.blended).set_rows(0, [*shifts, y * c - z * b, z * a - x * c, x * b - y * a])
+    with code.loop(NATIVE) as lane, code.loop(6) as axis:
+        owner = (kept + at.KEPT_OWNER).memory.viewed(I32)[lane]
+        rigid[owner * 6 + axis] += scratch.blended[axis * NATIVE + lane]

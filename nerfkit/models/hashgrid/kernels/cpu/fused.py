@@ -1,161 +1,169 @@
 """The hash model's default training step as one call from every thread.
 
-It only accelerates `training.step.train_step`, as a test checks. A step takes milliseconds, so it pays to keep the
-activations in the cache, and to run no Python between the passes while the other cores wait.
+It only accelerates `training.step.train_step`, as a test checks. A step takes milliseconds, so it pays to run no Python
+between the passes while the other cores wait.
 """
 
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from nerfkit.compute.jit import Array, stage
-from nerfkit.compute.vectors import fetch_add
+from nerfkit.compute.vectors import NATIVE, Code, Memory, Value, Variable, emitted, fetch_add, load_acquire
 from nerfkit.rays.kernels import types as column
 from nerfkit.rays.kernels.cpu import sample_rows
-from nerfkit.rays.kernels.types import Tiles, TrainingImages
+from nerfkit.rays.kernels.types import BATCH_COLUMNS, Tiles, TrainingImages
 
-from ..types import DISTORTION, LEVELS, MIDDLE, OPACITY, STEP_SUM, WEIGHTS
-from . import muon, network, rmsprop, training
-from .encoding import scatter
-from .layout import GROUP, NOT_FINITE, SAVED, Lists, Scratch
-from .training import FINISHED, STARTED, UPDATING, StepJob
+from ..types import DISTORTION, LEVELS, MIDDLE, OPACITY, WEIGHTS
+from . import estimator, muon, rmsprop, training
+from .layout import TRACED_COLUMNS, Scratch
+from .rmsprop import Lists, Table
+from .training import StepJob
 
-_F = np.float32
-_NETWORKS, _RAYS, OTHER_UPDATES = range(3)  # these tasks come first, and then one for each part of the table
+_STARTED, _FINISHED, _UPDATING = range(3)  # rows of the counters
+_MAX_SPINS = 2_000_000  # about a millisecond
+OTHER_UPDATES = 2  # the networks' and the rays', which come after a task for each part of the table
 _ERROR = MIDDLE  # training has no use for this column, so it holds each ray's squared error
 
 
 class Update(NamedTuple):
-    """What a step samples from, and what it changes besides the parameters."""
+    """What a step samples from, and what it changes."""
 
     images: TrainingImages
     tiles: Tiles
-    key: int
-    levels: int  # of the table that are trained
-    rigid: Array  # [rays, 6] for each ray's gradient, or empty if the poses are fixed
-    sampled: tuple[Array, ...]  # receives each ray's pixel, tile, importance weight and row of the batch
-    table_moments: Array
-    network_moments: Array
     tile_errors: Array
+    table: Table
+    muon: muon.MuonState
+    batch: Array  # [capacity, BATCH_COLUMNS] receives the step's rays
+    traced: Array  # [capacity, TRACED_COLUMNS]
+    rigid: Array | None  # [capacity, 6] for their gradient, unless the poses are fixed
     pose_gradient: Array
-    gains: Array
+    gains: Array  # or empty
     gain_gradient: Array
+    faults: Array  # [tasks] 0, or else NaN if its loss or its gradient is not finite
     means: Array  # [2] the colour loss and the distortion loss
 
 
+class Numbers(NamedTuple):
+    """What changes from step to step."""
+
+    key: int
+    rays: int
+    levels: int  # of the table that are trained
+    table_rate: float
+    network_rate: float
+    distortion_weight: float
+
+
 @stage
-def step(job: StepJob, update: Update, out: Array, numbers: tuple, scratch: Scratch, lists: Lists) -> bool:
+def step(job: StepJob, update: Update, numbers: Numbers, scratch: Scratch, lists: Lists) -> bool:
     """Do this thread's share of a step. Returns False if another thread is late, and it must be called again.
 
-    `numbers` are the two learning rates and the distortion loss's weight. Nothing is updated if a task's samples did
-    not fit, or its gradient is not finite.
+    Nothing is updated if a task's samples did not fit, or its gradient is not finite.
     """
-    counts = job.saved.counts
+    tasks = len(job.sums)
     while True:
-        task = fetch_add(job.counters[STARTED])
-        if task >= len(counts):
+        task = fetch_add(job.counters[_STARTED])
+        if task >= tasks:
             break
-        _forward_and_backward(job, task, update, out, numbers[2], scratch)
-        fetch_add(job.counters[FINISHED])
-    if not training.all_finished(job):
-        return False
-    for task in range(len(counts)):
-        if counts[task, SAVED] < 0 or counts[task, NOT_FINITE]:
+        forward_and_backward(job, task, update, numbers, scratch)
+        fetch_add(job.counters[_FINISHED])
+    spins = 0
+    while load_acquire(job.counters[_FINISHED]) < tasks:
+        spins += 1
+        if spins == _MAX_SPINS:
+            return False
+    for task in range(tasks):
+        if job.saved.counts[task] < 0 or update.faults[task] != 0:
             return True
     while True:
-        task = fetch_add(job.counters[UPDATING])
-        if task >= OTHER_UPDATES + len(job.counts):
-            break
-        _update(job, task, update, out, numbers, scratch, lists)
-    return True
+        task = fetch_add(job.counters[_UPDATING])
+        if task >= LEVELS * update.table.parts + OTHER_UPDATES:
+            return True
+        apply(job, task, update, numbers, lists)
 
 
 @stage
-def _update(
-    job: StepJob, task: int, update: Update, out: Array, numbers: tuple, scratch: Scratch, lists: Lists
-) -> None:
-    if task == _NETWORKS:
-        _update_networks(job, update.network_moments, numbers[1], scratch)
-    elif task == _RAYS:
-        _record_rays(update, update.sampled[3], out, numbers[2])
-    else:
-        index = len(job.counts) - 1 - (task - OTHER_UPDATES)  # the largest first
-        parts = len(job.counts) // LEVELS
-        if index >= update.levels * parts:
-            return
-        count = scatter(job.net, index, parts, job.saved, scratch, lists, 0)
-        first = job.net.hashing[index // parts, 4]
-        table, moments = job.net.table[first:], update.table_moments[first:]
-        rmsprop.set_slots(lists, count, False)
-        rmsprop.step_entries(table, moments, lists, count, numbers[0], 1.0)
+def forward_and_backward(job: StepJob, task: int, update: Update, numbers: Numbers, scratch: Scratch) -> None:
+    batch = update.batch[: numbers.rays]
+    start, stop = training.rays_of(job, task, len(batch))
+    sample_rows(update.images, update.tiles, numbers.key, start, len(batch), batch[start:stop])
+    training.trace_task(job, task, batch, update.traced, scratch)
+    if job.saved.counts[task] >= 0:
+        _loss(update, numbers, task, start, stop)
+        estimator.backward(job.volume, scratch, job.saved, task, update.traced, job.sums[task], update.rigid)
+        _check(job.sums[task], update.faults[task:])
 
 
 @stage
-def _forward_and_backward(
-    job: StepJob, task: int, update: Update, out: Array, distortion_weight: float, scratch: Scratch
-) -> None:
-    batch = update.sampled[3]
-    total = _F(0)
-    start, stop = training.begin_task(job, task, len(batch))
-    sample_rows(update.images, update.tiles, update.key, start, stop, update.sampled)
-    for first in range(start, stop, GROUP):
-        rays, rendered = batch[first : min(first + GROUP, stop)], out[first : min(first + GROUP, stop)]
-        rigid = update.rigid[first : first + len(rays)]
-        rigid[:] = 0
-        place, kept = training.trace_group(job, task, rays, rendered, scratch)
-        if kept < 0:
-            return
-        for ray in range(len(rays)):
-            row, upstream = rays[ray], scratch.upstream[ray]
-            error = _F(0)
-            share = row[column.WEIGHT] / _F(len(batch))
-            upstream[OPACITY] = upstream[STEP_SUM] = 0
-            upstream[DISTORTION] = share * distortion_weight
-            for channel in range(3):
-                behind, truth = row[column.BACKGROUND + channel], row[column.COLOUR + channel]
-                gain = update.gains[int(row[column.IMAGE]), channel] if len(update.gains) else _F(1)
-                residual = gain * rendered[ray, channel] + (_F(1) - rendered[ray, OPACITY]) * behind - truth
-                if len(update.gains) and truth > column.CLIPPED:
-                    residual = min(residual, _F(0))
-                slope = share * _F(2 / 3) * residual
-                upstream[channel] = slope * gain
-                upstream[OPACITY] -= slope * behind
-                rendered[ray, channel] *= slope  # now the gradient for the gain
-                error += residual * residual
-            rendered[ray, _ERROR] = error * _F(1 / 3) * _F(row[column.WEIGHT] > 0)
-            total += error
-        training.backward_group(job, task, place, kept, rigid, scratch)
-    for index in range(WEIGHTS):  # the first layer's gradient has every feature's gradient as a factor
-        total += job.saved.network[task, index]
-    job.saved.counts[task, NOT_FINITE] = not abs(total) < np.inf  # `isfinite` is optimised away
+def apply(job: StepJob, task: int, update: Update, numbers: Numbers, lists: Lists) -> None:
+    parts = update.table.parts
+    index = LEVELS * parts - 1 - task  # the largest first
+    if index == -1:
+        muon.sum_tasks(job.sums, update.muon.gradient)
+        muon.step(update.muon, numbers.network_rate, 1.0)
+    elif index == -2:
+        _record_rays(update, numbers)
+    elif index < numbers.levels * parts:
+        rmsprop.step_part(update.table, job.saved.gradients, index, lists, numbers.table_rate, 1.0)
 
 
-@stage
-def _update_networks(job: StepJob, moments: Array, rate: float, scratch: Scratch) -> None:
-    sums = job.saved.network
-    total, gradient = sums[0], sums[1]
-    for task in range(1, len(sums)):
-        for index in range(WEIGHTS):
-            total[index] += sums[task, index]
-    for index in range(WEIGHTS):
-        gradient[index] = total[network.SUM_OF[index]]
-    muon.step(job.net.weights, moments, gradient, rate, scratch.muon)
-    for index in range(WEIGHTS):
-        job.transposed[index] = job.net.weights[network.TRANSPOSING[index]]
+@emitted
+def _loss(code: Code, update: Any, numbers: Any, task: Value, start: Value, stop: Value) -> None:
+    """Find the loss's gradient for some rays. Their colours are replaced by the gradient for their gains."""
+    has_gains = update.gains.shape[0] > 0
+    total = Variable(code.floats([0])[0])
+    with code.loop(stop - start) as index:
+        row, ray = update.batch + (start + index) * BATCH_COLUMNS, update.traced + (start + index) * TRACED_COLUMNS
+        share = row[column.WEIGHT] * (1 / numbers.rays.floats())
+        error = for_opacity = zero = code.floats([0])[0]
+        for_colour = []
+        for channel in range(3):
+            behind, truth = row[column.BACKGROUND + channel], row[column.COLOUR + channel]
+            gain = Variable(zero + 1)
+            with code.when(has_gains):
+                gain.set(update.gains[row[column.IMAGE].integers() * 3 + channel])
+            residual = gain.get() * ray[channel] + (1 - ray[OPACITY]) * behind - truth
+            residual = (has_gains & (truth > column.CLIPPED)).choose(residual.at_most(0), residual)
+            slope = share * (2 / 3) * residual
+            for_colour.append(slope * gain.get())
+            for_opacity -= slope * behind
+            ray[channel] *= slope
+            error += residual * residual
+        ray[_ERROR] = (row[column.WEIGHT] > 0).choose(error * (1 / 3), 0)
+        total.set(total.get() + error)
+        estimator.set_upstream(ray, [*for_colour, for_opacity, zero, share * numbers.distortion_weight])
+        if update.rigid is not None:
+            with code.loop(6) as axis:
+                update.rigid[(start + index) * 6 + axis] = zero
+    update.faults[task] = total.get() * 0
 
 
-@stage
-def _record_rays(update: Update, batch: Array, out: Array, distortion_weight: float) -> None:
-    colour = distortion = 0.0
-    for ray in range(len(batch)):
-        row = batch[ray]
-        tile, error = int(row[column.TILE]), out[ray, _ERROR]
-        colour += row[column.WEIGHT] * error
-        distortion += row[column.WEIGHT] * out[ray, DISTORTION] * distortion_weight
-        for axis in range(6 if len(update.rigid) else 0):
-            update.pose_gradient[int(row[column.IMAGE]), axis] += update.rigid[ray, axis]
-        for channel in range(3 if len(update.gains) else 0):
-            update.gain_gradient[int(row[column.IMAGE]), channel] += out[ray, channel]
-        if ray + 1 == len(batch) or batch[ray + 1, column.TILE] != tile:
-            update.tile_errors[tile] += _F(column.TILE_MOMENTUM) * (error - update.tile_errors[tile])
-    update.means[0], update.means[1] = colour / len(batch), distortion / len(batch)
+@emitted
+def _check(code: Code, sums: Memory, fault: Memory) -> None:
+    """Make `fault` a NaN unless the networks' gradient is finite. It has every feature's gradient as a factor."""
+    total = Variable(code.floats([0] * NATIVE))
+    with code.loop(WEIGHTS, NATIVE) as first:
+        total.set(total.get() + sums.vector(first, NATIVE))
+    fault[0] += total.get().sum() * 0
+
+
+@emitted
+def _record_rays(code: Code, update: Any, numbers: Any) -> None:
+    """Add up the losses and the corrections' gradients, and bring the error map up to date."""
+    colour, distortion = (Variable(code.floats([0])[0]) for _ in range(2))
+    with code.loop(numbers.rays) as index:
+        row, ray = update.batch + index * BATCH_COLUMNS, update.traced + index * TRACED_COLUMNS
+        image, tile = row[column.IMAGE].integers(), row[column.TILE].integers()
+        colour.set(colour.get() + row[column.WEIGHT] * ray[_ERROR])
+        distortion.set(distortion.get() + row[column.WEIGHT] * ray[DISTORTION])
+        if update.rigid is not None:
+            with code.loop(6) as axis:
+                update.pose_gradient[image * 6 + axis] += update.rigid[index * 6 + axis]
+        with code.when(update.gains.shape[0] > 0), code.loop(3) as channel:
+            update.gain_gradient[image * 3 + channel] += ray[channel]
+        # The tiles come in order, and of a tile's rays the last counts.
+        is_last = ~(index + 1 < numbers.rays)
+        following = row[is_last.choose(column.TILE, index * 0 + (BATCH_COLUMNS + column.TILE))]
+        with code.when(is_last | (following > row[column.TILE])):
+            update.tile_errors[tile] += column.TILE_MOMENTUM * (ray[_ERROR] - update.tile_errors[tile])
+    update.means[0] = colour.get() / numbers.rays.floats()
+    update.means[1] = distortion.get() * numbers.distortion_weight / numbers.rays.floats()

@@ -1,135 +1,145 @@
-"""A thread's working memory.
+"""The kernels' memory.
 
-Rays are traced in groups, and their samples evaluated in blocks that fit the first-level cache. Each
-sample has one row of `rows`, which holds its input and every layer's output side by side.
+A thread holds a pool of rays, one in each column of `pool`. In each round every ray takes its next sample, and those
+that have ended make room for new ones. The work is done on packets of NATIVE columns, one in each lane of a vector.
 """
 
 import itertools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from nerfkit.compute.buffers import aligned
+from nerfkit.compute.structs import by_pointer
+from nerfkit.compute.vectors import NATIVE, Packet, Value
 
-from ..types import CORNERS, ENCODED, FEATURES, GEOMETRY, GRADIENT_COLUMNS, LEVELS, VIEW, WEIGHTS, WIDTH
+from .. import types
+from ..types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WIDTH, HashNet, Marching
 
-GROUP, BLOCK = 64, 64
-AHEAD = 24
-"""RMSprop prefetches this many entries ahead."""
-STRIPE_BITS = 4
-"""A level is divided among its parts in stripes of 2^this entries, so that no two threads write to one cache line."""
+POOL = 256
+POOL_STRIDE = POOL + 16  # an odd count of cache lines uses every cache set
+BLOCK = 64
+"""The backward pass takes this many samples at a time."""
 
-HIDDEN_AT, GEOMETRY_AT, VIEW_AT, COLOUR_AT = itertools.accumulate((ENCODED, WIDTH, GEOMETRY, VIEW))
-# An odd count of cache lines, so that rows use every cache set.
-ROW = 16 * (math.ceil((COLOUR_AT + WIDTH) / 16) | 1)
-COLOUR_WEIGHT, DERIVATIVES = GRADIENT_COLUMNS, 8
-"""A kept sample has its row of the estimator's `jacobian`, then its weight, and then padding."""
+# The rows of a pool. Those from LENGTH to OWNER hold int32.
+POINT, STEP = 0, 3  # of a ray's current sample
+A, B, C, E, U0, DU = 4, 7, 10, 13, 14, 15  # its path, as `reference.marching.Paths` defines it
+LENGTH = 16  # in steps
+# The first step of the 16 spans that it is in, and a bit for each that is left; likewise for the 16 steps of its span.
+STRETCH, SPANS, SPAN, STEPS = range(17, 21)
+OWNER = 21  # its row among the caller's rays
+HEADING = 22  # its unit direction
+TRANSMITTANCE = 25
+FAINT = 26  # the weight of the faint samples that it has passed, in units of `min_weight`
+THRESHOLDS = 27  # the two transmittances at which it stops, for its pixel and for its derivatives
+SEEN = 29  # what it has seen so far, which becomes its row of the output
+TOTALS = types.RENDERED_COLUMNS
+"""In training that row goes on from here, with the columns up to DISTORTION again, by the derivatives' roulette."""
+TRACED_COLUMNS = 16
+
+# The rows of the samples that training keeps, after their POINT.
+KEPT_HEADING, KEPT_OWNER, KEPT_WEIGHT, KEPT_THICKNESS, KEPT_DERIVATIVES, _KEPT_ROWS = itertools.accumulate(
+    (3, 3, 1, 1, 1, types.GRADIENT_COLUMNS)
+)
+# The rows of those that an image keeps. FRONT is the opacity in front of one.
+SHOWN_OWNER, SHOWN_WEIGHT, SHOWN_STEP, SHOWN_FRONT, SHOWN_COLOUR = range(5)
+
+# The rows of a packet's activations. A hidden layer has two more than its units, as `network` explains.
+ENCODING, DENSITY_HIDDEN, GEOMETRY_AT, VIEW_AT, COLOUR_HIDDEN, LOGITS = itertools.accumulate(
+    (0, ENCODED, WIDTH + 2, GEOMETRY, VIEW, WIDTH + 2)
+)
+ACTIVATIONS = LOGITS + 4
+
+
+class Grids(NamedTuple):
+    """The occupancy grid and a coarse one, as bits in bricks of 8 x 8 x 8, each of which is one cache line."""
+
+    words: np.ndarray  # int32
+    shapes: np.ndarray  # [2, 6] int32: the last cell on each axis, the bricks along y and z, and the first word
+    scales: np.ndarray  # [2] cells in a unit of length
+
+
+class Matrices(NamedTuple):
+    """The networks' weights, as `network.arrange` writes them."""
+
+    values: np.ndarray  # int16 or float32
+    units: np.ndarray  # for each matrix, the weight that an int16 of 1 stands for
+
+
+class Volume(NamedTuple):
+    """All that is needed to trace a ray."""
+
+    net: HashNet
+    matrices: Matrices
+    grids: Grids
+    marching: Marching
 
 
 class Scratch(NamedTuple):
-    # For each ray of the group
-    lines: np.ndarray  # [GROUP, 16] its path and its count of steps, as `marching` defines them
-    cursors: np.ndarray  # [GROUP, 4] how far it has marched
-    transmittance: np.ndarray  # [GROUP] its transmittance so far
-    stops: np.ndarray  # [GROUP] the transmittance at which it stops
-    thresholds: np.ndarray  # [GROUP, 2] of its roulettes
-    faint: np.ndarray  # [GROUP] the weight of the faint samples passed, in units of `min_weight`
-    views: np.ndarray  # [GROUP, VIEW]
-    view_terms: np.ndarray  # [GROUP, WIDTH] their product with the colour network's first layer
-    live: np.ndarray  # [GROUP] the rays that are still marching
-    upstream: np.ndarray  # [GROUP, GRADIENT_COLUMNS] the loss's gradient for what it sees
-    sums: np.ndarray  # [GROUP, 8] running sums along it
-    # For each sample of a block
-    corners: np.ndarray  # [LEVELS + 1, CORNERS, BLOCK] entries of the table, and padding for prefetches
-    shares: np.ndarray  # [LEVELS, CORNERS, BLOCK] their weights
-    gradients: np.ndarray  # [BLOCK, ROW]
-    point_grads: np.ndarray  # [3, BLOCK] the gradient for its point
-    # For each sample that the group has kept, followed by the block being evaluated
-    rows: np.ndarray  # [capacity, ROW]
+    """A thread's working memory."""
+
+    pool: np.ndarray  # [rows, POOL_STRIDE]
+    lanes: np.ndarray  # [POOL_STRIDE] int32: a list of its columns
+    corners: np.ndarray  # [2, LEVELS, CORNERS, NATIVE] entries of the table, for one packet and the next
+    shares: np.ndarray  # their weights
+    blended: np.ndarray  # [LEVELS, NATIVE, FEATURES]
+    activations: np.ndarray  # [packets of a BLOCK, ACTIVATIONS, NATIVE]
+    gradients: np.ndarray  # theirs
+    operands: np.ndarray  # [2, WIDTH, BLOCK] of a product
+    waiting: np.ndarray  # [GEOMETRY + 3, POOL_STRIDE + 32] an image's samples that have no colour yet
+    shown: np.ndarray  # [SHOWN_COLOUR + 3, capacity] the samples that it keeps
+
+
+class SampleGradients(NamedTuple):
+    """The table's gradient, as that for the features of some samples. They lie in several runs."""
+
     points: np.ndarray  # [3, capacity]
-    owners: np.ndarray  # [capacity] its ray
-    steps: np.ndarray  # [capacity] from the start of its ray
-    thickness: np.ndarray  # [capacity] optical; backward, the gradient for its logarithm
-    passed: np.ndarray  # [capacity] its own transmittance, exp(-thickness)
-    weights: np.ndarray  # [capacity] its share of the ray's colour
-    derivatives: np.ndarray  # [capacity, DERIVATIVES]
-    colours: np.ndarray  # [capacity, 4]; backward, the gradient for their logits
-    muon: np.ndarray  # [3, WEIGHTS] for the networks' update
+    features: np.ndarray  # [LEVELS, capacity, FEATURES]
+    starts: np.ndarray  # [runs] int64
+    counts: np.ndarray  # [runs] int64
 
 
 class SavedSamples(NamedTuple):
-    """What each task of a training step keeps of its samples, for the backward pass and the table's gradient."""
+    """What each task of a training step keeps of its samples, for the backward pass."""
 
-    counts: np.ndarray  # [tasks, 8], with the columns SAVED, EVALUATED and NOT_FINITE
-    starts: np.ndarray  # [tasks + 1] each task's part of the next four
-    points: np.ndarray  # [3, capacity]
-    derivatives: np.ndarray  # [capacity, DERIVATIVES]
-    owners: np.ndarray  # [capacity] its ray, within its group
-    features: np.ndarray  # [LEVELS, capacity, FEATURES]; backward, their gradients
-    network: np.ndarray  # [tasks, WEIGHTS] gradients
-
-
-SAVED, EVALUATED, NOT_FINITE = range(3)  # the first is -1 if the samples did not fit
+    rows: np.ndarray  # [_KEPT_ROWS, capacity]
+    features: np.ndarray  # [LEVELS, capacity, FEATURES], which the backward pass replaces with their gradients
+    starts: np.ndarray  # [tasks + 1] each task's part of those
+    counts: np.ndarray  # [tasks], and -1 if its samples did not fit
+    evaluated: np.ndarray  # [tasks]
+    gradients: SampleGradients  # views of the first four
 
 
-class Lists(NamedTuple):
-    """The entries that a step touched in a part of a level. A list stays in the cache, unlike a whole gradient."""
-
-    slots: np.ndarray  # [entries] each one's place in the list, or -1
-    entries: np.ndarray  # [entries + 1 + AHEAD]
-    sums: np.ndarray  # [entries, FEATURES] their gradients, and 0 beyond
+def pool_packet(scratch: Scratch, first: Value) -> Packet:
+    return Packet(scratch.pool + first, POOL_STRIDE)
 
 
 def _floats(*shape: int) -> np.ndarray:
     return aligned(shape, np.float32)
 
 
-def _integers(*shape: int) -> np.ndarray:
-    return aligned(shape, np.int32)
-
-
 def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
     """Allocate `capacity` samples for tasks that begin at these shares of the batch."""
     tasks = len(shares) - 1
-    starts = ((shares * capacity / BLOCK).astype(np.int64) + 4 * np.arange(tasks + 1)) * BLOCK
-    size = int(starts[-1]) + 16  # keeps the axes and the levels out of each other's cache sets
-    return SavedSamples(
-        counts=aligned((tasks, 8), np.int64),
-        starts=starts,
-        points=_floats(3, size),
-        derivatives=_floats(size, DERIVATIVES),
-        owners=_integers(size),
-        features=_floats(LEVELS, size, FEATURES),
-        network=_floats(tasks, WEIGHTS),
-    )
+    starts = (shares * capacity / BLOCK).astype(np.int64) * BLOCK + 2 * POOL * np.arange(tasks + 1)
+    size = int(starts[-1]) + 16  # keeps the rows out of each other's cache sets
+    rows, features = _floats(_KEPT_ROWS, size), _floats(LEVELS, size, FEATURES)
+    counts, evaluated = np.zeros((2, tasks), np.int64)
+    gradients = SampleGradients(rows[:3], features, starts[:-1], counts)
+    return by_pointer(SavedSamples(rows, features, starts, counts, evaluated, gradients))
 
 
 def new_scratch(capacity: int) -> Scratch:
-    return Scratch(
-        lines=_floats(GROUP, 16),
-        cursors=_integers(GROUP, 4),
-        transmittance=_floats(GROUP),
-        stops=_floats(GROUP),
-        thresholds=_floats(GROUP, 2),
-        faint=_floats(GROUP),
-        views=_floats(GROUP, VIEW),
-        view_terms=_floats(GROUP, WIDTH),
-        live=_integers(GROUP),
-        upstream=_floats(GROUP, GRADIENT_COLUMNS),
-        sums=_floats(GROUP, 8),
-        corners=_integers(LEVELS + 1, CORNERS, BLOCK),
-        shares=_floats(LEVELS, CORNERS, BLOCK),
-        gradients=_floats(BLOCK, ROW),
-        point_grads=_floats(3, BLOCK),
-        rows=_floats(capacity, ROW),
-        points=_floats(3, capacity),
-        owners=_integers(capacity),
-        steps=_floats(capacity),
-        thickness=_floats(capacity),
-        passed=_floats(capacity),
-        weights=_floats(capacity),
-        derivatives=_floats(capacity, DERIVATIVES),
-        colours=_floats(capacity, 4),
-        muon=_floats(3, WEIGHTS),
+    scratch = Scratch(
+        pool=_floats(SEEN + TRACED_COLUMNS, POOL_STRIDE),
+        lanes=aligned((POOL_STRIDE,), np.int32),
+        corners=aligned((2, LEVELS, CORNERS, NATIVE), np.int32),
+        shares=_floats(2, LEVELS, CORNERS, NATIVE),
+        blended=_floats(LEVELS, NATIVE, FEATURES),
+        activations=_floats(BLOCK // NATIVE, ACTIVATIONS, NATIVE),
+        gradients=_floats(BLOCK // NATIVE, ACTIVATIONS, NATIVE),
+        operands=_floats(2, WIDTH, BLOCK),
+        waiting=_floats(GEOMETRY + 3, POOL_STRIDE + 32),
+        shown=_floats(SHOWN_COLOUR + 3, capacity + 2 * POOL + 16),
     )
+    return by_pointer(scratch)

@@ -1,214 +1,258 @@
-"""Stepping along rays, past empty space.
+"""Stepping a pool of rays past empty space. `reference.marching` defines their paths.
 
 A ray is tested a span of 16 steps at a time. A coarse grid, tested 16 spans at a time, says which spans
 may meet anything. It only saves work: the samples are those of the fine grid.
-
-Step k of a ray is at (A + B u + C u^2) / (1 + e u^2), where u = u0 + k du. That is a line if C and e are 0,
-and in a contracted space a circle. A row of `lines` holds A, B, C, e, u0, du and the count of steps.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nerfkit.compute.buffers import aligned
 from nerfkit.compute.jit import Array, stage
-from nerfkit.compute.vectors import Code, Memory, Value, emitted, lowest_bit
-from nerfkit.rays.kernels.types import DIRECTION, JITTER
+from nerfkit.compute.vectors import I32, NATIVE, Code, Memory, Packet, Value, Variable, columns_of, emitted
+from nerfkit.rays.kernels.types import DIRECTION, JITTER, RAY_COLUMNS
 
+from .. import types
 from ..types import Marching
-from .layout import BLOCK, Scratch
-from .network import encode_view
+from . import layout as at
+from .layout import POOL, POOL_STRIDE, Grids, Scratch, Volume, pool_packet
 
 _SPAN = 16
 _MAX_STEPS = 1 << 20
-_MAX_AT_ONCE = 8  # samples of one ray in a block. Those behind the place where it stops are wasted.
-_F = np.float32
-_A, _B, _C, _E, _U0, _DU, _STEPS = 0, 3, 6, 9, 10, 11, 12
-
-
-class Bits(NamedTuple):
-    """A grid of booleans in bricks of 8 x 8 x 8, each of which is one cache line."""
-
-    words: Array  # int32
-    shape: Array  # [5] int32: the last cell on each axis, and the bricks along y and z
-    scale: float  # cells in a unit of length
-
-
-class Grids(NamedTuple):
-    fine: Bits
-    coarse: Bits
+_LAUNCHED = 48  # rays at a time
 
 
 def pack_grids(cells: Array, marching: Marching) -> Grids:
     # A span reaches one coarse cell each way.
     factor = math.ceil(_SPAN / 2 * marching.spacing / marching.side)
-    pooled = np.zeros([math.ceil(size / factor) + 2 for size in cells.shape], bool)
-    fine = _empty(cells.shape, marching.side)
-    coarse = _empty([n - 2 for n in pooled.shape], marching.side * factor)
-    _pack(cells, fine, factor, pooled)
-    grown = pooled[:-2] | pooled[1:-1] | pooled[2:]
-    grown = grown[:, :-2] | grown[:, 1:-1] | grown[:, 2:]
-    _pack(grown[..., :-2] | grown[..., 1:-1] | grown[..., 2:], coarse, 1, pooled)
-    return Grids(fine, coarse)
+    coarse = cells
+    for axis in range(3):
+        pooled = _along(coarse, axis, slice(None, None, factor)).copy()
+        for first in range(1, factor):
+            part = _along(coarse, axis, slice(first, None, factor))
+            _along(pooled, axis, slice(part.shape[axis]))[...] |= part
+        coarse = pooled.copy()
+        _along(coarse, axis, slice(1, None))[...] |= _along(pooled, axis, slice(-1))
+        _along(coarse, axis, slice(-1))[...] |= _along(pooled, axis, slice(1, None))
+    bricks = [_bricks(cells), _bricks(coarse)]
+    words = aligned((sum(each.size for each in bricks) // 4,), np.int32)
+    np.concatenate([each.ravel() for each in bricks], out=words.view(np.uint8))
+    starts = 0, bricks[0].size // 4
+    shapes = [
+        [*(size - 1 for size in grid.shape), *packed.shape[1:3], start]
+        for grid, packed, start in zip((cells, coarse), bricks, starts, strict=True)
+    ]
+    return Grids(words, np.array(shapes, np.int32), np.array([1, 1 / factor], np.float32) / np.float32(marching.side))
 
 
-def _empty(shape: list[int] | tuple[int, ...], side: float) -> Bits:
-    bricks = [math.ceil(size / 8) for size in shape]
-    sizes = np.array([*(size - 1 for size in shape), *bricks[1:]], np.int32)
-    return Bits(aligned((16 * math.prod(bricks),), np.int32), sizes, 1 / side)
+def _along(cells: Array, axis: int, part: slice) -> Array:
+    return cells[(slice(None),) * axis + (part,)]
+
+
+def _bricks(cells: Array) -> Array:
+    """Return [X / 8, Y / 8, Z / 8, 8, 8] bytes, each of which is 8 cells along z."""
+    rows = np.packbits(cells, axis=2, bitorder="little")
+    rows = np.pad(rows, [(0, -len(rows) % 8), (0, -rows.shape[1] % 8), (0, 0)])
+    return rows.reshape(len(rows) // 8, 8, -1, 8, rows.shape[2]).transpose(0, 2, 4, 1, 3)
 
 
 @stage
-def _pack(cells: Array, bits: Bits, factor: int, pooled: Array) -> None:
-    """Set `bits`, and the cells of a grid `factor` times coarser that has a border."""
-    for x in range(cells.shape[0]):
-        for y in range(cells.shape[1]):
-            line = cells[x, y]
-            coarse = pooled[x // factor + 1, y // factor + 1]
-            first = ((x >> 3) * bits.shape[3] + (y >> 3)) * bits.shape[4] * 16 + (x & 7) * 2 + (y >> 2 & 1)
-            for z in range(cells.shape[2]):
-                if line[z]:
-                    bits.words[first + (z >> 3) * 16] |= 1 << ((y & 3) * 8 + (z & 7))
-                    coarse[np.uint32(z) // np.uint32(factor) + 1] = True
+def refill(
+    volume: Volume, scratch: Scratch, live: int, rays: Array, start: int, stop: int, out: Array
+) -> tuple[int, int]:
+    """Give each of the pool's `live` rays its next sample, and top the pool up with those from `start` to `stop`.
+
+    A ray that has ended is written to its row of `out`, whose width says whether it is for training. Returns the count
+    of live rays, and the next to be launched.
+    """
+    first = 0
+    while True:
+        searching = _list_searching(scratch, first, live)
+        while searching:
+            searching = _search(volume.grids, scratch, searching)
+        live = _retire(scratch, first, live, out, out.shape[1])
+        _take_steps(scratch, first, live)
+        if start == stop or live + _LAUNCHED > POOL:
+            return live, start
+        count = min(stop - start, POOL - live)
+        _launch(volume, scratch, live, rays, rays.shape[1], start, count, out.shape[1])
+        first, live, start = live, live + count, start + count
+
+
+def _dot(a: list[Value], b: list[Value]) -> Value:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+def _straight(volume: Any, pool: Packet, origin: list[Value], direction: list[Value], length: Value) -> None:
+    marching = volume.marching
+    starts = [each - low for each, low in zip(origin, marching.low, strict=True)]
+    enter, leave = marching.near.broadcast(NATIVE), marching.far.broadcast(NATIVE)
+    for axis, (start, along) in enumerate(zip(starts, direction, strict=True)):
+        inverse = 1 / ((along < 0) | (along > 0)).choose(along, 1e-20)  # avoids 0 / 0 on a face
+        one = -start * inverse
+        other = ((volume.grids.shapes[axis] + 1).floats() * marching.side - start) * inverse
+        enter, leave = enter.at_least(one.at_most(other)), leave.at_most(one.at_least(other))
+    step = marching.spacing / length
+    zero = length * 0
+    pool.set_rows(at.A, (start + enter * along for start, along in zip(starts, direction, strict=True)))
+    pool.set_rows(at.B, [*(step * along for along in direction), *[zero] * 5, zero + 1, (leave - enter) / step])
+
+
+def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Value], length: Value) -> None:
+    radius = marching.radius
+    starts = [(each - centre) / radius for each, centre in zip(origin, marching.centre, strict=True)]
+    closest = -_dot(starts, heading)
+    nearest = [start + closest * along for start, along in zip(starts, heading, strict=True)]
+    height = (_dot(nearest, nearest) + 1).sqrt()
+    inverse = 1 / (height + 1)
+    bend, speed = (height - 1) * inverse, 4 * radius * height * inverse
+    for axis, low in enumerate(marching.low):
+        apex = 2 * radius * nearest[axis] * inverse
+        pool[at.A + axis], pool[at.B + axis], pool[at.C + axis] = apex - low, speed * heading[axis], -apex - bend * low
+    ends = (length * (depth / radius) - closest for depth in (marching.near, marching.far))
+    enter, leave = (end / (height + (height * height + end * end).sqrt()) for end in ends)
+    step = marching.spacing / speed
+    pool.set_rows(at.E, [bend, enter, step, (leave - enter) / step])
 
 
 @emitted
-def _probe(
-    code: Code, words: Memory, shape: Memory, scale: Value, line: Memory, first: Value, stride: Value
-) -> Value:
-    """Return a bit for each of 16 steps along `line`: whether its cell is set, or beyond the grid the nearest."""
-    u = (code.floats(list(range(_SPAN))) * stride + first) * line[_DU] + line[_U0]
-    factor = scale / (u * u * line[_E] + 1)
-    places = (((u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]) * factor for axis in range(3))
-    x, y, z = (at.integers().at_least(0).at_most(shape[n].broadcast(_SPAN)) for n, at in enumerate(places))
-    brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
-    found = words.gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1) >> ((y & 3) << 3 | z & 7)
-    return ((found & 1) > 0).bits()
+def _launch(
+    code: Code,
+    volume: Any,
+    scratch: Any,
+    live: Value,
+    rays: Memory,
+    stride: Value,
+    start: Value,
+    count: Value,
+    width: Value,
+) -> None:
+    """Add `count` rays to the pool."""
+    marching = volume.marching
+    with code.loop(count, NATIVE) as first:
+        with code.loop(NATIVE) as lane:
+            ray = start + (first + lane).at_most(count - 1)
+            scratch.blended[lane * RAY_COLUMNS] = rays.vector(ray * stride, RAY_COLUMNS)
+        columns = columns_of(scratch.blended, RAY_COLUMNS)
+        origin, direction, jitter = columns[:DIRECTION], columns[DIRECTION:JITTER], columns[JITTER:]
+        pool = pool_packet(scratch, live + first)
+        length = _dot(direction, direction).sqrt()
+        heading = [along * (1 / length) for along in direction]
+        with code.when(marching.radius > 0):
+            _curved(marching, pool, origin, heading, length)
+        with code.when(~(marching.radius > 0)):
+            _straight(volume, pool, origin, direction, length)
+        steps = pool[at.LENGTH] - jitter[0]
+        pool[at.LENGTH] = (steps > 0).choose(-(-steps.at_most(_MAX_STEPS)).floor(), 0).integers()
+        pool[at.U0] += jitter[0] * pool[at.DU]
+        zero, one = code.lanes() * 0, code.floats([1] * NATIVE)
+        pool.set_rows(at.STRETCH, [zero - _SPAN * _SPAN, zero, zero, zero, code.lanes() + (start + first)])
+        pool.set_rows(at.HEADING, [*heading, one, jitter[1]])
+        for which, random in enumerate(jitter):
+            slot = random * types.ROULETTE_SLOTS
+            share = (width > at.TOTALS).choose(slot - slot.floor() + 0.5 / types.ROULETTE_SLOTS, 1)
+            pool[at.THRESHOLDS + which] = share * marching.min_transmittance
+        with code.loop(width) as column:
+            pool[column + at.SEEN] = zero
+        pool[at.SEEN + types.VALID] = one
 
 
-@stage
-def _straight(
-    origin: Array, direction: Array, step: float, grid: Bits, marching: Marching, line: Array
-) -> float:
-    """Fill in `line`, and return the ray's length in steps. `step` is a depth."""
-    enter, leave = marching.near, marching.far
-    for axis in range(3):
-        start = origin[axis] - marching.low[axis]
-        inverse = 1 / (direction[axis] if direction[axis] != 0 else 1e-20)  # avoids 0 / 0 on a face
-        one, other = -start * inverse, ((grid.shape[axis] + 1) * marching.side - start) * inverse
-        enter, leave = max(enter, min(one, other)), min(leave, max(one, other))
-    for axis in range(3):
-        line[_A + axis] = origin[axis] - marching.low[axis] + enter * direction[axis]
-        line[_B + axis], line[_C + axis] = step * direction[axis], 0
-    line[_E], line[_U0], line[_DU] = 0, 0, 1
-    return (leave - enter) / step
+@emitted
+def _list_searching(code: Code, scratch: Any, start: Value, end: Value) -> Value:
+    """Stop the rays that have turned opaque. List the others that have used up their span, and return their count."""
+    count = Variable(start * 0)
+    with code.loop(end - start, NATIVE) as offset:
+        pool, lanes = pool_packet(scratch, start + offset), code.lanes() + (start + offset)
+        is_going = pool[at.TRANSMITTANCE] > pool[at.THRESHOLDS].at_most(pool[at.THRESHOLDS + 1])
+        pool[at.STEPS] = steps = is_going.choose(pool.integers(at.STEPS), 0)
+        has_more = (pool.integers(at.SPANS) > 0) | _has_stretch(pool.integers(at.STRETCH), pool.integers(at.LENGTH))
+        order, added = code.compaction(is_going & has_more & (steps < 1) & (lanes < end))
+        scratch.lanes[count.get()] = order + (start + offset)
+        count.set(count.get() + added)
+    return count.get()
 
 
-@stage
-def _curved(origin: Array, direction: Array, shrink: float, marching: Marching, line: Array) -> float:
-    """As `_straight`, in a contracted space. `shrink` normalises `direction`. `reference` explains the terms."""
-    radius = marching.radius
-    closest = square = 0.0
-    for axis in range(3):
-        start = (origin[axis] - marching.centre[axis]) / radius
-        closest = closest - start * direction[axis] * shrink
-        square = square + start * start
-    height = math.sqrt(1 + max(square - closest * closest, 0.0))
-    bend, speed = (height - 1) / (height + 1), 4 * radius * height / (height + 1)
-    for axis in range(3):
-        heading = direction[axis] * shrink
-        apex = 2 * (origin[axis] - marching.centre[axis] + radius * closest * heading) / (height + 1)
-        line[_A + axis], line[_B + axis] = apex - marching.low[axis], speed * heading
-        line[_C + axis] = -apex - bend * marching.low[axis]
-    enter, leave = marching.near / (shrink * radius) - closest, marching.far / (shrink * radius) - closest
-    enter = enter / (height + math.sqrt(height**2 + enter**2))
-    leave = leave / (height + math.sqrt(height**2 + leave**2))
-    line[_E], line[_U0], line[_DU] = bend, enter, marching.spacing / speed
-    return (leave - enter) * speed / marching.spacing
+def _has_stretch(stretch: Value, length: Value) -> Value:
+    return stretch + _SPAN * _SPAN < length
 
 
-@stage
-def launch(rays: Array, grids: Grids, marching: Marching, scratch: Scratch) -> int:
-    """Start a group of rays. Returns how many are `live`: those that cross the grid's box."""
-    live = 0
-    for ray in range(len(rays)):
-        origin, direction = rays[ray, :DIRECTION], rays[ray, DIRECTION:JITTER]
-        line = scratch.lines[ray]
-        shrink = 1 / math.sqrt(direction[0] ** 2 + direction[1] ** 2 + direction[2] ** 2)
-        if marching.radius:
-            steps = _curved(origin, direction, shrink, marching, line)
-        else:
-            steps = _straight(origin, direction, marching.spacing * shrink, grids.fine, marching, line)
-        steps -= rays[ray, JITTER]
-        if not steps > 0:
-            continue
-        line[_U0] += rays[ray, JITTER] * line[_DU]
-        line[_STEPS] = min(np.ceil(steps), _MAX_STEPS)
-        encode_view(direction[0] * shrink, direction[1] * shrink, direction[2] * shrink, scratch.views[ray])
-        cursor = scratch.cursors[ray]
-        cursor[0], cursor[1], cursor[2], cursor[3] = -_SPAN * _SPAN, 0, 0, 0
-        scratch.transmittance[ray], scratch.faint[ray] = 1, rays[ray, JITTER + 1]
-        scratch.stops[ray] = marching.min_transmittance
-        scratch.live[live] = ray
-        live += 1
-    return live
+@emitted
+def _search(code: Code, grids: Any, scratch: Any, count: Value) -> Value:
+    """Test each listed ray's next span, or else its next 16 spans. Those that must go on stay listed.
 
-
-@stage
-def _lowest(count: int) -> int:
-    return (1 << min(count, _SPAN)) - 1
-
-
-@stage
-def advance(grids: Grids, scratch: Scratch, live: int, first: int) -> tuple[int, int]:
-    """Put the next few samples of each live ray in `points` and `owners`, from `first` on.
-
-    Returns the count of rays that may have more, and of samples, which is at most BLOCK.
+    There is no branch, which could not be predicted, so the tests of several rays overlap.
     """
-    fine, coarse = grids.fine, grids.coarse
-    points = scratch.points
-    going = 0
-    for index in range(live):
-        ray = scratch.live[index]
-        scratch.live[going] = ray
-        going += scratch.transmittance[ray] > scratch.stops[ray]
-    each = min(BLOCK // max(going, 1), _MAX_AT_ONCE)
-    end = first
-    live = 0
-    for index in range(going):
-        ray = scratch.live[index]
-        line, cursor = scratch.lines[ray], scratch.cursors[ray]
-        # The first step of the current 16 spans, and a bit for each that is left; likewise for the current 16 steps.
-        stretch, spans = np.int64(cursor[0]), np.int64(cursor[1])
-        span, steps = np.int64(cursor[2]), np.int64(cursor[3])
-        total = np.int64(line[_STEPS])
-        full = end + each
-        while end < full:
-            if steps:
-                scratch.steps[end] = span + lowest_bit(steps)
-                u = line[_U0] + scratch.steps[end] * line[_DU]
-                factor = _F(1) / (_F(1) + u * u * line[_E])
-                steps &= steps - 1
-                for axis in range(3):
-                    numerator = (u * line[_C + axis] + line[_B + axis]) * u + line[_A + axis]
-                    points[axis, end] = numerator * factor
-                scratch.owners[end] = ray
-                end += 1
-            elif spans:
-                span = stretch + _SPAN * lowest_bit(spans)
-                spans &= spans - 1
-                steps = _probe(fine.words, fine.shape, fine.scale, line, _F(span), 1.0)
-                steps &= _lowest(total - span)
-            elif stretch + _SPAN * _SPAN < total:
-                stretch += _SPAN * _SPAN
-                middle = stretch + (_SPAN - 1) / 2
-                spans = _probe(coarse.words, coarse.shape, coarse.scale, line, middle, _F(_SPAN))
-                spans &= _lowest((total - stretch + _SPAN - 1) >> 4)
-            else:
-                break
-        cursor[0], cursor[1], cursor[2], cursor[3] = stretch, spans, span, steps
-        scratch.live[live] = ray
-        live += end == full
-    return live, end - first
+    left = Variable(count * 0)
+    with code.loop(count) as index:
+        lane = scratch.lanes[index]
+        path = scratch.pool + lane
+        state = path.viewed(I32)
+        length, stretch, spans = (state[row * POOL_STRIDE] for row in (at.LENGTH, at.STRETCH, at.SPANS))
+        is_fine = spans > 0
+        stretch = is_fine.choose(stretch, stretch + _SPAN * _SPAN)
+        span = is_fine.choose(stretch + spans.lowest_bit() * _SPAN, stretch)
+        coarse = (spans - 1) >> 63
+        lanes = code.lanes(_SPAN) * (coarse * (_SPAN - 1) + 1) + span
+        middles = lanes.floats() + coarse.floats() * ((_SPAN - 1) / 2)
+        found = (_is_occupied(grids, coarse, path, middles) & (lanes < length)).bits()
+        spans, steps = is_fine.choose(spans & spans - 1, found), is_fine.choose(found, 0)
+        for row, value in enumerate((stretch, spans, span, steps), at.STRETCH):
+            state[row * POOL_STRIDE] = value
+        scratch.lanes[left.get()] = lane
+        goes_on = (steps < 1) & ((spans > 0) | _has_stretch(stretch, length))
+        left.set(goes_on.choose(left.get() + 1, left.get()))
+    return left.get()
+
+
+def _points(row: Any, steps: Value, scale: Any = 1) -> list[Value]:
+    """Return the points at some steps. `row(index)` gives a row of the pool, for one ray or for a packet."""
+    u = steps * row(at.DU) + row(at.U0)
+    factor = scale / (u * u * row(at.E) + 1)
+    return [((u * row(at.C + axis) + row(at.B + axis)) * u + row(at.A + axis)) * factor for axis in range(3)]
+
+
+def _is_occupied(grids: Any, which: Value, path: Memory, steps: Value) -> Value:
+    """Return whether the cells at some steps of one ray are set, or beyond the grid the nearest."""
+    shape = grids.shapes + which * 6
+    places = _points(lambda row: path[row * POOL_STRIDE], steps, grids.scales[which])
+    x, y, z = (each.integers().at_least(0).at_most(shape[n].broadcast(_SPAN)) for n, each in enumerate(places))
+    brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
+    words = (grids.words + shape[5]).gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1)
+    return (words >> ((y & 3) << 3 | z & 7) & 1) > 0
+
+
+@emitted
+def _retire(code: Code, scratch: Any, start: Value, end: Value, out: Memory, width: Value) -> Value:
+    """Write out the rays that have no step left, and close up the rest. Returns their end."""
+    kept = Variable(start)
+    with code.loop(end - start, NATIVE) as offset:
+        first = start + offset
+        pool = pool_packet(scratch, first)
+        is_held, has_step = code.lanes() + first < end, pool.integers(at.STEPS) > 0
+        ended = (is_held & ~has_step).bits()
+        with code.when(ended > 0), code.each_bit(ended) as lane:
+            ray = pool.memory + lane
+            row = out + ray.viewed(I32)[at.OWNER * POOL_STRIDE] * width
+            for column in range(at.TOTALS):
+                row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
+            with code.when(width > at.TOTALS):
+                for column in range(at.TOTALS, at.TOTALS + types.DISTORTION):
+                    row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
+        order, count = code.compaction(is_held & has_step)
+        target = pool_packet(scratch, kept.get())
+        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as row:
+            target[row + at.A] = pool[row + at.A].permuted(order)
+        kept.set(kept.get() + count)
+    return kept.get()
+
+
+@emitted
+def _take_steps(code: Code, scratch: Any, start: Value, end: Value) -> None:
+    with code.loop(end - start, NATIVE) as offset:
+        pool = pool_packet(scratch, start + offset)
+        steps = pool.integers(at.STEPS)
+        pool[at.STEPS] = steps & steps - 1
+        pool[at.STEP] = step = (pool.integers(at.SPAN) + steps.lowest_bit()).floats()
+        pool.set_rows(at.POINT, _points(pool.__getitem__, step))

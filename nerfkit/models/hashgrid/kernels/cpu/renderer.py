@@ -1,6 +1,5 @@
 """Running the hash model's kernels on every thread, in memory that lasts from step to step."""
 
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -8,67 +7,75 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nerfkit.compute.buffers import aligned, as_arrays
-from nerfkit.compute.jit import compiling_meanwhile
+from nerfkit.compute.buffers import aligned
+from nerfkit.compute.structs import by_pointer
+from nerfkit.compute.vectors import NATIVE
 from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
-from nerfkit.rays.kernels.cpu import one_pixel
-from nerfkit.rays.kernels.types import BATCH_COLUMNS, RAY_COLUMNS
+from nerfkit.rays.kernels.types import BATCH_COLUMNS
 
-from .. import types
-from ..optimizers import SparseRmsprop
+from ..optimizers import Muon, SparseRmsprop
 from ..renderer import HashRenderer
-from ..types import FLOPS, LEVELS, RENDERED_COLUMNS, WEIGHTS, FusedInputs, HashNet, Marching, count_work
-from . import fused, layout, network, tracing, training
+from ..types import FLOPS, RENDERED_COLUMNS, WEIGHTS, FusedInputs, HashNet, Marching, count_work
+from . import fused, layout, muon, network, tracing, training
+from .layout import TRACED_COLUMNS, Volume
 from .marching import pack_grids
 from .rmsprop import CpuSparseRmsprop
 from .training import StepJob
 
 T = TypeVar("T")
 
-_FIRST_ROWS = 16 * layout.BLOCK  # they double whenever samples do not fit, and the work is done again
-_SAVED_PER_ROW = 32
-# Relative sizes of each thread's tasks. They shrink so that threads finish together. Each has a gradient of the
-# networks to be added up, so many threads get fewer.
-_TASK_SIZES, _FEWER_SIZES = (8, 4, 2, 1), (3, 1)
-_MANY_THREADS = 8
+_FIRST_CAPACITY = 1 << 15  # samples. It doubles whenever they do not fit, and the work is done again.
+# Relative sizes of each thread's tasks. They shrink so that threads finish together. They are few, since a pool is
+# partly empty at the end of each.
+_TASK_SIZES = 6, 2, 1
+_IMAGE_TASK_RAYS, _TASKS_PER_THREAD = 4096, 4
 _NAP_S = 1e-4
 
 
 class CpuHashRenderer(HashRenderer):
     can_fuse = True
 
-    def __init__(self, net: HashNet, work: Work) -> None:
+    def __init__(self, net: HashNet, work: Work, is_int16: bool = False) -> None:
+        """`is_int16` is for the networks' products."""
         super().__init__(net, work)
-        self._arrays = as_arrays(self.net)
+        self._arrays = by_pointer(self.net)
+        self._matrices = network.new_matrices(is_int16)
         self._threads = thread_count()
-        self._scratch = [layout.new_scratch(_FIRST_ROWS) for _ in range(self._threads)]
+        self._capacity = _FIRST_CAPACITY
+        self._scratch = [layout.new_scratch(self._capacity) for _ in range(self._threads)]
         self._job: StepJob | None = None
-        self._views: tuple[Any, ...] = (None,)
+        self._update: tuple[tuple[Any, ...], fused.Update] | None = None  # with what it was made from
 
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
         super().set_grid(cells, marching, time_to_live)
-        self._grids = pack_grids(cells.contiguous().numpy(), marching)
+        grids = pack_grids(cells.contiguous().numpy(), marching)
+        self._volume = by_pointer(Volume(self._arrays, self._matrices, grids, marching))
         if self._job:
             self._job = self._new_job(self._job.saved)
 
     def table_optimizer(self, world: ProcessGroup, is_sharded: bool) -> SparseRmsprop:
-        self.optimizer = CpuSparseRmsprop(self.net.table, self._arrays.hashing, world, is_sharded)
+        self.optimizer = CpuSparseRmsprop(self.net, world, is_sharded)
         return self.optimizer
+
+    def network_optimizer(self, weights: nn.Parameter, world: ProcessGroup) -> Muon:
+        self._muon = muon.CpuMuon(weights, world)
+        return self._muon
 
     def log_density(self, points: Tensor) -> Tensor:
         where = _floats(points)
-        out = np.empty(len(points), np.float32)
-        self._run(lambda scratch, counter: tracing.find_logits(self._arrays, where, out, scratch, counter))
+        out = np.empty(len(points) + NATIVE, np.float32)
+        self._run(lambda scratch, counter: tracing.find_logits(self._volume, where, out, scratch, counter))
         count_work(self.work, len(points), 0)
-        return torch.from_numpy(out)
+        return torch.from_numpy(out[: len(points)])
 
     def render(self, rays: Tensor) -> Tensor:
         out = np.empty((len(rays), RENDERED_COLUMNS), np.float32)
-        arguments = self._arrays, self._grids, self.marching, _floats(rays), out
+        task_rays = min(max(len(rays) // (_TASKS_PER_THREAD * self._threads), layout.POOL), _IMAGE_TASK_RAYS)
+        arguments = self._volume, _floats(rays), out, task_rays
         while min(counts := self._run(lambda *own: tracing.render(*arguments, *own)))[0] < 0:
             self._grow()
         kept, evaluated = map(sum, zip(*counts, strict=True))
@@ -77,53 +84,58 @@ class CpuHashRenderer(HashRenderer):
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
         table = _floats(rays)
-        out = np.empty((len(rays), RENDERED_COLUMNS), np.float32)
-        kept = self._trace(lambda job, thread: training.forward(job, table, out, self._scratch[thread]))
-        return torch.from_numpy(out), (table, out, kept)
+        traced = np.empty((len(rays), TRACED_COLUMNS), np.float32)
+        self.optimizer.release()
+        kept = self._trace(lambda job, thread: training.forward(job, table, traced, self._scratch[thread]))
+        return torch.from_numpy(traced[:, :RENDERED_COLUMNS]), (traced, kept)
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
-        rays, rendered, kept = saved
+        traced, kept = saved
         job = self._job
         assert job is not None
-        job.transposed[:] = self._arrays.weights[network.TRANSPOSING]
-        rigid = np.zeros((len(rays) if for_rays else 0, 6), np.float32)
-        arguments = rays, rendered, _floats(upstream), rigid, self.trained_levels
-        scratch, slots = self._scratch, self.optimizer.slots
-        self._on_threads(job, lambda job, n: training.backward(job, *arguments, scratch[n], slots[n]))
+        rigid = np.zeros((len(traced), 6), np.float32) if for_rays else None
+        given = _floats(upstream)
+        self._on_threads(job, lambda job, n: training.backward(job, traced, given, rigid, self._scratch[n]))
+        self.optimizer.trained_levels = self.trained_levels
+        self.optimizer.add(job.saved.gradients)
         self.work.backward(kept, FLOPS)
-        for_weights = torch.from_numpy(job.saved.network.sum(axis=0)[network.SUM_OF])
-        return for_weights, torch.from_numpy(rigid) if for_rays else None
+        for_weights = torch.from_numpy(job.sums.sum(axis=0)[network.SUM_OF])
+        return for_weights, None if rigid is None else torch.from_numpy(rigid)
 
-    def fused_step(
-        self, batch: FusedInputs, network_moments: Tensor, numbers: tuple[float, float, float]
-    ) -> tuple[list[float], int]:
-        # Python runs on one core while the others wait, so the NumPy views are kept.
-        if self._views[0] is not batch.tiles:
-            changed = self.optimizer.moments.numpy(), network_moments.numpy(), batch.errors.numpy()
-            self._views = batch.tiles, (as_arrays(batch.images), as_arrays(batch.tiles)), changed
-        count = batch.rays
-        lists = self._lists
-        means = np.full(2, math.nan)
-        table = np.empty((count, BATCH_COLUMNS), np.float32)
-        sampled = np.empty(count, np.int64), np.empty(count, np.int32), np.empty(count, np.float32), table
-        rigid = np.empty((count if len(batch.pose_gradient) else 0, 6), np.float32)
-        given = *self._views[1], batch.key, self.trained_levels, rigid, sampled
-        corrections = batch.pose_gradient.numpy(), batch.gains.numpy(), batch.gain_gradient.numpy()
-        update = fused.Update._make([*given, *self._views[2], *corrections, means])
-        out = np.empty((count, RENDERED_COLUMNS), np.float32)
-
-        kept = self._trace(lambda job, n: fused.step(job, update, out, numbers, self._scratch[n], lists[n]))
+    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float]) -> tuple[list[float], int]:
+        update = self._update_for(batch)
+        update.means.fill(math.nan)
+        given = by_pointer(fused.Numbers(batch.key, batch.rays, self.trained_levels, *map(float, numbers)))
+        lists = self.optimizer.lists
+        kept = self._trace(lambda job, n: fused.step(job, update, given, self._scratch[n], lists[n]))
         self.work.backward(kept, FLOPS)
-        return means.tolist(), kept
+        return update.means.tolist(), kept
+
+    def _update_for(self, batch: FusedInputs) -> fused.Update:
+        """Python runs on one core while the others wait, so this is kept for as long as it can be."""
+        sampled, corrections = batch[:3], (batch.pose_gradient, batch.gains, batch.gain_gradient)
+        if self._update:
+            sources, update = self._update
+            if batch.rays <= len(update.batch) and all(map(lambda a, b: a is b, sources, (*sampled, *corrections))):
+                return update
+        capacity = 2 * batch.rays
+        rows = [aligned((capacity, width), np.float32) for width in (BATCH_COLUMNS, TRACED_COLUMNS)]
+        rigid = np.empty((capacity, 6), np.float32) if len(batch.pose_gradient) else None
+        results = np.zeros(len(_TASK_SIZES) * self._threads, np.float32), np.zeros(2, np.float32)
+        optimizers = self.optimizer.table, self._muon.arrays
+        update = by_pointer(fused.Update._make([*sampled, *optimizers, *rows, rigid, *corrections, *results]))
+        self._update = (*sampled, *corrections), update
+        return update
 
     def _trace(self, share: Callable[[StepJob, int], bool | None]) -> int:
         """Run a pass that marches, again with larger buffers if need be, and return the count of samples kept."""
+        network.arrange(self._arrays.weights, self._matrices)
         while True:
             self._job = job = self._job or self._new_job(None)
             self._on_threads(job, share)
-            kept, evaluated = job.saved.counts[:, : layout.NOT_FINITE].T.tolist()
-            if min(kept) >= 0:
-                count_work(self.work, sum(evaluated), sum(evaluated))
+            if min(kept := job.saved.counts.tolist()) >= 0:
+                evaluated = sum(job.saved.evaluated.tolist())
+                count_work(self.work, evaluated, evaluated)
                 return sum(kept)
             self._grow()
 
@@ -136,62 +148,21 @@ class CpuHashRenderer(HashRenderer):
         on_every_thread(run, self._threads)
 
     def _new_job(self, saved: layout.SavedSamples | None) -> StepJob:
-        sizes = np.repeat(_TASK_SIZES if self._threads < _MANY_THREADS else _FEWER_SIZES, self._threads)
+        sizes = np.repeat(_TASK_SIZES, self._threads)
         shares = np.cumsum([0, *sizes]) / sizes.sum()
-        transposed = aligned((WEIGHTS,), np.float32)
-        transposed[:] = self._arrays.weights[network.TRANSPOSING]
-        saved = saved or layout.new_saved_samples(shares, _SAVED_PER_ROW * len(self._scratch[0].rows))
-        grid = self._grids, self.marching, self.time_to_live.numpy()
-        gradient = self.optimizer.entries, self.optimizer.sums, self.optimizer.counts
-        counters = aligned((3, 8), np.int64)
-        return StepJob(self._arrays, transposed, *grid, shares, saved, *gradient, counters)
-
-    @functools.cached_property
-    def _lists(self) -> list[layout.Lists]:
-        """Return each thread's own lists, which the fused step uses for one part of the table after another."""
-        like = self.optimizer.entries[0], self.optimizer.sums[0]
-        return [layout.Lists(own, *(aligned(x.shape, x.dtype) for x in like)) for own in self.optimizer.slots]
+        saved = saved or layout.new_saved_samples(shares, self._capacity)
+        sums, counters = aligned((len(sizes), WEIGHTS), np.float32), aligned((3, 8), np.int64)
+        return by_pointer(StepJob(self._volume, self.time_to_live.numpy(), shares, saved, sums, counters))
 
     def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
+        network.arrange(self._arrays.weights, self._matrices)
         counter = np.zeros(1, np.int64)
         return on_every_thread(lambda thread: work(self._scratch[thread], counter), self._threads)
 
     def _grow(self) -> None:
-        self._scratch = [layout.new_scratch(2 * len(scratch.rows)) for scratch in self._scratch]
+        self._capacity *= 2
+        self._scratch = [layout.new_scratch(self._capacity) for _ in self._scratch]
         self._job = None
-
-
-def warm_up(training: bool, fused: bool) -> None:
-    """Compile or load the kernels that will be used, by running them on a model of one cell."""
-    if training:
-        with compiling_meanwhile(_warm_up_queries):
-            renderer = _one_cell()
-            one = torch.ones(1)
-            optimizer = renderer.table_optimizer(ProcessGroup(), is_sharded=False)
-            if fused:
-                inputs = FusedInputs(*one_pixel(), one, 0, 1, torch.ones(1, 6), *torch.ones(2, 1, 3))
-                renderer.fused_step(inputs, torch.ones(WEIGHTS), (1.0, 1.0, 0.0))
-            else:
-                upstream = torch.ones(1, types.GRADIENT_COLUMNS)
-                renderer.backward(renderer.forward(torch.ones(1, RAY_COLUMNS))[1], upstream, for_rays=False)
-                optimizer.all_reduce()
-                optimizer.step(one, optimizer.grad_norm(), one > 0)
-    _warm_up_queries()
-
-
-def _warm_up_queries() -> None:
-    renderer = _one_cell()
-    renderer.render(torch.ones(1, RAY_COLUMNS))
-    renderer.log_density(torch.ones(1, 3))
-
-
-def _one_cell() -> CpuHashRenderer:
-    hashing = torch.full((LEVELS, 5), 31, dtype=torch.int32)
-    net = HashNet(torch.ones(33, types.FEATURES), torch.ones(WEIGHTS), torch.ones(LEVELS), hashing)
-    renderer = CpuHashRenderer(net, Work())
-    marching = Marching((0.0, 0.0, 0.0), 2.0, 0.0, 1.0, 1.0, 1.0, 0.1, 0.1)
-    renderer.set_grid(torch.ones(1, 1, 1, dtype=torch.bool), marching)
-    return renderer
 
 
 def _floats(tensor: Tensor) -> np.ndarray:
