@@ -32,12 +32,10 @@ from nerfkit.models.hashgrid.kernels.reference import network as plain_network
 from nerfkit.models.hashgrid.kernels.reference.marching import march, rigid_gradients
 from nerfkit.models.hashgrid.kernels.reference.network import blend, locate
 from nerfkit.models.hashgrid.kernels.reference.renderer import TorchHashRenderer, thin
-from nerfkit.models.hashgrid.kernels.renderer import unjittered
 from nerfkit.models.hashgrid.kernels.types import (
     ENCODED,
     FEATURES,
     LEVELS,
-    RENDERED_COLUMNS,
     TUNED,
     WEIGHTS,
     Marching,
@@ -125,7 +123,7 @@ def test_marching(space, spacing, share):
     expected, scratch = march(rays, cells, settings), layout.new_scratch(0)
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
     volume = by_pointer(layout.Volume(rough_net(), network.new_matrices(False), grids, settings))
-    out = np.full((len(rays), RENDERED_COLUMNS), np.nan, np.float32)
+    out = np.full((len(rays), layout.IMAGE_COLUMNS), np.nan, np.float32)
     live, start = marching.refill(volume, scratch, 0, rays.numpy(), 0, len(rays), out)
     while live:
         for lane, owner in enumerate(scratch.pool[layout.OWNER, :live].view(np.int32)):
@@ -281,9 +279,9 @@ def whole_step(make, settings=MARCHING, count=700, device="cpu", levels=LEVELS):
     made.set_trained_levels(levels)
     for_table, table = made.table_optimizer(ProcessGroup(), is_sharded=False), awkward_rays(count).to(device)
     with torch.no_grad():
-        image = made.render(unjittered(Rays(table[:150, :3], table[:150, 3:6])))
+        seen = made.see(Rays(table[:150, :3], table[:150, 3:6]), 0.0, width=4)
     logits = made.log_density((torch.rand(1500, 3) * 2).to(device))
-    results = {"image": image[:, :4], "depths": image[:, 4:], "logits": logits}
+    results = {"image": torch.column_stack(seen[:2]), "depths": seen.depth.clamp(max=20), "logits": logits}
     upstream = (torch.rand(count, 6) * torch.tensor([1, 1, 1, 1, 0.01, 0.01])).to(device)
     rays, outputs = table[:, :6].clone().requires_grad_(), []
     for part in (slice(count // 3), slice(count // 3, count)):  # the second adds to the gradient of the first

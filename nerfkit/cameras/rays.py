@@ -66,5 +66,19 @@ def pixel_rays(cameras: Tensor, pixels: Tensor) -> Rays:
 def camera_rays(camera: Camera, pixels: Tensor | None = None, device: torch.device = _HOST) -> Rays:
     """Return rays on `device` for the given pixel indices of one camera, or for all."""
     place = _HOST if device.type == "mps" else device  # They are worked out in float64, which MPS lacks.
+    if pixels is None and not any(camera.lens):
+        return _pinhole_rays(camera, place).to(device)
     pixels = torch.arange(camera.pixels, device=place) if pixels is None else pixels.to(place)
     return pixel_rays(camera_table([camera]).to(place), pixels).to(device)
+
+
+def _pinhole_rays(camera: Camera, device: torch.device) -> Rays:
+    """Return every pixel's ray. Its direction is a term for its row plus one for its column, which is quicker."""
+    right, up, back, position = torch.tensor(camera.pose[:3].T, dtype=torch.float64, device=device)
+    columns, rows = (torch.arange(size, device=device).double() + 0.5 for size in (camera.width, camera.height))
+    across = torch.outer((columns - camera.cx) / camera.fx, right) - back
+    down = torch.outer((camera.cy - rows) / camera.fy, up)
+    directions = torch.empty(camera.pixels, 3, device=device)
+    for axis in range(3):
+        torch.add(down[:, axis, None], across[:, axis], out=directions[:, axis].view(camera.height, camera.width))
+    return Rays(position.float().expand_as(directions), directions)

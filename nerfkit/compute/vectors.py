@@ -61,7 +61,7 @@ def _comparison(symbol: str) -> Callable[..., "Value"]:
 
 
 class Value:
-    """A float32 or an int64, or a vector of float32, int32 or booleans. `>>` shifts zeros in."""
+    """A float32 or an int64, or a vector of float32, int32 or booleans. `>>`, `//` and `%` are unsigned."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder = builder
@@ -74,6 +74,7 @@ class Value:
     __sub__, __rsub__ = _operator("fsub", "sub"), _operator("fsub", "sub", swapped=True)
     __truediv__, __rtruediv__ = _operator("fdiv", ""), _operator("fdiv", "", swapped=True)
     __and__, __or__, __xor__ = _operator("", "and_"), _operator("", "or_"), _operator("", "xor")
+    __floordiv__, __mod__ = _operator("", "udiv"), _operator("", "urem")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __lt__, __gt__ = _comparison("<"), _comparison(">")
 

@@ -33,6 +33,7 @@ class RenderOptions(NamedTuple):
     exact: bool = False  # take no shortcut that makes the image a discontinuous function of the parameters
     camera_range: CameraRange | None = None  # if the camera may be nearer or farther than the scene's own
     check_interrupt: Callable[[], None] = lambda: None  # to call between chunks. It may raise.
+    width: int = 1  # of the image whose rows a ray model is given, which only makes it quicker
 
 
 class TrainedNerf(NamedTuple):

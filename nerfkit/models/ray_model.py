@@ -36,7 +36,8 @@ class RayModel(Representation):
 
     def render(self, camera: Camera, options: RenderOptions) -> Sight:
         pixels = None if options.mask is None else options.mask.flatten().nonzero()[:, 0]
-        sight = RayModel.render_rays(self, camera_rays(camera, pixels, self.backend.device), options)
+        rays = camera_rays(camera, pixels, self.backend.device)
+        sight = RayModel.render_rays(self, rays, options._replace(width=camera.width))
         if pixels is not None:
             sight = self._among_empty_rays(sight, pixels.to(self.backend.device), camera.pixels)
         return Sight(*(part.unflatten(0, (camera.height, camera.width)) for part in sight))

@@ -19,10 +19,9 @@ from nerfkit.rays.space import contract
 
 from .field import HashField
 from .kernels.backend import new_renderer, requirements, warm_up
-from .kernels.reference.marching import depths_at
 from .kernels.reference.renderer import query_hash_field
-from .kernels.renderer import HashRenderer, unjittered
-from .kernels.types import MIDDLE, OPACITY, HashShape, Marching
+from .kernels.renderer import HashRenderer
+from .kernels.types import HashShape, Marching
 from .settings import HashSettings
 
 log = logging.getLogger(__name__)
@@ -124,14 +123,7 @@ class HashVolume(RayModel):
         inputs = *rays, *self.parameters()
         needs_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in inputs)
         renderer = self._renderer_for_images(options.exact, needs_gradient)
-        table = unjittered(rays)
-        rendered = renderer.render(table)
-        opacity = rendered[:, OPACITY]
-        depth = torch.zeros_like(opacity)
-        if options.depth:
-            hit = (opacity > 0).nonzero()[:, 0]
-            depth[hit] = depths_at(table[hit], renderer.cells, renderer.marching, rendered[hit, MIDDLE])
-        return Sight(rendered[:, :OPACITY] + (1 - opacity[:, None]) * self.background, opacity, depth)
+        return renderer.see(rays, self.background, options.depth, options.width)
 
     def _renderer_for_images(self, exact: bool, differentiable: bool) -> HashRenderer:
         """Return the renderer for images. Packing its grid takes time, so it is cached until the model changes."""

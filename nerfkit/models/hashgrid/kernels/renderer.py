@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from nerfkit.cameras.rays import Rays
 from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
+from nerfkit.rays.output import Sight
 
 from .optimizers import Muon, SparseRmsprop
-from .types import GRADIENT_COLUMNS, OPACITY, FusedInputs, HashNet, Marching
+from .reference.marching import depths_at
+from .types import GRADIENT_COLUMNS, MIDDLE, OPACITY, FusedInputs, HashNet, Marching
 
 
 class HashRenderer(abc.ABC):
@@ -71,9 +73,23 @@ class HashRenderer(abc.ABC):
     def log_density(self, points: Tensor) -> Tensor:
         """Return [N] logarithms of density for [N, 3] points, measured from the grid's corner."""
 
-    @abc.abstractmethod
+    def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
+        """Render any number of rays for an image, with a fixed cut-off and with faint samples merged.
+
+        If they are the rows of an image, its `width` lets the kernels take them in a quicker order.
+        """
+        table = unjittered(rays)
+        rendered = self.render(table)
+        opacity = rendered[:, OPACITY]
+        depth = torch.zeros_like(opacity)
+        if with_depth:
+            hit = (opacity > 0).nonzero()[:, 0]
+            depth[hit] = depths_at(table[hit], self.cells, self.marching, rendered[hit, MIDDLE])
+        return Sight(rendered[:, :OPACITY] + (1 - opacity[:, None]) * background, opacity, depth)
+
     def render(self, rays: Tensor) -> Tensor:
-        """Render any number of rays for an image, with a fixed cut-off and with faint samples merged."""
+        """Return the RENDERED_COLUMNS that `see` needs. A backend that has its own `see` does without."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:

@@ -20,7 +20,7 @@ from . import network
 from .layout import ENCODING, GEOMETRY_AT, POINT, pool_packet
 
 _LOOKUPS = LEVELS * CORNERS * NATIVE  # of a packet
-_CACHED = 2 * CORNERS * NATIVE  # those of the coarsest levels, which are not prefetched
+_CACHED = CORNERS * NATIVE  # those of the coarsest level, which are not prefetched
 
 
 def tetrahedron(net: Any, level: Value, points: list[Value]) -> tuple[list[Value], ...]:

@@ -12,11 +12,12 @@ import numpy as np
 from nerfkit.compute.buffers import aligned
 from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.vectors import NATIVE, Packet, Value
+from nerfkit.rays.kernels.types import RAY_COLUMNS
 
 from .. import types
 from ..types import CORNERS, ENCODED, FEATURES, GEOMETRY, LEVELS, VIEW, WIDTH, HashNet, Marching
 
-POOL = 256
+POOL = 512
 POOL_STRIDE = POOL + 16  # an odd count of cache lines uses every cache set
 BLOCK = 64
 """The backward pass takes this many samples at a time."""
@@ -36,6 +37,8 @@ SEEN = 29  # what it has seen so far, which becomes its row of the output
 TOTALS = types.RENDERED_COLUMNS
 """In training that row goes on from here, with the columns up to DISTORTION again, by the derivatives' roulette."""
 TRACED_COLUMNS = 16
+IMAGE_COLUMNS = types.OPACITY + 1
+IMAGE_TASK = 4096  # rays, at most
 
 # The rows of the samples that training keeps, after their POINT.
 KEPT_HEADING, KEPT_OWNER, KEPT_WEIGHT, KEPT_THICKNESS, KEPT_DERIVATIVES, _KEPT_ROWS = itertools.accumulate(
@@ -86,6 +89,10 @@ class Scratch(NamedTuple):
     activations: np.ndarray  # [packets of a BLOCK, ACTIVATIONS, NATIVE]
     gradients: np.ndarray  # theirs
     operands: np.ndarray  # [2, WIDTH, BLOCK] of a product
+    rays: np.ndarray  # [IMAGE_TASK, RAY_COLUMNS] those of an image's task
+    pixels: np.ndarray  # [IMAGE_TASK] int64: their places in the image
+    seen: np.ndarray  # [IMAGE_TASK, IMAGE_COLUMNS]
+    middles: np.ndarray  # [IMAGE_TASK]
     waiting: np.ndarray  # [GEOMETRY + 3, POOL_STRIDE + 32] an image's samples that have no colour yet
     shown: np.ndarray  # [SHOWN_COLOUR + 3, capacity] the samples that it keeps
 
@@ -139,6 +146,10 @@ def new_scratch(capacity: int) -> Scratch:
         activations=_floats(BLOCK // NATIVE, ACTIVATIONS, NATIVE),
         gradients=_floats(BLOCK // NATIVE, ACTIVATIONS, NATIVE),
         operands=_floats(2, WIDTH, BLOCK),
+        rays=_floats(IMAGE_TASK, RAY_COLUMNS),
+        pixels=np.zeros(IMAGE_TASK, np.int64),
+        seen=_floats(IMAGE_TASK, IMAGE_COLUMNS),
+        middles=_floats(IMAGE_TASK),
         waiting=_floats(GEOMETRY + 3, POOL_STRIDE + 32),
         shown=_floats(SHOWN_COLOUR + 3, capacity + 2 * POOL + 16),
     )

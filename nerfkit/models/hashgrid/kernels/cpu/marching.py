@@ -117,6 +117,35 @@ def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Valu
     pool.set_rows(at.E, [bend, enter, step, (leave - enter) / step])
 
 
+def _plan(code: Code, volume: Any, pool: Packet, rays: list[Value]) -> Value:
+    """Fill in the paths and the headings of a packet of rays, from their RAY_COLUMNS. Returns the directions' lengths."""
+    marching = volume.marching
+    origin, direction = rays[:DIRECTION], rays[DIRECTION:JITTER]
+    length = _dot(direction, direction).sqrt()
+    heading = [along * (1 / length) for along in direction]
+    pool.set_rows(at.HEADING, heading)
+    with code.when(marching.radius > 0):
+        _curved(marching, pool, origin, heading, length)
+    with code.when(~(marching.radius > 0)):
+        _straight(volume, pool, origin, direction, length)
+    steps = pool[at.LENGTH] - rays[JITTER]
+    pool[at.LENGTH] = (steps > 0).choose(-(-steps.at_most(_MAX_STEPS)).floor(), 0).integers()
+    pool[at.U0] += rays[JITTER] * pool[at.DU]
+    return length
+
+
+def depths_at(code: Code, volume: Any, pool: Packet, rays: list[Value], steps: Value) -> Value:
+    """Emit the depths of a packet's steps, which need not be whole. It overwrites `pool`."""
+    marching = volume.marching
+    length = _plan(code, volume, pool, rays)
+    origin, heading, u = rays[:DIRECTION], pool.rows(at.HEADING), pool[at.U0] + steps * pool[at.DU]
+    ends = (pool[at.A + n] + pool[at.B + n] * u + low - origin[n] for n, low in enumerate(marching.low))
+    closest = _dot([centre - each for centre, each in zip(marching.centre, origin, strict=True)], heading)
+    height = (1 + pool[at.E]) / (1 - pool[at.E])
+    beyond = marching.radius * height * 2 * u / (1 - u * u).at_least(1e-6)  # u is 1 at infinity
+    return (marching.radius > 0).choose(closest + beyond, _dot(list(ends), heading)) / length
+
+
 @emitted
 def _launch(
     code: Code,
@@ -136,23 +165,14 @@ def _launch(
             ray = start + (first + lane).at_most(count - 1)
             scratch.blended[lane * RAY_COLUMNS] = rays.vector(ray * stride, RAY_COLUMNS)
         columns = columns_of(scratch.blended, RAY_COLUMNS)
-        origin, direction, jitter = columns[:DIRECTION], columns[DIRECTION:JITTER], columns[JITTER:]
-        pool = pool_packet(scratch, live + first)
-        length = _dot(direction, direction).sqrt()
-        heading = [along * (1 / length) for along in direction]
-        with code.when(marching.radius > 0):
-            _curved(marching, pool, origin, heading, length)
-        with code.when(~(marching.radius > 0)):
-            _straight(volume, pool, origin, direction, length)
-        steps = pool[at.LENGTH] - jitter[0]
-        pool[at.LENGTH] = (steps > 0).choose(-(-steps.at_most(_MAX_STEPS)).floor(), 0).integers()
-        pool[at.U0] += jitter[0] * pool[at.DU]
+        pool, jitter = pool_packet(scratch, live + first), columns[JITTER:]
+        _plan(code, volume, pool, columns)
         zero, one = code.lanes() * 0, code.floats([1] * NATIVE)
         pool.set_rows(at.STRETCH, [zero - _SPAN * _SPAN, zero, zero, zero, code.lanes() + (start + first)])
-        pool.set_rows(at.HEADING, [*heading, one, jitter[1]])
+        pool[at.TRANSMITTANCE], pool[at.FAINT] = one, jitter[1]
         for which, random in enumerate(jitter):
             slot = random * types.ROULETTE_SLOTS
-            share = (width > at.TOTALS).choose(slot - slot.floor() + 0.5 / types.ROULETTE_SLOTS, 1)
+            share = (width > at.IMAGE_COLUMNS).choose(slot - slot.floor() + 0.5 / types.ROULETTE_SLOTS, 1)
             pool[at.THRESHOLDS + which] = share * marching.min_transmittance
         with code.loop(width) as column:
             pool[column + at.SEEN] = zero
@@ -235,10 +255,10 @@ def _retire(code: Code, scratch: Any, start: Value, end: Value, out: Memory, wid
         with code.when(ended > 0), code.each_bit(ended) as lane:
             ray = pool.memory + lane
             row = out + ray.viewed(I32)[at.OWNER * POOL_STRIDE] * width
-            for column in range(at.TOTALS):
+            for column in range(at.IMAGE_COLUMNS):
                 row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
-            with code.when(width > at.TOTALS):
-                for column in range(at.TOTALS, at.TOTALS + types.DISTORTION):
+            with code.when(width > at.IMAGE_COLUMNS):
+                for column in range(at.IMAGE_COLUMNS, at.TOTALS + types.DISTORTION):
                     row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
         order, count = code.compaction(is_held & has_step)
         target = pool_packet(scratch, kept.get())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute.buffers import aligned
 from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.vectors import NATIVE
@@ -16,6 +17,7 @@ from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.host.threads import on_every_thread, thread_count
 from nerfkit.rays.kernels.types import BATCH_COLUMNS
+from nerfkit.rays.output import Sight
 
 from ..optimizers import Muon, SparseRmsprop
 from ..renderer import HashRenderer
@@ -32,7 +34,7 @@ _FIRST_CAPACITY = 1 << 15  # samples. It doubles whenever they do not fit, and t
 # Relative sizes of each thread's tasks. They shrink so that threads finish together. They are few, since a pool is
 # partly empty at the end of each.
 _TASK_SIZES = 6, 2, 1
-_IMAGE_TASK_RAYS, _TASKS_PER_THREAD = 4096, 4
+_TASKS_PER_THREAD = 4  # of an image, at least
 _NAP_S = 1e-4
 
 
@@ -72,15 +74,18 @@ class CpuHashRenderer(HashRenderer):
         count_work(self.work, len(points), 0)
         return torch.from_numpy(out[: len(points)])
 
-    def render(self, rays: Tensor) -> Tensor:
-        out = np.empty((len(rays), RENDERED_COLUMNS), np.float32)
-        task_rays = min(max(len(rays) // (_TASKS_PER_THREAD * self._threads), layout.POOL), _IMAGE_TASK_RAYS)
-        arguments = self._volume, _floats(rays), out, task_rays
-        while min(counts := self._run(lambda *own: tracing.render(*arguments, *own)))[0] < 0:
+    def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
+        count = len(rays.origins)
+        origins = rays.origins if rays.origins.stride(0) else rays.origins[:1]
+        sight = Sight(torch.empty(count, 3), torch.empty(count), (torch.empty if with_depth else torch.zeros)(count))
+        task_rays = min(max(count // (_TASKS_PER_THREAD * self._threads), layout.POOL), layout.IMAGE_TASK)
+        given = _floats(origins), _floats(rays.directions), width, float(background), task_rays
+        image = by_pointer(tracing.Image._make([*given, *sight[:2], sight.depth[: count * with_depth]]))
+        while min(counts := self._run(lambda *own: tracing.render(self._volume, image, *own)))[0] < 0:
             self._grow()
         kept, evaluated = map(sum, zip(*counts, strict=True))
         count_work(self.work, evaluated, kept)
-        return torch.from_numpy(out)
+        return sight
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
         table = _floats(rays)

@@ -74,11 +74,15 @@ def _scatter(code: Code, table: Any, gradients: Any, level: Value, part: Value, 
             place, end = picked[index], filled.get()
             entry = corners[place]
             known = slots[entry]
-            slot = (known < 0).choose(end, known)
-            slots[entry], entries[end] = slot, entry
+            corners[place] = slots[entry] = slot = (known < 0).choose(end, known)
+            entries[end] = entry
             filled.set(end + (known >> 63))
+            sums.prefetch(slot * FEATURES)
+        with code.loop(hits.get()) as index:
+            place = picked[index]
             gradient = upstream.vector((place & BLOCK - 1) * FEATURES, FEATURES)
-            sums[slot * FEATURES] = sums.vector(slot * FEATURES, FEATURES) + gradient * shares[place]
+            total = sums + corners[place] * FEATURES
+            total[0] = total.vector(0, FEATURES) + gradient * shares[place]
     return filled.get()
 
 

@@ -1,15 +1,41 @@
 """Rendering an image's rays, and querying densities. Threads take tasks from a shared counter until none is left."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from nerfkit.compute.jit import Array, stage
-from nerfkit.compute.vectors import I32, NATIVE, Code, Memory, Packet, Value, Variable, emitted, fetch_add
+from nerfkit.compute.vectors import (
+    I32,
+    NATIVE,
+    Code,
+    Packet,
+    Value,
+    Variable,
+    columns_of,
+    emitted,
+    fetch_add,
+)
+from nerfkit.rays.kernels.types import DIRECTION, RAY_COLUMNS
 
-from ..types import DISTORTION, GEOMETRY, KEPT, MIDDLE, OPACITY, RENDERED_COLUMNS, STEP_SUM
+from ..types import GEOMETRY, OPACITY
 from . import encoding, network
 from . import layout as at
-from .layout import POOL, Scratch, Volume, pool_packet
-from .marching import refill
+from .layout import IMAGE_COLUMNS, POOL, Scratch, Volume, pool_packet
+from .marching import depths_at, refill
+
+_BAND = 16  # rows of an image
+
+
+class Image(NamedTuple):
+    """Some rays, and what receives their `Sight`."""
+
+    origins: Array  # [R, 3], or [1, 3] for them all
+    directions: Array
+    width: int
+    background: float
+    task_rays: int
+    colour: Array
+    opacity: Array
+    depth: Array  # or empty
 
 
 @stage
@@ -22,19 +48,18 @@ def find_logits(volume: Volume, points: Array, out: Array, scratch: Scratch, cou
 
 
 @stage
-def render(
-    volume: Volume, rays: Array, out: Array, task_rays: int, scratch: Scratch, counter: Array
-) -> tuple[int, int]:
-    """Render tasks until none is left. Returns the samples that this thread kept, or -1 if they do not fit, and evaluated."""
+def render(volume: Volume, image: Image, scratch: Scratch, counter: Array) -> tuple[int, int]:
+    """Render tasks until none is left. Returns this thread's samples kept, or -1 if they do not fit, and evaluated."""
     all_kept = evaluated = 0
     while True:
-        start = fetch_add(counter) * task_rays
-        if start >= len(out):
+        first = fetch_add(counter) * image.task_rays
+        count = min(image.task_rays, len(image.opacity) - first)
+        if count <= 0:
             return all_kept, evaluated
-        stop = min(start + task_rays, len(out))
-        live = kept = coloured = 0
+        _take_rays(image, scratch, first, count)
+        start = live = kept = coloured = 0
         while True:
-            live, start = refill(volume, scratch, live, rays, start, stop, out)
+            live, start = refill(volume, scratch, live, scratch.rays, start, count, scratch.seen)
             if kept + 2 * POOL > scratch.shown.shape[1]:
                 return -1, 0
             kept = _add_samples(volume, scratch, live, coloured, kept)
@@ -42,8 +67,45 @@ def render(
             evaluated += live
             if not live:
                 break
-        _composite(scratch, kept, out)
+        _composite(scratch, kept)
+        _write_pixels(volume, image, scratch, count)
         all_kept += kept
+
+
+@emitted
+def _take_rays(code: Code, image: Any, scratch: Any, first: Value, count: Value) -> None:
+    """Copy a task's rays. They go down the columns of a few rows, since a square of pixels shares more of the table."""
+    band = image.width * _BAND
+    top, within = Variable(first - first % band), Variable(first % band)
+    with code.loop(count) as index:
+        start, turn = top.get(), within.get()
+        is_whole = start + band < image.opacity.shape[0] + 1
+        scratch.pixels[index] = pixel = start + is_whole.choose(turn % _BAND * image.width + turn // _BAND, turn)
+        row = scratch.rays + index * RAY_COLUMNS
+        row[0] = code.floats([0.5] * RAY_COLUMNS)
+        origin = image.origins + pixel.at_most(image.origins.shape[0] - 1) * 3
+        for axis in range(3):
+            row[axis], row[DIRECTION + axis] = origin[axis], image.directions[pixel * 3 + axis]
+        scratch.middles[index] = code.floats([0])[0]
+        top.set((turn + 1 < band).choose(start, start + band))
+        within.set((turn + 1 < band).choose(turn + 1, 0))
+
+
+@emitted
+def _write_pixels(code: Code, volume: Any, image: Any, scratch: Any, count: Value) -> None:
+    with code.when(image.depth.shape[0] > 0):
+        with code.loop(count, NATIVE) as first:
+            rays = columns_of(scratch.rays + first * RAY_COLUMNS, RAY_COLUMNS)
+            steps = scratch.middles.vector(first, NATIVE)
+            scratch.middles[first] = depths_at(code, volume, pool_packet(scratch, first * 0), rays, steps)
+        with code.loop(count) as index:
+            is_hit = scratch.seen[index * IMAGE_COLUMNS + OPACITY] > 0
+            image.depth[scratch.pixels[index]] = is_hit.choose(scratch.middles[index], 0)
+    with code.loop(count) as index:
+        pixel, seen = scratch.pixels[index], scratch.seen + index * IMAGE_COLUMNS
+        image.opacity[pixel] = opacity = seen[OPACITY]
+        for channel in range(3):
+            image.colour[pixel * 3 + channel] = seen[channel] + (1 - opacity) * image.background
 
 
 def _waiting(scratch: Any, first: Any) -> Packet:
@@ -74,10 +136,7 @@ def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, coloured: V
         front = seen[OPACITY]
         thickness = is_faint.choose(marching.min_weight / before, own)
         weight = is_kept.choose((1 - front) * (1 - (-thickness).exp()), 0)
-        seen[DISTORTION] += 2 * weight * (step * front - seen[STEP_SUM])
         seen[OPACITY] += weight
-        seen[STEP_SUM] += weight * step
-        seen[KEPT] = is_kept.choose(seen[KEPT] + 1, seen[KEPT])
 
         order, count = code.compaction(is_kept)
         shown = pool[at.OWNER], weight, step, front
@@ -103,14 +162,15 @@ def _colour(code: Code, volume: Any, scratch: Any, start: Value, end: Value) -> 
 
 
 @emitted
-def _composite(code: Code, scratch: Any, count: Value, out: Memory) -> None:
+def _composite(code: Code, scratch: Any, count: Value) -> None:
     """Add up the rays' colours, and the steps at the `middle` of their weights, now that their opacities are known."""
     with code.loop(count) as sample:
         shown = _shown(scratch, sample)
         weight, step, front, *colour = ((shown + row).memory[0] for row in range(1, at.SHOWN_COLOUR + 3))
-        ray = out + shown.memory.viewed(I32)[0] * RENDERED_COLUMNS
+        owner = shown.memory.viewed(I32)[0]
+        ray = scratch.seen + owner * IMAGE_COLUMNS
         quarter = ray[OPACITY] * 0.25
         share = ((front + weight).at_most(3 * quarter) - front.at_least(quarter)).at_least(0)
-        ray[MIDDLE] += share * step / (2 * quarter).at_least(1e-12)
+        scratch.middles[owner] += share * step / (2 * quarter).at_least(1e-12)
         for channel in range(3):
             ray[channel] += colour[channel]

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute.work import Work
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.rays.kernels.cpu import one_pixel
@@ -30,7 +31,7 @@ def warm_up_step(is_int16: bool, fused: bool, refines_poses: bool) -> None:
 def warm_up_queries(is_int16: bool) -> None:
     renderer = _one_cell(is_int16)
     renderer.log_density(torch.ones(1, 3))
-    renderer.render(torch.ones(1, RAY_COLUMNS))
+    renderer.see(Rays(*torch.ones(2, 1, 3)), 1.0)
 
 
 def _one_cell(is_int16: bool) -> CpuHashRenderer:
