@@ -35,8 +35,8 @@ class ParameterGroup(abc.ABC):
         self.gradient.zero_()
 
     def all_reduce(self) -> None:
-        """Sum the gradient over the ranks."""
-        self.world.sum_(self.gradient)
+        """Sum the gradient over the ranks, by the end of their `finish_sums`."""
+        self.world.sum_later(self.gradient)
 
     def grad_norm(self) -> Tensor:
         return self.gradient.norm()

@@ -6,7 +6,7 @@ Every rank must make the same collective calls in the same order.
 import json
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,8 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.host.signals import Abandoned
 
 _ALIGN = 8  # bytes, so that a tensor of any type can be viewed where it lands
+_SMALL = 1 << 20  # bytes, below which a collective's time is mostly its latency
+_HEADROOM = 1.1  # of an exchange's messages, over the longest of the last one
 T = TypeVar("T")
 _ERRORS = {kind.__name__: kind for kind in (KeyboardInterrupt, Abandoned, InputError, RunError)}
 
@@ -29,6 +31,8 @@ class ProcessGroup:
     local_rank: int = 0  # among the ranks of this host
     local_size: int = 1
     waited_s: float = 0.0  # in collectives so far, on the host's clock
+    _later: list[Tensor] = field(default_factory=list)
+    _exchanged_bytes: int = 0
 
     @property
     def is_main(self) -> bool:
@@ -42,6 +46,56 @@ class ProcessGroup:
     def sum_(self, tensor: Tensor) -> Tensor:
         self.call(lambda: dist.all_reduce(tensor))
         return tensor
+
+    def sum_later(self, tensor: Tensor) -> None:
+        """Sum a float32 tensor over the ranks by the end of `finish_sums`. Small ones on the CPU share a collective."""
+        if self.size > 1 and tensor.device.type == "cpu" and tensor.nbytes < _SMALL:
+            self._later.append(tensor)
+        else:
+            self.sum_(tensor)
+
+    def finish_sums(self) -> None:
+        if self._later:
+            self._give_sums(self.sum_(self._joined_later()))
+
+    def _joined_later(self) -> Tensor:
+        return torch.cat([torch.zeros(0), *(each.flatten() for each in self._later)])
+
+    def _give_sums(self, sums: Tensor) -> None:
+        for each, total in zip(self._later, sums.split([each.numel() for each in self._later]), strict=True):
+            each.copy_(total.view_as(each))
+        self._later.clear()
+
+    def exchange(self, message: Tensor) -> list[Tensor]:
+        """Return every rank's flat float32 CPU tensor, and do the sums that are waiting. It is for every step.
+
+        Unlike `gather`, it takes one round, unless a message is much longer than they all were the last time.
+        """
+        parts = [torch.tensor([len(message)]), self._joined_later(), message]
+        sizes = [each.nbytes for each in parts]
+        head = sum(map(_padded, sizes[:2]))
+        buffers = [torch.empty(head + self._exchanged_bytes, dtype=torch.uint8) for _ in range(self.size)]
+        fits = message.nbytes <= self._exchanged_bytes
+        pack(parts if fits else parts[:2], buffers[self.rank])
+        self._broadcast_each(buffers)
+        lengths, sums = zip(*(unpack(each[:head], sizes[:2], parts[:2]) for each in buffers), strict=True)
+        self._give_sums(sum(sums[1:], sums[0]))
+        longest = int(max(lengths)) * message.itemsize
+        if longest > self._exchanged_bytes:
+            messages = [each for (each,) in self.gather([message])]
+        else:
+            messages = [each[head:].view(message.dtype)[:n] for each, n in zip(buffers, lengths, strict=True)]
+        self._exchanged_bytes = _padded(int(_HEADROOM * longest))
+        return messages
+
+    def _broadcast_each(self, buffers: Sequence[Tensor]) -> None:
+        """Send each rank's own buffer to the others."""
+
+        def broadcast() -> None:
+            for work in [dist.broadcast(each, rank, async_op=True) for rank, each in enumerate(buffers)]:
+                work.wait()
+
+        self.call(broadcast)
 
     def max_(self, tensor: Tensor) -> Tensor:
         self.call(lambda: dist.all_reduce(tensor, dist.ReduceOp.MAX))
@@ -98,11 +152,11 @@ class ProcessGroup:
         return tensor
 
 
-def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the tensors' bytes in one flat buffer, on the first one's device."""
+def pack(tensors: Sequence[Tensor], buffer: Tensor | None = None) -> Tensor:
+    """Return the tensors' bytes in one flat buffer: at the start of this one, or else on the first one's device."""
     padded_sizes = [_padded(tensor.nbytes) for tensor in tensors]
-    buffer = tensors[0].new_empty(sum(padded_sizes), dtype=torch.uint8)
-    for part, tensor in zip(buffer.split(padded_sizes), tensors, strict=True):
+    buffer = tensors[0].new_empty(sum(padded_sizes), dtype=torch.uint8) if buffer is None else buffer
+    for part, tensor in zip(buffer[: sum(padded_sizes)].split(padded_sizes), tensors, strict=True):
         part[: tensor.nbytes].view(tensor.dtype).copy_(tensor.flatten())
     return buffer
 

@@ -93,10 +93,14 @@ class StepTotals:
             sums[_TERMS + self._names[name]].add_(term, alpha=share)
         return errors
 
-    def all_reduce(self, world: ProcessGroup) -> bool:
-        """Add the other ranks' sums, but not their terms, whose names may differ. Returns whether any abandoned it."""
+    def all_reduce(self, world: ProcessGroup) -> None:
+        """Add the other ranks' sums, but not their terms, whose names may differ."""
         self._sums[_LOSS].add_(self._sums[_TERMS:].sum())
-        world.sum_(self._sums[:_TERMS])
+        world.sum_later(self._sums[:_TERMS])
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether any rank has abandoned the step."""
         return not self._is_delayed and bool(self._sums[_ABANDONED])
 
     def checksum(self) -> Tensor:

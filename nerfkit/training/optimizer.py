@@ -53,8 +53,10 @@ class Optimizer:
             group.moments.zero_()
 
     def all_reduce(self) -> None:
-        for group in self.groups if self._world.size > 1 else ():
+        """Sum the gradient over the ranks. The first group comes last, since a table's takes the small sums along."""
+        for group in reversed(self.groups) if self._world.size > 1 else ():
             group.all_reduce()
+        self._world.finish_sums()
 
     @torch.no_grad()
     def step(self, loss: Tensor) -> Tensor:

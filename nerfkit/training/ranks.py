@@ -20,6 +20,7 @@ from nerfkit.watch.records import Rank
 log = logging.getLogger(__name__)
 
 _REPORT_EVERY_S = 2.0
+_AGREE_EVERY_S, _MAX_UNAGREED = 0.1, 15  # a collective in every step would slow those of a few milliseconds
 _TIMED_STEPS = 12  # after which the run warns if one rank would be faster
 _FREE_TO_DIFFER = {"datadir", "basedir", "expname", "ft_path", "device", "chunk", "netchunk", "pause_above"}
 
@@ -38,7 +39,8 @@ class RankReports:
     def __init__(self, world: ProcessGroup, monitor: Monitor) -> None:
         self._world = world
         self._monitor = monitor
-        self._next_report = 0.0
+        self._next_report = self._agreed_s = 0.0
+        self._unagreed = self._to_skip = 0  # steps since the ranks last agreed, and until they next do
         self._steps = self._samples = 0
         self._own_s = 0.0
         self._first: list[tuple[float, float]] = []
@@ -54,10 +56,16 @@ class RankReports:
         self._samples += work.samples
 
     def agree(self, flags: StepFlags) -> StepFlags:
-        """Return the latest clock, and whatever any rank wants."""
+        """Return the latest clock, and whatever any rank wants. Between short steps, that may be a moment old."""
         if self._world.size == 1:
             return flags
+        self._unagreed += 1
+        if self._unagreed <= self._to_skip:
+            return StepFlags(self._agreed_s, stops=False, too_hot=False, previews=False, is_watched=False)
         elapsed_s, *requests = self._world.max_(torch.tensor(flags, dtype=torch.float64)).tolist()
+        step_s = max(elapsed_s - self._agreed_s, 1e-6) / self._unagreed
+        self._agreed_s, self._unagreed = elapsed_s, 0
+        self._to_skip = min(int(_AGREE_EVERY_S / step_s), _MAX_UNAGREED)
         if elapsed_s >= self._next_report:
             self._next_report = elapsed_s + _REPORT_EVERY_S
             self._report()

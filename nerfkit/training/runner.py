@@ -54,10 +54,10 @@ class StepRunner:
 
     def all_reduce_and_update(self, plan: StepPlan, update: Callable[[], None]) -> StepResult:
         with self.phase("optimiser"):
-            self.optimizer.all_reduce()
-            is_abandoned = self.totals.all_reduce(self._backend.world)
+            self.totals.all_reduce(self._backend.world)
             self.schedule.all_reduce()
-            if is_abandoned:
+            self.optimizer.all_reduce()
+            if self.totals.is_abandoned:
                 self._discard_step()
                 raise Abandoned
             if self._graphs and self.optimizer.is_capturable:

@@ -24,6 +24,10 @@ class FakeProcessGroup(ProcessGroup):
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.max_(tensor).mul_(self.size)
 
+    def sum_later(self, tensor: Tensor) -> None:
+        self._mark(tensor.device)
+        super().sum_later(tensor)
+
     def max_(self, tensor: Tensor) -> Tensor:
         self._mark(tensor.device)
         self.reductions += 1
@@ -38,6 +42,14 @@ class FakeProcessGroup(ProcessGroup):
         flat = pack(tensors)  # packing and unpacking are this rank's own work, so they are timed
         copies = (flat if rank == self.rank else flat.clone() for rank in range(self.size))
         return [unpack(each, sizes, tensors) for each in copies]
+
+    def _broadcast_each(self, buffers: Sequence[Tensor]) -> None:
+        own = buffers[self.rank]
+        self._mark(own.device)
+        self.gathers += 1
+        self.gathered_bytes += own.nbytes
+        for each in buffers:
+            each.copy_(own)
 
     def _mark(self, device: torch.device) -> None:
         if self.first_collective_at is None:

@@ -47,6 +47,7 @@ _FIRST_BATCH = 2048  # samples
 _BATCH_STEPS, _BATCH_POWER, _MAX_GROWTH = 100, 0.5, 8  # of its growth
 _THREADS_PER_BATCH, _MAX_BATCHES = 2, 32  # many cores, or a GPU, need a larger batch to be busy
 _MIN_RAYS = 16
+_RAY_BITS = 5  # to which their count is rounded
 _MIN_SAMPLES_PER_RAY = 0.25  # so that rays that all miss do not swell the batch
 
 # The spacing of samples, and the occupancy grid
@@ -121,6 +122,7 @@ class HashSchedule(RaySchedule):
         self.pixels = PixelSampler(
             store, self.train, backend, by_error=True, random_background=random_background, compiled=compiled
         )
+        self.renderer.after_forward = self.pixels.sample_ahead
         assert self.pixels.error_map
         self.error_map = self.pixels.error_map
         self.error_map.load_state(state)
@@ -137,6 +139,9 @@ class HashSchedule(RaySchedule):
         rays = max(_MIN_RAYS, round(self.batch_samples * train.accumulate / self.samples_per_ray))
         if self.model.backend.uses_triton:  # a graph serves one size of batch, so take the nearest of a few
             rays = bucket(0.92 * rays, _MIN_RAYS)
+        else:  # a batch that is sampled ahead is of use only if the count has stayed the same
+            grain = 1 << max(0, rays.bit_length() - _RAY_BITS)
+            rays = round(rays / grain) * grain
         fall = min(1.0, (1 - progress) / (1 - _HOLD))
         warm_up = min(1.0, (self.age + 1) / _WARM_UP_STEPS)
         rate = min(train.lrate, self._rate_limit) * warm_up * (_LAST_RATE + (1 - _LAST_RATE) * fall)

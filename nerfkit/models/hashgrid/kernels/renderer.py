@@ -5,6 +5,7 @@ R  rays      N  points
 
 import abc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class HashRenderer(abc.ABC):
         self.work = work
         self._weights = net.weights
         self.trained_levels = len(net.scales)  # the finer ones get no gradient
+        self.after_forward: Callable[[], None] = lambda: None  # for a CPU's threads, which are then idle
 
     @property
     def max_rays(self) -> int:

@@ -92,6 +92,7 @@ class CpuHashRenderer(HashRenderer):
         traced = np.empty((len(rays), TRACED_COLUMNS), np.float32)
         self.optimizer.release()
         kept = self._trace(lambda job, thread: training.forward(job, table, traced, self._scratch[thread]))
+        self.after_forward()
         return torch.from_numpy(traced[:, :RENDERED_COLUMNS]), (traced, kept)
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:

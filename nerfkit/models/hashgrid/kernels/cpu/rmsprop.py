@@ -186,12 +186,13 @@ class CpuSparseRmsprop(SparseRmsprop):
         self._pending, self._is_borrowed = self._nothing, False
 
     def all_reduce(self) -> None:
-        own = _joined(_runs(self._pending))
-        ranks = self.world.gather([torch.from_numpy(each).flatten() for each in (own.points, own.features)])
-        runs = [(a.numpy().reshape(3, -1), b.numpy().reshape(LEVELS, -1, FEATURES)) for a, b in ranks]
-        # In the order of the ranks, so that every one gets the same bits.
-        self._pending = _joined([(points[:, :-NATIVE], rows[:, :-NATIVE]) for points, rows in runs])
-        self._is_borrowed = False
+        points, features = (np.concatenate(parts, axis=1) for parts in zip(*_runs(self._pending), strict=True))
+        messages = self.world.exchange(torch.from_numpy(np.concatenate([points.ravel(), features.ravel()])))
+        runs = []
+        for message in (each.numpy() for each in messages):  # in order, so that every rank gets the same bits
+            count = len(message) // (3 + LEVELS * FEATURES)
+            runs.append((message[: 3 * count].reshape(3, count), message[3 * count :].reshape(LEVELS, count, FEATURES)))
+        self._pending, self._is_borrowed = _joined(runs), False
 
     def checksum(self) -> Tensor:
         """The first layer's gradient has every feature's as a factor, so the networks' checksum covers this one."""
