@@ -149,6 +149,8 @@ class Representation(nn.Module):
         """Return the parts of a batch that `get_outputs` can take within the memory allowed."""
         return [batch]
 
+    fuses_extra_loss = False  # whether its schedule's `fused_step` takes an `extra_backward`
+
     def matches_fused_step(self) -> bool:
         """Tell whether its outputs and losses are still those that its schedule's `fused_step` was written for."""
         return False

@@ -1,6 +1,6 @@
 """The interface of a schedule, which decides a model's batches, its learning rates, and what follows each step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -35,6 +35,10 @@ class StepResult(NamedTuple):
         return not np.isfinite(self.mse)
 
 
+ExtraBackward = Callable[[Batch], bool]
+"""Runs `get_outputs`, a user's loss and its backward pass, within a fused step. Returns whether they were finite."""
+
+
 class Restart(Exception):
     """A model has started afresh, so the optimiser, the poses and the exposure must too."""
 
@@ -50,6 +54,7 @@ class Schedule:
     refines_poses = True  # whether its batches give the poses a gradient
     is_capturable = True  # whether CUDA graphs can replay its steps, where it has Triton kernels
     can_fuse = False  # whether it has a `fused_step` on this backend
+    fused_terms: Sequence[str] = ()  # the names of that step's own losses
 
     def set_poses(self, poses: np.ndarray) -> None:
         """Give batches these [images, 3, 4] poses from now on."""
@@ -59,9 +64,12 @@ class Schedule:
         raise NotImplementedError
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
+        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
     ) -> StepResult:
-        """Do all that `train_step` would in one kernel. The tensors have a row for each photo, or else none."""
+        """Do all that `train_step` would in one kernel. The tensors have a row for each photo, or else none.
+
+        Only a model that `fuses_extra_loss` is given `extra_backward`.
+        """
         raise NotImplementedError
 
     def batches(self, plan: StepPlan) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 
 import numpy as np
@@ -18,17 +18,15 @@ from nerfkit.compute.random import JITTER, NOISE, ORDER, PIXELS, SWAPS, key_of
 from nerfkit.compute.work import split_evenly
 from nerfkit.config.settings import TrainSettings
 from nerfkit.data.pixels import PixelStore
-from nerfkit.host.threads import thread_count
 from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.error_map import ErrorMap
 from nerfkit.rays.kernels import cpu, reference
-from nerfkit.rays.kernels.types import BATCH_COLUMNS, PIXELS_CHECK, Tiles, TrainingImages, Window
+from nerfkit.rays.kernels.types import BATCH_COLUMNS, PIXELS_CHECK, TrainingImages, Window
 
 log = logging.getLogger(__name__)
 
 _SWAPS_AT_ONCE = 8192
 _MAX_IMAGE_SHARE = 0.4  # of a GPU's free memory
-_Request = tuple[int, range, int]  # a step, this rank's rays, and the count of them all
 
 
 class PixelSampler:
@@ -59,25 +57,16 @@ class PixelSampler:
         self.error_map = ErrorMap(store, backend.device, self.images.cameras.device) if by_error else None
         self._keys = DeviceScalars(backend.device, torch.int64, 3)
         self._static_table = torch.zeros(0, BATCH_COLUMNS)
-        self._last: _Request | None = None
-        self._ahead: tuple[_Request, Tiles, Callable[[], Tensor]] | None = None
 
     def batches(self, step: int, all_rays: int, cropped: bool = False) -> Iterator[RayBatch]:
         """Yield this rank's share of a step's rays, on the model's device. `cropped` keeps to the photos' centres."""
+        for rays in split_evenly(self._backend.world.share(all_rays), self._train.accumulate):
+            yield self.batch_of(self._sample(step, rays, all_rays, cropped), step)
+
+    def batch_of(self, table: Tensor, step: int) -> RayBatch:
         jitter, noise = (key_of(self._train.seed, stream, step) for stream in (JITTER, NOISE))
         self._keys.set(*enumerate((jitter, noise, step)))
-        for rays in split_evenly(self._backend.world.share(all_rays), self._train.accumulate):
-            yield RayBatch.of(self._sample(step, rays, all_rays, cropped), self._keys.values)
-
-    def sample_ahead(self) -> None:
-        """Start on the next step's batch, on the threads that wait while Python computes this one's loss.
-
-        It is used if that step asks for as many rays, from the same error map and poses.
-        """
-        if self.error_map and self._last and self._train.accumulate == 1 and thread_count() > 1:
-            step, rays, all_rays = self._last
-            tiles, key = self.error_map.tiles, key_of(self._train.seed, step + 1)
-            self._ahead = (step + 1, rays, all_rays), tiles, cpu.start_batch(self.images, tiles, key, rays, all_rays)
+        return RayBatch.of(table, self._keys.values)
 
     def static_batch(self, batch: RayBatch) -> RayBatch:
         """Copy a batch into the memory that the CUDA graphs read."""
@@ -89,7 +78,6 @@ class PixelSampler:
 
     def set_poses(self, poses: np.ndarray) -> None:
         """Cast rays from these [images, 3, 4] poses from now on."""
-        self._ahead = None
         self.images.cameras[:, :FX].copy_(torch.from_numpy(poses).flatten(1).float())
 
     def _move_to_gpu(self, needs_host: bool) -> None:
@@ -112,9 +100,6 @@ class PixelSampler:
         """Return the [len(rays), BATCH_COLUMNS] table of some of a step's rays."""
         key = key_of(self._train.seed, step)
         if self.error_map and self._is_compiled:
-            self._last = step, rays, all_rays
-            if self._ahead and self._ahead[0] == self._last and self._ahead[1] is self.error_map.tiles:
-                return self._ahead[2]()
             return cpu.sample_batch(self.images, self.error_map.tiles, key, rays, all_rays).to(self._backend.device)
         if self.error_map:
             chances = self.error_map.tiles

@@ -4,7 +4,7 @@ R  rays
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -29,15 +29,20 @@ def loss_terms(
     model: Representation, output: RayOutput, batch: Batch, extra_loss: ExtraLoss | None
 ) -> dict[str, Tensor]:
     """Return the model's losses and the user's, by name."""
-    losses = dict(model.get_loss_dict(output, batch))
-    if extra_loss:
-        extra = extra_loss(output, batch)
-        extra = extra if isinstance(extra, Mapping) else {"extra": extra}
-        if taken := losses.keys() & extra.keys():
-            raise InputError(
-                f"extra_loss gives a term called {min(taken)!r}, and so does the model. Choose another name"
-            )
-        losses |= extra
+    losses = _checked(model.get_loss_dict(output, batch), batch)
+    return losses | extra_terms(output, batch, extra_loss, losses) if extra_loss else losses
+
+
+def extra_terms(output: RayOutput, batch: Batch, extra_loss: ExtraLoss, taken: Collection[str]) -> dict[str, Tensor]:
+    """Return the user's losses by name. The model's own have the names that are `taken`."""
+    extra = extra_loss(output, batch)
+    extra = extra if isinstance(extra, Mapping) else {"extra": extra}
+    if shared := extra.keys() & taken:
+        raise InputError(f"extra_loss gives a term called {min(shared)!r}, and so does the model. Choose another name")
+    return _checked(extra, batch)
+
+
+def _checked(losses: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
     for name, term in losses.items():
         if not isinstance(term, Tensor | float | int) or (isinstance(term, Tensor) and term.numel() != 1):
             given = f"of the shape {list(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
@@ -79,7 +84,7 @@ class StepTotals:
     @torch.no_grad()
     def add(self, batch: Batch, output: RayOutput, losses: Mapping[str, Tensor], share: float) -> Tensor:
         """Add a part that has this share of the step's rays, and return their [R] squared errors."""
-        self.terms = terms_seen(self.terms, dict.fromkeys(losses, True))
+        self.add_terms(losses)
         sums = self._sums
         importance = batch.weight
         errors = (output.colour - batch.colour).square().mean(dim=1) * (importance > 0)
@@ -88,10 +93,15 @@ class StepTotals:
         if output.statistics is not None:
             sums[_STATISTICS : _STATISTICS + len(output.statistics)].add_(output.statistics)
         for name, term in losses.items():
-            if self._names.setdefault(name, len(self._names)) >= _MAX_TERMS:
-                raise InputError(f"a loss may have at most {_MAX_TERMS} named terms")
             sums[_TERMS + self._names[name]].add_(term, alpha=share)
         return errors
+
+    def add_terms(self, names: Collection[str]) -> None:
+        """Note the terms that a loss had."""
+        self.terms = terms_seen(self.terms, dict.fromkeys(names, True))
+        for name in names:
+            if self._names.setdefault(name, len(self._names)) >= _MAX_TERMS:
+                raise InputError(f"a loss may have at most {_MAX_TERMS} named terms")
 
     def all_reduce(self, world: ProcessGroup) -> None:
         """Add the other ranks' sums, but not their terms, whose names may differ."""

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import math
 import time
 from collections.abc import Mapping
 
@@ -16,11 +17,12 @@ from nerfkit.errors import InputError, RunError
 from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.base import Representation
 from nerfkit.models.schedule import Restart, StepPlan, StepResult
+from nerfkit.rays.batch import Batch
 from nerfkit.training import step as general
 from nerfkit.training.corrections import Corrections
 from nerfkit.training.corrections.exposure import Exposure
 from nerfkit.training.corrections.poses import PoseRefiner
-from nerfkit.training.losses import ExtraLoss
+from nerfkit.training.losses import ExtraLoss, extra_terms
 from nerfkit.training.optimizer import Optimizer
 from nerfkit.training.runner import StepRunner
 
@@ -29,13 +31,15 @@ log = logging.getLogger(__name__)
 MAX_SKIPS = 25  # steps in a row that are not finite. The loss scale may have to halve 16 times.
 # The `code_digest` of the functions that a fused step stands in for. Edit them freely: it then steps aside, and yours
 # run. Change this only together with the fused kernels.
-_FUSED_CODE = "3dd254653000293e"
+_FUSED_CODE = "9bb465e9367bcf12"
 
 
 def may_fuse(model: Representation, world: ProcessGroup, extra_loss: ExtraLoss | None = None) -> bool:
     """Tell whether a model's fused kernel, if it has one, would compute what `train_step` does."""
     train = model.settings.train
-    return not (extra_loss or train.grad_clip or train.accumulate > 1 or world.size > 1 or _is_edited(model))
+    if extra_loss and not model.fuses_extra_loss:
+        return False
+    return not (train.grad_clip or train.accumulate > 1 or world.size > 1 or _is_edited(model))
 
 
 def _is_edited(model: Representation) -> bool:
@@ -88,8 +92,8 @@ class Trainer:
         plan = self.schedule.plan(step, elapsed)
         if self.is_fused:
             with self.runner.phase("learning"):
-                result = self.schedule.fused_step(plan, *self.corrections.fused_inputs())
-            self.runner.totals.terms = self.loss_terms or dict.fromkeys(result.losses, True)
+                result = self._fused_step(plan)
+            self.runner.totals.add_terms(result.losses)
         else:
             parts = self.corrections, self.optimizer, self.runner
             result = general.train_step(self.model, self.schedule, plan, *parts, self.extra_loss)
@@ -108,13 +112,34 @@ class Trainer:
         """Return what only resuming needs. Every rank must call it."""
         return self.schedule.state() | self.optimizer.state() | self.corrections.state()
 
+    def _fused_step(self, plan: StepPlan) -> StepResult:
+        corrections, extra_loss = self.corrections, self.extra_loss
+        if not extra_loss:
+            return self.schedule.fused_step(plan, *corrections.fused_inputs())
+        values: dict[str, float] = {}
+
+        def extra_backward(batch: Batch) -> bool:
+            batch = corrections.correct_poses(batch)
+            output = self.model.get_outputs(batch)
+            corrections.correct_exposure(output, batch)
+            terms = extra_terms(output, batch, extra_loss, self.schedule.fused_terms)
+            self.optimizer.backward(sum(terms.values()))
+            values.update({name: term.item() for name, term in terms.items()})
+            return math.isfinite(sum(values.values()) + sum(float(each.checksum()) for each in self.optimizer.groups))
+
+        result = self.schedule.fused_step(plan, *corrections.fused_inputs(), extra_backward)
+        corrections.keep_gradient(self.optimizer.scale, torch.tensor(not result.is_skip))
+        if result.is_skip:
+            self.optimizer.clear()
+        return result._replace(losses=result.losses | values)
+
     def _after_step(self, plan: StepPlan, result: StepResult) -> None:
         self._skips = 0
         with self.runner.phase("occupancy"):
             self.schedule.after_step(plan, result)
             with torch.no_grad():
                 self.model.after_step(self.schedule.age)
-        if not self.is_fused and [id(each) for each in self.model.parameters()] != self._parameter_ids:
+        if (self.extra_loss or not self.is_fused) and [id(each) for each in self.model.parameters()] != self._parameter_ids:
             raise RunError(
                 f"by step {plan.step + 1} the model has replaced a parameter. It may change them only in place"
             )

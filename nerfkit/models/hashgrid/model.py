@@ -24,6 +24,7 @@ _FUSED_CODE = "a6c251a3350fc6ff"
 
 class HashModel(HashVolume):
     _bound_to_backend = "backend", "_image_renderer", "_renderer"
+    fuses_extra_loss = True
 
     def get_outputs(self, batch: RayBatch) -> RayOutput:
         renderer = self._renderer

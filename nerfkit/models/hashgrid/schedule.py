@@ -19,7 +19,7 @@ from nerfkit.data.pixels import PixelStore, random_background_for
 from nerfkit.errors import RunError
 from nerfkit.host.threads import thread_count
 from nerfkit.models.ray_model import RaySchedule
-from nerfkit.models.schedule import Restart, StepPlan, StepResult
+from nerfkit.models.schedule import ExtraBackward, Restart, StepPlan, StepResult
 from nerfkit.rays.batch import RayBatch
 from nerfkit.rays.occupancy import OccupancyGrid, OccupancyUpdater
 from nerfkit.rays.output import RayOutput
@@ -47,7 +47,6 @@ _FIRST_BATCH = 2048  # samples
 _BATCH_STEPS, _BATCH_POWER, _MAX_GROWTH = 100, 0.5, 8  # of its growth
 _THREADS_PER_BATCH, _MAX_BATCHES = 2, 32  # many cores, or a GPU, need a larger batch to be busy
 _MIN_RAYS = 16
-_RAY_BITS = 5  # to which their count is rounded
 _MIN_SAMPLES_PER_RAY = 0.25  # so that rays that all miss do not swell the batch
 
 # The spacing of samples, and the occupancy grid
@@ -103,6 +102,7 @@ class HashSchedule(RaySchedule):
         else:
             self._restore(state)
         self._is_unbounded = model.is_unbounded
+        self.fused_terms = ("rgb", "distortion") if self._is_unbounded else ("rgb",)
         self._has_warned = False
         random_background = random_background_for(store)
         self._baseline = BaselineErrors.of(store, random_background)
@@ -122,7 +122,6 @@ class HashSchedule(RaySchedule):
         self.pixels = PixelSampler(
             store, self.train, backend, by_error=True, random_background=random_background, compiled=compiled
         )
-        self.renderer.after_forward = self.pixels.sample_ahead
         assert self.pixels.error_map
         self.error_map = self.pixels.error_map
         self.error_map.load_state(state)
@@ -139,9 +138,6 @@ class HashSchedule(RaySchedule):
         rays = max(_MIN_RAYS, round(self.batch_samples * train.accumulate / self.samples_per_ray))
         if self.model.backend.uses_triton:  # a graph serves one size of batch, so take the nearest of a few
             rays = bucket(0.92 * rays, _MIN_RAYS)
-        else:  # a batch that is sampled ahead is of use only if the count has stayed the same
-            grain = 1 << max(0, rays.bit_length() - _RAY_BITS)
-            rays = round(rays / grain) * grain
         fall = min(1.0, (1 - progress) / (1 - _HOLD))
         warm_up = min(1.0, (self.age + 1) / _WARM_UP_STEPS)
         rate = min(train.lrate, self._rate_limit) * warm_up * (_LAST_RATE + (1 - _LAST_RATE) * fall)
@@ -155,15 +151,15 @@ class HashSchedule(RaySchedule):
         return StepPlan(step, elapsed, rays, (rate, network_rate))
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
+        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
     ) -> StepResult:
         sampled_from = self.pixels.images, self.error_map.tiles, self.error_map.errors
         key = key_of(self.train.seed, plan.step)
         inputs = FusedInputs(*sampled_from, key, plan.rays, pose_gradient, gains, gain_gradient)
         numbers = plan.rates[0], plan.rates[1], self._distortion_weight
-        (rgb, distortion), kept = self.renderer.fused_step(inputs, numbers)
-        losses = {"rgb": rgb, "distortion": distortion} if self._is_unbounded else {"rgb": rgb}
-        return StepResult(rgb, losses, [kept], plan.rays)
+        for_table = extra_backward and (lambda table: extra_backward(self.pixels.batch_of(table, plan.step)))
+        means, kept = self.renderer.fused_step(inputs, numbers, for_table)
+        return StepResult(means[0], dict(zip(self.fused_terms, means, strict=False)), [kept], plan.rays)
 
     def batches(self, plan: StepPlan) -> Iterator[RayBatch]:
         if self.error_map.begin_step(plan.rays) and self.model.backend.graphs:

@@ -17,7 +17,7 @@ from nerfkit.data.pixels import PixelStore, random_background_for
 from nerfkit.data.scene import subsample
 from nerfkit.models.base import Representation
 from nerfkit.models.image_model import photos_of_step
-from nerfkit.models.schedule import Schedule, StepPlan, StepResult
+from nerfkit.models.schedule import ExtraBackward, Schedule, StepPlan, StepResult
 from nerfkit.rays.batch import ImageBatch
 from nerfkit.rays.output import RayOutput
 
@@ -135,7 +135,7 @@ class SplatSchedule(Schedule):
         return self._adam.gradients
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor
+        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
     ) -> StepResult:
         ((index, camera),) = self._chosen
         inputs = self.view_of(camera), self._photos.get(index, camera), gains, gain_gradient

@@ -1,7 +1,6 @@
 """Sampling training pixels from an error map, on a CPU. The twins are `tile_pixels` and `gather_batch` in `reference`."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from nerfkit.compute.random import GOLDEN, MIXER
 from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.vectors import I32, Code, Memory, Value, Variable, emitted
 from nerfkit.compute.work import split_evenly
-from nerfkit.host.threads import on_every_thread, parallel_map, thread_count
+from nerfkit.host.threads import on_every_thread, thread_count
 
 from . import types as column
 from .types import BASE_CONTRAST, BATCH_COLUMNS, CANDIDATE_STRIDES, CANDIDATES, Tiles, TrainingImages
@@ -26,36 +25,16 @@ _undistort = stage(undistort)
 
 def sample_batch(images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int) -> Tensor:
     """Return the [R, BATCH_COLUMNS] table for some of a step's `total` rays."""
-    batch, sample, parts = _in_parts(images, tiles, key, rays, total, thread_count())
-    on_every_thread(sample, parts)
-    return batch
-
-
-def start_batch(images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int) -> Callable[[], Tensor]:
-    """Do the same on the other threads. The function that is returned waits for the table."""
-    batch, sample, parts = _in_parts(images, tiles, key, rays, total, thread_count() - 1)
-    results = parallel_map(sample, range(parts))
-
-    def wait() -> Tensor:
-        list(results)
-        return batch
-
-    return wait
-
-
-def _in_parts(
-    images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int, threads: int
-) -> tuple[Tensor, Callable[[int], None], int]:
-    """Return an empty table, a function that fills in one part of it, and the count of parts."""
     batch = np.empty((len(rays), BATCH_COLUMNS), np.float32)
-    parts = split_evenly(range(len(rays)), threads) or [range(0)]
+    parts = split_evenly(range(len(rays)), thread_count()) or [range(0)]
     sources = by_pointer(images), by_pointer(tiles), key
 
-    def sample(index: int) -> None:
-        part = parts[index]
+    def sample(thread: int) -> None:
+        part = parts[thread]
         sample_rows(*sources, rays.start + part.start, total, batch[part.start : part.stop])
 
-    return torch.from_numpy(batch), sample, len(parts)
+    on_every_thread(sample, len(parts))
+    return torch.from_numpy(batch)
 
 
 def one_pixel() -> tuple[TrainingImages, Tiles]:

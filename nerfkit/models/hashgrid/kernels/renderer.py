@@ -35,7 +35,6 @@ class HashRenderer(abc.ABC):
         self.work = work
         self._weights = net.weights
         self.trained_levels = len(net.scales)  # the finer ones get no gradient
-        self.after_forward: Callable[[], None] = lambda: None  # for a CPU's threads, which are then idle
 
     @property
     def max_rays(self) -> int:
@@ -104,8 +103,11 @@ class HashRenderer(abc.ABC):
         Those six are for shifting a ray, and for turning it about `Marching.centre`.
         """
 
-    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float]) -> tuple[list[float], int]:
+    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float], extra_backward: Callable[[Tensor], bool] | None = None) -> tuple[list[float], int]:
         """Take the default training step in one call. `numbers` are both learning rates and the distortion's weight.
+
+        `extra_backward` is given the batch's table, calls this renderer on its rays, runs the backward pass of one more
+        loss, and returns whether that was finite.
 
         Returns the colour loss and the distortion loss, which are NaN if the step was skipped, and the samples kept.
         """

@@ -1,7 +1,8 @@
 """The hash model's default training step as one call from every thread.
 
 It only accelerates `training.step.train_step`, as a test checks. A step takes milliseconds, so it pays to run no Python
-between the passes while the other cores wait.
+between the passes while the other cores wait. With an `extra_loss` it is two calls, and between them torch finds the
+gradient of that term alone.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from nerfkit.rays.kernels import types as column
 from nerfkit.rays.kernels.cpu import sample_rows
 from nerfkit.rays.kernels.types import BATCH_COLUMNS, Tiles, TrainingImages
 
-from ..types import DISTORTION, LEVELS, MIDDLE, OPACITY, WEIGHTS
+from ..types import DISTORTION, GRADIENT_COLUMNS, LEVELS, MIDDLE, OPACITY, WEIGHTS
 from . import estimator, muon, rmsprop, training
 from .layout import TRACED_COLUMNS, Scratch
 from .rmsprop import Lists, Table
@@ -34,6 +35,7 @@ class Update(NamedTuple):
     muon: muon.MuonState
     batch: Array  # [capacity, BATCH_COLUMNS] receives the step's rays
     traced: Array  # [capacity, TRACED_COLUMNS]
+    extra: Array  # [capacity, GRADIENT_COLUMNS] the gradient of an extra loss, or zeros
     rigid: Array | None  # [capacity, 6] for their gradient, unless the poses are fixed
     pose_gradient: Array
     gains: Array  # or empty
@@ -51,6 +53,8 @@ class Numbers(NamedTuple):
     table_rate: float
     network_rate: float
     distortion_weight: float
+    traces: bool  # whether this call does the forward pass
+    learns: bool  # and the rest
 
 
 @stage
@@ -66,6 +70,8 @@ def step(job: StepJob, update: Update, numbers: Numbers, scratch: Scratch, lists
             break
         forward_and_backward(job, task, update, numbers, scratch)
         fetch_add(job.counters[_FINISHED])
+    if not numbers.learns:
+        return True
     spins = 0
     while load_acquire(job.counters[_FINISHED]) < tasks:
         spins += 1
@@ -85,9 +91,10 @@ def step(job: StepJob, update: Update, numbers: Numbers, scratch: Scratch, lists
 def forward_and_backward(job: StepJob, task: int, update: Update, numbers: Numbers, scratch: Scratch) -> None:
     batch = update.batch[: numbers.rays]
     start, stop = training.rays_of(job, task, len(batch))
-    sample_rows(update.images, update.tiles, numbers.key, start, len(batch), batch[start:stop])
-    training.trace_task(job, task, batch, update.traced, scratch)
-    if job.saved.counts[task] >= 0:
+    if numbers.traces:
+        sample_rows(update.images, update.tiles, numbers.key, start, len(batch), batch[start:stop])
+        training.trace_task(job, task, batch, update.traced, scratch)
+    if numbers.learns and job.saved.counts[task] >= 0:
         _loss(update, numbers, task, start, stop)
         estimator.backward(job.volume, scratch, job.saved, task, update.traced, job.sums[task], update.rigid)
         _check(job.sums[task], update.faults[task:])
@@ -130,7 +137,9 @@ def _loss(code: Code, update: Any, numbers: Any, task: Value, start: Value, stop
             error += residual * residual
         ray[_ERROR] = (row[column.WEIGHT] > 0).choose(error * (1 / 3), 0)
         total.set(total.get() + error)
-        estimator.set_upstream(ray, [*for_colour, for_opacity, zero, share * numbers.distortion_weight])
+        own = *for_colour, for_opacity, zero, share * numbers.distortion_weight
+        extra = update.extra + (start + index) * GRADIENT_COLUMNS
+        estimator.set_upstream(ray, [each + extra[n] for n, each in enumerate(own)])
         if update.rigid is not None:
             with code.loop(6) as axis:
                 update.rigid[(start + index) * 6 + axis] = zero

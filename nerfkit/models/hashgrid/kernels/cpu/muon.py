@@ -53,12 +53,12 @@ class CpuMuon(Muon):
 
 @stage
 def sum_tasks(sums: Array, gradient: Array) -> None:
-    """Write the sum of the tasks' gradients, in the order of the weights."""
+    """Add the tasks' gradients to `gradient`, which is in the order of the weights."""
     for task in range(1, len(sums)):
         for index in range(WEIGHTS):
             sums[0, index] += sums[task, index]
     for index in range(WEIGHTS):
-        gradient[index] = sums[0, SUM_OF[index]]
+        gradient[index] += sums[0, SUM_OF[index]]
 
 
 @stage

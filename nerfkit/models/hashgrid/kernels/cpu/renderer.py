@@ -21,7 +21,17 @@ from nerfkit.rays.output import Sight
 
 from ..optimizers import Muon, SparseRmsprop
 from ..renderer import HashRenderer
-from ..types import FLOPS, RENDERED_COLUMNS, WEIGHTS, FusedInputs, HashNet, Marching, count_work
+from ..types import (
+    FLOPS,
+    GRADIENT_COLUMNS,
+    OPACITY,
+    RENDERED_COLUMNS,
+    WEIGHTS,
+    FusedInputs,
+    HashNet,
+    Marching,
+    count_work,
+)
 from . import fused, layout, muon, network, tracing, training
 from .layout import TRACED_COLUMNS, Volume
 from .marching import pack_grids
@@ -50,6 +60,7 @@ class CpuHashRenderer(HashRenderer):
         self._capacity = _FIRST_CAPACITY
         self._scratch = [layout.new_scratch(self._capacity) for _ in range(self._threads)]
         self._job: StepJob | None = None
+        self._traced: tuple[Tensor, ...] | None = None  # what the next call returns, within a fused step
         self._update: tuple[tuple[Any, ...], fused.Update] | None = None  # with what it was made from
 
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
@@ -92,7 +103,6 @@ class CpuHashRenderer(HashRenderer):
         traced = np.empty((len(rays), TRACED_COLUMNS), np.float32)
         self.optimizer.release()
         kept = self._trace(lambda job, thread: training.forward(job, table, traced, self._scratch[thread]))
-        self.after_forward()
         return torch.from_numpy(traced[:, :RENDERED_COLUMNS]), (traced, kept)
 
     def backward(self, saved: Any, upstream: Tensor, for_rays: bool) -> tuple[Tensor, Tensor | None]:
@@ -108,14 +118,38 @@ class CpuHashRenderer(HashRenderer):
         for_weights = torch.from_numpy(job.sums.sum(axis=0)[network.SUM_OF])
         return for_weights, None if rigid is None else torch.from_numpy(rigid)
 
-    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float]) -> tuple[list[float], int]:
+    def __call__(self, rays: Rays, jitter: Tensor) -> tuple[Tensor, ...]:
+        traced, self._traced = self._traced, None
+        return traced or super().__call__(rays, jitter)
+
+    def fused_step(
+        self, batch: FusedInputs, numbers: tuple[float, float, float], extra_backward: Callable[[Tensor], bool] | None = None
+    ) -> tuple[list[float], int]:
         update = self._update_for(batch)
         update.means.fill(math.nan)
-        given = by_pointer(fused.Numbers(batch.key, batch.rays, self.trained_levels, *map(float, numbers)))
-        lists = self.optimizer.lists
-        kept = self._trace(lambda job, n: fused.step(job, update, given, self._scratch[n], lists[n]))
+
+        def passes(traces: bool, learns: bool) -> Callable[[StepJob, int], bool]:
+            given = by_pointer(fused.Numbers._make([batch.key, batch.rays, self.trained_levels, *map(float, numbers), traces, learns]))
+            return lambda job, thread: fused.step(job, update, given, self._scratch[thread], self.optimizer.lists[thread])
+
+        kept = self._trace(passes(traces=True, learns=not extra_backward))
+        if extra_backward and self._find_extra_gradient(update, batch.rays, extra_backward):
+            assert self._job is not None
+            self._on_threads(self._job, passes(traces=False, learns=True))
         self.work.backward(kept, FLOPS)
         return update.means.tolist(), kept
+
+    def _find_extra_gradient(self, update: fused.Update, count: int, extra_backward: Callable[[Tensor], bool]) -> bool:
+        """Fill in `update.extra`, and return whether the extra loss is finite."""
+        places = slice(OPACITY), *range(OPACITY, RENDERED_COLUMNS)
+        self._traced = tuple(torch.from_numpy(update.traced[:count, place].copy()) for place in places)
+        leaves = [each.requires_grad_() for each in self._traced[: 1 + GRADIENT_COLUMNS - OPACITY]]
+        is_finite = extra_backward(torch.from_numpy(update.batch[:count].copy()))
+        update.extra[:count] = 0
+        for place, leaf in zip(places, leaves, strict=False):
+            if leaf.grad is not None:
+                update.extra[:count, place] = leaf.grad.numpy()
+        return is_finite
 
     def _update_for(self, batch: FusedInputs) -> fused.Update:
         """Python runs on one core while the others wait, so this is kept for as long as it can be."""
@@ -125,7 +159,7 @@ class CpuHashRenderer(HashRenderer):
             if batch.rays <= len(update.batch) and all(map(lambda a, b: a is b, sources, (*sampled, *corrections))):
                 return update
         capacity = 2 * batch.rays
-        rows = [aligned((capacity, width), np.float32) for width in (BATCH_COLUMNS, TRACED_COLUMNS)]
+        rows = [aligned((capacity, width), np.float32) for width in (BATCH_COLUMNS, TRACED_COLUMNS, GRADIENT_COLUMNS)]
         rigid = np.empty((capacity, 6), np.float32) if len(batch.pose_gradient) else None
         results = np.zeros(len(_TASK_SIZES) * self._threads, np.float32), np.zeros(2, np.float32)
         optimizers = self.optimizer.table, self._muon.arrays
