@@ -440,8 +440,7 @@ class Code:
 def emitted(emit: Callable[..., Any]) -> Any:
     """Make `emit(code, ...)` callable, without `code`, from a kernel.
 
-    Arrays arrive as Memory and numbers as Values, in structs and tuples too. A number in a tuple must already be
-    float32 or int64.
+    Arrays arrive as Memory and numbers as Values, in structs and tuples too.
     If it is annotated to return a Value, that is an int64.
     """
     declared = inspect.signature(emit)
@@ -454,11 +453,12 @@ def emitted(emit: Callable[..., Any]) -> Any:
             if isinstance(kind, types.NoneType):
                 return None
             if isinstance(kind, types.BaseTuple):
-                return tuple(map(wrap, kind, cgutils.unpack_tuple(builder, value)))
+                make = kind.instance_class._make if isinstance(kind, types.BaseNamedTuple) else tuple
+                return make(map(wrap, kind, cgutils.unpack_tuple(builder, value)))
             if isinstance(kind, types.Array):
                 data = context.make_array(kind)(context, builder, value).data
                 return Memory(builder, data, context.get_data_type(kind.dtype))
-            return Value(builder, value)
+            return Value(builder, builder.fptrunc(value, FLOAT) if kind == types.float64 else value)
 
         returned = emit(Code(builder), *map(wrap, signature.args, values))
         return context.get_dummy_value() if returned is None else returned.raw

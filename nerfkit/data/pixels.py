@@ -1,10 +1,11 @@
 """A split's photos, in memory or mapped from the disk."""
 
+import contextlib
 import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -29,7 +30,8 @@ _TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 class PixelStore:
     """Holds the 8-bit pixels of all the frames in one flat array on the host, so that photos may differ in size."""
 
-    def __init__(self, frames: Sequence[Frame], white: bool) -> None:
+    def __init__(self, frames: Sequence[Frame], white: bool, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """`meanwhile` is called while other threads decode the photos."""
         self.cameras = [frame.camera for frame in frames]
         self.white = white
         self.starts = np.cumsum([0, *(camera.pixels for camera in self.cameras)])
@@ -44,9 +46,11 @@ class PixelStore:
             if (mask := self.mask(index)) is not None:
                 mask[:] = frames[index].usable_pixels()
 
-        loading = parallel_map(load, range(len(frames)))
-        for _ in progress_bar(loading, "Loading", len(frames)):
-            pass
+        with contextlib.closing(parallel_map(load, range(len(frames)))) as loading:
+            next(loading, None)  # from here on, closing it cancels the rest
+            meanwhile()
+            for _ in progress_bar(loading, "Loading", len(frames) - 1):
+                pass
         self.has_plain_background = is_on_plain_background(frames, white)
         if has_masks and not self.usable.any():
             raise InputError("the masks leave no pixel to train on. Black in a mask means `leave this out`")

@@ -2,9 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -30,9 +30,9 @@ def on_every_thread(work: Callable[[int], T], threads: int) -> list[T]:
     return [first, *rest]
 
 
-def parallel_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+def parallel_map(work: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
     """Apply `work` to the items on all threads, and return the results in order."""
-    return _pool(thread_count(), os.getpid()).map(work, items)
+    return cast(Generator[U, None, None], _pool(thread_count(), os.getpid()).map(work, items))
 
 
 @functools.cache

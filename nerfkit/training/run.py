@@ -1,6 +1,7 @@
 """One training command, from its settings to its last image."""
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Collection
@@ -134,7 +135,12 @@ def _train(
     extra_loss: ExtraLoss | None,
 ) -> None:
     settings, train = state.settings, state.settings.train
-    store = PixelStore(scene.splits["train"], settings.data.white_bkgd)
+    prepare = functools.cache(
+        lambda: state.model.prepare(settings.compute, True, world, may_fuse(state.model, world, extra_loss))
+    )
+    # Kernels compile while the photos load. A resumed run may have nothing to do, and ranks must first agree.
+    meanwhile = prepare if not own and world.size == 1 else lambda: None
+    store = PixelStore(scene.splits["train"], settings.data.white_bkgd, meanwhile)
     thumbnails = thumbnails_of(scene.splits["train"], store.white, store)
     if own and (difference := photo_difference(state, scene, "train", thumbnails)):
         raise InputError(f"{own.file} was trained with {difference}{AFRESH}")
@@ -158,7 +164,7 @@ def _train(
     is_empty = not own and needs_nerf(settings)
     nerf = open_nerf(settings, scene) if is_empty else None
     require_one_run(world, settings, thumbnails)
-    backend = state.model.prepare(settings.compute, True, world, may_fuse(state.model, world, extra_loss))
+    backend = prepare()
     ranks = f", as each of {world.size} ranks" if world.size > 1 else ""
     log.info("Running on %s%s.", backend.description, ranks)
     if finished:

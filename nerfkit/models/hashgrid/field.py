@@ -13,6 +13,7 @@ from nerfkit.host.limits import require_memory
 from .kernels.types import TUNED, HashNet, HashShape
 
 _FIRST_FEATURES = 1e-4  # at most, so that the field starts even
+_ROWS_AT_ONCE = 1 << 14
 _BYTES_PER_FEATURE = 12  # with its gradient, and a copy as it is made or saved
 # 2^32 over the plastic number and its square, which spread a lattice evenly.
 _MULTIPLIERS = (0xC13FA9A9, 0x91E10DA5)
@@ -56,8 +57,8 @@ class HashField(nn.Module):
     def randomise(self, seed: int) -> None:
         """Initialise the parameters, which gives an even density and a grey colour."""
         random = np.random.default_rng(seed)
-        uniform = random.random(self.table.shape, np.float32)
-        self.table.copy_(torch.from_numpy((uniform * 2 - 1) * _FIRST_FEATURES))
+        for rows in self.table.split(_ROWS_AT_ONCE):
+            rows.copy_(torch.from_numpy((random.random(rows.shape, np.float32) * 2 - 1) * _FIRST_FEATURES))
         layers = [
             random.uniform(-1, 1, math.prod(sizes)) * math.sqrt(6 / sum(sizes)) for sizes in self.shape.layers
         ]

@@ -58,11 +58,13 @@ class Numbers(NamedTuple):
 
 
 @stage
-def step(job: StepJob, update: Update, numbers: Numbers, scratch: Scratch, lists: Lists) -> bool:
+def step(job: StepJob, update: Update, given: tuple, scratch: Scratch, lists: Lists) -> bool:
     """Do this thread's share of a step. Returns False if another thread is late, and it must be called again.
 
-    Nothing is updated if a task's samples did not fit, or its gradient is not finite.
+    `given` are the Numbers as a plain tuple, which is quicker to pass. Nothing is updated if a task's samples did not
+    fit, or its gradient is not finite.
     """
+    numbers = Numbers(*given)
     tasks = len(job.sums)
     while True:
         task = fetch_add(job.counters[_STARTED])

@@ -129,7 +129,7 @@ class CpuHashRenderer(HashRenderer):
         update.means.fill(math.nan)
 
         def passes(traces: bool, learns: bool) -> Callable[[StepJob, int], bool]:
-            given = by_pointer(fused.Numbers._make([batch.key, batch.rays, self.trained_levels, *map(float, numbers), traces, learns]))
+            given = batch.key, batch.rays, self.trained_levels, *map(float, numbers), traces, learns
             return lambda job, thread: fused.step(job, update, given, self._scratch[thread], self.optimizer.lists[thread])
 
         kept = self._trace(passes(traces=True, learns=not extra_backward))
