@@ -19,10 +19,12 @@ import torch
 from nerfkit.cli import train
 from nerfkit.cli.flags import flag_values
 from nerfkit.data.pixels import PixelStore
+from nerfkit.host import threads
 from nerfkit.host.process import tune_process
 from nerfkit.host.threads import on_every_thread
 from nerfkit.models.hashgrid import schedule
-from nerfkit.models.hashgrid.kernels.cpu import fused, layout, renderer, rmsprop
+from nerfkit.models.hashgrid.kernels.cpu import fused, renderer, rmsprop
+from nerfkit.models.hashgrid.kernels.types import LEVELS
 from nerfkit.models.nerf.kernels.cpu import network
 from nerfkit.runs.resolve import resolve
 from nerfkit.training.start import starting_point
@@ -55,21 +57,21 @@ class Clock:
         self.span[phase] += max(ends)
         return results
 
-    def on_every_thread(self, work: Callable[[int], Any], threads: int) -> list[Any]:
+    def on_every_thread(self, work: Callable[[int], Any], count: int) -> list[Any]:
         name = work.__qualname__
-        phase = "occupancy" if "_run" in name else name.split(".")[1]
-        return [work(0)] if phase == "_on_threads" else self.run(phase, work, range(threads))
+        if "_on_threads" in name:
+            return [work(0)]
+        phase = "shares" if "in_shares" in name else "occupancy" if "_run" in name else name.split(".")[1]
+        return self.run(phase, work, range(count))
 
-    def fused_step(self, job: Any, update: Any, out: Any, numbers: tuple, scratch: Any, lists: Any) -> bool:
-        rays, updates = range(len(job.saved.counts)), range(fused.OTHER_UPDATES + len(job.counts))
-        self.run(
-            "rays", lambda n: fused._forward_and_backward(job, n, update, out, numbers[2], scratch), rays
-        )
-        if job.saved.counts[:, layout.SAVED].min() >= 0:
-            self.run("update", lambda n: fused._update(job, n, update, out, numbers, scratch, lists), updates)
+    def fused_step(self, job: Any, update: Any, given: tuple, scratch: Any, lists: Any) -> bool:
+        numbers, updates = fused.Numbers(*given), range(fused.OTHER_UPDATES + LEVELS * update.table.parts)
+        self.run("rays", lambda n: fused.forward_and_backward(job, n, update, numbers, scratch), range(len(job.sums)))
+        if job.saved.counts.min() >= 0:
+            self.run("update", lambda n: fused.apply(job, n, update, numbers, lists), updates)
         # Real threads are woken and enter the kernel, with no task left, so that this counts as serial.
         job.counters.fill(1 << 30)
-        on_every_thread(lambda _: _STEP(job, update, out, numbers, scratch, lists), self.cores)
+        on_every_thread(lambda _: _STEP(job, update, given, scratch, lists), self.cores)
         return True
 
 
@@ -95,9 +97,9 @@ def main() -> None:
     for cores in [1, *arguments.cores]:
         clock = Clock(cores)
         with contextlib.ExitStack() as stack:
-            for module in (renderer, rmsprop, schedule, network):
+            for module in (renderer, rmsprop, schedule, network, threads):
                 stack.enter_context(mock.patch.object(module, "thread_count", lambda: clock.cores))  # noqa: B023
-            for module in (renderer, network):
+            for module in (renderer, network, threads):
                 stack.enter_context(mock.patch.object(module, "on_every_thread", clock.on_every_thread))
             stack.enter_context(mock.patch.object(fused, "step", clock.fused_step))
             trainer = Trainer(model, store, trainer.state())

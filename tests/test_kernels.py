@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute.backend import choose_backend
 from nerfkit.compute.buffers import BufferPool
 from nerfkit.compute.work import Work
@@ -20,9 +21,12 @@ from nerfkit.models.nerf.field import FieldShape, NerfField
 from nerfkit.models.nerf.kernels import autotune, blocked, reference
 from nerfkit.models.nerf.kernels.backend import requirements
 from nerfkit.models.nerf.kernels.cpu import network as cpu
+from nerfkit.models.nerf.kernels.cpu.renderer import CpuNerfRenderer
 from nerfkit.models.nerf.kernels.reference import encode
+from nerfkit.models.nerf.kernels.renderer import NerfRenderer
 from nerfkit.models.nerf.kernels.types import REJOIN_LAYER
-from nerfkit.rays.samples import Samples
+from nerfkit.rays.sampler import SamplerKernels
+from nerfkit.rays.samples import RaySamples, Samples
 from tests.cuda.models import requirements_of
 from tests.helpers import relative_error
 
@@ -267,3 +271,41 @@ def test_a_fresh_trunk_is_sparse_and_alive_in_every_layer(seed):
         hidden = layer(torch.cat([position, hidden], dim=1) if index == REJOIN_LAYER else hidden).relu()
         assert 0.1 < (hidden > 0).float().mean() < 0.35
         assert (hidden > 0).any(dim=0).float().mean() > 0.6
+
+
+def ragged_rays(count=90, samples=23):
+    torch.manual_seed(0)
+    rays = Rays(torch.randn(count, 3), torch.randn(count, 3))
+    depths = torch.rand(count, samples).cumsum(dim=1) * 0.2
+    kept = (torch.rand(count, samples) < 0.7) & (torch.rand(count, 1) < 0.8)
+    views = torch.nn.functional.normalize(rays.directions)
+    return RaySamples(rays, views, depths, kept, torch.randn(count, samples))
+
+
+@pytest.mark.parametrize("shape", ["odd widths", "depth input", "no views"])
+@pytest.mark.parametrize("is_shared", [False, True], ids=["jittered", "one row of depths"])
+def test_volume_rendering_on_the_cpu_matches_its_twin(shape, is_shared):
+    field, samples = case(SHAPES[shape])[0], ragged_rays()
+    if is_shared:
+        samples = samples._replace(depths=samples.depths[:1].expand(90, -1), noise=torch.ones(23).expand(90, -1))
+    upstream, results = torch.randn(90, 3 + 23), []
+    for kind, kernel in ((CpuNerfRenderer, cpu.query_network), (NerfRenderer, reference.query_network)):
+        seen = kind(functools.partial(kernel, opaque=4.0), Work()).render(field.network(), samples, 0)
+        loss = (torch.cat([seen.colour, seen.weights], dim=1) * upstream).sum()
+        results.append([*seen[:3], *torch.autograd.grad(loss, list(field.parameters()))])
+    for ours, theirs in zip(*results, strict=True):
+        assert theirs.any() and relative_error(ours, theirs) < 1e-3
+
+
+def test_placing_samples_on_the_cpu_matches_its_twin():
+    ours, theirs, samples = CpuNerfRenderer(cpu.query_network, Work()), SamplerKernels(1), ragged_rays()
+    cells = torch.nn.functional.pad(torch.rand(9, 12, 7) < 0.4, (1,) * 6)
+    for probes in (torch.rand(90, 3, 23) * 2, torch.rand(3, 23).expand(90, -1, -1)):
+        kept = [each.occupied(cells, torch.full((3,), -1.5), 0.3, samples.rays, probes) for each in (ours, theirs)]
+        assert torch.equal(*kept) and 0.05 < kept[0].float().mean() < 0.95
+    numbers = [each.uniforms(0xFEDCBA98, torch.arange(90) * 50_000_000, 40) for each in (ours, theirs)]
+    assert torch.equal(*numbers)
+    weights = torch.rand(90, 23) ** 8 * samples.kept
+    for uniform in (numbers[0], torch.linspace(0, 0.999, 40).expand(90, -1)):
+        depths = [each.fine_depths(samples.depths, weights, uniform) for each in (ours, theirs)]
+        torch.testing.assert_close(*depths, atol=1e-3, rtol=0)

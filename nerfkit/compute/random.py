@@ -6,13 +6,16 @@ R  rays
 """
 
 import hashlib
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 GOLDEN, MIXER = 0x61C88647, 0x45D9F3B  # the hash's multipliers
 FEISTEL_ROUNDS = 6
 _WORD = 0xFFFFFFFF
+Words = TypeVar("Words", Tensor, np.ndarray)
 PIXELS, ORDER, JITTER, PROBES, SWAPS, NOISE = range(6)
 """Separate streams of random numbers. A key is made from the seed, one of these, and the step."""
 
@@ -22,7 +25,7 @@ def key_of(*numbers: int) -> int:
     return int.from_bytes(hashlib.blake2b(b" ".join(b"%d" % n for n in numbers), digest_size=4).digest())
 
 
-def mix(words: Tensor) -> Tensor:
+def mix(words: Words) -> Words:
     """Return a hash of the low 32 bits of int64s."""
     words = words & _WORD
     for _ in range(2):
@@ -52,14 +55,14 @@ def shuffled(positions: Tensor, size: int, key: int) -> Tensor:
     Each permutation is a Feistel network on the next power of four, applied until it lands in range.
     """
     half = half_bits(size)
-    values = positions % size
-    keys = mix(key + (positions // size & _WORD) * GOLDEN)
+    rounds, values = np.divmod(positions.numpy(), size)  # NumPy is several times quicker at these many small steps
+    keys = mix(key + (rounds & _WORD) * GOLDEN)
     mask = (1 << half) - 1
-    pending = torch.arange(len(values))
+    pending = np.arange(len(values))
     while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
+        left, right, own = values[pending] >> half, values[pending] & mask, keys[pending]
         for turn in range(FEISTEL_ROUNDS):
-            left, right = right, left ^ mix(keys[pending] + (right * FEISTEL_ROUNDS + turn) * GOLDEN) & mask
+            left, right = right, left ^ mix(own + (right * FEISTEL_ROUNDS + turn) * GOLDEN) & mask
         values[pending] = left << half | right
         pending = pending[values[pending] >= size]
-    return values
+    return torch.from_numpy(values)

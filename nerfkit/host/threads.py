@@ -30,6 +30,12 @@ def on_every_thread(work: Callable[[int], T], threads: int) -> list[T]:
     return [first, *rest]
 
 
+def in_shares(work: Callable[[int, int], T], count: int) -> list[T]:
+    """Run `work(start, stop)` on every thread, for equal shares of `range(count)`."""
+    threads = max(1, min(thread_count(), count))
+    return on_every_thread(lambda n: work(count * n // threads, count * (n + 1) // threads), threads)
+
+
 def parallel_map(work: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
     """Apply `work` to the items on all threads, and return the results in order."""
     return cast(Generator[U, None, None], _pool(thread_count(), os.getpid()).map(work, items))

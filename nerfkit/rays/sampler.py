@@ -40,6 +40,11 @@ class SamplerKernels:
         self.max_samples = max_samples  # that the field should be given at once
         self.occupied = sampling.occupied
         self.resample = sampling.importance_depths
+        self.uniforms = random.uniforms
+
+    def fine_depths(self, depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
+        """Return the coarse depths and those that `resample` adds, in order."""
+        return torch.cat([depths, self.resample(depths, weights, uniform)], dim=1).sort().values
 
 
 def plain_max_samples(device: torch.device) -> int:
@@ -129,12 +134,11 @@ class RaySampler:
                 return hits, []
             rays, views, kept = rays.take(hits), views[hits], kept[hits]
             index, scouts, span = (None if each is None else each[hits] for each in (index, scouts, span))
-        depths, uniform, noise = self._random_choices(len(kept), index, batch.keys)
+        depths, uniform, noise = self._random_choices(len(kept), index, batch.keys, kernels)
         samples = RaySamples(rays, views, depths, kept, noise[:, :coarse])
         levels = [Level(samples, render(samples, 0))]
         if len(self.counts) == 2:
-            added = kernels.resample(depths, levels[0].result.weights.detach(), uniform)
-            depths = torch.cat([depths, added], dim=1).sort().values
+            depths = kernels.fine_depths(depths, levels[0].result.weights.detach(), uniform)
             has_coarse = kept.any(dim=1, keepdim=True)
             kept = self._occupied(rays, depths[:, None], grid, kernels, scouts) & has_coarse
             kept = kept if span is None else kept & _within(depths, span)
@@ -148,17 +152,17 @@ class RaySampler:
         return hits, levels
 
     def _random_choices(
-        self, count: int, index: Tensor | None, keys: Tensor | None
+        self, count: int, index: Tensor | None, keys: Tensor | None, kernels: SamplerKernels
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return the coarse depths, the uniform numbers that place the fine ones, and both levels' density noise."""
         settings, even = self.settings, self.even
         coarse = self.counts[0]
         depths = even.expand(count, -1)
-        noise = even.new_zeros(count, coarse + self.counts[-1])
+        noise = even.new_zeros(1, coarse + self.counts[-1]).expand(count, -1)
         uniform = torch.linspace(0, 1, settings.N_importance, device=even.device).expand(count, -1)
         if index is not None and keys is not None:
             if settings.perturb > 0:
-                jitter = random.uniforms(keys[0], index, self.counts[-1])
+                jitter = kernels.uniforms(keys[0], index, self.counts[-1])
                 depths = sampling.jittered(even, jitter[:, :coarse])
                 uniform = jitter[:, coarse:]
             if settings.raw_noise_std > 0:

@@ -8,6 +8,7 @@ sparse and smooth learns as fast or faster, and the CPU kernels, which skip zero
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -77,8 +78,8 @@ class NerfField(nn.Module):
         )
 
 
-def _linear(layer: nn.Module) -> Linear:
-    return Linear(layer.get_parameter("weight"), layer.get_parameter("bias"))
+def _linear(layer: Any) -> Linear:
+    return Linear(layer.weight, layer.bias)
 
 
 @torch.no_grad()

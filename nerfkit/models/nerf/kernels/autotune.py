@@ -36,15 +36,11 @@ def speed_ratio(first: Kernel, second: Kernel, network: Network) -> float:
     return ratio
 
 
-def exercise(kernel: Kernel, network: Network, samples: Samples) -> None:
-    """Run a forward and a backward pass that leave the weights' gradients alone."""
+def _seconds(kernel: Kernel, network: Network, samples: Samples) -> float:
+    """Time a forward and a backward pass that leave the weights' gradients alone."""
+    start = time.perf_counter()
     output = kernel(network, samples, Work())
     torch.autograd.grad(output.density.sum() + output.colour.sum(), network.trunk[0].weight)
-
-
-def _seconds(kernel: Kernel, network: Network, samples: Samples) -> float:
-    start = time.perf_counter()
-    exercise(kernel, network, samples)
     return time.perf_counter() - start
 
 

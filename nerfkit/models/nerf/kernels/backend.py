@@ -5,17 +5,19 @@ import math
 
 import torch
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute import devices
 from nerfkit.compute.backend import Backend, Requirements
 from nerfkit.compute.devices import DTYPES, has_precision
 from nerfkit.compute.self_test.checks import SelfTestConfig
 from nerfkit.rays.kernels.types import PIXELS_CHECK
 from nerfkit.rays.sampler import SAMPLE_BYTES, plain_max_samples
-from nerfkit.rays.samples import Samples
+from nerfkit.rays.samples import RaySamples
 
 from . import blocked, reference, types
-from .autotune import exercise, speed_ratio
+from .autotune import speed_ratio
 from .cpu import network as cpu
+from .cpu.renderer import CpuNerfRenderer
 from .renderer import NerfRenderer
 from .types import Kernel, Network
 
@@ -59,7 +61,8 @@ class NerfKernels:
         self.plain = NerfRenderer(kernel, backend.work, plain_max_samples(backend.device))
         self.for_images = self.plain
         if not (backend.is_reference or refines_poses):
-            self.for_images = NerfRenderer(_tuned(backend.device, backend.precision)[1], backend.work)
+            kind = CpuNerfRenderer if backend.device.type == "cpu" else NerfRenderer
+            self.for_images = kind(_tuned(backend.device, backend.precision)[1], backend.work)
             self.for_images.image_block = _CPU_BLOCK if backend.device.type == "cpu" else _GPU_BLOCK
         self.for_training = self.for_images
         if backend.budget:
@@ -70,11 +73,14 @@ class NerfKernels:
 
     def warm_up(self, network: Network) -> None:
         """Compile or load the kernels now, so that no clock counts it. The self-test has compiled Triton's."""
-        ones = torch.ones(1, network.coordinates, device=self._device)
-        samples = Samples(ones, ones[:, 0], ones[:, 0], ones[:, 0].long(), ones[:, :3])
+        kernels = self.for_images
+        ones = torch.ones(1, 3, device=self._device)
+        rays, cells = Rays(ones, ones), torch.ones(1, 1, 1, dtype=torch.bool, device=self._device)
+        kernels.occupied(cells, ones[0], 1.0, rays, ones[None])
+        kernels.fine_depths(ones, ones, kernels.uniforms(0, ones[0, :1].long()))
         network = network.map(lambda each: each.detach().requires_grad_())
         with torch.enable_grad():
-            exercise(self.for_images.kernel, network, samples)
+            kernels.render(network, RaySamples(rays, ones, ones, ones > 0, ones), 0).colour.sum().backward()
         devices.synchronize(self._device)
 
 

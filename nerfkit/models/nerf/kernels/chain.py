@@ -14,6 +14,7 @@ nothing per sample. The rewriting is ordinary torch, so autograd carries gradien
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ from .types import REJOIN_LAYER, Linear, Network
 
 NO_SIDE, POSITION, VIEW = range(3)
 ALIGN = 32  # of the widths. It suits tensor cores and AMX tiles.
+Matmul = Callable[[Tensor, Tensor], Tensor]
 
 
 class ChainLink(NamedTuple):
@@ -44,16 +46,21 @@ class Chain(NamedTuple):
     flops: int  # of the original network, for one sample
 
 
-def as_chain(network: Network, align: int) -> tuple[Chain, list[Tensor]]:
-    """Return the chain, and each layer's [outputs, hidden + side] weight followed by its bias."""
-    links, tensors = _arranged(_parts(network), align)
-    return _chain(network, links), tensors
+def as_chain(network: Network, align: int, matmul: Matmul = torch.matmul) -> tuple[Chain, list[Tensor], Tensor]:
+    """Return the chain, the parts that its numbers come from, and the int32 place of each of those.
+
+    The numbers are each layer's [outputs, hidden + side] weight followed by its bias. A place counts through 0, 1, and
+    then the flattened parts.
+    """
+    parts = _parts(network, matmul)
+    links, _, places = _places(tuple(part.shape for part in parts), parts[0].device, align)
+    return _chain(network, links), parts, places
 
 
 def as_flat_chain(network: Network) -> tuple[Chain, Tensor]:
-    """Return what `as_chain` does under ALIGN, with its tensors one after another. On a GPU it takes few launches."""
-    parts = _parts(network)
-    links, constants, places = _places(tuple(part.shape for part in parts), parts[0].device)
+    """Return the chain under ALIGN, and its numbers. On a GPU it takes few launches."""
+    parts = _parts(network, torch.matmul)
+    links, constants, places = _places(tuple(part.shape for part in parts), parts[0].device, ALIGN)
     joined = torch.cat([constants, *(part.flatten() for part in parts)])
     return _chain(network, links), joined.index_select(0, places)
 
@@ -66,17 +73,17 @@ def _chain(network: Network, links: tuple[ChainLink, ...]) -> Chain:
 @functools.cache
 @torch.inference_mode(False)
 def _places(
-    shapes: tuple[torch.Size, ...], device: torch.device
+    shapes: tuple[torch.Size, ...], device: torch.device, align: int
 ) -> tuple[tuple[ChainLink, ...], Tensor, Tensor]:
     """Return the links, the numbers 0 and 1, and where each of the chain's numbers is among those two and the parts."""
     sizes = [2, *map(math.prod, shapes)]
     constants, *numbered = torch.arange(sum(sizes), dtype=torch.int32, device=device).split(sizes)
-    links, tensors = _arranged(list(map(Tensor.view, numbered, shapes)), ALIGN)
+    links, tensors = _arranged(list(map(Tensor.view, numbered, shapes)), align)
     return links, constants.float(), torch.cat([each.flatten() for each in tensors])
 
 
-def _parts(network: Network) -> list[Tensor]:
-    inner, direction, last = _colour_branch(network)
+def _parts(network: Network, matmul: Matmul) -> list[Tensor]:
+    inner, direction, last = _colour_branch(network, matmul)
     return [*itertools.chain(*network.trunk, network.density, inner, last), direction]
 
 
@@ -103,7 +110,7 @@ def _arranged(parts: list[Tensor], align: int) -> tuple[tuple[ChainLink, ...], l
     return tuple(links), tensors
 
 
-def _colour_branch(network: Network) -> tuple[Linear, Tensor, Linear]:
+def _colour_branch(network: Network, matmul: Matmul) -> tuple[Linear, Tensor, Linear]:
     """Return the head's colour units, their weights for the encoded direction, and the last layer."""
     if network.feature is None or network.view is None:
         # The logits come straight from the trunk, and pass the head's ReLU as relu(x) - relu(-x).
@@ -113,7 +120,7 @@ def _colour_branch(network: Network) -> tuple[Linear, Tensor, Linear]:
         return inner, weight.new_zeros(6, 3), Linear(torch.cat([eye, -eye], dim=1), bias.new_zeros(3))
     width = len(network.feature.weight)
     mix, direction = network.view.weight[:, :width], network.view.weight[:, width:]
-    inner = Linear(mix @ network.feature.weight, mix @ network.feature.bias + network.view.bias)
+    inner = Linear(matmul(mix, network.feature.weight), mix @ network.feature.bias + network.view.bias)
     return inner, direction, network.colour
 
 

@@ -6,7 +6,6 @@ activations, which `tiles` describes, lie one after another in slabs that the th
 
 import functools
 import threading
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nerfkit.compute.buffers import aligned
+from nerfkit.compute.structs import by_pointer
 
 from ..chain import Chain
 from .tiles import PANEL, ROWS, SLOTS
@@ -50,6 +50,7 @@ class Buffers(NamedTuple):
     expanded: np.ndarray  # [GROUP, ROWS, stride]
 
 
+@functools.cache
 def new_plan(chain: Chain, dtype: torch.dtype) -> ChainPlan:
     table, size = [], 0
     packing = 4 // dtype.itemsize
@@ -57,7 +58,7 @@ def new_plan(chain: Chain, dtype: torch.dtype) -> ChainPlan:
         table.append((*link, size))
         size += (link.hidden + link.side + 1) * link.outputs
     lengths = [(link.hidden + link.side + 2) * SLOTS // packing for link in chain.links]
-    return ChainPlan(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths))
+    return by_pointer(ChainPlan(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths)))
 
 
 def own_scratch(plan: ChainPlan) -> Buffers:
@@ -70,7 +71,7 @@ def own_scratch(plan: ChainPlan) -> Buffers:
 def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: int) -> Buffers:
     stride = widest | 16  # an odd count of cache lines uses every cache set
     kind = np.float32 if packing == 1 else np.int32
-    return Buffers(
+    buffers = Buffers(
         dense=aligned((ROWS, stride), np.float32),
         pairs=aligned((longest,), kind),
         sides=aligned((BLOCK, 2, ROWS, widest_side), np.float32),
@@ -82,32 +83,24 @@ def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: 
         counts=aligned((BACKWARD_BLOCK,), np.int64),
         expanded=aligned((GROUP, ROWS, stride), kind),
     )
+    return by_pointer(buffers)
 
 
-def unpacked(packed: Tensor, plan: ChainPlan) -> list[Tensor]:
-    """Return views of each layer's weight, as [outputs / PANEL, PANEL, inputs], and of its bias likewise."""
-    views = []
-    for hidden, side, outputs, _, at in plan.table.tolist():
-        panels = packed[at : at + (hidden + side + 1) * outputs].view(outputs // PANEL, -1, PANEL)
-        views += [panels[:, :-1].transpose(1, 2), panels[:, -1]]
-    return views
+@functools.cache
+def packed_places(chain: Chain, places: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Return the `places` of `as_chain` in the order of the packed weights, for the forward and the backward pass.
 
-
-def pack(tensors: Sequence[Tensor], plan: ChainPlan, dtype: torch.dtype) -> np.ndarray:
-    """Return the weights and biases, packed for the forward pass."""
-    packed = torch.empty(plan.size, dtype=dtype)
-    for view, tensor in zip(unpacked(packed, plan), tensors, strict=True):
-        view.copy_(tensor.reshape(view.shape))
-    return as_elements(packed)
-
-
-def pack_transposed(tensors: Sequence[Tensor], plan: ChainPlan, dtype: torch.dtype) -> np.ndarray:
-    """Return the weights, packed for the backward pass as panels of PANEL hidden inputs, at the same offsets."""
-    packed = torch.empty(plan.size, dtype=dtype)
-    for weight, (hidden, _, outputs, _, at) in zip(tensors[::2], plan.table.tolist(), strict=True):
-        panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(0, 1)
-        packed[at : at + hidden * outputs].view(panels.shape).copy_(panels)
-    return as_elements(packed)
+    The latter has panels of PANEL hidden inputs, at the same offsets.
+    """
+    forward, backward = [], []
+    numbers = places.numpy()
+    for hidden, side, outputs, _ in chain.links:
+        size = outputs * (hidden + side)
+        weight, bias, numbers = numbers[:size].reshape(outputs, -1), numbers[size : size + outputs], numbers[size + outputs :]
+        forward.append(np.column_stack([weight, bias]).reshape(-1, PANEL, hidden + side + 1).transpose(0, 2, 1).ravel())
+        panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(1, 0, 2).ravel()
+        backward.append(np.pad(panels, (0, (side + 1) * outputs)))
+    return np.concatenate(forward), np.concatenate(backward)
 
 
 def as_elements(numbers: Tensor) -> np.ndarray:

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nerfkit.compute.buffers import BufferPool
+from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.work import Work
-from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.host.threads import in_shares, on_every_thread, thread_count
 from nerfkit.rays.samples import FieldOutput, Samples
 
-from ..chain import as_chain, chain_gradient
+from ..chain import as_chain
 from ..types import Network
-from . import layout
+from . import layout, weights
 from .layout import BLOCK, HELD
-from .passes import Activations, Query, backward, forward
+from .passes import Activations, Query, backward, forward, tile_gradients
 from .tiles import PANEL, ROWS
 
 _activations, _gradients = BufferPool(), BufferPool()
@@ -29,73 +29,67 @@ def query_network(
 
     `dtype`, float32 or bfloat16, is that of the products' factors.
     """
-    chain, tensors = as_chain(network, PANEL)
+    chain, tensors, places = as_chain(network, PANEL, weights.Matmul.apply)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
-    return FieldOutput(*_TiledQuery.apply((chain, work, dtype, opaque, keep), samples, *tensors))
+    return FieldOutput(*_TiledQuery.apply((chain, layout.packed_places(chain, places), work, dtype, opaque, keep), samples, *tensors))
 
 
 class _TiledQuery(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: tuple, samples: Samples, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        chain, work, dtype, opaque, keep = run
+        chain, order, work, dtype, opaque, keep = run
         plan = layout.new_plan(chain, dtype)
-        weights = layout.pack(tensors, plan, dtype)
-        first_sample = F.pad(samples.counts.cumsum(0), (1, 0))
-        first_tile = F.pad(((samples.counts + ROWS - 1) // ROWS).cumsum(0), (1, 0))
+        numbers = weights.joined(tensors)
+        packed = weights.pack(numbers, order[0], dtype)
+        counts = np.append(0, samples.counts.numpy())
+        first_sample, first_tile = counts.cumsum(), ((counts + ROWS - 1) // ROWS).cumsum()
         threads = _threads_for(int(first_tile[-1]))
         tiles = int(first_tile[-1]) if keep else threads * BLOCK
         # Room for lists of every unit. Only the part that is used becomes memory.
         slabs = threads + tiles // BLOCK + 1 if keep else threads
         lease = _activations.lease(slabs * plan.slab * plan.packing, dtype, samples.points.device)
         places = np.empty((tiles, len(chain.links), 3), np.int64)
-        saved = Activations(layout.as_elements(lease), places, keep)
+        saved = by_pointer(Activations(layout.as_elements(lease), places, keep))
 
-        density, colour = torch.zeros(len(samples.points)), torch.zeros(len(samples.points), 3)
+        density, colour = (np.zeros((len(samples.points), *shape), np.float32) for shape in ((), (3,)))
         counters = np.zeros((2, 8), np.int64)
         counters[1, 0] = threads
         inputs = map(_array, (samples.points, samples.lengths, samples.noise, samples.views))
-        starts = first_sample.numpy(), first_tile.numpy()
         options = chain.position_octaves, chain.view_octaves, float(opaque)
-        query = Query._make([*inputs, *starts, *options, density.numpy(), colour.numpy(), counters])
+        query = by_pointer(Query._make([*inputs, first_sample, first_tile, *options, density, colour, counters]))
 
         def share(thread: int) -> int:
-            return forward(plan, weights, query, saved, thread, layout.own_scratch(plan))
+            return forward(plan, packed, query, saved, thread, layout.own_scratch(plan))
 
         work.forward(sum(on_every_thread(share, threads)), chain.flops)
+        outputs = torch.from_numpy(density), torch.from_numpy(colour)
         if keep:
-            ctx.save_for_backward(density, colour, lease, *tensors)
-            padding = (first_tile * ROWS - first_sample)[:-1].repeat_interleave(samples.counts)
-            ctx.state = run, plan, places, torch.arange(len(density)) + padding
-        return density, colour
+            ctx.save_for_backward(lease, *outputs)
+            ctx.state = run, plan, numbers, places, query, [each.shape for each in tensors]
+        return outputs
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_density: Tensor, d_colour: Tensor) -> tuple[Tensor | None, ...]:
-        density, colour, lease, *tensors = ctx.saved_tensors
-        (chain, work, dtype, *_), plan, places, row_of_sample = ctx.state
-        saved = Activations(layout.as_elements(lease), places, True)
-
-        live, gradient = chain_gradient(FieldOutput(density, colour), d_density, d_colour)
-        live_rows = row_of_sample[live]
-        tiles, tile_of_row = torch.unique_consecutive(live_rows // ROWS, return_inverse=True)
-        upstream = torch.zeros(len(tiles), ROWS, 4)
-        upstream[tile_of_row, live_rows % ROWS] = gradient
+        (chain, order, work, dtype, *_), plan, numbers, places, query, shapes = ctx.state
+        saved = by_pointer(Activations(layout.as_elements(ctx.saved_tensors[0]), places, True))
+        given = _array(d_density), _array(d_colour)
+        upstream, is_live = np.empty((len(places), ROWS, 4), np.float32), np.empty(len(places), bool)
+        live = in_shares(lambda *rays: tile_gradients(query, *given, *rays, upstream, is_live), len(query.views))
+        tiles = np.flatnonzero(is_live)
 
         threads = _threads_for(len(tiles))
-        partial = _gradients.lease(threads * plan.size, torch.float32, density.device).view(threads, -1)
-        transposed = layout.pack_transposed(tensors, plan, dtype)
+        partial = _gradients.lease(threads * plan.size, torch.float32, d_density.device).view(threads, -1)
+        transposed = weights.pack(numbers, order[1], dtype)
 
         def share(thread: int) -> None:
             # Fixed shares, added in order, make the sum the same on every run.
-            mine = slice(len(tiles) * thread // threads, len(tiles) * (thread + 1) // threads)
-            arrays = tiles.numpy()[mine], upstream.numpy()[mine], partial.numpy()[thread]
-            backward(plan, transposed, saved, *arrays, layout.own_scratch(plan))
+            mine = tiles[len(tiles) * thread // threads : len(tiles) * (thread + 1) // threads]
+            backward(plan, transposed, saved, mine, upstream, partial.numpy()[thread], layout.own_scratch(plan))
 
         on_every_thread(share, threads)
-        work.backward(len(live), chain.flops)
-        views = layout.unpacked(partial.sum(dim=0), plan)
-        grads = [view.reshape(like.shape) for view, like in zip(views, tensors, strict=True)]
-        return None, None, *grads
+        work.backward(sum(live), chain.flops)
+        return None, None, *weights.unpack_sum(partial.numpy(), order[0], shapes)
 
 
 def _threads_for(tiles: int) -> int:

@@ -194,6 +194,28 @@ def _encode(x: Array, octaves: int, out: Array) -> None:
 
 
 @stage
+def tile_gradients(
+    query: Query, d_density: Array, d_colour: Array, start: int, stop: int, upstream: Array, is_live: Array
+) -> int:
+    """Write `chain.chain_gradient` for the tiles of some rays, and which have any. Returns the samples that do."""
+    live = 0
+    for ray in range(start, stop):
+        for tile in range(query.first_tile[ray], query.first_tile[ray + 1]):
+            before = live
+            for row in range(ROWS):
+                sample = query.first_sample[ray] + (tile - query.first_tile[ray]) * ROWS + row
+                has_density = sample < query.first_sample[ray + 1] and query.density[sample] != 0
+                given = upstream[tile, row]
+                for channel in range(3):
+                    colour = query.colour[sample, channel] if has_density else 0
+                    given[channel] = d_colour[sample, channel] * colour * (1 - colour) if has_density else 0
+                given[3] = d_density[sample] if has_density else 0
+                live += given[0] != 0 or given[1] != 0 or given[2] != 0 or given[3] != 0
+            is_live[tile] = live > before
+    return live
+
+
+@stage
 def backward(
     plan: ChainPlan,
     transposed: Array,
@@ -205,7 +227,7 @@ def backward(
 ) -> None:
     """Write the gradient of the packed weights, summed over `tiles`, to `grads`.
 
-    `upstream` is [tiles, ROWS, 4]: the gradients of the three logits and of the density.
+    `upstream` is [all the tiles, ROWS, 4]: the gradients of the three logits and of the density.
     """
     for index in range(len(grads)):
         grads[index] = 0
@@ -213,12 +235,11 @@ def backward(
     dense, stride = scratch.dense, scratch.dense.shape[1]
     gradients, counts = scratch.gradients, scratch.counts
     for first in range(0, len(tiles), layout.BACKWARD_BLOCK):
-        end = first + layout.BACKWARD_BLOCK
-        block, given = tiles[first:end], upstream[first:end]
+        block = tiles[first : first + layout.BACKWARD_BLOCK]
         for tile in range(len(block)):
             counts[tile] = 3
             for channel in range(3):
-                tile_ops.set_entry(gradients[tile], channel, given[tile], 4, channel, channel)
+                tile_ops.set_entry(gradients[tile], channel, upstream[block[tile]], 4, channel, channel)
         for index in range(len(table) - 1, -1, -1):
             layer = table[index]
             _add_weight_gradients(plan, index, transposed, saved, block, grads, scratch)
@@ -231,7 +252,7 @@ def backward(
                 tile_ops.multiply(dy, counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs)
                 _fetch_share(grads, table[index - 1], 1, tile, len(block))
                 for row in range(ROWS if index == len(table) - 1 else 0):
-                    dense[row, 0] = given[tile, row, 3]
+                    dense[row, 0] = upstream[block[tile], row, 3]
                 counts[tile] = place[HIDDEN_COUNT]
                 tile_ops.relu_backward(saved.lists[place[START] :], counts[tile], dense, stride, dy)
 
