@@ -66,7 +66,11 @@ class Clock:
 
     def fused_step(self, job: Any, update: Any, given: tuple, scratch: Any, lists: Any) -> bool:
         numbers, updates = fused.Numbers(*given), range(fused.OTHER_UPDATES + LEVELS * update.table.parts)
-        self.run("rays", lambda n: fused.forward_and_backward(job, n, update, numbers, scratch), range(len(job.sums)))
+        self.run(
+            "rays",
+            lambda n: fused.forward_and_backward(job, n, update, numbers, scratch),
+            range(len(job.sums)),
+        )
         if job.saved.counts.min() >= 0:
             self.run("update", lambda n: fused.apply(job, n, update, numbers, lists), updates)
         # Real threads are woken and enter the kernel, with no task left, so that this counts as serial.

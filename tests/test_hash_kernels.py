@@ -98,7 +98,9 @@ def test_sampling_pixels(white, has_mask):
     chosen = plain_pixels.tile_pixels(images, tiles, key, range(20_001), 20_001)
     parts = range(77), range(77, 77), range(77, 20_001)
     table = torch.cat([pixels.sample_batch(images, tiles, key, part, 20_001) for part in parts])
-    np.testing.assert_allclose(table, plain_pixels.gather_batch(images, *chosen, key, 0), atol=2e-6, rtol=1e-6)
+    np.testing.assert_allclose(
+        table, plain_pixels.gather_batch(images, *chosen, key, 0), atol=2e-6, rtol=1e-6
+    )
     places, batch = chosen[0], RayBatch.of(table, None)
     assert len(places.unique()) > 0.95 * len(store.rgba)
     assert ((batch.weight > 0).numpy() == (store.usable[places] if has_mask else True)).all()
@@ -119,7 +121,11 @@ def test_the_random_numbers_are_even_and_unrelated():
 @pytest.mark.parametrize(("spacing", "share"), [(0.037, 0.2), (0.003, 0.004), (0.3, 0.5), (0.037, 0.0)])
 @pytest.mark.parametrize("space", [MARCHING, CURVED], ids=["bounded", "contracted"])
 def test_marching(space, spacing, share):
-    rays, cells, settings = awkward_rays(layout.POOL + 70), ragged_cells(share), space._replace(spacing=spacing)
+    rays, cells, settings = (
+        awkward_rays(layout.POOL + 70),
+        ragged_cells(share),
+        space._replace(spacing=spacing),
+    )
     expected, scratch = march(rays, cells, settings), layout.new_scratch(0)
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
     volume = by_pointer(layout.Volume(rough_net(), network.new_matrices(False), grids, settings))
@@ -250,7 +256,9 @@ def test_rmsprop_moves_only_the_entries_that_samples_touch(count, threads, monke
     np.testing.assert_allclose(ours.values, twin.values, atol=1e-5)
     assert relative_error(ours.moments, twin.moments) < 1e-4
     assert (ours.values != before).any(dim=1).sum() <= len(corners.unique())
-    assert ours.grad_norm() == 0 and not any(each.sums.any() or (each.slots >= 0).any() for each in ours.lists)
+    assert ours.grad_norm() == 0 and not any(
+        each.sums.any() or (each.slots >= 0).any() for each in ours.lists
+    )
 
 
 def test_muon_steps_along_each_layers_momentum_with_its_singular_values_near_1():
@@ -365,7 +373,9 @@ def test_the_register_width_of_other_processors(tmp_path, lanes):
     source = tmp_path / "nerfkit" / "compute" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
     script = (
-        "from tests.test_hash_kernels import *; test_a_whole_step(); test_a_whole_step_in_int16(); print(network.NATIVE, marching.NATIVE)"
+        "from tests.test_hash_kernels import *\n"
+        "test_a_whole_step(), test_a_whole_step_in_int16()\n"
+        "print(network.NATIVE, marching.NATIVE)"
     )
     paths = f"{tmp_path}{os.pathsep}{Path(__file__).parents[1]}"
     environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}

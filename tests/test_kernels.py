@@ -287,7 +287,9 @@ def ragged_rays(count=90, samples=23):
 def test_volume_rendering_on_the_cpu_matches_its_twin(shape, is_shared):
     field, samples = case(SHAPES[shape])[0], ragged_rays()
     if is_shared:
-        samples = samples._replace(depths=samples.depths[:1].expand(90, -1), noise=torch.ones(23).expand(90, -1))
+        samples = samples._replace(
+            depths=samples.depths[:1].expand(90, -1), noise=torch.ones(23).expand(90, -1)
+        )
     upstream, results = torch.randn(90, 3 + 23), []
     for kind, kernel in ((CpuNerfRenderer, cpu.query_network), (NerfRenderer, reference.query_network)):
         seen = kind(functools.partial(kernel, opaque=4.0), Work()).render(field.network(), samples, 0)
@@ -301,7 +303,9 @@ def test_placing_samples_on_the_cpu_matches_its_twin():
     ours, theirs, samples = CpuNerfRenderer(cpu.query_network, Work()), SamplerKernels(1), ragged_rays()
     cells = torch.nn.functional.pad(torch.rand(9, 12, 7) < 0.4, (1,) * 6)
     for probes in (torch.rand(90, 3, 23) * 2, torch.rand(3, 23).expand(90, -1, -1)):
-        kept = [each.occupied(cells, torch.full((3,), -1.5), 0.3, samples.rays, probes) for each in (ours, theirs)]
+        kept = [
+            each.occupied(cells, torch.full((3,), -1.5), 0.3, samples.rays, probes) for each in (ours, theirs)
+        ]
         assert torch.equal(*kept) and 0.05 < kept[0].float().mean() < 0.95
     numbers = [each.uniforms(0xFEDCBA98, torch.arange(90) * 50_000_000, 40) for each in (ours, theirs)]
     assert torch.equal(*numbers)

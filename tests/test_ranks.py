@@ -17,6 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from nerfkit.bench.scaling.fake_group import FakeProcessGroup
 from nerfkit.compute.work import Work
 from nerfkit.host import ranks
 from nerfkit.host.process_group import ProcessGroup
@@ -356,3 +357,14 @@ def test_the_tables_gradient_is_summed_in_the_type_that_is_sent(dtype):
     optimizer.all_reduce()
     assert world.sent_bytes == 400 * dtype.itemsize
     assert torch.equal(optimizer.gradient, 2 * gradient.to(dtype).float())
+
+
+def test_an_exchange_takes_one_round_unless_its_messages_have_grown():
+    world, sums = FakeProcessGroup(rank=1, size=3), torch.arange(6.0).view(3, 2)
+    for length, rounds in ((100, 2), (108, 1), (0, 1), (1, 2), (1000, 2), (3, 1)):
+        before, message, own = world.gathers, torch.rand(length), sums.clone()
+        world.sum_later(own[:2])
+        world.sum_later(own[2])
+        assert [each.tolist() for each in world.exchange(message)] == [message.tolist()] * 3
+        world.finish_sums()
+        assert world.gathers - before == rounds and world.reductions == 0 and torch.equal(own, 3 * sums)

@@ -42,14 +42,27 @@ def first_gradient(made):
 
 
 @pytest.mark.parametrize("is_opaque", [False, True], ids=["bounded", "with distortion, poses and exposure"])
-def test_the_fused_step_is_the_general_one(is_opaque):
+@pytest.mark.parametrize("has_extra", [False, True], ids=["plain", "with an extra loss"])
+def test_the_fused_step_is_the_general_one(is_opaque, has_extra):
+    def extra_loss(output, batch):
+        tint = (output.colour.view(-1) - batch.colour.flatten()).abs().mean()
+        return {"tint": 0.3 * tint, "flat": 0.02 * ((output.depth - 4).abs() * output.opacity).mean()}
+
     frames = [
         replace(frame, usable=lambda: np.arange(64).reshape(8, 8) > 9) for frame in tiny().splits["train"]
     ]
     store = PixelStore(frames, white=True)
     store.rgba[:, 3] |= 255 * is_opaque
     fused, general = (
-        trainer(store, **HASH, N_iters=100, refine_poses=is_opaque, exposure=is_opaque) for _ in range(2)
+        trainer(
+            store,
+            **HASH,
+            N_iters=100,
+            refine_poses=is_opaque,
+            exposure=is_opaque,
+            extra_loss=extra_loss if has_extra else None,
+        )
+        for _ in range(2)
     )
     assert fused.is_fused, "after an edit that the fused kernel matches, renew _FUSED_CODE from `code_digest`"
     general.is_fused = False
@@ -59,7 +72,7 @@ def test_the_fused_step_is_the_general_one(is_opaque):
         )  # the highest overexpose
     for step in range(3):
         ours, theirs = fused.step(step, 0), general.step(step, 0)
-        assert ours.losses.keys() == ({"rgb", "distortion"} if is_opaque else {"rgb"})
+        assert list(ours.losses) == ["rgb", *["distortion"] * is_opaque, *["tint", "flat"] * has_extra]
         assert ours.losses == pytest.approx(theirs.losses, rel=1e-3) and ours.mse == pytest.approx(
             theirs.mse, rel=1e-3
         )
@@ -72,11 +85,27 @@ def test_the_fused_step_is_the_general_one(is_opaque):
 
 @pytest.mark.parametrize(
     "needs",
-    [{"grad_clip": 1.0}, {"accumulate": 2}, {"extra_loss": lambda *_: 0.0}],
+    [{"grad_clip": 1.0}, {"accumulate": 2}],
     ids=lambda needs: next(iter(needs)),
 )
 def test_a_step_that_needs_more_is_not_fused(store, needs):
     assert not trainer(store, **HASH, **needs).is_fused
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda output: math.nan, lambda output: (output.opacity * 0).sqrt().sum()],
+    ids=["value", "gradient"],
+)
+def test_a_fused_step_whose_extra_loss_is_not_finite_changes_nothing(store, fault):
+    made = trainer(
+        store, **HASH, exposure=True, extra_loss=lambda output, _: fault(output) + output.colour.mean()
+    )
+    before = flat_weights(made.model)
+    assert made.is_fused and made.step(0, 0).is_skip
+    assert torch.equal(flat_weights(made.model), before) and not made.corrections.exposure.gradient.any()
+    made.extra_loss = lambda output, _: output.colour.mean()
+    assert not made.step(1, 0).is_skip and not torch.equal(flat_weights(made.model), before)
 
 
 def with_source(tmp_path, function, old, new):

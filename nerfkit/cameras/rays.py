@@ -75,10 +75,14 @@ def camera_rays(camera: Camera, pixels: Tensor | None = None, device: torch.devi
 def _pinhole_rays(camera: Camera, device: torch.device) -> Rays:
     """Return every pixel's ray. Its direction is a term for its row plus one for its column, which is quicker."""
     right, up, back, position = torch.tensor(camera.pose[:3].T, dtype=torch.float64, device=device)
-    columns, rows = (torch.arange(size, device=device).double() + 0.5 for size in (camera.width, camera.height))
+    columns, rows = (
+        torch.arange(size, device=device).double() + 0.5 for size in (camera.width, camera.height)
+    )
     across = torch.outer((columns - camera.cx) / camera.fx, right) - back
     down = torch.outer((camera.cy - rows) / camera.fy, up)
     directions = torch.empty(camera.pixels, 3, device=device)
     for axis in range(3):
-        torch.add(down[:, axis, None], across[:, axis], out=directions[:, axis].view(camera.height, camera.width))
+        torch.add(
+            down[:, axis, None], across[:, axis], out=directions[:, axis].view(camera.height, camera.width)
+        )
     return Rays(position.float().expand_as(directions), directions)

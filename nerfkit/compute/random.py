@@ -55,7 +55,9 @@ def shuffled(positions: Tensor, size: int, key: int) -> Tensor:
     Each permutation is a Feistel network on the next power of four, applied until it lands in range.
     """
     half = half_bits(size)
-    rounds, values = np.divmod(positions.numpy(), size)  # NumPy is several times quicker at these many small steps
+    rounds, values = np.divmod(
+        positions.numpy(), size
+    )  # NumPy is several times quicker at these many small steps
     keys = mix(key + (rounds & _WORD) * GOLDEN)
     mask = (1 << half) - 1
     pending = np.arange(len(values))

@@ -26,7 +26,11 @@ HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 HAS_INT16 = "+avx2" in _FEATURES
 """Whether one instruction multiplies pairs of int16 and adds them, which is up to twice as fast as float32."""
 # For each count of lanes: the feature and the instruction that do so, and likewise those that permute the lanes.
-_DOTS = {16: ("+avx512bw", "avx512.pmaddw.d.512"), 8: ("+avx2", "avx2.pmadd.wd"), 4: ("+sse2", "sse2.pmadd.wd")}
+_DOTS = {
+    16: ("+avx512bw", "avx512.pmaddw.d.512"),
+    8: ("+avx2", "avx2.pmadd.wd"),
+    4: ("+sse2", "sse2.pmadd.wd"),
+}
 _PERMUTES = {16: ("+avx512f", "avx512.permvar.sf.512"), 8: ("+avx2", "avx2.permps")}
 
 FLOAT, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
@@ -118,14 +122,19 @@ class Value:
         return self.new(self.builder.shuffle_vector(self.raw, (other or self).raw, mask))
 
     def permuted(self, order: "Value") -> "Value":
-        """Return the lanes of a vector that a vector of indices names, as floats."""
-        floats = self.viewed(FLOAT)
-        if name := _instruction(_PERMUTES, self.lanes):
-            return floats._call(name, order)
-        result = floats
+        """Return the lanes of a vector that a vector of int32 names. Lanes of 32 bits are returned as floats."""
+        if self.raw.type.element == I16:
+            narrow = self.new(self.builder.trunc(order.raw, self.raw.type))
+            if self.lanes == 32 and "+avx512bw" in _FEATURES:
+                return self._call("x86.avx512.permvar.hi.512", narrow)
+        elif name := _instruction(_PERMUTES, self.lanes):
+            return self.viewed(FLOAT)._call(name, order)
+        source = result = (self if self.raw.type.element == I16 else self.viewed(FLOAT)).raw
         for lane in range(self.lanes):
-            result = result.with_lane(lane, floats[order[lane]])
-        return result
+            result = self.builder.insert_element(
+                result, self.builder.extract_element(source, order[lane].raw), I32(lane)
+            )
+        return self.new(result)
 
     def with_lane(self, lane: int, scalar: "Value") -> "Value":
         raw = scalar.raw if self.is_float else self.builder.trunc(scalar.raw, I32)
@@ -237,7 +246,9 @@ class Value:
         return self.new(frozen)
 
     def floats(self) -> "Value":
-        return self.new(self.builder.sitofp(self.raw, ir.VectorType(FLOAT, self.lanes) if self.lanes else FLOAT))
+        return self.new(
+            self.builder.sitofp(self.raw, ir.VectorType(FLOAT, self.lanes) if self.lanes else FLOAT)
+        )
 
     def bits(self) -> "Value":
         """Return a vector of booleans as an integer, with lane 0 lowest."""
@@ -248,7 +259,9 @@ class Value:
         narrowed = self.builder.trunc(self.raw, ir.VectorType(ir.IntType(8), 8))
         return self.new(self.builder.bitcast(narrowed, I64))
 
-    def _call(self, name: str, *others: "Value", fastmath: tuple[str, ...] = (), result: Any = None) -> "Value":
+    def _call(
+        self, name: str, *others: "Value", fastmath: tuple[str, ...] = (), result: Any = None
+    ) -> "Value":
         """Call an LLVM intrinsic whose first argument is this value. By default its result has the same type."""
         arguments = [each.raw for each in (self, *others)]
         signature = ir.FunctionType(result or self.raw.type, [each.type for each in arguments])
@@ -306,14 +319,16 @@ class Memory:
 
     def __setitem__(self, index: Any, value: Value) -> None:
         raw = value.raw if value.lanes or value.is_float else self.builder.trunc(value.raw, self.element)
-        self.builder.store(raw, (self + index).viewed(raw.type).pointer, align=4)
+        self.builder.store(
+            raw, (self + index).viewed(raw.type).pointer, align=min(4, _bits_in(self.element) // 8)
+        )
 
     def viewed(self, element: Any) -> "Memory":
         return Memory(self.builder, self.builder.bitcast(self.pointer, element.as_pointer()), element)
 
     def vector(self, index: Any, lanes: int) -> Value:
         pointer = (self + index).viewed(ir.VectorType(self.element, lanes)).pointer
-        return Value(self.builder, self.builder.load(pointer, align=4))
+        return Value(self.builder, self.builder.load(pointer, align=min(4, _bits_in(self.element) // 8)))
 
     def gather(self, indices: Value) -> Value:
         builder = self.builder
@@ -491,7 +506,9 @@ class _Fields:
         if isinstance(kind, types.Array):
             element = context.get_data_type(kind.dtype)
             shape = [self._load(types.int64, index + 1 + axis) for axis in range(kind.ndim)]
-            return Memory(builder, load_word(builder, self._pointer, index, element.as_pointer()), element, shape)
+            return Memory(
+                builder, load_word(builder, self._pointer, index, element.as_pointer()), element, shape
+            )
         word = load_word(builder, self._pointer, index, context.get_value_type(kind))
         if isinstance(kind, StructType):
             return _Fields(context, builder, kind, word)

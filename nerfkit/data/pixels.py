@@ -30,7 +30,9 @@ _TRANSPARENT_RANDOMNESS, _OPAQUE_RANDOMNESS = 0.3, 1.0
 class PixelStore:
     """Holds the 8-bit pixels of all the frames in one flat array on the host, so that photos may differ in size."""
 
-    def __init__(self, frames: Sequence[Frame], white: bool, meanwhile: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, frames: Sequence[Frame], white: bool, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
         """`meanwhile` is called while other threads decode the photos."""
         self.cameras = [frame.camera for frame in frames]
         self.white = white

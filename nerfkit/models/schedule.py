@@ -64,7 +64,12 @@ class Schedule:
         raise NotImplementedError
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
+        self,
+        plan: StepPlan,
+        pose_gradient: Tensor,
+        gains: Tensor,
+        gain_gradient: Tensor,
+        extra_backward: ExtraBackward | None = None,
     ) -> StepResult:
         """Do all that `train_step` would in one kernel. The tensors have a row for each photo, or else none.
 

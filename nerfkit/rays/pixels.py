@@ -100,7 +100,9 @@ class PixelSampler:
         """Return the [len(rays), BATCH_COLUMNS] table of some of a step's rays."""
         key = key_of(self._train.seed, step)
         if self.error_map and self._is_compiled:
-            return cpu.sample_batch(self.images, self.error_map.tiles, key, rays, all_rays).to(self._backend.device)
+            return cpu.sample_batch(self.images, self.error_map.tiles, key, rays, all_rays).to(
+                self._backend.device
+            )
         if self.error_map:
             chances = self.error_map.tiles
             pixels, tiles, weights = self._kernels.tile_pixels(self.images, chances, key, rays, all_rays)

@@ -33,12 +33,16 @@ def loss_terms(
     return losses | extra_terms(output, batch, extra_loss, losses) if extra_loss else losses
 
 
-def extra_terms(output: RayOutput, batch: Batch, extra_loss: ExtraLoss, taken: Collection[str]) -> dict[str, Tensor]:
+def extra_terms(
+    output: RayOutput, batch: Batch, extra_loss: ExtraLoss, taken: Collection[str]
+) -> dict[str, Tensor]:
     """Return the user's losses by name. The model's own have the names that are `taken`."""
     extra = extra_loss(output, batch)
     extra = extra if isinstance(extra, Mapping) else {"extra": extra}
     if shared := extra.keys() & taken:
-        raise InputError(f"extra_loss gives a term called {min(shared)!r}, and so does the model. Choose another name")
+        raise InputError(
+            f"extra_loss gives a term called {min(shared)!r}, and so does the model. Choose another name"
+        )
     return _checked(extra, batch)
 
 

@@ -125,13 +125,15 @@ class Trainer:
             terms = extra_terms(output, batch, extra_loss, self.schedule.fused_terms)
             self.optimizer.backward(sum(terms.values()))
             values.update({name: term.item() for name, term in terms.items()})
-            return math.isfinite(sum(values.values()) + sum(float(each.checksum()) for each in self.optimizer.groups))
+            return math.isfinite(
+                sum(values.values()) + sum(float(each.checksum()) for each in self.optimizer.groups)
+            )
 
         result = self.schedule.fused_step(plan, *corrections.fused_inputs(), extra_backward)
         corrections.keep_gradient(self.optimizer.scale, torch.tensor(not result.is_skip))
         if result.is_skip:
             self.optimizer.clear()
-        return result._replace(losses=result.losses | values)
+        return result._replace(losses={**result.losses, **values})
 
     def _after_step(self, plan: StepPlan, result: StepResult) -> None:
         self._skips = 0
@@ -139,7 +141,9 @@ class Trainer:
             self.schedule.after_step(plan, result)
             with torch.no_grad():
                 self.model.after_step(self.schedule.age)
-        if (self.extra_loss or not self.is_fused) and [id(each) for each in self.model.parameters()] != self._parameter_ids:
+        if (self.extra_loss or not self.is_fused) and [
+            id(each) for each in self.model.parameters()
+        ] != self._parameter_ids:
             raise RunError(
                 f"by step {plan.step + 1} the model has replaced a parameter. It may change them only in place"
             )

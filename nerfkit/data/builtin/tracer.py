@@ -46,7 +46,10 @@ def trace(tables: tuple[Array, ...], camera: Array, grid: int, rgba: Array) -> N
     pose = camera[:FX].reshape(3, 4)
     x, y, z = np.moveaxis((corners - pose[:, 3]) @ pose[:, :3], 2, 0)
     pixels = np.dstack([camera[CX] - camera[FX] * x / z, camera[CY] + camera[FY] * y / z])
-    pixels[z.max(axis=1) >= 0, :2] = [[-_MISS], [_MISS]]  # a shape that reaches behind the camera may be anywhere
+    pixels[z.max(axis=1) >= 0, :2] = [
+        [-_MISS],
+        [_MISS],
+    ]  # a shape that reaches behind the camera may be anywhere
     in_view = _cells(pixels / _TILE, [-(-size // _TILE) for size in rgba.shape[:2]], np.zeros((3, 4)))
 
     axes = np.linalg.svd([_SUN])[2][::-1]  # the first two are across the sun's rays
@@ -60,13 +63,19 @@ def _cells(corners: Array, shape: list[int], mapping: Array) -> _Cells:
     """List the shapes in each cell, from the [shapes, 8, 2] columns and rows of their boxes' corners."""
     low, high = corners.min(axis=1).T, corners.max(axis=1).T
     rows, columns = (np.arange(size)[:, None] for size in shape)
-    covers = ((low[1] <= rows + 1) & (rows <= high[1]))[:, None] & (low[0] <= columns + 1) & (columns <= high[0])
+    covers = (
+        ((low[1] <= rows + 1) & (rows <= high[1]))[:, None] & (low[0] <= columns + 1) & (columns <= high[0])
+    )
     counts = covers.sum(axis=2)
-    return _Cells(counts.cumsum().reshape(shape) - counts, counts, np.flatnonzero(covers) % len(corners), mapping)
+    return _Cells(
+        counts.cumsum().reshape(shape) - counts, counts, np.flatnonzero(covers) % len(corners), mapping
+    )
 
 
 @stage
-def _trace(shapes: _Shapes, in_view: _Cells, in_sun: _Cells, pose: Array, camera: Array, grid: int, rgba: Array) -> None:
+def _trace(
+    shapes: _Shapes, in_view: _Cells, in_sun: _Cells, pose: Array, camera: Array, grid: int, rgba: Array
+) -> None:
     fx, fy, cx, cy = camera[FX], camera[FY], camera[CX], camera[CY]
     origin = (pose[0, 3], pose[1, 3], pose[2, 3])
     for row in range(rgba.shape[0]):
@@ -83,7 +92,9 @@ def _trace(shapes: _Shapes, in_view: _Cells, in_sun: _Cells, pose: Array, camera
                     u, v, _ = _apply(in_sun.mapping, point, 1.0)
                     cell = min(int(v), _SUN_CELLS - 1), min(int(u), _SUN_CELLS - 1)
                     lit = _dot(normal, _SUN) > 0 and _nearest(shapes, in_sun, *cell, point, _SUN)[1] < 0
-                    total = _along(total, _colour(shapes.materials[shape], point, normal, direction, lit), 1.0)
+                    total = _along(
+                        total, _colour(shapes.materials[shape], point, normal, direction, lit), 1.0
+                    )
                     hits += 1
             if hits:
                 for channel in range(3):
@@ -157,7 +168,11 @@ def _colour(material: Array, point: Vector, normal: Vector, direction: Vector, l
         mix = 1.0 if (_fraction(u) < 0.5) != (_fraction(v + w) < 0.5) else 0.0
     elif pattern == PLANKS:
         stagger = _fraction(math.floor(v + w) * 0.382)
-        mix = 1.0 if _fraction(v + w) < 0.18 or (material[8] > 0 and _fraction(u + stagger) < 0.04) else 0.35 * stagger
+        mix = (
+            1.0
+            if _fraction(v + w) < 0.18 or (material[8] > 0 and _fraction(u + stagger) < 0.04)
+            else 0.35 * stagger
+        )
     elif pattern == WAVES:
         phase = 2 * math.pi * (u + 0.35 * math.sin(math.pi * v) + 0.4 * v)
         mix = _cube(0.5 + 0.5 * math.sin(phase))
@@ -226,7 +241,9 @@ def first_hits(tables: tuple[Array, ...], origins: Array, directions: Array, poi
 
 
 @stage
-def _first_hits(shapes: _Shapes, everywhere: _Cells, origins: Array, directions: Array, points: Array) -> None:
+def _first_hits(
+    shapes: _Shapes, everywhere: _Cells, origins: Array, directions: Array, points: Array
+) -> None:
     for ray in range(len(origins)):
         origin = origins[ray, 0], origins[ray, 1], origins[ray, 2]
         direction = _unit((directions[ray, 0], directions[ray, 1], directions[ray, 2]))

@@ -151,14 +151,22 @@ class HashSchedule(RaySchedule):
         return StepPlan(step, elapsed, rays, (rate, network_rate))
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
+        self,
+        plan: StepPlan,
+        pose_gradient: Tensor,
+        gains: Tensor,
+        gain_gradient: Tensor,
+        extra_backward: ExtraBackward | None = None,
     ) -> StepResult:
         sampled_from = self.pixels.images, self.error_map.tiles, self.error_map.errors
         key = key_of(self.train.seed, plan.step)
         inputs = FusedInputs(*sampled_from, key, plan.rays, pose_gradient, gains, gain_gradient)
         numbers = plan.rates[0], plan.rates[1], self._distortion_weight
-        for_table = extra_backward and (lambda table: extra_backward(self.pixels.batch_of(table, plan.step)))
-        means, kept = self.renderer.fused_step(inputs, numbers, for_table)
+
+        def for_table(table: Tensor) -> bool:
+            return extra_backward is None or extra_backward(self.pixels.batch_of(table, plan.step))
+
+        means, kept = self.renderer.fused_step(inputs, numbers, for_table if extra_backward else None)
         return StepResult(means[0], dict(zip(self.fused_terms, means, strict=False)), [kept], plan.rays)
 
     def batches(self, plan: StepPlan) -> Iterator[RayBatch]:

@@ -135,7 +135,12 @@ class SplatSchedule(Schedule):
         return self._adam.gradients
 
     def fused_step(
-        self, plan: StepPlan, pose_gradient: Tensor, gains: Tensor, gain_gradient: Tensor, extra_backward: ExtraBackward | None = None
+        self,
+        plan: StepPlan,
+        pose_gradient: Tensor,
+        gains: Tensor,
+        gain_gradient: Tensor,
+        extra_backward: ExtraBackward | None = None,
     ) -> StepResult:
         ((index, camera),) = self._chosen
         inputs = self.view_of(camera), self._photos.get(index, camera), gains, gain_gradient

@@ -1,4 +1,4 @@
-"""Sampling training pixels from an error map, on a CPU. The twins are `tile_pixels` and `gather_batch` in `reference`."""
+"""Sampling training pixels from an error map, on a CPU. The twins are in `reference`."""
 
 import math
 from typing import Any
@@ -85,7 +85,9 @@ class _Candidates:
         self.width, height = camera[WIDTH].integers(), camera[HEIGHT].integers()
         turns = code.floats(list(range(CANDIDATES)))
         shares = (turns * stride + random[1 + axis] for axis, stride in enumerate(CANDIDATE_STRIDES))
-        sizes = ((size - start).at_most(tiles.side).floats() for size, start in ((self.width, left), (height, top)))
+        sizes = (
+            (size - start).at_most(tiles.side).floats() for size, start in ((self.width, left), (height, top))
+        )
         x, y = (((at - at.floor()) * size).integers() for at, size in zip(shares, sizes, strict=True))
         self.columns, self.rows = x + left, y + top
         # A vector's indices have 32 bits and no sign, so they count from the row above the tile.
@@ -96,7 +98,9 @@ class _Candidates:
 
 
 @emitted
-def _choose_pixels(code: Code, images: Any, tiles: Any, key: Value, first: Value, batch: Memory, count: Value) -> None:
+def _choose_pixels(
+    code: Code, images: Any, tiles: Any, key: Value, first: Value, batch: Memory, count: Value
+) -> None:
     """From each row's TILE, fill in all but its origin and its direction."""
     with code.loop(count) as index:
         tile = batch[index * BATCH_COLUMNS + column.TILE].integers()
@@ -149,7 +153,9 @@ def _chances(images: Any, found: _Candidates) -> Value:
 def _set_colours(images: Any, word: Value, random: Value, row: Memory) -> None:
     *colour, alpha = ((word >> bits & 255).floats() * (1 / 255) for bits in (0, 8, 16, 24))
     # Unless it was blended on white, a colour may be brighter than its alpha allows.
-    alpha = (images.background > 0).choose(alpha, alpha.at_least(colour[0]).at_least(colour[1]).at_least(colour[2]))
+    alpha = (images.background > 0).choose(
+        alpha, alpha.at_least(colour[0]).at_least(colour[1]).at_least(colour[2])
+    )
     for channel in range(3):
         shift = images.random_background * (random[3 + channel] - images.background)
         row[column.BACKGROUND + channel] = images.background + shift

@@ -29,7 +29,13 @@ def requirements(shape: HashShape) -> Requirements:
         return "Numba kernels" if device.type == "cpu" else "plain torch"
 
     floats = max(_SAMPLE_FLOATS, shape.levels * (5 * shape.features + 24) + 2 * shape.width)
-    return Requirements(_RAY_BYTES, floats, kernel_name, SELF_TEST if shape == TUNED else None, has_int16=shape == TUNED and HAS_INT16)
+    return Requirements(
+        _RAY_BYTES,
+        floats,
+        kernel_name,
+        SELF_TEST if shape == TUNED else None,
+        has_int16=shape == TUNED and HAS_INT16,
+    )
 
 
 def is_tuned(backend: Backend, shape: HashShape) -> bool:

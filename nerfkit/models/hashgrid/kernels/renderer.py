@@ -17,8 +17,7 @@ from nerfkit.host.process_group import ProcessGroup
 from nerfkit.rays.output import Sight
 
 from .optimizers import Muon, SparseRmsprop
-from .reference.marching import depths_at
-from .types import GRADIENT_COLUMNS, MIDDLE, OPACITY, FusedInputs, HashNet, Marching
+from .types import GRADIENT_COLUMNS, OPACITY, FusedInputs, HashNet, Marching
 
 
 class HashRenderer(abc.ABC):
@@ -74,23 +73,12 @@ class HashRenderer(abc.ABC):
     def log_density(self, points: Tensor) -> Tensor:
         """Return [N] logarithms of density for [N, 3] points, measured from the grid's corner."""
 
+    @abc.abstractmethod
     def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
         """Render any number of rays for an image, with a fixed cut-off and with faint samples merged.
 
         If they are the rows of an image, its `width` lets the kernels take them in a quicker order.
         """
-        table = unjittered(rays)
-        rendered = self.render(table)
-        opacity = rendered[:, OPACITY]
-        depth = torch.zeros_like(opacity)
-        if with_depth:
-            hit = (opacity > 0).nonzero()[:, 0]
-            depth[hit] = depths_at(table[hit], self.cells, self.marching, rendered[hit, MIDDLE])
-        return Sight(rendered[:, :OPACITY] + (1 - opacity[:, None]) * background, opacity, depth)
-
-    def render(self, rays: Tensor) -> Tensor:
-        """Return the RENDERED_COLUMNS that `see` needs. A backend that has its own `see` does without."""
-        raise NotImplementedError
 
     @abc.abstractmethod
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
@@ -103,7 +91,12 @@ class HashRenderer(abc.ABC):
         Those six are for shifting a ray, and for turning it about `Marching.centre`.
         """
 
-    def fused_step(self, batch: FusedInputs, numbers: tuple[float, float, float], extra_backward: Callable[[Tensor], bool] | None = None) -> tuple[list[float], int]:
+    def fused_step(
+        self,
+        batch: FusedInputs,
+        numbers: tuple[float, float, float],
+        extra_backward: Callable[[Tensor], bool] | None = None,
+    ) -> tuple[list[float], int]:
         """Take the default training step in one call. `numbers` are both learning rates and the distortion's weight.
 
         `extra_backward` is given the batch's table, calls this renderer on its rays, runs the backward pass of one more

@@ -46,7 +46,9 @@ class Chain(NamedTuple):
     flops: int  # of the original network, for one sample
 
 
-def as_chain(network: Network, align: int, matmul: Matmul = torch.matmul) -> tuple[Chain, list[Tensor], Tensor]:
+def as_chain(
+    network: Network, align: int, matmul: Matmul = torch.matmul
+) -> tuple[Chain, list[Tensor], Tensor]:
     """Return the chain, the parts that its numbers come from, and the int32 place of each of those.
 
     The numbers are each layer's [outputs, hidden + side] weight followed by its bias. A place counts through 0, 1, and

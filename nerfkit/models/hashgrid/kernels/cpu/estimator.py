@@ -27,7 +27,14 @@ from .marching import refill
 
 @stage
 def trace(
-    volume: Volume, scratch: Scratch, rays: Array, start: int, stop: int, out: Array, saved: SavedSamples, task: int
+    volume: Volume,
+    scratch: Scratch,
+    rays: Array,
+    start: int,
+    stop: int,
+    out: Array,
+    saved: SavedSamples,
+    task: int,
 ) -> None:
     """Estimate a task's rays in [R, TRACED_COLUMNS] `out`, and save the samples that are kept."""
     owner = start
@@ -66,7 +73,10 @@ def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, saved: Any,
         before, passed = pool[at.TRANSMITTANCE], (-own).exp()
         pool[at.TRANSMITTANCE] = after = before * passed
         for_pixel, (front, behind) = (
-            [each.at_least(floor) * (each > threshold).choose(code.floats([1] * NATIVE), 0) for each in (before, after)]
+            [
+                each.at_least(floor) * (each > threshold).choose(code.floats([1] * NATIVE), 0)
+                for each in (before, after)
+            ]
             for threshold in pool.rows(at.THRESHOLDS, 2)
         )
         weight = front - behind
@@ -93,7 +103,9 @@ def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, saved: Any,
         scratch.lanes[0] = order
         with code.loop(count) as index:
             for level in range(LEVELS):
-                features = scratch.blended.vector((scratch.lanes[index] + level * NATIVE) * FEATURES, FEATURES)
+                features = scratch.blended.vector(
+                    (scratch.lanes[index] + level * NATIVE) * FEATURES, FEATURES
+                )
                 saved.features[(saved.rows.shape[1] * level + end.get() + index) * FEATURES] = features
         end.set(end.get() + count)
     return end.get()
@@ -154,7 +166,9 @@ def backward(
         with code.loop(BLOCK, NATIVE) as offset:
             first = saved.starts[task] + block + offset
             kept, features = kept_packet(saved, first), saved.features + first * FEATURES
-            rows, gradients = (Packet(each + offset * ACTIVATIONS) for each in (scratch.activations, scratch.gradients))
+            rows, gradients = (
+                Packet(each + offset * ACTIVATIONS) for each in (scratch.activations, scratch.gradients)
+            )
             # The networks are run again, which costs less than saving their activations.
             encoding.load_features(code, features, capacity, rows)
             network.density(code, matrices, scratch, rows)
@@ -163,7 +177,9 @@ def backward(
             factors, owners = Packet(scratch.blended), kept.integers(at.KEPT_OWNER)
             with code.loop(GRADIENT_COLUMNS + 1) as column:
                 factors[column] = (traced + (column + TOTALS)).gather(owners * TRACED_COLUMNS)
-            terms = (factors[column] * kept[at.KEPT_DERIVATIVES + column] for column in range(GRADIENT_COLUMNS))
+            terms = (
+                factors[column] * kept[at.KEPT_DERIVATIVES + column] for column in range(GRADIENT_COLUMNS)
+            )
             for_density = kept[at.KEPT_THICKNESS] * sum(terms, -factors[GRADIENT_COLUMNS])
             slopes = (factors[n] * kept[at.KEPT_WEIGHT] * each * (1 - each) for n, each in enumerate(colours))
             gradients.set_rows(at.LOGITS, [*slopes, code.floats([0] * NATIVE)])
@@ -174,7 +190,9 @@ def backward(
         network.add_weight_gradients(code, matrices, scratch, sums)
 
 
-def _add_ray_gradients(code: Code, volume: Any, scratch: Any, kept: Packet, gradients: Packet, rigid: Memory) -> None:
+def _add_ray_gradients(
+    code: Code, volume: Any, scratch: Any, kept: Packet, gradients: Packet, rigid: Memory
+) -> None:
     """Add to the rays' gradients for translation and rotation, as `reference.marching.rigid_gradients` does."""
     marching, points = volume.marching, kept.rows(at.POINT)
     a, b, c = for_points = encoding.point_gradients(code, volume.net, points, gradients)

@@ -121,7 +121,10 @@ def _loss(code: Code, update: Any, numbers: Any, task: Value, start: Value, stop
     has_gains = update.gains.shape[0] > 0
     total = Variable(code.floats([0])[0])
     with code.loop(stop - start) as index:
-        row, ray = update.batch + (start + index) * BATCH_COLUMNS, update.traced + (start + index) * TRACED_COLUMNS
+        row, ray = (
+            update.batch + (start + index) * BATCH_COLUMNS,
+            update.traced + (start + index) * TRACED_COLUMNS,
+        )
         share = row[column.WEIGHT] * (1 / numbers.rays.floats())
         error = for_opacity = zero = code.floats([0])[0]
         for_colour = []

@@ -44,7 +44,9 @@ def pack_grids(cells: Array, marching: Marching) -> Grids:
         [*(size - 1 for size in grid.shape), *packed.shape[1:3], start]
         for grid, packed, start in zip((cells, coarse), bricks, starts, strict=True)
     ]
-    return Grids(words, np.array(shapes, np.int32), np.array([1, 1 / factor], np.float32) / np.float32(marching.side))
+    return Grids(
+        words, np.array(shapes, np.int32), np.array([1, 1 / factor], np.float32) / np.float32(marching.side)
+    )
 
 
 def _along(cells: Array, axis: int, part: slice) -> Array:
@@ -97,7 +99,9 @@ def _straight(volume: Any, pool: Packet, origin: list[Value], direction: list[Va
     step = marching.spacing / length
     zero = length * 0
     pool.set_rows(at.A, (start + enter * along for start, along in zip(starts, direction, strict=True)))
-    pool.set_rows(at.B, [*(step * along for along in direction), *[zero] * 5, zero + 1, (leave - enter) / step])
+    pool.set_rows(
+        at.B, [*(step * along for along in direction), *[zero] * 5, zero + 1, (leave - enter) / step]
+    )
 
 
 def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Value], length: Value) -> None:
@@ -110,7 +114,11 @@ def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Valu
     bend, speed = (height - 1) * inverse, 4 * radius * height * inverse
     for axis, low in enumerate(marching.low):
         apex = 2 * radius * nearest[axis] * inverse
-        pool[at.A + axis], pool[at.B + axis], pool[at.C + axis] = apex - low, speed * heading[axis], -apex - bend * low
+        pool[at.A + axis], pool[at.B + axis], pool[at.C + axis] = (
+            apex - low,
+            speed * heading[axis],
+            -apex - bend * low,
+        )
     ends = (length * (depth / radius) - closest for depth in (marching.near, marching.far))
     enter, leave = (end / (height + (height * height + end * end).sqrt()) for end in ends)
     step = marching.spacing / speed
@@ -118,7 +126,7 @@ def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Valu
 
 
 def _plan(code: Code, volume: Any, pool: Packet, rays: list[Value]) -> Value:
-    """Fill in the paths and the headings of a packet of rays, from their RAY_COLUMNS. Returns the directions' lengths."""
+    """Fill in a packet's paths and headings, from its RAY_COLUMNS. Returns the directions' lengths."""
     marching = volume.marching
     origin, direction = rays[:DIRECTION], rays[DIRECTION:JITTER]
     length = _dot(direction, direction).sqrt()
@@ -187,7 +195,9 @@ def _list_searching(code: Code, scratch: Any, start: Value, end: Value) -> Value
         pool, lanes = pool_packet(scratch, start + offset), code.lanes() + (start + offset)
         is_going = pool[at.TRANSMITTANCE] > pool[at.THRESHOLDS].at_most(pool[at.THRESHOLDS + 1])
         pool[at.STEPS] = steps = is_going.choose(pool.integers(at.STEPS), 0)
-        has_more = (pool.integers(at.SPANS) > 0) | _has_stretch(pool.integers(at.STRETCH), pool.integers(at.LENGTH))
+        has_more = (pool.integers(at.SPANS) > 0) | _has_stretch(
+            pool.integers(at.STRETCH), pool.integers(at.LENGTH)
+        )
         order, added = code.compaction(is_going & has_more & (steps < 1) & (lanes < end))
         scratch.lanes[count.get()] = order + (start + offset)
         count.set(count.get() + added)
@@ -237,7 +247,9 @@ def _is_occupied(grids: Any, which: Value, path: Memory, steps: Value) -> Value:
     """Return whether the cells at some steps of one ray are set, or beyond the grid the nearest."""
     shape = grids.shapes + which * 6
     places = _points(lambda row: path[row * POOL_STRIDE], steps, grids.scales[which])
-    x, y, z = (each.integers().at_least(0).at_most(shape[n].broadcast(_SPAN)) for n, each in enumerate(places))
+    x, y, z = (
+        each.integers().at_least(0).at_most(shape[n].broadcast(_SPAN)) for n, each in enumerate(places)
+    )
     brick = ((x >> 3) * shape[3] + (y >> 3)) * shape[4] + (z >> 3)
     words = (grids.words + shape[5]).gather(brick << 4 | (x & 7) << 1 | (y >> 2) & 1)
     return (words >> ((y & 3) << 3 | z & 7) & 1) > 0
@@ -262,8 +274,8 @@ def _retire(code: Code, scratch: Any, start: Value, end: Value, out: Memory, wid
                     row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
         order, count = code.compaction(is_held & has_step)
         target = pool_packet(scratch, kept.get())
-        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as row:
-            target[row + at.A] = pool[row + at.A].permuted(order)
+        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as field:
+            target[field + at.A] = pool[field + at.A].permuted(order)
         kept.set(kept.get() + count)
     return kept.get()
 

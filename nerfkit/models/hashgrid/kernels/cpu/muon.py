@@ -27,7 +27,9 @@ from ..types import (
 from .network import SUM_OF
 from .products import Matrix, multiply
 
-_TALL = torch.cat([(m.T if len(m) < m.shape[1] else m).flatten() for m in matrices(torch.arange(WEIGHTS, device="cpu"))])
+_TALL = torch.cat(
+    [(m.T if len(m) < m.shape[1] else m).flatten() for m in matrices(torch.arange(WEIGHTS, device="cpu"))]
+)
 
 
 class MuonState(NamedTuple):

@@ -143,7 +143,9 @@ def density(code: Code, matrices: Matrices, scratch: Scratch, rows: Packet, mean
     run(code, matrices, scratch, DENSITY, layers, meanwhile=meanwhile)
 
 
-def colour(code: Code, matrices: Matrices, scratch: Scratch, rows: Packet, heading: list[Value]) -> list[Value]:
+def colour(
+    code: Code, matrices: Matrices, scratch: Scratch, rows: Packet, heading: list[Value]
+) -> list[Value]:
     """Emit the colour network, and return the colours of a packet's GEOMETRY_AT along these unit directions."""
     rows.set_rows(at.VIEW_AT, _encode_view(*heading))
     run(code, matrices, scratch, COLOUR, (rows + at.GEOMETRY_AT, rows + at.COLOUR_HIDDEN, rows + at.LOGITS))
@@ -189,7 +191,13 @@ def add_weight_gradients(code: Code, matrices: Matrices, scratch: Any, sums: Mem
 
 
 def _add_outer_products(
-    code: Code, operands: Memory, hidden: Packet, other: Packet, lengths: Packet | None, width: int, out: Memory
+    code: Code,
+    operands: Memory,
+    hidden: Packet,
+    other: Packet,
+    lengths: Packet | None,
+    width: int,
+    out: Memory,
 ) -> None:
     """Add the sum over a block of `hidden` times `other` to [WIDTH, width] `out`. In int16, `other` has `lengths`.
 
@@ -230,7 +238,9 @@ def _add_outer_products(
 
 def _block_unit(hidden: Packet, lengths: Packet) -> Value:
     """Return what 1 may stand for in a block's sums of outer products, so that they do not overflow."""
-    first, *rest = (hidden[_UNIT + at] * lengths[at] for at in range(0, BLOCK // NATIVE * ACTIVATIONS, ACTIVATIONS))
+    first, *rest = (
+        hidden[_UNIT + at] * lengths[at] for at in range(0, BLOCK // NATIVE * ACTIVATIONS, ACTIVATIONS)
+    )
     total = sum(rest, first).sum() + 1e-30
     first, *rest = (each * (1 / total) for each in (first, *rest))  # or their squares could underflow
     length = sum((each * each for each in rest), first * first).sum().at_least(1 / BLOCK).sqrt()

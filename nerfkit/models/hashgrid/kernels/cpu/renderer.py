@@ -88,7 +88,9 @@ class CpuHashRenderer(HashRenderer):
     def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
         count = len(rays.origins)
         origins = rays.origins if rays.origins.stride(0) else rays.origins[:1]
-        sight = Sight(torch.empty(count, 3), torch.empty(count), (torch.empty if with_depth else torch.zeros)(count))
+        sight = Sight(
+            torch.empty(count, 3), torch.empty(count), (torch.empty if with_depth else torch.zeros)(count)
+        )
         task_rays = min(max(count // (_TASKS_PER_THREAD * self._threads), layout.POOL), layout.IMAGE_TASK)
         given = _floats(origins), _floats(rays.directions), width, float(background), task_rays
         image = by_pointer(tracing.Image._make([*given, *sight[:2], sight.depth[: count * with_depth]]))
@@ -123,14 +125,19 @@ class CpuHashRenderer(HashRenderer):
         return traced or super().__call__(rays, jitter)
 
     def fused_step(
-        self, batch: FusedInputs, numbers: tuple[float, float, float], extra_backward: Callable[[Tensor], bool] | None = None
+        self,
+        batch: FusedInputs,
+        numbers: tuple[float, float, float],
+        extra_backward: Callable[[Tensor], bool] | None = None,
     ) -> tuple[list[float], int]:
         update = self._update_for(batch)
         update.means.fill(math.nan)
 
         def passes(traces: bool, learns: bool) -> Callable[[StepJob, int], bool]:
             given = batch.key, batch.rays, self.trained_levels, *map(float, numbers), traces, learns
-            return lambda job, thread: fused.step(job, update, given, self._scratch[thread], self.optimizer.lists[thread])
+            return lambda job, thread: fused.step(
+                job, update, given, self._scratch[thread], self.optimizer.lists[thread]
+            )
 
         kept = self._trace(passes(traces=True, learns=not extra_backward))
         if extra_backward and self._find_extra_gradient(update, batch.rays, extra_backward):
@@ -139,7 +146,9 @@ class CpuHashRenderer(HashRenderer):
         self.work.backward(kept, FLOPS)
         return update.means.tolist(), kept
 
-    def _find_extra_gradient(self, update: fused.Update, count: int, extra_backward: Callable[[Tensor], bool]) -> bool:
+    def _find_extra_gradient(
+        self, update: fused.Update, count: int, extra_backward: Callable[[Tensor], bool]
+    ) -> bool:
         """Fill in `update.extra`, and return whether the extra loss is finite."""
         places = slice(OPACITY), *range(OPACITY, RENDERED_COLUMNS)
         self._traced = tuple(torch.from_numpy(update.traced[:count, place].copy()) for place in places)
@@ -156,10 +165,15 @@ class CpuHashRenderer(HashRenderer):
         sampled, corrections = batch[:3], (batch.pose_gradient, batch.gains, batch.gain_gradient)
         if self._update:
             sources, update = self._update
-            if batch.rays <= len(update.batch) and all(map(lambda a, b: a is b, sources, (*sampled, *corrections))):
+            if batch.rays <= len(update.batch) and all(
+                map(lambda a, b: a is b, sources, (*sampled, *corrections))
+            ):
                 return update
         capacity = 2 * batch.rays
-        rows = [aligned((capacity, width), np.float32) for width in (BATCH_COLUMNS, TRACED_COLUMNS, GRADIENT_COLUMNS)]
+        rows = [
+            aligned((capacity, width), np.float32)
+            for width in (BATCH_COLUMNS, TRACED_COLUMNS, GRADIENT_COLUMNS)
+        ]
         rigid = np.empty((capacity, 6), np.float32) if len(batch.pose_gradient) else None
         results = np.zeros(len(_TASK_SIZES) * self._threads, np.float32), np.zeros(2, np.float32)
         optimizers = self.optimizer.table, self._muon.arrays

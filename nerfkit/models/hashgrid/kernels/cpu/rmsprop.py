@@ -26,7 +26,9 @@ from .layout import BLOCK, SampleGradients
 
 _MAX_PARTS = 8
 _AHEAD = 24  # entries are prefetched this far ahead
-_STRIPE_BITS = 4  # a level is divided in stripes of 2^this entries, so that no two threads write to one cache line
+_STRIPE_BITS = (
+    4  # a level is divided in stripes of 2^this entries, so that no two threads write to one cache line
+)
 
 
 class Table(NamedTuple):
@@ -87,7 +89,9 @@ def _scatter(code: Code, table: Any, gradients: Any, level: Value, part: Value, 
 
 
 @emitted
-def _step_listed(code: Code, table: Any, level: Value, lists: Any, count: Value, rate: Value, factor: Value) -> None:
+def _step_listed(
+    code: Code, table: Any, level: Value, lists: Any, count: Value, rate: Value, factor: Value
+) -> None:
     """Update the listed entries that are this rank's, and empty the list."""
     start = table.net.hashing[level * 5 + 4]
     values, moments = table.net.table + start * FEATURES, table.moments + (start - table.first)
@@ -108,7 +112,9 @@ def _step_listed(code: Code, table: Any, level: Value, lists: Any, count: Value,
 
 
 @stage
-def step_part(table: Table, gradients: SampleGradients, index: int, lists: Lists, rate: float, factor: float) -> int:
+def step_part(
+    table: Table, gradients: SampleGradients, index: int, lists: Lists, rate: float, factor: float
+) -> int:
     """Update a part of a level, which `index` counts through the table. Returns the count of `lists.entries`."""
     level = index // table.parts
     count = _scatter(table, gradients, level, index % table.parts, lists)
@@ -118,7 +124,13 @@ def step_part(table: Table, gradients: SampleGradients, index: int, lists: Lists
 
 @stage
 def _step_parts(
-    table: Table, gradients: SampleGradients, levels: int, lists: Lists, rate: float, factor: float, counter: Array
+    table: Table,
+    gradients: SampleGradients,
+    levels: int,
+    lists: Lists,
+    rate: float,
+    factor: float,
+    counter: Array,
 ) -> None:
     while True:
         index = levels * table.parts - 1 - fetch_add(counter)  # the largest first
@@ -148,10 +160,14 @@ def _runs(gradients: SampleGradients) -> list[tuple[Array, Array]]:
 def _joined(runs: list[tuple[Array, Array]]) -> SampleGradients:
     padding = np.zeros((3, NATIVE), np.float32), np.zeros((LEVELS, NATIVE, FEATURES), np.float32)
     points, features = (np.concatenate(parts, axis=1) for parts in zip(*runs, padding, strict=True))
-    return by_pointer(SampleGradients(points, features, np.zeros(1, np.int64), np.array([points.shape[1] - NATIVE])))
+    return by_pointer(
+        SampleGradients(points, features, np.zeros(1, np.int64), np.array([points.shape[1] - NATIVE]))
+    )
 
 
 class CpuSparseRmsprop(SparseRmsprop):
+    _pending: SampleGradients
+
     def __init__(self, net: HashNet, world: ProcessGroup, is_sharded: bool) -> None:
         self._size = 1 << 32 - int(net.hashing[:, 3].min())  # of the largest level
         # A part is one thread's task. Each has to locate every sample again, so they are as few as possible.
@@ -175,7 +191,9 @@ class CpuSparseRmsprop(SparseRmsprop):
     def add(self, gradients: SampleGradients) -> None:
         """Add to the gradient. The caller's memory may be read until the step, or until `release`."""
         self._is_borrowed = self._pending is self._nothing
-        self._pending = gradients if self._is_borrowed else _joined([*_runs(self._pending), *_runs(gradients)])
+        self._pending = (
+            gradients if self._is_borrowed else _joined([*_runs(self._pending), *_runs(gradients)])
+        )
 
     def release(self) -> None:
         """Copy what `add` was given, so that its memory can be used again."""
@@ -186,12 +204,19 @@ class CpuSparseRmsprop(SparseRmsprop):
         self._pending, self._is_borrowed = self._nothing, False
 
     def all_reduce(self) -> None:
-        points, features = (np.concatenate(parts, axis=1) for parts in zip(*_runs(self._pending), strict=True))
+        points, features = (
+            np.concatenate(parts, axis=1) for parts in zip(*_runs(self._pending), strict=True)
+        )
         messages = self.world.exchange(torch.from_numpy(np.concatenate([points.ravel(), features.ravel()])))
         runs = []
         for message in (each.numpy() for each in messages):  # in order, so that every rank gets the same bits
             count = len(message) // (3 + LEVELS * FEATURES)
-            runs.append((message[: 3 * count].reshape(3, count), message[3 * count :].reshape(LEVELS, count, FEATURES)))
+            runs.append(
+                (
+                    message[: 3 * count].reshape(3, count),
+                    message[3 * count :].reshape(LEVELS, count, FEATURES),
+                )
+            )
         self._pending, self._is_borrowed = _joined(runs), False
 
     def checksum(self) -> Tensor:
@@ -202,7 +227,10 @@ class CpuSparseRmsprop(SparseRmsprop):
         parts, threads = range(self.trained_levels * self._parts), len(self.lists)
 
         def share(thread: int) -> list[float]:
-            return [_sum_of_squares(self.table, self._pending, n, self.lists[thread]) for n in parts[thread::threads]]
+            return [
+                _sum_of_squares(self.table, self._pending, n, self.lists[thread])
+                for n in parts[thread::threads]
+            ]
 
         return torch.tensor(math.fsum(itertools.chain(*on_every_thread(share, threads))) ** 0.5)
 
@@ -220,7 +248,8 @@ class CpuSparseRmsprop(SparseRmsprop):
             return
         levels, counter = self.trained_levels, np.zeros(1, np.int64)
         on_every_thread(
-            lambda thread: _step_parts(table, gradients, levels, self.lists[thread], *numbers, counter), len(self.lists)
+            lambda thread: _step_parts(table, gradients, levels, self.lists[thread], *numbers, counter),
+            len(self.lists),
         )
 
     def all_gather(self) -> None:

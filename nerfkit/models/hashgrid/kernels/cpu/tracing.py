@@ -80,7 +80,9 @@ def _take_rays(code: Code, image: Any, scratch: Any, first: Value, count: Value)
     with code.loop(count) as index:
         start, turn = top.get(), within.get()
         is_whole = start + band < image.opacity.shape[0] + 1
-        scratch.pixels[index] = pixel = start + is_whole.choose(turn % _BAND * image.width + turn // _BAND, turn)
+        scratch.pixels[index] = pixel = start + is_whole.choose(
+            turn % _BAND * image.width + turn // _BAND, turn
+        )
         row = scratch.rays + index * RAY_COLUMNS
         row[0] = code.floats([0.5] * RAY_COLUMNS)
         origin = image.origins + pixel.at_most(image.origins.shape[0] - 1) * 3

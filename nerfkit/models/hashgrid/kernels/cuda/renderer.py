@@ -11,15 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute import triton_language as language
 from nerfkit.compute.chunks import ChunkSizes
 from nerfkit.compute.graphs import DeviceScalars, GraphCache, SampleBudget, bucket
 from nerfkit.host.process_group import ProcessGroup
+from nerfkit.rays.output import Sight
 
 from .. import types
 from ..optimizers import SparseRmsprop
 from ..reference.marching import rigid_gradients
-from ..renderer import HashRenderer
+from ..reference.renderer import as_sight
+from ..renderer import HashRenderer, unjittered
 from ..types import LOGIT_LIMIT, VALID, HashNet, Marching, count_work
 from . import choosing, compositing, encoding, estimator, layout, network, unfused
 from .encoding import PackedSamples
@@ -91,6 +94,10 @@ class TritonHashRenderer(HashRenderer):
         count_work(self.work, len(points), 0)
         logits = self._chunks.retrying(lambda: list(map(part, points.split(self._chunks.samples))))
         return torch.cat(logits).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+
+    def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
+        table = unjittered(rays)
+        return as_sight(self, table, self.render(table), background, with_depth)
 
     def render(self, rays: Tensor) -> Tensor:
         """Render any number of rays. This asks the GPU how many samples there are, so no ray is dropped."""

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nerfkit.cameras.rays import Rays
 from nerfkit.compute.chunks import ChunkSizes
 from nerfkit.compute.work import Work
 from nerfkit.rays.compositing import composite, distortion, middle, sample_weights, transmittance
 from nerfkit.rays.kernels.types import DIRECTION, JITTER
+from nerfkit.rays.output import Sight
 
-from ..renderer import HashRenderer
-from ..types import OPACITY, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, Marching, count_work
+from ..renderer import HashRenderer, unjittered
+from ..types import MIDDLE, OPACITY, SURFACE_WEIGHT, TIME_TO_LIVE, HashNet, Marching, count_work
 from . import network
 from .estimator import estimate, roulette_thresholds
-from .marching import Marched, march, plan, rigid_gradients
+from .marching import Marched, depths_at, march, plan, rigid_gradients
 from .network import blend, locate
 
 _FIRST_ROUND = 6  # samples of each ray that are evaluated before asking which rays have stopped
@@ -47,6 +49,10 @@ class TorchHashRenderer(HashRenderer):
         count_work(self.work, len(points), 0, net.shape)
         features = (blend(net.table, *locate(net, part)) for part in points.split(self._chunks.samples))
         return torch.cat([network.density(net.weights, each, net.shape)[0] for each in features])
+
+    def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
+        table = unjittered(rays)
+        return as_sight(self, table, self.render(table), background, with_depth)
 
     def render(self, rays: Tensor) -> Tensor:
         """Render rays. Unlike the tuned kernels, this gives the parameters and the rays dense gradients."""
@@ -134,6 +140,18 @@ class TorchHashRenderer(HashRenderer):
                 count_work(self.work, len(turn), 0 if views is None else len(turn), net.shape)
             start = end
         return thickness, colours
+
+
+def as_sight(
+    renderer: HashRenderer, rays: Tensor, rendered: Tensor, background: float, with_depth: bool
+) -> Sight:
+    """Return what [R, RAY_COLUMNS] rays see, from their [R, RENDERED_COLUMNS]."""
+    opacity = rendered[:, OPACITY]
+    depth = torch.zeros_like(opacity)
+    if with_depth:
+        hit = (opacity > 0).nonzero()[:, 0]
+        depth[hit] = depths_at(rays[hit], renderer.cells, renderer.marching, rendered[hit, MIDDLE])
+    return Sight(rendered[:, :OPACITY] + (1 - opacity[:, None]) * background, opacity, depth)
 
 
 def thin(thickness: Tensor, phases: Tensor, marching: Marching) -> Tensor:

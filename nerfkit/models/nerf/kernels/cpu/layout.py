@@ -24,7 +24,7 @@ HIDDEN, SIDE, OUTPUTS, SIDE_KIND, WEIGHT_AT = range(5)
 HELD, BLOCK = 24, 48
 """The forward pass works on this many rays at once, and takes this many of their tiles through each layer in turn."""
 BACKWARD_BLOCK, GROUP = 96, 8
-"""The backward pass takes this many tiles through each layer, and this many through each panel of its gradient."""
+"""The backward pass takes this many tiles through each layer, and this many share each part of its work."""
 
 
 class ChainPlan(NamedTuple):
@@ -48,6 +48,9 @@ class Buffers(NamedTuple):
     gradients: np.ndarray  # [BACKWARD_BLOCK, longest] lists
     counts: np.ndarray  # [BACKWARD_BLOCK] int64: their entries
     expanded: np.ndarray  # [GROUP, ROWS, stride]
+    marks: np.ndarray  # [2, stride] int32: the outputs and the inputs of a layer that a GROUP uses
+    columns: np.ndarray  # [2, 2 stride] int32: where those inputs are in `compacted`, and scratch memory
+    compacted: np.ndarray  # [stride, stride + PANEL] their weights
 
 
 @functools.cache
@@ -58,7 +61,9 @@ def new_plan(chain: Chain, dtype: torch.dtype) -> ChainPlan:
         table.append((*link, size))
         size += (link.hidden + link.side + 1) * link.outputs
     lengths = [(link.hidden + link.side + 2) * SLOTS // packing for link in chain.links]
-    return by_pointer(ChainPlan(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths)))
+    return by_pointer(
+        ChainPlan(np.array(table, np.int64), size, packing, max(lengths), (BLOCK + 1) * sum(lengths))
+    )
 
 
 def own_scratch(plan: ChainPlan) -> Buffers:
@@ -82,6 +87,9 @@ def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: 
         gradients=aligned((BACKWARD_BLOCK, longest), kind),
         counts=aligned((BACKWARD_BLOCK,), np.int64),
         expanded=aligned((GROUP, ROWS, stride), kind),
+        marks=aligned((2, stride), np.int32),
+        columns=aligned((2, 2 * stride), np.int32),
+        compacted=aligned((stride, (widest + PANEL) // packing | 16), kind),
     )
     return by_pointer(buffers)
 
@@ -90,16 +98,21 @@ def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: 
 def packed_places(chain: Chain, places: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Return the `places` of `as_chain` in the order of the packed weights, for the forward and the backward pass.
 
-    The latter has panels of PANEL hidden inputs, at the same offsets.
+    The latter has each layer's [outputs, hidden] matrix, at the same offset.
     """
     forward, backward = [], []
     numbers = places.numpy()
     for hidden, side, outputs, _ in chain.links:
         size = outputs * (hidden + side)
-        weight, bias, numbers = numbers[:size].reshape(outputs, -1), numbers[size : size + outputs], numbers[size + outputs :]
-        forward.append(np.column_stack([weight, bias]).reshape(-1, PANEL, hidden + side + 1).transpose(0, 2, 1).ravel())
-        panels = weight[:, :hidden].reshape(outputs, hidden // PANEL, PANEL).transpose(1, 0, 2).ravel()
-        backward.append(np.pad(panels, (0, (side + 1) * outputs)))
+        weight, bias, numbers = (
+            numbers[:size].reshape(outputs, -1),
+            numbers[size : size + outputs],
+            numbers[size + outputs :],
+        )
+        forward.append(
+            np.column_stack([weight, bias]).reshape(-1, PANEL, hidden + side + 1).transpose(0, 2, 1).ravel()
+        )
+        backward.append(np.pad(weight[:, :hidden].ravel(), (0, (side + 1) * outputs)))
     return np.concatenate(forward), np.concatenate(backward)
 
 

@@ -31,7 +31,11 @@ def query_network(
     """
     chain, tensors, places = as_chain(network, PANEL, weights.Matmul.apply)
     keep = any(tensor.requires_grad for tensor in tensors) and torch.is_grad_enabled()
-    return FieldOutput(*_TiledQuery.apply((chain, layout.packed_places(chain, places), work, dtype, opaque, keep), samples, *tensors))
+    return FieldOutput(
+        *_TiledQuery.apply(
+            (chain, layout.packed_places(chain, places), work, dtype, opaque, keep), samples, *tensors
+        )
+    )
 
 
 class _TiledQuery(torch.autograd.Function):
@@ -56,7 +60,9 @@ class _TiledQuery(torch.autograd.Function):
         counters[1, 0] = threads
         inputs = map(_array, (samples.points, samples.lengths, samples.noise, samples.views))
         options = chain.position_octaves, chain.view_octaves, float(opaque)
-        query = by_pointer(Query._make([*inputs, first_sample, first_tile, *options, density, colour, counters]))
+        query = by_pointer(
+            Query._make([*inputs, first_sample, first_tile, *options, density, colour, counters])
+        )
 
         def share(thread: int) -> int:
             return forward(plan, packed, query, saved, thread, layout.own_scratch(plan))
@@ -75,7 +81,9 @@ class _TiledQuery(torch.autograd.Function):
         saved = by_pointer(Activations(layout.as_elements(ctx.saved_tensors[0]), places, True))
         given = _array(d_density), _array(d_colour)
         upstream, is_live = np.empty((len(places), ROWS, 4), np.float32), np.empty(len(places), bool)
-        live = in_shares(lambda *rays: tile_gradients(query, *given, *rays, upstream, is_live), len(query.views))
+        live = in_shares(
+            lambda *rays: tile_gradients(query, *given, *rays, upstream, is_live), len(query.views)
+        )
         tiles = np.flatnonzero(is_live)
 
         threads = _threads_for(len(tiles))
@@ -85,7 +93,9 @@ class _TiledQuery(torch.autograd.Function):
         def share(thread: int) -> None:
             # Fixed shares, added in order, make the sum the same on every run.
             mine = tiles[len(tiles) * thread // threads : len(tiles) * (thread + 1) // threads]
-            backward(plan, transposed, saved, mine, upstream, partial.numpy()[thread], layout.own_scratch(plan))
+            backward(
+                plan, transposed, saved, mine, upstream, partial.numpy()[thread], layout.own_scratch(plan)
+            )
 
         on_every_thread(share, threads)
         work.backward(sum(live), chain.flops)

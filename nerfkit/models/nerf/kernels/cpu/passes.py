@@ -123,7 +123,7 @@ def _run_chain(
                 entries, count = saved.lists[places[index, START] :], places[index, COUNT]
                 panels = weights[layer[WEIGHT_AT] // plan.packing :]
                 floor = 0.0 if index < last else -math.inf
-                sizes = layer[HIDDEN] + layer[SIDE] + 1, layer[OUTPUTS]
+                sizes = (PANEL, PANEL * (layer[HIDDEN] + layer[SIDE] + 1)), layer[OUTPUTS]
                 tile_ops.multiply(entries, count, panels, *sizes, floor, dense, stride, scratch.pairs)
             for row in range(ROWS):
                 if index == last - 1:  # the density is unit 0 of the head
@@ -232,7 +232,6 @@ def backward(
     for index in range(len(grads)):
         grads[index] = 0
     table = plan.table
-    dense, stride = scratch.dense, scratch.dense.shape[1]
     gradients, counts = scratch.gradients, scratch.counts
     for first in range(0, len(tiles), layout.BACKWARD_BLOCK):
         block = tiles[first : first + layout.BACKWARD_BLOCK]
@@ -241,20 +240,61 @@ def backward(
             for channel in range(3):
                 tile_ops.set_entry(gradients[tile], channel, upstream[block[tile]], 4, channel, channel)
         for index in range(len(table) - 1, -1, -1):
-            layer = table[index]
             _add_weight_gradients(plan, index, transposed, saved, block, grads, scratch)
-            panels = transposed[layer[WEIGHT_AT] // plan.packing :]
-            sizes = layer[OUTPUTS], layer[HIDDEN]
-            for tile in range(len(block) if index else 0):
-                place, before = saved.places[block[tile], index], saved.places[block[tile], index - 1]
-                fetch(saved.lists, before[START], before[COUNT] * SLOTS // plan.packing)
-                dy = gradients[tile]
-                tile_ops.multiply(dy, counts[tile], panels, *sizes, -math.inf, dense, stride, scratch.pairs)
-                _fetch_share(grads, table[index - 1], 1, tile, len(block))
-                for row in range(ROWS if index == len(table) - 1 else 0):
-                    dense[row, 0] = upstream[block[tile], row, 3]
-                counts[tile] = place[HIDDEN_COUNT]
-                tile_ops.relu_backward(saved.lists[place[START] :], counts[tile], dense, stride, dy)
+            if index:
+                _pass_back(plan, index, transposed, saved, block, upstream, grads, scratch)
+
+
+@stage
+def _pass_back(
+    plan: ChainPlan,
+    index: int,
+    transposed: Array,
+    saved: Activations,
+    block: Array,
+    upstream: Array,
+    grads: Array,
+    scratch: Buffers,
+) -> None:
+    """Replace a block's gradients for a layer's outputs with those for its inputs.
+
+    Only the inputs that are not zero need one. A few tiles have fewer than half of them between them, so the weights of
+    those are first copied side by side.
+    """
+    layer = plan.table[index]
+    dense, stride = scratch.dense, scratch.dense.shape[1]
+    gradients, counts = scratch.gradients, scratch.counts
+    marks, columns = (scratch.marks[0], scratch.marks[1]), scratch.columns
+    weights, down = transposed[layer[WEIGHT_AT] // plan.packing :], scratch.compacted.shape[1] * plan.packing
+    for first in range(0, len(block), layout.GROUP):
+        group = range(first, min(first + layout.GROUP, len(block)))
+        for tile in group:
+            place = saved.places[block[tile], index]
+            tile_ops.mark_units(gradients[tile], counts[tile], marks[0])
+            tile_ops.mark_units(saved.lists[place[START] :], place[HIDDEN_COUNT], marks[1])
+        sizes = layer[OUTPUTS], layer[HIDDEN]
+        width = tile_ops.compact(weights, *sizes, marks, columns[0], columns[1], scratch.compacted, down)
+        for tile in group:
+            place, before = saved.places[block[tile], index], saved.places[block[tile], index - 1]
+            fetch(saved.lists, before[START], before[COUNT] * SLOTS // plan.packing)
+            dy = gradients[tile]
+            tile_ops.multiply(
+                dy,
+                counts[tile],
+                scratch.compacted,
+                (down, PANEL),
+                width,
+                -math.inf,
+                dense,
+                stride,
+                scratch.pairs,
+            )
+            _fetch_share(grads, plan.table[index - 1], 1, tile, len(block))
+            entries, counts[tile] = saved.lists[place[START] :], place[HIDDEN_COUNT]
+            # The density is unit 0 of the head, and is not zero in any tile that has a gradient.
+            for row in range(ROWS if index == len(plan.table) - 1 else 0):
+                dense[row, 0] = upstream[block[tile], row, 3]
+            tile_ops.relu_backward(entries, counts[tile], dense, stride, columns[0], dy)
 
 
 @stage

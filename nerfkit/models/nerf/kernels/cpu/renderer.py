@@ -1,4 +1,4 @@
-"""Volume rendering with the classic network, with every part on every thread. The twin is `rays.samples.render_samples`.
+"""Volume rendering with the classic network, all of it on every thread. The twin is `rays.samples.render_samples`.
 
 R  rays      S  samples on each      N  samples, packed
 """
@@ -49,7 +49,12 @@ class CpuNerfRenderer(NerfRenderer):
         total = int(counts.sum())
         floats = (np.empty((total, *shape), np.float32) for shape in ((network.coordinates,), (), (), ()))
         packed = by_pointer(_Packed(np.append(0, counts).cumsum(), np.empty(total, np.int32), *floats))
-        tables = torch.cat(samples.rays, dim=1).detach().numpy(), rows_of(samples.depths), kept, rows_of(samples.noise)
+        tables = (
+            torch.cat(samples.rays, dim=1).detach().numpy(),
+            rows_of(samples.depths),
+            kept,
+            rows_of(samples.noise),
+        )
         in_shares(lambda start, stop: _pack(*tables, start, stop, packed), len(kept))
         inputs = map(torch.from_numpy, (packed.points, packed.lengths, packed.noise, counts))
         output = self.query(network, Samples._make([*inputs, samples.views]))
@@ -64,15 +69,21 @@ def _pack(rays: Array, depths: Array, kept: Array, noise: Array, start: int, sto
         for rank in range(len(own)):
             if kept[ray, rank]:
                 for axis in range(out.points.shape[1]):
-                    out.points[place, axis] = line[axis] + line[3 + axis] * own[rank] if axis < 3 else own[rank]
-                out.lengths[place] = (own[rank + 1] - own[rank] if rank + 1 < len(own) else _F(LAST_INTERVAL)) * length
+                    out.points[place, axis] = (
+                        line[axis] + line[3 + axis] * own[rank] if axis < 3 else own[rank]
+                    )
+                out.lengths[place] = (
+                    own[rank + 1] - own[rank] if rank + 1 < len(own) else _F(LAST_INTERVAL)
+                ) * length
                 out.ranks[place], out.noise[place] = rank, noise[min(ray, len(noise) - 1), rank]
                 place += 1
 
 
 class _Composite(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packed: _Packed, shape: tuple[int, int], density: Tensor, colour: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, packed: _Packed, shape: tuple[int, int], density: Tensor, colour: Tensor
+    ) -> tuple[Tensor, ...]:
         given = density.detach().numpy(), colour.detach().numpy()
         results = tuple(np.empty(each, np.float32) for each in ((shape[0], 3), shape, shape))
         in_shares(lambda start, stop: _composite(packed, *given, start, stop, *results), shape[0])
@@ -85,20 +96,32 @@ class _Composite(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, for_colours: Tensor | None, for_weights: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, for_colours: Tensor | None, for_weights: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
         colour, weights = (each.detach().numpy() for each in ctx.saved_tensors)
         upstream = [
             np.zeros((1, width), np.float32) if given is None else rows_of(given)
             for given, width in ((for_colours, 3), (for_weights, weights.shape[1]))
         ]
         results = np.empty(len(colour), np.float32), np.empty_like(colour)
-        in_shares(lambda *rays: _composite_backward(ctx.packed, colour, weights, *upstream, *rays, *results), len(weights))
+        in_shares(
+            lambda *rays: _composite_backward(ctx.packed, colour, weights, *upstream, *rays, *results),
+            len(weights),
+        )
         return None, None, *map(torch.from_numpy, results)
 
 
 @stage
 def _composite(
-    packed: _Packed, density: Array, colour: Array, start: int, stop: int, colours: Array, weights: Array, densities: Array
+    packed: _Packed,
+    density: Array,
+    colour: Array,
+    start: int,
+    stop: int,
+    colours: Array,
+    weights: Array,
+    densities: Array,
 ) -> None:
     for ray in range(start, stop):
         for rank in range(weights.shape[1]):
@@ -110,7 +133,11 @@ def _composite(
             weight, transmittance = transmittance - behind, behind
             packed.behind[place] = behind
             weights[ray, packed.ranks[place]], densities[ray, packed.ranks[place]] = weight, density[place]
-            red, green, blue = red + weight * colour[place, 0], green + weight * colour[place, 1], blue + weight * colour[place, 2]
+            red, green, blue = (
+                red + weight * colour[place, 0],
+                green + weight * colour[place, 1],
+                blue + weight * colour[place, 2],
+            )
         colours[ray, 0], colours[ray, 1], colours[ray, 2] = red, green, blue
 
 

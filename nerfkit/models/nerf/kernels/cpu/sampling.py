@@ -36,7 +36,11 @@ def _look_up(cells: Array, lines: Array, probes: Array, start: int, stop: int, k
                 y = line[1] + line[4] * own[probe, sample]
                 z = line[2] + line[5] * own[probe, sample]
                 # Outside the grid is as its outermost layer, which is empty.
-                if 0 <= x < _F(cells.shape[0]) and 0 <= y < _F(cells.shape[1]) and 0 <= z < _F(cells.shape[2]):
+                if (
+                    0 <= x < _F(cells.shape[0])
+                    and 0 <= y < _F(cells.shape[1])
+                    and 0 <= z < _F(cells.shape[2])
+                ):
                     kept[ray, sample] |= cells[np.uint32(x), np.uint32(y), np.uint32(z)]
 
 
@@ -71,7 +75,9 @@ def fine_depths(depths: Tensor, weights: Tensor, uniform: Tensor) -> Tensor:
 
 
 @stage
-def _resample(depths: Array, weights: Array, uniform: Array, start: int, stop: int, cdf: Array, out: Array) -> None:
+def _resample(
+    depths: Array, weights: Array, uniform: Array, start: int, stop: int, cdf: Array, out: Array
+) -> None:
     coarse = weights.shape[1]
     for ray in range(start, stop):
         own, numbers = depths[min(ray, len(depths) - 1)], uniform[min(ray, len(uniform) - 1)]
@@ -91,4 +97,6 @@ def _resample(depths: Array, weights: Array, uniform: Array, start: int, stop: i
             above = min(below + 1, coarse - 2)
             low, high = _F(0.5) * (own[below] + own[below + 1]), _F(0.5) * (own[above] + own[above + 1])
             span = cdf[above] - cdf[below]
-            out[ray, coarse + index] = low + (numbers[index] - cdf[below]) / (_F(1) if span < FLOOR else span) * (high - low)
+            out[ray, coarse + index] = low + (numbers[index] - cdf[below]) / (
+                _F(1) if span < FLOOR else span
+            ) * (high - low)

@@ -79,15 +79,21 @@ def set_bias_entry(code: Code, entries: Memory, index: Value, unit: Value) -> No
 
 @emitted
 def relu_backward(
-    code: Code, entries: Memory, count: Value, dense: Memory, stride: Value, gradients: Memory
+    code: Code,
+    entries: Memory,
+    count: Value,
+    dense: Memory,
+    stride: Value,
+    columns: Memory,
+    gradients: Memory,
 ) -> None:
-    """List `dense` for the same units as `entries`, with zeros where their values are not positive."""
+    """List these `columns` of `dense` for the units of `entries`, with zeros where their values are not positive."""
     with code.loop(count) as index:
         entry = _entry(entries, index)
         stored = entry.vector(0, SLOTS // _packing(entry))
         unit = _unit(entry)
         is_on = (stored if stored.is_float else stored.from_bfloat16()) > 0
-        _store(_entry(gradients, index), is_on.choose(_column(code, dense + unit, stride), 0), unit)
+        _store(_entry(gradients, index), is_on.choose(_column(code, dense + columns[unit], stride), 0), unit)
 
 
 @emitted
@@ -96,25 +102,27 @@ def multiply(
     entries: Memory,
     count: Value,
     panels: Memory,
-    height: Value,
+    strides: tuple,
     width: Value,
     floor: Value,
     dense: Memory,
     stride: Value,
     pairs: Memory,
 ) -> None:
-    """Write a list's product with a [height, width] matrix to [ROWS, stride] `dense`, clamped from below to `floor`.
+    """Write a list's product with a matrix of `width` columns to [ROWS, stride] `dense`, clamped below to `floor`.
 
-    `pairs` is scratch memory for a list.
+    `strides` are the numbers from one of the matrix's rows to the next, and from one panel to the next. `pairs` is
+    scratch memory for a list.
     """
     packing = _packing(entries)
+    down, across = (each >> packing - 1 for each in strides)
     steps, terms = (count, entries) if packing == 1 else (_pair_up(code, entries, count, pairs), pairs)
     with code.loop(width, PANEL) as left:
-        panel = panels + (left * height >> packing - 1)
+        panel = panels + left // PANEL * across
         totals = [[Variable(code.floats([0] * NATIVE)) for _ in _PARTS] for _ in range(ROWS)]
         with code.loop(steps) as step:
             term = terms + step * SLOTS
-            factors = _weights(panel, term)
+            factors = _weights(panel, down, term)
             for row, parts in enumerate(totals):
                 code.keep_order()
                 value = term[row].broadcast(NATIVE)
@@ -139,16 +147,65 @@ def _pair_up(code: Code, entries: Memory, count: Value, pairs: Memory) -> Value:
     return count + 1 >> 1
 
 
-def _weights(panel: Memory, term: Memory) -> list[Value]:
+def _weights(panel: Memory, down: Value, term: Memory) -> list[Value]:
     """Return the weights of an entry, or those of a pair of entries interleaved."""
     if _packing(panel) == 1:
-        return [panel.vector(_unit(term) * PANEL + part, NATIVE) for part in _PARTS]
-    rows = [panel + term[ROWS + which] * (PANEL // 2) for which in (0, 1)]
+        return [panel.vector(_unit(term) * down + part, NATIVE) for part in _PARTS]
+    rows = [panel + term[ROWS + which] * down for which in (0, 1)]
     found = []
     for part in range(0, PANEL // 2, NATIVE):
         one, other = (row.vector(part, NATIVE).viewed(I16) for row in rows)
         found += [one.shuffled(order, other).viewed(I32) for order in _INTERLEAVED]
     return found
+
+
+@emitted
+def mark_units(code: Code, entries: Memory, count: Value, marks: Memory) -> None:
+    with code.loop(count) as index:
+        marks[_unit(_entry(entries, index))] = count
+
+
+@emitted
+def compact(
+    code: Code,
+    matrix: Memory,
+    height: Value,
+    width: Value,
+    marks: tuple,
+    columns: Memory,
+    order: Memory,
+    out: Memory,
+    stride: Value,
+) -> Value:
+    """Copy the marked columns of a matrix's marked rows to the front of the same rows of `out`, and return their count.
+
+    `marks` are for the rows and for the columns, and are cleared. `columns` receives each one's new place, and `order`
+    is scratch memory.
+    """
+    rows, wanted = marks
+    lanes = NATIVE * _packing(matrix)
+    source, target = (each if lanes == NATIVE else each.viewed(I16) for each in (matrix, out))
+    count = Variable(width * 0)
+    with code.loop(width, lanes) as left:
+        start = count.get()
+        with code.loop(lanes) as lane:
+            order[left + count.get() - start] = lane
+            columns[left + lane] = count.get()
+            count.set((wanted[left + lane] > 0).choose(count.get() + 1, count.get()))
+            wanted[left + lane] = lane * 0
+        columns[width + left // lanes] = start
+    used = Variable(width * 0)
+    rows[0] = height  # a pair of entries is padded with this row, times 0
+    with code.loop(height) as row:
+        order[width + used.get()] = row
+        used.set((rows[row] > 0).choose(used.get() + 1, used.get()))
+        rows[row] = row * 0
+    with code.loop(width, lanes) as left:
+        chosen, place = order.vector(left, lanes), target + columns[width + left // lanes]
+        with code.loop(used.get()) as index:
+            row = order[width + index]
+            place[row * stride] = source.vector(row * width + left, lanes).permuted(chosen & lanes - 1)
+    return count.get()
 
 
 @emitted
@@ -205,4 +262,4 @@ def tile_product() -> int:
 @stage
 def _repeat(entries: Array, panel: Array, dense: Array) -> None:
     for _ in range(_REPEATS):
-        multiply(entries, _UNITS, panel, _UNITS, PANEL, -math.inf, dense, PANEL, entries)
+        multiply(entries, _UNITS, panel, (PANEL, 0), PANEL, -math.inf, dense, PANEL, entries)

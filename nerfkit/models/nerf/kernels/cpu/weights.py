@@ -15,14 +15,18 @@ _CHUNK = 1024
 
 def joined(parts: Sequence[Tensor]) -> Array:
     """Return the numbers that the places of `as_chain` count through."""
-    return np.concatenate([np.arange(2, dtype=np.float32), *(part.detach().numpy().ravel() for part in parts)])
+    return np.concatenate(
+        [np.arange(2, dtype=np.float32), *(part.detach().numpy().ravel() for part in parts)]
+    )
 
 
 def pack(numbers: Array, places: Array, dtype: torch.dtype) -> Array:
     """Return `numbers[places]` as the tiles take it: float32 as it is, and bfloat16 as pairs in int32."""
     packed = torch.empty(len(places), dtype=dtype)
     bits = packed.view(torch.int32 if dtype == torch.float32 else torch.int16).numpy()
-    in_shares(lambda start, stop: _gather(numbers.view(np.int32), places[start:stop], bits[start:stop]), len(places))
+    in_shares(
+        lambda start, stop: _gather(numbers.view(np.int32), places[start:stop], bits[start:stop]), len(places)
+    )
     return bits.view(np.float32 if dtype == torch.float32 else np.int32)
 
 
@@ -36,11 +40,13 @@ def _gather(numbers: Array, places: Array, out: Array) -> None:
 
 
 def unpack_sum(partial: Array, places: Array, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    """Add up the threads' [threads, places] gradients in order, and return those of the parts. It overwrites the first."""
+    """Add up [threads, places] gradients in order, within the first row, and return those of the parts."""
     sizes = [2, *(shape.numel() for shape in shapes)]
     sums = np.empty(sum(sizes), np.float32)
     in_shares(lambda start, stop: _scatter_sums(partial, places, start, stop, sums), len(places))
-    return [part.view(shape) for part, shape in zip(torch.from_numpy(sums).split(sizes)[1:], shapes, strict=True)]
+    return [
+        part.view(shape) for part, shape in zip(torch.from_numpy(sums).split(sizes)[1:], shapes, strict=True)
+    ]
 
 
 @stage
