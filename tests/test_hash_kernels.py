@@ -128,13 +128,13 @@ def test_marching(space, spacing, share):
     )
     expected, scratch = march(rays, cells, settings), layout.new_scratch(0)
     grids, found = marching.pack_grids(cells.numpy(), settings), [[] for _ in rays]
-    volume = by_pointer(layout.Volume(rough_net(), network.new_matrices(False), grids, settings))
+    field = by_pointer(layout.MarchedField(rough_net(), network.new_matrices(False), grids, settings))
     out = np.full((len(rays), layout.IMAGE_COLUMNS), np.nan, np.float32)
-    live, start = marching.refill(volume, scratch, 0, rays.numpy(), 0, len(rays), out)
+    live, start = marching.refill(field, scratch, 0, rays.numpy(), 0, len(rays), out)
     while live:
         for lane, owner in enumerate(scratch.pool[layout.OWNER, :live].view(np.int32)):
             found[owner].append(scratch.pool[:3, lane].copy())
-        live, start = marching.refill(volume, scratch, live, rays.numpy(), start, len(rays), out)
+        live, start = marching.refill(field, scratch, live, rays.numpy(), start, len(rays), out)
     assert np.isfinite(out).all()
     counts = torch.bincount(expected.rays, minlength=len(found))
     assert [len(points) for points in found] == counts.tolist()

@@ -14,9 +14,12 @@ import torch
 from nerfkit.cameras.rays import Rays
 from nerfkit.compute.backend import choose_backend
 from nerfkit.compute.buffers import BufferPool
+from nerfkit.compute.cpu_adam import CpuAdam
+from nerfkit.compute.optimizers import DenseAdam
 from nerfkit.compute.work import Work
 from nerfkit.config.settings import ComputeSettings
 from nerfkit.errors import InputError
+from nerfkit.host.process_group import ProcessGroup
 from nerfkit.models.nerf.field import FieldShape, NerfField
 from nerfkit.models.nerf.kernels import autotune, blocked, reference
 from nerfkit.models.nerf.kernels.backend import requirements
@@ -313,3 +316,20 @@ def test_placing_samples_on_the_cpu_matches_its_twin():
     for uniform in (numbers[0], torch.linspace(0, 0.999, 40).expand(90, -1)):
         depths = [each.fine_depths(samples.depths, weights, uniform) for each in (ours, theirs)]
         torch.testing.assert_close(*depths, atol=1e-3, rtol=0)
+
+
+def test_adam_on_the_cpus_threads_is_torchs():
+    torch.manual_seed(0)
+    start = {"a": torch.randn(70, 3), "b": torch.randn(5)}
+    ours, theirs = (
+        kind({name: torch.nn.Parameter(each.clone()) for name, each in start.items()}, ProcessGroup(), False)
+        for kind in (CpuAdam, DenseAdam)
+    )
+    for is_finite in (True, True, False, True):
+        gradient = torch.randn(len(ours.gradient)) * torch.logspace(-10, 0, len(ours.gradient))
+        for each in (ours, theirs):
+            each.gradient += gradient
+            assert float(each.checksum()) == pytest.approx(float(gradient.norm()), rel=1e-5)
+            each.step(torch.tensor([0.01]), torch.tensor([0.5]), torch.tensor([is_finite]))
+    torch.testing.assert_close(ours.values, theirs.values)
+    torch.testing.assert_close(ours.state(), theirs.state(), rtol=1e-4, atol=0)

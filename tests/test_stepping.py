@@ -57,6 +57,7 @@ def test_the_fused_step_is_the_general_one(is_opaque, has_extra):
         trainer(
             store,
             **HASH,
+            precision="fp32",
             N_iters=100,
             refine_poses=is_opaque,
             exposure=is_opaque,

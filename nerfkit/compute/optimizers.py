@@ -13,6 +13,7 @@ from torch.optim.adam import adam
 
 from nerfkit.host.process_group import ProcessGroup
 
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 _ALIGN = 16  # floats, so that each parameter starts on a cache line
 
 
@@ -96,10 +97,10 @@ class DenseAdam(ParameterGroup):
                 capturable=True,
                 found_inf=None if on_host else (~is_finite).float().view(()),
                 lr=float(rate) if on_host else rate.view(()),
-                beta1=0.9,
-                beta2=0.999,
+                beta1=ADAM_BETAS[0],
+                beta2=ADAM_BETAS[1],
                 weight_decay=0.0,
-                eps=1e-8,
+                eps=ADAM_EPSILON,
                 amsgrad=False,
                 maximize=False,
             )

@@ -11,7 +11,7 @@ from nerfkit.models.base import Representation
 class AdamGroups:
     """An optimiser and a learning rate for each of a model's `get_param_groups`."""
 
-    def __init__(self, model: Representation) -> None:
+    def __init__(self, model: Representation, kind: type[DenseAdam] = DenseAdam) -> None:
         self._train = model.settings.train
         self._first_rates: list[float] = []
         names = {id(each): name for name, each in model.field_module.named_parameters()}
@@ -29,7 +29,7 @@ class AdamGroups:
         if not groups:
             raise InputError("the model has no parameter that requires a gradient")
         is_sharded = model.settings.compute.shard_optimizer
-        self.optimizers = [DenseAdam(group, model.backend.world, is_sharded) for group in groups]
+        self.optimizers = [kind(group, model.backend.world, is_sharded) for group in groups]
 
     def rates(self, step: int, elapsed: float) -> list[float]:
         train = self._train

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from nerfkit.compute.optimizers import DenseAdam
 from nerfkit.data.pixels import PixelStore
 from nerfkit.models.adam import AdamGroups
 from nerfkit.models.ray_model import RayModel, RaySchedule
@@ -26,7 +27,12 @@ class FieldSchedule(RaySchedule):
     """Adam on `N_rand` shuffled rays in each step. The occupancy grid is a visual hull, or is learned."""
 
     def __init__(
-        self, model: RayModel, sampler: RaySampler, store: PixelStore, state: Mapping[str, Tensor]
+        self,
+        model: RayModel,
+        sampler: RaySampler,
+        store: PixelStore,
+        state: Mapping[str, Tensor],
+        adam: type[DenseAdam] = DenseAdam,
     ) -> None:
         self._model = model
         self._sampler = sampler
@@ -34,7 +40,7 @@ class FieldSchedule(RaySchedule):
         if not train.no_batching and (train.precrop_iters or train.valid_ratio >= 0):
             log.info("precrop_iters and valid_ratio have no effect without no_batching.")
         self._set_up_skipping(store, state.get("quiet"))
-        self._adam = AdamGroups(model)
+        self._adam = AdamGroups(model, adam)
         self.optimizers = self._adam.optimizers
         self.pixels = PixelSampler(store, train, model.backend)
 

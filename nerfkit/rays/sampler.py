@@ -33,6 +33,7 @@ class SamplerKernels:
     """The operations of the sampler that a model may replace with kernels. These are plain torch."""
 
     has_fixed_shapes = False  # True if no shape may depend on the data, so that a CUDA graph can replay it
+    skips_misses = False  # True if `occupied` spends no time on what lies outside the grid
     # The most samples of an image that the field works on at once, however many it is given.
     image_block = sys.maxsize
 
@@ -186,7 +187,7 @@ class RaySampler:
         if grid is None:
             return self._occupied(rays, self.even.expand(count, 1, -1), None, kernels, None)
         probes = self._probes_in(grid)
-        if kernels.has_fixed_shapes or scouts is not None:
+        if kernels.has_fixed_shapes or scouts is not None or kernels.skips_misses:
             return self._occupied(rays, probes.expand(count, -1, -1), grid, kernels, scouts)
         near = torch.le(*grid.box_depths(rays)).nonzero()[:, 0]
         kept = self._occupied(rays.take(near), probes.expand(len(near), -1, -1), grid, kernels, None)

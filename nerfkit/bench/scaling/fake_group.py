@@ -19,6 +19,7 @@ class FakeProcessGroup(ProcessGroup):
     reduced_bytes: int = 0
     gathers: int = 0
     gathered_bytes: int = 0
+    exchanges: int = 0  # among the gathers
     first_collective_at: float | None = None  # the time of the first one since this was cleared
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -47,6 +48,7 @@ class FakeProcessGroup(ProcessGroup):
         own = buffers[self.rank]
         self._mark(own.device)
         self.gathers += 1
+        self.exchanges += 1
         self.gathered_bytes += own.nbytes
         for each in buffers:
             each.copy_(own)

@@ -48,6 +48,7 @@ class _Turn(NamedTuple):
     reduced_bytes: float
     gathers: float
     gathered_bytes: float
+    exchanges: float
 
 
 _SIZES = 0.5, 1.5  # as multiples of the default batch
@@ -174,6 +175,7 @@ class _Benchmark:
             gathers=first.gathers,
             gathered_bytes=line("fake", lambda turn: turn.gathered_bytes, RANKS),
             shape=self._shape(first.samples * RANKS / (_SIZES[0] * self._batch)),
+            exchanges=first.exchanges,
         )
         real = [turn.step_s for turn in self._turns["real", 1.0]]
         two_ranks = {"measured_step_s": statistics.median(real) if real else None}
@@ -219,7 +221,7 @@ class _Benchmark:
 
         def counters() -> list[float]:
             synchronize(backend.device)
-            sent = fake.reductions, fake.reduced_bytes, fake.gathers, fake.gathered_bytes
+            sent = fake.reductions, fake.reduced_bytes, fake.gathers, fake.gathered_bytes, fake.exchanges
             return [time.perf_counter(), 0.0, backend.work.samples, *sent]
 
         before = counters()

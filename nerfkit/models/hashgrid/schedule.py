@@ -64,7 +64,7 @@ _FROZEN_STEPS, _FROZEN_SHARE = 300, 0.15
 # A textureless surface could be fitted by a cloud at any depth, which the distortion loss prevents. It would also
 # harden the first floaters, so its weight rises from 0 over some steps.
 _DISTORTION_WEIGHT = 0.012  # for two samples that are as far apart as the cameras are from their subject
-_DISTORTION_STEPS = 4500
+_DISTORTION_STEPS = 1500
 
 # Restarting a model that has collapsed
 _MAX_RESTARTS = 3

@@ -112,7 +112,7 @@ class NerfModel(Model):
         return step, nerf_pytorch.PIXEL_SHIFT
 
     def new_schedule(self, store: PixelStore, state: Mapping[str, Tensor]) -> NerfSchedule:
-        return NerfSchedule(self, self.fields, store, state)
+        return NerfSchedule(self, self.fields, store, state, self.kernels.adam)
 
     def requirements(self, training: bool) -> Requirements:
         refines_poses = training and self.settings.train.refine_poses

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from nerfkit.compute.optimizers import DenseAdam
 from nerfkit.data.pixels import PixelStore
 from nerfkit.models.field_model import Model
 from nerfkit.models.field_schedule import FieldSchedule
@@ -23,10 +24,15 @@ class NerfSchedule(FieldSchedule):
     """The density is a ReLU, so a network in which it is zero everywhere gets no gradient."""
 
     def __init__(
-        self, model: Model, fields: Sequence[NerfField], store: PixelStore, state: Mapping[str, Tensor]
+        self,
+        model: Model,
+        fields: Sequence[NerfField],
+        store: PixelStore,
+        state: Mapping[str, Tensor],
+        adam: type[DenseAdam],
     ) -> None:
         had_grid = model.occupancy is not None
-        super().__init__(model, model.ray_sampler, store, state)
+        super().__init__(model, model.ray_sampler, store, state, adam)
         self._fields = fields
         self._dead_for = state["dead_for"].tolist() if "dead_for" in state else [0] * len(fields)
         if model.occupancy and not had_grid and not model.ray_sampler.updater:

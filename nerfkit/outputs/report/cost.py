@@ -54,6 +54,7 @@ class Costs(NamedTuple):
     gathers: float
     gathered_bytes: Line  # from each rank, by B / n
     shape: ModelShape
+    exchanges: float = 0.0  # those of the gathers that send no lengths first
 
     def as_json(self) -> dict[str, Any]:
         parts = self._asdict().items()
@@ -61,6 +62,7 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, entries: dict[str, Any]) -> "Costs":
+        entries = cls._field_defaults | entries
         return cls._make(
             kind(**entries[name]) if kind in (Line, ModelShape) else kind(entries[name])
             for name, kind in cls.__annotations__.items()
@@ -90,9 +92,11 @@ def data_parallel(costs: Costs, setting: Setting, is_sharded: bool = False) -> F
     memory = costs.shape.parameters * size * parameter_bytes + _activation_bytes(costs, setting) / n
     if n == 1:
         return Forecast(alone_s(costs, setting), 0.0, memory)
-    # A gather is a broadcast from each rank.
+    # A gather is an all-reduce of the lengths, and then a broadcast from each rank.
     gathered = costs.gathered_bytes.at(batch / n)
-    link_s = link.all_reduce_s(n, costs.reduced_bytes * size, costs.reductions)
+    link_s = link.all_reduce_s(
+        n, costs.reduced_bytes * size, costs.reductions + costs.gathers - costs.exchanges
+    )
     link_s += n * (costs.gathers * link.latency_s + gathered / link.bytes_per_s)
     if is_sharded:  # the ranks also exchange the updated weights
         link_s += n * link.send_s(gathered if costs.gathers > 0.5 else 4 * costs.shape.parameters * size / n)

@@ -6,9 +6,11 @@ import math
 import torch
 
 from nerfkit.cameras.rays import Rays
-from nerfkit.compute import devices
+from nerfkit.compute import cpu_adam, devices
 from nerfkit.compute.backend import Backend, Requirements
+from nerfkit.compute.cpu_adam import CpuAdam
 from nerfkit.compute.devices import DTYPES, has_precision
+from nerfkit.compute.optimizers import DenseAdam
 from nerfkit.compute.self_test.checks import SelfTestConfig
 from nerfkit.rays.kernels.types import PIXELS_CHECK
 from nerfkit.rays.sampler import SAMPLE_BYTES, plain_max_samples
@@ -65,6 +67,7 @@ class NerfKernels:
             self.for_images = kind(_tuned(backend.device, backend.precision)[1], backend.work)
             self.for_images.image_block = _CPU_BLOCK if backend.device.type == "cpu" else _GPU_BLOCK
         self.for_training = self.for_images
+        self.adam = CpuAdam if isinstance(self.for_images, CpuNerfRenderer) else DenseAdam
         if backend.budget:
             from .cuda.renderer import TritonNerfRenderer
 
@@ -81,6 +84,8 @@ class NerfKernels:
         network = network.map(lambda each: each.detach().requires_grad_())
         with torch.enable_grad():
             kernels.render(network, RaySamples(rays, ones, ones, ones > 0, ones), 0).colour.sum().backward()
+        if self.adam is CpuAdam:
+            cpu_adam.warm_up()
         devices.synchronize(self._device)
 
 

@@ -59,12 +59,12 @@ def _locate(code: Code, net: Any, scratch: Any, first: Value) -> None:
         (shares + level * CORNERS).set_rows(0, weights)
 
 
-def log_densities(code: Code, volume: Any, scratch: Any, first: Value, end: Value) -> Value:
+def log_densities(code: Code, field: Any, scratch: Any, first: Value, end: Value) -> Value:
     """Emit the logarithms of density for the pool's packet from column `first`, of those from 0 to `end` in turn.
 
     Its features stay in `blended`, and its geometry in the first packet of `activations`.
     """
-    net = volume.net
+    net = field.net
     table = net.table
     with code.when(first < 1):
         _locate(code, net, scratch, first)
@@ -81,7 +81,7 @@ def log_densities(code: Code, volume: Any, scratch: Any, first: Value, end: Valu
     with code.when(has_next):
         _locate(code, net, scratch, first + NATIVE)
     following = _located(scratch, has_next.choose(first + NATIVE, first))[0]
-    steps = network.fetching_steps(volume.matrices)
+    steps = network.fetching_steps(field.matrices)
     each = -(-(_LOOKUPS - _CACHED) // steps)
 
     def fetch(step: Value) -> None:
@@ -91,7 +91,7 @@ def log_densities(code: Code, volume: Any, scratch: Any, first: Value, end: Valu
 
     rows = Packet(scratch.activations)
     load_features(code, blended, NATIVE, rows)
-    network.density(code, volume.matrices, scratch, rows, fetch)
+    network.density(code, field.matrices, scratch, rows, fetch)
     return rows[GEOMETRY_AT].at_least(-LOGIT_LIMIT).at_most(LOGIT_LIMIT)
 
 
@@ -110,14 +110,14 @@ def store_features(code: Code, rows: Packet, features: Memory, capacity: Value) 
 
 
 @emitted
-def find_logits(code: Code, volume: Any, scratch: Any, points: Memory, count: Value, out: Memory) -> None:
+def find_logits(code: Code, field: Any, scratch: Any, points: Memory, count: Value, out: Memory) -> None:
     """Write the logarithms of density for at most POOL [count, 3] points. `out` is padded to whole packets."""
     with code.loop(count) as index:
         column = pool_packet(scratch, index)
         for axis in range(3):
             (column + (POINT + axis)).memory[0] = points[index * 3 + axis]
     with code.loop(count, NATIVE) as first:
-        out[first] = log_densities(code, volume, scratch, first, count)
+        out[first] = log_densities(code, field, scratch, first, count)
 
 
 def point_gradients(code: Code, net: Any, points: list[Value], gradients: Packet) -> list[Value]:

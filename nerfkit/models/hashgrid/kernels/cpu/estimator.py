@@ -17,9 +17,9 @@ from .layout import (
     POOL,
     TOTALS,
     TRACED_COLUMNS,
+    MarchedField,
     SavedSamples,
     Scratch,
-    Volume,
     pool_packet,
 )
 from .marching import refill
@@ -27,7 +27,7 @@ from .marching import refill
 
 @stage
 def trace(
-    volume: Volume,
+    field: MarchedField,
     scratch: Scratch,
     rays: Array,
     start: int,
@@ -41,13 +41,13 @@ def trace(
     end = saved.starts[task]
     live = evaluated = 0
     while True:
-        live, start = refill(volume, scratch, live, rays, start, stop, out)
+        live, start = refill(field, scratch, live, rays, start, stop, out)
         if not live:
             break
         if end + POOL + BLOCK > saved.starts[task + 1]:
             saved.counts[task] = -1
             return
-        end = _add_samples(volume, scratch, live, saved, end)
+        end = _add_samples(field, scratch, live, saved, end)
         evaluated += live
     _pad(saved, end, -end % BLOCK, owner)
     saved.counts[task] = end - saved.starts[task]
@@ -59,16 +59,16 @@ def kept_packet(saved: Any, first: Value) -> Packet:
 
 
 @emitted
-def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, saved: Any, kept: Value) -> Value:
+def _add_samples(code: Code, field: Any, scratch: Any, live: Value, saved: Any, kept: Value) -> Value:
     """Evaluate the pool's samples, and add them to their rays. Those that are kept go from `kept` to the result."""
-    marching = volume.marching
+    marching = field.marching
     floor = marching.min_transmittance
     end = Variable(kept)
     with code.loop(live, NATIVE) as first:
-        own = encoding.log_densities(code, volume, scratch, first, live).exp() * marching.thickness_scale
+        own = encoding.log_densities(code, field, scratch, first, live).exp() * marching.thickness_scale
         pool = pool_packet(scratch, first)
         seen, step, heading = pool + at.SEEN, pool[at.STEP], pool.rows(at.HEADING)
-        colours = network.colour(code, volume.matrices, scratch, Packet(scratch.activations), heading)
+        colours = network.colour(code, field.matrices, scratch, Packet(scratch.activations), heading)
 
         before, passed = pool[at.TRANSMITTANCE], (-own).exp()
         pool[at.TRANSMITTANCE] = after = before * passed
@@ -153,13 +153,13 @@ def set_upstream(ray: Memory, upstream: list[Value]) -> None:
 
 @emitted
 def backward(
-    code: Code, volume: Any, scratch: Any, saved: Any, task: Value, traced: Memory, sums: Memory, rigid: Any
+    code: Code, field: Any, scratch: Any, saved: Any, task: Value, traced: Memory, sums: Memory, rigid: Any
 ) -> None:
     """After `set_upstream`, replace a task's features with their gradients, and write the networks' to `sums`.
 
     The rays' gradient is added to [R, 6] `rigid`, unless that is None.
     """
-    matrices, capacity = volume.matrices, saved.rows.shape[1]
+    matrices, capacity = field.matrices, saved.rows.shape[1]
     with code.loop(types.WEIGHTS, NATIVE) as first:
         sums[first] = code.floats([0] * NATIVE)
     with code.loop(saved.counts[task], BLOCK) as block:
@@ -186,16 +186,16 @@ def backward(
             network.backward(code, matrices, scratch, rows, gradients, for_density)
             encoding.store_features(code, gradients, features, capacity)
             if rigid is not None:
-                _add_ray_gradients(code, volume, scratch, kept, gradients, rigid)
+                _add_ray_gradients(code, field, scratch, kept, gradients, rigid)
         network.add_weight_gradients(code, matrices, scratch, sums)
 
 
 def _add_ray_gradients(
-    code: Code, volume: Any, scratch: Any, kept: Packet, gradients: Packet, rigid: Memory
+    code: Code, field: Any, scratch: Any, kept: Packet, gradients: Packet, rigid: Memory
 ) -> None:
     """Add to the rays' gradients for translation and rotation, as `reference.marching.rigid_gradients` does."""
-    marching, points = volume.marching, kept.rows(at.POINT)
-    a, b, c = for_points = encoding.point_gradients(code, volume.net, points, gradients)
+    marching, points = field.marching, kept.rows(at.POINT)
+    a, b, c = for_points = encoding.point_gradients(code, field.net, points, gradients)
     x, y, z = places = [each + low for each, low in zip(points, marching.low, strict=True)]
     unit = (marching.radius > 0).choose(0.25 / (marching.radius * marching.radius), 0)
     square = (x * x + y * y + z * z) * unit

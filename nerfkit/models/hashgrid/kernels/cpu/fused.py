@@ -98,7 +98,7 @@ def forward_and_backward(job: StepJob, task: int, update: Update, numbers: Numbe
         training.trace_task(job, task, batch, update.traced, scratch)
     if numbers.learns and job.saved.counts[task] >= 0:
         _loss(update, numbers, task, start, stop)
-        estimator.backward(job.volume, scratch, job.saved, task, update.traced, job.sums[task], update.rigid)
+        estimator.backward(job.field, scratch, job.saved, task, update.traced, job.sums[task], update.rigid)
         _check(job.sums[task], update.faults[task:])
 
 

@@ -71,7 +71,7 @@ class Matrices(NamedTuple):
     units: np.ndarray  # for each matrix, the weight that an int16 of 1 stands for
 
 
-class Volume(NamedTuple):
+class MarchedField(NamedTuple):
     """All that is needed to trace a ray."""
 
     net: HashNet

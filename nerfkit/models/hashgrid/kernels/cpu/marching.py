@@ -17,7 +17,7 @@ from nerfkit.rays.kernels.types import DIRECTION, JITTER, RAY_COLUMNS
 from .. import types
 from ..types import Marching
 from . import layout as at
-from .layout import POOL, POOL_STRIDE, Grids, Scratch, Volume, pool_packet
+from .layout import POOL, POOL_STRIDE, Grids, MarchedField, Scratch, pool_packet
 
 _SPAN = 16
 _MAX_STEPS = 1 << 20
@@ -62,7 +62,7 @@ def _bricks(cells: Array) -> Array:
 
 @stage
 def refill(
-    volume: Volume, scratch: Scratch, live: int, rays: Array, start: int, stop: int, out: Array
+    field: MarchedField, scratch: Scratch, live: int, rays: Array, start: int, stop: int, out: Array
 ) -> tuple[int, int]:
     """Give each of the pool's `live` rays its next sample, and top the pool up with those from `start` to `stop`.
 
@@ -73,13 +73,13 @@ def refill(
     while True:
         searching = _list_searching(scratch, first, live)
         while searching:
-            searching = _search(volume.grids, scratch, searching)
+            searching = _search(field.grids, scratch, searching)
         live = _retire(scratch, first, live, out, out.shape[1])
         _take_steps(scratch, first, live)
         if start == stop or live + _LAUNCHED > POOL:
             return live, start
         count = min(stop - start, POOL - live)
-        _launch(volume, scratch, live, rays, rays.shape[1], start, count, out.shape[1])
+        _launch(field, scratch, live, rays, rays.shape[1], start, count, out.shape[1])
         first, live, start = live, live + count, start + count
 
 
@@ -87,14 +87,14 @@ def _dot(a: list[Value], b: list[Value]) -> Value:
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
-def _straight(volume: Any, pool: Packet, origin: list[Value], direction: list[Value], length: Value) -> None:
-    marching = volume.marching
+def _straight(field: Any, pool: Packet, origin: list[Value], direction: list[Value], length: Value) -> None:
+    marching = field.marching
     starts = [each - low for each, low in zip(origin, marching.low, strict=True)]
     enter, leave = marching.near.broadcast(NATIVE), marching.far.broadcast(NATIVE)
     for axis, (start, along) in enumerate(zip(starts, direction, strict=True)):
         inverse = 1 / ((along < 0) | (along > 0)).choose(along, 1e-20)  # avoids 0 / 0 on a face
         one = -start * inverse
-        other = ((volume.grids.shapes[axis] + 1).floats() * marching.side - start) * inverse
+        other = ((field.grids.shapes[axis] + 1).floats() * marching.side - start) * inverse
         enter, leave = enter.at_least(one.at_most(other)), leave.at_most(one.at_least(other))
     step = marching.spacing / length
     zero = length * 0
@@ -125,9 +125,9 @@ def _curved(marching: Any, pool: Packet, origin: list[Value], heading: list[Valu
     pool.set_rows(at.E, [bend, enter, step, (leave - enter) / step])
 
 
-def _plan(code: Code, volume: Any, pool: Packet, rays: list[Value]) -> Value:
+def _plan(code: Code, field: Any, pool: Packet, rays: list[Value]) -> Value:
     """Fill in a packet's paths and headings, from its RAY_COLUMNS. Returns the directions' lengths."""
-    marching = volume.marching
+    marching = field.marching
     origin, direction = rays[:DIRECTION], rays[DIRECTION:JITTER]
     length = _dot(direction, direction).sqrt()
     heading = [along * (1 / length) for along in direction]
@@ -135,17 +135,17 @@ def _plan(code: Code, volume: Any, pool: Packet, rays: list[Value]) -> Value:
     with code.when(marching.radius > 0):
         _curved(marching, pool, origin, heading, length)
     with code.when(~(marching.radius > 0)):
-        _straight(volume, pool, origin, direction, length)
+        _straight(field, pool, origin, direction, length)
     steps = pool[at.LENGTH] - rays[JITTER]
     pool[at.LENGTH] = (steps > 0).choose(-(-steps.at_most(_MAX_STEPS)).floor(), 0).integers()
     pool[at.U0] += rays[JITTER] * pool[at.DU]
     return length
 
 
-def depths_at(code: Code, volume: Any, pool: Packet, rays: list[Value], steps: Value) -> Value:
+def depths_at(code: Code, field: Any, pool: Packet, rays: list[Value], steps: Value) -> Value:
     """Emit the depths of a packet's steps, which need not be whole. It overwrites `pool`."""
-    marching = volume.marching
-    length = _plan(code, volume, pool, rays)
+    marching = field.marching
+    length = _plan(code, field, pool, rays)
     origin, heading, u = rays[:DIRECTION], pool.rows(at.HEADING), pool[at.U0] + steps * pool[at.DU]
     ends = (pool[at.A + n] + pool[at.B + n] * u + low - origin[n] for n, low in enumerate(marching.low))
     closest = _dot([centre - each for centre, each in zip(marching.centre, origin, strict=True)], heading)
@@ -157,7 +157,7 @@ def depths_at(code: Code, volume: Any, pool: Packet, rays: list[Value], steps: V
 @emitted
 def _launch(
     code: Code,
-    volume: Any,
+    field: Any,
     scratch: Any,
     live: Value,
     rays: Memory,
@@ -167,14 +167,14 @@ def _launch(
     width: Value,
 ) -> None:
     """Add `count` rays to the pool."""
-    marching = volume.marching
+    marching = field.marching
     with code.loop(count, NATIVE) as first:
         with code.loop(NATIVE) as lane:
             ray = start + (first + lane).at_most(count - 1)
             scratch.blended[lane * RAY_COLUMNS] = rays.vector(ray * stride, RAY_COLUMNS)
         columns = columns_of(scratch.blended, RAY_COLUMNS)
         pool, jitter = pool_packet(scratch, live + first), columns[JITTER:]
-        _plan(code, volume, pool, columns)
+        _plan(code, field, pool, columns)
         zero, one = code.lanes() * 0, code.floats([1] * NATIVE)
         pool.set_rows(at.STRETCH, [zero - _SPAN * _SPAN, zero, zero, zero, code.lanes() + (start + first)])
         pool[at.TRANSMITTANCE], pool[at.FAINT] = one, jitter[1]
@@ -274,8 +274,8 @@ def _retire(code: Code, scratch: Any, start: Value, end: Value, out: Memory, wid
                     row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
         order, count = code.compaction(is_held & has_step)
         target = pool_packet(scratch, kept.get())
-        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as field:
-            target[field + at.A] = pool[field + at.A].permuted(order)
+        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as moved:
+            target[moved + at.A] = pool[moved + at.A].permuted(order)
         kept.set(kept.get() + count)
     return kept.get()
 

@@ -33,7 +33,7 @@ from ..types import (
     count_work,
 )
 from . import fused, layout, muon, network, tracing, training
-from .layout import TRACED_COLUMNS, Volume
+from .layout import TRACED_COLUMNS, MarchedField
 from .marching import pack_grids
 from .rmsprop import CpuSparseRmsprop
 from .training import StepJob
@@ -66,7 +66,7 @@ class CpuHashRenderer(HashRenderer):
     def set_grid(self, cells: Tensor, marching: Marching, time_to_live: Tensor | None = None) -> None:
         super().set_grid(cells, marching, time_to_live)
         grids = pack_grids(cells.contiguous().numpy(), marching)
-        self._volume = by_pointer(Volume(self._arrays, self._matrices, grids, marching))
+        self._field = by_pointer(MarchedField(self._arrays, self._matrices, grids, marching))
         if self._job:
             self._job = self._new_job(self._job.saved)
 
@@ -81,7 +81,7 @@ class CpuHashRenderer(HashRenderer):
     def log_density(self, points: Tensor) -> Tensor:
         where = _floats(points)
         out = np.empty(len(points) + NATIVE, np.float32)
-        self._run(lambda scratch, counter: tracing.find_logits(self._volume, where, out, scratch, counter))
+        self._run(lambda scratch, counter: tracing.find_logits(self._field, where, out, scratch, counter))
         count_work(self.work, len(points), 0)
         return torch.from_numpy(out[: len(points)])
 
@@ -94,7 +94,7 @@ class CpuHashRenderer(HashRenderer):
         task_rays = min(max(count // (_TASKS_PER_THREAD * self._threads), layout.POOL), layout.IMAGE_TASK)
         given = _floats(origins), _floats(rays.directions), width, float(background), task_rays
         image = by_pointer(tracing.Image._make([*given, *sight[:2], sight.depth[: count * with_depth]]))
-        while min(counts := self._run(lambda *own: tracing.render(self._volume, image, *own)))[0] < 0:
+        while min(counts := self._run(lambda *own: tracing.render(self._field, image, *own)))[0] < 0:
             self._grow()
         kept, evaluated = map(sum, zip(*counts, strict=True))
         count_work(self.work, evaluated, kept)
@@ -206,7 +206,7 @@ class CpuHashRenderer(HashRenderer):
         shares = np.cumsum([0, *sizes]) / sizes.sum()
         saved = saved or layout.new_saved_samples(shares, self._capacity)
         sums, counters = aligned((len(sizes), WEIGHTS), np.float32), aligned((3, 8), np.int64)
-        return by_pointer(StepJob(self._volume, self.time_to_live.numpy(), shares, saved, sums, counters))
+        return by_pointer(StepJob(self._field, self.time_to_live.numpy(), shares, saved, sums, counters))
 
     def _run(self, work: Callable[[layout.Scratch, np.ndarray], T]) -> list[T]:
         network.arrange(self._arrays.weights, self._matrices)

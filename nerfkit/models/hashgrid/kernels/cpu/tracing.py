@@ -19,7 +19,7 @@ from nerfkit.rays.kernels.types import DIRECTION, RAY_COLUMNS
 from ..types import GEOMETRY, OPACITY
 from . import encoding, network
 from . import layout as at
-from .layout import IMAGE_COLUMNS, POOL, Scratch, Volume, pool_packet
+from .layout import IMAGE_COLUMNS, POOL, MarchedField, Scratch, pool_packet
 from .marching import depths_at, refill
 
 _BAND = 16  # rows of an image
@@ -39,16 +39,16 @@ class Image(NamedTuple):
 
 
 @stage
-def find_logits(volume: Volume, points: Array, out: Array, scratch: Scratch, counter: Array) -> None:
+def find_logits(field: MarchedField, points: Array, out: Array, scratch: Scratch, counter: Array) -> None:
     while True:
         first = fetch_add(counter) * POOL
         if first >= len(points):
             return
-        encoding.find_logits(volume, scratch, points[first], min(POOL, len(points) - first), out[first:])
+        encoding.find_logits(field, scratch, points[first], min(POOL, len(points) - first), out[first:])
 
 
 @stage
-def render(volume: Volume, image: Image, scratch: Scratch, counter: Array) -> tuple[int, int]:
+def render(field: MarchedField, image: Image, scratch: Scratch, counter: Array) -> tuple[int, int]:
     """Render tasks until none is left. Returns this thread's samples kept, or -1 if they do not fit, and evaluated."""
     all_kept = evaluated = 0
     while True:
@@ -59,16 +59,16 @@ def render(volume: Volume, image: Image, scratch: Scratch, counter: Array) -> tu
         _take_rays(image, scratch, first, count)
         start = live = kept = coloured = 0
         while True:
-            live, start = refill(volume, scratch, live, scratch.rays, start, count, scratch.seen)
+            live, start = refill(field, scratch, live, scratch.rays, start, count, scratch.seen)
             if kept + 2 * POOL > scratch.shown.shape[1]:
                 return -1, 0
-            kept = _add_samples(volume, scratch, live, coloured, kept)
-            coloured = _colour(volume, scratch, coloured, kept & -NATIVE if live else kept)
+            kept = _add_samples(field, scratch, live, coloured, kept)
+            coloured = _colour(field, scratch, coloured, kept & -NATIVE if live else kept)
             evaluated += live
             if not live:
                 break
         _composite(scratch, kept)
-        _write_pixels(volume, image, scratch, count)
+        _write_pixels(field, image, scratch, count)
         all_kept += kept
 
 
@@ -94,12 +94,12 @@ def _take_rays(code: Code, image: Any, scratch: Any, first: Value, count: Value)
 
 
 @emitted
-def _write_pixels(code: Code, volume: Any, image: Any, scratch: Any, count: Value) -> None:
+def _write_pixels(code: Code, field: Any, image: Any, scratch: Any, count: Value) -> None:
     with code.when(image.depth.shape[0] > 0):
         with code.loop(count, NATIVE) as first:
             rays = columns_of(scratch.rays + first * RAY_COLUMNS, RAY_COLUMNS)
             steps = scratch.middles.vector(first, NATIVE)
-            scratch.middles[first] = depths_at(code, volume, pool_packet(scratch, first * 0), rays, steps)
+            scratch.middles[first] = depths_at(code, field, pool_packet(scratch, first * 0), rays, steps)
         with code.loop(count) as index:
             is_hit = scratch.seen[index * IMAGE_COLUMNS + OPACITY] > 0
             image.depth[scratch.pixels[index]] = is_hit.choose(scratch.middles[index], 0)
@@ -119,12 +119,12 @@ def _shown(scratch: Any, first: Value) -> Packet:
 
 
 @emitted
-def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, coloured: Value, kept: Value) -> Value:
+def _add_samples(code: Code, field: Any, scratch: Any, live: Value, coloured: Value, kept: Value) -> Value:
     """Evaluate the pool's samples, thin them as `reference.renderer.thin` does, and return the new count kept."""
-    marching = volume.marching
+    marching = field.marching
     end = Variable(kept)
     with code.loop(live, NATIVE) as first:
-        own = encoding.log_densities(code, volume, scratch, first, live).exp() * marching.thickness_scale
+        own = encoding.log_densities(code, field, scratch, first, live).exp() * marching.thickness_scale
         pool = pool_packet(scratch, first)
         before = pool[at.TRANSMITTANCE]
         pool[at.TRANSMITTANCE] = before * (-own).exp()
@@ -150,13 +150,13 @@ def _add_samples(code: Code, volume: Any, scratch: Any, live: Value, coloured: V
 
 
 @emitted
-def _colour(code: Code, volume: Any, scratch: Any, start: Value, end: Value) -> Value:
+def _colour(code: Code, field: Any, scratch: Any, start: Value, end: Value) -> Value:
     """Colour the kept samples from `start` to `end`, which is returned. Those after it go on waiting."""
     rows = Packet(scratch.activations)
     with code.loop(end - start, NATIVE) as first:
         waiting = _waiting(scratch, first)
         rows.set_rows(at.GEOMETRY_AT, waiting.rows(0, GEOMETRY))
-        colours = network.colour(code, volume.matrices, scratch, rows, waiting.rows(GEOMETRY))
+        colours = network.colour(code, field.matrices, scratch, rows, waiting.rows(GEOMETRY))
         shown = _shown(scratch, start + first)
         shown.set_rows(at.SHOWN_COLOUR, (each * shown[at.SHOWN_WEIGHT] for each in colours))
     _waiting(scratch, 0).set_rows(0, _waiting(scratch, end - start).rows(0, GEOMETRY + 3))

@@ -11,13 +11,13 @@ from nerfkit.compute.vectors import Code, Memory, Value, emitted, fetch_add
 
 from ..types import GRADIENT_COLUMNS
 from . import estimator
-from .layout import TRACED_COLUMNS, SavedSamples, Scratch, Volume
+from .layout import TRACED_COLUMNS, MarchedField, SavedSamples, Scratch
 
 
 class StepJob(NamedTuple):
     """What all the threads share, and what lasts from step to step."""
 
-    volume: Volume
+    field: MarchedField
     time_to_live: Array
     shares: Array  # [tasks + 1] how far through the batch each task begins
     saved: SavedSamples
@@ -34,8 +34,8 @@ def rays_of(job: StepJob, task: int, rays: int) -> tuple[int, int]:
 @stage
 def trace_task(job: StepJob, task: int, rays: Array, traced: Array, scratch: Scratch) -> None:
     start, stop = rays_of(job, task, len(rays))
-    estimator.trace(job.volume, scratch, rays, start, stop, traced, job.saved, task)
-    estimator.renew_cells(job.saved, task, job.volume.marching.side, job.time_to_live)
+    estimator.trace(job.field, scratch, rays, start, stop, traced, job.saved, task)
+    estimator.renew_cells(job.saved, task, job.field.marching.side, job.time_to_live)
 
 
 @stage
@@ -57,7 +57,7 @@ def backward(job: StepJob, traced: Array, upstream: Array, rigid: Array | None, 
             return
         start, stop = rays_of(job, task, len(traced))
         _set_upstream(traced, upstream, start, stop)
-        estimator.backward(job.volume, scratch, job.saved, task, traced, job.sums[task], rigid)
+        estimator.backward(job.field, scratch, job.saved, task, traced, job.sums[task], rigid)
 
 
 @emitted

@@ -14,7 +14,7 @@ from nerfkit.rays.kernels.types import PIXELS_CHECK
 
 from ..optimizers import SparseRmsprop
 from ..reference.renderer import TorchHashRenderer
-from ..renderer import HashRenderer, unjittered
+from ..renderer import HashRenderer
 from ..types import NETWORK_CHECK, RMSPROP_CHECK, HashNet
 from . import checks
 from .checks import CURVED, rough_net
@@ -77,7 +77,7 @@ def check_whole_pass(setup: CheckSetup) -> None:
             jitter.copy_(batch[0]), upstream.copy_(batch[1])
             graphs.run("pass", job) if is_ours else job()
         with torch.no_grad():
-            image = renderer.render(unjittered(rays))[:, :4]
+            image = torch.column_stack(renderer.see(rays, 0.0, with_depth=False)[:2])
             return [image, renderer.log_density(rays.origins.abs()), optimizer.gradient, *sums]
 
     inputs = "table", "weights", "origins", "directions"

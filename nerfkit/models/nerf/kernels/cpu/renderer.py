@@ -35,6 +35,8 @@ class _Packed(NamedTuple):
 
 
 class CpuNerfRenderer(NerfRenderer):
+    skips_misses = True
+
     def __init__(self, kernel: Kernel, work: Work) -> None:
         super().__init__(kernel, work)
         self.occupied = sampling.occupied

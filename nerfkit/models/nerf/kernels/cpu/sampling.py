@@ -30,8 +30,15 @@ def occupied(cells: Tensor, low: Tensor, side: float, rays: Rays, probes: Tensor
 def _look_up(cells: Array, lines: Array, probes: Array, start: int, stop: int, kept: Array) -> None:
     for ray in range(start, stop):
         line, own = lines[ray], probes[min(ray, len(probes) - 1)]
-        for sample in range(own.shape[1]):
-            for probe in range(len(own)):
+        enter, leave = -np.inf, np.inf
+        for axis in range(3):  # with a cell to spare
+            inverse = 1 / (np.float64(line[3 + axis]) + 1e-30)
+            one, other = (-1 - line[axis]) * inverse, (cells.shape[axis] + 1 - line[axis]) * inverse
+            enter, leave = max(enter, min(one, other)), min(leave, max(one, other))
+        for probe in range(len(own) if enter < leave else 0):
+            for sample in range(own.shape[1]):
+                if not enter < own[probe, sample] < leave or kept[ray, sample]:
+                    continue
                 x = line[0] + line[3] * own[probe, sample]
                 y = line[1] + line[4] * own[probe, sample]
                 z = line[2] + line[5] * own[probe, sample]
@@ -41,7 +48,7 @@ def _look_up(cells: Array, lines: Array, probes: Array, start: int, stop: int, k
                     and 0 <= y < _F(cells.shape[1])
                     and 0 <= z < _F(cells.shape[2])
                 ):
-                    kept[ray, sample] |= cells[np.uint32(x), np.uint32(y), np.uint32(z)]
+                    kept[ray, sample] = cells[np.uint32(x), np.uint32(y), np.uint32(z)]
 
 
 def uniforms(key: int | Tensor, rays: Tensor, count: int = 8) -> Tensor:

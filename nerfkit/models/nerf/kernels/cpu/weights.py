@@ -1,5 +1,6 @@
 """Moving the weights to and from the tiles' order, on every thread. In torch it would be a tenth of a step."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,15 @@ _CHUNK = 1024
 
 def joined(parts: Sequence[Tensor]) -> Array:
     """Return the numbers that the places of `as_chain` count through."""
-    return np.concatenate(
-        [np.arange(2, dtype=np.float32), *(part.detach().numpy().ravel() for part in parts)]
-    )
+    arrays = [np.arange(2, dtype=np.float32), *(part.detach().numpy() for part in parts)]
+    starts = [0, *itertools.accumulate(each.size for each in arrays)]
+    numbers = np.empty(starts[-1], np.float32)
+
+    def copy(first: int, end: int) -> None:
+        np.concatenate(arrays[first:end], axis=None, out=numbers[starts[first] : starts[end]])
+
+    in_shares(copy, len(arrays))
+    return numbers
 
 
 def pack(numbers: Array, places: Array, dtype: torch.dtype) -> Array:
