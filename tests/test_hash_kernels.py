@@ -19,6 +19,7 @@ from nerfkit.cameras.rays import Rays, camera_table
 from nerfkit.compute.chunks import ChunkSizes
 from nerfkit.compute.random import uniforms
 from nerfkit.compute.structs import by_pointer
+from nerfkit.compute.vectors import HAS_INT16
 from nerfkit.compute.work import Work
 from nerfkit.data.pixels import PixelStore
 from nerfkit.host.process_group import ProcessGroup
@@ -366,9 +367,9 @@ def test_a_whole_step_on_a_gpu():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {network.NATIVE}))
-def test_the_register_width_of_other_processors(tmp_path, lanes):
-    """NEON's, AVX2's and AVX-512's layouts all run here, because LLVM splits or widens vectors as it must."""
+@pytest.mark.skipif(network.NATIVE == 16, reason="every other test has this width")
+def test_the_register_width_of_avx512(tmp_path, lanes=16):
+    """That layout runs anywhere, because LLVM splits vectors as it must."""
     shutil.copytree(Path(network.__file__).parents[4], tmp_path / "nerfkit")
     source = tmp_path / "nerfkit" / "compute" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
@@ -381,3 +382,21 @@ def test_the_register_width_of_other_processors(tmp_path, lanes):
     environment = os.environ | {"PYTHONPATH": paths, "NERFKIT_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.split() == [str(lanes)] * 2, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not HAS_INT16, reason="needs a processor that can run AVX2")
+@pytest.mark.parametrize(
+    ("name", "features", "expected"), [("haswell", "+avx,+avx2,+fma", "8 True"), ("generic", "", "4 False")]
+)
+def test_the_instructions_of_other_processors(tmp_path, name, features, expected):
+    """LLVM is held to AVX2 without VNNI, or to plain vectors of four floats."""
+    script = (
+        "from tests.test_hash_kernels import *\n"
+        "test_a_whole_step(), test_a_whole_step_in_int16(), test_sampling_pixels(True, True)\n"
+        "print(network.NATIVE, HAS_INT16)"
+    )
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NERFKIT_CACHE": str(tmp_path)}
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[1]
+    done = subprocess.run(command, cwd=root, env=os.environ | target, capture_output=True, text=True)
+    assert done.stdout.strip() == expected, done.stderr

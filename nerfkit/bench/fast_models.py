@@ -1,4 +1,4 @@
-"""The hash and splat models on Easyship: the default path against the reference backend, and against one thread."""
+"""The hash and splat models on Easyship: the default path against the reference backend, one thread and an extra loss."""
 
 import logging
 import time
@@ -15,6 +15,7 @@ from nerfkit.models.base import Representation
 from nerfkit.models.hashgrid.settings import HASH_RATE
 from nerfkit.models.registry import new_model
 from nerfkit.outputs.renderer import Renderer
+from nerfkit.rays.output import RayOutput
 from nerfkit.runs.checkpoint import Checkpoint
 from nerfkit.training.meter import Meter
 from nerfkit.training.trainer import Trainer, timed_step
@@ -72,6 +73,8 @@ def _time(trainer: Trainer, store: PixelStore, after: int, plan: TimingPlan, rat
     cases = {"reference": ("reference", all_threads), "default": ("auto", all_threads)}
     if default.device.type == "cpu" and all_threads > 1:
         cases["one_thread"] = "auto", 1
+    if model.fuses_extra_loss:
+        cases["extra_loss"] = "auto", all_threads
     meters = {name: Meter() for name in cases}
     runs = {}
     try:
@@ -79,7 +82,7 @@ def _time(trainer: Trainer, store: PixelStore, after: int, plan: TimingPlan, rat
             torch.set_num_threads(threads)
             state = trainer.state()
             model.prepare(settings.changed(backend=backend).compute, training=True, fused=True)
-            trainer = Trainer(model, store, state)
+            trainer = Trainer(model, store, state, _solid if name == "extra_loss" else None)
             for _ in range(1 if default.device.type == "cpu" else _GPU_WARM_UP):  # fills the caches
                 trainer.step(step, 0)
                 step += 1
@@ -97,6 +100,10 @@ def _time(trainer: Trainer, store: PixelStore, after: int, plan: TimingPlan, rat
         runs[name] |= {**rates, "speedup": speedup}
     model.use_backend(default)
     return {"runs": runs, "render": _time_render(Renderer(model), store.cameras[0])}
+
+
+def _solid(output: RayOutput, batch: object) -> torch.Tensor:
+    return 1e-3 * (output.opacity * (1 - output.opacity)).mean()
 
 
 def _time_render(renderer: Renderer, camera: Camera) -> dict[str, float]:

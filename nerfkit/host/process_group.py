@@ -54,6 +54,10 @@ class ProcessGroup:
         else:
             self.sum_(tensor)
 
+    def join_later(self, tensor: Tensor) -> None:
+        """Do the same for a tensor whose every row is 0 on all the ranks but one."""
+        self.sum_later(tensor)
+
     def finish_sums(self) -> None:
         if self._later:
             self._give_sums(self.sum_(self._joined_later()))

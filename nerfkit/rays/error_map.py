@@ -58,7 +58,7 @@ class ErrorMap:
         self._step_errors.index_copy_(0, batch.index, torch.stack([tiles, errors], dim=1))
 
     def all_reduce(self, world: ProcessGroup) -> None:
-        world.sum_later(self._step_errors)  # a row is 0 on every rank but its own
+        world.join_later(self._step_errors)
 
     def finish_step(self, is_finite: Tensor) -> None:
         """Move each tile's error towards that of the step's last ray in it."""

@@ -29,6 +29,10 @@ class FakeProcessGroup(ProcessGroup):
         self._mark(tensor.device)
         super().sum_later(tensor)
 
+    def join_later(self, tensor: Tensor) -> None:
+        """The other ranks' rows stay 0."""
+        self.sum_later(tensor.clone())
+
     def max_(self, tensor: Tensor) -> Tensor:
         self._mark(tensor.device)
         self.reductions += 1

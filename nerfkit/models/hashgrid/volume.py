@@ -134,8 +134,9 @@ class HashVolume(RayModel):
             if self.occupancy is None or not self.occupancy.cells.any():
                 raise RunError("the model's occupancy grid is empty. Training refills it")
             marching = self.marching(training=False)
-            if exact:  # no faint samples are merged
-                marching = marching._replace(min_transmittance=1e-4, min_weight=1e-6)
+            if exact:  # only those samples are merged whose weights are lost in the products' rounding
+                min_weight = 2e-4 if self.backend.precision == "int16" and not differentiable else 1e-6
+                marching = marching._replace(min_transmittance=1e-4, min_weight=min_weight)
             renderer = new_renderer(self.backend, self.field.net(), differentiable)
             renderer.set_grid(self.occupancy.cells, marching)
             self._image_renderer = made_from, renderer
