@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nerfkit.cameras import camera as inner
 from nerfkit.cameras.lens import Lens
-from nerfkit.cameras.rays import camera_table, local_directions
+from nerfkit.cameras.rays import camera_table, local_directions, pinhole_directions
 from nerfkit.errors import InputError
 
 
@@ -45,11 +45,15 @@ class Camera:
 
         A direction has length 1 along the camera's axis, so that a ray's parameter is depth. A fisheye's has length 1.
         """
-        pixels = torch.arange(self.width * self.height)
-        columns, rows = pixels % self.width + 0.5, pixels // self.width + 0.5
         pose = self.pose if self.pose.is_floating_point() else self.pose.float()
-        local = local_directions(camera_table([unwrapped(self)]), columns, rows).to(pose)
-        directions = (local @ pose[:3, :3].T).view(self.height, self.width, 3)
+        camera = unwrapped(self)
+        if any(camera.lens):
+            pixels = torch.arange(self.width * self.height)
+            columns, rows = pixels % self.width + 0.5, pixels // self.width + 0.5
+            local = local_directions(camera_table([camera]), columns, rows).to(pose)
+            directions = (local @ pose[:3, :3].T).view(self.height, self.width, 3)
+        else:
+            directions = pinhole_directions(camera, pose[:3, :3])
         return pose[:3, 3].expand_as(directions), directions
 
     def resized(self, width: int, height: int) -> "Camera":

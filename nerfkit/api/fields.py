@@ -3,6 +3,7 @@
 R  rays      S  samples on each
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -87,6 +88,8 @@ def flat_rays(origins: Tensor, directions: Tensor) -> tuple[Rays, torch.Size]:
         raise InputError(
             f"origins and directions must be [..., 3], not {list(origins.shape)} and {list(directions.shape)}"
         )
-    if not (origins.isfinite().all() and directions.isfinite().all() and directions.any(dim=-1).all()):
+    x, y, z = directions.detach().abs().unbind(dim=-1)
+    sizes = x + y + z  # for a whole image, `isfinite` and `any` on every number would be a tenth of its time
+    if not (origins.detach().float().sum().isfinite() and ((sizes > 0) & (sizes < math.inf)).all()):
         raise InputError("origins and directions must be finite, and no direction may be zero")
     return Rays(*(each.reshape(-1, 3) for each in both)), both[0].shape[:-1]

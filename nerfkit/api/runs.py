@@ -100,8 +100,12 @@ class Run:
         rays, shape = flat_rays(origins, directions)
         if self.origin.any():
             rays = rays._replace(origins=_less(rays.origins, self.origin))
-        options = RenderOptions(exact=True, camera_range=self._camera_range)
-        parts = zip(*(part.float().to(self.device).split(_RAYS_AT_ONCE) for part in rays), strict=True)
+        width = shape[-1] if len(shape) > 1 and 0 < shape[-1] <= _RAYS_AT_ONCE else 1
+        options = RenderOptions(exact=True, camera_range=self._camera_range, width=width)
+        parts = zip(
+            *(part.float().to(self.device).split(_RAYS_AT_ONCE // width * width) for part in rays),
+            strict=True,
+        )
         sights = [RayModel.render_rays(model, Rays(*part), options) for part in parts]
         # Rays that all miss have a gradient of 0, and not none.
         inputs = [each for each in (*rays, *model.parameters()) if each.requires_grad]

@@ -1,4 +1,4 @@
-"""The hash and splat models on Easyship: the default path against the reference backend, one thread and an extra loss."""
+"""The hash and splat models on Easyship: the default path against the reference backend and other cases."""
 
 import logging
 import time

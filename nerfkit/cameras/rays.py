@@ -67,22 +67,23 @@ def camera_rays(camera: Camera, pixels: Tensor | None = None, device: torch.devi
     """Return rays on `device` for the given pixel indices of one camera, or for all."""
     place = _HOST if device.type == "mps" else device  # They are worked out in float64, which MPS lacks.
     if pixels is None and not any(camera.lens):
-        return _pinhole_rays(camera, place).to(device)
+        pose = torch.tensor(camera.pose[:3], dtype=torch.float64, device=place)
+        directions = pinhole_directions(camera, pose[:, :3]).float().view(-1, 3).to(device)
+        return Rays(pose[:, 3].float().to(device).expand_as(directions), directions)
     pixels = torch.arange(camera.pixels, device=place) if pixels is None else pixels.to(place)
     return pixel_rays(camera_table([camera]).to(place), pixels).to(device)
 
 
-def _pinhole_rays(camera: Camera, device: torch.device) -> Rays:
-    """Return every pixel's ray. Its direction is a term for its row plus one for its column, which is quicker."""
-    right, up, back, position = torch.tensor(camera.pose[:3].T, dtype=torch.float64, device=device)
+def pinhole_directions(camera: Camera, rotation: Tensor) -> Tensor:
+    """Return every pixel's [height, width, 3] direction under a [3, 3] `rotation`, in which it is differentiable.
+
+    Without a lens, a direction is a term for its row plus one for its column, which is quicker than `pixel_rays`.
+    """
+    right, up, back = rotation.T
     columns, rows = (
-        torch.arange(size, device=device).double() + 0.5 for size in (camera.width, camera.height)
+        torch.arange(size, device=rotation.device).to(rotation) + 0.5
+        for size in (camera.width, camera.height)
     )
     across = torch.outer((columns - camera.cx) / camera.fx, right) - back
     down = torch.outer((camera.cy - rows) / camera.fy, up)
-    directions = torch.empty(camera.pixels, 3, device=device)
-    for axis in range(3):
-        torch.add(
-            down[:, axis, None], across[:, axis], out=directions[:, axis].view(camera.height, camera.width)
-        )
-    return Rays(position.float().expand_as(directions), directions)
+    return down[:, None] + across

@@ -35,5 +35,7 @@ class CameraRange(NamedTuple):
 
     def shifts(self, origins: Tensor, near: float) -> Tensor:
         """Return the [R] depths by which rays from [R, 3] origins slide."""
+        if len(origins) > 1 and not origins.stride(0):  # one camera's
+            return self.shifts(origins[:1], near).expand(len(origins))
         distances = (origins - origins.new_tensor(self.centre)).norm(dim=1)
         return (distances - distances.clamp(self.nearest, self.farthest)).clamp(min=(NEAREST - 1) * near)
