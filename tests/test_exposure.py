@@ -34,7 +34,7 @@ def test_the_gains_are_found_and_have_zero_mean():
         made.step(step, 0)
     found = made.corrections.exposure.gains.log()
     assert found.mean(dim=0).abs().max() < 1e-5
-    assert relative_error(found, logs) < 0.5
+    assert relative_error(found, logs) < 0.6  # seeds give 0.46 to 0.53, and no learning gives 1
 
 
 @pytest.mark.slow

@@ -367,9 +367,9 @@ def test_a_whole_step_on_a_gpu():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(network.NATIVE == 16, reason="every other test has this width")
-def test_the_register_width_of_avx512(tmp_path, lanes=16):
-    """That layout runs anywhere, because LLVM splits vectors as it must."""
+def test_the_register_width_of_other_processors(tmp_path):
+    """AVX-512's layout runs anywhere, because LLVM splits vectors. With AVX-512, AVX2's is run as with AVX-VNNI."""
+    lanes = 8 if network.NATIVE == 16 else 16
     shutil.copytree(Path(network.__file__).parents[4], tmp_path / "nerfkit")
     source = tmp_path / "nerfkit" / "compute" / "vectors.py"
     source.write_text(re.sub(r"(?m)^NATIVE = .*", f"NATIVE = {lanes}", source.read_text()))
@@ -385,9 +385,9 @@ def test_the_register_width_of_avx512(tmp_path, lanes=16):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not HAS_INT16, reason="needs a processor that can run AVX2")
 @pytest.mark.parametrize(
-    ("name", "features", "expected"), [("haswell", "+avx,+avx2,+fma", "8 True"), ("generic", "", "4 False")]
+    ("name", "features", "expected"),
+    [("generic", "", "4 False"), *[("haswell", "+avx,+avx2,+fma", "8 True")] * HAS_INT16],
 )
 def test_the_instructions_of_other_processors(tmp_path, name, features, expected):
     """LLVM is held to AVX2 without VNNI, or to plain vectors of four floats."""

@@ -153,7 +153,7 @@ def fresh_kernel(monkeypatch, tmp_path, caplog):
 
     def call():
         before = sorted(path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc"))
-        return jit.kernel(twice)(21), before != sorted(
+        return jit.stage(twice)(21), before != sorted(
             path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")
         )
 

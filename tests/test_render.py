@@ -326,7 +326,7 @@ def test_a_failure_keeps_the_finished_frames_and_the_old_video(trained, nerfkit,
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_frames(trained, nerfkit, monkeypatch):
     # The kernels' buffers grow once, at the densest view.
-    monkeypatch.setattr("nerfkit.models.hashgrid.kernels.cpu.renderer._FIRST_ROWS", 8192)
+    monkeypatch.setattr("nerfkit.models.hashgrid.kernels.cpu.renderer._FIRST_CAPACITY", 1 << 17)
     peaks = []
     for frames in (5, 10, 200):
         tracemalloc.start()

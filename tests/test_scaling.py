@@ -157,7 +157,7 @@ def test_the_benchmark_measures_two_real_ranks_and_gives_the_released_fields(mon
     assert 'id="explorer"' in Path("page.html").read_text("utf-8")
     classic, hashed = (Costs.of(result["models"][name]["costs"]) for name in ("nerf", "hash"))
     assert classic.reduced_bytes == pytest.approx(4 * classic.shape.parameters, rel=1e-3)
-    assert hashed.gathers == 1 and hashed.gathered_bytes.each > 0
+    assert hashed.exchanges == 1 <= hashed.gathers < 1.5 and hashed.gathered_bytes.each > 0
     for model in result["models"].values():
         assert (
             model["two_ranks"]["error"]

@@ -57,7 +57,6 @@ def test_the_fused_step_is_the_general_one(is_opaque, has_extra):
         trainer(
             store,
             **HASH,
-            precision="fp32",
             N_iters=100,
             refine_poses=is_opaque,
             exposure=is_opaque,
@@ -67,8 +66,6 @@ def test_the_fused_step_is_the_general_one(is_opaque, has_extra):
     )
     assert fused.is_fused, "after an edit that the fused kernel matches, renew _FUSED_CODE from `code_digest`"
     general.is_fused = False
-    for made in (fused, general):  # or RMSprop would take a full step on a gradient that is only rounding
-        made.optimizer.groups[0].moments.fill_(1e-16)
     for made in (fused, general) * is_opaque:
         made.corrections.exposure.gains.copy_(
             torch.linspace(0.5, 2.5, 72).view(24, 3)

@@ -33,13 +33,15 @@ Function = Callable[..., Any]
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
-def kernel(function: Function, **options: Any) -> Any:
+def stage(function: Function) -> Any:
     """Compile `function` on first use, to run without the GIL. Python and other kernels can both call the result.
+
+    It may allocate nothing, since it has none of the reference counting that threads would contend for.
 
     Numba notices edits only to the function's own file, and not to what it calls, so the cache
     folder is named after all the source beside it, and all that this imports.
     """
-    options = {"no_cfunc_wrapper": True, **_OPTIONS, **options}
+    options = {"no_cfunc_wrapper": True, "_nrt": False, **_OPTIONS}
     dispatcher = numba.njit(**options)(function)
     dispatcher._cache = kernel_cache(function, _folder(function))
 
@@ -49,11 +51,6 @@ def kernel(function: Function, **options: Any) -> Any:
 
     _link_into_callers(call, function, options)
     return call
-
-
-def stage(function: Function) -> Any:
-    """Compile a kernel that allocates nothing, without the reference counting that threads would contend for."""
-    return kernel(function, _nrt=False)
 
 
 class _Unoptimised(JITCodeLibrary):

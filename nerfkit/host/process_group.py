@@ -19,7 +19,8 @@ from nerfkit.host.signals import Abandoned
 
 _ALIGN = 8  # bytes, so that a tensor of any type can be viewed where it lands
 _SMALL = 1 << 20  # bytes, below which a collective's time is mostly its latency
-_HEADROOM = 1.1  # of an exchange's messages, over the longest of the last one
+_HEADROOM = 1.15  # of an exchange's buffers, over the longest recent message
+_DECAY = 0.98  # the rate at which that is forgotten
 T = TypeVar("T")
 _ERRORS = {kind.__name__: kind for kind in (KeyboardInterrupt, Abandoned, InputError, RunError)}
 
@@ -73,7 +74,7 @@ class ProcessGroup:
     def exchange(self, message: Tensor) -> list[Tensor]:
         """Return every rank's flat float32 CPU tensor, and do the sums that are waiting. It is for every step.
 
-        Unlike `gather`, it takes one round, unless a message is much longer than they all were the last time.
+        Unlike `gather`, it takes one round, unless a message is much longer than the recent ones.
         """
         parts = [torch.tensor([len(message)]), self._joined_later(), message]
         sizes = [each.nbytes for each in parts]
@@ -89,7 +90,7 @@ class ProcessGroup:
             messages = [each for (each,) in self.gather([message])]
         else:
             messages = [each[head:].view(message.dtype)[:n] for each, n in zip(buffers, lengths, strict=True)]
-        self._exchanged_bytes = _padded(int(_HEADROOM * longest))
+        self._exchanged_bytes = _padded(int(max(_HEADROOM * longest, _DECAY * self._exchanged_bytes)))
         return messages
 
     def _broadcast_each(self, buffers: Sequence[Tensor]) -> None:

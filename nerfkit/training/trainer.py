@@ -141,9 +141,8 @@ class Trainer:
             self.schedule.after_step(plan, result)
             with torch.no_grad():
                 self.model.after_step(self.schedule.age)
-        if (self.extra_loss or not self.is_fused) and [
-            id(each) for each in self.model.parameters()
-        ] != self._parameter_ids:
+        ran_python = self.extra_loss or not self.is_fused
+        if ran_python and [id(each) for each in self.model.parameters()] != self._parameter_ids:
             raise RunError(
                 f"by step {plan.step + 1} the model has replaced a parameter. It may change them only in place"
             )

@@ -67,7 +67,8 @@ class NerfKernels:
             self.for_images = kind(_tuned(backend.device, backend.precision)[1], backend.work)
             self.for_images.image_block = _CPU_BLOCK if backend.device.type == "cpu" else _GPU_BLOCK
         self.for_training = self.for_images
-        self.adam = CpuAdam if isinstance(self.for_images, CpuNerfRenderer) else DenseAdam
+        is_on_numba = isinstance(self.for_images, CpuNerfRenderer) and not backend.uses_triton
+        self.adam = CpuAdam if is_on_numba else DenseAdam
         if backend.budget:
             from .cuda.renderer import TritonNerfRenderer
 

@@ -137,17 +137,12 @@ def renew_cells(saved: SavedSamples, task: int, side: float, ttl: Array) -> None
 
 
 def set_upstream(ray: Memory, upstream: list[Value]) -> None:
-    """Emit the first part of the backward pass, from the loss's gradient for the GRADIENT_COLUMNS of a traced ray.
-
-    The ray's TOTALS are replaced by a factor for each of a sample's derivatives, and by what is to be subtracted.
-    """
+    """Emit a traced ray's FACTORS, from the loss's gradient for its GRADIENT_COLUMNS."""
     factors = [*upstream[:DISTORTION], 2 * upstream[DISTORTION]]
     # The distortion has a sample's distance to those behind it too.
     factors[OPACITY] += factors[DISTORTION] * ray[STEP_SUM]
     factors[STEP_SUM] -= factors[DISTORTION] * ray[OPACITY]
-    terms = (factors[column] * ray[TOTALS + column] for column in range(DISTORTION))
-    hidden = sum(terms, factors[DISTORTION] * ray[DISTORTION])
-    for column, value in enumerate([*factors, hidden], TOTALS):
+    for column, value in enumerate(factors, at.FACTORS):
         ray[column] = value
 
 
@@ -175,12 +170,13 @@ def backward(
             colours = network.colour(code, matrices, scratch, rows, kept.rows(at.KEPT_HEADING))
 
             factors, owners = Packet(scratch.blended), kept.integers(at.KEPT_OWNER)
-            with code.loop(GRADIENT_COLUMNS + 1) as column:
-                factors[column] = (traced + (column + TOTALS)).gather(owners * TRACED_COLUMNS)
-            terms = (
-                factors[column] * kept[at.KEPT_DERIVATIVES + column] for column in range(GRADIENT_COLUMNS)
-            )
-            for_density = kept[at.KEPT_THICKNESS] * sum(terms, -factors[GRADIENT_COLUMNS])
+            total = Variable(code.floats([0] * NATIVE))
+            with code.loop(GRADIENT_COLUMNS) as column:
+                factors[column] = (traced + (column + at.FACTORS)).gather(owners * TRACED_COLUMNS)
+                place = (column < DISTORTION).choose(column + TOTALS, column)
+                own = kept[column + at.KEPT_DERIVATIVES] - (traced + place).gather(owners * TRACED_COLUMNS)
+                total.set(factors[column] * own + total.get())
+            for_density = kept[at.KEPT_THICKNESS] * total.get()
             slopes = (factors[n] * kept[at.KEPT_WEIGHT] * each * (1 - each) for n, each in enumerate(colours))
             gradients.set_rows(at.LOGITS, [*slopes, code.floats([0] * NATIVE)])
             network.backward(code, matrices, scratch, rows, gradients, for_density)

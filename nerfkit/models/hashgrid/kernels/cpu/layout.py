@@ -36,7 +36,9 @@ THRESHOLDS = 27  # the two transmittances at which it stops, for its pixel and f
 SEEN = 29  # what it has seen so far, which becomes its row of the output
 TOTALS = types.RENDERED_COLUMNS
 """In training that row goes on from here, with the columns up to DISTORTION again, by the derivatives' roulette."""
-TRACED_COLUMNS = 16
+FACTORS = TOTALS + types.DISTORTION
+"""After the pool's part of the row, the backward pass writes a factor for each of a sample's derivatives."""
+TRACED_COLUMNS = FACTORS + types.GRADIENT_COLUMNS
 IMAGE_COLUMNS = types.OPACITY + 1
 IMAGE_TASK = 4096  # rays, at most
 
@@ -142,7 +144,7 @@ def new_saved_samples(shares: np.ndarray, capacity: int) -> SavedSamples:
 
 def new_scratch(capacity: int) -> Scratch:
     scratch = Scratch(
-        pool=_floats(SEEN + TRACED_COLUMNS, POOL_STRIDE),
+        pool=_floats(SEEN + FACTORS, POOL_STRIDE),
         lanes=aligned((POOL_STRIDE,), np.int32),
         corners=aligned((2, LEVELS, CORNERS, NATIVE), np.int32),
         shares=_floats(2, LEVELS, CORNERS, NATIVE),

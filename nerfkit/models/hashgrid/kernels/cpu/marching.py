@@ -182,7 +182,7 @@ def _launch(
             slot = random * types.ROULETTE_SLOTS
             share = (width > at.IMAGE_COLUMNS).choose(slot - slot.floor() + 0.5 / types.ROULETTE_SLOTS, 1)
             pool[at.THRESHOLDS + which] = share * marching.min_transmittance
-        with code.loop(width) as column:
+        with code.loop(width.at_most(at.FACTORS)) as column:
             pool[column + at.SEEN] = zero
         pool[at.SEEN + types.VALID] = one
 
@@ -270,11 +270,11 @@ def _retire(code: Code, scratch: Any, start: Value, end: Value, out: Memory, wid
             for column in range(at.IMAGE_COLUMNS):
                 row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
             with code.when(width > at.IMAGE_COLUMNS):
-                for column in range(at.IMAGE_COLUMNS, at.TOTALS + types.DISTORTION):
+                for column in range(at.IMAGE_COLUMNS, at.FACTORS):
                     row[column] = ray[(at.SEEN + column) * POOL_STRIDE]
         order, count = code.compaction(is_held & has_step)
         target = pool_packet(scratch, kept.get())
-        with code.when(count > 0), code.loop(width + (at.SEEN - at.A)) as moved:
+        with code.when(count > 0), code.loop(width.at_most(at.FACTORS) + (at.SEEN - at.A)) as moved:
             target[moved + at.A] = pool[moved + at.A].permuted(order)
         kept.set(kept.get() + count)
     return kept.get()

@@ -1,6 +1,7 @@
 """Running the hash model's kernels on every thread, in memory that lasts from step to step."""
 
 import math
+import operator
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -88,17 +89,15 @@ class CpuHashRenderer(HashRenderer):
     def see(self, rays: Rays, background: float, with_depth: bool = True, width: int = 1) -> Sight:
         count = len(rays.origins)
         origins = rays.origins if rays.origins.stride(0) else rays.origins[:1]
-        sight = Sight(
-            torch.empty(count, 3), torch.empty(count), (torch.empty if with_depth else torch.zeros)(count)
-        )
+        colour, opacity, depth = (np.zeros(shape, np.float32) for shape in ((count, 3), count, count))
         task_rays = min(max(count // (_TASKS_PER_THREAD * self._threads), layout.POOL), layout.IMAGE_TASK)
         given = _floats(origins), _floats(rays.directions), width, float(background), task_rays
-        image = by_pointer(tracing.Image._make([*given, *sight[:2], sight.depth[: count * with_depth]]))
+        image = by_pointer(tracing.Image._make([*given, colour, opacity, depth if with_depth else depth[:0]]))
         while min(counts := self._run(lambda *own: tracing.render(self._field, image, *own)))[0] < 0:
             self._grow()
         kept, evaluated = map(sum, zip(*counts, strict=True))
         count_work(self.work, evaluated, kept)
-        return sight
+        return Sight(*map(torch.from_numpy, (colour, opacity, depth)))
 
     def forward(self, rays: Tensor) -> tuple[Tensor, Any]:
         table = _floats(rays)
@@ -165,9 +164,7 @@ class CpuHashRenderer(HashRenderer):
         sampled, corrections = batch[:3], (batch.pose_gradient, batch.gains, batch.gain_gradient)
         if self._update:
             sources, update = self._update
-            if batch.rays <= len(update.batch) and all(
-                map(lambda a, b: a is b, sources, (*sampled, *corrections))
-            ):
+            if batch.rays <= len(update.batch) and all(map(operator.is_, sources, (*sampled, *corrections))):
                 return update
         capacity = 2 * batch.rays
         rows = [
