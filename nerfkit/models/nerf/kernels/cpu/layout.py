@@ -86,7 +86,7 @@ def _scratch(thread: int, widest: int, widest_side: int, longest: int, packing: 
         tiles=aligned((BLOCK, 3), np.int64),
         gradients=aligned((BACKWARD_BLOCK, longest), kind),
         counts=aligned((BACKWARD_BLOCK,), np.int64),
-        expanded=aligned((GROUP, ROWS, stride), kind),
+        expanded=aligned((GROUP, ROWS, max(widest, widest_side) | 16), kind),
         marks=aligned((2, stride), np.int32),
         columns=aligned((2, 2 * stride), np.int32),
         compacted=aligned((stride, (widest + PANEL) // packing | 16), kind),

@@ -1,5 +1,6 @@
 """The classic network on the CPU's kernels, as a differentiable torch function."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ from . import layout, weights
 from .layout import BLOCK, HELD
 from .passes import Activations, Query, backward, forward, tile_gradients
 from .tiles import PANEL, ROWS
+
+# Relative sizes of each thread's tasks in the backward pass. With the second, a quick core helps a slow one. Each task
+# has a whole gradient to be added up, so many threads get only one.
+_TASK_SIZES, _FEW_THREADS = (5, 1), 4
 
 _activations, _gradients = BufferPool(), BufferPool()
 
@@ -87,15 +92,19 @@ class _TiledQuery(torch.autograd.Function):
         tiles = np.flatnonzero(is_live)
 
         threads = _threads_for(len(tiles))
-        partial = _gradients.lease(threads * plan.size, torch.float32, d_density.device).view(threads, -1)
+        # Fixed shares, added in order, make the sum the same on every run.
+        sizes = np.repeat(_TASK_SIZES if 1 < threads <= _FEW_THREADS else 1, threads)
+        tasks = np.split(tiles, len(tiles) * sizes.cumsum()[:-1] // sizes.sum())
+        partial = _gradients.lease(len(tasks) * plan.size, torch.float32, d_density.device).view(
+            len(tasks), -1
+        )
         transposed = weights.pack(numbers, order[1], dtype)
+        later = iter(range(threads, len(tasks)))
 
         def share(thread: int) -> None:
-            # Fixed shares, added in order, make the sum the same on every run.
-            mine = tiles[len(tiles) * thread // threads : len(tiles) * (thread + 1) // threads]
-            backward(
-                plan, transposed, saved, mine, upstream, partial.numpy()[thread], layout.own_scratch(plan)
-            )
+            for task in itertools.chain([thread], later):
+                sums = partial.numpy()[task]
+                backward(plan, transposed, saved, tasks[task], upstream, sums, layout.own_scratch(plan))
 
         on_every_thread(share, threads)
         work.backward(sum(live), chain.flops)

@@ -243,6 +243,9 @@ def backward(
             _add_weight_gradients(plan, index, transposed, saved, block, grads, scratch)
             if index:
                 _pass_back(plan, index, transposed, saved, block, upstream, grads, scratch)
+    for index in range(len(table)):
+        if table[index, SIDE_KIND] == POSITION:
+            _transpose_positions(table[index], grads)
 
 
 @stage
@@ -307,18 +310,54 @@ def _add_weight_gradients(
     grads: Array,
     scratch: Buffers,
 ) -> None:
-    """Add a block's gradient for one layer. Successive tiles are on one ray, so they share rows of a panel."""
+    """Add a block's gradient for one layer. Successive tiles are on one ray, so they share rows of a panel.
+
+    The encoded position has no zeros, so for it the outputs' list is walked instead. That part comes out transposed.
+    """
     layer = plan.table[index]
+    hidden, height = layer[HIDDEN], layer[HIDDEN] + layer[SIDE] + 1
+    has_position = layer[SIDE_KIND] == POSITION
     expanded, stride = scratch.expanded, scratch.expanded.shape[2]
+    size = SLOTS // plan.packing  # of an entry
     for first in range(0, len(block), layout.GROUP):
         group = range(first, min(first + layout.GROUP, len(block)))
         for tile in group:
             entries, count = scratch.gradients[tile], scratch.counts[tile]
-            tile_ops.expand(entries, count, layer[OUTPUTS], expanded[tile - first], stride)
+            tile_ops.expand(entries, count, 0, layer[OUTPUTS], expanded[tile - first], stride)
             _fetch_share(transposed, layer, plan.packing, tile, len(block))
         for left in range(0, layer[OUTPUTS], PANEL):
-            panel = grads[layer[WEIGHT_AT] + left * (layer[HIDDEN] + layer[SIDE] + 1) :]
+            panel = grads[layer[WEIGHT_AT] + left * height :]
             for tile in group:
                 place = saved.places[block[tile], index]
-                dy = expanded[tile - first, 0, left:]
-                tile_ops.add_weight_gradient(saved.lists[place[START] :], place[COUNT], dy, stride, panel)
+                entries, dy = saved.lists[place[START] :], expanded[tile - first, 0, left:]
+                count = place[HIDDEN_COUNT] if has_position else place[COUNT]
+                tile_ops.add_weight_gradient(entries, count, dy, stride, panel, 0)
+                if has_position:  # the bias
+                    tile_ops.add_weight_gradient(
+                        entries[(place[COUNT] - 1) * size :], 1, dy, stride, panel, 0
+                    )
+        for tile in group if has_position else range(0):
+            place, positions = saved.places[block[tile], index], expanded[0]
+            entries = saved.lists[place[START] + place[HIDDEN_COUNT] * size :]
+            tile_ops.expand(
+                entries, place[COUNT] - place[HIDDEN_COUNT] - 1, hidden, layer[SIDE], positions, stride
+            )
+            dy, count = scratch.gradients[tile], scratch.counts[tile]
+            for left in range(0, layer[SIDE], PANEL):
+                squares = grads[layer[WEIGHT_AT] + (hidden + left) * PANEL :]
+                tile_ops.add_weight_gradient(
+                    dy, count, positions[0, left:], stride, squares, (height - PANEL) * PANEL
+                )
+
+
+@stage
+def _transpose_positions(layer: Array, grads: Array) -> None:
+    """Transpose each square of PANEL x PANEL in the gradient of a layer's weights for the encoded position."""
+    for left in range(0, layer[OUTPUTS], PANEL):
+        panel = grads[layer[WEIGHT_AT] + left * (layer[HIDDEN] + layer[SIDE] + 1) :]
+        for top in range(layer[HIDDEN], layer[HIDDEN] + layer[SIDE], PANEL):
+            square = panel[top * PANEL :]
+            for row in range(PANEL):
+                for column in range(row):
+                    one, other = row * PANEL + column, column * PANEL + row
+                    square[one], square[other] = square[other], square[one]

@@ -209,29 +209,34 @@ def compact(
 
 
 @emitted
-def expand(code: Code, entries: Memory, count: Value, width: Value, dense: Memory, stride: Value) -> None:
-    """Write a list as `width` columns of a matrix of its own type. In bfloat16, each row holds two."""
+def expand(
+    code: Code, entries: Memory, count: Value, first: Value, width: Value, dense: Memory, stride: Value
+) -> None:
+    """Write a list as `width` columns, from unit `first` on, of a matrix of its type. In bfloat16, a row holds two."""
     rows = range(ROWS // _packing(entries))
     with code.loop(width, NATIVE) as left:
         for row in rows:
             dense[stride * row + left] = code.floats([0] * NATIVE)
     with code.loop(count) as index:
         entry = _entry(entries, index)
-        column = dense + _unit(entry)
+        column = dense + (_unit(entry) - first)
         for row in rows:
             column[stride * row] = entry[row]
 
 
 @emitted
 def add_weight_gradient(
-    code: Code, entries: Memory, count: Value, upstream: Memory, stride: Value, panel: Memory
+    code: Code, entries: Memory, count: Value, upstream: Memory, stride: Value, panel: Memory, gap: Value
 ) -> None:
-    """Add `x.T @ dy` to a float32 panel, where x is a list and dy is PANEL columns of what `expand` writes."""
+    """Add `x.T @ dy` to a float32 panel, where x is a list and dy is PANEL columns of what `expand` writes.
+
+    The panel has `gap` other numbers after every PANEL rows.
+    """
     rows = range(ROWS // _packing(entries))
     gradients = [[upstream.vector(stride * row + part, NATIVE) for part in _PARTS] for row in rows]
     with code.loop(count) as index:
         entry = _entry(entries, index)
-        target = panel + _unit(entry) * PANEL
+        target = panel + (_unit(entry) * PANEL + _unit(entry) // PANEL * gap)
         totals = [target.vector(part, NATIVE) for part in _PARTS]
         for row, parts in enumerate(gradients):
             code.keep_order()
