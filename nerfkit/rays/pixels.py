@@ -51,7 +51,7 @@ class PixelSampler:
         cameras = camera_table(store.cameras).float()
         self.images = TrainingImages(rgba, usable, starts, cameras, float(store.white), random_background)
         self._kernels: ModuleType = reference
-        self._is_compiled = compiled and by_error
+        self._is_compiled = compiled
         if backend.uses_triton and PIXELS_CHECK not in backend.replaced:
             self._move_to_gpu(needs_host=not by_error and (self._favours_object or len(usable) > 0))
         self.error_map = ErrorMap(store, backend.device, self.images.cameras.device) if by_error else None

@@ -13,8 +13,7 @@ from nerfkit.compute.jit import Array, stage
 from nerfkit.compute.random import GOLDEN, MIXER
 from nerfkit.compute.structs import by_pointer
 from nerfkit.compute.vectors import I32, Code, Memory, Value, Variable, emitted
-from nerfkit.compute.work import split_evenly
-from nerfkit.host.threads import on_every_thread, thread_count
+from nerfkit.host.threads import in_shares
 
 from . import types as column
 from .types import BASE_CONTRAST, BATCH_COLUMNS, CANDIDATE_STRIDES, CANDIDATES, Tiles, TrainingImages
@@ -26,14 +25,10 @@ _undistort = stage(undistort)
 def sample_batch(images: TrainingImages, tiles: Tiles, key: int, rays: range, total: int) -> Tensor:
     """Return the [R, BATCH_COLUMNS] table for some of a step's `total` rays."""
     batch = np.empty((len(rays), BATCH_COLUMNS), np.float32)
-    parts = split_evenly(range(len(rays)), thread_count()) or [range(0)]
     sources = by_pointer(images), by_pointer(tiles), key
-
-    def sample(thread: int) -> None:
-        part = parts[thread]
-        sample_rows(*sources, rays.start + part.start, total, batch[part.start : part.stop])
-
-    on_every_thread(sample, len(parts))
+    in_shares(
+        lambda start, stop: sample_rows(*sources, rays.start + start, total, batch[start:stop]), len(rays)
+    )
     return torch.from_numpy(batch)
 
 

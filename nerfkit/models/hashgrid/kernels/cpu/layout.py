@@ -60,9 +60,8 @@ class Grids(NamedTuple):
     """The occupancy grid and a coarse one, as bits in bricks of 8 x 8 x 8, each of which is one cache line."""
 
     words: np.ndarray  # int32
-    shapes: (
-        np.ndarray
-    )  # [2, 6] int32: the last cell on each axis, the bricks along y and z, and the first word
+    # [2, 6] int32: the last cell on each axis, the bricks along y and z, and the first word
+    shapes: np.ndarray
     scales: np.ndarray  # [2] cells in a unit of length
 
 
@@ -114,9 +113,8 @@ class SavedSamples(NamedTuple):
     """What each task of a training step keeps of its samples, for the backward pass."""
 
     rows: np.ndarray  # [_KEPT_ROWS, capacity]
-    features: (
-        np.ndarray
-    )  # [LEVELS, capacity, FEATURES], which the backward pass replaces with their gradients
+    # [LEVELS, capacity, FEATURES], which the backward pass replaces with their gradients
+    features: np.ndarray
     starts: np.ndarray  # [tasks + 1] each task's part of those
     counts: np.ndarray  # [tasks], and -1 if its samples did not fit
     evaluated: np.ndarray  # [tasks]

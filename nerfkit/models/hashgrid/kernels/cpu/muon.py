@@ -37,13 +37,13 @@ class MuonState(NamedTuple):
     moments: Array
     gradient: Array
     tall: Array  # `weights[tall]` has every layer with its longer side down
-    work: Array  # [4, WEIGHTS]
+    work: Array  # [3, WEIGHTS]
 
 
 class CpuMuon(Muon):
     def __init__(self, weights: nn.Parameter, world: ProcessGroup) -> None:
         super().__init__(weights, TUNED, world)
-        work = aligned((4, WEIGHTS), np.float32)
+        work = aligned((3, WEIGHTS), np.float32)
         self.arrays = by_pointer(MuonState._make([self.values, self.moments, self.gradient, _TALL, work]))
 
     def step(self, rate: Tensor, factor: Tensor, is_finite: Tensor) -> None:

@@ -26,9 +26,8 @@ from .layout import BLOCK, SampleGradients
 
 _MAX_PARTS = 8
 _AHEAD = 24  # entries are prefetched this far ahead
-_STRIPE_BITS = (
-    4  # a level is divided in stripes of 2^this entries, so that no two threads write to one cache line
-)
+# A level is divided in stripes of 2^this entries, so that no two threads write to one cache line.
+_STRIPE_BITS = 4
 
 
 class Table(NamedTuple):
